@@ -1,0 +1,59 @@
+"""One description of a model, and one set of weight names, for every family."""
+
+from dataclasses import dataclass, fields
+
+from hotcold.errors import ModelError
+
+ACTIVATIONS = ("silu", "relu")
+
+# The four places in a layer where a vector meets a matrix, in the order in which they run.
+SITES = ("qkv", "out", "gate_up", "down")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The sizes and arithmetic of a pre-norm decoder with rotary positions and a gated FFN."""
+
+    vocab_size: int
+    width: int
+    ffn_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int  # the most tokens that the model was trained for
+    norm_eps: float
+    activation: str
+    # Radians per position. Frequency j turns elements j and j + head_dim / 2 of a head.
+    rope_frequencies: tuple[float, ...]
+    tied_head: bool
+    end_tokens: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and (type(value) is not int or value < 1):
+                raise ModelError(f"{field.name} must be a positive whole number, not {value!r}")
+        if self.heads % self.kv_heads:
+            raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
+        if self.head_dim % 8:
+            raise ModelError(f"head size {self.head_dim} is not supported: use a multiple of 8")
+        if 2 * len(self.rope_frequencies) != self.head_dim:
+            raise ModelError(f"the rotary frequencies do not fit a head of size {self.head_dim}")
+        if self.activation not in ACTIVATIONS:
+            known = ", ".join(ACTIVATIONS)
+            raise ModelError(f"activation {self.activation!r} is not supported (only {known})")
+
+    def site_shape(self, site: str) -> tuple[int, int]:
+        """(inputs, outputs) of a site's matrix. Fused outputs run Q, K, V and gate, up."""
+        return {
+            "qkv": (self.width, (self.heads + 2 * self.kv_heads) * self.head_dim),
+            "out": (self.heads * self.head_dim, self.width),
+            "gate_up": (self.width, 2 * self.ffn_width),
+            "down": (self.ffn_width, self.width),
+        }[site]
+
+    @property
+    def layer_weights(self) -> int:
+        """The number of weights in one layer's four matrices."""
+        return sum(inputs * outputs for inputs, outputs in map(self.site_shape, SITES))
