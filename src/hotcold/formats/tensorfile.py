@@ -1,0 +1,114 @@
+"""A safetensors file, memory-mapped read-only.
+
+The safetensors library validates the file. Its NumPy reader copies every tensor and has no
+bfloat16, so the views are made here.
+"""
+
+import json
+import math
+import mmap
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from hotcold.errors import ModelError
+
+_PREFIX = 8  # bytes: the little-endian length of the JSON header that follows
+_MAX_HEADER = 100_000_000  # bytes: the format's own limit
+_DTYPES: dict[str, type] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I16": np.int16,
+    "I8": np.int8,
+    "U64": np.uint64,
+    "U32": np.uint32,
+    "U16": np.uint16,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+# How files that are often mistaken for weights begin, in lower case.
+_LOOKALIKES = {
+    (b"<!doctype", b"<html", b"<head", b"<body"): "an HTML page, not weights: download it again",
+    (b"version https://git-lfs",): "a Git LFS pointer, not weights: run `git lfs pull`",
+    (b"gguf",): "a GGUF file, which is not supported yet",
+    (b"pk\x03\x04",): "a zip archive or a PyTorch pickle, not a safetensors file",
+}
+
+
+class TensorFile:
+    """Named arrays that share the file's pages. The mapping lasts as long as any of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.mapping = _map(path)
+        try:
+            with safe_open(path, framework="numpy") as checked:
+                self.metadata: dict[str, str] = checked.metadata() or {}
+        except (SafetensorError, OSError) as error:
+            cause = _diagnose(self.mapping) or f"damaged or not a safetensors file ({error})"
+            self.mapping.close()
+            raise ModelError(f"{path} is {' '.join(cause.split())}") from error
+        self.data_start = _data_start(self.mapping)
+        self._entries = _entries(self.mapping)
+        self.names = tuple(self._entries)
+
+    def array(self, name: str) -> np.ndarray:
+        """A read-only view of one tensor."""
+        entry = self._entries.get(name)
+        if entry is None:
+            raise ModelError(f"{self.path} has no tensor {name!r}")
+        dtype = _DTYPES.get(entry["dtype"])
+        if dtype is None:
+            raise ModelError(f"{self.path}: {name!r} has the unsupported type {entry['dtype']}")
+        offset = self.data_start + entry["data_offsets"][0]
+        flat: np.ndarray = np.frombuffer(self.mapping, dtype, math.prod(entry["shape"]), offset)
+        return flat.reshape(entry["shape"])
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would block
+            raise ModelError(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise ModelError(f"{path} is empty")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError as error:
+        raise ModelError(f"{path} does not exist") from error
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def _data_start(data: mmap.mmap) -> int:
+    return _PREFIX + int.from_bytes(data[:_PREFIX], "little")
+
+
+def _entries(data: mmap.mmap) -> dict[str, Any]:
+    header = json.loads(data[_PREFIX : _data_start(data)])
+    return {name: entry for name, entry in header.items() if name != "__metadata__"}
+
+
+def _diagnose(data: mmap.mmap) -> str | None:
+    """What a rejected file is, where that can be put more plainly than the library puts it."""
+    opening = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for signatures, cause in _LOOKALIKES.items():
+        if opening.startswith(signatures):
+            return cause
+    size, start = len(data), _data_start(data)
+    if size >= _PREFIX and (start > _MAX_HEADER or data[_PREFIX : _PREFIX + 1] not in b"{"):
+        return None
+    if size < start:
+        least = start if size >= _PREFIX else _PREFIX
+        return f"cut short: it has {size:,} bytes and should have over {least:,}"
+    try:
+        end = start + max(entry["data_offsets"][1] for entry in _entries(data).values())
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return f"cut short: it has {size:,} bytes and should have {end:,}" if size < end else None
