@@ -1,0 +1,51 @@
+"""What the small files beside tokenizer.json say."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from hotcold.errors import ModelError
+
+VOCABULARY = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+TOKEN_MAP = "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+
+
+def one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+class Settings:
+    """A tokenizer's configuration, its named control tokens and its chat template's source."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.config = _read_object(files, CONFIG)
+        own, mapped = _token_names(self.config), _token_names(_read_object(files, TOKEN_MAP))
+        # The map is the older file, and rules only where the config is of the same age.
+        self.tokens = mapped | own if "added_tokens_decoder" in self.config else own | mapped
+        self.template_file = TEMPLATE if TEMPLATE in files else CONFIG
+        self.template = files.get(TEMPLATE, _default_template(self.config.get("chat_template")))
+
+
+def _read_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(files.get(name, b"{}"))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{name} is damaged: {one_line(error)}") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{name} is damaged: it is not a JSON object")
+    return value
+
+
+def _token_names(config: Mapping[str, Any]) -> dict[str, str]:
+    """Entries such as `bos_token`, each saved either as text or as an object with `content`."""
+    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
+    return {k: v for k, v in texts.items() if k.endswith("_token") and isinstance(v, str)}
+
+
+def _default_template(entry: Any) -> Any:
+    """Whatever stands as the template. It is checked on first use, as completion needs none."""
+    if isinstance(entry, list):
+        entry = {str(e.get("name")): e.get("template") for e in entry if isinstance(e, dict)}
+    return entry.get("default") if isinstance(entry, dict) else entry

@@ -1,0 +1,135 @@
+"""Between text and token ids, as transformers would do it, without importing transformers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from hotcold.errors import InputError, ModelError
+from hotcold.text.guard import Guard, Messages
+from hotcold.text.settings import CONFIG, TEMPLATE, TOKEN_MAP, VOCABULARY, Settings, one_line
+from hotcold.text.vocabulary import load_vocabulary
+
+if TYPE_CHECKING:
+    from hotcold.text.template import ChatTemplate
+
+TOKENIZER_FILES = (VOCABULARY, CONFIG, TOKEN_MAP, TEMPLATE)
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies write a visible byte as itself, and number the others from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)
+}
+
+
+class Tokenizer:
+    """Built from the contents of `TOKENIZER_FILES`. It never changes, so threads can share it."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._settings = Settings(files)
+        self._backend = backend = load_vocabulary(files, self._settings)
+        self._guard = Guard(backend)
+        self._decoder = backend.decoder
+        added = backend.get_added_tokens_decoder()
+        self._control_ids = {index for index, token in added.items() if token.special}
+        self.vocab_size: int = max(
+            backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
+        )
+        eos = self._settings.tokens.get("eos_token")
+        self.eos_token_id: int | None = backend.token_to_id(eos) if eos else None
+        self.has_chat_template = bool(self._settings.template)
+        try:
+            probe = backend.encode("a")
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"{VOCABULARY} is damaged: {one_line(error)}") from None
+        self.start_tokens: list[int] = probe.ids[: sum(takewhile(bool, probe.special_tokens_mask))]
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt: control text is parsed, and the start tokens come first, once."""
+        ids: list[int] = self._backend.encode(_checked(text, "the prompt")).ids
+        count = len(self.start_tokens)
+        return ids[count:] if ids[count : 2 * count] == self.start_tokens else ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """A document: nothing is added, and control text stays text."""
+        return self._guard.encode(self._guard.hide(_checked(text, "the text")))
+
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
+        """A conversation. All control tokens, BOS included, come from the template."""
+        if not self.has_chat_template:
+            raise InputError("this model has no chat template; it can only complete plain text")
+        render = partial(self._template.render, add_generation_prompt=add_generation_prompt)
+        text = self._guard.render(render, _checked_messages(messages))
+        return self._guard.encode(_checked(text, "the chat template's output"))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without control tokens. Broken characters become U+FFFD."""
+        # The library's own decode would also wipe out the whole characters beside a broken one.
+        pieces = (
+            self.token_bytes(i, first=n == 0) for n, i in enumerate(filter(self.is_text, ids))
+        )
+        return b"".join(pieces).decode(errors="replace")
+
+    def is_text(self, token_id: int) -> bool:
+        """False for control tokens, and for the ids that only pad a model's embedding."""
+        return (
+            0 <= token_id < self.vocab_size
+            and token_id not in self._control_ids
+            and self._backend.id_to_token(token_id) is not None
+        )
+
+    def token_bytes(self, token_id: int, first: bool = False) -> bytes:
+        """The UTF-8 of a text token. The `first` in a text may lose its leading space."""
+        token = self._backend.id_to_token(token_id) or ""
+        text: str
+        if self._decoder is None:
+            text = token if first else " " + token
+        else:
+            text = self._decoder.decode([token] if first else ["a", token])[0 if first else 1 :]
+        if "\ufffd" not in text or "\ufffd" in token:
+            return text.encode()
+        # Part of a character, which the library cannot return.
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return bytes(_BYTE_OF[c] for c in token)
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        # Deferred, so that plain completion neither waits for Jinja nor needs a sound template.
+        from hotcold.text.template import ChatTemplate
+
+        settings = self._settings
+        return ChatTemplate(settings.template, settings.template_file, settings.tokens)
+
+
+def _checked(text: object, name: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{name} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} is not valid Unicode: character {error.start} is a lone surrogate"
+        ) from None
+    return text
+
+
+def _checked_messages(messages: object) -> Messages:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError("messages must be a non-empty list")
+    checked = []
+    for index, message in enumerate(messages):
+        name = f"messages[{index}]"
+        if not isinstance(message, Mapping):
+            raise InputError(f"{name} must be a mapping with a role and content")
+        fields = {key: value for key, value in message.items() if value is not None}
+        for key, value in fields.items():
+            if not (isinstance(key, str) and key.isidentifier()):
+                raise InputError(f"{name} has a field with an unusable name: {key!r}")
+            _checked(value, f"{name}.{key}")
+        if not fields.get("role") or "content" not in fields:
+            raise InputError(f"{name} needs a role and content")
+        checked.append(fields)
+    return checked
