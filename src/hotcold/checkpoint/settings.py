@@ -1,0 +1,94 @@
+"""A checkpoint's JSON files, read with their types checked."""
+
+import json
+import reprlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from hotcold.errors import ModelError
+
+
+def read_bytes(path: Path) -> bytes:
+    """The contents of one of a checkpoint's small files."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer: run `git lfs pull`")
+    return data
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object. Null counts as absent, and a getter given no default requires its key."""
+
+    values: dict[str, Any]
+    where: str  # begins every message
+
+    @classmethod
+    def read(cls, path: Path, where: str | None = None) -> Self:
+        where = where or str(path)
+        try:
+            values = json.loads(read_bytes(path))
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{where} is not valid JSON: {error}") from error
+        if not isinstance(values, dict):
+            raise ModelError(f"{where} does not hold a JSON object")
+        return cls(values, where)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return int(self._get(key, default, "a positive whole number", _is_count))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, "a positive number", _is_number))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self._get(key, default, "true or false", lambda value: type(value) is bool))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, "a string", lambda value: type(value) is str))
+
+    def section(self, key: str) -> "Settings":
+        """A nested object, empty if absent."""
+        values = self._get(key, {}, "an object", lambda value: type(value) is dict)
+        return Settings(values, f"{self.where}, {key}")
+
+    def several(self, key: str, kind: type) -> list[Any]:
+        """A list, which the file may shorten to its only item; empty if absent."""
+
+        def valid(value: Any) -> bool:
+            return all(type(item) is kind for item in _listed(value))
+
+        return _listed(self._get(key, [], f"one {kind.__name__} or a list of them", valid))
+
+    def unsupported(self, key: str, only: str | None = None) -> ModelError:
+        """The error that refuses a key's value, saying what would be accepted."""
+        setting = f"{key} = {reprlib.repr(self.values.get(key))}"
+        accepted = f" (only {only})" if only else ""
+        return ModelError(f"{self.where}: {setting} is not supported{accepted}")
+
+    def _get(self, key: str, default: Any, expected: str, valid: Callable[[Any], bool]) -> Any:
+        value = self.values.get(key)
+        if value is None:
+            if default is None:
+                raise ModelError(f"{self.where}: {key} is missing")
+            return default
+        if not valid(value):
+            raise ModelError(f"{self.where}: {key} must be {expected}, not {reprlib.repr(value)}")
+        return value
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 < value <= sys.maxsize
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value <= sys.float_info.max
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

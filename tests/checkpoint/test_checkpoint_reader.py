@@ -1,0 +1,176 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import save_llama
+from transformers import LlamaForCausalLM
+
+from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.source import locate
+from hotcold.config import SITES
+from hotcold.errors import ModelError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+KEYS = "model.layers.1.self_attn.k_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "llama")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, changes):
+    """Replace or add tensors; None removes one."""
+    tensors = load_file(path) | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    del tensors  # they map the file that is about to be replaced
+    save_file(kept, path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": "bfloat16", "shard": True, "attention_bias": True},
+        {"dtype": "float16", "tie_word_embeddings": True, "mlp_bias": True},
+        {"head_dim": 40, "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True},
+    ],
+)
+def test_weights_match_transformers(tmp_path, options):
+    checkpoint = Checkpoint(locate(save_llama(tmp_path, **options)))
+    oracle = LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
+    assert (checkpoint.head() is checkpoint.embedding()) == oracle.config.tie_word_embeddings
+    for ours, theirs in [
+        (checkpoint.embedding(), oracle.model.embed_tokens),
+        (checkpoint.head(), oracle.lm_head),
+    ]:
+        assert ours.dtype.name == options.get("dtype", "float32") and not ours.flags.owndata
+        np.testing.assert_array_equal(ours.astype(np.float32), theirs.weight)
+    np.testing.assert_array_equal(checkpoint.final_norm(), oracle.model.norm.weight, strict=True)
+
+    for index, block in enumerate(oracle.model.layers):
+        attention, mlp = block.self_attn, block.mlp
+        expected = {
+            "attention_norm": block.input_layernorm.weight,
+            "ffn_norm": block.post_attention_layernorm.weight,
+        }
+        for site, linears in {
+            "qkv": [attention.q_proj, attention.k_proj, attention.v_proj],
+            "out": [attention.o_proj],
+            "gate_up": [mlp.gate_proj, mlp.up_proj],
+            "down": [mlp.down_proj],
+        }.items():
+            expected[f"{site}.weight"] = torch.cat([linear.weight for linear in linears])
+            if linears[0].bias is not None:
+                expected[f"{site}.bias"] = torch.cat([linear.bias for linear in linears])
+        layer = checkpoint.layer(index)
+        assert layer.keys() == expected.keys()
+        for name, array in layer.items():
+            np.testing.assert_array_equal(array, expected[name], strict=True)
+            assert array.flags.c_contiguous and array.flags.owndata and array.flags.writeable
+        for site in SITES:
+            assert layer[f"{site}.weight"].T.shape == checkpoint.config.site_shape(site)
+    with pytest.raises(IndexError):
+        checkpoint.layer(checkpoint.config.layers)
+
+
+def test_tokenizer_files(folder):
+    (folder / "special_tokens_map.json").unlink(missing_ok=True)
+    names = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+    expected = {name: (folder / name).read_bytes() for name in names}
+    assert Checkpoint(locate(folder)).tokenizer_files == expected
+
+
+def test_end_tokens_come_from_both_configs(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[7, 0, 7, -1, 300])
+    assert Checkpoint(locate(folder)).config.end_tokens == (0, 2, 7)
+    (folder / "generation_config.json").unlink()
+    assert Checkpoint(locate(folder)).config.end_tokens == (2,)
+
+
+@pytest.mark.parametrize(
+    ("embedding", "head", "tied"), [(1, None, True), (None, 1, True), (1, 1, True), (1, 2, False)]
+)
+def test_ways_to_store_a_tied_head(folder, embedding, head, tied):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    values = {EMBEDDING: embedding, HEAD: head}
+    tables = {name: value and value * torch.ones(300, 96) for name, value in values.items()}
+    edit_tensors(folder / "model.safetensors", tables)
+    checkpoint = Checkpoint(locate(folder))
+    assert checkpoint.config.tied_head == tied
+    assert (checkpoint.embedding()[0, 0], checkpoint.head()[0, 0]) == (1, head or 1)
+
+
+def test_stored_frequencies_are_passed_over(folder, original):
+    name = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    edit_tensors(folder / "model.safetensors", {name: torch.ones(12)})
+    assert Checkpoint(locate(folder)).config == Checkpoint(locate(original)).config
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "cause"),
+    [
+        (KEYS, None, "missing"),
+        (HEAD, None, "missing"),
+        (KEYS, torch.zeros(96, 48), r"shape \(96, 48\); the config implies \(48, 96\)"),
+        (KEYS, torch.zeros(48, 96, dtype=torch.int8), "is int8"),
+        ("model.layers.0.self_attn.q_norm.weight", torch.ones(24), "not supported"),
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(96), "does not account for"),
+    ],
+)
+def test_wrong_tensors_are_named_on_opening(folder, name, tensor, cause):
+    edit_tensors(folder / "model.safetensors", {name: tensor})
+    with pytest.raises(ModelError, match=cause) as caught:
+        Checkpoint(locate(folder))
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_non_finite_weights_are_named(folder, value, dtype):
+    keys = torch.zeros(48, 96, dtype=dtype)
+    keys[17, 5] = value
+    edit_tensors(folder / "model.safetensors", {KEYS: keys})
+    with pytest.raises(ModelError, match=f"{KEYS}' holds NaN or infinity"):
+        Checkpoint(locate(folder)).layer(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("config.json", b'{"model_type": ', "is not valid JSON"),
+        ("config.json", b"\xff\xfe\xfd", "is not valid JSON"),
+        ("config.json", b"[]", "does not hold a JSON object"),
+        ("generation_config.json", b"", "is not valid JSON"),
+        ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+        ("model.safetensors", b"<html></html>", "is an HTML page"),
+    ],
+)
+def test_damaged_files_are_named(folder, name, text, cause):
+    (folder / name).write_bytes(text)
+    with pytest.raises(ModelError, match=f"{name} {cause}"):
+        Checkpoint(locate(folder))
+
+
+def test_shards_that_overlap_or_vanish(tmp_path):
+    source = locate(save_llama(tmp_path, shard=True))
+    first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
+    for shard in (first, second):
+        edit_tensors(shard, {KEYS: torch.zeros(48, 96)})
+    with pytest.raises(ModelError, match=f"{KEYS}' is in both .*{first.name} and {second.name}"):
+        Checkpoint(source)
+    second.unlink()
+    with pytest.raises(ModelError, match=f"missing the shard '{second.name}'"):
+        Checkpoint(source)

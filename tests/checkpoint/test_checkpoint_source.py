@@ -1,0 +1,198 @@
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, errors
+from tiny import DEFAULTS
+
+from hotcold.checkpoint.source import Source, is_hub_id, locate
+from hotcold.errors import InputError, ModelError, StorageError
+
+REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
+NEEDED = {
+    "config.json": json.dumps(DEFAULTS | {"model_type": "llama"}),
+    "generation_config.json": "{}",
+    "tokenizer.json": "{}",
+    "chat_template.jinja": "",
+    INDEX: json.dumps({"weight_map": {"a": SHARDS[0], "b": SHARDS[1], "c": SHARDS[1]}}),
+} | dict.fromkeys(SHARDS, "weights")
+CLUTTER = ["README.md", "onnx/config.json", "pytorch_model.bin", "consolidated.safetensors"]
+NO_WEIGHTS = dict.fromkeys([INDEX, *SHARDS])
+
+# Changes to a good set of files (None removes one), refused alike in a folder and on the Hub.
+INCOMPLETE = [
+    ({"config.json": None}, "has no config.json"),
+    ({"tokenizer.json": None, "tokenizer.model": ""}, "has no tokenizer.json"),
+    ({SHARDS[1]: None}, f"missing the shard '{SHARDS[1]}'"),
+    ({INDEX: None}, "has no model.safetensors or"),
+    ({INDEX: "{}"}, "lists no shards"),
+    ({INDEX: '{"weight_map": {"a": 1}}'}, "must be a string"),
+    ({INDEX: '{"weight_map": {"a": "../outside"}}'}, "missing the shard '../outside'"),
+    (NO_WEIGHTS | {"pytorch_model.bin": ""}, "only .bin weights"),
+    (NO_WEIGHTS | {"config.json": None, "q4.gguf": ""}, "only GGUF weights"),
+    ({"adapter_config.json": "{}"}, "LoRA adapter"),
+]
+
+
+def present(files):
+    return {name: text for name, text in files.items() if text is not None}
+
+
+def write(folder, files):
+    for name, text in present(files).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def http_error(kind, status):
+    return kind("a long\nstory", response=Mock(status_code=status, headers={}, text=""))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for the Hub's two requests, and fills a cache laid out like the real one."""
+    cache = tmp_path / "cache" / "models--owner--model"
+    hub = SimpleNamespace(files=dict(NEEDED), fetched=set(), failures={}, down=None)
+    hub.snapshot = cache / "snapshots" / COMMIT
+
+    def model_info(repo, **_):
+        if hub.down:
+            raise hub.down
+        return Mock(siblings=[Mock(rfilename=name) for name in present(hub.files)])
+
+    def hf_hub_download(repo, name, revision):
+        assert not hub.down and (name == "config.json" or revision == COMMIT)
+        if name in hub.failures:
+            raise hub.failures[name]
+        if revision != COMMIT:
+            write(cache, {f"refs/{revision or 'main'}": COMMIT})
+        hub.fetched.add(name)
+        return str(write(hub.snapshot, {name: hub.files[name]}) / name)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    return hub
+
+
+def test_what_looks_like_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"models/mine/config.json": ""}))
+    assert is_hub_id("HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    others = ["models/mine", "", "mine", "./a", "../a", "/a/b", "a/b/c", "~/a", "a/b c", "a/b--c"]
+    assert not [model for model in [*others, "a/b.gguf", "a/b.hotcold"] if is_hub_id(model)]
+
+
+def test_a_folder_needs_no_heavy_import(tmp_path):
+    code = (
+        "import sys, hotcold.checkpoint.reader, hotcold.checkpoint.source as source;"
+        "source.is_hub_id('a/b'); source.locate(sys.argv[1]);"
+        "print({'huggingface_hub', 'torch', 'transformers'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", code, write(tmp_path, NEEDED)]
+    assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+def test_a_folders_revision_follows_the_files_that_matter(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, NEEDED))
+    first = locate(".")
+    assert (first.name, first.folder) == (str(tmp_path.resolve()), tmp_path.resolve())
+    assert locate(write(tmp_path, dict.fromkeys(CLUTTER, ""))) == first
+    os.utime(SHARDS[1], (0, 0))
+    second = locate(tmp_path)
+    third = locate(write(tmp_path, {"tokenizer_config.json": "{}"}))
+    assert len({first.revision, second.revision, third.revision}) == 3
+
+
+@pytest.mark.parametrize(("changes", "message"), INCOMPLETE)
+def test_incomplete_folder(tmp_path, changes, message):
+    with pytest.raises(ModelError, match=message):
+        locate(write(tmp_path, NEEDED | changes))
+
+
+def test_wrong_paths(tmp_path, hub):
+    write(tmp_path, NEEDED | {"q4.gguf": "GGUF"})
+    for path, message in [
+        (tmp_path / "absent", "absent does not exist"),
+        (Path(REPO), "does not exist"),  # only a string can be an id
+        ("~nobody-at-all/model", "does not exist"),
+        (tmp_path / "q4.gguf", "q4.gguf is a GGUF file"),
+        (tmp_path / SHARDS[0], "give the folder"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            locate(path)
+    with pytest.raises(InputError, match="only a model on the Hub has revisions"):
+        locate(tmp_path, "main")
+
+
+def test_only_needed_files_are_downloaded(hub):
+    hub.files |= dict.fromkeys(CLUTTER, "")
+    assert locate(REPO) == Source(REPO, COMMIT, hub.snapshot)
+    assert hub.fetched == set(NEEDED)
+
+
+def test_an_unsupported_model_costs_one_file(hub):
+    hub.files["config.json"] = '{"model_type": "mamba"}'
+    with pytest.raises(ModelError, match=f"^{REPO}/config.json: model_type = 'mamba'"):
+        locate(REPO)
+    assert hub.fetched == {"config.json"}
+
+
+@pytest.mark.parametrize(("changes", "message"), INCOMPLETE)
+def test_an_incomplete_repository_costs_no_weights(hub, changes, message):
+    hub.files |= changes
+    with pytest.raises(ModelError, match=message):
+        locate(REPO)
+    assert hub.fetched.isdisjoint(SHARDS)
+
+
+@pytest.mark.parametrize("revision", [None, "v2", COMMIT])
+def test_a_cached_snapshot_needs_no_network(hub, revision):
+    online = locate(REPO, revision)
+    hub.down = ConnectionError("unreachable")
+    assert locate(REPO, revision) == online
+    (hub.snapshot / SHARDS[1]).unlink()
+    with pytest.raises(ModelError, match="not fully cached.*unreachable"):
+        locate(REPO, revision)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (http_error(errors.RepositoryNotFoundError, 401), "neither a path nor a model.*spelling"),
+        (http_error(errors.RevisionNotFoundError, 404), "no revision 'v2'"),
+        (http_error(errors.HfHubHTTPError, 503), "HTTP 503"),
+        (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE"),
+        (Exception("name\nnot resolved"), r"check the network \(name not resolved\)"),
+    ],
+)
+def test_the_hub_gives_no_listing(hub, error, message):
+    hub.down = error
+    with pytest.raises(ModelError, match=message) as caught:
+        locate(REPO, "v2")
+    assert REPO in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "message"),
+    [
+        (http_error(errors.GatedRepoError, 403), ModelError, "is gated.*HF_TOKEN"),
+        (OSError(errno.ENOSPC, "full"), StorageError, "no space is left in .*cache"),
+        (RuntimeError("IO Error: No space left on device"), StorageError, "no space is left"),
+        (OSError(errno.EROFS, "read-only"), StorageError, "cannot write to .*cache"),
+        (TimeoutError(), ModelError, r"check the network \(TimeoutError\)"),
+    ],
+)
+def test_a_download_fails(hub, error, kind, message):
+    hub.failures[SHARDS[0]] = error
+    with pytest.raises(kind, match=message):
+        locate(REPO)
