@@ -1,0 +1,225 @@
+// The Python module. Every shape and index is checked here, and all work runs without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "operators.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace hotcold {
+namespace {
+
+template <class T, size_t Dims>
+using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+using Input = Array<const float, 2>;
+using Output = Array<float, 2>;
+
+// Limits that keep every count of tasks, rows and positions within an int.
+constexpr size_t kMostSize = 1 << 22, kMostElements = 1 << 30;
+
+void require(bool holds, const char* message) {
+    if (!holds) throw std::invalid_argument(message);
+}
+
+int size_of(size_t size) {
+    require(size >= 1 && size <= kMostSize, "a size is zero or too large");
+    return int(size);
+}
+
+// Checks that x is (tokens, inputs) and out is (tokens, outputs). Returns tokens.
+int tokens_of(const Input& x, size_t inputs, const Output& out, size_t outputs) {
+    require(x.shape(1) == inputs, "the input has the wrong width");
+    require(out.shape(0) == x.shape(0) && out.shape(1) == outputs,
+            "the output has the wrong shape");
+    require(x.shape(0) <= kMostSize && x.size() + out.size() <= kMostElements, "too many tokens");
+    return int(x.shape(0));
+}
+
+// The view, with the arrays that it points into kept alive.
+struct OwnedRows : Rows {
+    OwnedRows(const std::string& name, size_t row_length, Array<const uint8_t, 2> bytes,
+              Vector row_scales, Vector column_scales)
+        : Rows(), bytes_(bytes), scales_(row_scales), columns_(column_scales) {
+        require(name == "f16" || name == "q4_0" || name == "rotated", "unknown row format");
+        format = name == "f16" ? Format::f16 : name == "q4_0" ? Format::q4_0 : Format::rotated;
+        const bool rotated = format == Format::rotated;
+        length = size_of(row_length);
+        padded = round_up(length, rotated ? 64 : 32);
+        row_bytes = padded / 32 * (rotated ? 16 : format == Format::f16 ? 64 : 18);
+        require(bytes.shape(1) == row_bytes,
+                "the rows do not have the bytes that their length needs");
+        count = size_of(rotated ? row_scales.size() : bytes.shape(0));
+        wide = size_of(bytes.shape(0)) - count;
+        require(wide == count || (wide >= 0 && wide < count && wide % kGroup == 0),
+                "8-bit rows must be all rows or whole groups of them");
+        require(!rotated || column_scales.size() == size_t(padded),
+                "wrong number of column scales");
+        require(!rotated || padded / kGroup <= kMostWeight, "the rows are too long");
+        data = bytes.data(), scales = row_scales.data(), columns = column_scales.data();
+    }
+
+    void require_summable() const {
+        require(format != Format::rotated ||
+                    ceil_div(count, kGroup) + 16 * ceil_div(wide, kGroup) <= kMostWeight,
+                "too many rows for an exact sum");
+    }
+
+private:
+    Array<const uint8_t, 2> bytes_;
+    Vector scales_, columns_;
+};
+
+struct Site {
+    Site(const OwnedRows& matrix, Array<const int32_t, 1> inputs, Vector centres, Vector row_norms,
+         Vector biases)
+        : rows(matrix),
+          order(inputs.data(), inputs.data() + inputs.size()),
+          centre(centres),
+          norms(row_norms),
+          bias(biases) {
+        const size_t count = rows.count;
+        rows.require_summable();
+        require(order.size() == count && centre.size() == count && norms.size() == count,
+                "order, centre and norms need one entry a row");
+        require(bias.size() == size_t(rows.length), "the bias needs one entry a column");
+        for (int32_t input : order)
+            require(input >= 0 && input < rows.count, "an input index is out of range");
+    }
+
+    OwnedRows rows;
+    std::vector<int32_t> order;  // a copy, so that it cannot change after the check
+    Vector centre, norms, bias;
+};
+
+struct Running {
+    explicit Running(Cpu& cpu) : lock(cpu.mutex) {}
+    nb::gil_scoped_release release;
+    std::lock_guard<std::mutex> lock;
+};
+
+void make_cpu(Cpu* self, int threads, const std::string& name) {
+    require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
+    auto table = available_kernels();
+    while (*table && name != (*table)->name) ++table;
+    require(*table, "this processor cannot run those kernels");
+    new (self) Cpu(threads, **table);
+}
+
+template <Method method>
+void sum_rows(Cpu& cpu, const OwnedRows& rows, Input x, Output out) {
+    const int tokens = tokens_of(x, rows.count, out, rows.length);
+    rows.require_summable();
+    Running running(cpu);
+    weighted_sum(cpu, rows, nullptr, nullptr, x.data(), tokens, method, false, out.data());
+}
+
+void project(Cpu& cpu, const Site& site, Input x, float threshold, Array<const bool, 1> sparse,
+             Output out, bool add) {
+    const int tokens = tokens_of(x, site.rows.count, out, site.rows.length);
+    require(sparse.size() == size_t(tokens), "sparse needs one flag a token");
+    const Selector selector = {site.order.data(), site.centre.data(), site.norms.data(), threshold,
+                               sparse.data()};
+    Running running(cpu);
+    weighted_sum(cpu, site.rows, &selector, site.bias.data(), x.data(), tokens, Method::automatic,
+                 add, out.data());
+}
+
+void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
+              std::optional<Array<const bool, 2>> selected, Output out) {
+    const int tokens = tokens_of(x, rows.length, out, rows.count);
+    require(!selected || (selected->shape(0) == out.shape(0) && selected->shape(1) == out.shape(1)),
+            "the selection must have the output's shape");
+    Running running(cpu);
+    dot(cpu, rows, x.data(), tokens, selected ? selected->data() : nullptr, out.data());
+}
+
+void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, size_t start,
+            Output out) {
+    const int size = size_of(2 * frequencies.size()), keys = size_of(cache.shape(1));
+    require(size % 8 == 0 && cache.shape(2) == 2 && cache.shape(3) == size_t(kPage) * size,
+            "the cache does not fit the head size");
+    const int width = size_of(out.shape(1));
+    require(width % (size_t(size) * keys) == 0, "the query heads do not fit the cache's heads");
+    const int tokens = tokens_of(qkv, width + size_t(2) * keys * size, out, width);
+    require(start <= kMostSize && start + tokens <= cache.shape(0) * kPage,
+            "the cache is too short");
+    Running running(cpu);
+    attention(cpu, {width / size, keys, size, frequencies.data()}, qkv.data(), tokens, int(start),
+              cache.data(), out.data());
+}
+
+void norm(Cpu& cpu, Input x, Vector weight, float eps, Output out) {
+    const size_t size = size_of(weight.size());
+    const int tokens = tokens_of(x, size, out, size);
+    Running running(cpu);
+    cpu.pool.run(tokens, [&](int t, int) {
+        cpu.kernels.rms_norm(x.data() + t * size, weight.data(), int(size), eps,
+                             out.data() + t * size);
+    });
+}
+
+void gate(Cpu& cpu, Input x, bool relu, Output out) {
+    const size_t size = size_of(out.shape(1));
+    const int tokens = tokens_of(x, 2 * size, out, size), step = 4096,
+              parts = ceil_div(int(size), step);
+    Running running(cpu);
+    cpu.pool.run(tokens * parts, [&](int task, int) {
+        const int t = task / parts, first = task % parts * step;
+        const float* gates = x.data() + 2 * t * size + first;
+        cpu.kernels.gate(gates, gates + size, std::min(step, int(size) - first), relu,
+                         out.data() + t * size + first);
+    });
+}
+
+double read(Cpu& cpu, Input x) {
+    require(x.shape(1) % 64 == 0, "rows must be a multiple of 64 floats");
+    std::vector<float> sums(size_of(x.shape(0)));
+    Running running(cpu);
+    cpu.pool.run(int(sums.size()), [&](int r, int) {
+        sums[r] = cpu.kernels.read(x.data() + r * x.shape(1), x.shape(1));
+    });
+    double total = 0;
+    for (float sum : sums) total += sum;
+    return total;
+}
+
+}  // namespace
+}  // namespace hotcold
+
+NB_MODULE(_native, module) {
+    using namespace hotcold;
+    nb::set_leak_warnings(false);  // a model may well be alive when Python exits
+    module.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (auto table = available_kernels(); *table; ++table) names.push_back((*table)->name);
+        return names;
+    });
+    nb::class_<OwnedRows>(module, "Rows")
+        .def(nb::init<const std::string&, size_t, Array<const uint8_t, 2>, Vector, Vector>());
+    nb::class_<Site>(module, "Site")
+        .def(nb::init<const OwnedRows&, Array<const int32_t, 1>, Vector, Vector, Vector>());
+    // An output that was converted would be a copy, and its results lost.
+    const auto out = "out"_a.noconvert();
+    nb::class_<Cpu>(module, "Cpu")
+        .def("__init__", make_cpu)
+        .def_prop_ro("weights_skipped", [](const Cpu& cpu) { return cpu.weights_skipped.load(); })
+        .def_prop_ro("bytes_read", [](const Cpu& cpu) { return cpu.bytes_read.load(); })
+        .def("axpy", sum_rows<Method::axpy>, "rows"_a, "x"_a, out)
+        .def("matmul", sum_rows<Method::matmul>, "rows"_a, "x"_a, out)
+        .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out)
+        .def("project", project, "site"_a, "x"_a, "threshold"_a, "sparse"_a, out, "add"_a)
+        .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out)
+        .def("norm", norm, "x"_a, "weight"_a, "eps"_a, out)
+        .def("gate", gate, "x"_a, "relu"_a, out)
+        .def("read", hotcold::read, "x"_a);
+}

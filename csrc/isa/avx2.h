@@ -1,0 +1,227 @@
+// AVX2, FMA and F16C: the vector type, and the loops over nibbles.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "isa/unroll.h"
+#include "kernels.h"
+
+namespace hotcold {
+namespace {
+
+using F32 = __m256;  // eight floats, with + - * /
+
+inline F32 splat(float x) { return _mm256_set1_ps(x); }
+inline F32 load(const float* p) { return _mm256_loadu_ps(p); }
+inline void store(float* p, F32 x) { _mm256_storeu_ps(p, x); }
+inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+inline F32 load_halves(const void* p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(p)));
+}
+inline float from_half(uint16_t x) { return _cvtsh_ss(x); }
+inline uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+inline F32 hadamard8(F32 x) {
+    x = mul_add(x, F32{1, -1, 1, -1, 1, -1, 1, -1}, _mm256_permute_ps(x, 0xB1));
+    x = mul_add(x, F32{1, 1, -1, -1, 1, 1, -1, -1}, _mm256_permute_ps(x, 0x4E));
+    return mul_add(x, F32{1, 1, 1, 1, -1, -1, -1, -1}, _mm256_permute2f128_ps(x, x, 1));
+}
+
+using Ints = __m256i;
+
+inline Ints load_ints(const void* p) { return _mm256_loadu_si256(static_cast<const Ints*>(p)); }
+inline void store_ints(void* p, Ints x) { _mm256_storeu_si256(static_cast<Ints*>(p), x); }
+inline Ints low(Ints x) { return _mm256_and_si256(x, _mm256_set1_epi8(15)); }
+inline Ints high(Ints x) { return low(_mm256_srli_epi16(x, 4)); }
+
+// The 32 nibbles of 16 bytes as floats: the low ones, then the high ones.
+inline void load_nibbles(const uint8_t* p, F32 out[4]) {
+    for (int i = 0; i < 2; ++i) {
+        const Ints bytes =
+            _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p + 8 * i)));
+        out[i] = _mm256_cvtepi32_ps(low(bytes));
+        out[i + 2] = _mm256_cvtepi32_ps(_mm256_srli_epi32(bytes, 4));
+    }
+}
+
+// 64 columns of two rows as byte pairs, which one vpmaddubsw multiplies and adds.
+inline void interleave(const uint8_t* first, const uint8_t* second, Ints out[4]) {
+    const Ints a = load_ints(first), b = load_ints(second);
+    const Ints front = _mm256_unpacklo_epi8(a, b), back = _mm256_unpackhi_epi8(a, b);
+    out[0] = low(front), out[1] = low(back), out[2] = high(front), out[3] = high(back);
+}
+
+inline Ints add_products(Ints sums, Ints nibbles, Ints values) {
+    return _mm256_add_epi16(sums, _mm256_maddubs_epi16(nibbles, values));
+}
+
+// Adds 16 int16 sums, times the scale, to int32 sums: the even lanes, then the odd ones.
+inline void widen(Ints narrow, int scale, int32_t* sums) {
+    const Ints even = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale));
+    const Ints odd = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale << 16));
+    store_ints(sums, _mm256_add_epi32(load_ints(sums), even));
+    store_ints(sums + 8, _mm256_add_epi32(load_ints(sums + 8), odd));
+}
+
+void nibble_to_floats(const int32_t* sums, int columns, float* out) {
+    for (int i = 0; i < columns / 16; ++i) {
+        const F32 even = _mm256_cvtepi32_ps(load_ints(sums + 16 * i));
+        const F32 odd = _mm256_cvtepi32_ps(load_ints(sums + 16 * i + 8));
+        const F32 a = _mm256_unpacklo_ps(even, odd), b = _mm256_unpackhi_ps(even, odd);
+        float* first = out + 32 * (i / 2) + 8 * (i % 2);
+        store(first, _mm256_permute2f128_ps(a, b, 0x20));
+        store(first + 16, _mm256_permute2f128_ps(a, b, 0x31));
+    }
+}
+
+constexpr int kAhead = 512;  // bytes of prefetch; the hardware cannot guess the next selected row
+
+template <bool First, bool Last>
+void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, Ints* narrow,
+           int32_t* sums) {
+    int16_t pairs[2];
+    memcpy(pairs, pass.values, sizeof pairs);
+    const Ints ab = _mm256_set1_epi16(pairs[0]), cd = _mm256_set1_epi16(pairs[1]);
+    const Ints start = _mm256_set1_epi16(pass.start);
+    const int scale = pass.scale, ahead = bytes < kAhead ? bytes : kAhead;
+    const uint8_t* rows[4];
+    for (int r = 0; r < 4; ++r) rows[r] = pass.rows[r] + offset;
+    const auto run = [&](int from, int to, const Pass& coming, ptrdiff_t shift) {
+        const uint8_t* fetch[4];
+        for (int r = 0; r < 4; ++r) fetch[r] = coming.rows[r] + offset;
+        for (ptrdiff_t j = from; j < to; j += 32) {
+            if (!(j & 32))
+                for (int r = 0; r < 4; ++r) __builtin_prefetch(fetch[r] + (j + shift));
+            Ints front[4], back[4];
+            interleave(rows[0] + j, rows[1] + j, front);
+            interleave(rows[2] + j, rows[3] + j, back);
+            for (int v = 0; v < 4; ++v) {
+                Ints sum = First ? start : narrow[j / 8 + v];
+                sum = add_products(add_products(sum, front[v], ab), back[v], cd);
+                if (Last)
+                    widen(sum, scale, sums + 2 * j + 16 * v);
+                else
+                    narrow[j / 8 + v] = sum;
+            }
+        }
+    };
+    run(0, bytes - ahead, pass, ahead);
+    run(bytes - ahead, bytes, next, ahead - bytes);
+}
+
+void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, int32_t* sums) {
+    Ints narrow[kTile / 16];
+    for (int p = 0; p < count; ++p) {
+        const bool first = p == 0 || passes[p - 1].scale, last = passes[p].scale;
+        const auto variant = first ? (last ? sweep<true, true> : sweep<true, false>)
+                                   : (last ? sweep<false, true> : sweep<false, false>);
+        variant(passes[p], passes[p + 1], offset, columns / 2, narrow, sums);
+    }
+}
+
+constexpr int kPairs = kGroup / 2;
+constexpr int kPlanes = 4;  // unpacked at a time
+
+// A token's group, ready to broadcast: only 32-bit broadcasts from memory are free.
+struct Spread {
+    alignas(32) int32_t pairs[kPairs];
+    int32_t start, scale;
+};
+
+// 32 columns of one plane for up to six tokens: twelve sums stay in registers.
+template <int Tokens>
+inline void multiply(const Ints (*nibbles)[2], const Spread* spread, int32_t* sums, int stride) {
+    Ints narrow[Tokens][2];
+    for (int t = 0; t < Tokens; ++t)
+        narrow[t][0] = narrow[t][1] = _mm256_set1_epi32(spread[t].start);
+#pragma GCC unroll 2
+    for (int p = 0; p < kPairs; ++p) {
+        const Ints left = nibbles[p][0], right = nibbles[p][1];
+        for (int t = 0; t < Tokens; ++t) {
+            const Ints values = _mm256_set1_epi32(spread[t].pairs[p]);
+            narrow[t][0] = add_products(narrow[t][0], left, values);
+            narrow[t][1] = add_products(narrow[t][1], right, values);
+            // Stops the compiler from regrouping the sums, which spills them.
+            asm("" : "+x"(narrow[t][0]), "+x"(narrow[t][1]));
+        }
+    }
+    for (int t = 0; t < Tokens; ++t)
+        for (int v = 0; v < 2; ++v)
+            widen(narrow[t][v], spread[t].scale, sums + t * stride + 16 * v);
+}
+
+void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
+                   const Group* groups, size_t group_stride, int tokens, int32_t* sums) {
+    Ints nibbles[kBlock / 32][kPlanes][kPairs][2];
+    const auto row_of = [&](const Plane& plane, int r) {
+        return plane.rows + (r < plane.count ? r : 0) * row_bytes +
+               offset;  // spare rows meet zeros
+    };
+    for (int first = 0; first < count; first += kPlanes) {
+        const int chunk = count - first < kPlanes ? count - first : kPlanes;
+        for (int g = 0; g < chunk; ++g)
+            for (int p = 0; p < kPairs; ++p) {
+                const uint8_t* a = row_of(planes[first + g], 2 * p);
+                const uint8_t* b = row_of(planes[first + g], 2 * p + 1);
+                for (int s = 0; s < columns / 32; s += 2) {
+                    Ints four[4];
+                    interleave(a + 16 * s, b + 16 * s, four);
+                    for (int v = 0; v < 4; ++v) nibbles[s + v / 2][g][p][v % 2] = four[v];
+                }
+            }
+        // The next chunk's rows are fetched a few at a time, behind the arithmetic.
+        int fetched = (first + chunk) * kGroup;
+        const int last = (first + 2 * kPlanes < count ? first + 2 * kPlanes : count) * kGroup;
+        in_tiles<6>(tokens, [&](int token, auto size) {
+            Spread spread[kPlanes][size];
+            for (int g = 0; g < chunk; ++g)
+                for (int t = 0; t < size; ++t) {
+                    const Plane& plane = planes[first + g];
+                    const Group& group = groups[(token + t) * group_stride + plane.group];
+                    const Ints pairs = _mm256_permute4x64_epi64(load_ints(group.values), 0xD8);
+                    store_ints(spread[g][t].pairs, _mm256_unpacklo_epi16(pairs, pairs));
+                    store_ints(spread[g][t].pairs + 8, _mm256_unpackhi_epi16(pairs, pairs));
+                    spread[g][t].start = int32_t(uint16_t(group.start) * 0x10001u);
+                    spread[g][t].scale = group.scale * plane.weight;
+                }
+            for (int s = 0; s < columns / 32; ++s)
+                for (int g = 0; g < chunk; ++g) {
+                    for (int i = 0; i < 2 && fetched < last; ++i, ++fetched) {
+                        const uint8_t* row = row_of(planes[fetched / kGroup], fetched % kGroup);
+                        __builtin_prefetch(row), __builtin_prefetch(row + columns / 2 - 1);
+                    }
+                    multiply<size>(nibbles[s][g], spread[g], sums + token * columns + 32 * s,
+                                   columns);
+                }
+        });
+    }
+}
+
+void nibble_dot(const uint8_t* row, const uint8_t* next, int columns, const Group* const* groups,
+                int tokens, uint32_t* sums) {
+    in_tiles<kDotTokens>(tokens, [&](int token, auto size) {
+        Ints wide[size] = {};
+        for (int g = 0; g < columns / kGroup; g += 2) {
+            __builtin_prefetch(next + 16 * g);
+            const Ints bytes = load_ints(row + 16 * g), halves[2] = {low(bytes), high(bytes)};
+            for (int t = 0; t < size; ++t)
+                for (int h = 0; h < 2; ++h) {
+                    const Group& group = groups[token + t][g + h];
+                    const Ints narrow = _mm256_maddubs_epi16(halves[h], load_ints(group.values));
+                    const Ints scaled = _mm256_madd_epi16(narrow, _mm256_set1_epi16(group.scale));
+                    wide[t] = _mm256_add_epi32(wide[t], scaled);
+                }
+        }
+        for (int t = 0; t < size; ++t) {
+            uint32_t lanes[8], sum = 0;
+            store_ints(lanes, wide[t]);
+            for (uint32_t lane : lanes) sum += lane;
+            sums[token + t] = sum;
+        }
+    });
+}
+
+}  // namespace
+}  // namespace hotcold

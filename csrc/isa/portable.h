@@ -1,0 +1,146 @@
+// Any processor: plain loops, which the compiler vectorizes for the baseline instruction set.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+namespace hotcold {
+namespace {
+
+struct F32 {
+    float lanes[8];
+};
+
+template <class Lane>
+inline F32 each(const Lane& lane) {
+    F32 out;
+    for (int i = 0; i < 8; ++i) out.lanes[i] = lane(i);
+    return out;
+}
+
+inline F32 operator+(F32 a, F32 b) {
+    return each([&](int i) { return a.lanes[i] + b.lanes[i]; });
+}
+inline F32 operator-(F32 a, F32 b) {
+    return each([&](int i) { return a.lanes[i] - b.lanes[i]; });
+}
+inline F32 operator*(F32 a, F32 b) {
+    return each([&](int i) { return a.lanes[i] * b.lanes[i]; });
+}
+inline F32 splat(float x) {
+    return each([&](int) { return x; });
+}
+inline F32 load(const float* p) {
+    return each([&](int i) { return p[i]; });
+}
+inline void store(float* p, F32 x) { memcpy(p, x.lanes, sizeof x); }
+inline F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+// Moved into a float's fields, a half is too small by 2^112, subnormals included.
+inline float from_half(uint16_t x) {
+    const uint32_t special = (x & 0x7C00) == 0x7C00 ? 0x7F800000u : 0;
+    const uint32_t bits = uint32_t(x & 0x8000) << 16 | uint32_t(x & 0x7FFF) << 13 | special;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value * 0x1p112f;
+}
+
+// Rounds to nearest even. |x| is at most the largest half, or NaN.
+inline uint16_t to_half(float x) {
+    if (x != x) return 0x7E00;
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    const uint32_t sign = bits >> 16 & 0x8000, size = bits & 0x7FFFFFFF;
+    if (size < 0x38800000) return uint16_t(sign | __builtin_lrintf(__builtin_fabsf(x) * 0x1p24f));
+    return uint16_t(sign | (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13);
+}
+
+inline F32 load_halves(const void* p) {
+    uint16_t halves[8];
+    memcpy(halves, p, sizeof halves);
+    return each([&](int i) { return from_half(halves[i]); });
+}
+
+inline F32 hadamard8(F32 x) {
+    for (int step = 1; step < 8; step *= 2)
+        x = each([&](int i) { return x.lanes[i ^ step] + (i & step ? -x.lanes[i] : x.lanes[i]); });
+    return x;
+}
+
+inline void load_nibbles(const uint8_t* p, F32 out[4]) {
+    for (int v = 0; v < 4; ++v)
+        out[v] = each([&](int i) { return float(p[v % 2 * 8 + i] >> (v / 2 * 4) & 15); });
+}
+
+// Unsigned sums wrap on the way to a result that fits an int16.
+inline void add_row(const uint8_t* __restrict row, int8_t value, int columns,
+                    uint16_t* __restrict narrow) {
+    for (int c = 0; c < columns; c += 64, row += 32, narrow += 64)
+        for (int j = 0; j < 32; ++j) {
+            narrow[j] += uint16_t(value * (row[j] & 15));
+            narrow[j + 32] += uint16_t(value * (row[j] >> 4));
+        }
+}
+
+inline void widen(uint16_t* narrow, int16_t start, int16_t scale, int columns, int32_t* sums) {
+    for (int c = 0; c < columns; ++c) sums[c] += int16_t(narrow[c] + start) * scale;
+    memset(narrow, 0, columns * sizeof *narrow);
+}
+
+void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, int32_t* sums) {
+    uint16_t narrow[kTile] = {};
+    for (const Pass* pass = passes; pass < passes + count; ++pass) {
+        for (int r = 0; r < 4; ++r)
+            add_row(pass->rows[r] + offset, pass->values[r], columns, narrow);
+        if (pass->scale) widen(narrow, pass->start, pass->scale, columns, sums);
+    }
+}
+
+void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
+                   const Group* groups, size_t group_stride, int tokens, int32_t* sums) {
+    uint8_t nibbles[kBlock / 64][kGroup][64];
+    for (const Plane* plane = planes; plane < planes + count; ++plane) {
+        for (int r = 0; r < plane->count; ++r)
+            for (int s = 0; s < columns / 64; ++s) {
+                const uint8_t* bytes = plane->rows + r * row_bytes + offset + 32 * s;
+                for (int j = 0; j < 32; ++j) {
+                    nibbles[s][r][j] = bytes[j] & 15;
+                    nibbles[s][r][j + 32] = bytes[j] >> 4;
+                }
+            }
+        for (int t = 0; t < tokens; ++t) {
+            const Group& group = groups[t * group_stride + plane->group];
+            const auto scale = int16_t(group.scale * plane->weight);
+            for (int s = 0; s < columns / 64; ++s) {
+                uint16_t narrow[64] = {};
+                for (int r = 0; r < plane->count; ++r)
+                    for (int j = 0; j < 64; ++j)
+                        narrow[j] += uint16_t(group.values[r] * nibbles[s][r][j]);
+                widen(narrow, group.start, scale, 64, sums + t * columns + 64 * s);
+            }
+        }
+    }
+}
+
+void nibble_to_floats(const int32_t* sums, int columns, float* out) {
+    for (int c = 0; c < columns; ++c) out[c] = float(sums[c]);
+}
+
+void nibble_dot(const uint8_t* row, const uint8_t*, int columns, const Group* const* groups,
+                int tokens, uint32_t* sums) {
+    for (int t = 0; t < tokens; ++t) {
+        sums[t] = 0;
+        for (int g = 0; g < columns / kGroup; ++g) {
+            const Group& group = groups[t][g];
+            const uint8_t* bytes = row + g / 2 * 32;
+            int sum = 0;
+            for (int j = 0; j < kGroup; ++j)
+                sum += int16_t(group.values[j]) * int16_t(bytes[j] >> (g % 2 * 4) & 15);
+            sums[t] += uint32_t(sum) * uint32_t(group.scale);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace hotcold

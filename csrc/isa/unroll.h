@@ -1,0 +1,22 @@
+// Loops over tiles whose size the compiler knows, so that a tile's sums stay in registers.
+#pragma once
+
+namespace hotcold {
+namespace {
+
+template <int N>
+struct Size {
+    constexpr operator int() const { return N; }
+};
+
+// Calls body(first, Size<n>) for whole tiles of `Most`, then once for the rest.
+template <int Most, class Body>
+inline void in_tiles(int count, const Body& body, int first = 0) {
+    for (; first + Most <= count; first += Most) body(first, Size<Most>{});
+    if constexpr (Most > 1) {
+        if (first < count) in_tiles<Most - 1>(count, body, first);
+    }
+}
+
+}  // namespace
+}  // namespace hotcold

@@ -1,0 +1,130 @@
+// Kernels over one token's vector. The plain loops have no branches, so they vectorize.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+namespace hotcold {
+namespace {
+
+template <class To, class From>
+inline To same_bits(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+inline float sum_lanes(F32 x) {
+    float v[8];
+    store(v, x);
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+}
+
+// Adding this rounds a small float to a whole number, which lands in the sum's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// 2^n times a Taylor polynomial of the remainder; relative error under 3e-7.
+inline float exponential(float x) {
+    x = x < -87.0f ? -87.0f : x;
+    x = x > 87.0f ? 87.0f : x;
+    const float shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+    const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2, in two parts
+    const float tail = 1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720)));
+    const float power = same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
+    return (1.0f + r * (1.0f + r * (0.5f + r * tail))) * power;
+}
+
+int select_rows(const float* __restrict x, const int32_t* order, const float* centre,
+                const float* norms, int count, float threshold, float* __restrict out) {
+    for (int r = 0; r < count; ++r) out[r] = x[order[r]];
+    int skipped = 0;
+    for (int r = 0; r < count; ++r) {
+        const float value = out[r] - centre[r];
+        const bool skip = __builtin_fabsf(value) * norms[r] < threshold;
+        out[r] = skip ? 0.0f : value;
+        skipped += skip;
+    }
+    return skipped;
+}
+
+void group_peaks(float* __restrict x, const float* scales, int count, float* __restrict peaks) {
+    if (scales)
+        for (int r = 0; r < count; ++r) x[r] *= scales[r];
+    for (int g = 0; g * kGroup < count; ++g, x += kGroup) {
+        int32_t peak = 0;  // compared as integers, NaN is the largest
+#pragma GCC unroll 1
+        for (int r = 0; r < kGroup; ++r) {
+            const int32_t size = same_bits<int32_t>(x[r]) & 0x7FFFFFFF;
+            peak = size > peak ? size : peak;
+        }
+        peaks[g] = same_bits<float>(peak);
+    }
+}
+
+void round_groups(const float* __restrict x, float unit, int count, Group* __restrict groups) {
+    for (int g = 0; g < count; ++g, x += kGroup) {
+        const float inverse = groups[g].scale ? 1.0f / (unit * groups[g].scale) : 0.0f;
+        int sum = 0;
+#pragma GCC unroll 1
+        for (int r = 0; r < kGroup; ++r) {
+            const int value =
+                same_bits<int32_t>(x[r] * inverse + kRounder) - same_bits<int32_t>(kRounder);
+            groups[g].values[r] = int8_t(value);
+            sum += value;
+        }
+        groups[g].start = int16_t(-8 * sum);
+    }
+}
+
+void hadamard(float* x, int size) {
+    const F32 scale = splat(1.0f / __builtin_sqrtf(float(size)));
+    for (int i = 0; i < size; i += 8) store(x + i, hadamard8(load(x + i) * scale));
+    for (int step = 8; step < size; step *= 2)
+        for (int first = 0; first < size; first += 2 * step)
+            for (int i = first; i < first + step; i += 8) {
+                const F32 a = load(x + i), b = load(x + i + step);
+                store(x + i, a + b);
+                store(x + i + step, a - b);
+            }
+}
+
+void rms_norm(const float* x, const float* weight, int size, float eps, float* out) {
+    F32 squares = splat(0);
+    int i = 0;
+    for (; i + 8 <= size; i += 8) squares = mul_add(load(x + i), load(x + i), squares);
+    float sum = sum_lanes(squares);
+    for (; i < size; ++i) sum += x[i] * x[i];
+    // An overflow must not pass for a vector of zeros.
+    const float scale = sum - sum + 1.0f / __builtin_sqrtf(sum / float(size) + eps);
+    for (i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+void gate(const float* gates, const float* up, int size, bool relu, float* out) {
+    if (relu)
+        for (int i = 0; i < size; ++i) out[i] = (gates[i] < 0 ? 0.0f : gates[i]) * up[i];
+    else
+        for (int i = 0; i < size; ++i) out[i] = gates[i] / (1.0f + exponential(-gates[i])) * up[i];
+}
+
+void store_halves(const float* x, int size, uint16_t* out, size_t out_stride) {
+    for (int i = 0; i < size; ++i)
+        out[i * out_stride] = to_half(x[i] > 65504.0f    ? 65504.0f
+                                      : x[i] < -65504.0f ? -65504.0f
+                                                         : x[i]);
+}
+
+// Four streams keep more reads in flight than one.
+float read_floats(const float* x, size_t size) {
+    F32 sums[4] = {};
+    const size_t part = size / 4;
+    for (size_t i = 0; i < part; i += 16)
+        for (int s = 0; s < 4; ++s) {
+            __builtin_prefetch(x + s * part + i + 128);
+            sums[s] = sums[s] + (load(x + s * part + i) + load(x + s * part + i + 8));
+        }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+}  // namespace
+}  // namespace hotcold

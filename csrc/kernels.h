@@ -1,0 +1,110 @@
+// The inner loops, as one table per instruction set. They run on one thread and check nothing.
+//
+// Files under isa/ are built with their own instruction set enabled. They must not call inline
+// functions that other files share, the standard library's included: the linker keeps one copy.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hotcold {
+
+constexpr int kGroup = 32;     // multipliers that share a scale; 32 * 127 * 8 fits an int16
+constexpr int kBlock = 256;    // the largest Hadamard block, in columns
+constexpr int kTile = 16384;   // the most columns in one sweep; long sweeps read fastest
+constexpr int kPage = 32;      // positions in a page of the KV cache
+constexpr int kQueries = 3;    // queries that share a pass over the KV cache
+constexpr int kDotTokens = 4;  // tokens that share a pass over a row in `dot`
+
+// One token's group of int8 multipliers.
+struct Group {
+    int8_t values[kGroup];
+    int16_t scale;  // in the token's unit
+    int16_t start;  // -8 * sum(values): a sum that starts here treats nibbles as -8 to 7
+};
+
+// Four rows of one group, to be summed in one sweep. Spare places repeat a row, times zero.
+struct Pass {
+    const uint8_t* rows[4];
+    int8_t values[4];
+    int16_t start;
+    int16_t scale;  // non-zero in a group's last pass, which widens the int16 sums
+};
+
+// A group's worth of rows of nibbles. An 8-bit group is two planes, of weight 16 and 1.
+struct Plane {
+    const uint8_t* rows;
+    int count;
+    int group;
+    int weight;
+};
+
+// Rows that are decoded to floats, 32 columns at a time.
+struct FloatKernels {
+    // out[c] = sum of x[r] * rows[r][c], in the order of r, for `columns` <= kTile columns.
+    void (*axpy)(const uint8_t* rows, size_t row_bytes, int count, int columns, const float* x,
+                 float* out);
+    // The same bits for many tokens: x is (tokens, x_stride), out (tokens, columns <= kBlock).
+    void (*matmul)(const uint8_t* rows, size_t row_bytes, int count, int columns, const float* x,
+                   size_t x_stride, int tokens, float* out);
+    float (*dot)(const uint8_t* row, int columns, const float* x);
+};
+
+// Rows of nibbles. In each 32 bytes, byte j holds columns j (low) and j + 32 (high). Sums are
+// exact, of value * scale * (nibble - 8), and lie in an order of the kernel's own within each 64.
+struct NibbleKernels {
+    // Adds to `sums` the `columns` <= kTile from byte `offset` on. passes[count] is only
+    // prefetched.
+    void (*axpy)(const Pass* passes, int count, size_t offset, int columns, int32_t* sums);
+    // groups is (tokens, group_stride); adds to sums, (tokens, columns <= kBlock).
+    void (*matmul)(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
+                   const Group* groups, size_t group_stride, int tokens, int32_t* sums);
+    // Puts sums in column order as floats.
+    void (*to_floats)(const int32_t* sums, int columns, float* out);
+    // One sum of value * scale * nibble per token, modulo 2^32. `next` is only prefetched.
+    void (*dot)(const uint8_t* row, const uint8_t* next, int columns, const Group* const* groups,
+                int tokens, uint32_t* sums);
+};
+
+// Up to kQueries queries of one key-value head. A page holds keys as (head_dim, kPage), then
+// values as (kPage, head_dim), in float16.
+struct Queries {
+    int count;
+    const float* vectors[kQueries];  // rotated and scaled
+    int lengths[kQueries];           // positions that each one sees, in rising order
+    float* outputs[kQueries];
+};
+
+struct Kernels {
+    const char* name;
+    FloatKernels f16, q4_0;
+    NibbleKernels nibbles;
+
+    // out[r] = x[order[r]] - centre[r], or 0 where that times norms[r] is below the threshold.
+    // Returns the number of rows so skipped.
+    int (*select)(const float* x, const int32_t* order, const float* centre, const float* norms,
+                  int count, float threshold, float* out);
+    // x *= scales; then each group's largest magnitude, or NaN. x is padded to whole groups.
+    void (*peaks)(float* x, const float* scales, int count, float* peaks);
+    // Fills in each group's values, x / (scale * unit) rounded, and its start.
+    void (*round)(const float* x, float unit, int count, Group* groups);
+    // The orthonormal transform of one block, in place.
+    void (*hadamard)(float* x, int size);
+
+    void (*rms_norm)(const float* x, const float* weight, int size, float eps, float* out);
+    void (*gate)(const float* gate, const float* up, int size, bool relu, float* out);
+    // Saturates, so that a large key cannot become infinite.
+    void (*store_halves)(const float* x, int size, uint16_t* out, size_t out_stride);
+    // scores is scratch: kQueries times the longest length, rounded up to whole pages.
+    void (*attend)(const Queries& queries, const uint16_t* pages, size_t page_stride, int head_dim,
+                   float* scores);
+    // Reads `size` floats, a multiple of 64, as fast as it can.
+    float (*read)(const float* x, size_t size);
+};
+
+extern const Kernels kPortable, kAvx2;
+
+// The tables that this processor can run, fastest first, ending in a null.
+const Kernels* const* available_kernels();
+
+}  // namespace hotcold

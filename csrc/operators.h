@@ -1,0 +1,118 @@
+// The operators: each divides its work among the pool's threads and calls the kernels.
+// They trust their arguments, which bindings.cpp checks.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kernels.h"
+#include "pool.h"
+
+namespace hotcold {
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Rows are cut into Hadamard blocks of 256 while they fit, then 128, then 64.
+constexpr int block_size(int left) { return left >= kBlock ? kBlock : left >= 128 ? 128 : 64; }
+
+enum class Format { f16, q4_0, rotated };
+
+// A view of a stored matrix; docs/format.md describes it.
+struct Rows {
+    Format format;
+    int count;
+    int length;
+    int padded;  // columns stored
+    int wide;    // leading rows with 8 bits, whose low nibbles follow the last row
+    size_t row_bytes;
+    const uint8_t* data;
+    const float* scales;   // (count), rotated only
+    const float* columns;  // (padded), rotated only
+
+    const uint8_t* row(int r) const { return data + r * row_bytes; }
+    const FloatKernels& floats(const Kernels& kernels) const {
+        return format == Format::f16 ? kernels.f16 : kernels.q4_0;
+    }
+};
+
+// Which input feeds each row of a matrix, and when it is worth reading.
+struct Selector {
+    const int32_t* order;  // these three: (rows)
+    const float* centre;
+    const float* norms;
+    float threshold;
+    const bool* sparse;  // (tokens): whether the threshold applies
+};
+
+// Memory that is kept between calls, aligned to a cache line and never cleared.
+template <class T>
+class Scratch {
+public:
+    T* get(size_t count) {
+        const size_t lines = count * sizeof(T) / sizeof(Line) + 1;
+        if (lines > lines_) memory_.reset(new Line[lines]), lines_ = lines;
+        return reinterpret_cast<T*>(memory_.get());
+    }
+
+private:
+    struct alignas(64) Line {
+        char bytes[64];
+    };
+    std::unique_ptr<Line[]> memory_;
+    size_t lines_ = 0;
+};
+
+// What turns one token's integer sums back into floats: (sum + half) * unit.
+struct Scaling {
+    float unit;
+    int32_t total;  // of value * scale * weight; nibbles stand for -7.5 to 7.5, not -8 to 7
+};
+
+// A pool, its kernels and its scratch. Hold `mutex` around any use.
+struct Cpu {
+    Cpu(int threads, const Kernels& table) : pool(threads), kernels(table) {}
+
+    Pool pool;
+    const Kernels& kernels;
+    std::mutex mutex;
+    Scratch<float> inputs, partial;
+    Scratch<Group> groups;
+    Scratch<Scaling> scalings;
+    Scratch<int32_t> sums;
+    // Running totals, each token counted by itself.
+    std::atomic<int64_t> weights_skipped{0}, bytes_read{0};
+};
+
+// The most that a token's planes may weigh together, which keeps its sums within an int32.
+constexpr int kMostWeight = 60000;
+
+// Rounds x times scales (which may be null) to groups of int8. The first `wide` groups meet 8-bit
+// rows. x is padded with zeros to whole groups, and is overwritten; peaks is scratch, one a group.
+Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count, int wide,
+                 float* peaks, Group* groups);
+
+enum class Method { automatic, axpy, matmul };  // they give the same bits
+
+// out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
+// Rows whose multiplier is zero are not read. selector and bias may be null.
+void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const float* bias,
+                  const float* x, int tokens, Method method, bool add, float* out);
+
+// out (tokens, count) = each selected row times x (tokens, length), and 0 for the others.
+// selected is (tokens, count), or null for all.
+void dot(Cpu& cpu, const Rows& rows, const float* x, int tokens, const bool* selected, float* out);
+
+struct Heads {
+    int queries, keys, size;
+    const float* frequencies;  // (size / 2)
+};
+
+// Causal attention for `tokens` new tokens of one sequence, from position `start`. Stores their
+// keys and values in cache, (pages, key heads, 2, kPage * size).
+void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int start,
+               uint16_t* cache, float* out);
+
+}  // namespace hotcold

@@ -1,0 +1,104 @@
+"""The native kernels. A token's result never depends on its batch or on the thread count."""
+
+import math
+import mmap
+import os
+
+import numpy as np
+
+from hotcold.backends import _native
+from hotcold.config import ModelConfig
+from hotcold.errors import InputError
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import Site
+from hotcold.machine import default_threads
+
+MOST_THREADS = 1024
+_PAGE = 32  # positions in a page of the KV cache: kPage in csrc/kernels.h
+_FLOAT = np.dtype(np.float32)
+
+CpuRows = tuple[_native.Rows, Rows]
+CpuSite = tuple[_native.Site, int]  # and its number of outputs
+
+
+def thread_count(threads: int | None) -> int:
+    """The user's choice, checked, or the default for this machine."""
+    if threads is None:
+        return min(default_threads(), MOST_THREADS)
+    if not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS:
+        raise InputError(
+            f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
+        )
+    return threads
+
+
+class CpuBackend:
+    """Owns a thread pool. Calls from several threads take turns."""
+
+    def __init__(self, threads: int | None = None, kernels: str | None = None) -> None:
+        available = _native.instruction_sets()
+        self.threads = thread_count(threads)
+        self.kernels = kernels or os.environ.get("HOTCOLD_KERNELS") or available[0]
+        if self.kernels not in available:
+            choices = ", ".join(available)
+            raise InputError(f"this processor has no {self.kernels!r} kernels, only: {choices}")
+        try:
+            self.native = _native.Cpu(self.threads, self.kernels)
+        except RuntimeError as error:
+            raise InputError(f"cannot start {self.threads} threads: {error}") from error
+
+    def load_rows(self, rows: Rows) -> CpuRows:
+        return _native.Rows(rows.format, rows.length, rows.data, rows.scales, rows.columns), rows
+
+    def load_site(self, site: Site) -> CpuSite:
+        rows, _ = self.load_rows(site.rows)
+        return _native.Site(rows, site.order, site.centre, site.norms, site.bias), site.rows.length
+
+    def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
+        shape = (-(-capacity // _PAGE), config.kv_heads, 2, _PAGE * config.head_dim)
+        try:
+            # Pages cost nothing until they are written, and go back to the system when freed.
+            memory = mmap.mmap(-1, 2 * math.prod(shape), access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise InputError(f"no memory for a context of {capacity} tokens") from error
+        return np.frombuffer(memory, np.uint16).reshape(shape)
+
+    def norm(self, x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+        out = np.empty(x.shape, _FLOAT)
+        self.native.norm(x, weight, eps, out)
+        return out
+
+    def project(
+        self,
+        site: CpuSite,
+        x: np.ndarray,
+        threshold: float,
+        sparse: np.ndarray,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        native, outputs = site
+        out = np.empty((len(x), outputs), _FLOAT) if add_to is None else add_to
+        self.native.project(native, x, threshold, sparse, out, add_to is not None)
+        return out
+
+    def attend(
+        self,
+        qkv: np.ndarray,
+        frequencies: np.ndarray,
+        cache: np.ndarray,
+        start: int,
+        out: np.ndarray,
+    ) -> None:
+        self.native.attend(qkv, frequencies, cache, start, out)
+
+    def gate(self, gate_up: np.ndarray, activation: str) -> np.ndarray:
+        tokens, width = gate_up.shape
+        out = np.empty((tokens, width // 2), _FLOAT)
+        self.native.gate(gate_up, activation == "relu", out)
+        return out
+
+    def dot(self, rows: CpuRows, x: np.ndarray, selected: np.ndarray | None = None) -> np.ndarray:
+        native, stored = rows
+        out = np.empty((len(x), stored.count), _FLOAT)
+        self.native.dot(native, x, selected, out)
+        return out

@@ -1,0 +1,44 @@
+"""What the transformer asks of a backend."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import Site
+
+Handle = Any  # something that a backend made, and that only it can use
+
+
+class Backend(Protocol):
+    """Activations are float32, (tokens, width). `reference` specifies each operation."""
+
+    def load_rows(self, rows: Rows) -> Handle: ...
+
+    def load_site(self, site: Site) -> Handle: ...
+
+    def new_cache(self, config: ModelConfig, capacity: int) -> Handle:
+        """Room for one layer's keys and values of one sequence."""
+
+    def norm(self, x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray: ...
+
+    def project(
+        self,
+        site: Handle,
+        x: np.ndarray,
+        threshold: float,
+        sparse: np.ndarray,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """A site's output. The threshold applies to the tokens that `sparse` flags."""
+
+    def attend(
+        self, qkv: np.ndarray, frequencies: np.ndarray, cache: Handle, start: int, out: np.ndarray
+    ) -> None:
+        """Causal attention for one sequence's tokens from position `start`, which it caches."""
+
+    def gate(self, gate_up: np.ndarray, activation: str) -> np.ndarray: ...
+
+    def dot(self, rows: Handle, x: np.ndarray, selected: np.ndarray | None = None) -> np.ndarray:
+        """(tokens, rows): each selected row times x, and zero for the others."""

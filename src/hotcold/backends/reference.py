@@ -1,0 +1,108 @@
+"""The operations in NumPy: the specification of the other backends, and the unquantized model."""
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.formats.rows import GROUP, Rows, hadamard, pad
+from hotcold.formats.weights import Site
+
+_LARGEST_HALF = 65504
+
+
+def round_multipliers(x: np.ndarray, wide: int = 0) -> np.ndarray:
+    """Each token's values as the integer kernels see them, the first `wide` meeting 8-bit rows.
+
+    A value is an int8 times its group's scale. Scales are whole numbers of one unit a token,
+    which is as small as lets every scale fit an int16 and every sum an int32.
+    """
+    groups = pad(x, GROUP).reshape(len(x), -1, GROUP)
+    peaks = np.abs(groups).max(axis=2, keepdims=True)
+    weights = np.where(np.arange(groups.shape[1]) * GROUP < wide, 17.0, 1.0)[:, None]
+    load = peaks * weights
+    by_sum = load.sum(axis=1, keepdims=True) / (65536 - weights.sum())
+    by_peak = load.max(axis=1, keepdims=True) / 32000
+    unit = (np.maximum(np.maximum(by_sum, by_peak), 1e-30) / 127).astype(np.float32)
+    steps = unit * (np.floor(peaks * (1 / (127 * unit))) + 1)
+    rounded: np.ndarray = np.rint(groups * (1 / steps)) * steps
+    return rounded.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+class ReferenceBackend:
+    def load_rows(self, rows: Rows) -> Rows:
+        return rows
+
+    def load_site(self, site: Site) -> Site:
+        return site
+
+    def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
+        return np.zeros((2, config.kv_heads, capacity, config.head_dim), np.float16)
+
+    def norm(self, x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+        normed: np.ndarray = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + eps) * weight
+        return normed
+
+    def matmul(self, rows: Rows, x: np.ndarray) -> np.ndarray:
+        """The sum of the rows, each times its value in x. `axpy` is this, skipping zeros."""
+        if rows.format != "rotated":
+            return np.asarray(x @ rows.decode())
+        sums = round_multipliers(x * rows.scales, rows.wide) @ rows.levels(np.arange(rows.count))
+        return np.ascontiguousarray((hadamard(sums) * rows.columns)[:, : rows.length])
+
+    def dot(self, rows: Rows, x: np.ndarray, selected: np.ndarray | None = None) -> np.ndarray:
+        if rows.format == "rotated":
+            rotated = round_multipliers(hadamard(pad(x, 64) * rows.columns))
+            out = rotated @ rows.levels(np.arange(rows.count)).T * rows.scales
+        else:
+            out = x @ rows.decode().T
+        return out if selected is None else np.where(selected, out, np.float32(0))
+
+    def project(
+        self,
+        site: Site,
+        x: np.ndarray,
+        threshold: float,
+        sparse: np.ndarray,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        values = x.take(site.order, axis=1)
+        values -= site.centre
+        if threshold > 0:
+            values[(np.abs(values) * site.norms < threshold) & sparse[:, None]] = 0
+        out = self.matmul(site.rows, values)
+        out += site.bias
+        return out if add_to is None else np.add(add_to, out, out=add_to)
+
+    def attend(
+        self,
+        qkv: np.ndarray,
+        frequencies: np.ndarray,
+        cache: np.ndarray,
+        start: int,
+        out: np.ndarray,
+    ) -> None:
+        _, kv_heads, _, size = cache.shape
+        tokens, end = len(qkv), start + len(qkv)
+        heads = qkv.reshape(tokens, -1, size).transpose(1, 0, 2)  # (heads, tokens, size)
+        angles = np.arange(start, end, dtype=np.float32)[:, None] * frequencies
+        cos, sin = np.cos(angles), np.sin(angles)
+        front, back = np.split(heads[:-kv_heads], 2, axis=2)
+        turned = np.concatenate([front * cos - back * sin, back * cos + front * sin], axis=2)
+        for part, new in enumerate((turned[-kv_heads:], heads[-kv_heads:])):
+            cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
+
+        queries = turned[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
+        future = np.triu(np.full((tokens, end), -np.inf, np.float32), start + 1)
+        by_head = out.reshape(tokens, kv_heads, -1, size)
+        for head in range(kv_heads):
+            keys, values = cache[:, head, :end].astype(np.float32)
+            scores = queries[head] @ keys.T + future  # (queries of this head, tokens, end)
+            scores -= scores.max(axis=2, keepdims=True)
+            np.exp(scores, out=scores)
+            by_head[:, head] = (scores @ values / scores.sum(axis=2, keepdims=True)).swapaxes(0, 1)
+
+    def gate(self, gate_up: np.ndarray, activation: str) -> np.ndarray:
+        gate, up = np.split(gate_up, 2, axis=1)
+        if activation == "relu":
+            return np.asarray(np.maximum(gate, 0) * up)
+        with np.errstate(over="ignore"):
+            return np.asarray(gate / (1 + np.exp(-gate)) * up)

@@ -1,0 +1,137 @@
+"""Row formats: a matrix stored so that each row can be read, or skipped, by itself."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+GROUP = 32  # rows whose int8 multipliers share a scale; 8-bit rows come in whole groups
+_STEP = 0.335  # of the RMS: the 16 even levels that fit a Gaussian best
+_CHUNK = 1 << 18  # elements encoded at a time, to stay in the cache
+
+
+def _nothing() -> np.ndarray:
+    return np.empty(0, np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A stored matrix of `count` rows of `length` values; docs/format.md has the layouts."""
+
+    format: str  # "f16", "q4_0" or "rotated"; or "plain", for the reference backend
+    length: int
+    data: np.ndarray  # (stored rows, bytes) uint8; for "plain", the matrix in any float type
+    scales: np.ndarray = field(default_factory=_nothing)  # (count,), rotated only
+    columns: np.ndarray = field(default_factory=_nothing)  # (padded length,), rotated only
+
+    @property
+    def count(self) -> int:
+        return len(self.scales if self.format == "rotated" else self.data)
+
+    @property
+    def wide(self) -> int:
+        """The number of leading rows that have 8 bits."""
+        return len(self.data) - self.count
+
+    def levels(self, which: np.ndarray) -> np.ndarray:
+        """Rotated rows in units of their scales: +-0.5 to +-7.5, or to +-127.5 for 8 bits."""
+        levels: np.ndarray = _unpack(self.data[which], 32) - np.float32(7.5)
+        wide = which < self.wide
+        levels[wide] = 16 * levels[wide] + _unpack(self.data[self.count + which[wide]], 32) - 7.5
+        return levels
+
+    def decode(self, which: np.ndarray | None = None) -> np.ndarray:
+        """The rows numbered in `which`, or all of them, as float32."""
+        if self.format == "plain":
+            return np.asarray(self.data if which is None else self.data[which], np.float32)
+        which = np.arange(self.count) if which is None else which
+        if self.format == "f16":
+            values = self.data[which].view(np.float16).astype(np.float32)
+        elif self.format == "q4_0":
+            blocks = self.data[which].reshape(-1, 18)
+            values = (_unpack(blocks[:, 2:], 16) - np.float32(8)) * blocks[:, :2].view(np.float16)
+            values = values.reshape(len(which), -1)
+        else:
+            values = hadamard(self.levels(which)) * self.scales[which, None] * self.columns
+        return np.ascontiguousarray(values[:, : self.length])
+
+
+def pad(matrix: np.ndarray, multiple: int, dtype: type = np.float32) -> np.ndarray:
+    """A copy with zeros after each row, up to a multiple of columns."""
+    count, length = matrix.shape
+    padded: np.ndarray = np.zeros((count, length + -length % multiple), dtype)
+    padded[:, :length] = matrix
+    return padded
+
+
+def hadamard(matrix: np.ndarray) -> np.ndarray:
+    """Transforms each row in blocks of 256 while they fit, then 128, then 64. Its own inverse."""
+    out = np.empty_like(matrix)
+    first = 0
+    for size in (256, 128, 64):
+        while first + size <= matrix.shape[1]:
+            block = slice(first, first + size)
+            np.matmul(matrix[:, block], _sylvester(size), out=out[:, block])
+            first += size
+    return out
+
+
+def encode_f16(matrix: np.ndarray) -> Rows:
+    return Rows("f16", matrix.shape[1], pad(matrix, 32, np.float16).view(np.uint8))
+
+
+def encode_rotated(matrix: np.ndarray, wide: int) -> Rows:
+    """Our own format: the first `wide` rows get 8 bits and the others 4."""
+    count, length = matrix.shape
+    step = max(1, _CHUNK // length)
+    squares = np.zeros(length + -length % 64, np.float32)
+    for first in range(0, count, step):
+        part = pad(matrix[first : first + step], 64)
+        squares += np.einsum("rc,rc->c", part, part)
+    # Random signs keep a row that resembles a Hadamard row from collapsing into one value.
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(squares))
+    columns = signs * np.sqrt(squares / count)
+    inverse = np.divide(1, columns, out=np.zeros_like(columns), where=columns != 0)
+
+    data = np.empty((count + wide, len(columns) // 2), np.uint8)
+    scales = np.empty(count, np.float32)
+    for start, stop, levels in ((0, wide, 256), (wide, count, 16)):
+        for first in range(start, stop, step):
+            rows = slice(first, min(first + step, stop))
+            codes, scales[rows] = _round(hadamard(pad(matrix[rows], 64) * inverse), levels)
+            if levels == 256:
+                data[count:][rows] = _pack(codes & 15)
+                codes >>= 4
+            data[rows] = _pack(codes)
+    return Rows("rotated", length, data, scales, columns)
+
+
+def _round(values: np.ndarray, levels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Codes below `levels`, and one scale a row."""
+    if levels == 16:
+        scales = _STEP * np.sqrt(np.einsum("rc,rc->r", values, values) / values.shape[1])
+    else:
+        scales = np.abs(values).max(axis=1) / (levels / 2)
+    values /= np.where(scales > 0, scales, 1)[:, None]
+    values += levels / 2
+    return np.clip(values, 0, levels - 1, out=values).astype(np.uint8), scales
+
+
+def _pack(nibbles: np.ndarray) -> np.ndarray:
+    halves = nibbles.reshape(len(nibbles), -1, 2, 32)
+    packed: np.ndarray = halves[:, :, 0] | halves[:, :, 1] * np.uint8(16)
+    return packed.reshape(len(nibbles), -1)
+
+
+def _unpack(data: np.ndarray, run: int) -> np.ndarray:
+    """Each `run` bytes hold that many columns in their low nibbles, and the next in their high."""
+    count, size = data.shape
+    runs = data.reshape(count, size // run, run)
+    return np.concatenate([runs & 15, runs >> 4], axis=2).reshape(count, 2 * size)
+
+
+@cache
+def _sylvester(size: int) -> np.ndarray:
+    index = np.arange(size)
+    odd = np.bitwise_count(index[:, None] & index) % 2
+    return np.asarray(np.where(odd, -1, 1) / np.sqrt(size), np.float32)
