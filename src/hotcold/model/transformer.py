@@ -1,0 +1,118 @@
+"""The one transformer. Families differ only in config and weights, devices only in backend."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.backends.protocol import Backend, Handle
+from hotcold.config import SITES, ModelConfig
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.weights import LayerWeights, OuterWeights
+from hotcold.model.cache import KVCache
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's part in a step: the tokens that follow those in its cache."""
+
+    cache: KVCache
+    tokens: Sequence[int]
+    sparse_from: int = 0  # the first position at which thresholds apply
+    outputs: int = 1  # how many of the last tokens need logits
+
+
+class Span(NamedTuple):
+    """Where one sequence lies in a batch of hidden states."""
+
+    rows: slice
+    start: int  # the position of its first token
+
+
+class Layer:
+    def __init__(
+        self, backend: Backend, config: ModelConfig, weights: LayerWeights, sparsity: float = 0
+    ) -> None:
+        self.backend, self.config, self.weights = backend, config, weights
+        self.sites = [backend.load_site(weights.sites[name]) for name in SITES]
+        self.thresholds = [weights.sites[name].threshold(sparsity) for name in SITES]
+        self.frequencies = np.array(config.rope_frequencies, np.float32)
+
+    def run(
+        self,
+        hidden: np.ndarray,
+        sparse: np.ndarray,
+        spans: Sequence[Span],
+        caches: Iterable[Handle],
+    ) -> None:
+        """Updates hidden, (tokens, width), in place. `sparse` flags the tokens that skip rows."""
+        ops, config, weights = self.backend, self.config, self.weights
+        qkv, out, gate_up, down = self.sites
+        at_qkv, at_out, at_gate_up, at_down = self.thresholds
+
+        x = ops.norm(hidden, weights.attention_norm, config.norm_eps)
+        x = ops.project(qkv, x, at_qkv, sparse)
+        mixed = np.empty((len(x), config.heads * config.head_dim), np.float32)
+        for (rows, start), cache in zip(spans, caches, strict=True):
+            ops.attend(x[rows], self.frequencies, cache, start, mixed[rows])
+        ops.project(out, mixed, at_out, sparse, hidden)
+
+        x = ops.norm(hidden, weights.ffn_norm, config.norm_eps)
+        x = ops.gate(ops.project(gate_up, x, at_gate_up, sparse), config.activation)
+        ops.project(down, x, at_down, sparse, hidden)
+
+
+class Head:
+    def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
+        self.backend, self.eps, self.norm = backend, config.norm_eps, weights.final_norm
+        self.rows = backend.load_rows(weights.head)
+
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        logits = self.backend.dot(self.rows, self.backend.norm(hidden, self.norm, self.eps))
+        if not np.isfinite(logits).all():
+            raise ModelError("the model produced non-finite logits: its weights overflow")
+        return logits
+
+
+class Transformer:
+    def __init__(
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        outer: OuterWeights,
+        layers: Iterable[LayerWeights],
+        sparsity: float = 0,
+    ) -> None:
+        self.backend, self.config, self.embedding = backend, config, outer.embedding
+        self.layers = [Layer(backend, config, weights, sparsity) for weights in layers]
+        self.head = Head(backend, config, outer)
+
+    def new_cache(self, capacity: int) -> KVCache:
+        return KVCache(self.backend, self.config, capacity)
+
+    def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
+        """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
+        spans: list[Span] = []
+        tokens: list[int] = []
+        sparse: list[bool] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            start = len(chunk.cache.tokens)
+            end = start + len(chunk.tokens)
+            if end > chunk.cache.capacity:
+                raise InputError(f"{end} tokens do not fit a context of {chunk.cache.capacity}")
+            spans.append(Span(slice(len(tokens), len(tokens) + end - start), start))
+            tokens += chunk.tokens
+            sparse += (position >= chunk.sparse_from for position in range(start, end))
+            wanted += range(len(tokens) - chunk.outputs, len(tokens))
+
+        hidden, flags = self.embedding.decode(np.array(tokens)), np.array(sparse)
+        by_layer = zip(*(chunk.cache.layers for chunk in chunks), strict=True)
+        for layer, caches in zip(self.layers, by_layer, strict=True):
+            layer.run(hidden, flags, spans, caches)
+        logits = self.head.logits(hidden[wanted])
+        # Last, so that an interrupted step leaves each cache as it was.
+        for chunk in chunks:
+            chunk.cache.tokens += chunk.tokens
+        return logits

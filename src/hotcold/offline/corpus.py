@@ -1,0 +1,70 @@
+"""Calibration and evaluation text, cut into windows of tokens."""
+
+import tomllib
+from collections.abc import Sequence
+from importlib import resources
+from itertools import cycle
+
+import numpy as np
+
+from hotcold.errors import Error, InputError
+from hotcold.text.tokenizer import Tokenizer
+
+Window = list[int]  # its first half is treated as a prompt, and the rest as generated
+
+_WINDOW = 256
+_LEAST_TOKENS = 512  # below this, a channel's median and a site's quantiles are mostly noise
+
+
+def built_in(name: str, tokenizer: Tokenizer) -> list[Window]:
+    """The documents of "fit", "check" or "eval"; any first few of them are a fair mix of kinds."""
+    source = resources.files("hotcold.offline").joinpath("texts", f"{name}.toml")
+    documents = tomllib.loads(source.read_text("utf-8"))["document"]
+    return [
+        _encode(document.get("turns") or [document["text"]], tokenizer) for document in documents
+    ]
+
+
+def _encode(turns: Sequence[str], tokenizer: Tokenizer) -> Window:
+    if len(turns) > 1:
+        roles = cycle(("user", "assistant"))
+        messages = [{"role": next(roles), "content": turn} for turn in turns]
+        try:
+            return tokenizer.encode_chat(messages, add_generation_prompt=False)
+        except Error:
+            pass  # no usable template: the turns still make good plain text
+    return tokenizer.start_tokens + tokenizer.encode_plain("\n\n".join(turns))
+
+
+def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[Window]:
+    """Whole windows of `size`, each opening with the tokens that every prompt opens with."""
+    step = size - len(start_tokens)
+    return [[*start_tokens, *tokens[i : i + step]] for i in range(0, len(tokens) - step + 1, step)]
+
+
+def calibration(
+    texts: Sequence[str], tokenizer: Tokenizer, context: int, effort: str
+) -> tuple[list[Window], list[Window]]:
+    """Windows to fit on, and others to measure on, from the user's texts or else from ours."""
+    quick = effort == "quick"
+    if not texts:
+        fit, check = built_in("fit", tokenizer), built_in("check", tokenizer)
+        if quick:  # more documents matter more than longer ones
+            fit, check = [window[:192] for window in fit[:16]], check[:8]
+        size = min(context, _WINDOW if quick else 2 * _WINDOW)
+        return [window[:size] for window in fit], [window[:size] for window in check]
+
+    tokens = tokenizer.encode_plain("\n\n".join(texts))
+    if len(tokens) < _LEAST_TOKENS:
+        raise InputError(
+            f"the calibration text has {len(tokens)} tokens; it needs at least {_LEAST_TOKENS}"
+        )
+    windows = cut(tokens, min(context, _WINDOW, len(tokens) // 4), tokenizer.start_tokens)
+    # Evenly spaced, so that every file and every part of a long one has a say.
+    count = min(len(windows), 20 if quick else 50)
+    chosen = [windows[i] for i in np.linspace(0, len(windows) - 1, count).astype(int)]
+    held_out = [i % 5 in (1, 3) for i in range(count)]
+    return (
+        [window for window, held in zip(chosen, held_out, strict=True) if not held],
+        [window for window, held in zip(chosen, held_out, strict=True) if held],
+    )

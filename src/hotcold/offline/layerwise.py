@@ -1,0 +1,73 @@
+"""Text carried through a model a layer at a time, so that only one layer is ever in memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hotcold.backends.protocol import Handle
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.checkpoint.reader import Checkpoint
+from hotcold.config import SITES
+from hotcold.errors import ModelError
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import LayerWeights, OuterWeights, Site
+from hotcold.model.transformer import Head, Layer, Span
+from hotcold.offline.corpus import Window
+
+_BATCH = 1024  # tokens in one pass through a layer
+
+
+def source_layer(checkpoint: Checkpoint, index: int) -> LayerWeights:
+    arrays = checkpoint.layer(index)
+    sites = {s: Site.unquantized(arrays[f"{s}.weight"], arrays.get(f"{s}.bias")) for s in SITES}
+    return LayerWeights(arrays["attention_norm"], arrays["ffn_norm"], sites)
+
+
+def source_embedding(checkpoint: Checkpoint) -> Rows:
+    return Rows("plain", checkpoint.config.width, checkpoint.embedding())
+
+
+def source_head(checkpoint: Checkpoint) -> Head:
+    head = Rows("plain", checkpoint.config.width, checkpoint.head())
+    outer = OuterWeights(source_embedding(checkpoint), checkpoint.final_norm(), head)
+    return Head(ReferenceBackend(), checkpoint.config, outer)
+
+
+class States:
+    """The hidden states of some windows, or of one half of each."""
+
+    def __init__(self, embedding: Rows, windows: Sequence[Window], part: str = "whole") -> None:
+        """`part` is "whole", "prompt" or "generated"; only the last one skips rows."""
+        self.windows, self._sparse = windows, part == "generated"
+        self._starts = [len(window) // 2 if part == "generated" else 0 for window in windows]
+        ends = [len(window) // 2 if part == "prompt" else len(window) for window in windows]
+        pieces = [w[start:end] for w, start, end in zip(windows, self._starts, ends, strict=True)]
+        self.offsets = np.cumsum([0, *map(len, pieces)])  # where each window lies in `hidden`
+        tokens = np.concatenate(pieces).astype(int)
+        if tokens.max() >= embedding.count:
+            raise ModelError(
+                f"the tokenizer gives the id {tokens.max()}, "
+                f"but the model has only {embedding.count} tokens"
+            )
+        self.hidden = embedding.decode(tokens)
+
+    def of(self, window: int) -> np.ndarray:
+        return self.hidden[self.offsets[window] : self.offsets[window + 1]]
+
+    def advance(self, layer: Layer, caches: Sequence[Handle] | None = None) -> None:
+        """Passes through one layer. Generated halves need the caches that their prompts filled."""
+        step = max(1, _BATCH * len(self.windows) // len(self.hidden))
+        for first in range(0, len(self.windows), step):
+            batch = slice(first, first + step)
+            edges = self.offsets[first : first + step + 1].tolist()
+            hidden = self.hidden[edges[0] : edges[-1]]
+            spans = [
+                Span(slice(edges[i] - edges[0], edges[i + 1] - edges[0]), start)
+                for i, start in enumerate(self._starts[batch])
+            ]
+            held = new_caches(layer, self.windows[batch]) if caches is None else caches[batch]
+            layer.run(hidden, np.full(len(hidden), self._sparse), spans, held)
+
+
+def new_caches(layer: Layer, windows: Sequence[Window]) -> list[Handle]:
+    return [layer.backend.new_cache(layer.config, len(window)) for window in windows]

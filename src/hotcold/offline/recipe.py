@@ -1,0 +1,24 @@
+"""The user's settings for `prepare`, checked."""
+
+import hashlib
+from collections.abc import Sequence
+
+from hotcold.errors import InputError
+from hotcold.formats.packed import Recipe
+
+_BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
+
+
+def make_recipe(
+    weights: str = "q4", bits: float | None = None, effort: str = "quick", texts: Sequence[str] = ()
+) -> Recipe:
+    if weights not in _BITS:
+        raise InputError(f"weights must be q4, q8 or f16, not {weights!r}")
+    if effort not in ("quick", "full"):
+        raise InputError(f"effort must be quick or full, not {effort!r}")
+    if bits is not None and weights != "q4":
+        raise InputError(f"bits applies only to q4 weights, not to {weights}")
+    if bits is not None and not (isinstance(bits, int | float) and 4 <= bits <= 8):
+        raise InputError(f"bits must be from 4 to 8, not {bits!r}")
+    text = hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16] if texts else None
+    return Recipe(weights, _BITS[weights] if bits is None else float(bits), effort, text)

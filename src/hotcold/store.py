@@ -1,0 +1,70 @@
+"""The user's cache of packed files, keyed by source, revision and settings."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from hotcold.errors import ModelError, StorageError
+from hotcold.formats.container import locked, remove
+from hotcold.formats.packed import SUFFIX, Manifest, PackedFile, Recipe
+
+_REVISION = 12  # characters of a revision in a file's name
+
+
+def folder() -> Path:
+    if home := os.environ.get("HOTCOLD_HOME"):
+        return Path(home).expanduser().absolute() / "models"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotcold" / "models"
+
+
+def _stem(source: str, recipe: Recipe) -> str:
+    name = re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
+    key = repr((source, recipe.weights, recipe.bits, recipe.effort, recipe.text))
+    return f"{name}-{recipe.weights}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
+
+
+def path_for(source: str, revision: str, recipe: Recipe) -> Path:
+    return folder() / f"{_stem(source, recipe)}-{revision[:_REVISION]}{SUFFIX}"
+
+
+def newest(source: str, recipe: Recipe) -> Path | None:
+    """The revision that was prepared last."""
+    paths = folder().glob(f"{_stem(source, recipe)}-*{SUFFIX}")
+    return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def paths() -> list[Path]:
+    return sorted(folder().glob(f"*{SUFFIX}"))
+
+
+def named(name: str) -> Path | None:
+    """The file that `hotcold list` shows under this name."""
+    return next((path for path in paths() if path.stem == name), None)
+
+
+def manifest_of(path: Path) -> Manifest | None:
+    """None for a file that cannot be read, which can still be listed and removed."""
+    try:
+        return PackedFile(path, check=False).manifest
+    except ModelError:
+        return None
+
+
+def matching(model: str) -> list[Path]:
+    """The cached files that have this name or path, or that were made from this source."""
+    spellings = {model, os.path.realpath(os.path.expanduser(model))}  # noqa: PTH111
+    found = []
+    for path in paths():
+        manifest = manifest_of(path)
+        if spellings & {path.stem, str(path.resolve()), manifest and manifest.source}:
+            found.append(path)
+    return found
+
+
+def delete(path: Path) -> None:
+    try:
+        with locked(path):
+            remove(path)
+    except OSError as error:
+        raise StorageError(f"cannot remove {path}: {error.strerror}") from error
