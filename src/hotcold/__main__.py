@@ -1,0 +1,5 @@
+import sys
+
+from hotcold.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,99 @@
+"""`hotcold prepare`, `list` and `rm`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hotcold import api, store
+from hotcold.cli import options
+from hotcold.cli.output import print_json, quality_table, table
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.packed import PackedFile
+from hotcold.progress import say
+
+
+def prepare(
+    model: options.ModelArgument = None,
+    more_text: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
+    model_option: options.ModelOption = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="By default, a file in the cache.")
+    ] = None,
+    weights: Annotated[str, Option(help="q4, q8 or f16.")] = "q4",
+    bits: Annotated[
+        float | None, Option(help="For q4: from 4 to 8 bits a weight; 4.25 by default.")
+    ] = None,
+    text: Annotated[
+        list[Path] | None, Option(metavar="FILE...", help="Calibrate on these files.")
+    ] = None,
+    effort: Annotated[str, Option(help="quick, or full for more calibration text.")] = "quick",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Pack a model, measure each sparsity level, and print the file's path."""
+    # `--text a b` leaves b among the arguments, and in MODEL's place if -m gave the model.
+    files = [*(text or ()), *(more_text or ())]
+    if text and model and model_option:
+        files.insert(len(text), Path(model))
+        model = None
+    if more_text and not text:
+        raise InputError(f"unexpected argument: {more_text[0]}")
+    name = options.chosen_model(model, model_option)
+    path = api.prepare(name, output, weights, effort, bits=bits, text=files, threads=threads)
+    packed = PackedFile(path, check=False)
+    if as_json:
+        print_json(_describe(path))
+    else:
+        say("Against the source model, on held-out calibration text:")
+        say(quality_table(packed.manifest.levels, packed.auto_sparsity))
+        print(path)
+
+
+def list_models(as_json: options.Json = False) -> None:
+    """List the packed models in the cache."""
+    paths = store.paths()
+    if as_json:
+        print_json([_describe(path) for path in paths])
+    elif not paths:
+        say(f"No models in {store.folder()}")
+    else:
+        print(table(["name", "size", "bits", "auto sparsity", "source"], map(_row, paths)))
+
+
+def remove(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="A name from `list`, or a source.")
+    ],
+) -> None:
+    """Remove packed models from the cache. Source checkpoints stay."""
+    found = {model: store.matching(model) for model in models}
+    for model, paths in found.items():
+        if not paths:
+            raise ModelError(f"{model} is not in the cache: see `hotcold list`")
+    for path in sorted({path for paths in found.values() for path in paths}):
+        store.delete(path)
+        say(f"Removed {path}")
+
+
+def _describe(path: Path) -> dict[str, object]:
+    manifest = store.manifest_of(path)
+    facts = {"name": path.stem, "path": str(path), "bytes": path.stat().st_size}
+    if manifest is None:
+        return facts | {"damaged": True}
+    return facts | {
+        "source": manifest.source,
+        "revision": manifest.revision,
+        "recipe": asdict(manifest.recipe),
+        "auto_sparsity": manifest.auto_sparsity,
+        "levels": [asdict(level) for level in manifest.levels],
+    }
+
+
+def _row(path: Path) -> list[str]:
+    manifest, size = store.manifest_of(path), f"{path.stat().st_size / 1e6:,.0f} MB"
+    if manifest is None:
+        return [path.stem, size, "", "", "(damaged)"]
+    bits, auto = f"{manifest.recipe.bits:g}", f"{manifest.auto_sparsity:g}"
+    return [path.stem, size, bits, auto, manifest.source]

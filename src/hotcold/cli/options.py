@@ -1,0 +1,42 @@
+"""Options that several commands share, in llama.cpp's spelling where it has one."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hotcold.api import DEFAULT_MODEL
+from hotcold.engine.engine import check_sparsity
+from hotcold.errors import InputError
+
+_MODEL = "A Hugging Face id, a folder, a packed file or a name from `hotcold list`."
+
+ModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL, show_default=False)]
+ModelOption = Annotated[str | None, Option("-m", "--model", help="Another way to give MODEL.")]
+Threads = Annotated[
+    int | None, Option("-t", "--threads", help="By default, the physical cores that may be used.")
+]
+Sparsity = Annotated[str, Option(help="auto, or the share of block weights to skip: 0 to 0.9.")]
+Against = Annotated[
+    Path | None, Option(metavar="FILE.gguf", help="Also measure llama.cpp on this file.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def chosen_model(argument: str | None, option: str | None, required: bool = True) -> str:
+    if argument is not None and option is not None:
+        raise InputError(f"two models were given, {argument!r} and {option!r}; -p gives a prompt")
+    model = option if argument is None else argument
+    if model is None and required:
+        raise InputError(f"name a model, such as {DEFAULT_MODEL}")
+    return DEFAULT_MODEL if model is None else model
+
+
+def parsed_sparsity(text: str) -> float | str:
+    sparsity: float | str
+    try:
+        sparsity = float(text)
+    except ValueError:
+        sparsity = text
+    check_sparsity(sparsity)
+    return sparsity

@@ -1,0 +1,66 @@
+"""Tables and JSON on stdout, and generated text as it arrives."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from hotcold.engine.engine import Usage
+from hotcold.engine.generation import Stream
+from hotcold.formats.packed import Quality
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return _CONTROL.sub(lambda found: "" if found[0] == "\r" else "\ufffd", text)
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Plain columns, never wrapped or cut, so that a name can be copied out whole."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return printable("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def quality_table(levels: Sequence[Quality], auto: float, rival: Quality | None = None) -> str:
+    named = [
+        (f"{level.sparsity:g}" + " (auto)" * (level.sparsity == auto), level) for level in levels
+    ]
+    return table(
+        ["sparsity", "skipped", "KL", "top-1", "perplexity"],
+        (
+            [name, f"{q.skipped:.1%}", f"{q.kl:.4f}", f"{q.top1:.1%}", f"{q.perplexity:.3f}"]
+            for name, q in named + ([("llama.cpp", rival)] if rival else [])
+        ),
+    )
+
+
+def print_stream(stream: Stream) -> None:
+    """Ends the line even when interrupted."""
+    terminal = sys.stdout.isatty()
+    try:
+        for piece in stream:
+            print(printable(piece) if terminal else piece, end="", flush=True)
+    finally:
+        stream.close()
+        print(flush=True)
+
+
+def closing_line(usage: Usage) -> str:
+    fresh = usage.prompt_tokens - usage.cached_tokens
+    line = f"prefill {fresh} tokens"
+    if usage.prefill_seconds:
+        line += f" at {fresh / usage.prefill_seconds:.1f}/s"
+    if usage.cached_tokens:
+        line += f" ({usage.cached_tokens} cached)"
+    if usage.decode_seconds:
+        rate = usage.decode_steps / usage.decode_seconds
+        line += f", decode {usage.decode_steps} tokens at {rate:.1f}/s"
+        line += f", {usage.skipped:.0%} of block weights skipped"
+    return f"[{line}]"

@@ -1,0 +1,85 @@
+"""`hotcold bench` and `eval`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hotcold.api import open_packed
+from hotcold.backends.cpu import thread_count
+from hotcold.cli import options
+from hotcold.cli.output import print_json, printable, quality_table, table
+from hotcold.measure import quality, speed
+from hotcold.text.files import read_text
+
+
+def bench(
+    model: options.ModelArgument = None,
+    model_option: options.ModelOption = None,
+    against: options.Against = None,
+    threads: options.Threads = None,
+    sparsity: options.Sparsity = "auto",
+    rounds: Annotated[int, Option("-r", "--rounds", min=1, help="Runs of each engine.")] = 5,
+    prefill: Annotated[int, Option("-p", "--prefill", min=1, help="Tokens to prefill.")] = 512,
+    decode: Annotated[int, Option("-n", "--decode", min=1, help="Tokens to decode.")] = 128,
+    as_json: options.Json = False,
+) -> None:
+    """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
+    level = options.parsed_sparsity(sparsity)
+    packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
+    report = speed.benchmark(packed, threads, level, rounds, prefill, decode, against)
+    if as_json:
+        print_json(asdict(report))
+        return
+    print(printable(f"{report.model}, {report.threads} threads, {report.kernels} kernels"))
+    print(f"Medians of {rounds} alternating runs; memory reads at {report.bandwidth:.1f} GB/s")
+    if report.llama_cpp:
+        print(report.llama_cpp)
+    header = ["", "", "tokens/s", "range", "skipped", "MB/token", "GB/s", "of bandwidth"]
+    rows = [_row(f"prefill {prefill}", rate, report.bandwidth) for rate in report.prefill]
+    rows += [_row(f"decode {decode}", rate, report.bandwidth) for rate in report.decode]
+    print(table([*header, "vs llama.cpp" if against else ""], rows))
+
+
+def _row(phase: str, rate: speed.Rate, bandwidth: float) -> list[str]:
+    memory = [""] * 4
+    if rate.bytes_per_token and rate.gb_per_second:
+        memory = [
+            f"{rate.skipped:.1%}",
+            f"{rate.bytes_per_token / 1e6:.0f}",
+            f"{rate.gb_per_second:.1f}",
+            f"{rate.gb_per_second / bandwidth:.0%}",
+        ]
+    spread = f"{min(rate.runs):.1f} to {max(rate.runs):.1f}"
+    ratio = f"{rate.ratio:.2f}x" if rate.ratio else ""
+    return [phase, rate.name, f"{rate.tokens_per_second:.1f}", spread, *memory, ratio]
+
+
+def evaluate(
+    model: options.ModelArgument = None,
+    model_option: options.ModelOption = None,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="By default, a built-in text.")
+    ] = None,
+    windows: Annotated[int, Option(min=1, help="The most 512-token windows to score.")] = 8,
+    sparsity: Annotated[
+        list[str] | None, Option(help="A level to score. Repeatable; by default, the file's.")
+    ] = None,
+    source: Annotated[str | None, Option(help="The source model, if it has moved.")] = None,
+    against: options.Against = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure KL, top-1 agreement and perplexity against the unquantized model."""
+    wanted = [options.parsed_sparsity(level) for level in sparsity or ()]
+    words, count = None if text is None else read_text(text), thread_count(threads)
+    packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
+    levels = [packed.auto_sparsity if level == "auto" else float(level) for level in wanted]
+    report = quality.evaluate(packed, count, words, windows, levels, source, against)
+    if as_json:
+        print_json(asdict(report))
+        return
+    print(printable(f"{report.model}, {report.scored_tokens} tokens of {report.windows} windows"))
+    print(f"KL is in nats from the source, whose perplexity is {report.source_perplexity:.3f}")
+    print(quality_table(report.levels, report.auto_sparsity, report.llama_cpp))

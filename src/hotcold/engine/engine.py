@@ -1,0 +1,157 @@
+"""Prefill and decode for one model, with the last sequence's cache kept for the next."""
+
+import threading
+import time
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.engine.sampler import Sampler, check_number
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.weights import SPARSITY_GRID
+from hotcold.model.cache import KVCache
+from hotcold.model.transformer import Chunk, Transformer
+
+_DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
+_CHUNK = 264  # prompt tokens in a step: two panels of the matrix product, and little memory
+
+
+@dataclass
+class Usage:
+    """The work behind one result."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, found in the KV cache
+    prefill_seconds: float = 0
+    decode_steps: int = 0  # the first generated token comes from prefill, and takes none
+    decode_seconds: float = 0
+    skipped: float = 0  # the share of block weights that decoding skipped
+    bytes_per_step: float = 0  # of weights and KV cache, read in decoding
+
+
+class Engine:
+    """Steps from several threads take turns."""
+
+    def __init__(
+        self,
+        packed: PackedFile,
+        backend: CpuBackend,
+        context: int | None = None,
+        sparsity: float | str = "auto",
+        sparse_prefill: bool = False,
+    ) -> None:
+        self.config, self.backend = packed.config, backend
+        self.context = min(self.config.context, _DEFAULT_CONTEXT) if context is None else context
+        check_number("context", self.context, 2, self.config.context, whole=True)
+        self.sparsity = packed.auto_sparsity if sparsity == "auto" else float(sparsity)
+        self.sparse_prefill = sparse_prefill
+        # Sparse decoding writes other keys and values than prefill would. Keeping them saves
+        # reading a reply again, but makes a result depend on what ran before.
+        self.keep_replies = self.sparsity == 0 or sparse_prefill
+        try:
+            weights = packed.outer(), packed.layers()
+            self.transformer = Transformer(backend, self.config, *weights, self.sparsity)
+        except (ValueError, TypeError) as error:  # the native module's checks
+            raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
+        self._lock = threading.RLock()
+        self._spare: KVCache | None = None
+
+    def check_tokens(self, tokens: Iterable[int], room: int) -> list[int]:
+        """The ids as a list, if they are valid and leave `room` in the context."""
+        if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+            raise InputError(f"expected token ids, not {type(tokens).__name__}")
+        ids = list(tokens)
+        if not ids:
+            raise InputError("the prompt is empty")
+        if len(ids) + room > self.context:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, too many for a context of {self.context}"
+            )
+        for token in ids:
+            check_number("a token id", token, 0, self.config.vocab_size - 1, whole=True)
+        return [int(token) for token in ids]
+
+    def generate(
+        self, prompt: list[int], sampler: Sampler, usage: Usage
+    ) -> Generator[int, None, None]:
+        """Tokens until the context is full or the caller closes the generator."""
+        cache = self._take_cache(prompt)
+        usage.prompt_tokens, usage.cached_tokens = len(prompt), len(cache.tokens)
+        try:
+            start = time.perf_counter()
+            logits = self.prefill(cache, prompt[len(cache.tokens) :])
+            token = sampler.pick(logits, prompt)
+            usage.prefill_seconds = time.perf_counter() - start
+            yield token
+            while len(cache.tokens) + 1 < self.context:
+                start = time.perf_counter()
+                token = sampler.pick(self.decode(cache, token, usage), cache.tokens)
+                usage.decode_seconds += time.perf_counter() - start
+                yield token
+        finally:
+            if not self.keep_replies:
+                cache.truncate(len(prompt))
+            self._spare = cache
+
+    def prefill(self, cache: KVCache, tokens: Sequence[int]) -> np.ndarray:
+        """The last token's logits."""
+        sparse_from = self._sparse_from(len(cache.tokens) + len(tokens))
+        for first in range(0, len(tokens), _CHUNK):
+            last = first + _CHUNK >= len(tokens)
+            logits = self._step(
+                Chunk(cache, tokens[first : first + _CHUNK], sparse_from, int(last))
+            )
+        return np.asarray(logits[0])
+
+    def decode(self, cache: KVCache, token: int, usage: Usage) -> np.ndarray:
+        """The logits after one generated token."""
+        native, weights = self.backend.native, self.config.layers * self.config.layer_weights
+        with self._lock:
+            skipped, read = native.weights_skipped, native.bytes_read
+            logits = self._step(Chunk(cache, [token]))
+            skipped, read = native.weights_skipped - skipped, native.bytes_read - read
+        usage.decode_steps += 1
+        usage.skipped += (skipped / weights - usage.skipped) / usage.decode_steps
+        usage.bytes_per_step += (read - usage.bytes_per_step) / usage.decode_steps
+        return np.asarray(logits[0])
+
+    def logits(
+        self, tokens: Sequence[int], prompt_length: int, first_output: int = 0
+    ) -> np.ndarray:
+        """The logits at each position from `first_output`, exactly as decoding would give them."""
+        cache = self.transformer.new_cache(len(tokens))
+        out = np.empty((len(tokens) - first_output, self.config.vocab_size), np.float32)
+        for first in range(0, len(tokens), _CHUNK):
+            part = tokens[first : first + _CHUNK]
+            end = max(0, first + len(part) - first_output)
+            outputs = min(len(part), end)
+            chunk = Chunk(cache, part, self._sparse_from(prompt_length), outputs)
+            out[end - outputs : end] = self._step(chunk)
+        return out
+
+    def _sparse_from(self, prompt_length: int) -> int:
+        # The thresholds were not fitted to the first token, which every later one attends to.
+        return 1 if self.sparse_prefill else max(1, prompt_length)
+
+    def _step(self, chunk: Chunk) -> np.ndarray:
+        with self._lock:
+            return self.transformer.step([chunk])
+
+    def _take_cache(self, prompt: Sequence[int]) -> KVCache:
+        """A cache that holds as much of the prompt as is known, short of its last token."""
+        with self._lock:
+            cache, self._spare = self._spare, None
+        if cache is None:
+            return self.transformer.new_cache(self.context)
+        pairs = enumerate(zip(cache.tokens, prompt, strict=False))
+        cache.truncate(next((i for i, (old, new) in pairs if old != new), len(prompt)))
+        cache.truncate(len(prompt) - 1)
+        return cache
+
+
+def check_sparsity(sparsity: object) -> None:
+    if sparsity != "auto":
+        check_number('sparsity, if not "auto",', sparsity, 0, float(SPARSITY_GRID[-1]))

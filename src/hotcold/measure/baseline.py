@@ -1,0 +1,52 @@
+"""llama.cpp, through llama-cpp-python, with the settings that its own tools default to."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotcold.errors import InputError, ModelError
+
+
+class LlamaCpp:
+    def __init__(
+        self, path: Path, vocab_size: int, threads: int, context: int, all_logits: bool = False
+    ) -> None:
+        if not path.is_file():
+            raise ModelError(f"{path} does not exist")
+        try:
+            import llama_cpp
+        except ImportError as error:
+            raise InputError(
+                "--against needs llama.cpp: install hotcold's `bench` extra (llama-cpp-python)"
+            ) from error
+        try:
+            self._model: Any = llama_cpp.Llama(
+                str(path),
+                n_threads=threads,
+                n_threads_batch=threads,
+                n_ctx=context,
+                flash_attn=True,
+                logits_all=all_logits,
+                verbose=False,
+            )
+        except ValueError as error:
+            raise ModelError(f"llama.cpp cannot load {path}: is it a whole GGUF file?") from error
+        if (size := self._model.n_vocab()) != vocab_size:
+            raise ModelError(f"{path} is another model: it has {size} tokens, not {vocab_size}")
+        # A build without this processor's instructions is many times slower, and no baseline.
+        self.build = llama_cpp.llama_print_system_info().decode().strip(" |")
+        self.version = f"llama-cpp-python {llama_cpp.__version__}"
+
+    def prefill(self, tokens: Sequence[int]) -> None:
+        """Starts a new sequence."""
+        self._model.reset()
+        self._model.eval(tokens)
+
+    def decode(self, token: int) -> None:
+        self._model.eval([token])
+
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        self.prefill(tokens)
+        return np.asarray(self._model.scores[: len(tokens)])

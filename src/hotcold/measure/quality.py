@@ -1,0 +1,99 @@
+"""`eval`: each sparsity level of a packed file against the unquantized model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.source import is_hub_id, locate
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.packed import Manifest, PackedFile, Quality
+from hotcold.measure.baseline import LlamaCpp
+from hotcold.offline import corpus
+from hotcold.offline.layerwise import source_layer
+from hotcold.offline.levels import LevelMeter
+from hotcold.offline.score import Score
+from hotcold.progress import progress
+from hotcold.text.tokenizer import Tokenizer
+
+WINDOW = 512
+
+
+@dataclass(frozen=True)
+class QualityReport:
+    model: str
+    windows: int
+    scored_tokens: int
+    auto_sparsity: float
+    source_perplexity: float
+    levels: tuple[Quality, ...]
+    llama_cpp: Quality | None
+
+
+def evaluate(
+    packed: PackedFile,
+    threads: int,
+    text: str | None = None,
+    windows: int = 8,
+    levels: Sequence[float] = (),
+    source: str | None = None,
+    against: Path | None = None,
+) -> QualityReport:
+    """Scores the first `windows` of `text`, or of the built-in text, which `prepare` never sees."""
+    manifest, config = packed.manifest, packed.config
+    chosen = _windows(Tokenizer(packed.tokenizer_files()), text, config.context)[:windows]
+    checkpoint = _checkpoint(manifest, source)
+    rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
+    levels = sorted(set(levels)) or [level.sparsity for level in manifest.levels]
+    meter = LevelMeter(checkpoint, packed.outer(), chosen, threads, levels)
+
+    original, other = Score(), Score()
+    with threadpool_limits(threads, "blas"):
+        with progress("Running the layers", config.layers) as advance:
+            for index, layer in enumerate(packed.layers()):
+                meter.advance(source_layer(checkpoint, index), layer)
+                advance()
+        with progress("Scoring", len(chosen) + 1) as advance:
+            for window, truth in zip(chosen, meter.truths(), strict=True):
+                original.add(truth, truth.logits)
+                if rival:
+                    other.add(truth, rival.logits(window)[len(window) // 2 :])
+                advance()
+            measured = meter.finish()
+            advance()
+    return QualityReport(
+        model=manifest.source,
+        windows=len(chosen),
+        scored_tokens=original.tokens,
+        auto_sparsity=packed.auto_sparsity,
+        source_perplexity=original.quality().perplexity,
+        levels=measured,
+        llama_cpp=other.quality() if rival else None,
+    )
+
+
+def _windows(tokenizer: Tokenizer, text: str | None, context: int) -> list[corpus.Window]:
+    size = min(WINDOW, context)
+    if text is None:
+        return [window[:size] for window in corpus.built_in("eval", tokenizer)]
+    tokens = tokenizer.encode_plain(text)
+    if len(tokens) < 8:
+        raise InputError(f"the text has {len(tokens)} tokens; it needs at least 8")
+    return corpus.cut(tokens, min(size, len(tokens)), tokenizer.start_tokens)
+
+
+def _checkpoint(manifest: Manifest, source: str | None) -> Checkpoint:
+    """The model that the file was made from, unless the user says where it is now."""
+    name = source or manifest.source
+    try:
+        found = locate(name, manifest.revision if not source and is_hub_id(name) else None)
+    except ModelError as error:
+        raise ModelError(f"eval needs the source model (see --source): {error}") from error
+    if not source and found.revision != manifest.revision:
+        raise ModelError(f"{name} has changed since it was packed; --source uses it all the same")
+    checkpoint = Checkpoint(found)
+    if checkpoint.config != manifest.config:
+        raise ModelError(f"{name} is not the model that was packed: its config differs")
+    return checkpoint

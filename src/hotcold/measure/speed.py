@@ -1,0 +1,153 @@
+"""`bench`: prefill and decode rates, in alternating runs so that drift hits every engine alike."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+from pathlib import Path
+from statistics import median
+from typing import Protocol
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.engine.engine import Engine, Usage
+from hotcold.formats.packed import PackedFile
+from hotcold.measure.baseline import LlamaCpp
+from hotcold.offline.corpus import built_in
+from hotcold.progress import progress
+from hotcold.text.tokenizer import Tokenizer
+
+_LEAD = 8  # tokens of untimed prompt before decoding
+_PROBE_MIB = 512  # more than any processor's cache
+_SETTLE = 0.05  # seconds for the last engine's threads to stop spinning
+
+
+@dataclass(frozen=True)
+class Rate:
+    name: str
+    tokens_per_second: float  # the median of `runs`
+    runs: list[float]
+    ratio: float | None  # the median over rounds of this rate over llama.cpp's
+    skipped: float | None = None
+    bytes_per_token: float | None = None
+    gb_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class SpeedReport:
+    model: str
+    threads: int
+    kernels: str
+    bandwidth: float  # GB/s, the median over rounds
+    prefill_tokens: int
+    decode_tokens: int
+    prefill: list[Rate]
+    decode: list[Rate]
+    llama_cpp: str | None
+
+
+class _Runner(Protocol):
+    def prefill(self, tokens: Sequence[int]) -> None: ...
+
+    def decode(self, token: int) -> None: ...
+
+
+class _Ours:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.usage = engine, Usage()
+        self._cache = engine.transformer.new_cache(engine.context)
+
+    def prefill(self, tokens: Sequence[int]) -> None:
+        self._cache.truncate(0)
+        self._engine.prefill(self._cache, tokens)
+
+    def decode(self, token: int) -> None:
+        self._engine.decode(self._cache, token, self.usage)
+
+
+def benchmark(
+    packed: PackedFile,
+    threads: int | None,
+    sparsity: float | str = "auto",
+    rounds: int = 5,
+    prefill_tokens: int = 512,
+    decode_tokens: int = 128,
+    against: Path | None = None,
+) -> SpeedReport:
+    """Every engine is fed the same real text, since what is skipped depends on the text."""
+    backend = CpuBackend(threads)
+    context = max(prefill_tokens, _LEAD + decode_tokens)
+    documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
+    text = list(islice(cycle(chain.from_iterable(documents)), context))
+    dense, sparse = (Engine(packed, backend, context, level) for level in (0, sparsity))
+    prefillers: dict[str, _Runner] = {"dense": _Ours(dense)}
+    decoders: dict[str, _Runner] = {"dense": _Ours(dense)}
+    if sparse.sparsity:
+        decoders[f"sparsity {sparse.sparsity:g}"] = _Ours(sparse)
+    rival = against and LlamaCpp(against, packed.config.vocab_size, backend.threads, context)
+    if rival:
+        prefillers["llama.cpp"] = decoders["llama.cpp"] = rival
+    for runner in decoders.values():
+        runner.prefill(text[:_LEAD])  # brings the weights into memory
+
+    probe = np.ones((_PROBE_MIB, 1 << 18), np.float32)
+    bandwidths: list[float] = []
+    prefills: dict[str, list[float]] = {name: [] for name in prefillers}
+    decodes: dict[str, list[float]] = {name: [] for name in decoders}
+    with progress("Measuring", rounds * (len(prefillers) + len(decoders))) as advance:
+        for turn in range(rounds):
+            order = -1 if turn % 2 else 1
+            for name, runner in list(prefillers.items())[::order]:
+                prefills[name].append(_prefill_rate(runner, text[:prefill_tokens]))
+                advance()
+            for name, runner in list(decoders.items())[::order]:
+                bandwidths.append(_bandwidth(backend, probe))
+                decodes[name].append(_decode_rate(runner, text[: _LEAD + decode_tokens]))
+                advance()
+    return SpeedReport(
+        model=packed.manifest.source,
+        threads=backend.threads,
+        kernels=backend.kernels,
+        bandwidth=median(bandwidths),
+        prefill_tokens=prefill_tokens,
+        decode_tokens=decode_tokens,
+        prefill=[_summary(name, prefills, None) for name in prefills],
+        decode=[_summary(name, decodes, runner) for name, runner in decoders.items()],
+        llama_cpp=f"{rival.version}; {rival.build}" if rival else None,
+    )
+
+
+def _prefill_rate(runner: _Runner, tokens: Sequence[int]) -> float:
+    time.sleep(_SETTLE)
+    start = time.perf_counter()
+    runner.prefill(tokens)
+    return len(tokens) / (time.perf_counter() - start)
+
+
+def _decode_rate(runner: _Runner, tokens: Sequence[int]) -> float:
+    time.sleep(_SETTLE)
+    runner.prefill(tokens[:_LEAD])
+    start = time.perf_counter()
+    for token in tokens[_LEAD:]:
+        runner.decode(token)
+    return (len(tokens) - _LEAD) / (time.perf_counter() - start)
+
+
+def _bandwidth(backend: CpuBackend, probe: np.ndarray, passes: int = 8) -> float:
+    time.sleep(_SETTLE)
+    start = time.perf_counter()
+    for _ in range(passes):
+        backend.native.read(probe)
+    return passes * probe.nbytes / (time.perf_counter() - start) / 1e9
+
+
+def _summary(name: str, rates: dict[str, list[float]], decoder: _Runner | None) -> Rate:
+    runs, baseline = rates[name], rates.get("llama.cpp")
+    ratio = median(a / b for a, b in zip(runs, baseline, strict=True)) if baseline else None
+    if not isinstance(decoder, _Ours):
+        return Rate(name, median(runs), runs, ratio)
+    read = decoder.usage.bytes_per_step
+    return Rate(
+        name, median(runs), runs, ratio, decoder.usage.skipped, read, read * median(runs) / 1e9
+    )
