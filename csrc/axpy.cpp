@@ -88,9 +88,12 @@ public:
             const float* input = x + size_t(t) * count;
             float* values = inputs_ + (rotated_ ? thread : t) * stride_;
             if (selector) {
-                const float threshold = selector->sparse[t] ? selector->threshold : 0;
-                const int skipped = kernels_.select(input, selector->order, selector->centre,
-                                                    selector->norms, count, threshold, values);
+                const auto select = [&](float threshold) {
+                    return kernels_.select(input, selector->order, selector->centre,
+                                           selector->norms, count, threshold, values);
+                };
+                int skipped = select(selector->sparse[t] ? selector->threshold : 0);
+                if (skipped > double(selector->limit) * count) skipped = select(0);
                 cpu_.weights_skipped += int64_t(skipped) * rows_.length;
             } else {
                 std::copy_n(input, count, values);

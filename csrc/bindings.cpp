@@ -123,12 +123,12 @@ void sum_rows(Cpu& cpu, const OwnedRows& rows, Input x, Output out) {
     weighted_sum(cpu, rows, nullptr, nullptr, x.data(), tokens, method, false, out.data());
 }
 
-void project(Cpu& cpu, const Site& site, Input x, float threshold, Array<const bool, 1> sparse,
-             Output out, bool add) {
+void project(Cpu& cpu, const Site& site, Input x, float threshold, float limit,
+             Array<const bool, 1> sparse, Output out, bool add) {
     const int tokens = tokens_of(x, site.rows.count, out, site.rows.length);
     require(sparse.size() == size_t(tokens), "sparse needs one flag a token");
-    const Selector selector = {site.order.data(), site.centre.data(), site.norms.data(), threshold,
-                               sparse.data()};
+    const Selector selector = {
+        site.order.data(), site.centre.data(), site.norms.data(), threshold, limit, sparse.data()};
     Running running(cpu);
     weighted_sum(cpu, site.rows, &selector, site.bias.data(), x.data(), tokens, Method::automatic,
                  add, out.data());
@@ -217,7 +217,8 @@ NB_MODULE(_native, module) {
         .def("axpy", sum_rows<Method::axpy>, "rows"_a, "x"_a, out)
         .def("matmul", sum_rows<Method::matmul>, "rows"_a, "x"_a, out)
         .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out)
-        .def("project", project, "site"_a, "x"_a, "threshold"_a, "sparse"_a, out, "add"_a)
+        .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
+             "add"_a)
         .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out)
         .def("norm", norm, "x"_a, "weight"_a, "eps"_a, out)
         .def("gate", gate, "x"_a, "relu"_a, out)

@@ -44,6 +44,7 @@ struct Selector {
     const float* centre;
     const float* norms;
     float threshold;
+    float limit;         // a token that would skip more than this share of the rows skips none
     const bool* sparse;  // (tokens): whether the threshold applies
 };
 

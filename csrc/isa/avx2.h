@@ -53,6 +53,9 @@ inline void interleave(const uint8_t* first, const uint8_t* second, Ints out[4])
     out[0] = low(front), out[1] = low(back), out[2] = high(front), out[3] = high(back);
 }
 
+// Stops the compiler from regrouping sums, which spills them.
+inline void keep(Ints& a, Ints& b) { asm("" : "+x"(a), "+x"(b)); }
+
 inline Ints add_products(Ints sums, Ints nibbles, Ints values) {
     return _mm256_add_epi16(sums, _mm256_maddubs_epi16(nibbles, values));
 }
@@ -85,30 +88,36 @@ void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, Ints* n
     memcpy(pairs, pass.values, sizeof pairs);
     const Ints ab = _mm256_set1_epi16(pairs[0]), cd = _mm256_set1_epi16(pairs[1]);
     const Ints start = _mm256_set1_epi16(pass.start);
-    const int scale = pass.scale, ahead = bytes < kAhead ? bytes : kAhead;
-    const uint8_t* rows[4];
-    for (int r = 0; r < 4; ++r) rows[r] = pass.rows[r] + offset;
-    const auto run = [&](int from, int to, const Pass& coming, ptrdiff_t shift) {
-        const uint8_t* fetch[4];
-        for (int r = 0; r < 4; ++r) fetch[r] = coming.rows[r] + offset;
-        for (ptrdiff_t j = from; j < to; j += 32) {
-            if (!(j & 32))
-                for (int r = 0; r < 4; ++r) __builtin_prefetch(fetch[r] + (j + shift));
-            Ints front[4], back[4];
-            interleave(rows[0] + j, rows[1] + j, front);
-            interleave(rows[2] + j, rows[3] + j, back);
-            for (int v = 0; v < 4; ++v) {
-                Ints sum = First ? start : narrow[j / 8 + v];
-                sum = add_products(add_products(sum, front[v], ab), back[v], cd);
-                if (Last)
-                    widen(sum, scale, sums + 2 * j + 16 * v);
-                else
-                    narrow[j / 8 + v] = sum;
-            }
+    const int scale = pass.scale;
+    const uint8_t *a = pass.rows[0] + offset, *b = pass.rows[1] + offset;
+    const uint8_t *c = pass.rows[2] + offset, *d = pass.rows[3] + offset;
+    const auto step = [&](ptrdiff_t j) {
+        Ints front[4], back[4];
+        interleave(a + j, b + j, front);
+        for (int v = 0; v < 4; ++v)
+            front[v] = add_products(First ? start : narrow[v], front[v], ab);
+        keep(front[0], front[1]), keep(front[2], front[3]);
+        interleave(c + j, d + j, back);
+        for (int v = 0; v < 4; ++v) {
+            const Ints sum = add_products(front[v], back[v], cd);
+            if (Last)
+                widen(sum, scale, sums + 16 * v);
+            else
+                narrow[v] = sum;
         }
+        narrow += 4, sums += 64;
     };
-    run(0, bytes - ahead, pass, ahead);
-    run(bytes - ahead, bytes, next, ahead - bytes);
+    ptrdiff_t j = 0;
+    for (; j + 64 <= bytes - kAhead; j += 64) {
+        __builtin_prefetch(a + j + kAhead), __builtin_prefetch(b + j + kAhead);
+        __builtin_prefetch(c + j + kAhead), __builtin_prefetch(d + j + kAhead);
+        step(j), step(j + 32);
+    }
+    for (ptrdiff_t fetch = offset; j < bytes; j += 64, fetch += 64) {
+        for (const uint8_t* row : next.rows) __builtin_prefetch(row + fetch);
+        step(j);
+        if (j + 32 < bytes) step(j + 32);
+    }
 }
 
 void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, int32_t* sums) {
@@ -143,8 +152,7 @@ inline void multiply(const Ints (*nibbles)[2], const Spread* spread, int32_t* su
             const Ints values = _mm256_set1_epi32(spread[t].pairs[p]);
             narrow[t][0] = add_products(narrow[t][0], left, values);
             narrow[t][1] = add_products(narrow[t][1], right, values);
-            // Stops the compiler from regrouping the sums, which spills them.
-            asm("" : "+x"(narrow[t][0]), "+x"(narrow[t][1]));
+            keep(narrow[t][0], narrow[t][1]);
         }
     }
     for (int t = 0; t < Tokens; ++t)

@@ -77,16 +77,39 @@ void round_groups(const float* __restrict x, float unit, int count, Group* __res
     }
 }
 
+// The butterflies among `Count` vectors, held in registers.
+template <int Count>
+inline void butterflies(F32 (&x)[Count]) {
+#pragma GCC unroll 3
+    for (int step = 1; step < Count; step *= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < Count; ++i)
+            if (!(i & step)) {
+                const F32 a = x[i], b = x[i + step];
+                x[i] = a + b, x[i + step] = a - b;
+            }
+}
+
+template <int Count>
+inline void join_blocks_of_64(float* x) {
+    for (int i = 0; i < 64; i += 8) {
+        F32 held[Count];
+        for (int v = 0; v < Count; ++v) held[v] = load(x + i + 64 * v);
+        butterflies(held);
+        for (int v = 0; v < Count; ++v) store(x + i + 64 * v, held[v]);
+    }
+}
+
 void hadamard(float* x, int size) {
     const F32 scale = splat(1.0f / __builtin_sqrtf(float(size)));
-    for (int i = 0; i < size; i += 8) store(x + i, hadamard8(load(x + i) * scale));
-    for (int step = 8; step < size; step *= 2)
-        for (int first = 0; first < size; first += 2 * step)
-            for (int i = first; i < first + step; i += 8) {
-                const F32 a = load(x + i), b = load(x + i + step);
-                store(x + i, a + b);
-                store(x + i + step, a - b);
-            }
+    for (int i = 0; i < size; i += 64) {
+        F32 held[8];
+        for (int v = 0; v < 8; ++v) held[v] = hadamard8(load(x + i + 8 * v) * scale);
+        butterflies(held);
+        for (int v = 0; v < 8; ++v) store(x + i + 8 * v, held[v]);
+    }
+    if (size == 128) join_blocks_of_64<2>(x);
+    if (size == 256) join_blocks_of_64<4>(x);
 }
 
 void rms_norm(const float* x, const float* weight, int size, float eps, float* out) {

@@ -22,7 +22,14 @@ class Cpu:
     def matmul(self, rows: Rows, x: ndarray, out: ndarray) -> None: ...
     def dot(self, rows: Rows, x: ndarray, selected: ndarray | None, out: ndarray) -> None: ...
     def project(
-        self, site: Site, x: ndarray, threshold: float, sparse: ndarray, out: ndarray, add: bool
+        self,
+        site: Site,
+        x: ndarray,
+        threshold: float,
+        limit: float,
+        sparse: ndarray,
+        out: ndarray,
+        add: bool,
     ) -> None: ...
     def attend(
         self, qkv: ndarray, frequencies: ndarray, cache: ndarray, start: int, out: ndarray

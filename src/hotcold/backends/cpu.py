@@ -10,7 +10,7 @@ from hotcold.backends import _native
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Site
+from hotcold.formats.weights import Cutoff, Site
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
@@ -72,13 +72,13 @@ class CpuBackend:
         self,
         site: CpuSite,
         x: np.ndarray,
-        threshold: float,
+        cutoff: Cutoff,
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
         native, outputs = site
         out = np.empty((len(x), outputs), _FLOAT) if add_to is None else add_to
-        self.native.project(native, x, threshold, sparse, out, add_to is not None)
+        self.native.project(native, x, *cutoff, sparse, out, add_to is not None)
         return out
 
     def attend(

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Site
+from hotcold.formats.weights import Cutoff, Site
 
 Handle = Any  # something that a backend made, and that only it can use
 
@@ -27,11 +27,11 @@ class Backend(Protocol):
         self,
         site: Handle,
         x: np.ndarray,
-        threshold: float,
+        cutoff: Cutoff,
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
-        """A site's output. The threshold applies to the tokens that `sparse` flags."""
+        """A site's output. The cutoff applies to the tokens that `sparse` flags."""
 
     def attend(
         self, qkv: np.ndarray, frequencies: np.ndarray, cache: Handle, start: int, out: np.ndarray

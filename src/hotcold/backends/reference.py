@@ -4,7 +4,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import GROUP, Rows, hadamard, pad
-from hotcold.formats.weights import Site
+from hotcold.formats.weights import Cutoff, Site
 
 _LARGEST_HALF = 65504
 
@@ -60,14 +60,15 @@ class ReferenceBackend:
         self,
         site: Site,
         x: np.ndarray,
-        threshold: float,
+        cutoff: Cutoff,
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
         values = x.take(site.order, axis=1)
         values -= site.centre
-        if threshold > 0:
-            values[(np.abs(values) * site.norms < threshold) & sparse[:, None]] = 0
+        if cutoff.threshold > 0:
+            small = np.abs(values) * site.norms < cutoff.threshold
+            values[small & (sparse & (small.mean(axis=1) <= cutoff.limit))[:, None]] = 0
         out = self.matmul(site.rows, values)
         out += site.bias
         return out if add_to is None else np.add(add_to, out, out=add_to)

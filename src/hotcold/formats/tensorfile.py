@@ -10,7 +10,6 @@ import mmap
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -22,7 +21,6 @@ _DTYPES: dict[str, type] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
     "I64": np.int64,
     "I32": np.int32,
     "I16": np.int16,
@@ -64,12 +62,18 @@ class TensorFile:
         entry = self._entries.get(name)
         if entry is None:
             raise ModelError(f"{self.path} has no tensor {name!r}")
-        dtype = _DTYPES.get(entry["dtype"])
+        dtype = _bfloat16() if entry["dtype"] == "BF16" else _DTYPES.get(entry["dtype"])
         if dtype is None:
             raise ModelError(f"{self.path}: {name!r} has the unsupported type {entry['dtype']}")
         offset = self.data_start + entry["data_offsets"][0]
         flat: np.ndarray = np.frombuffer(self.mapping, dtype, math.prod(entry["shape"]), offset)
         return flat.reshape(entry["shape"])
+
+
+def _bfloat16() -> type:
+    import ml_dtypes  # takes half a second, and packed files never need it
+
+    return ml_dtypes.bfloat16
 
 
 def _map(path: Path) -> mmap.mmap:

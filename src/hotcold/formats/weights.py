@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,13 @@ from hotcold.formats.rows import Rows
 
 # The shares of a layer's weights to skip for which every site stores a threshold.
 SPARSITY_GRID = np.linspace(0, 0.9, 91)
+
+
+class Cutoff(NamedTuple):
+    """Which of a site's rows a token skips."""
+
+    threshold: float
+    limit: float = 1  # a token that would skip more than this share of the rows skips none
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +47,20 @@ class Site:
             thresholds=np.zeros(len(SPARSITY_GRID), np.float32),
         )
 
-    def threshold(self, sparsity: float) -> float:
-        return float(np.interp(sparsity, SPARSITY_GRID, self.thresholds))
-
 
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
     attention_norm: np.ndarray
     ffn_norm: np.ndarray
     sites: Mapping[str, Site]  # by the names in config.SITES
+
+    def cutoff(self, site: str, sparsity: float) -> Cutoff:
+        threshold = float(np.interp(sparsity, SPARSITY_GRID, self.sites[site].thresholds))
+        if site not in ("qkv", "gate_up"):
+            return Cutoff(threshold)
+        # A few tokens, which others use as attention sinks, have one huge channel. The norm then
+        # shrinks all the rest below the threshold, and skipping them would ruin later tokens too.
+        return Cutoff(threshold, limit=1 - (1 - sparsity) / 5)
 
 
 @dataclass(frozen=True, eq=False)

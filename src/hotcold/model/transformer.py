@@ -36,7 +36,7 @@ class Layer:
     ) -> None:
         self.backend, self.config, self.weights = backend, config, weights
         self.sites = [backend.load_site(weights.sites[name]) for name in SITES]
-        self.thresholds = [weights.sites[name].threshold(sparsity) for name in SITES]
+        self.cutoffs = [weights.cutoff(name, sparsity) for name in SITES]
         self.frequencies = np.array(config.rope_frequencies, np.float32)
 
     def run(
@@ -49,7 +49,7 @@ class Layer:
         """Updates hidden, (tokens, width), in place. `sparse` flags the tokens that skip rows."""
         ops, config, weights = self.backend, self.config, self.weights
         qkv, out, gate_up, down = self.sites
-        at_qkv, at_out, at_gate_up, at_down = self.thresholds
+        at_qkv, at_out, at_gate_up, at_down = self.cutoffs
 
         x = ops.norm(hidden, weights.attention_norm, config.norm_eps)
         x = ops.project(qkv, x, at_qkv, sparse)

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import SITES, ModelConfig
-from hotcold.formats.weights import LayerWeights, Site
+from hotcold.formats.weights import Cutoff, LayerWeights, Site
 from hotcold.model.transformer import Layer
 from hotcold.offline.layerwise import States
 
@@ -29,12 +29,12 @@ class _Recorder(ReferenceBackend):
         self,
         site: Site,
         x: np.ndarray,
-        threshold: float,
+        cutoff: Cutoff,
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
         self.inputs.setdefault(site, []).append(x)
-        return super().project(site, x, threshold, sparse, add_to)
+        return super().project(site, x, cutoff, sparse, add_to)
 
 
 def profile_layer(
