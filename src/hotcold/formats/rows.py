@@ -65,14 +65,21 @@ def pad(matrix: np.ndarray, multiple: int, dtype: type = np.float32) -> np.ndarr
 
 
 def hadamard(matrix: np.ndarray) -> np.ndarray:
-    """Transforms each row in blocks of 256 while they fit, then 128, then 64. Its own inverse."""
+    """Transforms each row in blocks of 256 while they fit, then 128, then 64. Its own inverse.
+
+    A block is a small grid, multiplied by signs from both sides. Products so small wake no BLAS
+    threads, and sums of stored levels are exact, so an embedding is the same in any batch.
+    """
+    count, length = matrix.shape
     out = np.empty_like(matrix)
     first = 0
     for size in (256, 128, 64):
-        while first + size <= matrix.shape[1]:
-            block = slice(first, first + size)
-            np.matmul(matrix[:, block], _sylvester(size), out=out[:, block])
-            first += size
+        blocks = (length - first) // size
+        span = slice(first, first + blocks * size)
+        grids = matrix[:, span].reshape(count, blocks, size // 16, 16)
+        mixed = _sylvester(size // 16) @ grids @ _sylvester(16)
+        np.multiply(mixed.reshape(count, blocks * size), size**-0.5, out=out[:, span])
+        first = span.stop
     return out
 
 
@@ -134,4 +141,4 @@ def _unpack(data: np.ndarray, run: int) -> np.ndarray:
 def _sylvester(size: int) -> np.ndarray:
     index = np.arange(size)
     odd = np.bitwise_count(index[:, None] & index) % 2
-    return np.asarray(np.where(odd, -1, 1) / np.sqrt(size), np.float32)
+    return np.asarray(np.where(odd, -1, 1), np.float32)

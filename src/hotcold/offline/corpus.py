@@ -2,8 +2,8 @@
 
 import tomllib
 from collections.abc import Sequence
-from importlib import resources
 from itertools import cycle
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _LEAST_TOKENS = 512  # below this, a channel's median and a site's quantiles are
 
 def built_in(name: str, tokenizer: Tokenizer) -> list[Window]:
     """The documents of "fit", "check" or "eval"; any first few of them are a fair mix of kinds."""
-    source = resources.files("hotcold.offline").joinpath("texts", f"{name}.toml")
+    source = Path(__file__).parent / "texts" / f"{name}.toml"
     documents = tomllib.loads(source.read_text("utf-8"))["document"]
     return [
         _encode(document.get("turns") or [document["text"]], tokenizer) for document in documents

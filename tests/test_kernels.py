@@ -1,0 +1,208 @@
+"""Every kernel, on every instruction set that this processor has, against the NumPy reference."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType, quants
+
+from hotcold.backends import _native
+from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.formats.rows import Rows, encode_f16, encode_rotated, pad
+from hotcold.formats.weights import Cutoff, Site
+
+REFERENCE = ReferenceBackend()
+FORMATS = {
+    "f16": encode_f16,
+    "q4_0": lambda m: Rows(
+        "q4_0", m.shape[1], quants.quantize(pad(m, 32), GGMLQuantizationType.Q4_0)
+    ),
+    "4 bits": lambda m: encode_rotated(m, 0),
+    "mixed": lambda m: encode_rotated(m, min(32, len(m))),
+    "8 bits": lambda m: encode_rotated(m, len(m)),
+}
+SHAPES = [(1, 1), (3, 65), (33, 64), (97, 449), (700, 1217), (37, 16500)]
+
+every_format = pytest.mark.parametrize("kind", FORMATS)
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+@pytest.fixture(scope="module", params=_native.instruction_sets())
+def cpu(request):
+    return CpuBackend(3, request.param)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def masks(tokens, count):
+    """From an empty selection for the first token to a full one for the last."""
+    return np.random.default_rng(1).random((tokens, count)) < np.linspace(0, 1, tokens)[:, None]
+
+
+def weighted_sum(cpu, operator, rows, x):
+    out = np.full((len(x), rows.length), np.nan, np.float32)
+    getattr(cpu.native, operator)(cpu.load_rows(rows)[0], x, out)
+    return out
+
+
+def errors(actual, expected):
+    """Each token's error, relative to its size."""
+    sizes = np.linalg.norm(expected.astype(float), axis=1) + 1e-300
+    return np.linalg.norm(actual.astype(float) - expected, axis=1) / sizes
+
+
+@every_format
+@every_shape
+def test_axpy_and_matmul_match_the_reference_and_each_other(cpu, kind, shape):
+    rows = FORMATS[kind](normal(*shape))
+    x = normal(11, shape[0], seed=2) * masks(11, shape[0])
+    by_rows = weighted_sum(cpu, "axpy", rows, x)
+    assert errors(by_rows, REFERENCE.matmul(rows, x)).max() < 2e-5
+    assert not by_rows[0].any()
+    assert np.array_equal(by_rows, weighted_sum(cpu, "matmul", rows, x))
+
+
+@every_format
+def test_the_reference_is_the_plain_product_of_the_decoded_rows(kind):
+    rows, x, y = FORMATS[kind](normal(200, 300)), normal(4, 200, seed=1), normal(4, 300, seed=2)
+    assert errors(REFERENCE.matmul(rows, x), x @ rows.decode()).max() < 0.01  # int8 multipliers
+    assert errors(REFERENCE.dot(rows, y), y @ rows.decode().T).max() < 0.01
+
+
+@every_format
+@every_shape
+def test_dot_matches_the_reference(cpu, kind, shape):
+    rows, x, selected = (
+        FORMATS[kind](normal(*shape)),
+        normal(11, shape[1], seed=2),
+        masks(11, shape[0]),
+    )
+    full = cpu.dot(cpu.load_rows(rows), x)
+    off = np.abs(full - REFERENCE.dot(rows, x)).max(axis=1) / np.sqrt(shape[1])
+    # The transform's rounding can tip an input that lies halfway between two int8 values.
+    assert off.min() < 2e-5
+    assert off.max() < 5e-3
+    assert np.array_equal(cpu.dot(cpu.load_rows(rows), x, selected), np.where(selected, full, 0))
+
+
+@every_format
+@pytest.mark.parametrize("threads", [1, 2, 16])
+@pytest.mark.parametrize("tokens", [1, 5, 6, 7, 140])
+def test_no_batch_or_thread_count_changes_a_bit(cpu, kind, threads, tokens):
+    rows, other = FORMATS[kind](normal(300, 500)), CpuBackend(threads, cpu.kernels)
+    x, y = normal(tokens, 300, seed=1), normal(tokens, 500, seed=2)
+    alone = weighted_sum(cpu, "axpy", rows, x[-1:]), cpu.dot(cpu.load_rows(rows), y[-1:])
+    assert np.array_equal(weighted_sum(other, "matmul", rows, x)[-1:], alone[0])
+    assert np.array_equal(weighted_sum(other, "axpy", rows, x)[-1:], alone[0])
+    assert np.array_equal(other.dot(other.load_rows(rows), y)[-1:], alone[1])
+
+
+@pytest.mark.parametrize("nibbles", [0x00, 0xFF])
+@pytest.mark.parametrize("wide", [0, 8192])
+@pytest.mark.parametrize("operator", ["axpy", "matmul"])
+def test_the_largest_sums_do_not_overflow(cpu, nibbles, wide, operator):
+    data = np.full((8192 + wide, 32), nibbles, np.uint8)
+    rows = Rows("rotated", 64, data, np.ones(8192, "f4"), np.ones(64, "f4"))
+    x = np.ones((5, 8192), "f4") * np.float32([[1], [-1], [1e20], [1e-20], [1]])
+    x[4, 0] = 1e5
+    assert errors(weighted_sum(cpu, operator, rows, x), REFERENCE.matmul(rows, x)).max() < 1e-4
+
+
+@every_format
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_non_finite_input_is_not_rounded_away(cpu, kind, bad):
+    rows, x = FORMATS[kind](normal(64, 64)), normal(2, 64)
+    x[0, 9] = bad
+    for out in (weighted_sum(cpu, "axpy", rows, x), cpu.dot(cpu.load_rows(rows), x)):
+        assert not np.isfinite(out[0]).any()
+        assert np.isfinite(out[1]).all()
+
+
+def random_site(kind, count=203, length=130):
+    order = np.random.default_rng(0).permutation(count).astype(np.int32)
+    centre, norms = normal(count, seed=1) / 4, np.abs(normal(count, seed=2)) + 0.5
+    return Site(FORMATS[kind](normal(count, length)), order, centre, norms, normal(length), None)
+
+
+@every_format
+@pytest.mark.parametrize("tokens", [2, 9])
+@pytest.mark.parametrize("cutoff", [Cutoff(0), Cutoff(0.7), Cutoff(np.inf), Cutoff(0.7, 0.8)])
+def test_project_matches_the_reference(cpu, kind, tokens, cutoff):
+    site, x, sparse = random_site(kind), normal(tokens, 203, seed=3), np.arange(tokens) % 3 != 1
+    x[0] /= 100  # nearly all below the threshold
+    expected = REFERENCE.project(site, x, cutoff, sparse)
+    assert errors(cpu.project(cpu.load_site(site), x, cutoff, sparse), expected).max() < 2e-5
+    residual = np.ones_like(expected)
+    cpu.project(cpu.load_site(site), x, cutoff, sparse, add_to=residual)
+    assert errors(residual, expected + 1).max() < 2e-5
+
+
+def test_skipped_rows_are_counted_and_never_read(cpu):
+    site, x, sparse = random_site("f16"), normal(1, 203, seed=3), np.ones(1, bool)
+    small = np.abs(x[0, site.order] - site.centre) * site.norms < 0.7
+    data = site.rows.data.copy()
+    data[small] = 0xFF  # NaN
+    site = replace(site, rows=replace(site.rows, data=data))
+    skipped, read = cpu.native.weights_skipped, cpu.native.bytes_read
+    assert np.isfinite(cpu.project(cpu.load_site(site), x, Cutoff(0.7), sparse)).all()
+    assert cpu.native.weights_skipped - skipped == small.sum() * 130 > 0
+    assert cpu.native.bytes_read - read == data[~small].nbytes
+
+
+def test_a_token_that_would_skip_nearly_everything_skips_nothing(cpu):
+    site, sparse = cpu.load_site(random_site("mixed")), np.ones(1, bool)
+    x = normal(1, 203, seed=3) / 100
+    dense = cpu.project(site, x, Cutoff(0), sparse)
+    assert np.array_equal(cpu.project(site, x, Cutoff(0.7, limit=0.8), sparse), dense)
+    assert not np.array_equal(cpu.project(site, x, Cutoff(0.7), sparse), dense)
+
+
+@pytest.mark.parametrize("size", [1, 7, 8, 100, 4099])
+def test_norm_and_gate_match_the_reference(cpu, size):
+    x, weight, pair = normal(3, size), normal(size, seed=1), normal(3, 2 * size) * 30
+    assert errors(cpu.norm(x, weight, 0.1), REFERENCE.norm(x, weight, 0.1)).max() < 1e-6
+    for activation in ("silu", "relu"):
+        expected = REFERENCE.gate(pair, activation)
+        np.testing.assert_allclose(cpu.gate(pair, activation), expected, rtol=2e-6, atol=1e-30)
+
+
+def attend(backend, qkv, heads, kv_heads, size, cuts):
+    cache = backend.new_cache(SimpleNamespace(kv_heads=kv_heads, head_dim=size), len(qkv))
+    frequencies = (1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32)
+    out = np.full((len(qkv), heads * size), np.nan, np.float32)
+    for start, end in zip([0, *cuts], [*cuts, len(qkv)], strict=True):
+        backend.attend(qkv[start:end], frequencies, cache, start, out[start:end])
+    return out
+
+
+@pytest.mark.parametrize("heads", [(1, 1, 8), (6, 2, 24), (4, 4, 64), (7, 1, 80), (4, 2, 128)])
+def test_attention_matches_the_reference_however_it_is_chunked(cpu, heads):
+    qkv = normal(101, (heads[0] + 2 * heads[1]) * heads[2])
+    whole = attend(cpu, qkv, *heads, cuts=[])
+    assert errors(whole, attend(REFERENCE, qkv, *heads, cuts=[40])).max() < 2e-4
+    assert np.array_equal(whole, attend(cpu, qkv, *heads, cuts=[1, 31, 32, 33, 66]))
+    assert np.array_equal(whole, attend(cpu, qkv, *heads, cuts=range(1, 101)))
+
+
+@pytest.mark.parametrize("size", [40, 1e5])
+def test_large_queries_and_keys_do_not_overflow(cpu, size):
+    qkv = normal(5, 3 * 64)
+    qkv[:, :128] = size
+    assert errors(attend(cpu, qkv, 1, 1, 64, []), attend(REFERENCE, qkv, 1, 1, 64, [])).max() < 1e-3
+
+
+def test_the_cache_rounds_every_value_as_numpy_does(cpu):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    values = np.concatenate([halves, -(halves + np.roll(halves, 1)) / 2])  # the second: ties
+    qkv = np.concatenate([np.zeros(2 * len(values), np.float32), values])[None]
+    heads = len(values) // 64
+    assert np.array_equal(attend(cpu, qkv, heads, heads, 64, [])[0], values.astype(np.float16))
+
+
+def test_the_bandwidth_probe_reads_everything(cpu):
+    x = np.arange(5 * 128, dtype=np.float32).reshape(5, 128)
+    assert cpu.native.read(x) == x.sum()

@@ -1,0 +1,204 @@
+"""No call from Python can crash the native module, and its threads behave."""
+
+import gc
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hotcold
+from hotcold.backends import _native
+from hotcold.backends.cpu import CpuBackend
+from hotcold.formats.rows import encode_rotated
+
+CPU = CpuBackend(2)
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def new_rows():
+    return _native.Rows("rotated", 70, ones(72, 64, dtype=np.uint8), ones(40), ones(128))
+
+
+def site_arguments():
+    return [new_rows(), np.arange(40, dtype=np.int32), ones(40), ones(40), ones(70)]
+
+
+def calls():
+    """Each entry point with arguments that it accepts."""
+    native, rows, site = CPU.native, new_rows(), _native.Site(*site_arguments())
+    cache = ones(2, 1, 2, 32 * 8, dtype=np.uint16)
+    return {
+        "Rows": (_native.Rows, ["rotated", 70, ones(72, 64, dtype=np.uint8), ones(40), ones(128)]),
+        "Site": (_native.Site, site_arguments()),
+        "axpy": (native.axpy, [rows, ones(3, 40), ones(3, 70)]),
+        "matmul": (native.matmul, [rows, ones(3, 40), ones(3, 70)]),
+        "dot": (native.dot, [rows, ones(3, 70), ones(3, 40, dtype=bool), ones(3, 40)]),
+        "project": (
+            native.project,
+            [site, ones(3, 40), 0.5, 1.0, ones(3, dtype=bool), ones(3, 70), False],
+        ),
+        "attend": (native.attend, [ones(3, 32), ones(4), cache, 61, ones(3, 16)]),
+        "norm": (native.norm, [ones(3, 9), ones(9), 0.1, ones(3, 9)]),
+        "gate": (native.gate, [ones(3, 18), True, ones(3, 9)]),
+    }
+
+
+@pytest.mark.parametrize("name", calls())
+def test_an_array_that_is_short_on_any_axis_is_refused(name):
+    function, arguments = calls()[name]
+    function(*arguments)
+    for index, argument in enumerate(arguments):
+        for axis in range(getattr(argument, "ndim", 0)):
+            changed = list(arguments)
+            changed[index] = np.delete(argument, 0, axis)
+            with pytest.raises(ValueError):
+                function(*changed)
+
+
+@pytest.mark.parametrize("index", [-1, 40, 2**31 - 1])
+def test_an_input_index_out_of_range_is_refused(index):
+    arguments = site_arguments()
+    arguments[1][7] = index
+    with pytest.raises(ValueError, match="out of range"):
+        _native.Site(*arguments)
+
+
+def test_a_site_outlives_its_arrays_and_ignores_later_changes_to_its_order():
+    arguments, outs = site_arguments(), [ones(1, 70), ones(1, 70)]
+    site, x = _native.Site(*arguments), np.arange(40, dtype=np.float32)[None]
+    CPU.native.project(site, x, 0, 1, ones(1, dtype=bool), outs[0], False)
+    arguments[1][:] = 10**9
+    del arguments
+    gc.collect()
+    CPU.native.project(site, x, 0, 1, ones(1, dtype=bool), outs[1], False)
+    assert np.array_equal(*outs)
+
+
+@pytest.mark.parametrize("start", [62, 2**31, 2**64 - 1, -1])
+def test_attention_stays_inside_its_cache(start):
+    attend, arguments = calls()["attend"]
+    with pytest.raises((ValueError, TypeError)):
+        attend(*arguments[:3], start, arguments[4])
+
+
+def test_an_output_that_cannot_be_written_in_place_is_refused():
+    frozen = ones(3, 70)
+    frozen.flags.writeable = False
+    for out in (frozen, ones(3, 140)[:, ::2], ones(3, 70, dtype=np.float64)):
+        with pytest.raises(TypeError):
+            CPU.native.axpy(new_rows(), ones(3, 40), out)
+
+
+sizes = st.sampled_from([0, 1, 2, 3, 4, 8, 16, 32, 40, 64, 70, 72, 128, 256])
+arrays = st.builds(
+    np.full,
+    st.lists(sizes, max_size=2),
+    st.sampled_from([0, 1, 127]),
+    st.sampled_from([np.float32, np.uint8, np.uint16, np.int32, bool]),
+)
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
+@given(st.sampled_from(sorted(calls())), st.data())
+def test_arbitrary_arguments_raise_or_run_and_leave_the_pool_working(name, data):
+    function, arguments = calls()[name]
+    for index in data.draw(st.sets(st.integers(0, len(arguments) - 1), min_size=1, max_size=2)):
+        arguments[index] = data.draw(arrays | st.integers() | st.floats() | st.none())
+    with suppress(ValueError, TypeError):
+        function(*arguments)
+    assert CPU.native.read(ones(4, 64)) == 256
+
+
+def product(cpu):
+    rows = cpu.load_rows(encode_rotated(np.random.default_rng(0).random((512, 512), "f4"), 32))
+    return lambda: cpu.dot(rows, ones(64, 512))
+
+
+def test_calls_from_several_threads_take_turns():
+    run = product(CpuBackend(8))
+    expected = run()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: np.array_equal(run(), expected), range(200)))
+
+
+def test_other_python_threads_run_during_a_kernel():
+    x, out, seen = ones(4096, 4096), ones(4096, 2048), threading.Event()
+    go = threading.Event()
+    watcher = threading.Thread(target=lambda: go.wait() and seen.set())
+    interval = sys.getswitchinterval()
+    watcher.start()
+    sys.setswitchinterval(1000)  # so that only a released GIL lets the watcher run
+    try:
+        go.set()
+        for _ in range(200):
+            CPU.native.gate(x, False, out)
+            if seen.is_set():
+                break
+        assert seen.is_set()
+    finally:
+        sys.setswitchinterval(interval)
+        watcher.join()
+
+
+def run_python(script, *launcher):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    environment.pop("OPENBLAS_CORETYPE", None)
+    command = [*launcher, sys.executable, "-c", script]
+    return subprocess.check_output(command, env=environment, text=True, timeout=300)
+
+
+POOL = """
+import os, time, numpy as np
+from hotcold.backends.cpu import CpuBackend
+cpu, x = CpuBackend(8), np.ones((64, 64), "f4")
+cpu.native.read(x)
+time.sleep(0.5)
+"""
+
+
+def test_an_idle_pool_sleeps_and_wakes():
+    script = (
+        "t = time.process_time(); time.sleep(1); print(time.process_time() - t, cpu.native.read(x))"
+    )
+    used, total = map(float, run_python(POOL + script).split())
+    assert used < 0.05  # one spinning thread would use about a second
+    assert total == 4096
+
+
+def test_a_forked_child_can_use_and_free_the_pool():
+    script = """
+if os.fork() == 0:
+    total = cpu.native.read(x)
+    del cpu
+    os._exit(total != 4096)
+print(os.wait()[1])
+"""
+    assert run_python(POOL + script) == "0\n"
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"),
+    reason="needs qemu-user to emulate an x86 processor without AVX",
+)
+def test_a_processor_without_avx_gets_the_portable_kernels(tiny_packed, monkeypatch):
+    script = f"""
+import hotcold
+from hotcold.backends import _native
+print(_native.instruction_sets(), hotcold.load({str(tiny_packed)!r}).generate("A few", 6).token_ids)
+"""
+    monkeypatch.setenv("HOTCOLD_KERNELS", "portable")
+    expected = hotcold.load(tiny_packed).generate("A few", 6).token_ids
+    monkeypatch.delenv("HOTCOLD_KERNELS")
+    assert run_python(script, "qemu-x86_64", "-cpu", "Nehalem") == f"['portable'] {expected}\n"
