@@ -8,9 +8,11 @@
 namespace hotcold {
 namespace {
 
-constexpr int kMostAxpyTokens = 4;
-constexpr int kPanelTokens = 132;  // whose sums for one block fit the L2 cache
-constexpr int kRunPlanes = 16;     // the most in one task of axpy
+// axpy serves a few tokens, and more while their sums stay in the cache and most inputs are zero.
+constexpr int kFewTokens = 4, kMostAxpyTokens = 32, kAxpyCost = 4;
+constexpr int kSharedBytes = 128 << 10;  // of rows that stay in the cache between tokens
+constexpr int kPanelTokens = 132;        // whose sums for one block fit the L2 cache
+constexpr int kRunPlanes = 16;           // the most in one task of axpy
 
 struct Range {
     int first, size;
@@ -20,21 +22,22 @@ std::vector<Range> column_blocks(const Rows& rows) {
     std::vector<Range> blocks;
     for (int c = 0; c < rows.padded; c += blocks.back().size) {
         const int left = rows.padded - c;
-        blocks.push_back(
-            {c, rows.format == Format::rotated ? block_size(left) : std::min(left, kBlock)});
+        blocks.push_back({c, rows.nibbles() ? block_size(left) : std::min(left, kBlock)});
     }
     return blocks;
 }
 
 std::vector<Plane> planes_of(const Rows& rows) {
+    const bool scaled = rows.format == Format::q4_0_t;
     std::vector<Plane> planes;
     planes.reserve(ceil_div(rows.count, kGroup) + ceil_div(rows.wide, kGroup));
     for (int r = 0; r < rows.count; r += kGroup)
-        planes.push_back(
-            {rows.row(r), std::min(kGroup, rows.count - r), r / kGroup, r < rows.wide ? 16 : 1});
+        planes.push_back({rows.row(r), std::min(kGroup, rows.count - r), r / kGroup,
+                          r < rows.wide ? 16 : 1,
+                          scaled ? rows.row(rows.count + r / kGroup * 4) : nullptr});
     for (int r = 0; r < rows.wide; r += kGroup)
         planes.push_back(
-            {rows.row(rows.count + r), std::min(kGroup, rows.wide - r), r / kGroup, 1});
+            {rows.row(rows.count + r), std::min(kGroup, rows.wide - r), r / kGroup, 1, nullptr});
     return planes;
 }
 
@@ -55,9 +58,16 @@ Pass* list_passes(const Plane& plane, const Group& group, size_t row_bytes, Pass
             pass->values[i] = at < found ? group.values[r] : 0;
         }
         pass->start = group.start;
+        pass->scales = plane.scales;
         pass->scale = p + 1 < passes ? 0 : int16_t(group.scale * plane.weight);
     }
     return pass;
+}
+
+int count_nonzero(const float* values, int count) {
+    int found = 0;
+    for (int i = 0; i < count; ++i) found += values[i] != 0;
+    return found;
 }
 
 class WeightedSum {
@@ -71,22 +81,24 @@ public:
           add_(add),
           out_(out),
           threads_(cpu.pool.threads()),
-          rotated_(rows.format == Format::rotated),
+          nibbles_(rows.nibbles()),
           group_count_(ceil_div(rows.count, kGroup)),
           // An odd number of cache lines, so that tokens do not compete for the same sets.
           stride_(size_t(group_count_) * kGroup + 16),
           blocks_(column_blocks(rows)),
-          inputs_(cpu.inputs.get((rotated_ ? threads_ : tokens) * stride_)),
+          inputs_(cpu.inputs.get((nibbles_ ? threads_ : tokens) * stride_)),
           groups_(cpu.groups.get(size_t(tokens) * group_count_)),
           scalings_(cpu.scalings.get(tokens)) {}
 
-    // Turns inputs into multipliers: floats in inputs_, or for rotated rows, groups_.
-    void select(const Selector* selector, const float* x) {
+    // Turns inputs into multipliers: floats in inputs_, or for rows of nibbles, groups_. Returns
+    // how many are not zero.
+    int64_t select(const Selector* selector, const float* x) {
         const int count = rows_.count, peaks_stride = round_up(group_count_, 16);
         float* peaks = cpu_.partial.get(size_t(threads_) * peaks_stride);
+        std::atomic<int64_t> all_used{0};
         cpu_.pool.run(tokens_, [&](int t, int thread) {
             const float* input = x + size_t(t) * count;
-            float* values = inputs_ + (rotated_ ? thread : t) * stride_;
+            float* values = inputs_ + (nibbles_ ? thread : t) * stride_;
             if (selector) {
                 const auto select = [&](float threshold) {
                     return kernels_.select(input, selector->order, selector->centre,
@@ -98,19 +110,21 @@ public:
             } else {
                 std::copy_n(input, count, values);
             }
-            int64_t read = count + rows_.wide;
-            read -= std::count(values, values + count, 0.0f) +
-                    std::count(values, values + rows_.wide, 0.0f);
-            cpu_.bytes_read += read * rows_.row_bytes;
-            if (!rotated_) return;
+            const int used = count_nonzero(values, count);
+            const int scale_rows = rows_.format == Format::q4_0_t ? 4 * group_count_ : 0;
+            all_used += used;
+            cpu_.bytes_read +=
+                (used + count_nonzero(values, rows_.wide) + scale_rows) * int64_t(rows_.row_bytes);
+            if (!nibbles_) return;
             std::fill(values + count, values + group_count_ * kGroup, 0.0f);
             scalings_[t] =
                 quantize(kernels_, values, rows_.scales, count, ceil_div(rows_.wide, kGroup),
                          peaks + thread * peaks_stride, groups_of(t));
         });
+        return all_used;
     }
 
-    void axpy() { rotated_ ? nibble_axpy() : float_axpy(); }
+    void axpy() { nibbles_ ? nibble_axpy() : float_axpy(); }
 
     void matmul() {
         const int block_count = int(blocks_.size());
@@ -119,19 +133,19 @@ public:
         const int parts = std::max(wanted, ceil_div(tokens_, kPanelTokens));
         const int step = round_up(ceil_div(tokens_, parts), 6), steps = ceil_div(tokens_, step);
         const size_t panel = size_t(step) * kBlock;
-        const auto planes = rotated_ ? planes_of(rows_) : std::vector<Plane>();
-        int32_t* all_sums = cpu_.sums.get(rotated_ ? threads_ * panel : 0);
-        float* all_floats = cpu_.partial.get(rotated_ ? 0 : threads_ * panel);
+        const auto planes = nibbles_ ? planes_of(rows_) : std::vector<Plane>();
+        int32_t* all_sums = cpu_.sums.get(nibbles_ ? threads_ * panel : 0);
+        float* all_floats = cpu_.partial.get(nibbles_ ? 0 : threads_ * panel);
         cpu_.pool.run(block_count * steps, [&](int task, int thread) {
             const Range block = blocks_[task / steps];
             const int first = task % steps * step, tokens = std::min(step, tokens_ - first);
-            if (rotated_) {
+            if (nibbles_) {
                 int32_t* sums = all_sums + thread * panel;
                 std::fill_n(sums, tokens * block.size, 0);
                 kernels_.nibbles.matmul(planes.data(), int(planes.size()), rows_.row_bytes,
                                         block.first / 2, block.size, groups_of(first), group_count_,
-                                        tokens, sums);
-                for (int t = 0; t < tokens; ++t) unrotate(first + t, block, sums + t * block.size);
+                                        tokens, rows_.inverse_top(), sums);
+                for (int t = 0; t < tokens; ++t) finish(first + t, block, sums + t * block.size);
             } else {
                 float* sums = all_floats + thread * panel;
                 rows_.floats(kernels_).matmul(column(block.first), rows_.row_bytes, rows_.count,
@@ -149,14 +163,20 @@ private:
     // Threads share out columns, since float sums depend on their order.
     void float_axpy() {
         const int step = std::min(kTile, round_up(ceil_div(rows_.padded, threads_), 32));
-        cpu_.pool.run(ceil_div(rows_.padded, step), [&](int task, int) {
+        float* all_sums = cpu_.partial.get(size_t(threads_) * tokens_ * step);
+        const int shared = std::max(4, kSharedBytes / int(rows_.row_bytes * step / rows_.padded));
+        const int chunk = tokens_ == 1 ? rows_.count : shared;
+        cpu_.pool.run(ceil_div(rows_.padded, step), [&](int task, int thread) {
             const Range range = {task * step, std::min(step, rows_.padded - task * step)};
-            alignas(64) float sums[kTile];
-            for (int t = 0; t < tokens_; ++t) {
-                rows_.floats(kernels_).axpy(column(range.first), rows_.row_bytes, rows_.count,
-                                            range.size, inputs_ + t * stride_, sums);
-                write(t, range, sums);
-            }
+            float* sums = all_sums + size_t(thread) * tokens_ * step;
+            std::fill_n(sums, size_t(tokens_) * step, 0.0f);
+            for (int r = 0; r < rows_.count; r += chunk)
+                for (int t = 0; t < tokens_; ++t)
+                    rows_.floats(kernels_).axpy(column(range.first) + r * rows_.row_bytes,
+                                                rows_.row_bytes, std::min(chunk, rows_.count - r),
+                                                range.size, inputs_ + t * stride_ + r,
+                                                sums + size_t(t) * step);
+            for (int t = 0; t < tokens_; ++t) write(t, range, sums + size_t(t) * step);
         });
     }
 
@@ -189,7 +209,8 @@ private:
                     *end = more ? passes[0] : end[-1];
                     for (auto& row : end->rows) row += more ? tile / 2 : 0;
                     kernels_.nibbles.axpy(passes, int(end - passes), c / 2,
-                                          std::min(tile, padded - c), sums + c);
+                                          std::min(tile, padded - c), rows_.inverse_top(),
+                                          sums + c);
                 }
             }
         });
@@ -206,19 +227,24 @@ private:
                         all_sums + thread * per_thread + size_t(token) * padded + block.first;
                     for (int c = 0; c < block.size; ++c) sums[c] += part[c];
                 }
-                unrotate(token, block, sums);
+                finish(token, block, sums);
             }
         });
     }
 
-    void unrotate(int token, Range block, const int32_t* sums) const {
+    // From integer sums to outputs.
+    void finish(int token, Range block, const int32_t* sums) const {
         alignas(64) float values[kBlock];
         const float half = 0.5f * float(scalings_[token].total), unit = scalings_[token].unit;
-        const float* columns = rows_.columns + block.first;
         kernels_.nibbles.to_floats(sums, block.size, values);
-        for (int c = 0; c < block.size; ++c) values[c] += half;
-        kernels_.hadamard(values, block.size);
-        for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * columns[c];
+        if (rows_.format == Format::rotated) {
+            const float* columns = rows_.columns + block.first;
+            for (int c = 0; c < block.size; ++c) values[c] += half;
+            kernels_.hadamard(values, block.size);
+            for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * columns[c];
+        } else {
+            for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * rows_.top;
+        }
         write(token, block, values);
     }
 
@@ -241,7 +267,7 @@ private:
     const bool add_;
     float* const out_;
     const int threads_;
-    const bool rotated_;
+    const bool nibbles_;
     const int group_count_;
     const size_t stride_;
     const std::vector<Range> blocks_;
@@ -256,8 +282,10 @@ void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const fl
                   const float* x, int tokens, Method method, bool add, float* out) {
     if (tokens == 0) return;
     WeightedSum sum(cpu, rows, bias, tokens, add, out);
-    sum.select(selector, x);
-    if (method == Method::axpy || (method == Method::automatic && tokens <= kMostAxpyTokens))
+    const int64_t used = sum.select(selector, x);
+    const bool few = tokens <= kFewTokens ||
+                     (tokens <= kMostAxpyTokens && kAxpyCost * used < int64_t(tokens) * rows.count);
+    if (method == Method::sparse || (method == Method::automatic && few))
         sum.axpy();
     else
         sum.matmul();

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -22,6 +23,7 @@ template <class T, size_t Dims>
 using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float, 1>;
 using Input = Array<const float, 2>;
+using Strided = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using Output = Array<float, 2>;
 
 // Limits that keep every count of tasks, rows and positions within an int.
@@ -36,8 +38,27 @@ int size_of(size_t size) {
     return int(size);
 }
 
+// The member of an enum whose members have these names, in order.
+template <class Enum>
+Enum named(const std::string& name, std::initializer_list<const char*> names, const char* message) {
+    const auto found = std::find(names.begin(), names.end(), name);
+    require(found != names.end(), message);
+    return Enum(found - names.begin());
+}
+
+// The largest magnitude among `count` float16s that lie `stride` bytes apart.
+float largest_half(const uint8_t* first, size_t count, size_t stride) {
+    int bits = 0;
+    for (size_t i = 0; i < count; ++i, first += stride)
+        bits = std::max(bits, first[0] | (first[1] & 0x7F) << 8);
+    if (bits >= 0x7C00) return NAN;
+    return bits < 0x400 ? std::ldexp(float(bits), -24)
+                        : std::ldexp(float(0x400 | (bits & 0x3FF)), (bits >> 10) - 25);
+}
+
 // Checks that x is (tokens, inputs) and out is (tokens, outputs). Returns tokens.
-int tokens_of(const Input& x, size_t inputs, const Output& out, size_t outputs) {
+template <class Matrix>
+int tokens_of(const Matrix& x, size_t inputs, const Output& out, size_t outputs) {
     require(x.shape(1) == inputs, "the input has the wrong width");
     require(out.shape(0) == x.shape(0) && out.shape(1) == outputs,
             "the output has the wrong shape");
@@ -50,27 +71,32 @@ struct OwnedRows : Rows {
     OwnedRows(const std::string& name, size_t row_length, Array<const uint8_t, 2> bytes,
               Vector row_scales, Vector column_scales)
         : Rows(), bytes_(bytes), scales_(row_scales), columns_(column_scales) {
-        require(name == "f16" || name == "q4_0" || name == "rotated", "unknown row format");
-        format = name == "f16" ? Format::f16 : name == "q4_0" ? Format::q4_0 : Format::rotated;
-        const bool rotated = format == Format::rotated;
+        format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated"}, "unknown row format");
+        const bool rotated = format == Format::rotated, transposed = format == Format::q4_0_t;
         length = size_of(row_length);
-        padded = round_up(length, rotated ? 64 : 32);
-        row_bytes = padded / 32 * (rotated ? 16 : format == Format::f16 ? 64 : 18);
+        padded = round_up(length, nibbles() ? 64 : 32);
+        row_bytes = padded / 32 * (nibbles() ? 16 : format == Format::f16 ? 64 : 18);
         require(bytes.shape(1) == row_bytes,
                 "the rows do not have the bytes that their length needs");
-        count = size_of(rotated ? row_scales.size() : bytes.shape(0));
-        wide = size_of(bytes.shape(0)) - count;
+        const int stored = size_of(bytes.shape(0));
+        require(!transposed || stored % (kGroup + 4) == 0, "q4_0_t rows come in whole groups");
+        count = rotated      ? size_of(row_scales.size())
+                : transposed ? stored / (kGroup + 4) * kGroup
+                             : stored;
+        wide = rotated ? stored - count : 0;
         require(wide == count || (wide >= 0 && wide < count && wide % kGroup == 0),
                 "8-bit rows must be all rows or whole groups of them");
         require(!rotated || column_scales.size() == size_t(padded),
                 "wrong number of column scales");
-        require(!rotated || padded / kGroup <= kMostWeight, "the rows are too long");
-        data = bytes.data(), scales = row_scales.data(), columns = column_scales.data();
+        require(format == Format::f16 || padded / kGroup <= kMostWeight, "the rows are too long");
+        data = bytes.data(), scales = rotated ? row_scales.data() : nullptr,
+        columns = column_scales.data();
+        if (format == Format::q4_0) top = largest_half(data, bytes.size() / 18, 18);
+        if (transposed) top = largest_half(row(count), size_t(count / kGroup) * padded, 2);
     }
 
     void require_summable() const {
-        require(format != Format::rotated ||
-                    ceil_div(count, kGroup) + 16 * ceil_div(wide, kGroup) <= kMostWeight,
+        require(!nibbles() || ceil_div(count, kGroup) + 16 * ceil_div(wide, kGroup) <= kMostWeight,
                 "too many rows for an exact sum");
     }
 
@@ -135,12 +161,17 @@ void project(Cpu& cpu, const Site& site, Input x, float threshold, float limit,
 }
 
 void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
-              std::optional<Array<const bool, 2>> selected, Output out) {
+              std::optional<Array<const bool, 2>> selected, Output out, std::optional<Vector> bias,
+              const std::string& name) {
+    const auto method = named<Method>(name, {"automatic", "sparse", "dense"}, "unknown method");
+    require(rows.format != Format::q4_0_t, "q4_0_t rows can only be summed");
+    require(!bias || bias->size() == size_t(rows.count), "the bias needs one entry a row");
     const int tokens = tokens_of(x, rows.length, out, rows.count);
     require(!selected || (selected->shape(0) == out.shape(0) && selected->shape(1) == out.shape(1)),
             "the selection must have the output's shape");
     Running running(cpu);
-    dot(cpu, rows, x.data(), tokens, selected ? selected->data() : nullptr, out.data());
+    dot(cpu, rows, bias ? bias->data() : nullptr, x.data(), tokens,
+        selected ? selected->data() : nullptr, method, out.data());
 }
 
 void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, size_t start,
@@ -158,26 +189,34 @@ void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, s
               cache.data(), out.data());
 }
 
-void norm(Cpu& cpu, Input x, Vector weight, float eps, Output out) {
+void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float eps, Output out) {
+    require(!bias || bias->size() == weight.size(), "the bias must have the weight's size");
     const size_t size = size_of(weight.size());
     const int tokens = tokens_of(x, size, out, size);
     Running running(cpu);
     cpu.pool.run(tokens, [&](int t, int) {
-        cpu.kernels.rms_norm(x.data() + t * size, weight.data(), int(size), eps,
-                             out.data() + t * size);
+        cpu.kernels.norm(x.data() + t * size, weight.data(), bias ? bias->data() : nullptr,
+                         int(size), eps, out.data() + t * size);
     });
 }
 
-void gate(Cpu& cpu, Input x, bool relu, Output out) {
+void activate(Cpu& cpu, Strided gate, std::optional<Strided> up, const std::string& name,
+              float threshold, Output out) {
+    const auto activation = named<Activation>(
+        name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu"}, "unknown activation");
     const size_t size = size_of(out.shape(1));
-    const int tokens = tokens_of(x, 2 * size, out, size), step = 4096,
+    const int tokens = tokens_of(gate, size, out, size), step = 4096,
               parts = ceil_div(int(size), step);
+    if (up) tokens_of(*up, size, out, size);
+    require(size == 1 || tokens == 0 || (gate.stride(1) == 1 && (!up || up->stride(1) == 1)),
+            "a token's values must be adjacent");
     Running running(cpu);
     cpu.pool.run(tokens * parts, [&](int task, int) {
         const int t = task / parts, first = task % parts * step;
-        const float* gates = x.data() + 2 * t * size + first;
-        cpu.kernels.gate(gates, gates + size, std::min(step, int(size) - first), relu,
-                         out.data() + t * size + first);
+        const auto part = [&](const Strided& x) { return x.data() + t * x.stride(0) + first; };
+        cpu.kernels.activate(part(gate), up ? part(*up) : nullptr,
+                             std::min(step, int(size) - first), activation, threshold,
+                             out.data() + t * size + first);
     });
 }
 
@@ -214,13 +253,14 @@ NB_MODULE(_native, module) {
         .def("__init__", make_cpu)
         .def_prop_ro("weights_skipped", [](const Cpu& cpu) { return cpu.weights_skipped.load(); })
         .def_prop_ro("bytes_read", [](const Cpu& cpu) { return cpu.bytes_read.load(); })
-        .def("axpy", sum_rows<Method::axpy>, "rows"_a, "x"_a, out)
-        .def("matmul", sum_rows<Method::matmul>, "rows"_a, "x"_a, out)
-        .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out)
+        .def("axpy", sum_rows<Method::sparse>, "rows"_a, "x"_a, out)
+        .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)
+        .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none(),
+             "method"_a = "automatic")
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a)
         .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out)
-        .def("norm", norm, "x"_a, "weight"_a, "eps"_a, out)
-        .def("gate", gate, "x"_a, "relu"_a, out)
+        .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)
+        .def("activate", activate, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a, out)
         .def("read", hotcold::read, "x"_a);
 }

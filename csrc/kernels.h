@@ -9,12 +9,11 @@
 
 namespace hotcold {
 
-constexpr int kGroup = 32;     // multipliers that share a scale; 32 * 127 * 8 fits an int16
-constexpr int kBlock = 256;    // the largest Hadamard block, in columns
-constexpr int kTile = 16384;   // the most columns in one sweep; long sweeps read fastest
-constexpr int kPage = 32;      // positions in a page of the KV cache
-constexpr int kQueries = 3;    // queries that share a pass over the KV cache
-constexpr int kDotTokens = 4;  // tokens that share a pass over a row in `dot`
+constexpr int kGroup = 32;    // multipliers that share a scale; 32 * 127 * 8 fits an int16
+constexpr int kBlock = 256;   // the largest Hadamard block, in columns
+constexpr int kTile = 16384;  // the most columns in one sweep; long sweeps read fastest
+constexpr int kPage = 32;     // positions in a page of the KV cache
+constexpr int kQueries = 3;   // queries that share a pass over the KV cache
 
 // One token's group of int8 multipliers.
 struct Group {
@@ -28,7 +27,8 @@ struct Pass {
     const uint8_t* rows[4];
     int8_t values[4];
     int16_t start;
-    int16_t scale;  // non-zero in a group's last pass, which widens the int16 sums
+    int16_t scale;          // non-zero in a group's last pass, which widens the int16 sums
+    const uint8_t* scales;  // as in Plane
 };
 
 // A group's worth of rows of nibbles. An 8-bit group is two planes, of weight 16 and 1.
@@ -37,17 +37,33 @@ struct Plane {
     int count;
     int group;
     int weight;
+    // Q4_0 only: a float16 for each column. The group's sum is multiplied by it, over the matrix's
+    // largest, and rounded. That keeps the total an integer, which no order of adding can change.
+    const uint8_t* scales;
 };
+
+// One token's input to `dot`.
+struct Operand {
+    const float* values;  // for f16 rows; the others use the rest
+    const Group* groups;
+    int32_t total;  // of value * scale
+    float inverse_top;
+};
+
+// Four rows times one token. rows[4] to rows[7] are only prefetched.
+using DotKernel = void (*)(const uint8_t* const* rows, int columns, const Operand& x, float* out);
+
+enum class Activation { silu, gelu, gelu_tanh, relu, relu2, drelu };
 
 // Rows that are decoded to floats, 32 columns at a time.
 struct FloatKernels {
-    // out[c] = sum of x[r] * rows[r][c], in the order of r, for `columns` <= kTile columns.
+    // out[c] += sum of x[r] * rows[r][c], in the order of r, for `columns` <= kTile columns.
     void (*axpy)(const uint8_t* rows, size_t row_bytes, int count, int columns, const float* x,
                  float* out);
     // The same bits for many tokens: x is (tokens, x_stride), out (tokens, columns <= kBlock).
     void (*matmul)(const uint8_t* rows, size_t row_bytes, int count, int columns, const float* x,
                    size_t x_stride, int tokens, float* out);
-    float (*dot)(const uint8_t* row, int columns, const float* x);
+    DotKernel dot;
 };
 
 // Rows of nibbles. In each 32 bytes, byte j holds columns j (low) and j + 32 (high). Sums are
@@ -55,15 +71,15 @@ struct FloatKernels {
 struct NibbleKernels {
     // Adds to `sums` the `columns` <= kTile from byte `offset` on. passes[count] is only
     // prefetched.
-    void (*axpy)(const Pass* passes, int count, size_t offset, int columns, int32_t* sums);
+    void (*axpy)(const Pass* passes, int count, size_t offset, int columns, float inverse_top,
+                 int32_t* sums);
     // groups is (tokens, group_stride); adds to sums, (tokens, columns <= kBlock).
     void (*matmul)(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                   const Group* groups, size_t group_stride, int tokens, int32_t* sums);
+                   const Group* groups, size_t group_stride, int tokens, float inverse_top,
+                   int32_t* sums);
     // Puts sums in column order as floats.
     void (*to_floats)(const int32_t* sums, int columns, float* out);
-    // One sum of value * scale * nibble per token, modulo 2^32. `next` is only prefetched.
-    void (*dot)(const uint8_t* row, const uint8_t* next, int columns, const Group* const* groups,
-                int tokens, uint32_t* sums);
+    DotKernel dot;
 };
 
 // Up to kQueries queries of one key-value head. A page holds keys as (head_dim, kPage), then
@@ -91,8 +107,12 @@ struct Kernels {
     // The orthonormal transform of one block, in place.
     void (*hadamard)(float* x, int size);
 
-    void (*rms_norm)(const float* x, const float* weight, int size, float eps, float* out);
-    void (*gate)(const float* gate, const float* up, int size, bool relu, float* out);
+    // LayerNorm with a bias, and RMSNorm without.
+    void (*norm)(const float* x, const float* weight, const float* bias, int size, float eps,
+                 float* out);
+    // up may be null.
+    void (*activate)(const float* gate, const float* up, int size, Activation activation,
+                     float threshold, float* out);
     // Saturates, so that a large key cannot become infinite.
     void (*store_halves)(const float* x, int size, uint16_t* out, size_t out_stride);
     // scores is scratch: kQueries times the longest length, rounded up to whole pages.

@@ -18,7 +18,7 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 // Rows are cut into Hadamard blocks of 256 while they fit, then 128, then 64.
 constexpr int block_size(int left) { return left >= kBlock ? kBlock : left >= 128 ? 128 : 64; }
 
-enum class Format { f16, q4_0, rotated };
+enum class Format { f16, q4_0, q4_0_t, rotated };
 
 // A view of a stored matrix; docs/format.md describes it.
 struct Rows {
@@ -31,8 +31,11 @@ struct Rows {
     const uint8_t* data;
     const float* scales;   // (count), rotated only
     const float* columns;  // (padded), rotated only
+    float top;             // the largest of Q4_0's scales
 
     const uint8_t* row(int r) const { return data + r * row_bytes; }
+    bool nibbles() const { return format == Format::rotated || format == Format::q4_0_t; }
+    float inverse_top() const { return top > 0 ? 1.0f / top : 0.0f; }
     const FloatKernels& floats(const Kernels& kernels) const {
         return format == Format::f16 ? kernels.f16 : kernels.q4_0;
     }
@@ -95,16 +98,18 @@ constexpr int kMostWeight = 60000;
 Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count, int wide,
                  float* peaks, Group* groups);
 
-enum class Method { automatic, axpy, matmul };  // they give the same bits
+// Reading the rows that each token selects, or all rows once for all tokens.
+enum class Method { automatic, sparse, dense };  // they give the same bits
 
 // out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
 // Rows whose multiplier is zero are not read. selector and bias may be null.
 void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const float* bias,
                   const float* x, int tokens, Method method, bool add, float* out);
 
-// out (tokens, count) = each selected row times x (tokens, length), and 0 for the others.
-// selected is (tokens, count), or null for all.
-void dot(Cpu& cpu, const Rows& rows, const float* x, int tokens, const bool* selected, float* out);
+// out (tokens, count) = each selected row times x (tokens, length) + bias, and 0 for the others.
+// selected is (tokens, count), or null for all. bias may be null.
+void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int tokens,
+         const bool* selected, Method method, float* out);
 
 struct Heads {
     int queries, keys, size;

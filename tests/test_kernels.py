@@ -10,15 +10,20 @@ from gguf import GGMLQuantizationType, quants
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.rows import Rows, encode_f16, encode_rotated, pad
-from hotcold.formats.weights import Cutoff, Site
+from hotcold.config import ACTIVATIONS
+from hotcold.formats.rows import Rows, encode_f16, encode_rotated, pad, transpose_q4_0
+from hotcold.formats.weights import Cutoff, Norm, Site
+
+
+def q4_0(matrix):
+    data = quants.quantize(pad(matrix, 32), GGMLQuantizationType.Q4_0)
+    return Rows("q4_0", matrix.shape[1], data)
+
 
 REFERENCE = ReferenceBackend()
 FORMATS = {
     "f16": encode_f16,
-    "q4_0": lambda m: Rows(
-        "q4_0", m.shape[1], quants.quantize(pad(m, 32), GGMLQuantizationType.Q4_0)
-    ),
+    "q4_0": q4_0,
     "4 bits": lambda m: encode_rotated(m, 0),
     "mixed": lambda m: encode_rotated(m, min(32, len(m))),
     "8 bits": lambda m: encode_rotated(m, len(m)),
@@ -66,6 +71,32 @@ def test_axpy_and_matmul_match_the_reference_and_each_other(cpu, kind, shape):
     assert np.array_equal(by_rows, weighted_sum(cpu, "matmul", rows, x))
 
 
+@pytest.mark.parametrize("shape", [(32, 1), (96, 65), (704, 1217), (64, 16500)], ids=str)
+def test_transposed_q4_0_keeps_every_value_and_sums_like_the_reference(cpu, shape):
+    sizes = np.exp(normal(shape[1], 1, seed=3))
+    source = q4_0(normal(*shape[::-1]) * sizes)
+    rows, x = transpose_q4_0(source), normal(11, shape[0], seed=2) * masks(11, shape[0])
+    assert np.array_equal(rows.decode(), source.decode().T)
+    by_rows = weighted_sum(cpu, "axpy", rows, x)
+    assert errors(by_rows, REFERENCE.matmul(rows, x)).max() < 2e-5
+    assert np.array_equal(by_rows, weighted_sum(cpu, "matmul", rows, x))
+    assert np.array_equal(
+        by_rows[7:8], weighted_sum(CpuBackend(1, cpu.kernels), "axpy", rows, x[7:8])
+    )
+    assert np.array_equal(by_rows, cpu.dot(cpu.load_rows(source), x))
+
+
+@pytest.mark.parametrize("byte", [0x00, 0xFF])
+def test_the_largest_q4_0_sums_do_not_overflow(cpu, byte):
+    blocks = np.full((3, 256, 18), byte, np.uint8)
+    blocks[:, :, :2] = np.float16([-65504]).view(np.uint8)
+    rows, x = Rows("q4_0", 8192, blocks.reshape(3, -1)), np.ones((2, 8192), "f4")
+    x[1, 0] = 1e5
+    expected = REFERENCE.dot(rows, x)
+    assert errors(cpu.dot(cpu.load_rows(rows), x), expected).max() < 1e-4
+    assert errors(weighted_sum(cpu, "axpy", transpose_q4_0(rows), x), expected).max() < 1e-4
+
+
 @every_format
 def test_the_reference_is_the_plain_product_of_the_decoded_rows(kind):
     rows, x, y = FORMATS[kind](normal(200, 300)), normal(4, 200, seed=1), normal(4, 300, seed=2)
@@ -87,6 +118,18 @@ def test_dot_matches_the_reference(cpu, kind, shape):
     assert off.min() < 2e-5
     assert off.max() < 5e-3
     assert np.array_equal(cpu.dot(cpu.load_rows(rows), x, selected), np.where(selected, full, 0))
+
+
+@every_format
+@pytest.mark.parametrize(("shape", "tokens"), [((3, 65), 5), ((700, 1217), 11), ((300, 90), 270)])
+def test_dot_gives_the_same_bits_sparse_and_dense(cpu, kind, shape, tokens):
+    rows, bias = cpu.load_rows(FORMATS[kind](normal(*shape))), normal(shape[0], seed=1)
+    x, selected = normal(tokens, shape[1], seed=2), masks(tokens, shape[0])
+    alone = np.concatenate([cpu.dot(rows, token[None]) for token in x])
+    for method in ("sparse", "dense"):
+        out = np.full(selected.shape, np.nan, np.float32)
+        cpu.native.dot(rows[0], x, selected, out, bias, method)
+        assert np.array_equal(out, np.where(selected, alone + bias, 0))
 
 
 @every_format
@@ -162,12 +205,21 @@ def test_a_token_that_would_skip_nearly_everything_skips_nothing(cpu):
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 100, 4099])
-def test_norm_and_gate_match_the_reference(cpu, size):
-    x, weight, pair = normal(3, size), normal(size, seed=1), normal(3, 2 * size) * 30
-    assert errors(cpu.norm(x, weight, 0.1), REFERENCE.norm(x, weight, 0.1)).max() < 1e-6
-    for activation in ("silu", "relu"):
-        expected = REFERENCE.gate(pair, activation)
-        np.testing.assert_allclose(cpu.gate(pair, activation), expected, rtol=2e-6, atol=1e-30)
+def test_norms_match_the_reference(cpu, size):
+    x, weight = normal(3, size) + 3, normal(size, seed=1)
+    for norm in (Norm(weight), Norm(weight, normal(size, seed=2))):
+        assert errors(cpu.norm(x, norm, 0.1), REFERENCE.norm(x, norm, 0.1)).max() < 1e-6
+
+
+@pytest.mark.parametrize("size", [1, 7, 100, 4099])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_match_the_reference(cpu, size, activation):
+    gate, up = np.split(normal(3, 2 * size) * np.float32([[1], [3], [30]]), 2, axis=1)
+    gate[0, 0] = np.nan
+    tail = 1e-6 * np.abs(up).max() if activation.startswith("gelu") else 1e-30
+    for arguments in ((gate, up, activation), (gate, None, activation, 0.5)):
+        expected = REFERENCE.activate(*arguments)
+        np.testing.assert_allclose(cpu.activate(*arguments), expected, rtol=2e-6, atol=tail)
 
 
 def attend(backend, qkv, heads, kv_heads, size, cuts):

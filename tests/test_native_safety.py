@@ -44,14 +44,14 @@ def calls():
         "Site": (_native.Site, site_arguments()),
         "axpy": (native.axpy, [rows, ones(3, 40), ones(3, 70)]),
         "matmul": (native.matmul, [rows, ones(3, 40), ones(3, 70)]),
-        "dot": (native.dot, [rows, ones(3, 70), ones(3, 40, dtype=bool), ones(3, 40)]),
+        "dot": (native.dot, [rows, ones(3, 70), ones(3, 40, dtype=bool), ones(3, 40), ones(40)]),
         "project": (
             native.project,
             [site, ones(3, 40), 0.5, 1.0, ones(3, dtype=bool), ones(3, 70), False],
         ),
         "attend": (native.attend, [ones(3, 32), ones(4), cache, 61, ones(3, 16)]),
-        "norm": (native.norm, [ones(3, 9), ones(9), 0.1, ones(3, 9)]),
-        "gate": (native.gate, [ones(3, 18), True, ones(3, 9)]),
+        "norm": (native.norm, [ones(3, 9), ones(9), ones(9), 0.1, ones(3, 9)]),
+        "activate": (native.activate, [ones(3, 9), ones(3, 9), "relu", 0.0, ones(3, 9)]),
     }
 
 
@@ -101,6 +101,14 @@ def test_an_output_that_cannot_be_written_in_place_is_refused():
             CPU.native.axpy(new_rows(), ones(3, 40), out)
 
 
+def test_transposed_q4_0_needs_whole_groups_and_cannot_be_dotted():
+    with pytest.raises(ValueError, match="whole groups"):
+        _native.Rows("q4_0_t", 64, ones(35, 32, dtype=np.uint8), ones(0), ones(0))
+    rows = _native.Rows("q4_0_t", 64, ones(36, 32, dtype=np.uint8), ones(0), ones(0))
+    with pytest.raises(ValueError, match="only be summed"):
+        CPU.native.dot(rows, ones(1, 64), None, ones(1, 32))
+
+
 sizes = st.sampled_from([0, 1, 2, 3, 4, 8, 16, 32, 40, 64, 70, 72, 128, 256])
 arrays = st.builds(
     np.full,
@@ -134,7 +142,7 @@ def test_calls_from_several_threads_take_turns():
 
 
 def test_other_python_threads_run_during_a_kernel():
-    x, out, seen = ones(4096, 4096), ones(4096, 2048), threading.Event()
+    x, out, seen = ones(4096, 2048), ones(4096, 2048), threading.Event()
     go = threading.Event()
     watcher = threading.Thread(target=lambda: go.wait() and seen.set())
     interval = sys.getswitchinterval()
@@ -143,7 +151,7 @@ def test_other_python_threads_run_during_a_kernel():
     try:
         go.set()
         for _ in range(200):
-            CPU.native.gate(x, False, out)
+            CPU.native.activate(x, x, "silu", 0, out)
             if seen.is_set():
                 break
         assert seen.is_set()

@@ -12,8 +12,9 @@ from tiny import TRAINING_TEXT, save_llama
 import hotcold
 from hotcold.checkpoint.reader import Checkpoint
 from hotcold.config import SITES
-from hotcold.formats.packed import PackedFile, Quality
-from hotcold.formats.weights import SPARSITY_GRID
+from hotcold.formats.manifest import Quality
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.weights import SETTINGS
 from hotcold.offline import corpus
 from hotcold.offline.thresholds import site_shares
 from hotcold.text.tokenizer import Tokenizer
@@ -60,7 +61,7 @@ def test_a_level_that_was_not_measured_needs_no_repacking(packed, sparsity):
 def test_the_sites_shares_add_up_to_the_layers(packed):
     config, shares = packed.config, site_shares(packed.config)
     total = sum(shares[site] * np.prod(config.site_shape(site)) for site in SITES)
-    np.testing.assert_allclose(total / config.layer_weights, SPARSITY_GRID, atol=1e-6)
+    np.testing.assert_allclose(total / config.layer_weights, SETTINGS, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "isa/prefetch.h"
 #include "isa/unroll.h"
 #include "kernels.h"
 
@@ -33,6 +34,10 @@ using Ints = __m256i;
 
 inline Ints load_ints(const void* p) { return _mm256_loadu_si256(static_cast<const Ints*>(p)); }
 inline void store_ints(void* p, Ints x) { _mm256_storeu_si256(static_cast<Ints*>(p), x); }
+inline Ints load_pair(const void* front, const void* back) {
+    return _mm256_loadu2_m128i(static_cast<const __m128i*>(back),
+                               static_cast<const __m128i*>(front));
+}
 inline Ints low(Ints x) { return _mm256_and_si256(x, _mm256_set1_epi8(15)); }
 inline Ints high(Ints x) { return low(_mm256_srli_epi16(x, 4)); }
 
@@ -60,10 +65,27 @@ inline Ints add_products(Ints sums, Ints nibbles, Ints values) {
     return _mm256_add_epi16(sums, _mm256_maddubs_epi16(nibbles, values));
 }
 
+inline Ints scaled(Ints sums, F32 factors) {
+    return _mm256_cvtps_epi32(_mm256_cvtepi32_ps(sums) * factors);
+}
+
+// From the Q4_0 scales of 64 columns, the factors for their vector `v` of sums, in widen's order.
+inline void load_factors(const uint8_t* scales, int v, float inverse_top, F32 out[2]) {
+    const Ints even_first = _mm256_setr_epi64x(0x0D0C090805040100, 0x0F0E0B0A07060302,
+                                               0x0D0C090805040100, 0x0F0E0B0A07060302);
+    const uint8_t* first = scales + 64 * (v / 2) + 16 * (v % 2);
+    const Ints halves = _mm256_permute4x64_epi64(
+        _mm256_shuffle_epi8(load_pair(first, first + 32), even_first), 0xD8);
+    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * inverse_top;
+    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * inverse_top;
+}
+
 // Adds 16 int16 sums, times the scale, to int32 sums: the even lanes, then the odd ones.
-inline void widen(Ints narrow, int scale, int32_t* sums) {
-    const Ints even = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale));
-    const Ints odd = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale << 16));
+template <bool Scaled>
+inline void widen(Ints narrow, int scale, const F32* factors, int32_t* sums) {
+    Ints even = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale));
+    Ints odd = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale << 16));
+    if (Scaled) even = scaled(even, factors[0]), odd = scaled(odd, factors[1]);
     store_ints(sums, _mm256_add_epi32(load_ints(sums), even));
     store_ints(sums + 8, _mm256_add_epi32(load_ints(sums + 8), odd));
 }
@@ -79,11 +101,9 @@ void nibble_to_floats(const int32_t* sums, int columns, float* out) {
     }
 }
 
-constexpr int kAhead = 512;  // bytes of prefetch; the hardware cannot guess the next selected row
-
-template <bool First, bool Last>
-void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, Ints* narrow,
-           int32_t* sums) {
+template <bool First, bool Last, bool Scaled = false>
+void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, float inverse_top,
+           Ints* narrow, int32_t* sums) {
     int16_t pairs[2];
     memcpy(pairs, pass.values, sizeof pairs);
     const Ints ab = _mm256_set1_epi16(pairs[0]), cd = _mm256_set1_epi16(pairs[1]);
@@ -91,7 +111,11 @@ void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, Ints* n
     const int scale = pass.scale;
     const uint8_t *a = pass.rows[0] + offset, *b = pass.rows[1] + offset;
     const uint8_t *c = pass.rows[2] + offset, *d = pass.rows[3] + offset;
-    const auto step = [&](ptrdiff_t j) {
+    const uint8_t* scales = Scaled ? pass.scales + 4 * offset : nullptr;
+    const auto step = [&](ptrdiff_t j) __attribute__((always_inline)) {
+        if (Scaled)
+            __builtin_prefetch(scales + 4 * j + 2 * kAhead),
+                __builtin_prefetch(scales + 4 * j + 2 * kAhead + 64);
         Ints front[4], back[4];
         interleave(a + j, b + j, front);
         for (int v = 0; v < 4; ++v)
@@ -100,8 +124,10 @@ void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, Ints* n
         interleave(c + j, d + j, back);
         for (int v = 0; v < 4; ++v) {
             const Ints sum = add_products(front[v], back[v], cd);
+            F32 factors[2];
+            if (Scaled) load_factors(scales + 4 * j, v, inverse_top, factors);
             if (Last)
-                widen(sum, scale, sums + 16 * v);
+                widen<Scaled>(sum, scale, factors, sums + 16 * v);
             else
                 narrow[v] = sum;
         }
@@ -120,13 +146,16 @@ void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, Ints* n
     }
 }
 
-void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, int32_t* sums) {
+void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, float inverse_top,
+                 int32_t* sums) {
     Ints narrow[kTile / 16];
     for (int p = 0; p < count; ++p) {
         const bool first = p == 0 || passes[p - 1].scale, last = passes[p].scale;
-        const auto variant = first ? (last ? sweep<true, true> : sweep<true, false>)
-                                   : (last ? sweep<false, true> : sweep<false, false>);
-        variant(passes[p], passes[p + 1], offset, columns / 2, narrow, sums);
+        auto variant = first ? (last ? sweep<true, true> : sweep<true, false>)
+                             : (last ? sweep<false, true> : sweep<false, false>);
+        if (last && passes[p].scales)
+            variant = first ? sweep<true, true, true> : sweep<false, true, true>;
+        variant(passes[p], passes[p + 1], offset, columns / 2, inverse_top, narrow, sums);
     }
 }
 
@@ -140,8 +169,9 @@ struct Spread {
 };
 
 // 32 columns of one plane for up to six tokens: twelve sums stay in registers.
-template <int Tokens>
-inline void multiply(const Ints (*nibbles)[2], const Spread* spread, int32_t* sums, int stride) {
+template <int Tokens, bool Scaled>
+inline void multiply(const Ints (*nibbles)[2], const F32 (*factors)[2], const Spread* spread,
+                     int32_t* sums, int stride) {
     Ints narrow[Tokens][2];
     for (int t = 0; t < Tokens; ++t)
         narrow[t][0] = narrow[t][1] = _mm256_set1_epi32(spread[t].start);
@@ -157,12 +187,15 @@ inline void multiply(const Ints (*nibbles)[2], const Spread* spread, int32_t* su
     }
     for (int t = 0; t < Tokens; ++t)
         for (int v = 0; v < 2; ++v)
-            widen(narrow[t][v], spread[t].scale, sums + t * stride + 16 * v);
+            widen<Scaled>(narrow[t][v], spread[t].scale, factors[v], sums + t * stride + 16 * v);
 }
 
-void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                   const Group* groups, size_t group_stride, int tokens, int32_t* sums) {
+template <bool Scaled>
+void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
+                     const Group* groups, size_t group_stride, int tokens, float inverse_top,
+                     int32_t* sums) {
     Ints nibbles[kBlock / 32][kPlanes][kPairs][2];
+    F32 factors[kBlock / 32][kPlanes][2][2];
     const auto row_of = [&](const Plane& plane, int r) {
         return plane.rows + (r < plane.count ? r : 0) * row_bytes +
                offset;  // spare rows meet zeros
@@ -179,6 +212,10 @@ void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offs
                     for (int v = 0; v < 4; ++v) nibbles[s + v / 2][g][p][v % 2] = four[v];
                 }
             }
+        for (int g = 0; Scaled && g < chunk; ++g)
+            for (int v = 0; v < columns / 16; ++v)
+                load_factors(planes[first + g].scales + 4 * offset + 128 * (v / 4), v % 4,
+                             inverse_top, factors[v / 2][g][v % 2]);
         // The next chunk's rows are fetched a few at a time, behind the arithmetic.
         int fetched = (first + chunk) * kGroup;
         const int last = (first + 2 * kPlanes < count ? first + 2 * kPlanes : count) * kGroup;
@@ -200,35 +237,19 @@ void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offs
                         const uint8_t* row = row_of(planes[fetched / kGroup], fetched % kGroup);
                         __builtin_prefetch(row), __builtin_prefetch(row + columns / 2 - 1);
                     }
-                    multiply<size>(nibbles[s][g], spread[g], sums + token * columns + 32 * s,
-                                   columns);
+                    multiply<size, Scaled>(nibbles[s][g], factors[s][g], spread[g],
+                                           sums + token * columns + 32 * s, columns);
                 }
         });
     }
 }
 
-void nibble_dot(const uint8_t* row, const uint8_t* next, int columns, const Group* const* groups,
-                int tokens, uint32_t* sums) {
-    in_tiles<kDotTokens>(tokens, [&](int token, auto size) {
-        Ints wide[size] = {};
-        for (int g = 0; g < columns / kGroup; g += 2) {
-            __builtin_prefetch(next + 16 * g);
-            const Ints bytes = load_ints(row + 16 * g), halves[2] = {low(bytes), high(bytes)};
-            for (int t = 0; t < size; ++t)
-                for (int h = 0; h < 2; ++h) {
-                    const Group& group = groups[token + t][g + h];
-                    const Ints narrow = _mm256_maddubs_epi16(halves[h], load_ints(group.values));
-                    const Ints scaled = _mm256_madd_epi16(narrow, _mm256_set1_epi16(group.scale));
-                    wide[t] = _mm256_add_epi32(wide[t], scaled);
-                }
-        }
-        for (int t = 0; t < size; ++t) {
-            uint32_t lanes[8], sum = 0;
-            store_ints(lanes, wide[t]);
-            for (uint32_t lane : lanes) sum += lane;
-            sums[token + t] = sum;
-        }
-    });
+void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
+                   const Group* groups, size_t group_stride, int tokens, float inverse_top,
+                   int32_t* sums) {
+    const auto variant = planes->scales ? multiply_planes<true> : multiply_planes<false>;
+    variant(planes, count, row_bytes, offset, columns, groups, group_stride, tokens, inverse_top,
+            sums);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // zero multiplier changes no sum, so `axpy` and `matmul` give the same bits.
 #pragma once
 
+#include "isa/prefetch.h"
 #include "isa/unroll.h"
 #include "isa/vectors.h"
 
@@ -27,7 +28,6 @@ struct Q4_0 {
 template <class Format>
 void float_axpy(const uint8_t* rows, size_t row_bytes, int count, int columns, const float* x,
                 float* out) {
-    memset(out, 0, columns * sizeof *out);
     int scanned = 0;
     const auto next_four = [&](int* chosen) {
         int found = 0;
@@ -88,15 +88,33 @@ void float_matmul(const uint8_t* rows, size_t row_bytes, int count, int columns,
     }
 }
 
-template <class Format>
-float float_dot(const uint8_t* row, int columns, const float* x) {
-    F32 sums[4] = {}, weights[4];
-    for (int b = 0; b < columns / 32; ++b) {
-        Format::decode(row + b * Format::kBytes, weights);
+void f16_dot(const uint8_t* const* rows, int columns, const Operand& x, float* out) {
+    F32 sums[4][2] = {};
+    for (int c = 0; c < columns; c += 32) {
+        fetch_ahead(rows, 2 * c, 2 * columns);
         for (int v = 0; v < 4; ++v)
-            sums[v] = mul_add(load(x + 32 * b + 8 * v), weights[v], sums[v]);
+            for (int r = 0; r < 4; ++r)
+                sums[r][v % 2] = mul_add(load(x.values + c + 8 * v),
+                                         load_halves(rows[r] + 2 * c + 16 * v), sums[r][v % 2]);
     }
-    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (int r = 0; r < 4; ++r) out[r] = sum_lanes(sums[r][0] + sums[r][1]);
+}
+
+// In integers, each block rounded as a Plane's sum is.
+void q4_0_dot(const uint8_t* const* rows, int columns, const Operand& x, float* out) {
+    uint32_t sums[4] = {};
+    for (int b = add_blocks(rows, columns / kGroup, x, sums); b < columns / kGroup; ++b)
+        for (int r = 0; r < 4; ++r) {
+            const Group& group = x.groups[b];
+            const uint8_t* block = rows[r] + b * Q4_0::kBytes;
+            int sum = group.start;
+            for (int j = 0; j < 16; ++j)
+                sum += group.values[j] * (block[2 + j] & 15) +
+                       group.values[j + 16] * (block[2 + j] >> 4);
+            const float factor = from_half(uint16_t(block[0] | block[1] << 8)) * x.inverse_top;
+            sums[r] += uint32_t(__builtin_lrintf(float(sum * group.scale) * factor));
+        }
+    for (int r = 0; r < 4; ++r) out[r] = float(int32_t(sums[r]));
 }
 
 }  // namespace

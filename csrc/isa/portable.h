@@ -83,22 +83,37 @@ inline void add_row(const uint8_t* __restrict row, int8_t value, int columns,
         }
 }
 
-inline void widen(uint16_t* narrow, int16_t start, int16_t scale, int columns, int32_t* sums) {
-    for (int c = 0; c < columns; ++c) sums[c] += int16_t(narrow[c] + start) * scale;
+// `scales` is a plane's, if it has any, and `first` the column at which `narrow` starts.
+inline void widen(uint16_t* narrow, int16_t start, int16_t scale, const uint8_t* scales,
+                  size_t first, float inverse_top, int columns, int32_t* sums) {
+    if (scales) {
+        for (int c = 0; c < columns; ++c) {
+            const uint8_t* half = scales + 2 * (first + c);
+            const float factor = from_half(uint16_t(half[0] | half[1] << 8)) * inverse_top;
+            const float sum = float(int16_t(narrow[c] + start) * scale);
+            sums[c] = int32_t(uint32_t(sums[c]) + uint32_t(__builtin_lrintf(sum * factor)));
+        }
+    } else {
+        for (int c = 0; c < columns; ++c) sums[c] += int16_t(narrow[c] + start) * scale;
+    }
     memset(narrow, 0, columns * sizeof *narrow);
 }
 
-void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, int32_t* sums) {
+void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, float inverse_top,
+                 int32_t* sums) {
     uint16_t narrow[kTile] = {};
     for (const Pass* pass = passes; pass < passes + count; ++pass) {
         for (int r = 0; r < 4; ++r)
             add_row(pass->rows[r] + offset, pass->values[r], columns, narrow);
-        if (pass->scale) widen(narrow, pass->start, pass->scale, columns, sums);
+        if (pass->scale)
+            widen(narrow, pass->start, pass->scale, pass->scales, 2 * offset, inverse_top, columns,
+                  sums);
     }
 }
 
 void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                   const Group* groups, size_t group_stride, int tokens, int32_t* sums) {
+                   const Group* groups, size_t group_stride, int tokens, float inverse_top,
+                   int32_t* sums) {
     uint8_t nibbles[kBlock / 64][kGroup][64];
     for (const Plane* plane = planes; plane < planes + count; ++plane) {
         for (int r = 0; r < plane->count; ++r)
@@ -117,7 +132,8 @@ void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offs
                 for (int r = 0; r < plane->count; ++r)
                     for (int j = 0; j < 64; ++j)
                         narrow[j] += uint16_t(group.values[r] * nibbles[s][r][j]);
-                widen(narrow, group.start, scale, 64, sums + t * columns + 64 * s);
+                widen(narrow, group.start, scale, plane->scales, 2 * offset + 64 * s, inverse_top,
+                      64, sums + t * columns + 64 * s);
             }
         }
     }
@@ -127,20 +143,23 @@ void nibble_to_floats(const int32_t* sums, int columns, float* out) {
     for (int c = 0; c < columns; ++c) out[c] = float(sums[c]);
 }
 
-void nibble_dot(const uint8_t* row, const uint8_t*, int columns, const Group* const* groups,
-                int tokens, uint32_t* sums) {
-    for (int t = 0; t < tokens; ++t) {
-        sums[t] = 0;
+void nibble_dot(const uint8_t* const* rows, int columns, const Operand& x, float* out) {
+    for (int r = 0; r < 4; ++r) {
+        int32_t total = 0;
         for (int g = 0; g < columns / kGroup; ++g) {
-            const Group& group = groups[t][g];
-            const uint8_t* bytes = row + g / 2 * 32;
-            int sum = 0;
+            const Group& group = x.groups[g];
+            const uint8_t* bytes = rows[r] + g / 2 * 32;
+            int sum = group.start;
             for (int j = 0; j < kGroup; ++j)
                 sum += int16_t(group.values[j]) * int16_t(bytes[j] >> (g % 2 * 4) & 15);
-            sums[t] += uint32_t(sum) * uint32_t(group.scale);
+            total += sum * group.scale;
         }
+        out[r] = float(total);
     }
 }
+
+// Leaves every Q4_0 block to q4_0_dot's plain loop.
+inline int add_blocks(const uint8_t* const*, int, const Operand&, uint32_t*) { return 0; }
 
 }  // namespace
 }  // namespace hotcold

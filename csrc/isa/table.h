@@ -10,15 +10,15 @@ namespace {
 
 constexpr Kernels make_table(const char* name) {
     return {name,
-            {float_axpy<F16>, float_matmul<F16>, float_dot<F16>},
-            {float_axpy<Q4_0>, float_matmul<Q4_0>, float_dot<Q4_0>},
+            {float_axpy<F16>, float_matmul<F16>, f16_dot},
+            {float_axpy<Q4_0>, float_matmul<Q4_0>, q4_0_dot},
             {nibble_axpy, nibble_matmul, nibble_to_floats, nibble_dot},
             select_rows,
             group_peaks,
             round_groups,
             hadamard,
-            rms_norm,
-            gate,
+            normalize,
+            activate,
             store_halves,
             attend,
             read_floats};

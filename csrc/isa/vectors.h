@@ -112,22 +112,63 @@ void hadamard(float* x, int size) {
     if (size == 256) join_blocks_of_64<4>(x);
 }
 
-void rms_norm(const float* x, const float* weight, int size, float eps, float* out) {
+void normalize(const float* x, const float* weight, const float* bias, int size, float eps,
+               float* out) {
+    const int whole = size / 8 * 8;
+    float mean = 0;
+    if (bias) {
+        F32 sums = splat(0);
+        for (int i = 0; i < whole; i += 8) sums = sums + load(x + i);
+        mean = sum_lanes(sums);
+        for (int i = whole; i < size; ++i) mean += x[i];
+        mean /= float(size);
+    }
     F32 squares = splat(0);
-    int i = 0;
-    for (; i + 8 <= size; i += 8) squares = mul_add(load(x + i), load(x + i), squares);
+    for (int i = 0; i < whole; i += 8) {
+        const F32 centred = load(x + i) - splat(mean);
+        squares = mul_add(centred, centred, squares);
+    }
     float sum = sum_lanes(squares);
-    for (; i < size; ++i) sum += x[i] * x[i];
+    for (int i = whole; i < size; ++i) sum += (x[i] - mean) * (x[i] - mean);
     // An overflow must not pass for a vector of zeros.
     const float scale = sum - sum + 1.0f / __builtin_sqrtf(sum / float(size) + eps);
-    for (i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+    for (int i = 0; i < size; ++i) out[i] = (x[i] - mean) * scale * weight[i];
+    if (bias)
+        for (int i = 0; i < size; ++i) out[i] += bias[i];
 }
 
-void gate(const float* gates, const float* up, int size, bool relu, float* out) {
-    if (relu)
-        for (int i = 0; i < size; ++i) out[i] = (gates[i] < 0 ? 0.0f : gates[i]) * up[i];
+// The normal distribution's, by formula 26.2.17 of Abramowitz and Stegun: within 1e-7.
+inline float cumulative(float x) {
+    const float t = 1.0f / (1.0f + 0.2316419f * __builtin_fabsf(x));
+    const float series =
+        t * (0.319381530f +
+             t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const float tail = 0.39894228f * exponential(-0.5f * x * x) * series;
+    return x < 0 ? tail : 1.0f - tail;
+}
+
+// Every comparison lets NaN through.
+void activate(const float* gate, const float* up, int size, Activation activation, float threshold,
+              float* out) {
+    const auto apply = [&](auto function) {
+        for (int i = 0; i < size; ++i) out[i] = function(gate[i]);
+    };
+    if (activation == Activation::silu)
+        apply([](float x) { return x / (1.0f + exponential(-x)); });
+    else if (activation == Activation::gelu)
+        apply([](float x) { return x * cumulative(x); });
+    else if (activation == Activation::gelu_tanh)
+        apply([](float x) {
+            return x / (1.0f + exponential(-1.59576912f * (1.0f + 0.044715f * x * x) * x));
+        });
+    else if (activation == Activation::relu2)
+        apply([=](float x) { return x <= threshold ? 0.0f : x * x; });
     else
-        for (int i = 0; i < size; ++i) out[i] = gates[i] / (1.0f + exponential(-gates[i])) * up[i];
+        apply([=](float x) { return x <= threshold ? 0.0f : x; });
+    if (up && activation == Activation::drelu)
+        for (int i = 0; i < size; ++i) out[i] *= up[i] < 0 ? 0.0f : up[i];
+    else if (up)
+        for (int i = 0; i < size; ++i) out[i] *= up[i];
 }
 
 void store_halves(const float* x, int size, uint16_t* out, size_t out_stride) {

@@ -4,7 +4,13 @@ from dataclasses import dataclass, fields
 
 from hotcold.errors import ModelError
 
-ACTIVATIONS = ("silu", "relu")
+# relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
+RECTIFIERS = ("relu", "relu2", "drelu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
+
+# serial: norm, attention, norm, FFN. parallel: both read the layer's input, each through its norm.
+# post_norm: both read the residual as it is, and each norm replaces it afterwards.
+BLOCKS = ("serial", "parallel", "post_norm")
 
 # The four places in a layer where a vector meets a matrix, in the order in which they run.
 SITES = ("qkv", "out", "gate_up", "down")
@@ -12,7 +18,7 @@ SITES = ("qkv", "out", "gate_up", "down")
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The sizes and arithmetic of a pre-norm decoder with rotary positions and a gated FFN."""
+    """The sizes and arithmetic of a decoder."""
 
     vocab_size: int
     width: int
@@ -25,9 +31,14 @@ class ModelConfig:
     norm_eps: float
     activation: str
     # Radians per position. Frequency j turns elements j and j + head_dim / 2 of a head.
+    # It is zero where they do not turn.
     rope_frequencies: tuple[float, ...]
     tied_head: bool
     end_tokens: tuple[int, ...]
+    gated: bool = True  # whether an up projection multiplies the activation
+    relu_threshold: float = 0  # FATReLU: a gate at or below it gives zero
+    block: str = "serial"
+    masked: bool = False  # trained with its predictors in place, so prompts need them too
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -43,13 +54,24 @@ class ModelConfig:
         if self.activation not in ACTIVATIONS:
             known = ", ".join(ACTIVATIONS)
             raise ModelError(f"activation {self.activation!r} is not supported (only {known})")
+        if self.activation == "drelu" and not self.gated:
+            raise ModelError("activation 'drelu' needs a gated FFN")
+        if not self.relu_threshold >= 0:
+            raise ModelError(f"a ReLU's threshold cannot be {self.relu_threshold!r}")
+        if self.block not in BLOCKS:
+            raise ModelError(f"layers of the kind {self.block!r} are not supported")
+
+    @property
+    def rectified(self) -> bool:
+        """Whether a neuron that does not fire is exactly zero."""
+        return self.activation in RECTIFIERS
 
     def site_shape(self, site: str) -> tuple[int, int]:
         """(inputs, outputs) of a site's matrix. Fused outputs run Q, K, V and gate, up."""
         return {
             "qkv": (self.width, (self.heads + 2 * self.kv_heads) * self.head_dim),
             "out": (self.heads * self.head_dim, self.width),
-            "gate_up": (self.width, 2 * self.ffn_width),
+            "gate_up": (self.width, (1 + self.gated) * self.ffn_width),
             "down": (self.ffn_width, self.width),
         }[site]
 
@@ -57,3 +79,9 @@ class ModelConfig:
     def layer_weights(self) -> int:
         """The number of weights in one layer's four matrices."""
         return sum(inputs * outputs for inputs, outputs in map(self.site_shape, SITES))
+
+    @property
+    def parameters(self) -> int:
+        """The number of weights in all matrices."""
+        tables = (1 if self.tied_head else 2) * self.vocab_size * self.width
+        return self.layers * self.layer_weights + tables

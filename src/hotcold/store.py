@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hotcold.errors import ModelError, StorageError
 from hotcold.formats.container import locked, remove
-from hotcold.formats.packed import SUFFIX, Manifest, PackedFile, Recipe
+from hotcold.formats.manifest import Manifest, Recipe
+from hotcold.formats.packed import SUFFIX, PackedFile
 
 _REVISION = 12  # characters of a revision in a file's name
 

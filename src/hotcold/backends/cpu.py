@@ -10,7 +10,7 @@ from hotcold.backends import _native
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Site
+from hotcold.formats.weights import Cutoff, Norm, Site
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
@@ -63,9 +63,9 @@ class CpuBackend:
             raise InputError(f"no memory for a context of {capacity} tokens") from error
         return np.frombuffer(memory, np.uint16).reshape(shape)
 
-    def norm(self, x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+    def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
         out = np.empty(x.shape, _FLOAT)
-        self.native.norm(x, weight, eps, out)
+        self.native.norm(x, *norm, eps, out)
         return out
 
     def project(
@@ -91,14 +91,21 @@ class CpuBackend:
     ) -> None:
         self.native.attend(qkv, frequencies, cache, start, out)
 
-    def gate(self, gate_up: np.ndarray, activation: str) -> np.ndarray:
-        tokens, width = gate_up.shape
-        out = np.empty((tokens, width // 2), _FLOAT)
-        self.native.gate(gate_up, activation == "relu", out)
+    def activate(
+        self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
+    ) -> np.ndarray:
+        out = np.empty(gate.shape, _FLOAT)
+        self.native.activate(gate, up, activation, threshold, out)
         return out
 
-    def dot(self, rows: CpuRows, x: np.ndarray, selected: np.ndarray | None = None) -> np.ndarray:
+    def dot(
+        self,
+        rows: CpuRows,
+        x: np.ndarray,
+        selected: np.ndarray | None = None,
+        bias: np.ndarray | None = None,
+    ) -> np.ndarray:
         native, stored = rows
         out = np.empty((len(x), stored.count), _FLOAT)
-        self.native.dot(native, x, selected, out)
+        self.native.dot(native, x, selected, out, bias)
         return out

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Site
+from hotcold.formats.weights import Cutoff, Norm, Site
 
 Handle = Any  # something that a backend made, and that only it can use
 
@@ -21,7 +21,7 @@ class Backend(Protocol):
     def new_cache(self, config: ModelConfig, capacity: int) -> Handle:
         """Room for one layer's keys and values of one sequence."""
 
-    def norm(self, x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray: ...
+    def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray: ...
 
     def project(
         self,
@@ -38,7 +38,15 @@ class Backend(Protocol):
     ) -> None:
         """Causal attention for one sequence's tokens from position `start`, which it caches."""
 
-    def gate(self, gate_up: np.ndarray, activation: str) -> np.ndarray: ...
+    def activate(
+        self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
+    ) -> np.ndarray: ...
 
-    def dot(self, rows: Handle, x: np.ndarray, selected: np.ndarray | None = None) -> np.ndarray:
-        """(tokens, rows): each selected row times x, and zero for the others."""
+    def dot(
+        self,
+        rows: Handle,
+        x: np.ndarray,
+        selected: np.ndarray | None = None,
+        bias: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """(tokens, rows): each selected row times x, plus its bias, and zero for the others."""

@@ -1,10 +1,12 @@
 """The operations in NumPy: the specification of the other backends, and the unquantized model."""
 
+import math
+
 import numpy as np
 
-from hotcold.config import ModelConfig
+from hotcold.config import RECTIFIERS, ModelConfig
 from hotcold.formats.rows import GROUP, Rows, hadamard, pad
-from hotcold.formats.weights import Cutoff, Site
+from hotcold.formats.weights import Cutoff, Norm, Site
 
 _LARGEST_HALF = 65504
 
@@ -37,23 +39,34 @@ class ReferenceBackend:
     def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
         return np.zeros((2, config.kv_heads, capacity, config.head_dim), np.float16)
 
-    def norm(self, x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
-        normed: np.ndarray = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + eps) * weight
-        return normed
+    def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
+        if norm.bias is not None:
+            x = x - x.mean(axis=1, keepdims=True)
+        normed: np.ndarray = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + eps) * norm.weight
+        return normed if norm.bias is None else normed + norm.bias
 
     def matmul(self, rows: Rows, x: np.ndarray) -> np.ndarray:
         """The sum of the rows, each times its value in x. `axpy` is this, skipping zeros."""
         if rows.format != "rotated":
-            return np.asarray(x @ rows.decode())
+            rounded = round_multipliers(x) if rows.format == "q4_0_t" else x
+            return np.asarray(rounded @ rows.decode())
         sums = round_multipliers(x * rows.scales, rows.wide) @ rows.levels(np.arange(rows.count))
         return np.ascontiguousarray((hadamard(sums) * rows.columns)[:, : rows.length])
 
-    def dot(self, rows: Rows, x: np.ndarray, selected: np.ndarray | None = None) -> np.ndarray:
+    def dot(
+        self,
+        rows: Rows,
+        x: np.ndarray,
+        selected: np.ndarray | None = None,
+        bias: np.ndarray | None = None,
+    ) -> np.ndarray:
         if rows.format == "rotated":
             rotated = round_multipliers(hadamard(pad(x, 64) * rows.columns))
             out = rotated @ rows.levels(np.arange(rows.count)).T * rows.scales
         else:
-            out = x @ rows.decode().T
+            out = (round_multipliers(x) if rows.format == "q4_0" else x) @ rows.decode().T
+        if bias is not None:
+            out += bias
         return out if selected is None else np.where(selected, out, np.float32(0))
 
     def project(
@@ -101,9 +114,22 @@ class ReferenceBackend:
             np.exp(scores, out=scores)
             by_head[:, head] = (scores @ values / scores.sum(axis=2, keepdims=True)).swapaxes(0, 1)
 
-    def gate(self, gate_up: np.ndarray, activation: str) -> np.ndarray:
-        gate, up = np.split(gate_up, 2, axis=1)
-        if activation == "relu":
-            return np.asarray(np.maximum(gate, 0) * up)
-        with np.errstate(over="ignore"):
-            return np.asarray(gate / (1 + np.exp(-gate)) * up)
+    def activate(
+        self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
+    ) -> np.ndarray:
+        values: np.ndarray
+        if activation in RECTIFIERS:
+            values = gate * (gate > threshold)
+            if activation == "relu2":
+                values *= values
+        elif activation == "gelu":
+            from scipy.special import ndtr  # slow to import
+
+            values = gate * ndtr(gate)
+        else:  # with tanh written as a sigmoid, both are x * sigmoid(slope * x)
+            slope = 1 if activation == "silu" else (8 / math.pi) ** 0.5 * (1 + 0.044715 * gate**2)
+            with np.errstate(over="ignore"):
+                values = gate / (1 + np.exp(-slope * gate))
+        if up is not None:
+            values *= np.maximum(up, 0) if activation == "drelu" else up
+        return values

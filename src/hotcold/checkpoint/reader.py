@@ -8,9 +8,11 @@ from hotcold.checkpoint import families, files
 from hotcold.checkpoint.layout import Parts
 from hotcold.checkpoint.settings import Settings, read_bytes
 from hotcold.checkpoint.source import Source
-from hotcold.config import ModelConfig
+from hotcold.config import SITES, ModelConfig
 from hotcold.errors import ModelError
+from hotcold.formats.rows import Rows
 from hotcold.formats.tensorfile import TensorFile
+from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Predictor, Site
 
 _FLOATS = ("float32", "float16", "bfloat16")
 
@@ -44,6 +46,19 @@ class Checkpoint:
             )
         end_tokens = tuple(sorted(end for end in ends if 0 <= end < layout.config.vocab_size))
         self.config: ModelConfig = replace(layout.config, tied_head=tied, end_tokens=end_tokens)
+
+    def outer(self) -> OuterWeights:
+        embedding = Rows("plain", self.config.width, self.embedding())
+        head = embedding if self.config.tied_head else Rows("plain", self.config.width, self.head())
+        return OuterWeights(embedding, Norm(self.final_norm()), head)
+
+    def weights(self, layer: int) -> LayerWeights:
+        arrays = self.layer(layer)
+        sites = {s: Site.unquantized(arrays[f"{s}.weight"], arrays.get(f"{s}.bias")) for s in SITES}
+        return LayerWeights(Norm(arrays["attention_norm"]), Norm(arrays["ffn_norm"]), sites)
+
+    def predictor(self, layer: int) -> Predictor | None:
+        return None
 
     def embedding(self) -> np.ndarray:
         """(vocab, width): a read-only view in the stored type."""

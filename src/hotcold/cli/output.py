@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from hotcold.engine.engine import Usage
 from hotcold.engine.generation import Stream
-from hotcold.formats.packed import Quality
+from hotcold.formats.manifest import Quality
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,7 +28,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return printable("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
 
 
-def quality_table(levels: Sequence[Quality], auto: float, rival: Quality | None = None) -> str:
+def quality_table(
+    levels: Sequence[Quality], auto: float | None, rival: Quality | None = None
+) -> str:
     named = [
         (f"{level.sparsity:g}" + " (auto)" * (level.sparsity == auto), level) for level in levels
     ]

@@ -11,7 +11,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.sampler import Sampler, check_number
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SPARSITY_GRID
+from hotcold.formats.weights import SETTINGS
 from hotcold.model.cache import KVCache
 from hotcold.model.transformer import Chunk, Transformer
 
@@ -47,13 +47,17 @@ class Engine:
         self.context = min(self.config.context, _DEFAULT_CONTEXT) if context is None else context
         check_number("context", self.context, 2, self.config.context, whole=True)
         self.sparsity = packed.auto_sparsity if sparsity == "auto" else float(sparsity)
-        self.sparse_prefill = sparse_prefill
+        setting = packed.manifest.setting(self.sparsity)
+        self.sparse_prefill = sparse_prefill or self.config.masked
+        # Our selectors were not fitted to the first token, which every later one attends to.
+        untouched = packed.manifest.own_predictors and not packed.manifest.recipe.calibrate
+        self._first_sparse = 0 if untouched else 1
         # Sparse decoding writes other keys and values than prefill would. Keeping them saves
         # reading a reply again, but makes a result depend on what ran before.
-        self.keep_replies = self.sparsity == 0 or sparse_prefill
+        self.keep_replies = setting == 0 or self.sparse_prefill
         try:
             weights = packed.outer(), packed.layers()
-            self.transformer = Transformer(backend, self.config, *weights, self.sparsity)
+            self.transformer = Transformer(backend, self.config, *weights, setting)
         except (ValueError, TypeError) as error:  # the native module's checks
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
         self._lock = threading.RLock()
@@ -133,8 +137,7 @@ class Engine:
         return out
 
     def _sparse_from(self, prompt_length: int) -> int:
-        # The thresholds were not fitted to the first token, which every later one attends to.
-        return 1 if self.sparse_prefill else max(1, prompt_length)
+        return max(self._first_sparse, 0 if self.sparse_prefill else prompt_length)
 
     def _step(self, chunk: Chunk) -> np.ndarray:
         with self._lock:
@@ -154,4 +157,4 @@ class Engine:
 
 def check_sparsity(sparsity: object) -> None:
     if sparsity != "auto":
-        check_number('sparsity, if not "auto",', sparsity, 0, float(SPARSITY_GRID[-1]))
+        check_number('sparsity, if not "auto",', sparsity, 0, float(SETTINGS[-1]))

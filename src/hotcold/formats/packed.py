@@ -3,94 +3,94 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import SITES
 from hotcold.errors import ModelError
 from hotcold.formats.container import TensorWriter, verify
+from hotcold.formats.manifest import Manifest
 from hotcold.formats.rows import Rows
 from hotcold.formats.tensorfile import TensorFile
-from hotcold.formats.weights import SPARSITY_GRID, LayerWeights, OuterWeights, Site
+from hotcold.formats.weights import (
+    SETTINGS,
+    LayerWeights,
+    Neurons,
+    Norm,
+    OuterWeights,
+    Predictor,
+    Projection,
+    Site,
+)
 
 VERSION = 1
 SUFFIX = ".hotcold"
-AUTO_KL = 0.04  # nats that "auto" may add to the dense packed model's KL
 
 _SITE_VECTORS = ("order", "centre", "norms", "bias", "thresholds")
-_NORMS = ("attention_norm", "ffn_norm")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The settings of `prepare` that change the file."""
-
-    weights: str
-    bits: float
-    effort: str
-    text: str | None  # a hash of the user's calibration text
-
-
-@dataclass(frozen=True)
-class Quality:
-    """How one sparsity level compares with the source model."""
-
-    sparsity: float
-    skipped: float  # the share of block weights that it did skip
-    kl: float  # nats
-    top1: float  # the share of tokens with the same likeliest successor
-    perplexity: float
-
-
-@dataclass(frozen=True)
-class Manifest:
-    source: str  # a Hub id or a folder
-    revision: str
-    recipe: Recipe
-    config: ModelConfig
-    levels: tuple[Quality, ...]  # in rising order, from sparsity 0
-
-    @property
-    def auto_sparsity(self) -> float:
-        limit = self.levels[0].kl + AUTO_KL
-        return max(level.sparsity for level in self.levels if level.kl <= limit)
 
 
 class PackedWriter:
     def __init__(self, file: BinaryIO, layers: int) -> None:
-        self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 13) * layers)
+        self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 14) * layers)
         self._row_formats: dict[str, tuple[str, int]] = {}
+        self._predictors: dict[str, dict[str, bool]] = {}
 
     def add_tokenizer(self, files: Mapping[str, bytes]) -> None:
         for name, data in files.items():
             self._tensors.add(f"tokenizer/{name}", np.frombuffer(data, np.uint8))
 
     def add_outer(self, outer: OuterWeights) -> None:
-        self._tensors.add("final_norm", outer.final_norm)
+        if outer.final_norm:
+            self._add_norm("final_norm", outer.final_norm)
         self._add_rows("embedding", outer.embedding)
         if outer.head is not outer.embedding:
             self._add_rows("head", outer.head)
+        if outer.positions:
+            self._add_rows("positions", outer.positions)
 
     def add_layer(self, index: int, layer: LayerWeights) -> None:
-        for name in _NORMS:
-            self._tensors.add(f"layers.{index}.{name}", getattr(layer, name))
+        self._add_norm(f"layers.{index}.attention_norm", layer.attention_norm)
+        self._add_norm(f"layers.{index}.ffn_norm", layer.ffn_norm)
+        if layer.counts is not None:
+            self._tensors.add(f"layers.{index}.counts", layer.counts)
         for name, site in layer.sites.items():
-            for vector in _SITE_VECTORS:
-                self._tensors.add(f"layers.{index}.{name}.{vector}", getattr(site, vector))
-            self._add_rows(f"layers.{index}.{name}", site.rows)
+            self._add_site(f"layers.{index}.{name}", site)
+        if neurons := layer.neurons:
+            for name, projection in (("gate", neurons.gate), ("up", neurons.up)):
+                if projection:
+                    self._tensors.add(f"layers.{index}.{name}.bias", projection.bias)
+                    self._add_rows(f"layers.{index}.{name}", projection.rows)
+            if neurons.predictor:
+                self._add_predictor(f"layers.{index}.predictor", neurons.predictor)
 
     def finish(self, manifest: Manifest) -> None:
         self._tensors.finish(
             {
                 "format": "hotcold",
                 "version": str(VERSION),
-                "manifest": json.dumps(asdict(manifest)),
+                "manifest": manifest.to_json(),
                 "rows": json.dumps(self._row_formats),
+                "predictors": json.dumps(self._predictors),
             }
         )
+
+    def _add_predictor(self, name: str, predictor: Predictor) -> None:
+        self._predictors[name] = {"relu": predictor.relu, "normed": predictor.normed}
+        self._tensors.add(f"{name}.thresholds", predictor.thresholds)
+        self._add_site(f"{name}.first", predictor.first)
+        self._add_site(f"{name}.second", predictor.second)
+
+    def _add_norm(self, name: str, norm: Norm) -> None:
+        self._tensors.add(name, norm.weight)
+        if norm.bias is not None:
+            self._tensors.add(f"{name}.bias", norm.bias)
+
+    def _add_site(self, name: str, site: Site) -> None:
+        for vector in _SITE_VECTORS:
+            self._tensors.add(f"{name}.{vector}", getattr(site, vector))
+        self._add_rows(name, site.rows)
 
     def _add_rows(self, name: str, rows: Rows) -> None:
         self._row_formats[name] = (rows.format, rows.length)
@@ -114,18 +114,11 @@ class PackedFile:
             )
         if check:
             verify(file)
+        self._names = set(file.names)
         with self._parsing():
-            self._row_formats = json.loads(file.metadata["rows"])
-            fields = json.loads(file.metadata["manifest"])
-            config = fields["config"]
-            config |= {name: tuple(value) for name, value in config.items() if type(value) is list}
-            self.manifest = Manifest(
-                source=fields["source"],
-                revision=fields["revision"],
-                recipe=Recipe(**fields["recipe"]),
-                config=ModelConfig(**config),
-                levels=tuple(Quality(**level) for level in fields["levels"]),
-            )
+            self._row_formats = dict(json.loads(file.metadata["rows"]))
+            self._predictors = dict(json.loads(file.metadata["predictors"]))
+            self.manifest = Manifest.from_json(file.metadata["manifest"])
             self.auto_sparsity = self.manifest.auto_sparsity
         self.config = self.manifest.config
         self.size = len(file.mapping)
@@ -135,21 +128,55 @@ class PackedFile:
         return {name.removeprefix("tokenizer/"): self._file.array(name).tobytes() for name in names}
 
     def outer(self) -> OuterWeights:
-        shape = (self.config.vocab_size, self.config.width)
-        embedding = self._rows("embedding", *shape)
-        head = embedding if self.config.tied_head else self._rows("head", *shape)
-        return OuterWeights(embedding, self._vector("final_norm", self.config.width), head)
+        config = self.config
+        embedding = self._rows("embedding", config.vocab_size, config.width)
+        learned = "positions" in self._row_formats
+        return OuterWeights(
+            embedding,
+            self._norm("final_norm") if "final_norm" in self._names else None,
+            embedding if config.tied_head else self._rows("head", config.vocab_size, config.width),
+            self._rows("positions", config.context, config.width) if learned else None,
+        )
 
     def layers(self) -> Iterator[LayerWeights]:
-        for index in range(self.config.layers):
-            norms = [self._vector(f"layers.{index}.{name}", self.config.width) for name in _NORMS]
-            sites = {name: self._site(index, name) for name in SITES}
-            yield LayerWeights(norms[0], norms[1], sites)
+        config = self.config
+        for name in map("layers.{}".format, range(config.layers)):
+            neurons = self._neurons(name) if f"{name}.gate" in self._row_formats else None
+            sites = [site for site in SITES if not (neurons and site == "gate_up")]
+            profiled = f"{name}.counts" in self._names
+            yield LayerWeights(
+                self._norm(f"{name}.attention_norm"),
+                self._norm(f"{name}.ffn_norm"),
+                {site: self._site(f"{name}.{site}", *config.site_shape(site)) for site in sites},
+                neurons,
+                self._vector(f"{name}.counts", config.ffn_width) if profiled else None,
+            )
 
-    def _site(self, layer: int, site: str) -> Site:
-        name = f"layers.{layer}.{site}"
-        inputs, outputs = self.config.site_shape(site)
-        sizes = (inputs, inputs, inputs, outputs, len(SPARSITY_GRID))
+    def _neurons(self, layer: str) -> Neurons:
+        count, width = self.config.ffn_width, self.config.width
+
+        def projection(name: str) -> Projection:
+            return Projection(self._rows(name, count, width), self._vector(f"{name}.bias", count))
+
+        predictor = None
+        if (name := f"{layer}.predictor") in self._predictors:
+            with self._parsing():
+                _, hidden = self._row_formats[f"{name}.first"]
+                predictor = Predictor(
+                    self._site(f"{name}.first", width, hidden),
+                    self._site(f"{name}.second", hidden, count),
+                    thresholds=self._vector(f"{name}.thresholds", len(SETTINGS)),
+                    **self._predictors[name],
+                )
+        up = projection(f"{layer}.up") if self.config.gated else None
+        return Neurons(projection(f"{layer}.gate"), up, predictor)
+
+    def _norm(self, name: str) -> Norm:
+        names = (name, f"{name}.bias") if f"{name}.bias" in self._names else (name,)
+        return Norm(*(self._vector(part, self.config.width) for part in names))
+
+    def _site(self, name: str, inputs: int, outputs: int) -> Site:
+        sizes = (inputs, inputs, inputs, outputs, len(SETTINGS))
         parts = zip(_SITE_VECTORS, sizes, strict=True)
         vectors = [self._vector(f"{name}.{vector}", size) for vector, size in parts]
         return Site(self._rows(name, inputs, outputs), *vectors)

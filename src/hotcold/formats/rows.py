@@ -18,7 +18,7 @@ def _nothing() -> np.ndarray:
 class Rows:
     """A stored matrix of `count` rows of `length` values; docs/format.md has the layouts."""
 
-    format: str  # "f16", "q4_0" or "rotated"; or "plain", for the reference backend
+    format: str  # "f16", "q4_0", "q4_0_t" or "rotated"; or "plain", for the reference backend
     length: int
     data: np.ndarray  # (stored rows, bytes) uint8; for "plain", the matrix in any float type
     scales: np.ndarray = field(default_factory=_nothing)  # (count,), rotated only
@@ -26,12 +26,14 @@ class Rows:
 
     @property
     def count(self) -> int:
+        if self.format == "q4_0_t":  # a group's scales take the room of four more rows
+            return len(self.data) // (GROUP + 4) * GROUP
         return len(self.scales if self.format == "rotated" else self.data)
 
     @property
     def wide(self) -> int:
         """The number of leading rows that have 8 bits."""
-        return len(self.data) - self.count
+        return len(self.data) - self.count if self.format == "rotated" else 0
 
     def levels(self, which: np.ndarray) -> np.ndarray:
         """Rotated rows in units of their scales: +-0.5 to +-7.5, or to +-127.5 for 8 bits."""
@@ -51,6 +53,10 @@ class Rows:
             blocks = self.data[which].reshape(-1, 18)
             values = (_unpack(blocks[:, 2:], 16) - np.float32(8)) * blocks[:, :2].view(np.float16)
             values = values.reshape(len(which), -1)
+        elif self.format == "q4_0_t":
+            scales = self.data[self.count :].reshape(self.count // GROUP, -1).view(np.float16)
+            values = _unpack(self.data[which], 32) - np.float32(8)
+            values *= scales.astype(np.float32)[which // GROUP]
         else:
             values = hadamard(self.levels(which)) * self.scales[which, None] * self.columns
         return np.ascontiguousarray(values[:, : self.length])
@@ -85,6 +91,23 @@ def hadamard(matrix: np.ndarray) -> np.ndarray:
 
 def encode_f16(matrix: np.ndarray) -> Rows:
     return Rows("f16", matrix.shape[1], pad(matrix, 32, np.float16).view(np.uint8))
+
+
+def transpose_q4_0(rows: Rows) -> Rows:
+    """The same values with a row for each column, so that an input can skip its weights."""
+    count, groups = rows.count, rows.length // GROUP
+    padded = count + -count % 64
+    data = np.empty((groups * (GROUP + 4), padded // 2), np.uint8)
+    nibbles = data[: rows.length].reshape(groups, 2, 16, padded // 2)
+    scales = data[rows.length :].reshape(groups, -1).view(np.uint16)
+    for first in range(0, padded, 64):  # 64 source rows fill 32 bytes of each new one
+        blocks = np.zeros((64, groups, 18), np.uint8)
+        blocks[: count - first] = rows.data[first : first + 64].reshape(-1, groups, 18)
+        scales[:, first : first + 64] = blocks.view(np.uint16)[:, :, 0].T
+        low, high = blocks[:32, :, 2:], blocks[32:, :, 2:]
+        for half, pairs in enumerate((low & 15 | high * np.uint8(16), low >> 4 | high & 240)):
+            nibbles[:, half, :, first // 2 : first // 2 + 32] = pairs.transpose(1, 2, 0)
+    return Rows("q4_0_t", count, data)
 
 
 def encode_rotated(matrix: np.ndarray, wide: int) -> Rows:

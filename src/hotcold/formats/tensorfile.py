@@ -73,7 +73,7 @@ class TensorFile:
 def _bfloat16() -> type:
     import ml_dtypes  # takes half a second, and packed files never need it
 
-    return ml_dtypes.bfloat16
+    return np.dtype(ml_dtypes.bfloat16).type
 
 
 def _map(path: Path) -> mmap.mmap:

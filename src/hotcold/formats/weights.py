@@ -8,8 +8,9 @@ import numpy as np
 
 from hotcold.formats.rows import Rows
 
-# The shares of a layer's weights to skip for which every site stores a threshold.
-SPARSITY_GRID = np.linspace(0, 0.9, 91)
+# One setting turns every selector of a model up or down, and each stores a threshold for these
+# values of it. 0 turns them off. With input thresholds alone, it is the share of weights skipped.
+SETTINGS = np.linspace(0, 0.9, 91)
 
 
 class Cutoff(NamedTuple):
@@ -17,6 +18,13 @@ class Cutoff(NamedTuple):
 
     threshold: float
     limit: float = 1  # a token that would skip more than this share of the rows skips none
+
+
+class Norm(NamedTuple):
+    """LayerNorm if it has a bias, and otherwise RMSNorm."""
+
+    weight: np.ndarray
+    bias: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,41 +40,88 @@ class Site:
     centre: np.ndarray  # (rows,)
     norms: np.ndarray  # (rows,)
     bias: np.ndarray  # (outputs,), with the centre's product folded in
-    thresholds: np.ndarray  # one for each share in SPARSITY_GRID
+    thresholds: np.ndarray  # one for each of SETTINGS
 
     @classmethod
-    def unquantized(cls, weight: np.ndarray, bias: np.ndarray | None) -> "Site":
-        """A checkpoint's (outputs, inputs) matrix as it is, skipping nothing."""
-        outputs, inputs = weight.shape
+    def of(cls, rows: Rows, bias: np.ndarray | None = None) -> "Site":
+        """The rows as they are, with no threshold."""
         return cls(
-            rows=Rows("plain", outputs, weight.T),
-            order=np.arange(inputs, dtype=np.int32),
-            centre=np.zeros(inputs, np.float32),
-            norms=np.ones(inputs, np.float32),
-            bias=np.zeros(outputs, np.float32) if bias is None else bias,
-            thresholds=np.zeros(len(SPARSITY_GRID), np.float32),
+            rows,
+            order=np.arange(rows.count, dtype=np.int32),
+            centre=np.zeros(rows.count, np.float32),
+            norms=np.ones(rows.count, np.float32),
+            bias=np.zeros(rows.length, np.float32) if bias is None else bias,
+            thresholds=np.zeros(len(SETTINGS), np.float32),
         )
+
+    @classmethod
+    def unquantized(cls, weight: np.ndarray, bias: np.ndarray | None = None) -> "Site":
+        """A checkpoint's (outputs, inputs) matrix."""
+        return cls.of(Rows("plain", len(weight), weight.T), bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """A neuron is active when its score, `second(first(x))`, reaches the threshold."""
+
+    first: Site  # model width -> predictor width
+    second: Site  # predictor width -> neurons
+    relu: bool  # between the two
+    normed: bool  # whether x is the FFN's own input, or the residual before its norm
+    thresholds: np.ndarray  # one for each of SETTINGS
+
+    @property
+    def width(self) -> int:
+        return self.first.rows.length
+
+    @property
+    def nbytes(self) -> int:
+        return self.first.rows.data.nbytes + self.second.rows.data.nbytes
+
+
+class Projection(NamedTuple):
+    """A matrix with one row per neuron, and a bias for each."""
+
+    rows: Rows
+    bias: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Neurons:
+    """The first half of an FFN, stored by neuron. The `down` site's centre stands in for the
+    value of a neuron that is skipped."""
+
+    gate: Projection  # what the activation applies to
+    up: Projection | None  # what then multiplies it, in a gated FFN
+    predictor: Predictor | None  # without one, every gate is computed
 
 
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
-    attention_norm: np.ndarray
-    ffn_norm: np.ndarray
-    sites: Mapping[str, Site]  # by the names in config.SITES
+    attention_norm: Norm
+    ffn_norm: Norm
+    sites: Mapping[str, Site]  # by the names in config.SITES; `neurons` replaces gate_up
+    neurons: Neurons | None = None
+    counts: np.ndarray | None = None  # (neurons,) float32: the profile, how often each one fired
 
-    def cutoff(self, site: str, sparsity: float) -> Cutoff:
-        threshold = float(np.interp(sparsity, SPARSITY_GRID, self.sites[site].thresholds))
+    def cutoff(self, site: str, setting: float) -> Cutoff:
+        threshold = float(np.interp(setting, SETTINGS, self.sites[site].thresholds))
         if site not in ("qkv", "gate_up"):
             return Cutoff(threshold)
         # A few tokens, which others use as attention sinks, have one huge channel. The norm then
         # shrinks all the rest below the threshold, and skipping them would ruin later tokens too.
-        return Cutoff(threshold, limit=1 - (1 - sparsity) / 5)
+        return Cutoff(threshold, limit=1 - (1 - setting) / 5)
 
 
 @dataclass(frozen=True, eq=False)
 class OuterWeights:
-    """What lies before and after the layers. Both matrices have one row per token."""
+    """What lies before and after the layers. The embedding and the head have a row per token."""
 
     embedding: Rows
-    final_norm: np.ndarray
+    final_norm: Norm | None  # a post-norm model has none
     head: Rows  # the embedding itself when they are tied
+    positions: Rows | None = None  # learned positions, a row for each, added to the embedding
+
+    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        hidden = self.embedding.decode(tokens)
+        return hidden if self.positions is None else hidden + self.positions.decode(positions)

@@ -9,10 +9,10 @@ from threadpoolctl import threadpool_limits
 from hotcold.checkpoint.reader import Checkpoint
 from hotcold.checkpoint.source import is_hub_id, locate
 from hotcold.errors import InputError, ModelError
-from hotcold.formats.packed import Manifest, PackedFile, Quality
+from hotcold.formats.manifest import Manifest, Quality
+from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.offline import corpus
-from hotcold.offline.layerwise import source_layer
 from hotcold.offline.levels import LevelMeter
 from hotcold.offline.score import Score
 from hotcold.progress import progress
@@ -26,7 +26,7 @@ class QualityReport:
     model: str
     windows: int
     scored_tokens: int
-    auto_sparsity: float
+    auto_sparsity: float | None
     source_perplexity: float
     levels: tuple[Quality, ...]
     llama_cpp: Quality | None
@@ -53,7 +53,7 @@ def evaluate(
     with threadpool_limits(threads, "blas"):
         with progress("Running the layers", config.layers) as advance:
             for index, layer in enumerate(packed.layers()):
-                meter.advance(source_layer(checkpoint, index), layer)
+                meter.advance(checkpoint.weights(index), layer)
                 advance()
         with progress("Scoring", len(chosen) + 1) as advance:
             for window, truth in zip(chosen, meter.truths(), strict=True):

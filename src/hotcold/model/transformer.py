@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.protocol import Backend, Handle
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.cache import KVCache
+from hotcold.model.ffn import NeuronFfn, ThresholdFfn
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Chunk:
 
     cache: KVCache
     tokens: Sequence[int]
-    sparse_from: int = 0  # the first position at which thresholds apply
+    sparse_from: int = 0  # the first position at which selectors apply
     outputs: int = 1  # how many of the last tokens need logits
 
 
@@ -32,12 +33,17 @@ class Span(NamedTuple):
 
 class Layer:
     def __init__(
-        self, backend: Backend, config: ModelConfig, weights: LayerWeights, sparsity: float = 0
+        self, backend: Backend, config: ModelConfig, weights: LayerWeights, setting: float = 0
     ) -> None:
         self.backend, self.config, self.weights = backend, config, weights
-        self.sites = [backend.load_site(weights.sites[name]) for name in SITES]
-        self.cutoffs = [weights.cutoff(name, sparsity) for name in SITES]
+        self.sites = [backend.load_site(weights.sites[name]) for name in ("qkv", "out")]
+        self.cutoffs = [weights.cutoff(name, setting) for name in ("qkv", "out")]
         self.frequencies = np.array(config.rope_frequencies, np.float32)
+        self.ffn: ThresholdFfn | NeuronFfn = (
+            NeuronFfn(backend, config, weights, weights.neurons, setting)
+            if weights.neurons
+            else ThresholdFfn(backend, config, weights, setting)
+        )
 
     def run(
         self,
@@ -47,20 +53,35 @@ class Layer:
         caches: Iterable[Handle],
     ) -> None:
         """Updates hidden, (tokens, width), in place. `sparse` flags the tokens that skip rows."""
-        ops, config, weights = self.backend, self.config, self.weights
-        qkv, out, gate_up, down = self.sites
-        at_qkv, at_out, at_gate_up, at_down = self.cutoffs
+        norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
+        first, second = self.weights.attention_norm, self.weights.ffn_norm
+        if block == "serial":
+            self._attend(norm(hidden, first, eps), sparse, spans, caches, hidden)
+            self.ffn.run(norm(hidden, second, eps), sparse, hidden)
+        elif block == "parallel":
+            x = norm(hidden, first, eps)
+            self.ffn.run(norm(hidden, second, eps), sparse, hidden)
+            self._attend(x, sparse, spans, caches, hidden)
+        else:
+            self._attend(hidden, sparse, spans, caches, hidden)
+            hidden[:] = norm(hidden, first, eps)
+            self.ffn.run(hidden, sparse, hidden)
+            hidden[:] = norm(hidden, second, eps)
 
-        x = ops.norm(hidden, weights.attention_norm, config.norm_eps)
-        x = ops.project(qkv, x, at_qkv, sparse)
+    def _attend(
+        self,
+        x: np.ndarray,
+        sparse: np.ndarray,
+        spans: Sequence[Span],
+        caches: Iterable[Handle],
+        residual: np.ndarray,
+    ) -> None:
+        ops, config = self.backend, self.config
+        x = ops.project(self.sites[0], x, self.cutoffs[0], sparse)
         mixed = np.empty((len(x), config.heads * config.head_dim), np.float32)
         for (rows, start), cache in zip(spans, caches, strict=True):
             ops.attend(x[rows], self.frequencies, cache, start, mixed[rows])
-        ops.project(out, mixed, at_out, sparse, hidden)
-
-        x = ops.norm(hidden, weights.ffn_norm, config.norm_eps)
-        x = ops.gate(ops.project(gate_up, x, at_gate_up, sparse), config.activation)
-        ops.project(down, x, at_down, sparse, hidden)
+        ops.project(self.sites[1], mixed, self.cutoffs[1], sparse, residual)
 
 
 class Head:
@@ -69,7 +90,9 @@ class Head:
         self.rows = backend.load_rows(weights.head)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
-        logits = self.backend.dot(self.rows, self.backend.norm(hidden, self.norm, self.eps))
+        if self.norm:
+            hidden = self.backend.norm(hidden, self.norm, self.eps)
+        logits = self.backend.dot(self.rows, hidden)
         if not np.isfinite(logits).all():
             raise ModelError("the model produced non-finite logits: its weights overflow")
         return logits
@@ -82,10 +105,10 @@ class Transformer:
         config: ModelConfig,
         outer: OuterWeights,
         layers: Iterable[LayerWeights],
-        sparsity: float = 0,
+        setting: float = 0,
     ) -> None:
-        self.backend, self.config, self.embedding = backend, config, outer.embedding
-        self.layers = [Layer(backend, config, weights, sparsity) for weights in layers]
+        self.backend, self.config, self.outer = backend, config, outer
+        self.layers = [Layer(backend, config, weights, setting) for weights in layers]
         self.head = Head(backend, config, outer)
 
     def new_cache(self, capacity: int) -> KVCache:
@@ -95,6 +118,7 @@ class Transformer:
         """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
         spans: list[Span] = []
         tokens: list[int] = []
+        positions: list[int] = []
         sparse: list[bool] = []
         wanted: list[int] = []
         for chunk in chunks:
@@ -104,10 +128,11 @@ class Transformer:
                 raise InputError(f"{end} tokens do not fit a context of {chunk.cache.capacity}")
             spans.append(Span(slice(len(tokens), len(tokens) + end - start), start))
             tokens += chunk.tokens
+            positions += range(start, end)
             sparse += (position >= chunk.sparse_from for position in range(start, end))
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
 
-        hidden, flags = self.embedding.decode(np.array(tokens)), np.array(sparse)
+        hidden, flags = self.outer.embed(np.array(tokens), np.array(positions)), np.array(sparse)
         by_layer = zip(*(chunk.cache.layers for chunk in chunks), strict=True)
         for layer, caches in zip(self.layers, by_layer, strict=True):
             layer.run(hidden, flags, spans, caches)

@@ -5,38 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from hotcold.backends.protocol import Handle
-from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.reader import Checkpoint
-from hotcold.config import SITES
 from hotcold.errors import ModelError
-from hotcold.formats.rows import Rows
-from hotcold.formats.weights import LayerWeights, OuterWeights, Site
-from hotcold.model.transformer import Head, Layer, Span
+from hotcold.formats.weights import OuterWeights
+from hotcold.model.transformer import Layer, Span
 from hotcold.offline.corpus import Window
 
 _BATCH = 1024  # tokens in one pass through a layer
 
 
-def source_layer(checkpoint: Checkpoint, index: int) -> LayerWeights:
-    arrays = checkpoint.layer(index)
-    sites = {s: Site.unquantized(arrays[f"{s}.weight"], arrays.get(f"{s}.bias")) for s in SITES}
-    return LayerWeights(arrays["attention_norm"], arrays["ffn_norm"], sites)
-
-
-def source_embedding(checkpoint: Checkpoint) -> Rows:
-    return Rows("plain", checkpoint.config.width, checkpoint.embedding())
-
-
-def source_head(checkpoint: Checkpoint) -> Head:
-    head = Rows("plain", checkpoint.config.width, checkpoint.head())
-    outer = OuterWeights(source_embedding(checkpoint), checkpoint.final_norm(), head)
-    return Head(ReferenceBackend(), checkpoint.config, outer)
-
-
 class States:
     """The hidden states of some windows, or of one half of each."""
 
-    def __init__(self, embedding: Rows, windows: Sequence[Window], part: str = "whole") -> None:
+    def __init__(self, outer: OuterWeights, windows: Sequence[Window], part: str = "whole") -> None:
         """`part` is "whole", "prompt" or "generated"; only the last one skips rows."""
         self.windows, self._sparse = windows, part == "generated"
         self._starts = [len(window) // 2 if part == "generated" else 0 for window in windows]
@@ -44,12 +24,13 @@ class States:
         pieces = [w[start:end] for w, start, end in zip(windows, self._starts, ends, strict=True)]
         self.offsets = np.cumsum([0, *map(len, pieces)])  # where each window lies in `hidden`
         tokens = np.concatenate(pieces).astype(int)
-        if tokens.max() >= embedding.count:
+        if tokens.max() >= outer.embedding.count:
             raise ModelError(
                 f"the tokenizer gives the id {tokens.max()}, "
-                f"but the model has only {embedding.count} tokens"
+                f"but the model has only {outer.embedding.count} tokens"
             )
-        self.hidden = embedding.decode(tokens)
+        self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
+        self.hidden = outer.embed(tokens, self.positions)
 
     def of(self, window: int) -> np.ndarray:
         return self.hidden[self.offsets[window] : self.offsets[window + 1]]

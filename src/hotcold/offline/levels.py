@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.reader import Checkpoint
-from hotcold.formats.packed import Quality
+from hotcold.formats.manifest import Quality
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.transformer import Head, Layer
 from hotcold.offline.corpus import Window
-from hotcold.offline.layerwise import States, new_caches, source_embedding, source_head
+from hotcold.offline.layerwise import States, new_caches
 from hotcold.offline.score import Score, Truth
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)
@@ -28,9 +28,9 @@ class LevelMeter:
     ) -> None:
         self._checkpoint, self._outer, self._windows = checkpoint, outer, windows
         self._cpu = CpuBackend(threads)
-        self._source = States(source_embedding(checkpoint), windows)
-        self._prompts = States(outer.embedding, windows, "prompt")  # dense, so all levels share it
-        self._levels = {level: States(outer.embedding, windows, "generated") for level in levels}
+        self._source = States(checkpoint.outer(), windows)
+        self._prompts = States(outer, windows, "prompt")  # dense, so all levels share it
+        self._levels = {level: States(outer, windows, "generated") for level in levels}
         self._skipped = dict.fromkeys(levels, 0)
 
     def advance(self, source: LayerWeights, packed: LayerWeights) -> None:
@@ -46,7 +46,7 @@ class LevelMeter:
 
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
-        head = source_head(self._checkpoint)
+        head = Head(ReferenceBackend(), self._checkpoint.config, self._checkpoint.outer())
         for index, window in enumerate(self._windows):
             yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))
 

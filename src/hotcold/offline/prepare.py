@@ -10,9 +10,11 @@ from hotcold.checkpoint.reader import Checkpoint
 from hotcold.checkpoint.source import Source
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.container import locked, replacing
-from hotcold.formats.packed import SUFFIX, Manifest, PackedFile, PackedWriter, Recipe
+from hotcold.formats.manifest import Manifest, Recipe
+from hotcold.formats.packed import SUFFIX, PackedFile, PackedWriter
+from hotcold.formats.weights import SETTINGS
 from hotcold.offline import corpus
-from hotcold.offline.layerwise import States, source_embedding, source_layer
+from hotcold.offline.layerwise import States
 from hotcold.offline.levels import LevelMeter
 from hotcold.offline.profile import profile_layer
 from hotcold.offline.quantize import quantize_layer, quantize_outer
@@ -76,16 +78,25 @@ def _pack(
         writer.add_tokenizer(checkpoint.tokenizer_files)
         outer = quantize_outer(checkpoint, recipe)
         writer.add_outer(outer)
-        states = States(source_embedding(checkpoint), fit)
+        states = States(checkpoint.outer(), fit)
         meter = LevelMeter(checkpoint, outer, check, threads)
         advance()
         for index in range(config.layers):
-            original = source_layer(checkpoint, index)
+            original = checkpoint.weights(index)
             profiles = profile_layer(config, original, states)
             packed = quantize_layer(original, profiles, fit_thresholds(config, profiles), recipe)
             writer.add_layer(index, packed)
             meter.advance(original, packed)
             del original, profiles, packed  # before the next layer is read
             advance()
-        writer.finish(Manifest(source.name, source.revision, recipe, config, meter.finish()))
+        writer.finish(
+            Manifest(
+                source.name,
+                source.revision,
+                recipe,
+                config,
+                meter.finish(),
+                tuple(SETTINGS.tolist()),
+            )
+        )
         advance()

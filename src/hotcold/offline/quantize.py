@@ -7,7 +7,7 @@ import numpy as np
 from hotcold.checkpoint.reader import Checkpoint
 from hotcold.config import SITES
 from hotcold.errors import ModelError
-from hotcold.formats.packed import Recipe
+from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import GROUP, Rows, encode_f16, encode_rotated
 from hotcold.formats.weights import LayerWeights, OuterWeights, Site
 from hotcold.offline.profile import SiteProfile
@@ -49,9 +49,11 @@ def quantize_outer(checkpoint: Checkpoint, recipe: Recipe) -> OuterWeights:
             raise ModelError(f"the {name} of {checkpoint.source.name} holds NaN or infinity")
         return _encode(matrix, recipe, bits=8)
 
-    embedding = encode("embedding", checkpoint.embedding())
-    head = embedding if checkpoint.config.tied_head else encode("head", checkpoint.head())
-    return OuterWeights(embedding, checkpoint.final_norm(), head)
+    outer = checkpoint.outer()
+    embedding = encode("embedding", outer.embedding.data)
+    head = embedding if checkpoint.config.tied_head else encode("head", outer.head.data)
+    positions = outer.positions and encode_f16(outer.positions.decode())
+    return OuterWeights(embedding, outer.final_norm, head, positions)
 
 
 def _encode(matrix: np.ndarray, recipe: Recipe, bits: float) -> Rows:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from hotcold.errors import InputError
-from hotcold.formats.packed import Recipe
+from hotcold.formats.manifest import Recipe
 
 _BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from hotcold.formats.packed import Quality
+from hotcold.formats.manifest import Quality
 from hotcold.offline.corpus import Window
 
 
@@ -45,5 +45,10 @@ class Score:
     def quality(self, sparsity: float = 0, skipped: float = 0) -> Quality:
         perplexity = math.exp(min(self._surprise / self.tokens, 700))  # the cap keeps it a float
         return Quality(
-            sparsity, skipped, self._kl / self.tokens, self._agreed / self.tokens, perplexity
+            sparsity,
+            skipped,
+            self._kl / self.tokens,
+            self._agreed / self.tokens,
+            perplexity,
+            sparsity,
         )

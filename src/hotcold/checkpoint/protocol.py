@@ -1,0 +1,35 @@
+"""What `prepare` asks of a source model, whatever its files."""
+
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+from hotcold.checkpoint.source import Source
+from hotcold.config import ModelConfig
+from hotcold.formats.weights import LayerWeights, OuterWeights, Predictor
+
+
+class SourceModel(Protocol):
+    source: Source
+    config: ModelConfig
+
+    @property
+    def tokenizer_files(self) -> Mapping[str, bytes]: ...
+
+    def outer(self) -> OuterWeights:
+        """In "plain" rows, which may be read-only views in the stored type."""
+
+    def weights(self, layer: int) -> LayerWeights:
+        """All four sites in "plain" float32 rows."""
+
+    def predictor(self, layer: int) -> Predictor | None:
+        """The model's own, in any row format. Either every layer has one, or none has."""
+
+
+@runtime_checkable
+class StoredModel(SourceModel, Protocol):
+    """A model that is already in formats that we can run, with predictors of its own."""
+
+    def stored_outer(self) -> OuterWeights: ...
+
+    def stored(self, layer: int) -> LayerWeights:
+        """By neuron, in the source's order, and with no input thresholds."""

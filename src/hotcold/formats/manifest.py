@@ -1,0 +1,117 @@
+"""What a packed file says about itself: its origin, its settings and what was measured."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.errors import InputError
+from hotcold.formats.weights import SETTINGS
+
+AUTO_KL = 0.04  # nats that "auto" may add to the dense packed model's KL
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of `prepare` that change the file."""
+
+    weights: str
+    bits: float
+    effort: str
+    text: str | None  # a hash of the user's calibration text
+    selector: str = "auto"
+    activation: str | None = None  # in place of the checkpoint's
+    predictors: str | None = None  # the name and revision of those that the user brought
+    calibrate: bool = False
+
+
+@dataclass(frozen=True)
+class Quality:
+    """How one sparsity level compares with the source model."""
+
+    sparsity: float
+    skipped: float  # the share of block weights that it did skip
+    kl: float  # nats
+    top1: float  # the share of tokens with the same likeliest successor
+    perplexity: float
+    setting: float = 0  # of the selectors
+    neurons_skipped: float = 0  # the share that predictors ruled out
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """How one predictor did on held-out text, as shares of all (token, neuron) pairs."""
+
+    fired: float
+    predicted: float
+    both: float
+
+    @property
+    def recall(self) -> float:
+        return self.both / self.fired if self.fired else 1
+
+    @property
+    def precision(self) -> float:
+        return self.both / self.predicted if self.predicted else 1
+
+    @property
+    def accuracy(self) -> float:
+        return 1 - self.fired - self.predicted + 2 * self.both
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str  # a Hub id or a path
+    revision: str
+    recipe: Recipe
+    config: ModelConfig
+    levels: tuple[Quality, ...] = ()  # in rising order, from sparsity 0; none if unmeasured
+    shares: tuple[float, ...] = ()  # of block weights skipped at each of SETTINGS, if known
+    profiled_tokens: int = 0  # behind the layers' firing counts; 0 if unknown
+    predictions: tuple[Prediction | None, ...] = ()  # one a layer, if any was measured
+    own_predictors: bool = False  # they came with the model, and keep their own threshold
+
+    @property
+    def auto_sparsity(self) -> float | None:
+        """None for a file that runs on its own predictors, unmeasured."""
+        if not self.levels:
+            return None
+        limit = self.levels[self.own_predictors].kl + AUTO_KL
+        return max(level.sparsity for level in self.levels if level.kl <= limit)
+
+    def setting(self, sparsity: float | None) -> float:
+        """The selectors' setting that skips this share of block weights."""
+        if sparsity is None:
+            return float(SETTINGS[1])
+        if sparsity == 0:
+            return 0
+        for level in self.levels:
+            if level.sparsity == sparsity:
+                return level.setting
+        if not self.shares:
+            raise InputError(
+                f"{self.source} runs on its own predictors, so sparsity is auto or 0; "
+                "`prepare --calibrate` adds other levels"
+            )
+        if sparsity > self.shares[-1] + 1e-9:
+            most = np.floor(100 * self.shares[-1]) / 100
+            raise InputError(f"this model's selectors reach a sparsity of {most:g}, not {sparsity}")
+        return float(np.interp(sparsity, self.shares, SETTINGS))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Manifest":
+        fields = _with_tuples(json.loads(text))
+        fields["recipe"] = Recipe(**fields["recipe"])
+        fields["config"] = ModelConfig(**_with_tuples(fields["config"]))
+        fields["levels"] = tuple(Quality(**level) for level in fields["levels"])
+        fields["predictions"] = tuple(p and Prediction(**p) for p in fields["predictions"])
+        return cls(**fields)
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if type(value) is list else value for name, value in fields.items()}
