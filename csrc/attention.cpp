@@ -51,11 +51,13 @@ void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int s
     const int per_head = tokens * shared, tiles = ceil_div(per_head, kQueries);
     const auto attend = [&](int head, int tile, int thread) {
         Queries batch = {};
+        batch.cap = heads.cap;
         for (int i = tile * kQueries; i < std::min((tile + 1) * kQueries, per_head);
              ++i, ++batch.count) {
             const size_t at = i / shared * width + size_t(head * shared + i % shared) * size;
             batch.vectors[batch.count] = queries + at;
             batch.lengths[batch.count] = start + i / shared + 1;
+            batch.firsts[batch.count] = std::max(0, batch.lengths[batch.count] - heads.window);
             batch.outputs[batch.count] = out + at;
         }
         cpu.kernels.attend(batch, cache + head * head_stride, page_stride, size,
@@ -64,7 +66,8 @@ void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int s
     cpu.pool.run(heads.keys, store);
     cpu.pool.run(heads.keys * tiles,
                  [&](int task, int thread) { attend(task / tiles, task % tiles, thread); });
-    const int64_t seen = int64_t(tokens) * start + int64_t(tokens) * (tokens + 1) / 2;
+    int64_t seen = 0;
+    for (int t = 0; t < tokens; ++t) seen += std::min(start + t + 1, heads.window);
     cpu.bytes_read += seen * heads.keys * size * 2 * int(sizeof *cache);
 }
 

@@ -175,7 +175,7 @@ void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
 }
 
 void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, size_t start,
-            Output out) {
+            Output out, size_t window, float cap) {
     const int size = size_of(2 * frequencies.size()), keys = size_of(cache.shape(1));
     require(size % 8 == 0 && cache.shape(2) == 2 && cache.shape(3) == size_t(kPage) * size,
             "the cache does not fit the head size");
@@ -185,8 +185,10 @@ void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, s
     require(start <= kMostSize && start + tokens <= cache.shape(0) * kPage,
             "the cache is too short");
     Running running(cpu);
-    attention(cpu, {width / size, keys, size, frequencies.data()}, qkv.data(), tokens, int(start),
-              cache.data(), out.data());
+    attention(cpu,
+              {width / size, keys, size, frequencies.data(),
+               window && window < 2 * kMostSize ? int(window) : int(2 * kMostSize), cap},
+              qkv.data(), tokens, int(start), cache.data(), out.data());
 }
 
 void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float eps, Output out) {
@@ -259,7 +261,8 @@ NB_MODULE(_native, module) {
              "method"_a = "automatic")
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a)
-        .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out)
+        .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out,
+             "window"_a = 0, "cap"_a = 0.0f)
         .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)
         .def("activate", activate, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a, out)
         .def("read", hotcold::read, "x"_a);

@@ -89,6 +89,8 @@ struct Queries {
     const float* vectors[kQueries];  // rotated and scaled
     int lengths[kQueries];           // positions that each one sees, in rising order
     float* outputs[kQueries];
+    int firsts[kQueries];  // of those positions, the first inside its window
+    float cap;             // if not 0, scores become cap * tanh(score / cap)
 };
 
 struct Kernels {

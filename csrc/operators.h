@@ -114,6 +114,8 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
 struct Heads {
     int queries, keys, size;
     const float* frequencies;  // (size / 2)
+    int window;                // the most positions that a query sees
+    float cap;
 };
 
 // Causal attention for `tokens` new tokens of one sequence, from position `start`. Stores their

@@ -222,12 +222,12 @@ def test_activations_match_the_reference(cpu, size, activation):
         np.testing.assert_allclose(cpu.activate(*arguments), expected, rtol=2e-6, atol=tail)
 
 
-def attend(backend, qkv, heads, kv_heads, size, cuts):
+def attend(backend, qkv, heads, kv_heads, size, cuts, **limits):
     cache = backend.new_cache(SimpleNamespace(kv_heads=kv_heads, head_dim=size), len(qkv))
     frequencies = (1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32)
     out = np.full((len(qkv), heads * size), np.nan, np.float32)
     for start, end in zip([0, *cuts], [*cuts, len(qkv)], strict=True):
-        backend.attend(qkv[start:end], frequencies, cache, start, out[start:end])
+        backend.attend(qkv[start:end], frequencies, cache, start, out[start:end], **limits)
     return out
 
 
@@ -238,6 +238,15 @@ def test_attention_matches_the_reference_however_it_is_chunked(cpu, heads):
     assert errors(whole, attend(REFERENCE, qkv, *heads, cuts=[40])).max() < 2e-4
     assert np.array_equal(whole, attend(cpu, qkv, *heads, cuts=[1, 31, 32, 33, 66]))
     assert np.array_equal(whole, attend(cpu, qkv, *heads, cuts=range(1, 101)))
+
+
+@pytest.mark.parametrize("limits", [{"window": 1}, {"window": 37}, {"window": 64, "cap": 1.5}])
+def test_windows_and_caps_match_the_reference_however_it_is_chunked(cpu, limits):
+    qkv, heads = normal(150, 6 * 24), (4, 1, 24)
+    whole = attend(cpu, qkv, *heads, [], **limits)
+    assert errors(whole, attend(REFERENCE, qkv, *heads, [40], **limits)).max() < 2e-4
+    assert errors(whole, attend(cpu, qkv, *heads, []))[-1] > 0.1
+    assert np.array_equal(whole, attend(cpu, qkv, *heads, range(1, 150), **limits))
 
 
 @pytest.mark.parametrize("size", [40, 1e5])

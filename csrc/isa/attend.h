@@ -27,9 +27,13 @@ inline void accumulate(const float* const* factors, const uint16_t* halves, int 
         for (int v = 0; v < Vectors; ++v) store(sums[q] + 8 * v, held[q][v]);
 }
 
-// Exponentiates the first `length` scores and zeroes the rest. Returns their sum.
-inline float exponentiate(float* scores, int length, int padded) {
-    for (int i = length; i < padded; ++i) scores[i] = scores[0];
+// Exponentiates the scores from `first` to `length` and zeroes the rest. Returns their sum.
+inline float exponentiate(float* scores, int first, int length, int padded, float cap) {
+    if (cap != 0)
+        for (int i = first; i < length; ++i)
+            scores[i] = cap - 2 * cap / (exponential(2 * scores[i] / cap) + 1);
+    for (int i = 0; i < first; ++i) scores[i] = scores[first];
+    for (int i = length; i < padded; ++i) scores[i] = scores[first];
     float peaks[8], peak = scores[0];
     for (float& lane : peaks) lane = peak;
     for (int i = 0; i < padded; i += 8)
@@ -41,6 +45,7 @@ inline float exponentiate(float* scores, int length, int padded) {
         const float gap = scores[i] - peak;
         scores[i] = exponential(gap < -60.0f ? -60.0f : gap);
     }
+    for (int i = 0; i < first; ++i) scores[i] = 0;
     for (int i = length; i < padded; ++i) scores[i] = 0;
     F32 sums = splat(0);
     for (int i = 0; i < padded; i += 8) sums = sums + load(scores + i);
@@ -49,7 +54,9 @@ inline float exponentiate(float* scores, int length, int padded) {
 
 void attend(const Queries& queries, const uint16_t* pages, size_t page_stride, int head_dim,
             float* scores) {
-    const int longest = queries.lengths[queries.count - 1];
+    const int behind = queries.firsts[0] / kPage * kPage;  // whole pages outside every window
+    const int longest = queries.lengths[queries.count - 1] - behind;
+    pages += behind / kPage * page_stride;
     const int padded = (longest + kPage - 1) / kPage * kPage;
     in_tiles<kQueries>(queries.count, [&](int, auto count) {
         float *at[count], *out[count], totals[count];
@@ -63,7 +70,8 @@ void attend(const Queries& queries, const uint16_t* pages, size_t page_stride, i
             accumulate<count, kPage / 8>(queries.vectors, keys, kPage, head_dim, next - keys, at);
         }
         for (int q = 0; q < count; ++q) {
-            totals[q] = exponentiate(scores + size_t(q) * padded, queries.lengths[q], padded);
+            totals[q] = exponentiate(scores + size_t(q) * padded, queries.firsts[q] - behind,
+                                     queries.lengths[q] - behind, padded, queries.cap);
             memset(queries.outputs[q], 0, head_dim * sizeof(float));
         }
         for (int first = 0; first < longest; first += kPage) {

@@ -1,6 +1,6 @@
 """One description of a model, and one set of weight names, for every family."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from hotcold.errors import ModelError
 
@@ -39,6 +39,13 @@ class ModelConfig:
     relu_threshold: float = 0  # FATReLU: a gate at or below it gives zero
     block: str = "serial"
     masked: bool = False  # trained with its predictors in place, so prompts need them too
+    windows: tuple[int, ...] = ()  # if any layer slides: the positions that each sees, 0 for all
+    window_frequencies: tuple[float, ...] = ()  # if sliding layers have rotary ones of their own
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE: for contexts above `short_context`
+    short_context: int | None = None
+    attention_cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
+    logit_cap: float = 0
+    embedding_scale: float = 1
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -49,7 +56,10 @@ class ModelConfig:
             raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
         if self.head_dim % 8:
             raise ModelError(f"head size {self.head_dim} is not supported: use a multiple of 8")
-        if 2 * len(self.rope_frequencies) != self.head_dim:
+        if len(self.windows) not in (0, self.layers) or min(self.windows, default=0) < 0:
+            raise ModelError(f"the sliding windows do not fit {self.layers} layers")
+        others = filter(None, (self.window_frequencies, self.long_frequencies))
+        if any(2 * len(found) != self.head_dim for found in (self.rope_frequencies, *others)):
             raise ModelError(f"the rotary frequencies do not fit a head of size {self.head_dim}")
         if self.activation not in ACTIVATIONS:
             known = ", ".join(ACTIVATIONS)
@@ -65,6 +75,12 @@ class ModelConfig:
     def rectified(self) -> bool:
         """Whether a neuron that does not fire is exactly zero."""
         return self.activation in RECTIFIERS
+
+    def for_context(self, context: int) -> "ModelConfig":
+        """LongRoPE is chosen once, by the context: changing it midway would spoil the KV cache."""
+        if self.short_context and context > self.short_context:
+            return replace(self, rope_frequencies=self.long_frequencies)
+        return self
 
     def site_shape(self, site: str) -> tuple[int, int]:
         """(inputs, outputs) of a site's matrix. Fused outputs run Q, K, V and gate, up."""

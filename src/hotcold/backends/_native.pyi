@@ -40,7 +40,14 @@ class Cpu:
         add: bool,
     ) -> None: ...
     def attend(
-        self, qkv: ndarray, frequencies: ndarray, cache: ndarray, start: int, out: ndarray
+        self,
+        qkv: ndarray,
+        frequencies: ndarray,
+        cache: ndarray,
+        start: int,
+        out: ndarray,
+        window: int = 0,
+        cap: float = 0,
     ) -> None: ...
     def norm(
         self, x: ndarray, weight: ndarray, bias: ndarray | None, eps: float, out: ndarray

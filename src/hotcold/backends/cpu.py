@@ -47,6 +47,14 @@ class CpuBackend:
         except RuntimeError as error:
             raise InputError(f"cannot start {self.threads} threads: {error}") from error
 
+    @property
+    def weights_skipped(self) -> int:
+        return self.native.weights_skipped
+
+    @property
+    def bytes_read(self) -> int:
+        return self.native.bytes_read
+
     def load_rows(self, rows: Rows) -> CpuRows:
         return _native.Rows(rows.format, rows.length, rows.data, rows.scales, rows.columns), rows
 
@@ -88,8 +96,10 @@ class CpuBackend:
         cache: np.ndarray,
         start: int,
         out: np.ndarray,
+        window: int = 0,
+        cap: float = 0,
     ) -> None:
-        self.native.attend(qkv, frequencies, cache, start, out)
+        self.native.attend(qkv, frequencies, cache, start, out, window, cap)
 
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0

@@ -14,6 +14,14 @@ Handle = Any  # something that a backend made, and that only it can use
 class Backend(Protocol):
     """Activations are float32, (tokens, width). `reference` specifies each operation."""
 
+    @property
+    def weights_skipped(self) -> int:
+        """A running total, each token counted by itself."""
+
+    @property
+    def bytes_read(self) -> int:
+        """A running total of weights and KV cache, each token counted by itself."""
+
     def load_rows(self, rows: Rows) -> Handle: ...
 
     def load_site(self, site: Site) -> Handle: ...
@@ -34,9 +42,20 @@ class Backend(Protocol):
         """A site's output. The cutoff applies to the tokens that `sparse` flags."""
 
     def attend(
-        self, qkv: np.ndarray, frequencies: np.ndarray, cache: Handle, start: int, out: np.ndarray
+        self,
+        qkv: np.ndarray,
+        frequencies: np.ndarray,
+        cache: Handle,
+        start: int,
+        out: np.ndarray,
+        window: int = 0,
+        cap: float = 0,
     ) -> None:
-        """Causal attention for one sequence's tokens from position `start`, which it caches."""
+        """Causal attention for one sequence's tokens from position `start`, which it caches.
+
+        Unless they are 0, a token sees only the last `window` positions, its own among them, and
+        scores become `cap * tanh(score / cap)`.
+        """
 
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0

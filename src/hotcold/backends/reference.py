@@ -30,6 +30,8 @@ def round_multipliers(x: np.ndarray, wide: int = 0) -> np.ndarray:
 
 
 class ReferenceBackend:
+    weights_skipped = bytes_read = 0  # not counted
+
     def load_rows(self, rows: Rows) -> Rows:
         return rows
 
@@ -93,6 +95,8 @@ class ReferenceBackend:
         cache: np.ndarray,
         start: int,
         out: np.ndarray,
+        window: int = 0,
+        cap: float = 0,
     ) -> None:
         _, kv_heads, _, size = cache.shape
         tokens, end = len(qkv), start + len(qkv)
@@ -105,11 +109,13 @@ class ReferenceBackend:
             cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
 
         queries = turned[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
-        future = np.triu(np.full((tokens, end), -np.inf, np.float32), start + 1)
+        hidden = np.full((tokens, end), -np.inf, np.float32)
+        unseen = np.triu(hidden, start + 1) + np.tril(hidden, start - (window or end))
         by_head = out.reshape(tokens, kv_heads, -1, size)
         for head in range(kv_heads):
             keys, values = cache[:, head, :end].astype(np.float32)
-            scores = queries[head] @ keys.T + future  # (queries of this head, tokens, end)
+            scores = queries[head] @ keys.T  # (queries of this head, tokens, end)
+            scores = (cap * np.tanh(scores / cap) if cap else scores) + unseen
             scores -= scores.max(axis=2, keepdims=True)
             np.exp(scores, out=scores)
             by_head[:, head] = (scores @ values / scores.sum(axis=2, keepdims=True)).swapaxes(0, 1)

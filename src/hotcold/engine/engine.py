@@ -44,8 +44,10 @@ class Engine:
         sparse_prefill: bool = False,
     ) -> None:
         self.config, self.backend = packed.config, backend
-        self.context = min(self.config.context, _DEFAULT_CONTEXT) if context is None else context
+        usual = min(self.config.short_context or self.config.context, _DEFAULT_CONTEXT)
+        self.context = usual if context is None else context
         check_number("context", self.context, 2, self.config.context, whole=True)
+        self.config = self.config.for_context(self.context)
         self.sparsity = packed.auto_sparsity if sparsity == "auto" else float(sparsity)
         setting = packed.manifest.setting(self.sparsity)
         self.sparse_prefill = sparse_prefill or self.config.masked
@@ -112,11 +114,12 @@ class Engine:
 
     def decode(self, cache: KVCache, token: int, usage: Usage) -> np.ndarray:
         """The logits after one generated token."""
-        native, weights = self.backend.native, self.config.layers * self.config.layer_weights
+        model, weights = self.transformer, self.config.layers * self.config.layer_weights
         with self._lock:
-            skipped, read = native.weights_skipped, native.bytes_read
+            skipped, read = sum(t.skipped for t in model.tallies()), model.bytes_read
             logits = self._step(Chunk(cache, [token]))
-            skipped, read = native.weights_skipped - skipped, native.bytes_read - read
+            skipped = sum(t.skipped for t in model.tallies()) - skipped
+            read = model.bytes_read - read
         usage.decode_steps += 1
         usage.skipped += (skipped / weights - usage.skipped) / usage.decode_steps
         usage.bytes_per_step += (read - usage.bytes_per_step) / usage.decode_steps

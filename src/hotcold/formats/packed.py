@@ -15,6 +15,8 @@ from hotcold.formats.manifest import Manifest
 from hotcold.formats.rows import Rows
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.weights import (
+    HEAD_NORMS,
+    OUTPUT_NORMS,
     SETTINGS,
     LayerWeights,
     Neurons,
@@ -53,6 +55,8 @@ class PackedWriter:
     def add_layer(self, index: int, layer: LayerWeights) -> None:
         self._add_norm(f"layers.{index}.attention_norm", layer.attention_norm)
         self._add_norm(f"layers.{index}.ffn_norm", layer.ffn_norm)
+        for name, norm in layer.more_norms.items():
+            self._add_norm(f"layers.{index}.{name}", norm)
         if layer.counts is not None:
             self._tensors.add(f"layers.{index}.counts", layer.counts)
         for name, site in layer.sites.items():
@@ -150,6 +154,11 @@ class PackedFile:
                 {site: self._site(f"{name}.{site}", *config.site_shape(site)) for site in sites},
                 neurons,
                 self._vector(f"{name}.counts", config.ffn_width) if profiled else None,
+                {
+                    norm: self._norm(f"{name}.{norm}", norm in HEAD_NORMS)
+                    for norm in HEAD_NORMS + OUTPUT_NORMS
+                    if f"{name}.{norm}" in self._names
+                },
             )
 
     def _neurons(self, layer: str) -> Neurons:
@@ -171,9 +180,10 @@ class PackedFile:
         up = projection(f"{layer}.up") if self.config.gated else None
         return Neurons(projection(f"{layer}.gate"), up, predictor)
 
-    def _norm(self, name: str) -> Norm:
+    def _norm(self, name: str, of_head: bool = False) -> Norm:
+        size = self.config.head_dim if of_head else self.config.width
         names = (name, f"{name}.bias") if f"{name}.bias" in self._names else (name,)
-        return Norm(*(self._vector(part, self.config.width) for part in names))
+        return Norm(*(self._vector(part, size) for part in names))
 
     def _site(self, name: str, inputs: int, outputs: int) -> Site:
         sizes = (inputs, inputs, inputs, outputs, len(SETTINGS))

@@ -73,7 +73,8 @@ class TensorFile:
 def _bfloat16() -> type:
     import ml_dtypes  # takes half a second, and packed files never need it
 
-    return np.dtype(ml_dtypes.bfloat16).type
+    kind: type = ml_dtypes.bfloat16
+    return kind
 
 
 def _map(path: Path) -> mmap.mmap:

@@ -1,7 +1,7 @@
 """A model's weights as plain arrays, the same for every family and backend."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,12 @@ from hotcold.formats.rows import Rows
 # One setting turns every selector of a model up or down, and each stores a threshold for these
 # values of it. 0 turns them off. With input thresholds alone, it is the share of weights skipped.
 SETTINGS = np.linspace(0, 0.9, 91)
+
+
+# Norms that only some families have: of each query and key head before it is turned, and of what
+# attention and the FFN add to the residual.
+HEAD_NORMS = ("query_norm", "key_norm")
+OUTPUT_NORMS = ("attention_output_norm", "ffn_output_norm")
 
 
 class Cutoff(NamedTuple):
@@ -103,6 +109,7 @@ class LayerWeights:
     sites: Mapping[str, Site]  # by the names in config.SITES; `neurons` replaces gate_up
     neurons: Neurons | None = None
     counts: np.ndarray | None = None  # (neurons,) float32: the profile, how often each one fired
+    more_norms: Mapping[str, Norm] = field(default_factory=dict)  # HEAD_NORMS and OUTPUT_NORMS
 
     def cutoff(self, site: str, setting: float) -> Cutoff:
         threshold = float(np.interp(setting, SETTINGS, self.sites[site].thresholds))
@@ -122,6 +129,6 @@ class OuterWeights:
     head: Rows  # the embedding itself when they are tied
     positions: Rows | None = None  # learned positions, a row for each, added to the embedding
 
-    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        hidden = self.embedding.decode(tokens)
+    def embed(self, tokens: np.ndarray, positions: np.ndarray, scale: float) -> np.ndarray:
+        hidden = self.embedding.decode(tokens) * np.float32(scale)
         return hidden if self.positions is None else hidden + self.positions.decode(positions)

@@ -53,7 +53,7 @@ def evaluate(
     with threadpool_limits(threads, "blas"):
         with progress("Running the layers", config.layers) as advance:
             for index, layer in enumerate(packed.layers()):
-                meter.advance(checkpoint.weights(index), layer)
+                meter.advance(index, checkpoint.weights(index), layer)
                 advance()
         with progress("Scoring", len(chosen) + 1) as advance:
             for window, truth in zip(chosen, meter.truths(), strict=True):

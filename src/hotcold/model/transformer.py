@@ -9,9 +9,10 @@ import numpy as np
 from hotcold.backends.protocol import Backend, Handle
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError, ModelError
-from hotcold.formats.weights import LayerWeights, OuterWeights
+from hotcold.formats.weights import HEAD_NORMS, LayerWeights, OuterWeights
 from hotcold.model.cache import KVCache
-from hotcold.model.ffn import NeuronFfn, ThresholdFfn
+from hotcold.model.ffn import Ffn, NeuronFfn, ThresholdFfn
+from hotcold.model.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,22 @@ class Span(NamedTuple):
 
 class Layer:
     def __init__(
-        self, backend: Backend, config: ModelConfig, weights: LayerWeights, setting: float = 0
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        index: int,
+        weights: LayerWeights,
+        setting: float = 0,
     ) -> None:
         self.backend, self.config, self.weights = backend, config, weights
         self.sites = [backend.load_site(weights.sites[name]) for name in ("qkv", "out")]
         self.cutoffs = [weights.cutoff(name, setting) for name in ("qkv", "out")]
-        self.frequencies = np.array(config.rope_frequencies, np.float32)
-        self.ffn: ThresholdFfn | NeuronFfn = (
-            NeuronFfn(backend, config, weights, weights.neurons, setting)
-            if weights.neurons
-            else ThresholdFfn(backend, config, weights, setting)
-        )
+        self.window = config.windows[index] if config.windows else 0
+        frequencies = (self.window and config.window_frequencies) or config.rope_frequencies
+        self.frequencies = np.array(frequencies, np.float32)
+        self.tally = Tally()
+        kind = NeuronFfn if weights.neurons else ThresholdFfn
+        self.ffn: Ffn = kind(backend, config, weights, setting, self.tally)
 
     def run(
         self,
@@ -55,18 +61,21 @@ class Layer:
         """Updates hidden, (tokens, width), in place. `sparse` flags the tokens that skip rows."""
         norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
         first, second = self.weights.attention_norm, self.weights.ffn_norm
+        skipped = self.backend.weights_skipped
         if block == "serial":
             self._attend(norm(hidden, first, eps), sparse, spans, caches, hidden)
-            self.ffn.run(norm(hidden, second, eps), sparse, hidden)
+            self._feed(norm(hidden, second, eps), sparse, hidden)
         elif block == "parallel":
             x = norm(hidden, first, eps)
-            self.ffn.run(norm(hidden, second, eps), sparse, hidden)
+            self._feed(norm(hidden, second, eps), sparse, hidden)
             self._attend(x, sparse, spans, caches, hidden)
         else:
             self._attend(hidden, sparse, spans, caches, hidden)
             hidden[:] = norm(hidden, first, eps)
-            self.ffn.run(hidden, sparse, hidden)
+            self._feed(hidden, sparse, hidden)
             hidden[:] = norm(hidden, second, eps)
+        self.tally.tokens += len(hidden)
+        self.tally.skipped += self.backend.weights_skipped - skipped
 
     def _attend(
         self,
@@ -74,20 +83,36 @@ class Layer:
         sparse: np.ndarray,
         spans: Sequence[Span],
         caches: Iterable[Handle],
-        residual: np.ndarray,
+        hidden: np.ndarray,
     ) -> None:
-        ops, config = self.backend, self.config
+        ops, config, norms = self.backend, self.config, self.weights.more_norms
+        queries, size = config.heads * config.head_dim, config.head_dim
         x = ops.project(self.sites[0], x, self.cutoffs[0], sparse)
-        mixed = np.empty((len(x), config.heads * config.head_dim), np.float32)
+        if "query_norm" in norms:
+            parts = x[:, :queries], x[:, queries : queries + config.kv_heads * size]
+            for part, name in zip(parts, HEAD_NORMS, strict=True):
+                heads = ops.norm(part.reshape(-1, size), norms[name], config.norm_eps)
+                part[:] = heads.reshape(part.shape)
+        mixed = np.empty((len(x), queries), np.float32)
+        limits = self.window, config.attention_cap
         for (rows, start), cache in zip(spans, caches, strict=True):
-            ops.attend(x[rows], self.frequencies, cache, start, mixed[rows])
-        ops.project(self.sites[1], mixed, self.cutoffs[1], sparse, residual)
+            ops.attend(x[rows], self.frequencies, cache, start, mixed[rows], *limits)
+        after = norms.get("attention_output_norm")
+        x = ops.project(self.sites[1], mixed, self.cutoffs[1], sparse, None if after else hidden)
+        if after:
+            hidden += ops.norm(x, after, config.norm_eps)
+
+    def _feed(self, x: np.ndarray, sparse: np.ndarray, hidden: np.ndarray) -> None:
+        after = self.weights.more_norms.get("ffn_output_norm")
+        x = self.ffn.run(x, hidden, sparse, None if after else hidden)
+        if after:
+            hidden += self.backend.norm(x, after, self.config.norm_eps)
 
 
 class Head:
     def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
         self.backend, self.eps, self.norm = backend, config.norm_eps, weights.final_norm
-        self.rows = backend.load_rows(weights.head)
+        self.rows, self.cap = backend.load_rows(weights.head), config.logit_cap
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         if self.norm:
@@ -95,7 +120,7 @@ class Head:
         logits = self.backend.dot(self.rows, hidden)
         if not np.isfinite(logits).all():
             raise ModelError("the model produced non-finite logits: its weights overflow")
-        return logits
+        return self.cap * np.tanh(logits / self.cap) if self.cap else logits
 
 
 class Transformer:
@@ -108,8 +133,26 @@ class Transformer:
         setting: float = 0,
     ) -> None:
         self.backend, self.config, self.outer = backend, config, outer
-        self.layers = [Layer(backend, config, weights, setting) for weights in layers]
+        self.layers = [
+            Layer(backend, config, i, weights, setting) for i, weights in enumerate(layers)
+        ]
         self.head = Head(backend, config, outer)
+
+    @property
+    def bytes_read(self) -> int:
+        """A running total of weights and KV cache, each token counted by itself."""
+        return self.backend.bytes_read
+
+    def tallies(self) -> list[Tally]:
+        """Each layer's, up to date."""
+        return [layer.tally for layer in self.layers]
+
+    def count_firings(self, on: bool) -> None:
+        """Whether the steps from now on add to the tallies' firing counts, which takes time."""
+        for tally in self.tallies():
+            tally.counting = on
+            if on and not len(tally.firings):
+                tally.firings = np.zeros(self.config.ffn_width, np.int64)
 
     def new_cache(self, capacity: int) -> KVCache:
         return KVCache(self.backend, self.config, capacity)
@@ -132,7 +175,8 @@ class Transformer:
             sparse += (position >= chunk.sparse_from for position in range(start, end))
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
 
-        hidden, flags = self.outer.embed(np.array(tokens), np.array(positions)), np.array(sparse)
+        scale, flags = self.config.embedding_scale, np.array(sparse)
+        hidden = self.outer.embed(np.array(tokens), np.array(positions), scale)
         by_layer = zip(*(chunk.cache.layers for chunk in chunks), strict=True)
         for layer, caches in zip(self.layers, by_layer, strict=True):
             layer.run(hidden, flags, spans, caches)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hotcold.backends.protocol import Handle
+from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.formats.weights import OuterWeights
 from hotcold.model.transformer import Layer, Span
@@ -16,7 +17,13 @@ _BATCH = 1024  # tokens in one pass through a layer
 class States:
     """The hidden states of some windows, or of one half of each."""
 
-    def __init__(self, outer: OuterWeights, windows: Sequence[Window], part: str = "whole") -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        outer: OuterWeights,
+        windows: Sequence[Window],
+        part: str = "whole",
+    ) -> None:
         """`part` is "whole", "prompt" or "generated"; only the last one skips rows."""
         self.windows, self._sparse = windows, part == "generated"
         self._starts = [len(window) // 2 if part == "generated" else 0 for window in windows]
@@ -30,7 +37,7 @@ class States:
                 f"but the model has only {outer.embedding.count} tokens"
             )
         self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
-        self.hidden = outer.embed(tokens, self.positions)
+        self.hidden = outer.embed(tokens, self.positions, config.embedding_scale)
 
     def of(self, window: int) -> np.ndarray:
         return self.hidden[self.offsets[window] : self.offsets[window + 1]]

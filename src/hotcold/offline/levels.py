@@ -28,20 +28,24 @@ class LevelMeter:
     ) -> None:
         self._checkpoint, self._outer, self._windows = checkpoint, outer, windows
         self._cpu = CpuBackend(threads)
-        self._source = States(checkpoint.outer(), windows)
-        self._prompts = States(outer, windows, "prompt")  # dense, so all levels share it
-        self._levels = {level: States(outer, windows, "generated") for level in levels}
+        self._source = States(checkpoint.config, checkpoint.outer(), windows)
+        self._prompts = States(
+            checkpoint.config, outer, windows, "prompt"
+        )  # dense, so all levels share it
+        self._levels = {
+            level: States(checkpoint.config, outer, windows, "generated") for level in levels
+        }
         self._skipped = dict.fromkeys(levels, 0)
 
-    def advance(self, source: LayerWeights, packed: LayerWeights) -> None:
+    def advance(self, index: int, source: LayerWeights, packed: LayerWeights) -> None:
         config, native = self._checkpoint.config, self._cpu.native
-        self._source.advance(Layer(ReferenceBackend(), config, source))
-        dense = Layer(self._cpu, config, packed)
+        self._source.advance(Layer(ReferenceBackend(), config, index, source))
+        dense = Layer(self._cpu, config, index, packed)
         caches = new_caches(dense, self._windows)
         self._prompts.advance(dense, caches)
         for level, states in self._levels.items():
             before = native.weights_skipped
-            states.advance(Layer(self._cpu, config, packed, level), caches)
+            states.advance(Layer(self._cpu, config, index, packed, level), caches)
             self._skipped[level] += native.weights_skipped - before
 
     def truths(self) -> Iterator[Truth]:

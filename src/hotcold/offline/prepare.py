@@ -78,15 +78,15 @@ def _pack(
         writer.add_tokenizer(checkpoint.tokenizer_files)
         outer = quantize_outer(checkpoint, recipe)
         writer.add_outer(outer)
-        states = States(checkpoint.outer(), fit)
+        states = States(config, checkpoint.outer(), fit)
         meter = LevelMeter(checkpoint, outer, check, threads)
         advance()
         for index in range(config.layers):
             original = checkpoint.weights(index)
-            profiles = profile_layer(config, original, states)
+            profiles = profile_layer(config, index, original, states)
             packed = quantize_layer(original, profiles, fit_thresholds(config, profiles), recipe)
             writer.add_layer(index, packed)
-            meter.advance(original, packed)
+            meter.advance(index, original, packed)
             del original, profiles, packed  # before the next layer is read
             advance()
         writer.finish(

@@ -38,11 +38,11 @@ class _Recorder(ReferenceBackend):
 
 
 def profile_layer(
-    config: ModelConfig, source: LayerWeights, states: States
+    config: ModelConfig, index: int, source: LayerWeights, states: States
 ) -> dict[str, SiteProfile]:
     """Advances `states` through the layer."""
     recorder = _Recorder()
-    states.advance(Layer(recorder, config, source))
+    states.advance(Layer(recorder, config, index, source))
     # A sequence's first token has huge activations. Its rows need 8 bits, but it is never
     # generated, so it has no say in the thresholds.
     later = np.delete(np.arange(len(states.hidden)), states.offsets[:-1])

@@ -1,6 +1,7 @@
 """From the source's matrices to stored rows."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def quantize_layer(
             bias=original.bias + profile.centre @ matrix,
             thresholds=thresholds[name],
         )
-    return LayerWeights(source.attention_norm, source.ffn_norm, sites)
+    return replace(source, sites=sites)
 
 
 def quantize_outer(checkpoint: Checkpoint, recipe: Recipe) -> OuterWeights:

@@ -1,0 +1,32 @@
+"""Running totals of one layer's work."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+
+
+def fires(config: ModelConfig, gate: np.ndarray, up: np.ndarray | None) -> np.ndarray:
+    """Which neurons fire, from their inputs. Under a smooth activation, a positive gate counts."""
+    fired = gate > config.relu_threshold
+    return fired & (up > 0) if up is not None and config.activation == "drelu" else fired
+
+
+@dataclass
+class Tally:
+    """Each token counts by itself, also where a batch shares a read."""
+
+    tokens: int = 0
+    skipped: int = 0  # block weights that no unit computed
+    on_gpu: int = 0  # block weights that the GPU computed; the CPU did the rest
+    ruled_out: int = 0  # neurons, by the predictor
+    counting: bool = False
+    counted_tokens: int = 0
+    firings: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a neuron each
+    hot: np.ndarray | None = None  # (neurons,) bool: those on the GPU, if any
+
+    def add_firings(self, config: ModelConfig, gate: np.ndarray, up: np.ndarray | None) -> None:
+        if self.counting:
+            self.counted_tokens += len(gate)
+            self.firings += fires(config, gate, up).sum(axis=0)
