@@ -130,5 +130,5 @@ class OuterWeights:
     positions: Rows | None = None  # learned positions, a row for each, added to the embedding
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray, scale: float) -> np.ndarray:
-        hidden = self.embedding.decode(tokens) * np.float32(scale)
+        hidden: np.ndarray = self.embedding.decode(tokens) * np.float32(scale)
         return hidden if self.positions is None else hidden + self.positions.decode(positions)
