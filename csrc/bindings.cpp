@@ -156,14 +156,13 @@ void project(Cpu& cpu, const Site& site, Input x, float threshold, float limit,
     const Selector selector = {
         site.order.data(), site.centre.data(), site.norms.data(), threshold, limit, sparse.data()};
     Running running(cpu);
-    weighted_sum(cpu, site.rows, &selector, site.bias.data(), x.data(), tokens, Method::automatic,
-                 add, out.data());
+    weighted_sum(cpu, site.rows, &selector, site.bias.data(), x.data(), tokens, cpu.method, add,
+                 out.data());
 }
 
 void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
-              std::optional<Array<const bool, 2>> selected, Output out, std::optional<Vector> bias,
-              const std::string& name) {
-    const auto method = named<Method>(name, {"automatic", "sparse", "dense"}, "unknown method");
+              std::optional<Array<const bool, 2>> selected, Output out,
+              std::optional<Vector> bias) {
     require(rows.format != Format::q4_0_t, "q4_0_t rows can only be summed");
     require(!bias || bias->size() == size_t(rows.count), "the bias needs one entry a row");
     const int tokens = tokens_of(x, rows.length, out, rows.count);
@@ -171,7 +170,7 @@ void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
             "the selection must have the output's shape");
     Running running(cpu);
     dot(cpu, rows, bias ? bias->data() : nullptr, x.data(), tokens,
-        selected ? selected->data() : nullptr, method, out.data());
+        selected ? selected->data() : nullptr, cpu.method, out.data());
 }
 
 void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, size_t start,
@@ -255,10 +254,14 @@ NB_MODULE(_native, module) {
         .def("__init__", make_cpu)
         .def_prop_ro("weights_skipped", [](const Cpu& cpu) { return cpu.weights_skipped.load(); })
         .def_prop_ro("bytes_read", [](const Cpu& cpu) { return cpu.bytes_read.load(); })
+        .def("use",
+             [](Cpu& cpu, const std::string& name) {
+                 cpu.method =
+                     named<Method>(name, {"automatic", "sparse", "dense"}, "unknown method");
+             })
         .def("axpy", sum_rows<Method::sparse>, "rows"_a, "x"_a, out)
         .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)
-        .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none(),
-             "method"_a = "automatic")
+        .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none())
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a)
         .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out,

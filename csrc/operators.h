@@ -75,6 +75,9 @@ struct Scaling {
     int32_t total;  // of value * scale * weight; nibbles stand for -7.5 to 7.5, not -8 to 7
 };
 
+// Reading the rows that each token selects, or all rows once for all tokens.
+enum class Method { automatic, sparse, dense };  // they give the same bits
+
 // A pool, its kernels and its scratch. Hold `mutex` around any use.
 struct Cpu {
     Cpu(int threads, const Kernels& table) : pool(threads), kernels(table) {}
@@ -82,6 +85,7 @@ struct Cpu {
     Pool pool;
     const Kernels& kernels;
     std::mutex mutex;
+    std::atomic<Method> method{Method::automatic};  // for `project` and `dot`
     Scratch<float> inputs, partial;
     Scratch<Group> groups;
     Scratch<Scaling> scalings;
@@ -97,9 +101,6 @@ constexpr int kMostWeight = 60000;
 // rows. x is padded with zeros to whole groups, and is overwritten; peaks is scratch, one a group.
 Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count, int wide,
                  float* peaks, Group* groups);
-
-// Reading the rows that each token selects, or all rows once for all tokens.
-enum class Method { automatic, sparse, dense };  // they give the same bits
 
 // out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
 // Rows whose multiplier is zero are not read. selector and bias may be null.

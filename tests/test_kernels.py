@@ -127,8 +127,9 @@ def test_dot_gives_the_same_bits_sparse_and_dense(cpu, kind, shape, tokens):
     x, selected = normal(tokens, shape[1], seed=2), masks(tokens, shape[0])
     alone = np.concatenate([cpu.dot(rows, token[None]) for token in x])
     for method in ("sparse", "dense"):
-        out = np.full(selected.shape, np.nan, np.float32)
-        cpu.native.dot(rows[0], x, selected, out, bias, method)
+        forced, out = CpuBackend(3, cpu.kernels), np.full(selected.shape, np.nan, np.float32)
+        forced.use(method)
+        forced.native.dot(rows[0], x, selected, out, bias)
         assert np.array_equal(out, np.where(selected, alone + bias, 0))
 
 

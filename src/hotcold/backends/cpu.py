@@ -55,6 +55,10 @@ class CpuBackend:
     def bytes_read(self) -> int:
         return self.native.bytes_read
 
+    def use(self, method: str) -> None:
+        """ "sparse" or "dense" kernels from now on, or "automatic". All give the same bits."""
+        self.native.use(method)
+
     def load_rows(self, rows: Rows) -> CpuRows:
         return _native.Rows(rows.format, rows.length, rows.data, rows.scales, rows.columns), rows
 

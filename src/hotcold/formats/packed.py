@@ -18,6 +18,7 @@ from hotcold.formats.weights import (
     HEAD_NORMS,
     OUTPUT_NORMS,
     SETTINGS,
+    HotRows,
     LayerWeights,
     Neurons,
     Norm,
@@ -68,6 +69,11 @@ class PackedWriter:
                     self._add_rows(f"layers.{index}.{name}", projection.rows)
             if neurons.predictor:
                 self._add_predictor(f"layers.{index}.predictor", neurons.predictor)
+            if hot := neurons.hot:
+                self._tensors.add(f"layers.{index}.hot", hot.neurons)
+                for name, rows in (("gate", hot.gate), ("up", hot.up), ("down", hot.down)):
+                    if rows:
+                        self._add_rows(f"layers.{index}.hot.{name}", rows)
 
     def finish(self, manifest: Manifest) -> None:
         self._tensors.finish(
@@ -178,7 +184,19 @@ class PackedFile:
                     **self._predictors[name],
                 )
         up = projection(f"{layer}.up") if self.config.gated else None
-        return Neurons(projection(f"{layer}.gate"), up, predictor)
+        return Neurons(projection(f"{layer}.gate"), up, predictor, self._hot(f"{layer}.hot"))
+
+    def _hot(self, name: str) -> HotRows | None:
+        if name not in self._names:
+            return None
+        neurons = self._file.array(name)
+        shape = neurons.size, self.config.width
+        with self._parsing():
+            if np.diff(neurons, prepend=-1, append=self.config.ffn_width).min() < 1:
+                raise ValueError(f"{name} does not list neurons in rising order")
+        up = self._rows(f"{name}.up", *shape) if self.config.gated else None
+        gate, down = (self._rows(f"{name}.{part}", *shape) for part in ("gate", "down"))
+        return HotRows(neurons, gate, up, down)
 
     def _norm(self, name: str, of_head: bool = False) -> Norm:
         size = self.config.head_dim if of_head else self.config.width

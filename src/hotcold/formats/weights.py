@@ -93,13 +93,24 @@ class Projection(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class HotRows:
+    """Second copies, in f16, of the hottest neurons' rows. The GPU uses them where it can."""
+
+    neurons: np.ndarray  # (rows,) int32, in rising order: whose each row is
+    gate: Rows
+    up: Rows | None
+    down: Rows
+
+
+@dataclass(frozen=True, eq=False)
 class Neurons:
     """The first half of an FFN, stored by neuron. The `down` site's centre stands in for the
-    value of a neuron that is skipped."""
+    value of a neuron that is skipped, and its rows are in the neurons' order."""
 
     gate: Projection  # what the activation applies to
     up: Projection | None  # what then multiplies it, in a gated FFN
     predictor: Predictor | None  # without one, every gate is computed
+    hot: HotRows | None = None
 
 
 @dataclass(frozen=True, eq=False)
