@@ -1,0 +1,142 @@
+"""Builds a tokenizer from a list of pieces, as SentencePiece, GPT-2 and GGUF files keep them."""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as splitters
+
+SPACE = "▁"
+_LONGEST_PIECE = 512  # SentencePiece's own limit; finding a piece's merges takes quadratic time
+
+_ENDINGS = r"'s|'t|'re|'ve|'m|'ll|'d"
+_GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = f"(?i:{_ENDINGS})" + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+# How each style of byte-level vocabulary cuts text before merging: one pattern after another.
+STYLES = {
+    "gpt2": (_GPT2,),
+    "digits": (r"\p{N}", _GPT2),
+    "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"),
+    "llama3": (_WORDS + r"|\p{N}{1,3}" + _REST,),
+    "qwen2": (_WORDS + r"|\p{N}" + _REST,),
+    "tekken": (_CASED + r"|\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),),
+}
+
+
+class Kind(IntEnum):
+    """The kinds of piece, numbered alike by SentencePiece and GGUF."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def byte_level(
+    vocabulary: dict[str, int], merges: Iterable[str], style: str, prefix: bool = False
+) -> Tokenizer:
+    """GPT-2's kind of BPE. A merge is two pieces with a space between; `prefix` adds a space."""
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    for pair in pairs:  # the library would panic, and print its own report
+        if not all(piece in vocabulary for piece in (*pair, "".join(pair))):
+            raise ValueError(f"the merge {' '.join(pair)[:60]!r} does not fit the vocabulary")
+    whole_words = style in ("llama3", "tekken")  # from tiktoken, which looks a word up first
+    backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=whole_words))
+    if style == "qwen2":
+        backend.normalizer = normalizers.NFC()
+    plain = style == "gpt2"  # the library's own pattern, which comes after the prefix
+    cuts = [] if plain else [splitters.Split(Regex(cut), "isolated") for cut in STYLES[style]]
+    last = splitters.ByteLevel(add_prefix_space=prefix and plain, use_regex=plain)
+    backend.pre_tokenizer = splitters.Sequence([*cuts, last])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def sentence_pieces(
+    pieces: Sequence[str],
+    scores: Sequence[float],
+    kinds: Sequence[int],
+    prefix: bool = True,
+    unigram: bool = False,
+    cleaning: Sequence[normalizers.Normalizer] = (),
+) -> Tokenizer:
+    """SentencePiece's BPE or unigram model. `cleaning` is what it does to text first."""
+    unknown = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None
+    fallback = Kind.BYTE in kinds
+    if unigram:
+        # The library matches every piece against the text, so the others must never win.
+        scored = zip(pieces, scores, kinds, strict=True)
+        least = min(scores, default=0) * _LONGEST_PIECE
+        entries = [(p, least if k == Kind.BYTE else score) for p, score, k in scored]
+        backend = Tokenizer(models.Unigram(entries, unknown, fallback))
+    else:
+        model = models.BPE(
+            numbered(pieces),
+            _merges(pieces, scores, kinds),
+            unk_token=None if unknown is None else pieces[unknown],
+            fuse_unk=True,
+            byte_fallback=fallback,
+        )
+        backend = Tokenizer(model)
+    steps = [*cleaning, normalizers.Replace(" ", SPACE)]
+    if prefix and Kind.USER_DEFINED in kinds:  # a normalizer would add a space after each one
+        backend.pre_tokenizer = splitters.Metaspace(SPACE, "first", split=False)
+    elif prefix:
+        steps.append(normalizers.Prepend(SPACE))
+    backend.normalizer = normalizers.Sequence(steps)
+    undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*undo, *[decoders.Strip(" ", left=1)] * prefix])
+    add_marked(backend, pieces, kinds)
+    return backend
+
+
+def numbered(pieces: Sequence[str]) -> dict[str, int]:
+    """Each piece's id. A repeat gets a name that no text reaches, as ids may have no gaps."""
+    ids: dict[str, int] = {}
+    for index, piece in enumerate(pieces):
+        while not piece or piece in ids:
+            piece += f"<unused {index}>"
+        ids[piece] = index
+    return ids
+
+
+def add_marked(backend: Tokenizer, pieces: Iterable[str], kinds: Iterable[int]) -> None:
+    """Make the control and user-defined pieces match whole, before anything is merged."""
+    marked = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+    backend.add_tokens(
+        [
+            AddedToken(piece, special=kind != Kind.USER_DEFINED, normalized=False)
+            for piece, kind in zip(pieces, kinds, strict=True)
+            if kind in marked and piece
+        ]
+    )
+
+
+def start_with(backend: Tokenizer, token: str) -> None:
+    """Put `token` before every prompt."""
+    index = backend.token_to_id(token)
+    if index is None:
+        raise ValueError(f"the start token {token!r} is not in the vocabulary")
+    start = {"id": "start", "ids": [index], "tokens": [token]}
+    backend.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
+
+
+def _merges(
+    pieces: Sequence[str], scores: Sequence[float], kinds: Sequence[int]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the piece with the highest score."""
+    scored = zip(pieces, scores, kinds, strict=True)
+    normal = {p: s for p, s, kind in scored if kind == Kind.NORMAL and len(p) <= _LONGEST_PIECE}
+    pairs = [
+        (piece[:cut], piece[cut:])
+        for piece in normal
+        for cut in range(1, len(piece))
+        if piece[:cut] in normal and piece[cut:] in normal
+    ]
+    # Among equals it takes the leftmost, which in a run of spaces has the longest left part.
+    return sorted(pairs, key=lambda pair: (-normal["".join(pair)], -len(pair[0]), -len(pair[1])))
