@@ -1,0 +1,91 @@
+"""What a predictor is fitted to, and what comes out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.config import ModelConfig
+from hotcold.model.tally import fires
+
+_CHUNK = 1 << 23  # tokens times neurons at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """One FFN, with samples of its input."""
+
+    config: ModelConfig
+    weight: np.ndarray  # ((1 + gated) * neurons, width): gate rows, then up rows
+    bias: np.ndarray
+    down_norms: np.ndarray  # (neurons,): the length of each neuron's row of down
+    train: np.ndarray  # (tokens, width): the FFN's inputs, after its norm
+    held_out: np.ndarray  # other documents' tokens, for choosing a width and when to stop
+
+    def fires(self, x: np.ndarray) -> np.ndarray:
+        """(tokens, neurons) bool."""
+        with_up = self.config.activation == "drelu"
+        return np.concatenate([fires(self.config, *pair) for pair in self._inputs(x, with_up)])
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        """(tokens, neurons): what multiplies each row of down."""
+        config, activate = self.config, ReferenceBackend().activate
+        return np.concatenate(
+            [
+                activate(gate, up, config.activation, config.relu_threshold)
+                for gate, up in self._inputs(x, config.gated)
+            ]
+        )
+
+    def worth(self, x: np.ndarray, resting: np.ndarray) -> np.ndarray:
+        """(tokens, neurons): what skipping loses. That is a firing for ReLU kinds, and otherwise
+        the squared error in the FFN's output. Recall is the share of it that is selected."""
+        if self.config.rectified:
+            return self.fires(x)
+        errors = self.values(x)
+        errors -= resting
+        errors *= self.down_norms
+        return np.asarray(np.square(errors, out=errors))
+
+    def _inputs(
+        self, x: np.ndarray, with_up: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        neurons = self.config.ffn_width
+        rows, step = (1 + with_up) * neurons, max(1, _CHUNK // neurons)
+        weight = np.asarray(self.weight[:rows], np.float32)
+        for first in range(0, len(x), step):
+            out = np.asarray(x[first : first + step], np.float32) @ weight.T
+            out += self.bias[:rows]
+            yield out[:, :neurons], out[:, neurons:] if with_up else None
+
+
+class Fitted(NamedTuple):
+    """A predictor in float32, before it is quantized and given thresholds."""
+
+    first: np.ndarray  # (predictor width, width)
+    first_bias: np.ndarray
+    second: np.ndarray  # (neurons, predictor width)
+    second_bias: np.ndarray
+    relu: bool
+    resting: np.ndarray  # (neurons,): stands in for a skipped neuron; zeros for ReLU kinds
+
+    @property
+    def width(self) -> int:
+        return len(self.first)
+
+    def hidden(self, x: np.ndarray) -> np.ndarray:
+        hidden: np.ndarray = np.asarray(x, np.float32) @ self.first.T + self.first_bias
+        return np.maximum(hidden, 0) if self.relu else hidden
+
+    def scores(self, x: np.ndarray) -> np.ndarray:
+        """(tokens, neurons)."""
+        scores: np.ndarray = self.hidden(x) @ self.second.T
+        scores += self.second_bias
+        return scores
+
+
+def spread(x: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the tokens, evenly spaced."""
+    return x if len(x) <= most else x[np.linspace(0, len(x) - 1, most).astype(int)]
