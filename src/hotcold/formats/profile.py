@@ -1,0 +1,95 @@
+"""A file of firing counts, gathered while one packed model ran. It holds no text."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from hotcold.errors import InputError, ModelError, StorageError
+from hotcold.formats.container import TensorWriter, locked, replacing, verify
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.tensorfile import TensorFile
+
+VERSION = 1
+_FORMAT = "hotcold-profile"
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    counts: np.ndarray  # (layers, neurons): the tokens for which each neuron fired
+    tokens: int
+
+
+def read_profile(path: Path, packed: PackedFile) -> Profile:
+    """The counts, as int64, if they are of this packed model."""
+    file = _open(path)
+    if (version := file.metadata.get("version")) != str(VERSION):
+        raise InputError(f"{path} has profile version {version}; this hotcold reads {VERSION}")
+    try:
+        verify(file)
+        counts, tokens = file.array("counts"), int(file.metadata["tokens"])
+    except (ModelError, ValueError, KeyError) as error:
+        raise InputError(f"{path} is damaged: record the profile again") from error
+    for name, value in _identity(packed).items():
+        if file.metadata.get(name) != value:
+            raise InputError(f"{path} is not a profile of {packed.path}: the {name} differs")
+    _check(path, packed, Profile(counts, tokens))
+    return Profile(np.rint(counts).astype(np.int64), tokens)
+
+
+def write_profile(path: Path, packed: PackedFile, profile: Profile) -> None:
+    """Counts are stored as float32, like the packed file's: exact up to 16 million."""
+    _check(path, packed, profile)
+    metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(profile.tokens)}
+    metadata |= _identity(packed)
+    check_replaceable(path)  # before a lock file appears beside it
+    with locked(path), replacing(path) as file:
+        writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
+        writer.add("counts", profile.counts.astype(np.float32))
+        writer.finish(metadata)
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises if something other than a profile is at `path`."""
+    if os.path.lexists(path):
+        try:
+            _open(path)
+        except InputError as error:
+            raise StorageError(f"{path} exists and is not a profile: choose a new name") from error
+
+
+def _open(path: Path) -> TensorFile:
+    try:
+        file = TensorFile(path)
+    except ModelError as error:
+        raise InputError(str(error)) from error
+    if file.metadata.get("format") != _FORMAT:
+        raise InputError(f"{path} is not a profile of firing counts")
+    return file
+
+
+def _identity(packed: PackedFile) -> dict[str, str]:
+    # `prepare` sorts the neurons, and another release of it may sort them otherwise.
+    order = xxhash.xxh3_64()
+    for layer in packed.layers():
+        down = layer.sites["down"]
+        order.update(down.order.data)
+        order.update(down.norms.data)
+    return {
+        "source": packed.manifest.source,
+        "revision": packed.manifest.revision,
+        "recipe": json.dumps(asdict(packed.manifest.recipe), sort_keys=True),
+        "neuron order": order.hexdigest(),
+    }
+
+
+def _check(path: Path, packed: PackedFile, profile: Profile) -> None:
+    shape, counts = (packed.config.layers, packed.config.ffn_width), profile.counts
+    if counts.shape != shape:
+        raise InputError(f"{path}: the counts have the shape {counts.shape}, not {shape}")
+    most = np.float32(min(profile.tokens, 2**62))
+    if not (counts.min() >= 0 and np.float32(counts.max()) <= most):
+        raise InputError(f"{path}: counts must lie between 0 and the {profile.tokens} tokens")
