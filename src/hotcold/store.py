@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from hotcold.errors import ModelError, StorageError
-from hotcold.formats.container import locked, remove
+from hotcold.formats.container import sweep
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 
@@ -15,7 +15,8 @@ _REVISION = 12  # characters of a revision in a file's name
 
 def folder() -> Path:
     if home := os.environ.get("HOTCOLD_HOME"):
-        return Path(home).expanduser().absolute() / "models"
+        # pathlib's expanduser raises for an unknown user.
+        return Path(os.path.expanduser(home)).absolute() / "models"  # noqa: PTH111
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotcold" / "models"
 
 
@@ -31,12 +32,13 @@ def path_for(source: str, revision: str, recipe: Recipe) -> Path:
 
 def newest(source: str, recipe: Recipe) -> Path | None:
     """The revision that was prepared last."""
-    paths = folder().glob(f"{_stem(source, recipe)}-*{SUFFIX}")
-    return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+    stem = _stem(source, recipe)
+    revisions = (path for path in paths() if path.name.startswith(f"{stem}-"))
+    return max(revisions, key=lambda path: path.stat().st_mtime_ns, default=None)
 
 
 def paths() -> list[Path]:
-    return sorted(folder().glob(f"*{SUFFIX}"))
+    return sorted(path for path in folder().glob(f"*{SUFFIX}") if path.is_file())
 
 
 def named(name: str) -> Path | None:
@@ -65,7 +67,7 @@ def matching(model: str) -> list[Path]:
 
 def delete(path: Path) -> None:
     try:
-        with locked(path):
-            remove(path)
+        path.unlink(missing_ok=True)  # needs no lock, since a writer only ever renames onto it
     except OSError as error:
         raise StorageError(f"cannot remove {path}: {error.strerror}") from error
+    sweep(path.parent)

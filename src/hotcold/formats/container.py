@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 import xxhash
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from hotcold.errors import ModelError, StorageError
 from hotcold.formats.tensorfile import TensorFile
@@ -20,6 +20,7 @@ _DTYPES = {"float32": "F32", "int32": "I32", "uint8": "U8"}
 _LINE = 64  # bytes: tensors start on a cache line
 _PAGE = 4096  # large ones start on a page, so that no short row straddles two
 _CHECKSUM = 8  # bytes, at the end of the file
+_LOCK, _PARTIAL = ".hotcold-lock", ".hotcold-partial"  # no other program's files end so
 
 
 class TensorWriter:
@@ -75,7 +76,7 @@ def verify(file: TensorFile) -> None:
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+    return path.with_name(f".{path.name}{suffix}")
 
 
 @contextmanager
@@ -89,7 +90,7 @@ def _storing(path: Path) -> Iterator[None]:
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Lets one process at a time write `path`. The system frees the lock if its holder dies."""
-    lock = FileLock(_beside(path, "lock"))
+    lock = FileLock(_beside(path, _LOCK))
     with _storing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -100,17 +101,34 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     try:
         yield
     finally:
-        lock.release()
+        _release(lock)
+
+
+def _release(lock: BaseFileLock) -> None:
+    # Deleted while still held: filelock starts again if the file that it wins has lost its name.
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
+    lock.release()
+
+
+def sweep(folder: Path) -> None:
+    """Deletes the hidden files of killed writers, which can be as large as a model."""
+    for partial in folder.glob(f".*{_PARTIAL}"):
+        lock = FileLock(partial.with_suffix(_LOCK))
+        with suppress(OSError):  # Timeout is one: that writer is alive
+            lock.acquire(blocking=False)
+            try:
+                partial.unlink()
+            finally:
+                _release(lock)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` only if the block ends well. The caller holds the lock.
-
-    The partial file's name is fixed, so the next attempt reclaims what a killed one left.
-    """
-    partial = _beside(path, "partial")
+    """A file that becomes `path` only if the block ends well. The caller holds the lock."""
+    partial = _beside(path, _PARTIAL)
     with _storing(path):
+        sweep(path.parent)
         try:
             partial.unlink(missing_ok=True)
             with partial.open("xb") as file:
@@ -120,9 +138,3 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def remove(path: Path) -> None:
-    """Deletes a file, and what a killed attempt to replace it left. The caller holds the lock."""
-    path.unlink(missing_ok=True)
-    _beside(path, "partial").unlink(missing_ok=True)
