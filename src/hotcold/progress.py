@@ -21,11 +21,11 @@ def progress(title: str, steps: int, quiet: bool = False) -> Iterator[Callable[[
     elif sys.stderr.isatty():
         # Deferred, since a start that prepares nothing should not wait for it.
         from rich.console import Console
-        from rich.markup import escape
         from rich.progress import Progress
 
+        say(title)  # on a line of its own: a long path would crowd out the time left
         with Progress(console=Console(stderr=True), speed_estimate_period=3600) as bar:
-            task = bar.add_task(escape(title), total=steps)
+            task = bar.add_task("", total=steps)
             yield lambda: bar.advance(task)
     else:
         say(title)

@@ -34,8 +34,12 @@ class Conversation:
         result = stream.result
         try:
             print_stream(stream)
+        except KeyboardInterrupt:
+            if result.token_ids:
+                say(closing_line(result.usage))
+            raise
         finally:
-            if result.text:
+            if result.text or result.finish_reason:
                 self._messages = [*asked, {"role": "assistant", "content": result.text}]
         if result.usage.prompt_tokens + len(result.token_ids) == self._llm.context:
             say(f"The context of {self._llm.context} tokens is full.")
@@ -44,6 +48,7 @@ class Conversation:
 
 def converse(conversation: Conversation) -> None:
     say("Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.")
+    say("End a line with \\ to go on in the next.")
     if sys.stdout.isatty():
         with suppress(ImportError):
             importlib.import_module("readline")  # gives input() editing and history
@@ -66,7 +71,14 @@ def converse(conversation: Conversation) -> None:
 
 
 def _ask() -> str:
+    text = _line("> ")
+    while text.endswith("\\"):
+        text = text[:-1] + "\n" + _line(". ")
+    return text
+
+
+def _line(prompt: str) -> str:
     if sys.stdout.isatty():
-        return input("> ")
-    print("> ", end="", file=sys.stderr, flush=True)  # only generated text goes to stdout
+        return input(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)  # only generated text goes to stdout
     return input()

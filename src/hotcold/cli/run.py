@@ -37,7 +37,9 @@ def run(
     top_p: Annotated[float, Option(help="1 turns it off.")] = 0.95,
     min_p: Annotated[float, Option(help="0 turns it off.")] = 0.05,
     repeat_penalty: Annotated[float, Option(help="For the last 64 tokens; 1: none.")] = 1.0,
-    stop: Annotated[list[str] | None, Option(help="Stop before this text. Repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Stop before this text. Repeatable.")
+    ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never pick an end token.")] = False,
     sparsity: options.Sparsity = "auto",
     sparse_prefill: Annotated[
@@ -53,21 +55,24 @@ def run(
     StopFilter(stop or ())  # checked before any long work
     settings: dict[str, Any] = asdict(sampling)
     settings.update(max_tokens=None if tokens < 0 else tokens, stop=stop, ignore_eos=ignore_eos)
-    text = _prompt(prompt, file)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off")
+    text = _prompt(prompt, file)
 
     with api.load(
         name, threads, context or None, level, sparse_prefill, device, vram_budget
     ) as llm:
-        if not raw and not llm.has_chat_template and system is None:
+        if not raw and not llm.has_chat_template:
+            if system is not None:
+                raise InputError(f"--system needs a chat template, and {name} has none")
             say("This model has no chat template, so it continues your text.")
             raw = True
         conversation = Conversation(llm, settings, raw, system)
         if text is None:
             converse(conversation)
         else:
-            conversation.answer(text)
+            # Blank lines at a file's end are no part of a message, but raw text keeps them.
+            conversation.answer(text if raw or prompt is not None else text.rstrip())
 
 
 def _prompt(prompt: str | None, file: Path | None) -> str | None:
@@ -82,6 +87,8 @@ def _prompt(prompt: str | None, file: Path | None) -> str | None:
         else:
             prompt = decode_text(sys.stdin.buffer.read(), "standard input") if sys.stdin else ""
         prompt = prompt.removesuffix("\n")  # the one that editors and `echo` add
+        if file is not None and not prompt.strip():
+            raise InputError(f"the prompt in {file} is empty")
     if not prompt:
         raise InputError("the prompt is empty: give one with -p, -f or standard input")
     return prompt
