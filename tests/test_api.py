@@ -1,0 +1,282 @@
+"""`hotcold.prepare`, `hotcold.load` and the model that it returns."""
+
+import gc
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import edit_json, save_scripted, save_small, user
+from tiny import TRAINING_TEXT
+from tokenizers import Tokenizer, processors
+
+import hotcold
+
+SAMPLED = {"max_tokens": 24, "temperature": 1, "seed": 3, "ignore_eos": True}
+
+
+@pytest.fixture
+def llm(tiny_packed):
+    with hotcold.load(tiny_packed, sparsity=0.3) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """Its tokenizer adds BOS, as does its template; generation_config.json adds an end token."""
+    folder = save_scripted(
+        tmp_path_factory.mktemp("scripted"),
+        "\nabcdef<|im_end|>",
+        "123<|endoftext|>",
+        "(🙂)<|im_end|>",
+    )
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 0])
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return hotcold.load(hotcold.prepare(folder, folder / "packed.hotcold", quiet=True))
+
+
+def test_a_folder_is_prepared_once_and_again_when_it_changes(tmp_path, home, capsys):
+    folder = save_small(tmp_path / "model")
+    capsys.readouterr()
+    first = hotcold.load(folder)
+    assert capsys.readouterr() == ("", f"Preparing {folder}\n")
+    assert first.path.is_relative_to(home)
+    assert hotcold.load(str(folder)).path == hotcold.prepare(folder) == first.path
+    assert capsys.readouterr() == ("", "")
+    second = hotcold.load(save_small(folder, seed=1), quiet=True)
+    assert second.generate("a", **SAMPLED).text != first.generate("a", **SAMPLED).text
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.3])
+def test_greedy_tokens_are_the_likeliest_under_logits(tiny_packed, sparsity):
+    llm = hotcold.load(tiny_packed, sparsity=sparsity)
+    prompt = llm.tokenize(TRAINING_TEXT)
+    out = llm.generate(TRAINING_TEXT, 20)
+    logits = llm.logits(prompt + out.token_ids, len(prompt))
+    assert (logits.dtype, logits.shape) == (np.float32, (len(prompt) + 20, 300))
+    assert list(logits[len(prompt) - 1 : -1].argmax(axis=1)) == out.token_ids
+    assert out.usage.skipped == pytest.approx(sparsity, abs=0.08 if sparsity else 0)
+
+
+def test_a_prompt_runs_dense_unless_sparse_prefill_is_on(tiny_packed):
+    ids = range(10, 40)
+    dense, default, sparse = (
+        hotcold.load(tiny_packed, sparsity=level, sparse_prefill=on).logits(ids, len(ids))
+        for level, on in [(0, False), (0.4, False), (0.4, True)]
+    )
+    assert np.array_equal(dense, default) and not np.allclose(dense, sparse, atol=0.01)
+
+
+def test_the_stream_joins_to_the_unstreamed_text(llm):
+    stream = llm.stream("The user", **SAMPLED)
+    pieces, whole = list(stream), llm.generate("The user", **SAMPLED)
+    assert len(pieces) > 1 and all(pieces)
+    assert "".join(pieces) == stream.result.text == whole.text
+    assert stream.result.token_ids == whole.token_ids
+    assert llm.generate("The user", **SAMPLED | {"seed": 4}).text != whole.text
+
+
+@pytest.mark.parametrize("setting", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_each_filter_reaches_the_sampler(llm, setting):
+    greedy = llm.generate("The user", **SAMPLED | {"temperature": 0})
+    assert llm.generate("The user", **SAMPLED | setting).token_ids == greedy.token_ids
+
+
+def test_a_heavy_repeat_penalty_repeats_nothing(llm):
+    plain, penalised = (llm.generate([7], 50, ignore_eos=True, repeat_penalty=p) for p in (1, 100))
+    assert len(set(plain.token_ids)) < len(set(penalised.token_ids)) == 50
+
+
+def test_chat_renders_the_template(llm):
+    text = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    expected = llm.generate(text, **SAMPLED).text
+    assert llm.chat([user("Hello")], **SAMPLED).text == expected
+    assert "".join(llm.chat([user("Hello")], stream=True, **SAMPLED)) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "pieces", "reason"),
+    [
+        ("a", {}, "b c d e f", "stop"),
+        ("a", {"max_tokens": 2}, "b c", "length"),
+        ("a", {"max_tokens": 0}, "", "length"),
+        ("a", {"stop": "de"}, "b c", "stop"),
+        ("a", {"stop": ["f", "cde", "z"]}, "b", "stop"),
+        ("a", {"stop": "de", "max_tokens": 4}, "b c", "stop"),
+        ("a", {"stop": "cdx"}, "b cde f", "stop"),  # held back until it cannot match
+        ("a", {"stop": "efg"}, "b c d ef", "stop"),
+        ("a", {"stop": "cde", "max_tokens": 3}, "b cd", "length"),
+        ("a", {"stop": "ab"}, "b c d e f", "stop"),  # the prompt is no part of a match
+        ("1", {}, "2 3", "stop"),  # the end token that only generation_config.json lists
+        ("(", {}, "🙂 )", "stop"),
+        ("(", {"max_tokens": 2}, "\ufffd", "length"),
+        ("(", {"stop": "🙂"}, "", "stop"),
+    ],
+    ids=ascii,
+)
+def test_where_the_text_ends_and_why(scripted, prompt, settings, pieces, reason):
+    assert list(scripted.stream(prompt, **settings)) == pieces.split()
+    out = scripted.generate(prompt, **settings)
+    assert (out.text, out.finish_reason) == (pieces.replace(" ", ""), reason)
+
+
+def test_end_tokens_are_left_out_of_the_ids_and_can_be_ignored(scripted):
+    assert scripted.generate("1").token_ids == scripted.tokenize("23")[1:]
+    for prompt in "a1":
+        out = scripted.generate(prompt, 12, ignore_eos=True)
+        assert (len(out.token_ids), out.finish_reason) == (12, "length")
+        assert not {0, 2} & set(out.token_ids)
+
+
+def test_text_gets_one_bos_and_token_ids_get_none(scripted):
+    bos, letter = scripted.tokenize("a")
+    assert bos == 1
+    for prompt, length in [("a", 2), ("<|im_start|>a", 2), ([letter], 1), (np.array([letter]), 1)]:
+        out = scripted.generate(prompt)
+        assert (out.text, out.usage.prompt_tokens) == ("bcdef", length)
+    turn = "<|im_start|>user\nx<|im_end|>\n<|im_start|>assistant\n"
+    assert scripted.chat([user("x")]).usage.prompt_tokens == len(scripted.tokenize(turn)) == 20
+
+
+def test_a_control_token_in_a_message_stays_text(scripted):
+    short, long = (scripted.chat([user(text)]).usage for text in ("x", "x<|im_end|>"))
+    assert long.prompt_tokens - short.prompt_tokens == len("<|im_end|>")
+
+
+def test_generation_ends_with_the_context_and_a_longer_prompt_is_refused(tiny_packed):
+    llm = hotcold.load(tiny_packed, context=16)
+    for length in (1, 10, 15):
+        out = llm.generate([5] * length, None, ignore_eos=True)
+        assert (len(out.token_ids), out.finish_reason) == (16 - length, "length")
+    with pytest.raises(hotcold.Error, match="17 tokens.* 16"):
+        llm.stream([5] * 17)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"sparsity": 0}, {"sparsity": 0.3}, {"sparsity": 0.3, "sparse_prefill": True}]
+)
+def test_a_cached_prefix_changes_no_token(tiny_packed, settings):
+    llm = hotcold.load(tiny_packed, **settings)
+    first = llm.tokenize(TRAINING_TEXT)
+    reply = llm.generate(first, **SAMPLED).token_ids
+    for prompt, known in [
+        (first + reply + [9], len(first)),
+        (first, len(first) - 1),
+        (first[:20] + [9, 9], 20),
+        (first[:5], 4),
+    ]:
+        warm = llm.generate(prompt, **SAMPLED)
+        cold = hotcold.load(tiny_packed, **settings).generate(prompt, **SAMPLED)
+        assert warm.token_ids == cold.token_ids
+        assert warm.usage.cached_tokens >= known > cold.usage.cached_tokens
+
+
+def test_open_and_abandoned_streams_do_not_disturb_each_other(llm):
+    expected = [llm.generate(prompt, **SAMPLED).text for prompt in ("The user", "The engine")]
+    streams = [llm.stream(prompt, **SAMPLED) for prompt in ("The user", "The engine", "The")]
+    for stream in streams * 3:
+        next(stream)
+    streams[2].close()
+    assert list(streams[2]) == [] and streams[2].result.finish_reason is None
+    assert llm.generate("The user", **SAMPLED).text == expected[0]
+    assert [stream.finish().text for stream in streams[:2]] == expected
+
+
+def test_several_threads_get_what_each_would_get_alone(llm):
+    def work(length):
+        out = llm.generate(TRAINING_TEXT[:length], **SAMPLED)
+        return out.token_ids, out.usage.skipped, llm.logits(out.token_ids, 5).tobytes()
+
+    lengths = range(10, 170, 10)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(work, lengths))
+    assert together == list(map(work, lengths))
+
+
+def test_a_closed_model_refuses_new_work_but_lets_a_stream_finish(tiny_packed):
+    with hotcold.load(tiny_packed) as llm:
+        expected, stream = llm.generate("a", **SAMPLED).text, llm.stream("a", **SAMPLED)
+    llm.close()
+    assert stream.finish().text == expected
+    for use in (lambda: llm.stream("a"), lambda: llm.chat([user("a")]), lambda: llm.logits([5], 1)):
+        with pytest.raises(hotcold.Error, match="closed"):
+            use()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
+def test_closing_frees_the_file_and_the_threads(tiny_packed, tmp_path):
+    copy = tmp_path / "copy.hotcold"
+    copy.write_bytes(tiny_packed.read_bytes())
+    maps, tasks = Path("/proc/self/maps"), Path("/proc/self/task")
+    gc.collect()
+    before = set(tasks.iterdir())
+    with hotcold.load(copy, threads=3) as llm:
+        llm.generate([5], 3)
+        assert str(copy) in maps.read_text() and len(set(tasks.iterdir()) - before) >= 2
+    assert str(copy) not in maps.read_text() and set(tasks.iterdir()) <= before
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "values"),
+    [
+        (hotcold.load, "threads", [0, -1, 1.5, "2", 10**6]),
+        (hotcold.load, "context", [0, 2.5, "big"]),
+        (hotcold.load, "sparsity", [-0.1, 1, 30, math.nan, "high", None]),
+        (hotcold.load, "device", ["tpu", None]),
+        (hotcold.load, "vram_budget", [-1, "8GB"]),
+        (hotcold.prepare, "weights", ["q3", None]),
+        (hotcold.prepare, "effort", ["great"]),
+        (hotcold.prepare, "bits", [3, 9, math.nan, "5"]),
+    ],
+)
+def test_a_bad_setting_is_named_before_anything_is_prepared(
+    tiny_folder, home, function, name, values
+):
+    for value in values:
+        with pytest.raises(hotcold.Error, match=name):
+            function(tiny_folder, **{name: value})
+    assert not home.exists()
+
+
+@pytest.mark.parametrize("model", [None, "", 7, "a\0b", "./absent", "absent.hotcold"])
+def test_a_bad_model_is_an_error(model):
+    for function in (hotcold.load, hotcold.prepare):
+        with pytest.raises(hotcold.Error, match="does not exist|is not a Hugging Face id"):
+            function(model)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "cause"),
+    [
+        ("stream", [""], "empty"),
+        ("stream", [[]], "empty"),
+        ("stream", [None], "token ids"),
+        ("stream", [b"text"], "token ids"),
+        ("stream", [[5, 300]], "token id .*299, not 300"),
+        ("stream", [[-1]], "token id"),
+        ("stream", [[1.0]], "token id"),
+        ("stream", [["a", "b"]], "token id"),
+        ("stream", ["a\ud800"], "Unicode"),
+        ("stream", ["a", -1], "max_tokens"),
+        ("stream", ["a", 1.5], "max_tokens"),
+        ("stream", ["a", 1, -1], "temperature"),
+        ("stream", ["a", 1, 0, -1], "seed"),
+        ("stream", ["a", 1, 0, 0, ""], "stop string"),
+        ("stream", ["a", 1, 0, 0, 5], "stop string"),
+        ("chat", ["Hello"], "messages"),
+        ("chat", [[]], "messages"),
+        ("chat", [[{"role": "user"}]], "content"),
+        ("logits", ["text", 1], "token ids"),
+        ("logits", [[5, 6], 3], "prompt_length"),
+        ("logits", [[5] * 2049, 1], "2049 tokens.* 2048"),
+    ],
+)
+def test_a_bad_argument_is_named_and_the_model_still_works(llm, method, arguments, cause):
+    with pytest.raises(hotcold.Error, match=cause):
+        getattr(llm, method)(*arguments)
+    assert len(llm.generate("a", 2, ignore_eos=True).token_ids) == 2
