@@ -1,0 +1,127 @@
+"""The VRAM that each part of a model takes. The GPU code allocates no more than these counts."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hotcold.config import SITES, ModelConfig
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Site
+
+ALIGNMENT = 128  # bytes: where each array starts
+DECODE_TOKENS = 32  # the largest batch that runs as a graph, and the most logits made at once
+PARTIAL_SUMS = 64  # rows that `axpy` writes before it adds them up
+SLOT_STEP = 64  # the KV cache has a multiple of this many slots
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def rows_bytes(rows: Rows) -> int:
+    return _bytes([rows.data, rows.scales, rows.columns])
+
+
+def site_bytes(site: Site) -> int:
+    return rows_bytes(site.rows) + _bytes([site.order, site.centre, site.norms, site.bias])
+
+
+def neuron_bytes(layer: LayerWeights) -> np.ndarray:
+    """(neurons,) int64: rows, biases and table entries. Zeros for a threshold layer."""
+    down = layer.sites["down"].rows
+    if not (neurons := layer.neurons):
+        return np.zeros(down.count, np.int64)
+    projections = [part.rows for part in (neurons.gate, neurons.up) if part]
+    sizes: np.ndarray = np.sum([_row_sizes(rows) for rows in (*projections, down)], axis=0)
+    if hot := neurons.hot:
+        sizes[hot.neurons] = sum(r.data.shape[1] for r in (hot.gate, hot.up, hot.down) if r)
+    # A bias for each projection; down's order, centre, norm and resting value; the table.
+    sizes += 4 * (len(projections) + 5)
+    return sizes
+
+
+def ffn_fixed_bytes(layer: LayerWeights) -> int:
+    """What any GPU share of the FFN costs beside its neurons; for a threshold layer, all of it."""
+    if not (neurons := layer.neurons):
+        return site_bytes(layer.sites["gate_up"]) + site_bytes(layer.sites["down"])
+    parts = (neurons.gate, neurons.up, layer.sites["down"])
+    arrays = 13 * (2 if neurons.hot else 1)  # whose sizes depend on the number of neurons
+    return _bytes(part.rows.columns for part in parts if part) + arrays * ALIGNMENT
+
+
+def attention_bytes(layer: LayerWeights) -> int:
+    """A GPU layer without its FFN's rows and KV cache: attention, norms, predictor and counters."""
+    sites, down = [layer.sites["qkv"], layer.sites["out"]], layer.sites["down"]
+    if layer.neurons and (predictor := layer.neurons.predictor):
+        sites += [predictor.first, predictor.second]
+    norms = [layer.attention_norm, layer.ffn_norm, *layer.more_norms.values()]
+    counters = aligned(8 * down.rows.count) + ALIGNMENT
+    return sum(map(site_bytes, sites)) + _norm_bytes(norms) + _bytes([down.bias]) + counters
+
+
+def head_bytes(outer: OuterWeights) -> int:
+    return rows_bytes(outer.head) + _norm_bytes([outer.final_norm] if outer.final_norm else [])
+
+
+def kv_slots(tokens: int) -> int:
+    return tokens + -tokens % SLOT_STEP
+
+
+def kv_bytes(config: ModelConfig, tokens: int) -> int:
+    """One layer's keys and values, in float16, and its rotary frequencies."""
+    cache = 4 * config.kv_heads * config.head_dim * kv_slots(tokens)
+    return cache + aligned(2 * config.head_dim)
+
+
+def step_tokens(config: ModelConfig) -> int:
+    """The most tokens that pass through the GPU at once."""
+    return min(256, max(DECODE_TOKENS, config.width // 2))
+
+
+def slab_bytes(config: ModelConfig) -> int:
+    """The size of the streaming buffer, and of the one that rows are unpacked into."""
+    return aligned(max(min(16 << 20, config.layer_weights // 4), 64 * _longest(config)))
+
+
+def buffer_bytes(config: ModelConfig, context: int) -> int:
+    """The part of the scratch that is allocated once."""
+    tokens = step_tokens(config)
+    hidden, tables = aligned(4 * tokens * config.width), 8 * kv_slots(context) + 20 * tokens
+    return 2 * slab_bytes(config) + 2 * hidden + tables + 8 * ALIGNMENT
+
+
+def scratch_bytes(config: ModelConfig, context: int) -> int:
+    """Buffers, and the intermediate values of an eager step and of the graphs, which keep theirs.
+
+    `context` is the number of tokens in the KV cache.
+    """
+    slots, longest = kv_slots(context), _longest(config)
+    per_token = 4 * (3 * longest + 6 * config.width) + 8 * slots  # activations and masks
+    once = 4 * PARTIAL_SUMS * longest + 8 * DECODE_TOKENS * config.vocab_size
+    if config.attention_cap:  # scores, keys and values of one key-value head, in float32
+        per_token += 8 * slots * config.heads // config.kv_heads
+        once += 8 * slots * config.head_dim
+    values = (step_tokens(config) + DECODE_TOKENS) * per_token + 2 * once
+    return buffer_bytes(config, context) + values
+
+
+def _longest(config: ModelConfig) -> int:
+    """The longest vector in a layer, padded as rows are."""
+    longest = max(max(config.site_shape(site)) for site in SITES)
+    return longest + -longest % 64
+
+
+def _row_sizes(rows: Rows) -> np.ndarray:
+    if rows.format == "q4_0_t":  # its rows share scales, so a choice of them is held in f16
+        return np.full(rows.count, 2 * (rows.length + -rows.length % 32), np.int64)
+    sizes = np.full(rows.count, rows.data.shape[1], np.int64)
+    sizes[: rows.wide] *= 2
+    return sizes + 4 * (rows.format == "rotated")
+
+
+def _norm_bytes(norms: Iterable[Norm]) -> int:
+    return _bytes(part for norm in norms for part in norm if part is not None)
+
+
+def _bytes(arrays: Iterable[np.ndarray]) -> int:
+    return sum(aligned(array.nbytes) for array in arrays)
