@@ -75,6 +75,10 @@ class CpuBackend:
             raise InputError(f"no memory for a context of {capacity} tokens") from error
         return np.frombuffer(memory, np.uint16).reshape(shape)
 
+    def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
+        pages = -(-length // _PAGE)
+        target[:pages] = source[:pages]
+
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
         out = np.empty(x.shape, _FLOAT)
         self.native.norm(x, *norm, eps, out)

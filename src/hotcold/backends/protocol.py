@@ -29,6 +29,9 @@ class Backend(Protocol):
     def new_cache(self, config: ModelConfig, capacity: int) -> Handle:
         """Room for one layer's keys and values of one sequence."""
 
+    def copy_cache(self, source: Handle, target: Handle, length: int) -> None:
+        """Copies at least the first `length` positions, which both caches have room for."""
+
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray: ...
 
     def project(

@@ -41,6 +41,9 @@ class ReferenceBackend:
     def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
         return np.zeros((2, config.kv_heads, capacity, config.head_dim), np.float16)
 
+    def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
+        target[:, :, :length] = source[:, :, :length]
+
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
         if norm.bias is not None:
             x = x - x.mean(axis=1, keepdims=True)
