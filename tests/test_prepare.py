@@ -100,15 +100,15 @@ def test_the_users_text_changes_the_thresholds(packed, tiny_folder, tmp_path):
 
 
 def test_only_one_layer_of_the_source_is_held_at_a_time(tmp_path, monkeypatch):
-    read, earlier = Checkpoint.layer, []
+    read, earlier = Checkpoint.weights, []
 
     def layer(checkpoint, index):
         assert all(reference() is None for reference in earlier)
-        arrays = read(checkpoint, index)
-        earlier.append(weakref.ref(arrays["down.weight"]))
-        return arrays
+        weights = read(checkpoint, index)
+        earlier.append(weakref.ref(weights.sites["down"].rows.data.base))
+        return weights
 
-    monkeypatch.setattr(Checkpoint, "layer", layer)
+    monkeypatch.setattr(Checkpoint, "weights", layer)
     hotcold.prepare(save_llama(tmp_path / "model", num_hidden_layers=3), quiet=True)
     assert len(earlier) == 3
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from families import LLAMA3
 from tiny import save_llama
 from transformers import AutoModelForCausalLM
 
@@ -15,14 +16,6 @@ from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.score import log_softmax
 
 TOKENS = np.random.default_rng(0).integers(3, 290, 1100).tolist()
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e4,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
-}
 VARIANTS = {
     "grouped queries, untied": {},
     "tied, sharded, bfloat16": {"tie_word_embeddings": True, "shard": True, "dtype": "bfloat16"},

@@ -1,5 +1,6 @@
 """Small random checkpoints, saved by transformers, that need no network."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -32,22 +33,32 @@ TRAINING_TEXT = (
 
 def save_llama(folder, *, seed=0, dtype="float32", shard=False, **config_overrides):
     """Save a random Llama and its tokenizer. Overrides are arguments of `LlamaConfig`."""
-    config = LlamaConfig(**DEFAULTS | config_overrides)
-    model = LlamaForCausalLM(config)
+    model = LlamaForCausalLM(LlamaConfig(**DEFAULTS | config_overrides))
+    return save_model(randomize(model, seed), folder, dtype, shard)
+
+
+def randomize(model, seed=0, norm_offset=0):
+    """Uneven norms, and biases that matter. `norm_offset` is what the model adds to its norms."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "norm" in name:
-                weight.uniform_(0.5, 1.5, generator=generator)
-            elif name.endswith("bias"):
+            if name.endswith("bias"):
                 weight.normal_(0, 0.2, generator=generator)
+            elif weight.ndim == 1:
+                weight.uniform_(0.5, 1.5, generator=generator).sub_(norm_offset)
             else:
                 # Layers keep a vector's size; logits spread over about two nats, tied or not.
-                gain = 1 if ".layers." in name else 2
-                weight.normal_(0, gain * weight.shape[1] ** -0.5, generator=generator)
+                gain = 1 if re.search(r"\.(layers|h)\.", name) else 2
+                inputs = weight.shape[0 if ".c_" in name else 1]  # GPT-2's are transposed
+                weight.normal_(0, gain * inputs**-0.5, generator=generator)
+    return model.eval()
+
+
+def save_model(model, folder, dtype="float32", shard=False):
+    """Save any model of transformers, with a tokenizer that fits it."""
     model.to(getattr(torch, dtype))
     model.save_pretrained(folder, max_shard_size="150KB" if shard else "10GB")
-    _tokenizer(config.vocab_size).save_pretrained(folder)
+    _tokenizer(model.config.get_text_config().vocab_size).save_pretrained(folder)
     return Path(folder)
 
 

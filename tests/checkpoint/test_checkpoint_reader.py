@@ -1,16 +1,14 @@
-import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from families import edit_json, edit_tensors
 from tiny import save_llama
 from transformers import LlamaForCausalLM
 
 from hotcold.checkpoint.reader import Checkpoint
 from hotcold.checkpoint.source import locate
-from hotcold.config import SITES
 from hotcold.errors import ModelError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -27,18 +25,6 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "llama")
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(path, changes):
-    """Replace or add tensors; None removes one."""
-    tensors = load_file(path) | changes
-    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-    del tensors  # they map the file that is about to be replaced
-    save_file(kept, path)
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -51,39 +37,39 @@ def edit_tensors(path, changes):
 def test_weights_match_transformers(tmp_path, options):
     checkpoint = Checkpoint(locate(save_llama(tmp_path, **options)))
     oracle = LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
-    assert (checkpoint.head() is checkpoint.embedding()) == oracle.config.tie_word_embeddings
+    outer = checkpoint.outer()
+    assert (outer.head is outer.embedding) == oracle.config.tie_word_embeddings
     for ours, theirs in [
-        (checkpoint.embedding(), oracle.model.embed_tokens),
-        (checkpoint.head(), oracle.lm_head),
+        (outer.embedding.data, oracle.model.embed_tokens),
+        (outer.head.data, oracle.lm_head),
     ]:
         assert ours.dtype.name == options.get("dtype", "float32") and not ours.flags.owndata
         np.testing.assert_array_equal(ours.astype(np.float32), theirs.weight)
-    np.testing.assert_array_equal(checkpoint.final_norm(), oracle.model.norm.weight, strict=True)
+    np.testing.assert_array_equal(outer.final_norm.weight, oracle.model.norm.weight, strict=True)
 
     for index, block in enumerate(oracle.model.layers):
         attention, mlp = block.self_attn, block.mlp
-        expected = {
-            "attention_norm": block.input_layernorm.weight,
-            "ffn_norm": block.post_attention_layernorm.weight,
-        }
+        layer = checkpoint.weights(index)
+        pairs = [
+            (layer.attention_norm.weight, block.input_layernorm.weight),
+            (layer.ffn_norm.weight, block.post_attention_layernorm.weight),
+        ]
         for site, linears in {
             "qkv": [attention.q_proj, attention.k_proj, attention.v_proj],
             "out": [attention.o_proj],
             "gate_up": [mlp.gate_proj, mlp.up_proj],
             "down": [mlp.down_proj],
         }.items():
-            expected[f"{site}.weight"] = torch.cat([linear.weight for linear in linears])
-            if linears[0].bias is not None:
-                expected[f"{site}.bias"] = torch.cat([linear.bias for linear in linears])
-        layer = checkpoint.layer(index)
-        assert layer.keys() == expected.keys()
-        for name, array in layer.items():
-            np.testing.assert_array_equal(array, expected[name], strict=True)
-            assert array.flags.c_contiguous and array.flags.owndata and array.flags.writeable
-        for site in SITES:
-            assert layer[f"{site}.weight"].T.shape == checkpoint.config.site_shape(site)
+            found = layer.sites[site]
+            assert found.rows.data.shape == checkpoint.config.site_shape(site)
+            biases = [torch.zeros(len(x.weight)) if x.bias is None else x.bias for x in linears]
+            pairs.append((found.rows.data.T, torch.cat([linear.weight for linear in linears])))
+            pairs.append((found.bias, torch.cat(biases)))
+        for ours, theirs in pairs:
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+            assert ours.flags.c_contiguous and ours.flags.writeable
     with pytest.raises(IndexError):
-        checkpoint.layer(checkpoint.config.layers)
+        checkpoint.weights(checkpoint.config.layers)
 
 
 def test_tokenizer_files(folder):
@@ -110,7 +96,8 @@ def test_ways_to_store_a_tied_head(folder, embedding, head, tied):
     edit_tensors(folder / "model.safetensors", tables)
     checkpoint = Checkpoint(locate(folder))
     assert checkpoint.config.tied_head == tied
-    assert (checkpoint.embedding()[0, 0], checkpoint.head()[0, 0]) == (1, head or 1)
+    outer = checkpoint.outer()
+    assert (outer.embedding.data[0, 0], outer.head.data[0, 0]) == (1, head or 1)
 
 
 def test_stored_frequencies_are_passed_over(folder, original):
@@ -144,7 +131,7 @@ def test_non_finite_weights_are_named(folder, value, dtype):
     keys[17, 5] = value
     edit_tensors(folder / "model.safetensors", {KEYS: keys})
     with pytest.raises(ModelError, match=f"{KEYS}' holds NaN or infinity"):
-        Checkpoint(locate(folder)).layer(1)
+        Checkpoint(locate(folder)).weights(1)
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,13 @@ NO_WEIGHTS = dict.fromkeys([INDEX, *SHARDS])
 # Changes to a good set of files (None removes one), refused alike in a folder and on the Hub.
 INCOMPLETE = [
     ({"config.json": None}, "has no config.json"),
-    ({"tokenizer.json": None, "tokenizer.model": ""}, "has no tokenizer.json"),
+    ({"tokenizer.json": None, "vocab.json": ""}, "has no tokenizer.json"),
     ({SHARDS[1]: None}, f"missing the shard '{SHARDS[1]}'"),
     ({INDEX: None}, "has no model.safetensors or"),
     ({INDEX: "{}"}, "lists no shards"),
     ({INDEX: '{"weight_map": {"a": 1}}'}, "must be a string"),
     ({INDEX: '{"weight_map": {"a": "../outside"}}'}, "missing the shard '../outside'"),
-    (NO_WEIGHTS | {"pytorch_model.bin": ""}, "only .bin weights"),
+    (NO_WEIGHTS | {"consolidated.00.pth": ""}, "only .pth weights"),
     (NO_WEIGHTS | {"config.json": None, "q4.gguf": ""}, "only GGUF weights"),
     ({"adapter_config.json": "{}"}, "LoRA adapter"),
 ]

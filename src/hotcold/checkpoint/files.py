@@ -3,21 +3,19 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from hotcold.checkpoint import vocabulary
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-TOKENIZER = "tokenizer.json"
-TOKENIZER_FILES = (
-    TOKENIZER,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, INDEX)
+PICKLE = "pytorch_model.bin"
+PICKLE_INDEX = "pytorch_model.bin.index.json"
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, *vocabulary.FILES, INDEX, PICKLE_INDEX)
+
+UNQUANTIZED = "use the original model, which its card names as the base; hotcold quantizes it"
 
 
 def list_folder(folder: Path) -> set[str]:
@@ -28,32 +26,49 @@ def list_folder(folder: Path) -> set[str]:
         raise ModelError(f"{folder} cannot be read: {error.strerror}") from error
 
 
+def small_files(present: Collection[str]) -> list[str]:
+    """Those of `SMALL_FILES` that reading the checkpoint would open."""
+    wanted = (CONFIG, GENERATION_CONFIG, *vocabulary.needed(present), _listing(present))
+    return [name for name in SMALL_FILES if name in wanted and name in present]
+
+
 def require_config(model: str, present: Collection[str]) -> None:
     """Refuse a set of files that does not describe a whole model."""
     if "adapter_config.json" in present:
-        raise ModelError(f"{model} holds a LoRA adapter: merge it into its base model first")
+        raise ModelError(
+            f"{model} holds a LoRA adapter: merge it into its base model (PEFT's "
+            "merge_and_unload, then save_pretrained) and use the merged folder"
+        )
+    for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
+        if name in present:
+            raise ModelError(f"{model} is already quantized with {method}: {UNQUANTIZED}")
     if CONFIG not in present:
         raise ModelError(_other_format(model, present) or f"{model} has no {CONFIG}")
 
 
 def weight_files(model: str, present: Collection[str], folder: Path) -> list[str]:
     """The files of weights, once nothing is found missing. `folder` holds the index, if any."""
-    if WEIGHTS in present:  # wins over an index, as in transformers
-        shards = [WEIGHTS]
-    elif INDEX in present:
-        index = Settings.read(folder / INDEX).section("weight_map")
-        shards = sorted({index.text(tensor) for tensor in index.values})
-        if not shards:
-            raise ModelError(f"{index.where} lists no shards")
-    else:
+    chosen = _listing(present)
+    if chosen is None:
         raise ModelError(_other_format(model, present) or f"{model} has no {WEIGHTS} or {INDEX}")
+    shards = _shards(folder / chosen) if chosen in (INDEX, PICKLE_INDEX) else [chosen]
     if missing := [shard for shard in shards if shard not in present]:
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise ModelError(f"{model} is missing the shard {missing[0]!r}{more}")
-    if TOKENIZER not in present:
-        advice = "load its tokenizer with transformers and call save_pretrained to make one"
-        raise ModelError(f"{model} has no {TOKENIZER}: {advice}")
+    vocabulary.require(model, present)
     return shards
+
+
+def _listing(present: Collection[str]) -> str | None:
+    """The one file of weights, or the index of several, with the precedence of transformers."""
+    return next((name for name in (WEIGHTS, INDEX, PICKLE, PICKLE_INDEX) if name in present), None)
+
+
+def _shards(path: Path) -> list[str]:
+    index = Settings.read(path).section("weight_map")
+    if not index.values:
+        raise ModelError(f"{index.where} lists no shards")
+    return sorted({index.text(tensor) for tensor in index.values})
 
 
 def _other_format(model: str, present: Collection[str]) -> str | None:
@@ -62,6 +77,8 @@ def _other_format(model: str, present: Collection[str]) -> str | None:
         return None
     if ".gguf" in suffixes:
         return f"{model} has only GGUF weights, which are not supported yet: use the original model"
-    if pickles := sorted(suffixes & {".bin", ".pt", ".pth"}):
-        return f"{model} has only {pickles[0]} weights: convert them to safetensors"
+    if any(name.startswith("pytorch_model-") for name in present):
+        return None if PICKLE_INDEX in present else f"{model} has .bin shards but no {PICKLE_INDEX}"
+    if others := sorted(suffixes & {".pt", ".pth", ".h5", ".msgpack", ".onnx", ".nemo"}):
+        return f"{model} has only {others[0]} weights: use a copy saved by transformers in PyTorch"
     return None

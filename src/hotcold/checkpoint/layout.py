@@ -1,11 +1,21 @@
 """What a family says about a checkpoint: its config, and where each weight is stored."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from hotcold.config import ModelConfig
 
 # Names in the checkpoint and their shapes, in the order in which their rows are stacked.
 Parts = dict[str, tuple[int, ...]]
+
+# Float32 arrays named `<module>.weight` and `<module>.bias`. A module is a site, whose weight is
+# (outputs, inputs) once folded, or a norm named as in formats/weights.py.
+Arrays = dict[str, np.ndarray]
+
+# Changes the arrays of the numbered layer, in place, into what the one transformer expects.
+Fold = Callable[[Arrays, int], None]
 
 
 @dataclass(frozen=True)
@@ -13,14 +23,42 @@ class Layout:
     """The checkpoint's name for every weight that the engine uses."""
 
     config: ModelConfig
+    prefixes: tuple[str, ...]  # one of them begins every name but the head's
     embedding: str
-    head: str
-    final_norm: str
+    final_norm: dict[str, Parts]  # by our name; empty if there is none
     layer: dict[str, Parts]  # by our name; "{}" in a part's name stands for the layer's index
-    unused: tuple[str, ...]  # endings of the names of stored tensors that change nothing
+    heads: tuple[str, ...] = ("lm_head.weight",)  # the names that the head may have
+    folds: tuple[Fold, ...] = ()
+    norm_offset: float = 0  # added to the stored weight of every norm
+    positions: str | None = None  # learned positions
+    position_offset: int = 0  # the row of position 0
+    table_width: int | None = None  # if the embedding and the head are stored in another width,
+    projections: tuple[str, ...] = ()  # the matrices that lead from it and back to it
+    predictor: tuple[str, ...] = ()  # its two matrices, which a checkpoint may leave out
+    # A pattern for the names of stored tensors that change nothing.
+    unused: str = r"\.rotary_emb\.inv_freq$"
 
-    def layer_parts(self, index: int) -> dict[str, Parts]:
-        return {
-            ours: {name.format(index): shape for name, shape in parts.items()}
-            for ours, parts in self.layer.items()
-        }
+
+def norm(ours: str, theirs: str, width: int, biased: bool = False) -> dict[str, Parts]:
+    """A LayerNorm if it is biased, and otherwise an RMSNorm."""
+    kinds = ("weight", "bias") if biased else ("weight",)
+    return {f"{ours}.{kind}": {f"{theirs}.{kind}": (width,)} for kind in kinds}
+
+
+def site(
+    config: ModelConfig, ours: str, theirs: str | Mapping[str, int], biased: bool
+) -> dict[str, Parts]:
+    """One linear module, or several with the number of outputs of each."""
+    inputs, outputs = config.site_shape(ours)
+    modules = {theirs: outputs} if isinstance(theirs, str) else theirs
+    found: dict[str, Parts] = {
+        f"{ours}.weight": {f"{name}.weight": (n, inputs) for name, n in modules.items()}
+    }
+    if biased:
+        found[f"{ours}.bias"] = {f"{name}.bias": (n,) for name, n in modules.items()}
+    return found
+
+
+def separate_qkv(config: ModelConfig, attention: str) -> dict[str, int]:
+    heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
+    return {f"{attention}.{name}_proj": n * config.head_dim for name, n in heads.items()}

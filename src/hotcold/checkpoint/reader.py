@@ -1,143 +1,142 @@
 """Reads a checkpoint a layer at a time, under the same names for every family."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from hotcold.checkpoint import families, files
-from hotcold.checkpoint.layout import Parts
-from hotcold.checkpoint.settings import Settings, read_bytes
+from hotcold.checkpoint import families, files, vocabulary
+from hotcold.checkpoint.layout import Arrays, Parts
+from hotcold.checkpoint.settings import Settings
+from hotcold.checkpoint.shards import Shards
 from hotcold.checkpoint.source import Source
-from hotcold.config import SITES, ModelConfig
-from hotcold.errors import ModelError
+from hotcold.config import ACTIVATIONS, SITES, ModelConfig
+from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.tensorfile import TensorFile
-from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Predictor, Site
-
-_FLOATS = ("float32", "float16", "bfloat16")
+from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
 
 
 class Checkpoint:
     """A source model. Opening checks every name, shape and type, so that work fails early."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, activation: str | None = None) -> None:
+        """`activation` replaces the config's, which some ReLU models leave as it was."""
         self.source = source
         folder, present = source.folder, files.list_folder(source.folder)
         files.require_config(source.name, present)
         self._layout = layout = families.describe(Settings.read(folder / files.CONFIG))
-        self._holders = self._open(files.weight_files(source.name, present, folder))
-        self.tokenizer_files = {
-            name: read_bytes(folder / name) for name in files.TOKENIZER_FILES if name in present
-        }
+        config = layout.config if activation is None else _activated(layout.config, activation)
+        names = files.weight_files(source.name, present, folder)
+        self._shards = shards = Shards(source, names, layout.unused)
+        self.tokenizer_files = vocabulary.read(folder, present)
 
+        probe = next(iter(layout.layer["qkv.weight"])).format(0)
+        self._prefix = max(layout.prefixes, key=lambda prefix: prefix + probe in shards)
         # A tied matrix may be stored under either name, or under both.
-        tables = [layout.embedding, layout.head]
-        if layout.config.tied_head:
-            tables = [name for name in tables if name in self._holders] or tables
-        self._check(tables)
-        self._embedding, self._head = self._array(tables[0]), self._array(tables[-1])
+        tables = [self._name(layout.embedding), max(layout.heads, key=shards.__contains__)]
+        if config.tied_head:
+            tables = [name for name in tables if name in shards] or tables
+        masked = any(self._name(name) in shards for name in layout.predictor)
+        self._check(tables, masked)
+        self._embedding, self._head = shards.view(tables[0]), shards.view(tables[-1])
         # Like transformers, believe two different matrices over a config that calls them one.
-        tied = layout.config.tied_head and (len(tables) == 1 or _same(self._embedding, self._head))
+        tied = config.tied_head and (len(tables) == 1 or _same(self._embedding, self._head))
 
-        ends = set(layout.config.end_tokens)
+        ends = set(config.end_tokens)
         if files.GENERATION_CONFIG in present:
-            ends.update(
-                Settings.read(folder / files.GENERATION_CONFIG).several("eos_token_id", int)
-            )
-        end_tokens = tuple(sorted(end for end in ends if 0 <= end < layout.config.vocab_size))
-        self.config: ModelConfig = replace(layout.config, tied_head=tied, end_tokens=end_tokens)
+            generation = Settings.read(folder / files.GENERATION_CONFIG)
+            ends.update(generation.several("eos_token_id", int))
+        self.config: ModelConfig = replace(
+            config,
+            tied_head=tied and not layout.projections,
+            end_tokens=tuple(sorted(end for end in ends if 0 <= end < config.vocab_size)),
+            masked=masked,
+        )
 
     def outer(self) -> OuterWeights:
-        embedding = Rows("plain", self.config.width, self.embedding())
-        head = embedding if self.config.tied_head else Rows("plain", self.config.width, self.head())
-        return OuterWeights(embedding, Norm(self.final_norm()), head)
+        """The tables are read-only views in the stored type, unless projections fold into them."""
+        layout, tables = self._layout, [self._embedding, self._head]
+        if layout.projections:
+            inward, outward = (self._shards.stack(self._name(name)) for name in layout.projections)
+            tables = [
+                table.astype(np.float32) @ matrix
+                for table, matrix in zip(tables, (inward.T, outward), strict=True)
+            ]
+        embedding, head = (Rows("plain", self.config.width, table) for table in tables)
+        positions = None
+        if layout.positions:
+            rows = self._shards.stack(self._name(layout.positions))[layout.position_offset :]
+            positions = Rows("plain", self.config.width, rows)
+        final_norm = self._norms(self._read(layout.final_norm)).get("final_norm")
+        head = embedding if self.config.tied_head else head
+        return OuterWeights(embedding, final_norm, head, positions)
 
     def weights(self, layer: int) -> LayerWeights:
-        arrays = self.layer(layer)
+        """Fresh float32 arrays, which the caller may change."""
+        if not 0 <= layer < self.config.layers:
+            raise IndexError(f"no layer {layer} in a model of {self.config.layers}")
+        arrays = self._read(self._layout.layer, layer)
+        for fold in self._layout.folds:
+            fold(arrays, layer)
         sites = {s: Site.unquantized(arrays[f"{s}.weight"], arrays.get(f"{s}.bias")) for s in SITES}
-        return LayerWeights(Norm(arrays["attention_norm"]), Norm(arrays["ffn_norm"]), sites)
+        norms = self._norms(arrays)
+        first, second = norms.pop("attention_norm"), norms.pop("ffn_norm")
+        return LayerWeights(first, second, sites, more_norms=norms)
 
     def predictor(self, layer: int) -> Predictor | None:
-        return None
+        if not self.config.masked:
+            return None
+        names = (self._name(name, layer) for name in self._layout.predictor)
+        first, second = (Site.unquantized(self._shards.stack(name)) for name in names)
+        thresholds = np.zeros(len(SETTINGS), np.float32)  # where the model's sigmoid passes 1/2
+        return Predictor(first, second, relu=True, normed=False, thresholds=thresholds)
 
-    def embedding(self) -> np.ndarray:
-        """(vocab, width): a read-only view in the stored type."""
-        return self._embedding
+    def _name(self, name: str, layer: int = 0) -> str:
+        return self._prefix + name.format(layer)
 
-    def head(self) -> np.ndarray:
-        """(vocab, width): a read-only view in the stored type; the embedding itself if tied."""
-        return self._embedding if self.config.tied_head else self._head
+    def _read(self, modules: Mapping[str, Parts], layer: int = 0) -> Arrays:
+        arrays = {
+            ours: self._shards.stack(*(self._name(name, layer) for name in parts))
+            for ours, parts in modules.items()
+        }
+        for name in arrays:
+            if name.endswith("_norm.weight"):
+                arrays[name] += self._layout.norm_offset
+        return arrays
 
-    def final_norm(self) -> np.ndarray:
-        """(width,), float32."""
-        return self._stack({self._layout.final_norm: (self.config.width,)})
+    @staticmethod
+    def _norms(arrays: Arrays) -> dict[str, Norm]:
+        names = [name.removesuffix(".weight") for name in arrays if name.endswith("_norm.weight")]
+        return {name: Norm(arrays[f"{name}.weight"], arrays.get(f"{name}.bias")) for name in names}
 
-    def layer(self, index: int) -> dict[str, np.ndarray]:
-        """Fresh float32 arrays, which the caller may change.
+    def _check(self, tables: list[str], masked: bool) -> None:
+        layout, config, shards = self._layout, self._layout.config, self._shards
+        width, narrow = config.width, layout.table_width or config.width
 
-        The names are `attention_norm`, `ffn_norm` and, for each site, `<site>.weight` of shape
-        (outputs, inputs) and `<site>.bias` if the model has one.
-        """
-        if not 0 <= index < self.config.layers:
-            raise IndexError(f"no layer {index} in a model of {self.config.layers}")
-        return {name: self._stack(parts) for name, parts in self._layout.layer_parts(index).items()}
+        def expect(parts: Parts, layer: int = 0) -> None:
+            shards.expect({self._name(name, layer): shape for name, shape in parts.items()})
 
-    def _open(self, shards: list[str]) -> dict[str, TensorFile]:
-        """The file that holds each tensor."""
-        holders: dict[str, TensorFile] = {}
-        for shard in shards:
-            file = TensorFile(self.source.folder / shard)
-            for name in file.names:
-                if name.endswith(self._layout.unused):
-                    continue
-                if holders.setdefault(name, file) is not file:
-                    raise ModelError(f"{name!r} is in both {holders[name].path} and {shard}")
-        return holders
+        shards.expect(dict.fromkeys(tables, (config.vocab_size, narrow)))
+        expect(dict(zip(layout.projections, [(width, narrow), (narrow, width)], strict=False)))
+        if layout.positions:
+            expect({layout.positions: (layout.position_offset + config.context, width)})
+        for parts in layout.final_norm.values():
+            expect(parts)
+        for layer in range(config.layers):
+            for parts in layout.layer.values():
+                expect(parts, layer)
+            if masked:  # the config does not give a predictor's width
+                first, second = layout.predictor
+                rank = max(1, shards.view(self._name(first, layer)).size // width)
+                expect({first: (rank, width), second: (config.ffn_width, rank)}, layer)
+        shards.expect_no_more()
 
-    def _check(self, tables: list[str]) -> None:
-        layout, config = self._layout, self._layout.config
-        unknown = set(self._holders)
 
-        def expect(parts: Parts) -> None:
-            for name, shape in parts.items():
-                array = self._array(name)
-                where = f"{self._holders[name].path}: {name!r}"
-                if array.dtype.name not in _FLOATS:
-                    raise ModelError(f"{where} is {array.dtype}, not one of {', '.join(_FLOATS)}")
-                if array.shape != shape:
-                    raise ModelError(f"{where} has shape {array.shape}; the config implies {shape}")
-                unknown.remove(name)
-
-        expect(dict.fromkeys(tables, (config.vocab_size, config.width)))
-        expect({layout.final_norm: (config.width,)})
-        for index in range(config.layers):
-            for parts in layout.layer_parts(index).values():
-                expect(parts)
-        if unknown:  # leaving them out would run a different model
-            more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
-            raise ModelError(
-                f"{self.source.name} has weights that are not supported or that its config "
-                f"does not account for: {min(unknown)!r}{more}"
-            )
-
-    def _array(self, name: str) -> np.ndarray:
-        if name not in self._holders:
-            raise ModelError(f"{self.source.name} is missing the tensor {name!r}")
-        return self._holders[name].array(name)
-
-    def _stack(self, parts: Parts) -> np.ndarray:
-        """Convert the parts to float32 straight into one new array."""
-        arrays = [self._array(name) for name in parts]
-        stacked = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), np.float32)
-        start = 0
-        for name, array in zip(parts, arrays, strict=True):
-            rows = stacked[start : start + len(array)]
-            rows[:] = array
-            # The extremes show any NaN or infinity without a mask as large as the matrix.
-            if not np.isfinite([rows.min(), rows.max()]).all():
-                raise ModelError(f"{self._holders[name].path}: {name!r} holds NaN or infinity")
-            start += len(array)
-        return stacked
+def _activated(config: ModelConfig, activation: str) -> ModelConfig:
+    known = [name for name in ACTIVATIONS if config.gated or name != "drelu"]
+    if activation not in known:
+        raise InputError(f"activation must be one of {', '.join(known)}, not {activation!r}")
+    return replace(config, activation=activation, relu_threshold=0)
 
 
 def _same(first: np.ndarray, second: np.ndarray, rows: int = 1024) -> bool:

@@ -3,12 +3,14 @@
 import json
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from hotcold.errors import ModelError
+
+T = TypeVar("T")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -40,11 +42,28 @@ class Settings:
             raise ModelError(f"{where} does not hold a JSON object")
         return cls(values, where)
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def under(self, defaults: Mapping[str, Any]) -> "Settings":
+        """With values for the keys that are left out. Null stays, to turn a default off."""
+        return Settings({**defaults, **self.values}, self.where)
+
+    def count(self, key: str, default: int | None = None, zero: bool = False) -> int:
+        if zero and self.values.get(key) == 0:
+            return 0
         return int(self._get(key, default, "a positive whole number", _is_count))
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, zero: bool = False) -> float:
+        if zero and self.values.get(key) == 0:
+            return 0
         return float(self._get(key, default, "a positive number", _is_number))
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and len(value) == count and all(map(_is_number, value))
+
+        return list(map(float, self._get(key, None, f"{count} positive numbers", valid)))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self._get(key, default, "true or false", lambda value: type(value) is bool))
@@ -67,19 +86,32 @@ class Settings:
 
     def unsupported(self, key: str, only: str | None = None) -> ModelError:
         """The error that refuses a key's value, saying what would be accepted."""
-        setting = f"{key} = {reprlib.repr(self.values.get(key))}"
+        setting = f"{_shown(key)} = {reprlib.repr(self.values.get(key))}"
         accepted = f" (only {only})" if only else ""
         return ModelError(f"{self.where}: {setting} is not supported{accepted}")
+
+    def build(self, kind: Callable[..., T], **fields: Any) -> T:
+        """An object that checks its own fields, with this file named in any refusal."""
+        try:
+            return kind(**fields)
+        except ModelError as error:
+            raise ModelError(f"{self.where}: {error}") from None
 
     def _get(self, key: str, default: Any, expected: str, valid: Callable[[Any], bool]) -> Any:
         value = self.values.get(key)
         if value is None:
             if default is None:
-                raise ModelError(f"{self.where}: {key} is missing")
+                raise ModelError(f"{self.where}: {_shown(key)} is missing")
             return default
         if not valid(value):
-            raise ModelError(f"{self.where}: {key} must be {expected}, not {reprlib.repr(value)}")
+            found = reprlib.repr(value)
+            raise ModelError(f"{self.where}: {_shown(key)} must be {expected}, not {found}")
         return value
+
+
+def _shown(key: str) -> str:
+    """A key that the file chose may be of any length, or hold a line break."""
+    return key if key.isprintable() and len(key) < 200 else reprlib.repr(key)
 
 
 def _is_count(value: Any) -> bool:

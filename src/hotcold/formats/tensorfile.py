@@ -35,7 +35,7 @@ _DTYPES: dict[str, type] = {
 _LOOKALIKES = {
     (b"<!doctype", b"<html", b"<head", b"<body"): "an HTML page, not weights: download it again",
     (b"version https://git-lfs",): "a Git LFS pointer, not weights: run `git lfs pull`",
-    (b"gguf",): "a GGUF file, which is not supported yet",
+    (b"gguf",): "a GGUF file under another name: give it the suffix .gguf",
     (b"pk\x03\x04",): "a zip archive or a PyTorch pickle, not a safetensors file",
 }
 
@@ -45,7 +45,7 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.mapping = _map(path)
+        self.mapping = map_file(path)
         try:
             with safe_open(path, framework="numpy") as checked:
                 self.metadata: dict[str, str] = checked.metadata() or {}
@@ -62,7 +62,7 @@ class TensorFile:
         entry = self._entries.get(name)
         if entry is None:
             raise ModelError(f"{self.path} has no tensor {name!r}")
-        dtype = _bfloat16() if entry["dtype"] == "BF16" else _DTYPES.get(entry["dtype"])
+        dtype = bfloat16() if entry["dtype"] == "BF16" else _DTYPES.get(entry["dtype"])
         if dtype is None:
             raise ModelError(f"{self.path}: {name!r} has the unsupported type {entry['dtype']}")
         offset = self.data_start + entry["data_offsets"][0]
@@ -70,14 +70,15 @@ class TensorFile:
         return flat.reshape(entry["shape"])
 
 
-def _bfloat16() -> type:
+def bfloat16() -> type:
     import ml_dtypes  # takes half a second, and packed files never need it
 
     kind: type = ml_dtypes.bfloat16
     return kind
 
 
-def _map(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> mmap.mmap:
+    """A whole file of weights, read-only."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would block
             raise ModelError(f"{path} is not a regular file")
@@ -100,12 +101,16 @@ def _entries(data: mmap.mmap) -> dict[str, Any]:
     return {name: entry for name, entry in header.items() if name != "__metadata__"}
 
 
+def lookalike(opening: bytes) -> str | None:
+    """What a file that begins so is, if it is of a kind that is often mistaken for weights."""
+    opening = opening.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((cause for signs, cause in _LOOKALIKES.items() if opening.startswith(signs)), None)
+
+
 def _diagnose(data: mmap.mmap) -> str | None:
     """What a rejected file is, where that can be put more plainly than the library puts it."""
-    opening = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    for signatures, cause in _LOOKALIKES.items():
-        if opening.startswith(signatures):
-            return cause
+    if cause := lookalike(data[:256]):
+        return cause
     size, start = len(data), _data_start(data)
     if size >= _PREFIX and (start > _MAX_HEADER or data[_PREFIX : _PREFIX + 1] not in b"{"):
         return None

@@ -1,22 +1,89 @@
-"""One module for each architecture, chosen by config.json's `model_type`."""
+"""The architectures, chosen by config.json's `model_type`, and what all of them refuse."""
 
-from collections.abc import Callable
-
-from hotcold.checkpoint.families import llama
+from hotcold.checkpoint import files
+from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, opt
+from hotcold.checkpoint.families.common import FULL, Family
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
+from hotcold.errors import ModelError
 
-FAMILIES: dict[str, Callable[[Settings], Layout]] = {"llama": llama.describe}
+FAMILIES = llama.FAMILIES | gemma.FAMILIES | falcon.FAMILIES | opt.FAMILIES | gpt2.FAMILIES
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+# Settings that relatives of these families add, each with the value that changes nothing.
+_NEUTRAL: dict[str, object] = {
+    "partial_rotary_factor": 1,
+    "rotary_pct": 1,
+    "rope_interleaved": False,
+    "alibi": False,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "add_cross_attention": False,
+    "apply_residual_connection_post_layernorm": False,
+    "use_qk_norm": False,
+    "clip_qkv": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "attention_multiplier": None,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+    "per_layer_config": {},
+}
 
 
 def describe(settings: Settings) -> Layout:
     """The layout that a config.json implies, or a refusal that names the unsupported setting."""
-    family = FAMILIES.get(settings.text("model_type"))
-    if family is None:
-        raise settings.unsupported("model_type", ", ".join(FAMILIES))
-    for key in ("quantization_config", "quantization"):  # the second is MLX's spelling
+    kind, text = settings.text("model_type"), settings.section("text_config")
+    _refuse_experts(settings, kind)
+    _refuse_experts(text, kind)
+    _refuse_quantized(settings)
+    if kind == "gemma3":
+        inherited = ("architectures", "auto_map", "eos_token_id")
+        outer = {key: settings.values[key] for key in inherited if key in settings}
+        values = text.values | outer | {"model_type": "gemma3_text"}
+        return gemma.text_part(describe(Settings(values, text.where)))
+    if kind not in FAMILIES:
+        raise settings.unsupported("model_type", ", ".join(sorted([*FAMILIES, "gemma3"])))
+    family = FAMILIES[kind]
+    settings = settings.under(family.defaults)
+    _refuse_variants(settings, family)
+    layout = family.describe(settings)
+    if "sliding_window" not in family.follows and settings.flag("use_sliding_window", True):
+        context = layout.config.context
+        if settings.count("sliding_window", context) < context:
+            raise settings.unsupported("sliding_window", "attention to the whole context")
+    return layout
+
+
+def _refuse_experts(settings: Settings, kind: str) -> None:
+    for key in _EXPERTS:
         if settings.values.get(key):
-            raise settings.unsupported(key, "unquantized weights")
-    if "AutoModelForCausalLM" in settings.section("auto_map").values:
+            raise ModelError(
+                f"{settings.where}: {kind[:40]!r} with {key} is a mixture of experts, "
+                "which is not supported: use a dense model"
+            )
+
+
+def _refuse_quantized(settings: Settings) -> None:
+    for key in ("quantization_config", "quantization"):  # the second is MLX's spelling
+        if found := settings.values.get(key):
+            method = found.get("quant_method") if isinstance(found, dict) else None
+            named = f" {method[:40]!r}" if isinstance(method, str) else ""
+            raise ModelError(
+                f"{settings.where}: {key}{named} says that the weights are already quantized: "
+                f"{files.UNQUANTIZED}"
+            )
+
+
+def _refuse_variants(settings: Settings, family: Family) -> None:
+    names = {name.lower() for name in settings.several("architectures", str)}  # also "LLaMA..."
+    if names - {name.lower() for name in family.classes}:
+        raise settings.unsupported("architectures", ", ".join(family.classes))
+    if not family.own_code and "AutoModelForCausalLM" in settings.section("auto_map").values:
         raise settings.unsupported("auto_map", "models that need no code of their own")
-    return family(settings)
+    for key, neutral in _NEUTRAL.items():
+        if key not in family.follows and settings.values.get(key) not in (None, neutral):
+            raise settings.unsupported(key)
+    if "layer_types" not in family.follows and set(settings.several("layer_types", str)) - {FULL}:
+        raise settings.unsupported("layer_types", FULL)

@@ -1,0 +1,118 @@
+"""Each family's logits against the true ones, beyond its window and past position 1,000."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from families import FAMILIES, RECTIFIED, edit_json, edit_tensors
+
+import hotcold
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.source import locate
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import Neurons, Projection
+from hotcold.model.transformer import Chunk, Transformer
+
+TOKENS = np.random.default_rng(0).integers(3, 290, 1050).tolist()
+# A neuron within rounding of FATReLU's threshold, or of a predictor's, jumps at a few tokens.
+JUMPY = ("prosparse", "turbosparse")
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    """About the least that `prepare` accepts, to keep it short."""
+    path = tmp_path_factory.mktemp("text") / "calibration.txt"
+    path.write_text(" ".join(map(str, TOKENS[:160])))
+    return path
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family") / "modèle à essayer"
+    return request.param, folder, FAMILIES[request.param](folder)(TOKENS)
+
+
+def errors(logits, truth):
+    return np.abs(logits - truth).max(axis=1)
+
+
+def unpacked_logits(checkpoint, tokens):
+    """With the checkpoint's own predictors, if it has any, on every token."""
+    config = checkpoint.config.for_context(len(tokens))
+    layers = [checkpoint.weights(index) for index in range(config.layers)]
+    if config.masked:
+        layers = [by_neuron(layer, checkpoint.predictor(i)) for i, layer in enumerate(layers)]
+    model = Transformer(ReferenceBackend(), config, checkpoint.outer(), layers, 0.5)
+    return model.step([Chunk(model.new_cache(len(tokens)), tokens, 0, len(tokens))])
+
+
+def by_neuron(layer, predictor):
+    site = layer.sites["gate_up"]
+    halves = zip(np.split(site.rows.data.T, 2), np.split(site.bias, 2), strict=True)
+    gate, up = (Projection(Rows("plain", site.rows.count, rows), bias) for rows, bias in halves)
+    return replace(layer, neurons=Neurons(gate, up, predictor))
+
+
+def test_f16_logits_match(family, text):
+    name, folder, truth = family
+    checkpoint = Checkpoint(locate(folder))
+    assert checkpoint.config.rectified == (name in RECTIFIED)
+    assert checkpoint.config.masked == (checkpoint.predictor(0) is not None)
+    if name == "turbosparse":  # sparsity 0 would turn off the predictors that it needs
+        logits = unpacked_logits(checkpoint, TOKENS)
+    else:
+        path = hotcold.prepare(folder, weights="f16", text=text, threads=1, quiet=True)
+        logits = hotcold.load(path, threads=1, context=2048, sparsity=0).logits(TOKENS, 10)
+    error = errors(logits, truth)
+    if name in JUMPY:
+        assert np.median(error[:50]) < 0.03 and np.median(error[1000:]) < 0.03
+    else:
+        assert error.max() < 0.05
+
+
+# TurboSparse's sparsity is that of its own predictors, which the test above runs.
+@pytest.mark.parametrize("family", [n for n in FAMILIES if n != "turbosparse"], indirect=True)
+def test_decodes_at_q4_with_sparsity(family, text):
+    _, folder, truth = family
+    path = hotcold.prepare(folder, text=text, threads=1, quiet=True)
+    llm = hotcold.load(path, threads=1, context=2048, sparsity=0.3)
+    assert len(llm.generate(TOKENS[:60], 8, ignore_eos=True).token_ids) == 8
+    logits = llm.logits(TOKENS[:120], 20)
+    assert not np.array_equal(logits, llm.logits(TOKENS[:120], 120))
+    assert np.corrcoef(logits[20:].ravel(), truth[20:120].ravel())[0, 1] > 0.8
+
+
+def test_longrope_is_chosen_by_the_context(tmp_path, text):
+    truth = FAMILIES["phi4-mini"](tmp_path / "model")(TOKENS[:200])
+    path = hotcold.prepare(tmp_path / "model", weights="f16", text=text, quiet=True)
+    short, long = (hotcold.load(path, context=context, sparsity=0) for context in (256, 257))
+    assert errors(short.logits(TOKENS[:200], 10), truth).max() < 0.05
+    assert errors(long.logits(TOKENS[:200], 10), truth).max() > 1
+
+
+def test_the_activation_can_be_overridden(tmp_path):
+    truth = FAMILIES["falcon-40b"](tmp_path)(TOKENS[:40])
+    edit_json(tmp_path / "config.json", activation=None)  # as ReluFalcon may have it
+    source = locate(tmp_path)
+    assert errors(unpacked_logits(Checkpoint(source), TOKENS[:40]), truth).max() > 0.3
+    assert errors(unpacked_logits(Checkpoint(source, "relu"), TOKENS[:40]), truth).max() < 0.02
+    for wrong in ("ReLU", "drelu", ""):  # the second needs a gated FFN
+        with pytest.raises(hotcold.errors.InputError, match=f"one of silu, .*relu2, not '{wrong}'"):
+            Checkpoint(source, wrong)
+
+
+def test_an_override_drops_fatrelus_threshold(tmp_path):
+    FAMILIES["prosparse"](tmp_path)
+    thresholds = [Checkpoint(locate(tmp_path), a).config.relu_threshold for a in (None, "relu")]
+    assert thresholds == [0.3, 0]
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize("matrix", ["fc1", "fc2"])
+def test_a_predictor_is_whole_in_every_layer(tmp_path, layer, matrix):
+    FAMILIES["turbosparse"](tmp_path)
+    name = f"model.layers.{layer}.mlp.predictor.{matrix}.weight"
+    edit_tensors(tmp_path / "model.safetensors", {name: None})
+    with pytest.raises(hotcold.Error, match=f"missing the tensor '{name}'"):
+        Checkpoint(locate(tmp_path))
