@@ -1,0 +1,202 @@
+"""What a token reads of a model, and what its parts take on a GPU. No weights are touched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.errors import InputError
+from hotcold.formats.manifest import Manifest
+from hotcold.formats.profile import Profile
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import LayerWeights, OuterWeights
+from hotcold.placement import memory
+
+# Where a file records nothing: the share of neurons that fire, and the share that a predictor
+# adds to them, which the paper's accuracy of 95% allows.
+ASSUMED_FIRED = 0.1
+ASSUMED_EXCESS = 0.05
+
+
+class Read(NamedTuple):
+    """One matrix's part in a token."""
+
+    operator: str  # "dot" or "axpy"
+    rows: Rows
+    chance: np.ndarray | float = 1.0  # that a row is read: one for all, or one for each
+
+    @property
+    def share(self) -> float:
+        return float(np.mean(self.chance))
+
+    @property
+    def bytes(self) -> float:
+        return self.share * self.rows.data.nbytes
+
+    @property
+    def weights(self) -> int:
+        return self.rows.count * self.rows.length
+
+
+@dataclass(frozen=True, eq=False)
+class LayerDemand:
+    weights: LayerWeights
+    attention: tuple[Read, ...]
+    predictor: tuple[Read, ...]
+    ffn: tuple[Read, ...]
+    fired: np.ndarray  # (neurons,): the share of tokens for which each one fires
+    profiled: bool  # if not, `fired` is assumed
+
+    @property
+    def impact(self) -> np.ndarray:
+        """(neurons,): the bytes of each that a token reads, on average."""
+        total = np.zeros(len(self.fired))
+        for read in self.ffn:
+            total += read.chance * read.rows.data.nbytes / len(total)
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    config: ModelConfig
+    outer: OuterWeights
+    layers: tuple[LayerDemand, ...]
+
+    @property
+    def skipped(self) -> float:
+        """The share of block weights."""
+        reads = [read for layer in self.layers for read in layer.attention + layer.ffn]
+        return 1 - sum(r.share * r.weights for r in reads) / sum(r.weights for r in reads)
+
+    def resident_bytes(self, index: int, kv_tokens: int) -> int:
+        """What a layer takes on the GPU before any of its FFN."""
+        weights = self.layers[index].weights
+        return memory.attention_bytes(weights) + memory.kv_bytes(self.config, kv_tokens)
+
+
+def demand_of(
+    manifest: Manifest,
+    outer: OuterWeights,
+    layers: Sequence[LayerWeights],
+    sparsity: float | str | None = "auto",
+    counts: Profile | np.ndarray | None = None,
+) -> Demand:
+    """`counts`, (layers, neurons), replace the layers' own wherever they are not all zero."""
+    config = manifest.config
+    level = manifest.auto_sparsity if sparsity in ("auto", None) else float(sparsity or 0)
+    setting = manifest.setting(level)
+    fired = _firing_rates(manifest, layers, counts)
+    predicted = _predicted_shares(manifest, layers, fired, setting)
+    parts = zip(layers, fired, predicted, strict=True)
+    demand = Demand(config, outer, tuple(_layer(config, *part) for part in parts))
+    return _with_thresholds(demand, level) if level else demand
+
+
+def with_mean(weights: np.ndarray, mean: float) -> np.ndarray:
+    """Chances with this mean, in proportion to positive `weights` until they reach 1."""
+    if mean >= 1:
+        return np.ones(len(weights))
+    falling = np.sort(weights)[::-1]
+    rest = np.cumsum(falling[::-1])[::-1]
+    scales = (mean * len(weights) - np.arange(len(weights))) / rest  # if the first n reach 1
+    chances: np.ndarray = np.minimum(1, weights * scales[np.argmax(scales * falling <= 1)])
+    return chances
+
+
+def _firing_rates(
+    manifest: Manifest, layers: Sequence[LayerWeights], counts: Profile | np.ndarray | None
+) -> list[np.ndarray | None]:
+    """Half a firing is added to each count, so that one never seen is still worth free room."""
+    sources: list[tuple[Sequence[np.ndarray | None], int]] = []
+    if counts is not None:
+        profile = counts if isinstance(counts, Profile) else Profile(counts, 0)
+        if profile.counts.shape != (len(layers), manifest.config.ffn_width):
+            raise InputError(f"counts of the shape {profile.counts.shape} do not fit this model")
+        sources.append((list(profile.counts), profile.tokens))
+    sources.append(([layer.counts for layer in layers], manifest.profiled_tokens))
+    rates: list[np.ndarray | None] = [None] * len(layers)
+    for rows, tokens in sources:
+        usable = {i: row for i, row in enumerate(rows) if row is not None and _sound(row)}
+        # Where the tokens were not counted, the hottest neuron is taken to fire for all of them.
+        most = max([tokens, *(float(row.max()) for row in usable.values())])
+        for index, row in usable.items():
+            if rates[index] is None:
+                rates[index] = (row.astype(np.float64) + 0.5) / (most + 1)
+    return rates
+
+
+def _sound(counts: np.ndarray) -> bool:
+    return bool(counts.min() >= 0 and 0 < counts.max() < np.inf)
+
+
+def _predicted_shares(
+    manifest: Manifest,
+    layers: Sequence[LayerWeights],
+    fired: Sequence[np.ndarray | None],
+    setting: float,
+) -> np.ndarray:
+    """(layers,): the share of neurons that pass each predictor; 1 where none runs."""
+    shares = np.ones(len(layers))
+    running = np.array([bool(setting and w.neurons and w.neurons.predictor) for w in layers])
+    for index in np.flatnonzero(running).tolist():
+        if manifest.predictions and (measured := manifest.predictions[index]):
+            shares[index] = measured.predicted
+        else:
+            rates = fired[index]
+            shares[index] = (ASSUMED_FIRED if rates is None else rates.mean()) + ASSUMED_EXCESS
+    shares = np.clip(shares, 1e-6, 1)
+    # Each layer's share is known at one setting, and their mean at every measured level.
+    known = np.array([(level.setting, level.neurons_skipped) for level in manifest.levels])
+    if running.any() and len(known) and known[:, 1].any():
+        mean = 1 - np.interp(setting, *known.T) / running.mean()
+        shares[running] = with_mean(shares[running], max(mean, 1e-6))
+    return shares
+
+
+def _layer(
+    config: ModelConfig, weights: LayerWeights, rates: np.ndarray | None, predicted: float
+) -> LayerDemand:
+    fired = np.full(config.ffn_width, min(ASSUMED_FIRED, predicted)) if rates is None else rates
+    sites, predictor = weights.sites, None
+    ffn: list[Read]
+    if neurons := weights.neurons:
+        active = with_mean(fired, predicted)
+        # A rectifier's zeros spare the rows after the gate, with or without a predictor.
+        later = np.minimum(active, fired) if config.rectified else active
+        ffn = [Read("dot", neurons.gate.rows, active), Read("axpy", sites["down"].rows, later)]
+        if neurons.up:
+            ffn.append(Read("dot", neurons.up.rows, later))
+        predictor = neurons.predictor if predicted < 1 else None
+    else:
+        down = float(fired.mean()) if config.rectified else 1.0
+        ffn = [Read("axpy", sites["gate_up"].rows), Read("axpy", sites["down"].rows, down)]
+    scoring: tuple[Read, ...] = ()
+    if predictor:  # about half of a ReLU's units are zero, and their rows go unread
+        second = Read("axpy", predictor.second.rows, 0.5 if predictor.relu else 1)
+        scoring = Read("axpy", predictor.first.rows), second
+    attention = tuple(Read("axpy", sites[name].rows) for name in ("qkv", "out"))
+    return LayerDemand(weights, attention, scoring, tuple(ffn), fired, rates is not None)
+
+
+def _with_thresholds(demand: Demand, sparsity: float) -> Demand:
+    """Spreads what neurons leave of the sparsity evenly over the sites that have thresholds."""
+    thinned = {
+        site.rows
+        for layer in demand.layers
+        for name, site in layer.weights.sites.items()
+        if site.thresholds.any() and not (name == "down" and layer.weights.neurons)
+    }
+    reads = [read for layer in demand.layers for read in layer.attention + layer.ffn]
+    open_to = sum(read.share * read.weights for read in reads if read.rows in thinned)
+    missing = (sparsity - demand.skipped) * sum(read.weights for read in reads)
+    if missing <= 0 or not open_to:
+        return demand
+    kept = max(0, 1 - missing / open_to)
+
+    def thin(part: tuple[Read, ...]) -> tuple[Read, ...]:
+        return tuple(r._replace(chance=kept * r.chance) if r.rows in thinned else r for r in part)
+
+    layers = (replace(d, attention=thin(d.attention), ffn=thin(d.ffn)) for d in demand.layers)
+    return replace(demand, layers=tuple(layers))

@@ -1,0 +1,141 @@
+"""A machine as placement and the cost model see it: named, read from a file, or measured."""
+
+import json
+import os
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.errors import InputError
+from hotcold.placement import cache
+from hotcold.placement.timings import CpuTimings, time_cpu
+
+GIB = 1 << 30
+VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
+_VERSION = 1  # of the probe, in the cache's keys
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Bandwidths are in GB/s and sizes in GiB. With no VRAM there is no GPU."""
+
+    name: str
+    cpu_bandwidth: float
+    ram: float = 0  # 0 if unknown
+    vram: float = 0
+    gpu_bandwidth: float = 0
+    link_bandwidth: float = 0  # from host to GPU
+    sync_microseconds: float = 20  # a vector to the host and one back; assumed unless measured
+    timings: CpuTimings | None = None  # without them, every operator reads at `cpu_bandwidth`
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            number = isinstance(value, int | float) and not isinstance(value, bool)
+            if field.type is float and not (number and 0 <= value <= 1e9):
+                raise InputError(f"{field.name} must be a number from 0 to 1e9, not {value!r}")
+        needed = ["cpu_bandwidth"] + ["gpu_bandwidth", "link_bandwidth"] * bool(self.vram)
+        for name in needed:
+            if getattr(self, name) < 1e-6:
+                raise InputError(f"{name} must be given, and above 0")
+
+    @property
+    def default_budget(self) -> int:
+        return max(0, int(self.vram * GIB) - VRAM_MARGIN)
+
+
+# The makers' peak figures. Links are 16 lanes of PCIe 4.0 or 3.0.
+NAMED = {
+    "pc-high": Hardware("PC-High (RTX 4090)", 67.2, 192, 24, 1000, 31.5),
+    "pc-low": Hardware("PC-Low (RTX 2080 Ti)", 38.4, 64, 11, 616, 15.75),
+    "a100": Hardware("A100 80 GB in PC-High's host", 67.2, 192, 80, 1935, 31.5),
+}
+
+
+class GpuRates(NamedTuple):
+    bandwidth: float  # GB/s
+    link_bandwidth: float  # GB/s
+    sync_microseconds: float
+
+
+class Gpu(Protocol):
+    """What the probe needs of a GPU. It is measured only if the cache has no figures for it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def total_bytes(self) -> int: ...
+
+    def measure(self) -> GpuRates: ...
+
+
+def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardware:
+    """This machine, with the backend's threads and kernels. `reset` measures it again."""
+    host = _VERSION, platform.node(), platform.machine(), os.cpu_count(), _ram()
+    key = repr((host, cpu.threads, cpu.kernels)).encode()
+    if not reset and (stored := cache.load("hardware", key)):
+        timings = CpuTimings(**json.loads(stored))
+    else:
+        timings = time_cpu(cpu)
+        cache.save("hardware", key, json.dumps(asdict(timings)).encode())
+    name = f"this machine ({cpu.threads} threads, {cpu.kernels} kernels, "
+    hardware = Hardware(name + "no GPU)", timings.bandwidth, _ram() / GIB, timings=timings)
+    if gpu is None:
+        return hardware
+    key = repr((host, gpu.name, gpu.total_bytes)).encode()
+    if not reset and (stored := cache.load("hardware", key)):
+        rates = GpuRates(*json.loads(stored))
+    else:
+        rates = GpuRates(*map(float, gpu.measure()))
+        cache.save("hardware", key, json.dumps(rates).encode())
+    return replace(
+        hardware,
+        name=f"{name}{gpu.name})",
+        vram=gpu.total_bytes / GIB,
+        gpu_bandwidth=rates.bandwidth,
+        link_bandwidth=rates.link_bandwidth,
+        sync_microseconds=rates.sync_microseconds,
+    )
+
+
+def named_or_read(name: str) -> Hardware:
+    """One of NAMED, or a JSON file with the fields of Hardware."""
+    if name.lower() in NAMED:
+        return NAMED[name.lower()]
+    if not os.path.lexists(name):
+        raise InputError(f"hardware {name!r} is neither a file nor one of: {', '.join(NAMED)}")
+    known = [field.name for field in fields(Hardware) if field.name != "timings"]
+    given = read_fields(Path(name), known, required=["cpu_bandwidth"])
+    try:
+        return Hardware(str(given.pop("name", name)), **given)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+
+
+def read_fields(path: Path, known: list[str], required: list[str]) -> dict[str, Any]:
+    """A small JSON object that a user wrote."""
+    try:
+        if not path.is_file() or path.stat().st_size > 1 << 20:
+            raise InputError(f"{path} is not a small JSON file")
+        given = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from error
+    if not isinstance(given, dict):
+        raise InputError(f"{path} must hold an object with the fields: {', '.join(known)}")
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"{path} has the field {unknown[0]!r}; known are: {', '.join(known)}")
+    if missing := [name for name in required if name not in given]:
+        raise InputError(f"{path} lacks the field {missing[0]!r}")
+    return given
+
+
+def _ram() -> int:
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 0

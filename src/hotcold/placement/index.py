@@ -1,0 +1,113 @@
+"""From a model, a machine and a budget to a placement: attention first, then the solver."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile
+from hotcold.placement import cache, memory, solver
+from hotcold.placement.demand import Demand, LayerDemand, demand_of
+from hotcold.placement.hardware import Hardware
+from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.placement.solver import Groups
+
+_VERSION = 1  # of the program, in the cache's keys
+_NONE = np.empty(0, np.int32)
+
+
+def place(
+    packed: PackedFile,
+    hardware: Hardware,
+    budget_bytes: int,
+    kv_tokens: int,
+    sparsity: float | str | None,
+    counts: Profile | np.ndarray | None = None,
+    reset: bool = False,
+    ffn: bool = True,
+) -> Placement:
+    """The budget covers weights, predictors, a KV cache of `kv_tokens` and scratch.
+
+    `counts` replace the file's own. `reset` solves again, and `ffn=False` leaves FFNs to the CPU.
+    """
+    demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity, counts)
+    return place_demand(demand, hardware, budget_bytes, kv_tokens, reset, ffn)
+
+
+def place_demand(
+    demand: Demand,
+    hardware: Hardware,
+    budget_bytes: int,
+    kv_tokens: int,
+    reset: bool = False,
+    ffn: bool = True,
+) -> Placement:
+    count = len(demand.layers)
+    sizes = [demand.resident_bytes(index, kv_tokens) for index in range(count)]
+    first, head, vram = last_layers(demand, sizes, budget_bytes, kv_tokens)
+    hot = [_NONE] * count
+    if ffn and first < count:
+        membership, layers = zip(
+            *(_groups(d, hardware) for d in demand.layers[first:]), strict=True
+        )
+        answer = _answer(layers, budget_bytes - vram, reset)
+        vram += solver.total_size(layers, answer)
+        pairs = zip(answer, membership, strict=True)
+        hot[first:] = (np.flatnonzero(on[group]).astype(np.int32) for on, group in pairs)
+    return Placement(tuple(LayerPlacement(i >= first, hot[i]) for i in range(count)), head, vram)
+
+
+def last_layers(
+    demand: Demand, sizes: Sequence[int], budget: int, kv_tokens: int
+) -> tuple[int, bool, int]:
+    """The first layer on the GPU, whether the head is there, and their bytes with the scratch.
+
+    The GPU takes the last layers, so that a token crosses to it once. Every token reads all of
+    the head, so it goes first, unless it would leave no room for a layer.
+    """
+    used, head = memory.scratch_bytes(demand.config, kv_tokens), memory.head_bytes(demand.outer)
+    if used + sizes[-1] > budget:
+        return len(sizes), False, 0
+    with_head = used + head + sizes[-1] <= budget
+    totals = used + with_head * head + np.cumsum(sizes[::-1])
+    fitting = int(np.count_nonzero(totals <= budget))
+    return len(sizes) - fitting, with_head, int(totals[fitting - 1])
+
+
+def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]:
+    """Each neuron's group, and the groups. An FFN that is not stored by neuron is one group."""
+    impact, fixed = layer.impact, memory.ffn_fixed_bytes(layer.weights)
+    width = len(impact)
+    if not layer.weights.neurons:
+        whole = Groups(np.array([impact.sum()]), np.array([fixed]), np.array([width]), width, 0)
+        return np.zeros(width, np.int32), whole
+    group = solver.group_neurons(impact)
+    size = np.bincount(group, memory.neuron_bytes(layer.weights)).astype(np.int64)
+    stored = sum(read.rows.data.nbytes for read in layer.ffn) / width
+    speeds = 1e9 * hardware.cpu_bandwidth, 1e9 * hardware.gpu_bandwidth
+    least = solver.least_neurons(width, stored, *speeds, 1e-6 * hardware.sync_microseconds)
+    return group, Groups(np.bincount(group, impact), size, np.bincount(group), least, fixed)
+
+
+def _answer(layers: Sequence[Groups], capacity: int, reset: bool) -> list[np.ndarray]:
+    everything = [np.ones(len(layer.size), bool) for layer in layers]
+    if solver.total_size(layers, everything) <= capacity:
+        return everything
+    if all(_smallest_share(layer) > capacity for layer in layers):
+        return [~on for on in everything]
+    # The key is the program itself, so nothing that bears on the answer can be left out of it.
+    shapes = [(len(layer.size), layer.least, layer.fixed) for layer in layers]
+    arrays = (array.tobytes() for layer in layers for array in layer[:3])
+    key = b"".join([repr((_VERSION, int(capacity), shapes)).encode(), *arrays])
+    if not reset and (stored := cache.load("placements", key)):
+        ends = np.cumsum([len(layer.size) for layer in layers])
+        return np.split(np.unpackbits(np.frombuffer(stored, np.uint8)).view(bool), ends)[:-1]
+    answer = solver.solve(layers, capacity)
+    cache.save("placements", key, np.packbits(np.concatenate(answer)).tobytes())
+    return answer
+
+
+def _smallest_share(layer: Groups) -> float:
+    """No more than the bytes of any share of the layer that the program allows."""
+    by_neurons = layer.least * float((layer.size / layer.neurons).min())
+    return layer.fixed + max(int(layer.size.min()), int(by_neurons))

@@ -1,0 +1,106 @@
+"""Models known only by their shape and skew, for planning before anything is downloaded."""
+
+from dataclasses import MISSING, dataclass, fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from hotcold.config import SITES, ModelConfig
+from hotcold.errors import Error, InputError
+from hotcold.formats.manifest import Manifest, Recipe
+from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights
+from hotcold.placement.blank import blank_matrix, blank_neurons, blank_site
+from hotcold.placement.demand import Demand, demand_of, with_mean
+from hotcold.placement.hardware import read_fields
+
+BITS = {"q4": 4.25, "q8": 8, "f16": 16}
+HOT_FIRINGS = 0.8  # the share of firings that `skew` refers to
+_TOKENS = 10**9  # that the made-up counts stand for
+_MOST = {"layers": 512, "width": 1 << 16, "ffn_width": 1 << 18}
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    vocab_size: int
+    context: int = 2048
+    gated: bool = False
+    activation: str = "relu"  # without a rectifier there are no predictors, and FFNs move whole
+    fired: float = 0.1  # the share of neurons, for a token
+    skew: float = 0.26  # the share of neurons that gives HOT_FIRINGS
+    predictors: float = 0.08  # their size, as a share of the model's parameters
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, most = getattr(self, field.name), _MOST.get(field.name, 1 << 24)
+            if field.type is int and not (type(value) is int and 1 <= value <= most):
+                raise InputError(f"{field.name} must be a whole number from 1 to {most}")
+            if field.type is float and not (type(value) in (int, float) and 0 < value < 1):
+                raise InputError(f"{field.name} must lie between 0 and 1, not {value!r}")
+        if type(self.gated) is not bool:
+            raise InputError(f"gated must be true or false, not {self.gated!r}")
+        if not HOT_FIRINGS * self.fired < self.skew <= HOT_FIRINGS:
+            raise InputError(f"skew must be above {HOT_FIRINGS} * fired and at most {HOT_FIRINGS}")
+
+    @property
+    def config(self) -> ModelConfig:
+        head = self.width // self.heads
+        sizes = self.vocab_size, self.width, self.ffn_width, self.layers, self.heads, self.kv_heads
+        rest = self.context, 1e-5, self.activation, (0.0,) * (head // 2), False, ()
+        return ModelConfig(*sizes, head, *rest, gated=self.gated)
+
+    def rates(self) -> np.ndarray:
+        """(neurons,): a power law of the rank, capped at 1, with the shape's mean and skew."""
+        ranks = np.arange(self.ffn_width) + 0.5
+        low, high = 0.0, 20.0
+        for _ in range(30):
+            exponent = (low + high) / 2
+            rates = with_mean(ranks**-exponent, self.fired)
+            steep = rates[ranks < self.skew * len(ranks)].sum() > HOT_FIRINGS * rates.sum()
+            low, high = (low, exponent) if steep else (exponent, high)
+        return rates
+
+    def demand(self, weights: str = "q4", sparsity: float | str = "auto") -> Demand:
+        """As if packed by `prepare`. "auto" is the paper's way: predictors alone."""
+        if weights not in BITS:
+            raise InputError(f"weights must be q4, q8 or f16, not {weights!r}")
+        config, bits = self.config, BITS[weights]
+        manifest = Manifest("", "", Recipe(weights, bits, "", None), config)
+        manifest = replace(manifest, shares=tuple(SETTINGS), profiled_tokens=_TOKENS)
+        table = blank_matrix(config.vocab_size, config.width, max(8, bits))
+        norm = Norm(np.zeros(config.width, np.float32))
+        sites = {name: blank_site(*config.site_shape(name), bits) for name in SITES}
+        layer = LayerWeights(norm, norm, sites, counts=self.rates() * _TOKENS)
+        if config.rectified:
+            del sites["gate_up"]
+            units = self.predictors * config.parameters / (self.width + self.ffn_width)
+            hidden = max(1, round(units / self.layers))
+            layer = replace(layer, neurons=blank_neurons(config, hidden, bits))
+        outer = OuterWeights(table, norm, table)
+        return demand_of(manifest, outer, [layer] * self.layers, sparsity)
+
+
+# Sizes are the published ones. Sparsity and skew are the paper's for OPT-30B and for ReLU Llama;
+# the other two borrow OPT-30B's.
+NAMED = {
+    "opt-30b": Shape(48, 7168, 28672, 56, 56, 50272, fired=0.03),
+    "falcon-40b": Shape(60, 8192, 32768, 128, 8, 65024, fired=0.03),
+    "llama-70b": Shape(80, 8192, 28672, 64, 8, 32000, 4096, gated=True, fired=0.2, skew=0.43),
+    "opt-175b": Shape(96, 12288, 49152, 96, 96, 50272, fired=0.03),
+}
+
+
+def read_shape(path: Path) -> Shape:
+    """A JSON file with the fields of Shape."""
+    required = [field.name for field in fields(Shape) if field.default is MISSING]
+    given = read_fields(path, [field.name for field in fields(Shape)], required)
+    try:
+        shape = Shape(**given)
+        _ = shape.config  # checks the rest
+    except Error as error:
+        raise InputError(f"{path}: {error}") from error
+    return shape

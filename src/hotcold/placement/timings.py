@@ -1,0 +1,130 @@
+"""How long this CPU takes over our own operators, with their weights out of its caches.
+
+Bandwidth alone is not enough: 4-bit kernels are partly bound by arithmetic, scattered rows defeat
+the prefetcher, and small matrices pay for each call.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, product
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.placement.blank import blank_rows
+
+KERNELS = [f"{op} {rows}" for op in ("axpy", "dot") for rows in ("rotated", "f16", "q4_0")]
+KERNELS += ["axpy q4_0_t"]
+SIDES = (512, 1024, 2048, 4096)  # of square matrices
+SHARES = (0.05, 0.25, 0.6, 1.0)  # of rows read
+SLOT = 32 << 20  # bytes of matrices in one measurement: the largest of them, in f16
+SLOTS = 16  # together more than any desktop processor's cache
+ROUNDS = 5
+_LAYER = ModelConfig(1, 2048, 8192, 1, 16, 4, 128, 512, 1e-5, "silu", (0.1,) * 64, True, ())
+
+
+@dataclass(frozen=True)
+class CpuTimings:
+    bandwidth: float  # GB/s, of a plain read
+    kernels: dict[str, list[list[float]]]  # seconds per stored byte, for each of SIDES and SHARES
+    layer: float  # seconds for a layer's norms, rotation and activation
+    attention: float  # seconds for each element of a query and position in the KV cache
+
+    def seconds(self, operator: str, rows: Rows, share: float) -> float:
+        """Costs that grow with a matrix's edges, not its area, are linear in 1 / side."""
+        table = self.kernels[f"{operator} {rows.format}"]
+        by_side = [np.interp(share, SHARES, row) for row in table]
+        if share < SHARES[0]:  # along the first segment, down to the cost of selecting nothing
+            slopes = [max(0, row[1] - row[0]) / (SHARES[1] - SHARES[0]) for row in table]
+            below = np.subtract(by_side, np.multiply(slopes, SHARES[0] - share))
+            by_side = list(np.maximum(below, np.multiply(by_side, share / SHARES[0])))
+        edges = (1 / (rows.count + rows.wide) + 1 / rows.length) / 2
+        return rows.data.nbytes * float(np.interp(-edges, -1 / np.array(SIDES), by_side))
+
+
+def time_cpu(cpu: CpuBackend) -> CpuTimings:
+    """Medians of several rounds. Each measurement reads the next slot of a large buffer."""
+    buffer = np.full((SLOTS, SLOT), 0x2B, np.uint8)  # as float16 or float32, an ordinary number
+    slots = cycle(buffer)
+    cells = product(KERNELS, SIDES, SHARES)
+    runs = [_kernel(cpu, next(slots), *cell) for cell in cells]
+    runs += [_attention(cpu, next(slots)), _layer(cpu, buffer), _read(cpu, buffer)]
+    *kernels, attention, layer, read = np.median([[r() for r in runs] for _ in range(ROUNDS)], 0)
+    tables = np.reshape(kernels, (len(KERNELS), len(SIDES), len(SHARES))).tolist()
+    found = dict(zip(KERNELS, tables, strict=True))
+    return CpuTimings(float(1e-9 / read), found, float(layer), float(attention))
+
+
+def _timer(calls: list[Callable[[], object]], units: int) -> Callable[[], float]:
+    def run() -> float:
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - start) / units
+
+    return run
+
+
+def _pieces(slot: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Up to 32 of them: more would only time the calls again."""
+    return (slot[first : first + size] for first in range(0, len(slot) - size + 1, size)[:32])
+
+
+def _kernel(
+    cpu: CpuBackend, slot: np.ndarray, kernel: str, side: int, share: float
+) -> Callable[[], float]:
+    operator, layout = kernel.split()
+    blank, random = blank_rows(layout, side, side), np.random.default_rng(0)
+    sparse, calls = np.ones(1, bool), list[Callable[[], object]]()
+    for piece in _pieces(slot, blank.data.nbytes):
+        rows = Rows(layout, side, piece.reshape(blank.data.shape), blank.scales, blank.columns)
+        chosen = random.random((1, side)) < share
+        x = (random.uniform(1, 2, (1, side)) * (chosen | (operator == "dot"))).astype(np.float32)
+        if operator == "dot":
+            calls.append(partial(cpu.dot, cpu.load_rows(rows), x, chosen))
+        else:
+            site = cpu.load_site(Site.of(rows))
+            calls.append(partial(cpu.project, site, x, Cutoff(0.5), sparse))
+    return _timer(calls, len(calls) * blank.data.nbytes)
+
+
+def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
+    blank = cpu.new_cache(_LAYER, position + 1)
+    cache = memory[: blank.nbytes].view(blank.dtype).reshape(blank.shape)
+    qkv = np.full((1, _LAYER.site_shape("qkv")[1]), 0.05, np.float32)
+    turns = np.array(_LAYER.rope_frequencies, np.float32)
+    return partial(cpu.attend, qkv, turns, cache, position, np.empty((1, _LAYER.width), np.float32))
+
+
+def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
+    pieces = _pieces(slot, cpu.new_cache(_LAYER, _LAYER.context).nbytes)
+    calls = [_attend(cpu, piece, _LAYER.context - 1) for piece in pieces]
+    return _timer(calls, len(calls) * _LAYER.context * _LAYER.width)
+
+
+def _layer(cpu: CpuBackend, buffer: np.ndarray) -> Callable[[], float]:
+    """Weights pass between these steps, and push their code and data out of the core's caches."""
+    x, wide = (np.ones((1, size), np.float32) for size in (_LAYER.width, _LAYER.ffn_width))
+    norm = partial(cpu.norm, x, Norm(x[0]), _LAYER.norm_eps)
+    steps = norm, _attend(cpu, buffer[0], 0), norm, partial(cpu.activate, wide, wide, "silu")
+    timers = [_timer([step], len(buffer)) for step in steps]
+
+    def run() -> float:
+        seconds = 0.0
+        for slot in buffer:
+            for part, timer in zip(np.split(slot[: SLOT // 4], len(timers)), timers, strict=True):
+                cpu.native.read(part.view(np.float32).reshape(16, -1))
+                seconds += timer()
+        return seconds
+
+    return run
+
+
+def _read(cpu: CpuBackend, buffer: np.ndarray) -> Callable[[], float]:
+    floats = buffer.view(np.float32).reshape(32 * SLOTS, -1)
+    return _timer([partial(cpu.native.read, floats)], buffer.nbytes)
