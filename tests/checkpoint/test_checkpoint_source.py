@@ -38,7 +38,6 @@ INCOMPLETE = [
     ({INDEX: '{"weight_map": {"a": 1}}'}, "must be a string"),
     ({INDEX: '{"weight_map": {"a": "../outside"}}'}, "missing the shard '../outside'"),
     (NO_WEIGHTS | {"consolidated.00.pth": ""}, "only .pth weights"),
-    (NO_WEIGHTS | {"config.json": None, "q4.gguf": ""}, "only GGUF weights"),
     ({"adapter_config.json": "{}"}, "LoRA adapter"),
 ]
 
@@ -62,16 +61,19 @@ def http_error(kind, status):
 def hub(tmp_path, monkeypatch):
     """Stands in for the Hub's two requests, and fills a cache laid out like the real one."""
     cache = tmp_path / "cache" / "models--owner--model"
-    hub = SimpleNamespace(files=dict(NEEDED), fetched=set(), failures={}, down=None)
+    hub = SimpleNamespace(files=dict(NEEDED), fetched=set(), failures={}, down=None, gguf=None)
     hub.snapshot = cache / "snapshots" / COMMIT
 
     def model_info(repo, **_):
+        hub.first = None
         if hub.down:
             raise hub.down
-        return Mock(siblings=[Mock(rfilename=name) for name in present(hub.files)])
+        siblings = [Mock(rfilename=n, size=len(data)) for n, data in present(hub.files).items()]
+        return Mock(siblings=siblings, sha=COMMIT, gguf=hub.gguf)
 
     def hf_hub_download(repo, name, revision):
-        assert not hub.down and (name == "config.json" or revision == COMMIT)
+        hub.first = hub.first or name
+        assert not hub.down and (name == hub.first or revision == COMMIT)
         if name in hub.failures:
             raise hub.failures[name]
         if revision != COMMIT:
@@ -120,12 +122,11 @@ def test_incomplete_folder(tmp_path, changes, message):
 
 
 def test_wrong_paths(tmp_path, hub):
-    write(tmp_path, NEEDED | {"q4.gguf": "GGUF"})
+    write(tmp_path, NEEDED)
     for path, message in [
         (tmp_path / "absent", "absent does not exist"),
         (Path(REPO), "does not exist"),  # only a string can be an id
         ("~nobody-at-all/model", "does not exist"),
-        (tmp_path / "q4.gguf", "q4.gguf is a GGUF file"),
         (tmp_path / SHARDS[0], "give the folder"),
     ]:
         with pytest.raises(ModelError, match=message):

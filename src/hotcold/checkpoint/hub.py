@@ -4,56 +4,97 @@ huggingface_hub is imported late because it is slow to import and most starts ne
 """
 
 import errno
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from hotcold.checkpoint import families, files
-from hotcold.checkpoint.settings import Settings
 from hotcold.errors import Error, ModelError, StorageError
 
+T = TypeVar("T")
 
-def download(repo: str, revision: str | None) -> Path:
-    """The folder of a complete snapshot. Its name is the commit."""
-    import huggingface_hub as hub
 
-    try:
-        info = hub.model_info(repo, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:  # the HTTP library, and so the type, depends on the hub's version
-        if folder := _cached(repo, revision):
-            return folder
-        raise _explain(error, repo, revision) from error
-    present = {sibling.rfilename for sibling in info.siblings or []}
+class Repository:
+    """The files of one commit. If the Hub is out of reach, only those that are in the cache."""
 
-    def fetch(name: str, at: str | None) -> Path:
+    def __init__(self, name: str, revision: str | None) -> None:
+        import huggingface_hub as hub
+        from huggingface_hub.file_download import repo_folder_name
+
+        self.name, self._revision = name, revision
+        folder = repo_folder_name(repo_id=name, repo_type="model")
+        self._cache = Path(hub.constants.HF_HUB_CACHE, folder)
+        self.snapshot: Path | None = None  # named after the commit
+        self.failure: Error | None = None  # why there is no listing
+        self.architecture: object = None  # of its GGUF files, as the Hub read it
+        self._sizes: Mapping[str, int | None] = {}
         try:
-            return Path(hub.hf_hub_download(repo, name, revision=at))
-        except Exception as error:
-            raise _explain(error, repo, revision) from error
+            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+            info = hub.model_info(name, revision=revision, timeout=timeout, files_metadata=True)
+        except Exception as error:  # the HTTP library, and so the type, varies by version
+            self.failure = _explain(error, name, revision)
+            self.failure.__cause__ = error
+            self.present = self._list_cache()
+            return
+        self._commit = info.sha
+        self._sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or []}
+        self.present = set(self._sizes)
+        self.architecture = (info.gguf or {}).get("architecture")
 
-    files.require_config(repo, present)
-    # Asking by branch records its commit for use offline; the rest is pinned to that commit.
-    folder = fetch(files.CONFIG, revision).parent
-    families.describe(Settings.read(folder / files.CONFIG, f"{repo}/{files.CONFIG}"))
-    # Weights come last, so that a snapshot that has them also has every optional file.
-    for name in files.SMALL_FILES:
-        if name in present:
-            fetch(name, folder.name)
-    for name in files.weight_files(repo, present, folder):
-        fetch(name, folder.name)
-    return folder
+    def fetch(self, names: Sequence[str]) -> Path:
+        """Brings files into the snapshot in this order, and returns its folder."""
+        import huggingface_hub as hub
+
+        if self.failure is None:
+            self._require_room(names)
+            for name in names:
+                # Asking by branch records its commit for use offline; the rest is pinned to that.
+                at = self.snapshot.name if self.snapshot else self._revision
+                try:
+                    path = Path(hub.hf_hub_download(self.name, name, revision=at))
+                except Exception as error:
+                    raise _explain(error, self.name, self._revision) from error
+                self.snapshot = path.parents[name.count("/")]
+        assert self.snapshot
+        return self.snapshot
+
+    def _list_cache(self) -> set[str]:
+        revision = self._revision or "main"
+        try:
+            if (reference := self._cache / "refs" / revision).is_file():
+                revision = reference.read_text().strip()
+            self.snapshot = folder = self._cache / "snapshots" / revision
+            return {p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()}
+        except (OSError, ValueError):
+            return set()
+
+    def _require_room(self, names: Sequence[str]) -> None:
+        """The library only warns, and only a file at a time."""
+        snapshot = self._cache / "snapshots" / str(self._commit)
+        try:
+            needed = sum(self._sizes[n] or 0 for n in names if not (snapshot / n).exists())
+            # An interrupted download may be taken up where it stopped.
+            needed -= sum(p.stat().st_size for p in self._cache.glob("blobs/*.incomplete"))
+            free = shutil.disk_usage(next(filter(Path.exists, snapshot.parents))).free
+        except (OSError, StopIteration):
+            return  # the download will say what is wrong
+        if needed > free:
+            raise StorageError(
+                f"cannot download {self.name}: it needs {needed / 1e9:.2f} GB, and only "
+                f"{free / 1e9:.2f} GB is free in {self._cache.parent} (HF_HOME moves it)"
+            )
 
 
-def _cached(repo: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
+def download(repo: str, revision: str | None, fetch: Callable[[Repository], T]) -> tuple[Path, T]:
+    """A snapshot's folder, and what `fetch` returns, which refuses a set that is incomplete."""
+    repository = Repository(repo, revision)
     try:
-        config = try_to_load_from_cache(repo, files.CONFIG, revision=revision)
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        files.weight_files(repo, files.list_folder(folder), folder)
-    except (ModelError, OSError, ValueError):
-        return None
-    return folder
+        result = fetch(repository)
+    except ModelError:
+        if repository.failure:  # what is missing is only missing from the cache
+            raise repository.failure from repository.failure.__cause__
+        raise
+    return repository.fetch([]), result
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> Error:

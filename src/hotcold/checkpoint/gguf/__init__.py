@@ -1,0 +1,1 @@
+"""GGUF files: llama.cpp's, and PowerInfer's with their predictors."""

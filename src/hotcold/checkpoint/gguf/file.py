@@ -1,0 +1,57 @@
+"""A GGUF model's metadata and tensors, whether it is one file or several."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hotcold.checkpoint.gguf.header import Header
+from hotcold.checkpoint.gguf.tensors import Tensor
+from hotcold.checkpoint.settings import Settings
+from hotcold.errors import ModelError
+
+
+class GgufFile:
+    """It notes which tensors were asked for, because leaving one out would change the model."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        headers = [Header(path) for path in paths]
+        self.path = paths[0]
+        self.metadata = Settings(headers[0].metadata, str(self.path))
+        if (count := headers[0].metadata.get("split.count") or 1) != len(paths):
+            raise ModelError(
+                f"{self.path} says that the model has {str(count)[:20]} parts, but the names of "
+                f"the files give {len(paths)}: they must end like -00001-of-00002.gguf"
+            )
+        self._holders: dict[str, Header] = {}
+        for header in headers:
+            for name in header.entries:
+                if (first := self._holders.setdefault(name, header)) is not header:
+                    raise ModelError(f"{name!r} is in both {first.path} and {header.path}")
+        self._unused = set(self._holders)
+        self.is_powerinfer = headers[0].magic == b"PWRI" or "blk.0.ffn_down_t.weight" in self
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._holders
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """None in `shape` stands for any size."""
+        if name not in self:
+            raise ModelError(f"{self.path} is missing the tensor {name!r}")
+        found = Tensor.at(self._holders[name], name)
+        pairs = zip(shape, found.shape, strict=False)
+        if len(shape) != len(found.shape) or any(want not in (None, got) for want, got in pairs):
+            implied = str(shape).replace("None", "any")
+            raise ModelError(f"{found.where} has shape {found.shape}; the model needs {implied}")
+        self._unused.discard(name)
+        return found
+
+    def optional(self, name: str, *shape: int | None) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def refuse_unused(self) -> None:
+        if self._unused:
+            more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
+            first = min(self._unused)
+            raise ModelError(f"{self.path} has tensors that are not supported: {first!r}{more}")

@@ -1,0 +1,114 @@
+"""A model's config from the metadata of its GGUF file."""
+
+from dataclasses import replace
+from functools import partial
+
+from hotcold.checkpoint.families import rotary
+from hotcold.checkpoint.gguf.architectures import Architecture
+from hotcold.checkpoint.gguf.file import GgufFile
+from hotcold.checkpoint.settings import Settings
+from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
+
+POSITION_OFFSET = 2  # OPT's table begins with two rows that no position uses
+_MAX_HEAD_DIM = 4096
+_YARN = {  # under rope.scaling, with transformers' names
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+}
+# Keys under the architecture's name. Any other might change the arithmetic, and is refused.
+_KNOWN = {
+    *("vocab_size", "context_length", "embedding_length", "feed_forward_length", "block_count"),
+    *("attention.head_count", "attention.head_count_kv", "attention.sliding_window"),
+    *("attention.key_length", "attention.value_length", "tensor_data_layout"),
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
+    *("rope.dimension_count", "rope.freq_base", "rope.scale_linear"),
+    *(f"rope.scaling.{key}" for key in ("type", "factor", "finetuned", *_YARN)),
+}
+_NEUTRAL = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+
+
+def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig, float]:
+    """The config, as yet without end tokens, and the factor that YaRN puts on attention scores."""
+    values = file.metadata.values
+    own = {k.removeprefix(f"{name}."): v for k, v in values.items() if k.startswith(f"{name}.")}
+    keys = Settings(own, str(file.path))
+    if own.get("expert_count"):
+        raise ModelError(f"{file.path} is a mixture of experts, which is not supported")
+    for key, value in own.items():
+        if key not in _KNOWN and value != _NEUTRAL.get(key):
+            raise keys.unsupported(key)
+    config = _sizes(file, keys, kind)
+    if kind.learned_positions:
+        rows = file.tensor("position_embd.weight", None, config.width).shape[0] - POSITION_OFFSET
+        return keys.build(partial(replace, config), context=min(config.context, rows)), 1
+    rope = _rope(file, keys, config)
+    frequencies, context = tuple(rope.frequencies.tolist()), max(config.context, rope.context)
+    return replace(config, rope_frequencies=frequencies, context=context), rope.gain**2
+
+
+def _sizes(file: GgufFile, keys: Settings, kind: Architecture) -> ModelConfig:
+    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    head_dim = keys.count("attention.key_length", width // heads)
+    if head_dim > _MAX_HEAD_DIM:
+        raise keys.unsupported("attention.key_length", f"up to {_MAX_HEAD_DIM}")
+    for key in ("attention.value_length", "rope.dimension_count"):
+        if keys.count(key, head_dim) != head_dim:
+            raise keys.unsupported(key, f"the head size, {head_dim}")
+    layers, context = keys.count("block_count"), keys.count("context_length")
+    if layers > len(file):
+        raise ModelError(f"{file.path} has {len(file)} tensors, too few for {layers} layers")
+    window = keys.count("attention.sliding_window", 0, zero=True)
+    eps = "attention.layer_norm_epsilon" if kind.layer_norm else "attention.layer_norm_rms_epsilon"
+    return keys.build(
+        ModelConfig,
+        vocab_size=file.tensor("token_embd.weight", None, width).shape[0],
+        width=width,
+        ffn_width=keys.count("feed_forward_length"),
+        layers=layers,
+        heads=heads,
+        kv_heads=keys.count("attention.head_count_kv", heads),
+        head_dim=head_dim,
+        context=context,
+        norm_eps=keys.number(eps, 1e-5 if kind.layer_norm else None),
+        activation=kind.activation,
+        rope_frequencies=(0.0,) * (head_dim // 2),
+        tied_head="output.weight" not in file,
+        end_tokens=(),
+        gated=kind.gated,
+        block=kind.block,
+        windows=(window,) * layers if 0 < window < context else (),
+    )
+
+
+def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
+    kind = keys.text("rope.scaling.type", "linear")
+    # YaRN scales the queries, and PowerInfer's matrices are kept as they are.
+    known = ("none", "linear") if file.is_powerinfer else ("none", "linear", "yarn")
+    if kind not in known:
+        raise keys.unsupported("rope.scaling.type", ", ".join(known))
+    older = keys.number("rope.scale_linear", 0, zero=True)
+    values = {
+        "rope_type": "default" if kind == "none" else kind,
+        "rope_theta": keys.number("rope.freq_base", 10_000),
+        "factor": keys.number("rope.scaling.factor", 0, zero=True) or older or 1,
+    }
+    if kind == "yarn":
+        values |= {theirs: keys.values.get(f"rope.scaling.{k}") for k, theirs in _YARN.items()}
+    scaling = Settings(values, keys.where)
+    rope = rotary.read(scaling, scaling, config)
+    if table := file.optional("rope_freqs.weight", config.head_dim // 2):  # Llama 3's scaling
+        divisors = table.vector()
+        if divisors.min() < 1e-3:
+            raise ModelError(f"{table.where} holds a factor of {divisors.min():g}")
+        return rope._replace(frequencies=rope.frequencies / divisors)
+    return rope

@@ -1,0 +1,160 @@
+"""A GGUF file as a source model, read a layer at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from hotcold.checkpoint.gguf.architectures import architecture
+from hotcold.checkpoint.gguf.file import GgufFile
+from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
+from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
+from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
+from hotcold.checkpoint.source import Source
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor, Site
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A matrix of the file, with a row for each output."""
+
+    weight: Tensor
+    bias: np.ndarray
+    order: np.ndarray | None = None  # the file's row for each of ours
+
+    def arranged(self) -> Tensor:
+        return self.weight if self.order is None else self.weight.take(self.order)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A layer's norms, and each site's matrices in the order in which their outputs are fused."""
+
+    attention_norm: Norm
+    ffn_norm: Norm
+    more_norms: dict[str, Norm]
+    sites: dict[str, list[Linear]]
+
+
+def bias_of(parts: Sequence[Linear]) -> np.ndarray:
+    return np.concatenate([p.bias if p.order is None else p.bias[p.order] for p in parts])
+
+
+class GgufModel:
+    """An ordinary file. Opening checks every name, shape and type, so that work fails early."""
+
+    def __init__(self, source: Source, file: GgufFile, activation: str | None = None) -> None:
+        self.source, self._file = source, file
+        name = file.metadata.text("general.architecture")
+        self._kind = kind = architecture(str(file.path), name, file.is_powerinfer)
+        config, self._score_scale = describe(file, name, kind)
+        self._tokenizer = EmbeddedTokenizer(file.metadata, name, config.vocab_size)
+        config = config if activation is None else replace(config, activation=activation)
+        self.config = replace(config, end_tokens=self._tokenizer.end_tokens)
+
+        self._embedding = file.tensor("token_embd.weight", config.vocab_size, config.width)
+        self._head = file.optional("output.weight", config.vocab_size, config.width)
+        self._final_norm = self._norm("output_norm", config.width)
+        self._positions = None
+        if kind.learned_positions:
+            table = file.tensor("position_embd.weight", None, config.width)
+            self._positions = table.take(slice(POSITION_OFFSET, POSITION_OFFSET + config.context))
+        self._blocks = [self._block(f"blk.{index}") for index in range(config.layers)]
+        self.notes: list[str] = []  # for the user, before the work starts
+        self._finish_opening()
+        file.refuse_unused()
+
+    @cached_property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return self._tokenizer.files()
+
+    def outer(self) -> OuterWeights:
+        return self._plain_outer
+
+    def weights(self, layer: int) -> LayerWeights:
+        block = self._blocks[layer]
+        sites = {name: self._plain_site(name, parts) for name, parts in block.sites.items()}
+        if self._score_scale != 1 and not self._kind.head_norms:
+            queries = self.config.heads * self.config.head_dim
+            sites["qkv"].rows.data[:, :queries] *= self._score_scale
+            sites["qkv"].bias[:queries] *= self._score_scale
+        return LayerWeights(
+            block.attention_norm, block.ffn_norm, sites, more_norms=block.more_norms
+        )
+
+    def predictor(self, layer: int) -> Predictor | None:
+        return None
+
+    def _finish_opening(self) -> None:
+        matrices = (p.weight for b in self._blocks for parts in b.sites.values() for p in parts)
+        if kinds := sorted({matrix.kind.name for matrix in matrices}.difference(FLOATS)):
+            self.notes.append(
+                f"{self._file.path.name} is already quantized ({', '.join(kinds)}): quantizing it "
+                "again adds our error to the file's, and the KL reported is against the file, not "
+                "the original model. Prefer the original weights."
+            )
+
+    @cached_property
+    def _plain_outer(self) -> OuterWeights:
+        return self._outer(Tensor.table)
+
+    def _outer(self, convert: Callable[[Tensor], Rows]) -> OuterWeights:
+        embedding = convert(self._embedding)
+        head = convert(self._head) if self._head else embedding
+        positions = convert(self._positions) if self._positions else None
+        return OuterWeights(embedding, self._final_norm, head, positions)
+
+    def _plain_site(self, name: str, parts: Sequence[Linear]) -> Site:
+        return Site.unquantized(stack([part.arranged() for part in parts]), bias_of(parts))
+
+    def _block(self, layer: str) -> Block:
+        config, kind, width = self.config, self._kind, self.config.width
+        if kind.block == "parallel":  # Falcon, whose second norm, if it has one, is attention's
+            attention = ffn = self._norm(f"{layer}.attn_norm", width)
+            if f"{layer}.attn_norm_2.weight" in self._file:
+                attention = self._norm(f"{layer}.attn_norm_2", width)
+        else:
+            attention, ffn = (self._norm(f"{layer}.{n}_norm", width) for n in ("attn", "ffn"))
+        more = {}
+        if kind.head_norms:
+            for ours, theirs in zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True):
+                more[ours] = self._norm(f"{layer}.{theirs}", config.head_dim)
+            more["query_norm"].weight[:] *= self._score_scale  # it would undo a scaled matrix
+        first = ("ffn_gate", "ffn_up") if config.gated else ("ffn_up",)
+        sites = {
+            "qkv": self._qkv(layer),
+            "out": [self._linear(f"{layer}.attn_output", width, config.heads * config.head_dim)],
+            "gate_up": [self._linear(f"{layer}.{name}", config.ffn_width, width) for name in first],
+            "down": [self._down(layer)],
+        }
+        return Block(attention, ffn, more, sites)
+
+    def _qkv(self, layer: str) -> list[Linear]:
+        config, size = self.config, self.config.head_dim
+        if f"{layer}.attn_qkv.weight" in self._file and not self._kind.paired:
+            return [self._linear(f"{layer}.attn_qkv", *config.site_shape("qkv")[::-1])]
+        parts = []
+        for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads)):
+            part = self._linear(f"{layer}.attn_{name}", heads * size, config.width)
+            if self._kind.paired and name != "v":
+                pairs = np.arange(heads * size).reshape(heads, size // 2, 2)
+                part = replace(part, order=pairs.swapaxes(1, 2).ravel())
+            parts.append(part)
+        return parts
+
+    def _down(self, layer: str) -> Linear:
+        return self._linear(f"{layer}.ffn_down", self.config.width, self.config.ffn_width)
+
+    def _linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        weight = self._file.tensor(f"{name}.weight", outputs, inputs)
+        return Linear(weight, self._bias(name, outputs))
+
+    def _bias(self, name: str, size: int) -> np.ndarray:
+        bias = self._file.optional(f"{name}.bias", size)
+        return bias.vector() if bias else np.zeros(size, np.float32)
+
+    def _norm(self, name: str, size: int) -> Norm:
+        parts = ("weight", "bias") if self._kind.layer_norm else ("weight",)
+        return Norm(*(self._file.tensor(f"{name}.{part}", size).vector() for part in parts))
