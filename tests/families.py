@@ -47,7 +47,7 @@ def edit_tensors(path, changes, rename=lambda name: name):
     save_file(kept, path)
 
 
-def truth(model):
+def truth_of(model):
     @torch.no_grad()
     def logits(tokens):
         return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
@@ -67,7 +67,7 @@ def saved(kind, sizes=SIZES, **settings):
     def build(folder, **more):
         model = create(kind, sizes, **settings | more)
         save_model(model, folder)
-        return truth(model)
+        return truth_of(model)
 
     return build
 
@@ -103,7 +103,7 @@ def _prosparse(folder, threshold=0.3):
     )
     for layer in model.model.layers:
         layer.mlp.act_fn = torch.nn.Threshold(threshold, 0)
-    return truth(model)
+    return truth_of(model)
 
 
 def _bamboo(folder, predictor_widths=()):
@@ -120,7 +120,7 @@ def _bamboo(folder, predictor_widths=()):
             stored |= {f"{name}.fc1.weight": predictor[0], f"{name}.fc2.weight": predictor[1]}
         _write_out_bamboo(layer, predictor)
     edit_tensors(folder / "model.safetensors", stored)
-    return truth(model)
+    return truth_of(model)
 
 
 def _write_out_bamboo(layer, predictor):

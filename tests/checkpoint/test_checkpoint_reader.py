@@ -5,6 +5,7 @@ import pytest
 import torch
 from families import edit_json, edit_tensors
 from tiny import save_llama
+from tokenizers import Tokenizer
 from transformers import LlamaForCausalLM
 
 from hotcold.checkpoint.reader import Checkpoint
@@ -77,6 +78,48 @@ def test_tokenizer_files(folder):
     names = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
     expected = {name: (folder / name).read_bytes() for name in names}
     assert Checkpoint(locate(folder)).tokenizer_files == expected
+
+
+def test_stray_files_are_never_opened(folder, original):
+    strays = [".DS_Store", "._model.safetensors", "consolidated.safetensors", "training_args.bin"]
+    strays += ["model.safetensors.index.json", "optimizer.pt", "model-q4.gguf", "tokenizer.model"]
+    for name in strays:
+        (folder / name).write_bytes(b"\xff junk")
+    (folder / "modeling_own.py").write_text("raise SystemExit")
+    (folder / "checkpoint-500").mkdir()
+    (folder / "pytorch_model.bin").symlink_to("nowhere")
+    ours, theirs = Checkpoint(locate(folder)), Checkpoint(locate(original))
+    assert (ours.config, ours.tokenizer_files) == (theirs.config, theirs.tokenizer_files)
+
+
+def test_a_tokenizer_in_two_files_is_converted(folder):
+    whole = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    whole.model.save(str(folder))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    made = Tokenizer.from_buffer(Checkpoint(locate(folder)).tokenizer_files["tokenizer.json"])
+    assert made.encode("the hot rows, café").ids == whole.encode("the hot rows, café").ids
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("adapter_config.json", "LoRA adapter: merge it into its base model"),
+        ("quantize_config.json", "already quantized with GPTQ: use the original model"),
+        ("quant_config.json", "already quantized with AWQ: use the original model"),
+    ],
+)
+def test_what_to_use_instead(folder, name, advice):
+    (folder / name).write_text("{}")
+    with pytest.raises(ModelError, match=advice):
+        Checkpoint(locate(folder))
+
+
+def test_quantized_weights_that_the_config_does_not_mention(folder):
+    packed = {KEYS: None, KEYS.replace(".weight", ".qweight"): torch.zeros(12, 48).int()}
+    edit_tensors(folder / "model.safetensors", packed)
+    with pytest.raises(ModelError, match="already quantized .*qweight.*use the original model"):
+        Checkpoint(locate(folder))
 
 
 def test_end_tokens_come_from_both_configs(folder):

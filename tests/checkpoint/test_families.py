@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from families import FAMILIES, RECTIFIED, edit_json, edit_tensors
+from families import FAMILIES, RECTIFIED, YARN, create, edit_json, edit_tensors, truth_of
+from tiny import save_model
+from transformers import AutoModelForCausalLM
 
 import hotcold
 from hotcold.backends.reference import ReferenceBackend
@@ -13,6 +15,7 @@ from hotcold.checkpoint.source import locate
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Neurons, Projection
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.text.tokenizer import Tokenizer
 
 TOKENS = np.random.default_rng(0).integers(3, 290, 1050).tolist()
 # A neuron within rounding of FATReLU's threshold, or of a predictor's, jumps at a few tokens.
@@ -81,6 +84,35 @@ def test_decodes_at_q4_with_sparsity(family, text):
     logits = llm.logits(TOKENS[:120], 20)
     assert not np.array_equal(logits, llm.logits(TOKENS[:120], 120))
     assert np.corrcoef(logits[20:].ravel(), truth[20:120].ravel())[0, 1] > 0.8
+
+
+def test_the_published_gpt2():
+    """Downloaded on first use (550 MB)."""
+    checkpoint = Checkpoint(locate(name := "openai-community/gpt2"))
+    tokens = Tokenizer(checkpoint.tokenizer_files).encode("A few neurons are hot, and most cold.")
+    truth = truth_of(AutoModelForCausalLM.from_pretrained(name))(tokens)
+    assert errors(unpacked_logits(checkpoint, tokens), truth).max() < 0.1
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "nemotron"])
+def test_yarn_scales_only_what_it_turns(tmp_path, kind):
+    """Gemma 3 has it in some layers and behind a norm; Nemotron, in half of each head."""
+    settings = {"rope_parameters": YARN, "head_dim": 32}
+    if kind == "gemma3_text":
+        settings["rope_parameters"] = {"full_attention": YARN}
+        settings["layer_types"] = ["sliding_attention", "full_attention"]
+    model = create(kind, **settings)
+    logits = unpacked_logits(Checkpoint(locate(save_model(model, tmp_path))), TOKENS[:100])
+    assert errors(logits, truth_of(model)(TOKENS[:100])).max() < 0.01
+
+
+def test_queries_and_keys_of_40_at_head_size_64(tmp_path, text):
+    model = create("gpt2", {"vocab_size": 300, "n_embd": 128, "n_head": 2, "n_layer": 1})
+    qkv = model.transformer.h[0].attn.c_attn
+    qkv.weight.data[:, :256], qkv.bias.data[:256] = 0, 40  # each product is 102,400
+    folder = save_model(model, tmp_path / "model")
+    llm = hotcold.load(hotcold.prepare(folder, weights="f16", text=text, quiet=True), sparsity=0)
+    assert errors(llm.logits(TOKENS[:50], 10), truth_of(model)(TOKENS[:50])).max() < 0.05
 
 
 def test_longrope_is_chosen_by_the_context(tmp_path, text):

@@ -1,3 +1,5 @@
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -81,6 +83,13 @@ def test_bad_tensors(tmp_path):
         file.array("other")
     with pytest.raises(ModelError, match="'eight' has the unsupported type F8_E4M3"):
         file.array("eight")
+
+
+@pytest.mark.parametrize("shape", [[0, 2**63], [0] * 70])
+def test_impossible_shapes(tmp_path, shape):
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    with pytest.raises(ModelError, match="'a' has an impossible shape"):
+        opened(tmp_path, len(header).to_bytes(8, "little") + header).array("a")
 
 
 @settings(deadline=None)

@@ -67,7 +67,10 @@ class TensorFile:
             raise ModelError(f"{self.path}: {name!r} has the unsupported type {entry['dtype']}")
         offset = self.data_start + entry["data_offsets"][0]
         flat: np.ndarray = np.frombuffer(self.mapping, dtype, math.prod(entry["shape"]), offset)
-        return flat.reshape(entry["shape"])
+        try:
+            return flat.reshape(entry["shape"])
+        except ValueError as error:  # too many dimensions, or a huge one beside an empty one
+            raise ModelError(f"{self.path}: {name!r} has an impossible shape") from error
 
 
 def bfloat16() -> type:

@@ -2,7 +2,7 @@
 
 from hotcold.checkpoint import files
 from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, opt
-from hotcold.checkpoint.families.common import FULL, Family
+from hotcold.checkpoint.families.common import Family, require_full_attention
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
@@ -85,5 +85,5 @@ def _refuse_variants(settings: Settings, family: Family) -> None:
     for key, neutral in _NEUTRAL.items():
         if key not in family.follows and settings.values.get(key) not in (None, neutral):
             raise settings.unsupported(key)
-    if "layer_types" not in family.follows and set(settings.several("layer_types", str)) - {FULL}:
-        raise settings.unsupported("layer_types", FULL)
+    if "layer_types" not in family.follows:
+        require_full_attention(settings)

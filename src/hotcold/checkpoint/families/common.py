@@ -7,9 +7,10 @@ from typing import Any
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
 from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
 
-# Far above any real model's. They keep a wrong number from exhausting memory.
-_LIMITS = {"layers": 4096, "head_dim": 4096}
+# Far above any real model's. They keep a wrong number from exhausting memory or an int32.
+LIMITS = {"layers": 4096, "head_dim": 4096, "context": 2**31 - 1}
 
 _ACTIVATIONS = {  # by transformers' names
     "silu": "silu",
@@ -57,14 +58,19 @@ def read_config(
     found = {ours: settings.count(key) for ours, key in keys.items() if ours not in known} | known
     found.setdefault("kv_heads", found["heads"])
     found.setdefault("head_dim", settings.count("head_dim", found["width"] // found["heads"]))
-    for name, limit in _LIMITS.items():
+    for name, limit in LIMITS.items():
         if found[name] > limit:
             key = keys.get(name, name)
-            raise settings.unsupported(key if key in settings else keys["width"], f"up to {limit}")
+            raise ModelError(f"{settings.where}: {key} is {found[name]}; the most is {limit}")
     found["rope_frequencies"] = (0.0,) * (found["head_dim"] // 2)
     found["tied_head"] = settings.flag("tie_word_embeddings")
     found["end_tokens"] = tuple(settings.several("eos_token_id", int))
     return settings.build(ModelConfig, **found)
+
+
+def require_full_attention(settings: Settings) -> None:
+    if set(settings.several("layer_types", str)) - {FULL}:
+        raise settings.unsupported("layer_types", FULL)
 
 
 def with_windows(layout: Layout, settings: Settings, slides: Callable[[int], bool]) -> Layout:

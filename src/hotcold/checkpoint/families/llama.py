@@ -83,6 +83,7 @@ def _qwen(settings: Settings) -> Layout:
     layout = base(settings, biased=["attention_bias" if third else "qkv"], head_norms=third)
     layout = rotary.with_rope(layout, settings)
     if not settings.flag("use_sliding_window"):
+        common.require_full_attention(settings)
         return layout
     first = settings.count("max_window_layers", 28, zero=True)
     return common.with_windows(layout, settings, lambda layer: layer >= first)

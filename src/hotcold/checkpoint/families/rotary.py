@@ -1,12 +1,12 @@
 """Rotary positions as transformers computes them, with any scaling of positions folded in."""
 
-import sys
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from hotcold.checkpoint import folds
+from hotcold.checkpoint.families.common import LIMITS
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
 from hotcold.config import ModelConfig
@@ -117,7 +117,7 @@ def _yarn(rope: Settings, plain: np.ndarray, theta: float, original: int, contex
     above, below = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     gain = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
     # Qwen's instructions for long inputs add the scaling but leave the context as it was.
-    reach = int(min(factor * original, sys.maxsize)) if _ORIGINAL in rope else 0
+    reach = int(min(factor * original, LIMITS["context"])) if _ORIGINAL in rope else 0
     frequencies = plain * (1 - slowed + slowed / factor)
     return Rope(frequencies, rope.number("attention_factor", gain), context=reach)
 
