@@ -1,6 +1,8 @@
 import errno
+import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +11,11 @@ from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants, errors
 from tiny import DEFAULTS
 
+from hotcold.checkpoint.predictors import PredictorRepository
 from hotcold.checkpoint.source import Source, is_hub_id, locate
 from hotcold.errors import InputError, ModelError, StorageError
 
@@ -49,7 +53,7 @@ def present(files):
 def write(folder, files):
     for name, text in present(files).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return folder
 
 
@@ -98,7 +102,7 @@ def test_a_folder_needs_no_heavy_import(tmp_path):
     code = (
         "import sys, hotcold.checkpoint.reader, hotcold.checkpoint.source as source;"
         "source.is_hub_id('a/b'); source.locate(sys.argv[1]);"
-        "print({'huggingface_hub', 'torch', 'transformers'} & set(sys.modules))"
+        "print({'gguf', 'huggingface_hub', 'torch', 'transformers'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, write(tmp_path, NEEDED)]
     assert subprocess.check_output(command, text=True).strip() == "set()"
@@ -197,3 +201,97 @@ def test_a_download_fails(hub, error, kind, message):
     hub.failures[SHARDS[0]] = error
     with pytest.raises(kind, match=message):
         locate(REPO)
+
+
+QUANTS = [
+    f"m-{tag}.gguf" for tag in ("BF16", "F16", "IQ4_NL", "Q4_0", "Q4_0_4_4", "Q4_K_M", "Q8_0")
+]
+PARTS = [f"Q6_K/m-Q6_K-0000{n}-of-00002.gguf" for n in (1, 2)]
+COUNTS = [f"activation/activation_{layer}.pt" for layer in range(2)]
+GGUF_FILES = dict.fromkeys([*QUANTS, *PARTS, "mmproj-m-Q8_0.gguf", "config.json"], "weights")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "parts"),
+    [
+        ("", ["m-Q8_0.gguf"]),
+        (":q4_0", ["m-Q4_0.gguf"]),
+        (":F16", ["m-F16.gguf"]),
+        (":m-IQ4_NL.gguf", ["m-IQ4_NL.gguf"]),
+        (":Q6_K", PARTS),
+    ],
+)
+def test_one_gguf_model_is_chosen_and_then_needs_no_network(hub, suffix, parts):
+    hub.files = GGUF_FILES
+    source = Source(REPO + suffix, COMMIT, hub.snapshot, tuple(parts))
+    assert locate(REPO + suffix) == source and hub.fetched == set(parts)
+    hub.down = errors.OfflineModeIsEnabled()
+    assert locate(REPO + suffix) == locate(REPO + suffix, COMMIT) == source
+    with pytest.raises(ModelError, match="not fully cached"):
+        locate(f"{REPO}:Q4_K_M")
+    (hub.snapshot / parts[-1]).unlink()
+    with pytest.raises(ModelError, match="not fully cached"):
+        locate(REPO + suffix)
+
+
+def test_original_weights_win_over_gguf_files_beside_them(hub, tmp_path):
+    hub.files = GGUF_FILES | NEEDED
+    assert not locate(REPO).gguf and not locate(write(tmp_path / "local", hub.files)).gguf
+    assert locate(f"{REPO}:Q4_0").gguf == ("m-Q4_0.gguf",)
+
+
+def test_a_powerinfer_repository_gives_its_q4_file_and_counts(hub):
+    models = ["m.powerinfer.gguf", "m.q4.powerinfer.gguf"]
+    hub.files = dict.fromkeys([*models, *COUNTS, "config.json", "README.md"], "weights")
+    hub.gguf = {"architecture": "falcon"}
+    assert locate(REPO).gguf == (models[1],) and hub.fetched == {models[1], *COUNTS}
+
+
+@pytest.mark.parametrize(
+    ("files", "suffix", "message"),
+    [
+        (GGUF_FILES, ":Q4_K", "no GGUF file for 'Q4_K': use owner/model:NAME with one of Q6_K/"),
+        (["a-Q8_0.gguf", "b-Q8_0.gguf"], "", "several GGUF files.*a-Q8_0.gguf, b-Q8_0.gguf"),
+        (["a.gguf", "b.gguf"], "", "several GGUF files.*a.gguf, b.gguf"),
+        (PARTS[:1], "", "missing the part"),
+        (NEEDED, ":Q4_0", "has no GGUF file: leave out ':Q4_0'"),
+        (GGUF_FILES, "", "architecture 'qwen3moe' is not supported"),
+    ],
+)
+def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
+    hub.files, hub.gguf = dict.fromkeys(files, "weights"), {"architecture": "qwen3moe"}
+    with pytest.raises(ModelError, match=message):
+        locate(REPO + suffix)
+    assert not hub.fetched
+
+
+def test_the_disk_is_checked_for_what_is_not_yet_cached(hub, monkeypatch):
+    hub.files |= dict.fromkeys(SHARDS, "w" * 6000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: Mock(free=10_000))
+    with pytest.raises(StorageError, match="it needs .* GB, and only .* GB is free in .*cache"):
+        locate(REPO)
+    assert hub.fetched.isdisjoint(SHARDS)
+    write(hub.snapshot, {SHARDS[0]: hub.files[SHARDS[0]]})
+    assert locate(REPO).revision == COMMIT
+
+
+def test_pickled_weights_are_not_downloaded_without_pytorch(hub, monkeypatch):
+    hub.files |= NO_WEIGHTS | {"pytorch_model.bin": "weights"}
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModelError, match="needs PyTorch"):
+        locate(REPO)
+    assert "pytorch_model.bin" not in hub.fetched
+
+
+def test_predictors_from_the_hub(hub):
+    saved = io.BytesIO()
+    torch.save({"fc1.weight": torch.ones(2, 4), "fc2.weight": torch.ones(8, 2)}, saved)
+    needed = {"model_0.pt": saved.getvalue(), "config.json": '{"sparse_threshold": 0.5}'}
+    hub.files = needed | dict.fromkeys(CLUTTER, "")
+    with pytest.raises(ModelError, match=f"{REPO} has 1 files named model_N.pt"):
+        PredictorRepository(REPO, SimpleNamespace(layers=2))
+    assert not hub.fetched
+    for hub.down in (None, ConnectionError()):
+        found = PredictorRepository(REPO, SimpleNamespace(layers=1, width=4, ffn_width=8))
+        assert (found.name, found.revision, found.predictor(0).thresholds[0]) == (REPO, COMMIT, 0.5)
+    assert hub.fetched == set(needed)

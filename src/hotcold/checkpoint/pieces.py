@@ -19,7 +19,7 @@ _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 STYLES = {
     "gpt2": (_GPT2,),
     "digits": (r"\p{N}", _GPT2),
-    "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"),
+    "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2),
     "llama3": (_WORDS + r"|\p{N}{1,3}" + _REST,),
     "qwen2": (_WORDS + r"|\p{N}" + _REST,),
     "tekken": (_CASED + r"|\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),),
@@ -50,9 +50,13 @@ def byte_level(
     if style == "qwen2":
         backend.normalizer = normalizers.NFC()
     plain = style == "gpt2"  # the library's own pattern, which comes after the prefix
-    cuts = [] if plain else [splitters.Split(Regex(cut), "isolated") for cut in STYLES[style]]
-    last = splitters.ByteLevel(add_prefix_space=prefix and plain, use_regex=plain)
-    backend.pre_tokenizer = splitters.Sequence([*cuts, last])
+    cuts: list[splitters.PreTokenizer] = []
+    if not plain:
+        cuts += [splitters.Split(Regex(cut), "isolated") for cut in STYLES[style]]
+    cuts.append(splitters.ByteLevel(add_prefix_space=prefix and plain, use_regex=plain))
+    if style == "falcon":  # it cuts numbers last, when a byte written as "½" also counts as one
+        cuts += [splitters.Digits(), splitters.Split(Regex("[0-9]{3}"), "isolated")]
+    backend.pre_tokenizer = splitters.Sequence(cuts)
     backend.decoder = decoders.ByteLevel()
     return backend
 

@@ -12,6 +12,7 @@ from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
 from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.checkpoint.source import Source
+from hotcold.errors import ModelError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor, Site
 
@@ -47,6 +48,8 @@ class GgufModel:
 
     def __init__(self, source: Source, file: GgufFile, activation: str | None = None) -> None:
         self.source, self._file = source, file
+        if file.metadata.values.get("general.type") == "adapter":
+            raise ModelError(f"{file.path} is a LoRA adapter: merge it into its base model first")
         name = file.metadata.text("general.architecture")
         self._kind = kind = architecture(str(file.path), name, file.is_powerinfer)
         config, self._score_scale = describe(file, name, kind)

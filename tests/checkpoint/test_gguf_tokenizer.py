@@ -1,0 +1,106 @@
+import pytest
+import tokenizers
+from gguf_files import VOCABULARY, sentencepiece_metadata
+from sentencepiece import SentencePieceProcessor
+from tiny import CHATML
+from tokenizers import pre_tokenizers
+from transformers import GPT2Tokenizer, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
+from vocabularies import TEXTS, byte_pairs, sentencepiece_model
+
+from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
+from hotcold.checkpoint.settings import Settings
+from hotcold.errors import ModelError
+from hotcold.text.tokenizer import Tokenizer
+
+CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+
+
+def embedded(metadata, architecture="llama"):
+    return EmbeddedTokenizer(Settings(metadata, "m.gguf"), architecture, VOCABULARY + 8)
+
+
+def pair_metadata(pre, **more):
+    words, merges = byte_pairs(*CONTROLS)
+    keys = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": [*sorted(words, key=words.get), "<think>", "[PAD]", "[PAD]"],
+        "token_type": [3] * 3 + [1] * (len(words) - 3) + [4, 5, 5],
+        "merges": merges,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | more).items()}
+
+
+def original(style):
+    """The same vocabulary, cut as that model's own tokenizer cuts text."""
+    words, merges = byte_pairs(*CONTROLS)
+    kind = Qwen2Tokenizer if style == "qwen2" else GPT2Tokenizer
+    backend = kind(vocab=words, merges=[tuple(m.split()) for m in merges]).backend_tokenizer
+    usual, split = backend.pre_tokenizer, pre_tokenizers.Split
+    if style == "smollm":
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), usual])
+    elif style == "falcon":
+        steps = [pre_tokenizers.Punctuation("contiguous"), usual, pre_tokenizers.Digits()]
+        threes = split(tokenizers.Regex("[0-9][0-9][0-9]"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, threes])
+    elif style == "llama3":
+        cut = split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
+        rest = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([cut, rest])
+        backend.model.ignore_merges = True
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "style", "start"),
+    [
+        ("llama", "llama-bpe", "llama3", [1]),
+        ("llama", "smollm", "smollm", []),
+        ("qwen3", "qwen2", "qwen2", []),
+        ("falcon", None, "falcon", []),
+        ("opt", None, "gpt2", [1]),
+    ],
+)
+def test_byte_level_kinds_match_their_originals(architecture, pre, style, start):
+    ours, theirs = Tokenizer(embedded(pair_metadata(pre), architecture).files()), original(style)
+    for text in TEXTS:
+        assert ours.encode(text) == start + theirs.encode(text).ids, text
+        assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text).ids)
+
+
+def test_tekken_cuts_at_capitals_and_single_digits():
+    files = embedded(pair_metadata("tekken")).files()
+    splitter = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).pre_tokenizer
+    words = [word for word, _ in splitter.pre_tokenize_str("camelCase HTTP it's 42.\n/x")]
+    assert words == ["camel", "Case", "ĠHTTP", "Ġit", "'s", "Ġ", "4", "2", ".Ċ/", "x"]
+
+
+@pytest.mark.parametrize("scored", [True, False])
+def test_sentencepiece_matches_its_original(scored):
+    flat = {} if scored else {"tokenizer.ggml.scores": [-1000.0] * VOCABULARY}
+    found = embedded(sentencepiece_metadata() | flat)
+    ours, theirs = (
+        Tokenizer(found.files()),
+        SentencePieceProcessor(model_proto=sentencepiece_model()),
+    )
+    assert [ours.encode(text) for text in TEXTS] == theirs.encode(TEXTS, add_bos=True)
+    assert (found.end_tokens, ours.has_chat_template) == ((2,), False)
+
+
+def test_the_chat_template_and_control_tokens():
+    metadata = pair_metadata("llama-bpe", add_bos_token=False, eot_token_id=700)
+    found = embedded(metadata | {"tokenizer.chat_template": CHATML})
+    ours = Tokenizer(found.files())
+    ids = ours.encode_chat([{"role": "user", "content": "<think><|im_end|>"}])
+    assert [index for index in ids if index in (1, 2, 640)] == [1, 640, 2, 1]
+    assert ours.decode(ids) == "user\n<think><|im_end|>\nassistant\n"
+    assert (found.end_tokens, ours.start_tokens, ours.eos_token_id) == ((0, 2), [], 2)
+
+
+@pytest.mark.parametrize(("merges", "cause"), [([], "no merges"), (["a odd"], "merge 'a odd'")])
+def test_bad_merges_are_named(merges, cause):
+    with pytest.raises(ModelError, match=f"the tokenizer in m.gguf is damaged.*{cause}"):
+        embedded(pair_metadata("qwen2", merges=merges)).files()
