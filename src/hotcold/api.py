@@ -15,7 +15,7 @@ from hotcold.engine.generation import Generation, Stream
 from hotcold.engine.sampler import Sampling, check_number
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
-from hotcold.offline.prepare import ensure_packed
+from hotcold.offline.prepare import Preparation
 from hotcold.offline.recipe import make_recipe
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
@@ -35,19 +35,30 @@ def prepare(
     *,
     bits: float | None = None,
     text: Location | Sequence[Location] = (),
+    selector: str = "auto",
+    activation: str | None = None,
+    predictors: Location | None = None,
+    calibrate: bool = False,
+    hot_weights: str | None = None,
     threads: int | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Packs a Hugging Face id or a folder, by default into the cache. Returns the file's path.
+    """Packs a Hugging Face id, a folder or a GGUF file, by default into the cache.
 
-    `text` names files to calibrate on. A sound file of the same source and settings is kept.
+    Returns the packed file's path. `text` names files to calibrate on. A sound file of the same
+    source and settings is kept.
     """
-    texts = [read_text(path) for path in ([text] if isinstance(text, str | os.PathLike) else text)]
-    recipe, threads = make_recipe(weights, bits, effort, texts), thread_count(threads)
+    files = [text] if isinstance(text, str | os.PathLike) else text
+    texts, threads = {str(file): read_text(file) for file in files}, thread_count(threads)
+    choices = selector, activation, calibrate, hot_weights
+    recipe = make_recipe(weights, bits, effort, list(texts.values()), *choices)
+    brought = None if predictors is None else os.fspath(_checked(predictors))
     found = locate(_checked(source))
+    work = Preparation(found, recipe, texts, brought, threads, quiet)
+    recipe = work.recipe
     path = store.path_for(found.name, found.revision, recipe) if output is None else Path(output)
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    ensure_packed(found, path, recipe, texts, threads, quiet)
+    work.write(path)
     return path
 
 
@@ -81,7 +92,7 @@ def open_packed(model: Location, threads: int | None, quiet: bool) -> PackedFile
     """The packed file for MODEL. One that is in the cache is found without the network."""
     name, recipe = os.fspath(_checked(model)), make_recipe()
     path = Path(os.path.expanduser(name))  # noqa: PTH111
-    if os.path.isfile(path) or (name.endswith(SUFFIX) and not os.path.isdir(path)):  # noqa: PTH112, PTH113
+    if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
         return PackedFile(path)
     if isinstance(model, str) and is_hub_id(model):
         cached = store.newest(model, recipe)
@@ -91,6 +102,17 @@ def open_packed(model: Location, threads: int | None, quiet: bool) -> PackedFile
     if cached is None or not cached.exists():
         cached = prepare(model, threads=threads, quiet=quiet)
     return PackedFile(cached)
+
+
+def _other_file(path: Path) -> bool:
+    """Whether `path` is a file, but not a GGUF one."""
+    try:
+        if not path.is_file() or path.suffix.lower() == ".gguf":
+            return False
+        with path.open("rb") as file:
+            return file.read(4) not in (b"GGUF", b"PWRI")
+    except OSError:
+        return os.path.lexists(path)  # opening it as a packed file names the cause
 
 
 def _checked(model: Location) -> Location:

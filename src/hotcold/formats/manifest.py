@@ -25,6 +25,7 @@ class Recipe:
     activation: str | None = None  # in place of the checkpoint's
     predictors: str | None = None  # the name and revision of those that the user brought
     calibrate: bool = False
+    hot_weights: str | None = None  # the format of second copies of the hottest neurons
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Manifest:
     profiled_tokens: int = 0  # behind the layers' firing counts; 0 if unknown
     predictions: tuple[Prediction | None, ...] = ()  # one a layer, if any was measured
     own_predictors: bool = False  # they came with the model, and keep their own threshold
+    hot_kl: float | None = None  # at sparsity 0, with every 16-bit copy of a hot neuron in use
 
     @property
     def auto_sparsity(self) -> float | None:

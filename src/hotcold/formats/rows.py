@@ -110,8 +110,11 @@ def transpose_q4_0(rows: Rows) -> Rows:
     return Rows("q4_0_t", count, data)
 
 
-def encode_rotated(matrix: np.ndarray, wide: int) -> Rows:
-    """Our own format: the first `wide` rows get 8 bits and the others 4."""
+def encode_rotated(matrix: np.ndarray, wide: int, inputs: np.ndarray | None = None) -> Rows:
+    """Our own format: the first `wide` rows get 8 bits and the others 4.
+
+    For `dot`, `inputs` is the RMS of what meets each column: those that meet more get finer steps.
+    """
     count, length = matrix.shape
     step = max(1, _CHUNK // length)
     squares = np.zeros(length + -length % 64, np.float32)
@@ -120,7 +123,10 @@ def encode_rotated(matrix: np.ndarray, wide: int) -> Rows:
         squares += np.einsum("rc,rc->c", part, part)
     # Random signs keep a row that resembles a Hadamard row from collapsing into one value.
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(squares))
-    columns = signs * np.sqrt(squares / count)
+    sizes = np.sqrt(squares / count)
+    if inputs is not None:  # this balance makes the products' squared error least
+        sizes[:length] = np.sqrt(sizes[:length] / (inputs + 0.01 * inputs.mean() + 1e-20))
+    columns = signs * sizes
     inverse = np.divide(1, columns, out=np.zeros_like(columns), where=columns != 0)
 
     data = np.empty((count + wide, len(columns) // 2), np.uint8)

@@ -1,7 +1,7 @@
 """Calibration and evaluation text, cut into windows of tokens."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
 
@@ -43,27 +43,35 @@ def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[W
 
 
 def calibration(
-    texts: Sequence[str], tokenizer: Tokenizer, context: int, effort: str
+    texts: Mapping[str, str], tokenizer: Tokenizer, context: int, effort: str, predictors: bool = False
 ) -> tuple[list[Window], list[Window]]:
-    """Windows to fit on, and others to measure on, from the user's texts or else from ours."""
+    """Windows to fit on, and others to measure on, from the user's texts or else from ours.
+
+    Fitting predictors takes more text than fitting thresholds, whatever the effort.
+    """
     quick = effort == "quick"
     if not texts:
         fit, check = built_in("fit", tokenizer), built_in("check", tokenizer)
-        if quick:  # more documents matter more than longer ones
-            fit, check = [window[:192] for window in fit[:16]], check[:8]
-        size = min(context, _WINDOW if quick else 2 * _WINDOW)
+        if quick and not predictors:  # more documents matter more than longer ones
+            fit = [window[:192] for window in fit[:16]]
+        if quick:
+            check = [window[:_WINDOW] for window in check[:8]]
+        size = min(context, 2 * _WINDOW)
         return [window[:size] for window in fit], [window[:size] for window in check]
 
-    tokens = tokenizer.encode_plain("\n\n".join(texts))
+    tokens = tokenizer.encode_plain("\n\n".join(texts.values()))
     if len(tokens) < _LEAST_TOKENS:
         raise InputError(
-            f"the calibration text has {len(tokens)} tokens; it needs at least {_LEAST_TOKENS}"
+            f"the calibration text ({', '.join(texts)}) has {len(tokens)} tokens; "
+            f"it needs at least {_LEAST_TOKENS}"
         )
     windows = cut(tokens, min(context, _WINDOW, len(tokens) // 4), tokenizer.start_tokens)
     # Evenly spaced, so that every file and every part of a long one has a say.
-    count = min(len(windows), 20 if quick else 50)
+    checked, fitted = (8, 40 if predictors else 12) if quick else (20, 128 if predictors else 30)
+    count = min(len(windows), checked + fitted)
     chosen = [windows[i] for i in np.linspace(0, len(windows) - 1, count).astype(int)]
-    held_out = [i % 5 in (1, 3) for i in range(count)]
+    checked = max(1, count * checked // (checked + fitted))
+    held_out = [(i + 1) * checked // count > i * checked // count for i in range(count)]
     return (
         [window for window, held in zip(chosen, held_out, strict=True) if not held],
         [window for window, held in zip(chosen, held_out, strict=True) if held],

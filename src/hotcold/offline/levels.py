@@ -1,66 +1,81 @@
 """Each sparsity level's quality, measured on the real kernels a layer at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.manifest import Quality
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.transformer import Head, Layer
 from hotcold.offline.corpus import Window
 from hotcold.offline.layerwise import States, new_caches
+from hotcold.offline.neurons import with_hot_rows
+from hotcold.offline.profile import Recording, record
 from hotcold.offline.score import Score, Truth
 
-LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)
+LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
 
 
 class LevelMeter:
-    """Carries every level's hidden states through the layers, beside the source's."""
+    """Carries every setting's hidden states through the layers, beside the source's."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        model: SourceModel,
         outer: OuterWeights,
         windows: Sequence[Window],
         threads: int,
-        levels: Sequence[float] = LEVELS,
+        settings: Sequence[float] = LEVELS,
+        hot: bool = False,
     ) -> None:
-        self._checkpoint, self._outer, self._windows = checkpoint, outer, windows
-        self._cpu = CpuBackend(threads)
-        self._source = States(checkpoint.config, checkpoint.outer(), windows)
-        self._prompts = States(
-            checkpoint.config, outer, windows, "prompt"
-        )  # dense, so all levels share it
-        self._levels = {
-            level: States(checkpoint.config, outer, windows, "generated") for level in levels
-        }
-        self._skipped = dict.fromkeys(levels, 0)
+        """`hot` also measures the dense model with its hot neurons' 16-bit copies."""
+        self._model, self._outer, self._windows = model, outer, windows
+        self._cpu, config = CpuBackend(threads), model.config
+        self._source = States(config, model.outer(), windows)
+        self._prompts = States(config, outer, windows, "prompt")  # dense, so all levels share it
+        self._levels = {s: States(config, outer, windows, "generated") for s in settings}
+        self._hot = States(config, outer, windows) if hot else None
+        self._skipped, self._ruled_out = dict.fromkeys(settings, 0), dict.fromkeys(settings, 0)
 
-    def advance(self, index: int, source: LayerWeights, packed: LayerWeights) -> None:
-        config, native = self._checkpoint.config, self._cpu.native
-        self._source.advance(Layer(ReferenceBackend(), config, index, source))
+    def advance(
+        self, index: int, source: LayerWeights, packed: LayerWeights, wanted: Collection[str] = ()
+    ) -> Recording:
+        """Returns the source's pass, with the inputs that are `wanted`."""
+        config = self._model.config
         dense = Layer(self._cpu, config, index, packed)
         caches = new_caches(dense, self._windows)
         self._prompts.advance(dense, caches)
-        for level, states in self._levels.items():
-            before = native.weights_skipped
-            states.advance(Layer(self._cpu, config, index, packed, level), caches)
-            self._skipped[level] += native.weights_skipped - before
+        for setting, states in self._levels.items():
+            layer = Layer(self._cpu, config, index, packed, setting)
+            states.advance(layer, caches)
+            self._skipped[setting] += layer.tally.skipped
+            self._ruled_out[setting] += layer.tally.ruled_out
+        if self._hot:
+            self._hot.advance(Layer(self._cpu, config, index, with_hot_rows(packed)))
+        return record(config, index, source, self._source, wanted)
 
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
-        head = Head(ReferenceBackend(), self._checkpoint.config, self._checkpoint.outer())
+        head = Head(ReferenceBackend(), self._model.config, self._model.outer())
         for index, window in enumerate(self._windows):
             yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))
 
-    def finish(self) -> tuple[Quality, ...]:
-        config = self._checkpoint.config
+    def finish(self, names: Mapping[float, float | None]) -> tuple[list[Quality], float | None]:
+        """The quality of each setting that `names` gives a sparsity, and the KL with hot rows."""
+        config = self._model.config
         head = Head(self._cpu, config, self._outer)
-        scores = {level: Score() for level in self._levels}
+        scores, hot = {setting: Score() for setting in names}, Score()
         for index, truth in enumerate(self.truths()):
-            for level, states in self._levels.items():
-                scores[level].add(truth, head.logits(states.of(index)))
-        tokens = len(self._source.hidden) - len(self._prompts.hidden)
-        weights = tokens * config.layers * config.layer_weights
-        return tuple(score.quality(s, self._skipped[s] / weights) for s, score in scores.items())
+            for setting, score in scores.items():
+                score.add(truth, head.logits(self._levels[setting].of(index)))
+            if self._hot:
+                hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
+        passes = (len(self._source.hidden) - len(self._prompts.hidden)) * config.layers
+        levels = []
+        for setting, score in scores.items():
+            skipped, name = self._skipped[setting] / passes / config.layer_weights, names[setting]
+            neurons = self._ruled_out[setting] / passes / config.ffn_width
+            sparsity = round(skipped, 3) if name is None else name
+            levels.append(score.quality(sparsity, skipped, setting, neurons))
+        return levels, hot.quality().kl if self._hot else None

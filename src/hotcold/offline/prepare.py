@@ -1,44 +1,132 @@
-"""From a checkpoint to a packed file: profile, fit, quantize and measure, a layer at a time."""
+"""From a source model to a packed file: decides what work is needed, and has it done."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.opening import open_model
+from hotcold.checkpoint.predictors import PredictorRepository
+from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.checkpoint.source import Source
 from hotcold.errors import InputError, ModelError
-from hotcold.formats.container import locked, replacing
+from hotcold.formats.container import locked
 from hotcold.formats.manifest import Manifest, Recipe
-from hotcold.formats.packed import SUFFIX, PackedFile, PackedWriter
-from hotcold.formats.weights import SETTINGS
-from hotcold.offline import corpus
-from hotcold.offline.layerwise import States
-from hotcold.offline.levels import LevelMeter
-from hotcold.offline.profile import profile_layer
-from hotcold.offline.quantize import quantize_layer, quantize_outer
-from hotcold.offline.thresholds import fit_thresholds
-from hotcold.progress import progress, say
+from hotcold.formats.packed import SUFFIX, PackedFile
+from hotcold.offline import corpus, more_text
+from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
+from hotcold.offline.pack import import_stored, pack_calibrated
+from hotcold.offline.predictors.sizing import require_trainer
+from hotcold.offline.recipe import make_recipe
+from hotcold.offline.resources import check_resources
+from hotcold.offline.resume import Arrays, Resume
+from hotcold.progress import say
 from hotcold.text.tokenizer import Tokenizer
 
 
-def ensure_packed(
-    source: Source, path: Path, recipe: Recipe, texts: Sequence[str], threads: int, quiet: bool
-) -> None:
-    """Writes `path`, unless it already holds this source and recipe."""
-    checkpoint = Checkpoint(source)
-    _refuse_to_overwrite(path)
+class Preparation:
+    """Making one checks the source and the settings against each other, and writes nothing."""
 
-    def waiting() -> None:
-        if not quiet:
-            say(f"Waiting for another process that is writing {path}")
+    def __init__(
+        self,
+        source: Source,
+        recipe: Recipe,
+        texts: Mapping[str, str],
+        predictors: str | None,
+        threads: int,
+        quiet: bool,
+    ) -> None:
+        """`texts` are the user's calibration texts, by the names of their files."""
+        self._model = model = open_model(source, recipe.activation)
+        self._texts, self._threads, self._quiet = texts, threads, quiet
+        repository = None if predictors is None else PredictorRepository(predictors, model.config)
+        if repository:
+            recipe = replace(recipe, predictors=f"{repository.name}@{repository.revision}")
+        self.recipe, self._selectors = recipe, _selectors(model, recipe, repository)
 
-    with locked(path, waiting):
-        if not _holds(path, source, recipe):
+    def write(self, path: Path) -> None:
+        """Unless `path` already holds this source and recipe."""
+        _refuse_to_overwrite(path)
+        with locked(path, lambda: self._say(f"Waiting for another process that is writing {path}")):
+            if _holds(path, self._model.source, self.recipe):
+                return
+            for note in getattr(self._model, "notes", ()):
+                self._say(note)
             # Overflow surfaces as an error about the logits, not as a stream of warnings.
-            with threadpool_limits(threads, "blas"), np.errstate(all="ignore"):
-                _pack(checkpoint, path, recipe, texts, threads, quiet)
+            with threadpool_limits(self._threads, "blas"), np.errstate(all="ignore"):
+                self._pack(path)
+
+    def _pack(self, path: Path) -> None:
+        model, recipe, selectors = self._model, self.recipe, self._selectors
+        source, config, own = model.source, model.config, bool(selectors.own)
+        manifest = Manifest(source.name, source.revision, recipe, config, own_predictors=own)
+        tokenizer, unmeasured = Tokenizer(model.tokenizer_files), own and not recipe.calibrate
+        if isinstance(model, StoredModel) and unmeasured:
+            check_resources(source.name, config, 4, path, floats=False)
+            import_stored(model, path, manifest, self._quiet)
+            return
+        check_resources(source.name, config, recipe.bits, path, floats=True)
+        fit, check = corpus.calibration(
+            self._texts, tokenizer, config.context, recipe.effort, selectors.fits_predictors
+        )
+        resume, generated = Resume(path, manifest), []
+        if selectors.fits_predictors and recipe.effort == "full":
+            require_trainer()
+            if count := more_text.windows_missing(config, fit):
+                kept = resume.kept("text", lambda: self._generate(manifest, fit, count, resume))
+                generated = kept["tokens"].tolist()
+        calibration = Calibration(model, recipe, selectors, fit, generated, self._threads, resume)
+        check = [] if unmeasured else check
+        pack_calibrated(model, path, manifest, calibration, check, self._quiet)
+        resume.clear()
+
+    def _generate(
+        self, manifest: Manifest, fit: Sequence[corpus.Window], count: int, resume: Resume
+    ) -> Arrays:
+        """Generating needs the whole model at once, so a plain 4-bit one is packed first."""
+        model, recipe, path = self._model, make_recipe(), resume.folder / f"draft{SUFFIX}"
+        plain, short = Selectors(False, False, None), [window[:128] for window in fit[:8]]
+        calibration = Calibration(model, recipe, plain, short, [], self._threads, resume)
+        pack_calibrated(model, path, replace(manifest, recipe=recipe), calibration, [], self._quiet)
+        seeds = [window for index, window in enumerate(fit) if index % HELD_OUT != 1]
+        try:
+            draft = PackedFile(path)
+            return {"tokens": more_text.generate(draft, seeds, count, self._threads, self._quiet)}
+        finally:
+            path.unlink()
+
+    def _say(self, message: str) -> None:
+        if not self._quiet:
+            say(message)
+
+
+def _selectors(
+    model: SourceModel, recipe: Recipe, repository: PredictorRepository | None
+) -> Selectors:
+    name, stored = model.source.name, isinstance(model, StoredModel)
+    brought = stored or model.predictor(0) is not None
+    if repository and (brought or recipe.selector == "threshold"):
+        cause = f"{name} has its own" if brought else "the threshold selector uses none"
+        raise InputError(f"--predictors cannot be used: {cause}")
+    if recipe.selector == "threshold":
+        if model.config.masked:
+            raise InputError(f"{name} was trained with its predictors, and needs them")
+        selectors = Selectors(True, False, None)
+    elif repository or brought:
+        thresholds = recipe.calibrate and recipe.selector == "auto"
+        selectors = Selectors(thresholds, True, (repository or model).predictor)
+    else:
+        neurons = recipe.selector == "predictor" or model.config.rectified
+        selectors = Selectors(recipe.selector == "auto", neurons, None)
+
+    if recipe.hot_weights and not selectors.neurons:
+        raise InputError("--hot-weights needs FFNs stored by neuron: add --selector predictor")
+    asked = recipe.text or recipe.hot_weights or recipe.bits not in (make_recipe().bits, 16)
+    if stored and selectors.own and not recipe.calibrate and asked:
+        raise InputError(f"{name} is imported as it is; these settings need --calibrate")
+    return selectors
 
 
 def _refuse_to_overwrite(path: Path) -> None:
@@ -59,44 +147,3 @@ def _holds(path: Path, source: Source, recipe: Recipe) -> bool:
     except ModelError:
         return False
     return (held.source, held.revision, held.recipe) == (source.name, source.revision, recipe)
-
-
-def _pack(
-    checkpoint: Checkpoint,
-    path: Path,
-    recipe: Recipe,
-    texts: Sequence[str],
-    threads: int,
-    quiet: bool,
-) -> None:
-    config, source = checkpoint.config, checkpoint.source
-    tokenizer = Tokenizer(checkpoint.tokenizer_files)
-    fit, check = corpus.calibration(texts, tokenizer, config.context, recipe.effort)
-    title = f"Preparing {source.name}"
-    with replacing(path) as file, progress(title, config.layers + 2, quiet) as advance:
-        writer = PackedWriter(file, config.layers)
-        writer.add_tokenizer(checkpoint.tokenizer_files)
-        outer = quantize_outer(checkpoint, recipe)
-        writer.add_outer(outer)
-        states = States(config, checkpoint.outer(), fit)
-        meter = LevelMeter(checkpoint, outer, check, threads)
-        advance()
-        for index in range(config.layers):
-            original = checkpoint.weights(index)
-            profiles = profile_layer(config, index, original, states)
-            packed = quantize_layer(original, profiles, fit_thresholds(config, profiles), recipe)
-            writer.add_layer(index, packed)
-            meter.advance(index, original, packed)
-            del original, profiles, packed  # before the next layer is read
-            advance()
-        writer.finish(
-            Manifest(
-                source.name,
-                source.revision,
-                recipe,
-                config,
-                meter.finish(),
-                tuple(SETTINGS.tolist()),
-            )
-        )
-        advance()

@@ -1,16 +1,31 @@
-"""What the source model feeds each site on the calibration text."""
+"""The profiler: what the source model feeds each site, and how often each neuron fires."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.formats.weights import Cutoff, LayerWeights, Site
+from hotcold.model.ffn import Ffn
 from hotcold.model.transformer import Layer
 from hotcold.offline.layerwise import States
 
+RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
 _SCORED_TOKENS = 1024  # enough for a quantile over all channels
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One layer's pass over some windows."""
+
+    inputs: dict[str, np.ndarray]  # (tokens, channels), by site
+    counts: np.ndarray  # (neurons,): the tokens for which each one fired
+    windows: np.ndarray  # (tokens,): the window that each is in
+    # (tokens,) bool: all but a sequence's first token, which has huge activations. Its rows need
+    # 8 bits, but it is never generated, so it has no say in the selectors.
+    later: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -22,8 +37,14 @@ class SiteProfile:
 
 
 class _Recorder(ReferenceBackend):
-    def __init__(self) -> None:
-        self.inputs: dict[Site, list[np.ndarray]] = {}
+    """A backend, and a wrapper of the FFN, that keep copies of their inputs."""
+
+    ffn: Ffn
+
+    def __init__(self, source: LayerWeights, wanted: Collection[str], tokens: int) -> None:
+        self._names = {site: name for name, site in source.sites.items()}
+        self._filled, self._tokens = dict.fromkeys(wanted, 0), tokens
+        self.inputs: dict[str, np.ndarray] = {}
 
     def project(
         self,
@@ -33,31 +54,50 @@ class _Recorder(ReferenceBackend):
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
-        self.inputs.setdefault(site, []).append(x)
+        self._keep(self._names[site], x)
         return super().project(site, x, cutoff, sparse, add_to)
 
+    def run(
+        self, x: np.ndarray, residual: np.ndarray, sparse: np.ndarray, add_to: np.ndarray | None
+    ) -> np.ndarray:
+        self._keep(RESIDUAL, residual)
+        return self.ffn.run(x, residual, sparse, add_to)
 
-def profile_layer(
-    config: ModelConfig, index: int, source: LayerWeights, states: States
-) -> dict[str, SiteProfile]:
-    """Advances `states` through the layer."""
-    recorder = _Recorder()
-    states.advance(Layer(recorder, config, index, source))
-    # A sequence's first token has huge activations. Its rows need 8 bits, but it is never
-    # generated, so it has no say in the thresholds.
-    later = np.delete(np.arange(len(states.hidden)), states.offsets[:-1])
-    sample = later[:: max(1, len(later) // _SCORED_TOKENS)]
-    profiles = {}
-    for name in SITES:
-        site = source.sites[name]
-        x, rows = np.concatenate(recorder.inputs.pop(site)), site.rows.decode()
-        centre = _medians(x)
-        x -= centre
-        norms = np.sqrt(np.einsum("rc,rc->r", rows, rows))
-        importance = np.einsum("tr,tr->r", x, x) / len(x) * norms**2
-        scores = np.sort(np.abs(x[sample]) * norms, axis=None)
-        profiles[name] = SiteProfile(centre, norms, importance, scores)
-    return profiles
+    def _keep(self, name: str, x: np.ndarray) -> None:
+        if (first := self._filled.get(name)) is None:
+            return
+        if not first:
+            self.inputs[name] = np.empty((self._tokens, x.shape[1]), np.float32)
+        self.inputs[name][first : first + len(x)] = x
+        self._filled[name] += len(x)
+
+
+def record(
+    config: ModelConfig, index: int, source: LayerWeights, states: States, wanted: Collection[str]
+) -> Recording:
+    """Advances `states` through the layer, keeping the inputs that are `wanted`."""
+    recorder = _Recorder(source, wanted, len(states.hidden))
+    layer = Layer(recorder, config, index, source)
+    recorder.ffn, layer.ffn = layer.ffn, recorder
+    layer.tally.counting, layer.tally.firings = True, np.zeros(config.ffn_width, np.int64)
+    states.advance(layer)
+    del recorder.ffn  # a cycle, which would keep the layer's weights alive
+    windows = np.repeat(np.arange(len(states.windows)), np.diff(states.offsets))
+    counts = layer.tally.firings.astype(np.float32)
+    return Recording(recorder.inputs, counts, windows, states.positions > 0)
+
+
+def profile_site(
+    site: Site, x: np.ndarray, later: np.ndarray | None = None, centre: np.ndarray | None = None
+) -> SiteProfile:
+    rows, centre = site.rows.decode(), _medians(x) if centre is None else centre
+    norms = np.sqrt(np.einsum("rc,rc->r", rows, rows))
+    parts = (x[first : first + 256] - centre for first in range(0, len(x), 256))
+    squares = sum(np.einsum("tr,tr->r", part, part) for part in parts)
+    tokens = np.arange(len(x)) if later is None else np.flatnonzero(later)
+    sample = x[tokens[:: max(1, len(tokens) // _SCORED_TOKENS)]]
+    scores = np.sort(np.abs(sample - centre) * norms, axis=None)
+    return SiteProfile(centre, norms, squares / len(x) * norms**2, scores)
 
 
 def _medians(x: np.ndarray, step: int = 64) -> np.ndarray:

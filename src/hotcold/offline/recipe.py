@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+from hotcold.config import ACTIVATIONS
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
 
@@ -10,8 +11,16 @@ _BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
 
 
 def make_recipe(
-    weights: str = "q4", bits: float | None = None, effort: str = "quick", texts: Sequence[str] = ()
+    weights: str = "q4", bits: float | None = None, effort: str = "quick", texts: Sequence[str] = (), selector: str = "auto", activation: str | None = None, calibrate: bool = False, hot_weights: str | None = None
 ) -> Recipe:
+    if selector not in ("auto", "predictor", "threshold"):
+        raise InputError(f"selector must be auto, predictor or threshold, not {selector!r}")
+    if activation not in (None, *ACTIVATIONS):
+        raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if hot_weights not in (None, "f16"):
+        raise InputError(f"hot weights can only be f16, not {hot_weights!r}")
+    if hot_weights and weights == "f16":
+        raise InputError("hot weights add nothing to weights that are all f16")
     if weights not in _BITS:
         raise InputError(f"weights must be q4, q8 or f16, not {weights!r}")
     if effort not in ("quick", "full"):
@@ -21,4 +30,5 @@ def make_recipe(
     if bits is not None and not (isinstance(bits, int | float) and 4 <= bits <= 8):
         raise InputError(f"bits must be from 4 to 8, not {bits!r}")
     text = hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16] if texts else None
-    return Recipe(weights, _BITS[weights] if bits is None else float(bits), effort, text)
+    bits = _BITS[weights] if bits is None else float(bits)
+    return Recipe(weights, bits, effort, text, selector, activation, None, bool(calibrate), hot_weights)

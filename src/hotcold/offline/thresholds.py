@@ -1,7 +1,5 @@
 """Input thresholds, after TEAL, with WINA's row norms and SCAP's centring."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from hotcold.config import SITES, ModelConfig
@@ -22,10 +20,11 @@ def site_shares(config: ModelConfig) -> dict[str, np.ndarray]:
 
 
 def fit_thresholds(
-    config: ModelConfig, profiles: Mapping[str, SiteProfile]
-) -> dict[str, np.ndarray]:
-    thresholds = {}
-    for site, shares in site_shares(config).items():
-        scores = profiles[site].scores
-        thresholds[site] = np.where(shares > 0, scores[(shares * len(scores)).astype(int)], 0)
-    return thresholds
+    config: ModelConfig, site: str, profile: SiteProfile
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each of SETTINGS, the site's threshold and the share of its rows that it skips."""
+    shares, scores = site_shares(config)[site], profile.scores
+    thresholds = np.maximum(scores[(shares * len(scores)).astype(int)], np.finfo(np.float32).tiny)
+    if site == "down" and config.rectified:  # its zeros go first, and all at once
+        shares = np.where(shares > 0, np.maximum(shares, np.mean(scores == 0)), 0)
+    return np.where(shares > 0, thresholds, 0).astype(np.float32), shares

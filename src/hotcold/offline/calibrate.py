@@ -1,0 +1,144 @@
+"""One layer after another: profile, fit the selectors, and quantize."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.checkpoint.protocol import SourceModel, StoredModel
+from hotcold.config import SITES
+from hotcold.formats.manifest import Recipe
+from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
+from hotcold.offline import recall
+from hotcold.offline.corpus import Window
+from hotcold.offline.layerwise import States
+from hotcold.offline.neurons import quantize_neurons
+from hotcold.offline.predictors.problem import Fitted, Problem
+from hotcold.offline.predictors.sizing import fit_predictor
+from hotcold.offline.profile import RESIDUAL, Recording, profile_site, record
+from hotcold.offline.quantize import centre_site, quantize_site
+from hotcold.offline.resume import Arrays, Resume
+from hotcold.offline.thresholds import fit_thresholds
+
+HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
+_PREDICTOR_SHARE = 0.1  # of the model's parameters
+
+
+class Selectors(NamedTuple):
+    """Which ones a file gets."""
+
+    thresholds: bool
+    neurons: bool  # whether FFNs are stored by neuron
+    own: Callable[[int], Predictor | None] | None  # a layer's predictor, if none is to be fitted
+
+    @property
+    def fits_predictors(self) -> bool:
+        return self.neurons and not self.own
+
+
+class PackedLayer(NamedTuple):
+    weights: LayerWeights
+    shares: np.ndarray  # of its weights, skipped at each of SETTINGS
+    order: np.ndarray  # the source's number for each neuron
+
+
+class Calibration:
+    def __init__(
+        self,
+        model: SourceModel,
+        recipe: Recipe,
+        selectors: Selectors,
+        windows: Sequence[Window],
+        generated: Sequence[Window],
+        threads: int,
+        resume: Resume,
+    ) -> None:
+        """`generated` windows only train predictors."""
+        self._model, self._recipe, self._selectors = model, recipe, selectors
+        self._config = config = model.config
+        self._resume, self.cpu = resume, CpuBackend(threads)
+        outer = model.outer()
+        self._states = States(config, outer, windows)
+        self._generated = States(config, outer, generated) if generated else None
+        self._budget = _PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
+        self.tokens = len(self._states.hidden)
+        self.by_neuron = selectors.neurons
+        self.ffn_inputs = ("gate_up", RESIDUAL) if selectors.own else ("gate_up",)
+
+    def pack(self, index: int, source: LayerWeights) -> PackedLayer:
+        config, selectors = self._config, self._selectors
+        seen = record(config, index, source, self._states, {*SITES, *self.ffn_inputs})
+        # Q4_0 rows stay as they are: quantizing them again would only add error.
+        stored = None
+        if isinstance(self._model, StoredModel) and selectors.neurons:
+            stored = self._model.stored(index)
+        sites, shares = {}, np.zeros(len(SETTINGS))
+        for name in SITES[:2] if selectors.neurons else SITES:
+            profile = profile_site(source.sites[name], seen.inputs.pop(name), seen.later)
+            if stored and stored.sites[name].rows.format == "q4_0_t":
+                sites[name] = centre_site(stored.sites[name], source.sites[name], profile)
+            else:
+                sites[name] = quantize_site(source.sites[name], profile, self._recipe)
+            if selectors.thresholds:
+                thresholds, skipped = fit_thresholds(config, name, profile)
+                sites[name] = replace(sites[name], thresholds=thresholds)
+                shares += skipped * np.prod(config.site_shape(name))
+        weights, order = replace(source, sites=sites), np.arange(config.ffn_width)
+        if selectors.neurons:
+            ffn, skipped, order = self._by_neuron(index, source, stored, seen)
+            weights = replace(ffn, sites={**sites, "down": ffn.sites["down"]})
+            shares += skipped * (2 + config.gated) * config.width * config.ffn_width
+        weights = replace(weights, counts=seen.counts[order])
+        return PackedLayer(weights, shares / config.layer_weights, order)
+
+    def _by_neuron(
+        self, index: int, source: LayerWeights, stored: LayerWeights | None, seen: Recording
+    ) -> PackedLayer:
+        """Only the result's FFN is packed, and its shares are the FFN's."""
+        config, own = self._config, self._selectors.own
+        held_out = seen.later & (seen.windows % HELD_OUT == 1)
+        predictor, resting = own and own(index), np.zeros(config.ffn_width, np.float32)
+        if not own and (fitted := self._fit(index, source, seen, held_out)):
+            first = Site.unquantized(fitted.first, fitted.first_bias)
+            second = Site.unquantized(fitted.second, fitted.second_bias)
+            predictor, resting = Predictor(first, second, fitted.relu, True, SETTINGS), fitted.resting
+        if stored and stored.neurons and stored.neurons.gate.rows.format == "q4_0":
+            neurons, down, order = stored.neurons, stored.sites["down"], np.arange(len(resting))
+        else:
+            packed = quantize_neurons(config, source, seen, self._recipe, predictor, resting)
+            neurons, down, order = packed
+        predictor = neurons.predictor
+        outcomes = recall.observe(self.cpu, config, source, order, predictor, seen, held_out)
+        if predictor and not own:
+            thresholds = recall.fit_predictor_thresholds(config, outcomes)
+            predictor = replace(predictor, thresholds=thresholds)
+        weights = replace(
+            source, sites={"down": down}, neurons=replace(neurons, predictor=predictor)
+        )
+        return PackedLayer(weights, recall.rows_skipped(config, outcomes, predictor), order)
+
+    def _fit(
+        self, index: int, source: LayerWeights, seen: Recording, held_out: np.ndarray
+    ) -> Fitted | None:
+        config, effort, x = self._config, self._recipe.effort, seen.inputs["gate_up"]
+        train = x[seen.later & ~held_out]
+        if self._generated:
+            more = record(config, index, source, self._generated, ["gate_up"])
+            train = np.concatenate([train, more.inputs["gate_up"][more.later]])
+        first, down = source.sites["gate_up"], source.sites["down"].rows.decode()
+        norms = np.sqrt(np.einsum("rc,rc->r", down, down))
+        problem = Problem(config, first.rows.decode().T, first.bias, norms, train, x[held_out])
+        per_unit = config.width + config.ffn_width
+        most_width = int(self._budget / (config.layers - index) / per_unit)
+
+        def fit() -> Arrays:
+            fitted = fit_predictor(problem, effort, most_width, self.cpu.threads)
+            return {k: np.atleast_1d(v) for k, v in fitted._asdict().items()} if fitted else {}
+
+        arrays = dict(self._resume.kept(f"predictor-{index}", fit) if effort == "full" else fit())
+        if not arrays:
+            return None
+        self._budget -= len(arrays["first"]) * per_unit
+        return Fitted(relu=bool(arrays.pop("relu")[0]), **arrays)

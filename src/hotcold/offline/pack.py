@@ -1,0 +1,107 @@
+"""Writes the packed file a layer at a time, so that memory follows one layer, not the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from hotcold.checkpoint.protocol import SourceModel, StoredModel
+from hotcold.formats.container import replacing
+from hotcold.formats.manifest import Manifest, Prediction, Recipe
+from hotcold.formats.packed import PackedWriter
+from hotcold.formats.weights import SETTINGS
+from hotcold.offline import recall
+from hotcold.offline.calibrate import Calibration
+from hotcold.offline.corpus import Window
+from hotcold.offline.levels import LEVELS, LevelMeter
+from hotcold.offline.quantize import quantize_outer
+from hotcold.progress import progress
+
+
+def import_stored(model: StoredModel, path: Path, manifest: Manifest, quiet: bool) -> None:
+    """With no calibration, and so with no measured quality."""
+    with _writing(model, path, f"Importing {model.source.name}", quiet) as (writer, advance):
+        writer.add_outer(model.stored_outer())
+        advance()
+        for index in range(model.config.layers):
+            writer.add_layer(index, model.stored(index))
+            advance()
+        writer.finish(manifest)
+        advance()
+
+
+def pack_calibrated(
+    model: SourceModel,
+    path: Path,
+    manifest: Manifest,
+    calibration: Calibration,
+    check: Sequence[Window],
+    quiet: bool,
+) -> None:
+    """Measures each level on `check`, if it has any windows."""
+    config, recipe, cpu = model.config, manifest.recipe, calibration.cpu
+    with _writing(model, path, f"Preparing {model.source.name}", quiet) as (writer, advance):
+        if isinstance(model, StoredModel):
+            outer = model.stored_outer()
+        else:
+            outer = quantize_outer(model, recipe)
+        writer.add_outer(outer)
+        settings, meter = _settings(manifest, calibration.by_neuron), None
+        if check:
+            meter = LevelMeter(model, outer, check, cpu.threads, settings, bool(recipe.hot_weights))
+        shares = np.zeros(len(SETTINGS))
+        predictions: list[Prediction | None] = [None] * config.layers
+        advance()
+        for index in range(config.layers):
+            source = model.weights(index)
+            weights, skipped, order = calibration.pack(index, source)
+            writer.add_layer(index, weights)
+            shares += skipped / config.layers
+            predictor = weights.neurons and weights.neurons.predictor
+            if meter:
+                seen = meter.advance(index, source, weights, calibration.ffn_inputs if predictor else ())
+                if predictor:
+                    outcomes = recall.observe(cpu, config, source, order, predictor, seen, seen.later)
+                    predictions[index] = recall.assess(config, outcomes, predictor)
+            del source, weights  # before the next layer is read
+            advance()
+        manifest = replace(manifest, profiled_tokens=calibration.tokens)
+        if meter:
+            levels, hot_kl = meter.finish(_sparsities(settings, shares))
+            manifest = replace(
+                manifest,
+                levels=tuple(levels),
+                shares=tuple(shares.round(6).tolist()),
+                predictions=tuple(predictions) if any(predictions) else (),
+                hot_kl=hot_kl,
+            )
+        writer.finish(manifest)
+        advance()
+
+
+def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
+    """Those to measure. The lowest above 0 has a model's own predictors, and little else."""
+    lowest = [float(SETTINGS[1])] if manifest.own_predictors else [0.1] * by_neuron
+    return sorted([*LEVELS, *lowest])
+
+
+def _sparsities(settings: Sequence[float], shares: np.ndarray) -> dict[float, float]:
+    """The share that each setting skips, without those that skip no more than a lower one."""
+    named: dict[float, float] = {}
+    for setting in settings:
+        sparsity = round(float(np.interp(setting, SETTINGS, shares)), 3) if setting else 0.0
+        if sparsity > max(named.values(), default=-1):
+            named[setting] = sparsity
+    return named
+
+
+@contextmanager
+def _writing(
+    model: SourceModel, path: Path, title: str, quiet: bool
+) -> Iterator[tuple[PackedWriter, Callable[[], None]]]:
+    with replacing(path) as file, progress(title, model.config.layers + 2, quiet) as advance:
+        writer = PackedWriter(file, model.config.layers)
+        writer.add_tokenizer(model.tokenizer_files)
+        yield writer, advance
