@@ -31,7 +31,7 @@ def tokenizer(packed):
 
 
 def test_stored_quality_is_what_logits_give_against_transformers(packed, tokenizer, tiny_folder):
-    _, check = corpus.calibration([], tokenizer, 2048, "quick")
+    _, check = corpus.calibration({}, tokenizer, 2048, "quick")
     truths = [transformers_logits(tiny_folder, window)[128:-1] for window in check]
     for level in packed.manifest.levels[::3]:
         llm = hotcold.load(packed.path, sparsity=level.sparsity)
@@ -83,7 +83,7 @@ def test_more_bits_cost_bytes_and_buy_quality(tiny_folder):
 @pytest.mark.parametrize("effort", ["quick", "full"])
 def test_fitting_checking_and_evaluating_share_no_text(tokenizer, effort):
     numbers = " ".join(map(str, range(1000, 9000)))
-    for texts in ([], [numbers]):
+    for texts in ({}, {"numbers": numbers}):
         parts = [
             *corpus.calibration(texts, tokenizer, 2048, effort),
             corpus.built_in("eval", tokenizer),

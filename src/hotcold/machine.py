@@ -1,9 +1,10 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy, and how much memory there is."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 
@@ -16,6 +17,15 @@ def default_threads(root: Path = Path("/")) -> int:
     quotas = (_quota(group) for group in _cpu_groups(root))
     limits = [_physical_cores(root), _affinity(), *quotas]
     return max(1, min(limit for limit in limits if limit is not None))
+
+
+def memory_bytes(root: Path = Path("/")) -> int | None:
+    """The least of physical memory and the cgroup's limit, where the system says."""
+    limits = [_read(group / "memory.max") for group in _cpu_groups(root)]
+    found = [int(limit) for limit in limits if limit.isdecimal()]
+    with suppress(ValueError, OSError):
+        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(found, default=None)
 
 
 def _affinity() -> int:

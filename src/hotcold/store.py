@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from dataclasses import astuple
 from pathlib import Path
 
 from hotcold.errors import ModelError, StorageError
@@ -22,7 +23,7 @@ def folder() -> Path:
 
 def _stem(source: str, recipe: Recipe) -> str:
     name = re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
-    key = repr((source, recipe.weights, recipe.bits, recipe.effort, recipe.text))
+    key = repr((source, *astuple(recipe)))
     return f"{name}-{recipe.weights}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
 
 

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from hotcold.cli import models, reports, run
+from hotcold.cli import inspect, models, reports, run
 from hotcold.cli.output import printable
 from hotcold.errors import Error
 from hotcold.progress import say
@@ -28,6 +28,7 @@ app.command("run", short_help="Answer a prompt, or chat.")(run.run)
 app.command("prepare", short_help="Pack a model and measure its sparsity levels.")(models.prepare)
 app.command("bench", short_help="Time prefill and decode.")(reports.bench)
 app.command("eval", short_help="Measure quality against the source model.")(reports.evaluate)
+app.command("inspect", short_help="Show each layer's sparsity and predictor.")(inspect.inspect)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)
 

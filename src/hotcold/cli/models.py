@@ -1,14 +1,13 @@
 """`hotcold prepare`, `list` and `rm`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from hotcold import api, store
-from hotcold.cli import options
-from hotcold.cli.output import print_json, quality_table, table
+from hotcold.cli import inspect, options
+from hotcold.cli.output import print_json, table
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.progress import say
@@ -28,7 +27,24 @@ def prepare(
     text: Annotated[
         list[Path] | None, Option(metavar="FILE...", help="Calibrate on these files.")
     ] = None,
-    effort: Annotated[str, Option(help="quick, or full for more calibration text.")] = "quick",
+    effort: Annotated[
+        str, Option(help="quick, or full: more text, and trained predictors.")
+    ] = "quick",
+    selector: Annotated[
+        str, Option(help="predictor, threshold, or auto: both for a ReLU model, else threshold.")
+    ] = "auto",
+    activation: Annotated[
+        str | None, Option(help="In place of the config's, such as relu.")
+    ] = None,
+    predictors: Annotated[
+        str | None, Option(metavar="FOLDER|ID", help="A PowerInfer predictor repository.")
+    ] = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="With a model's own predictors: add input thresholds.")
+    ] = False,
+    hot_weights: Annotated[
+        str | None, Option(help="f16: also store the hottest neurons at 16 bits, for a GPU.")
+    ] = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -41,13 +57,24 @@ def prepare(
     if more_text and not text:
         raise InputError(f"unexpected argument: {more_text[0]}")
     name = options.chosen_model(model, model_option)
-    path = api.prepare(name, output, weights, effort, bits=bits, text=files, threads=threads)
-    packed = PackedFile(path, check=False)
+    path = api.prepare(
+        name,
+        output,
+        weights,
+        effort,
+        bits=bits,
+        text=files,
+        selector=selector,
+        activation=activation,
+        predictors=predictors,
+        calibrate=calibrate,
+        hot_weights=hot_weights,
+        threads=threads,
+    )
     if as_json:
         print_json(_describe(path))
     else:
-        say("Against the source model, on held-out calibration text:")
-        say(quality_table(packed.manifest.levels, packed.auto_sparsity))
+        say(inspect.report(PackedFile(path, check=False), every_layer=False))
         print(path)
 
 
@@ -78,22 +105,18 @@ def remove(
 
 
 def _describe(path: Path) -> dict[str, object]:
-    manifest = store.manifest_of(path)
     facts = {"name": path.stem, "path": str(path), "bytes": path.stat().st_size}
-    if manifest is None:
+    try:
+        return facts | inspect.facts(PackedFile(path, check=False))
+    except ModelError:
         return facts | {"damaged": True}
-    return facts | {
-        "source": manifest.source,
-        "revision": manifest.revision,
-        "recipe": asdict(manifest.recipe),
-        "auto_sparsity": manifest.auto_sparsity,
-        "levels": [asdict(level) for level in manifest.levels],
-    }
 
 
 def _row(path: Path) -> list[str]:
     manifest, size = store.manifest_of(path), f"{path.stat().st_size / 1e6:,.0f} MB"
     if manifest is None:
         return [path.stem, size, "", "", "(damaged)"]
+    if manifest.auto_sparsity is None:
+        return [path.stem, size, "", "its predictors'", manifest.source]
     bits, auto = f"{manifest.recipe.bits:g}", f"{manifest.auto_sparsity:g}"
     return [path.stem, size, bits, auto, manifest.source]

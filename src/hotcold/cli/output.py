@@ -34,10 +34,12 @@ def quality_table(
     named = [
         (f"{level.sparsity:g}" + " (auto)" * (level.sparsity == auto), level) for level in levels
     ]
+    by_neuron = any(level.neurons_skipped for level in levels)
     return table(
-        ["sparsity", "skipped", "KL", "top-1", "perplexity"],
+        ["sparsity", "skipped", *["neurons ruled out"] * by_neuron, "KL", "top-1", "perplexity"],
         (
-            [name, f"{q.skipped:.1%}", f"{q.kl:.4f}", f"{q.top1:.1%}", f"{q.perplexity:.3f}"]
+            [name, f"{q.skipped:.1%}", *[f"{q.neurons_skipped:.1%}"] * by_neuron]
+            + [f"{q.kl:.4f}", f"{q.top1:.1%}", f"{q.perplexity:.3f}"]
             for name, q in named + ([("llama.cpp", rival)] if rival else [])
         ),
     )

@@ -75,7 +75,7 @@ def evaluate(
     wanted = [options.parsed_sparsity(level) for level in sparsity or ()]
     words, count = None if text is None else read_text(text), thread_count(threads)
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
-    levels = [packed.auto_sparsity or 0 if level == "auto" else float(level) for level in wanted]
+    levels = [packed.auto_sparsity if level == "auto" else float(level) for level in wanted]
     report = quality.evaluate(packed, count, words, windows, levels, source, against)
     if as_json:
         print_json(asdict(report))

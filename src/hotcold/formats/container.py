@@ -80,7 +80,7 @@ def _beside(path: Path, suffix: str) -> Path:
 
 
 @contextmanager
-def _storing(path: Path) -> Iterator[None]:
+def storing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -91,7 +91,7 @@ def _storing(path: Path) -> Iterator[None]:
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Lets one process at a time write `path`. The system frees the lock if its holder dies."""
     lock = FileLock(_beside(path, _LOCK))
-    with _storing(path):
+    with storing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
@@ -127,7 +127,7 @@ def sweep(folder: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that becomes `path` only if the block ends well. The caller holds the lock."""
     partial = _beside(path, _PARTIAL)
-    with _storing(path):
+    with storing(path):
         sweep(path.parent)
         try:
             partial.unlink(missing_ok=True)
@@ -138,3 +138,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def resume_folder(path: Path) -> Path:
+    """Where an unfinished attempt to write `path` keeps what the next one can use."""
+    return _beside(path, ".hotcold-resume")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.opening import open_model
+from hotcold.checkpoint.protocol import SourceModel
 from hotcold.checkpoint.source import is_hub_id, locate
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.manifest import Manifest, Quality
@@ -37,17 +38,21 @@ def evaluate(
     threads: int,
     text: str | None = None,
     windows: int = 8,
-    levels: Sequence[float] = (),
+    levels: Sequence[float | None] = (),
     source: str | None = None,
     against: Path | None = None,
 ) -> QualityReport:
-    """Scores the first `windows` of `text`, or of the built-in text, which `prepare` never sees."""
+    """Scores the first `windows` of `text`, or of the built-in text, which `prepare` never sees.
+
+    A level of None is a model's own predictors, unmeasured so far.
+    """
     manifest, config = packed.manifest, packed.config
+    levels = levels or [level.sparsity for level in manifest.levels] or [0, None]
+    names = dict(sorted({manifest.setting(level): level for level in levels}.items()))
     chosen = _windows(Tokenizer(packed.tokenizer_files()), text, config.context)[:windows]
     checkpoint = _checkpoint(manifest, source)
     rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
-    levels = sorted(set(levels)) or [level.sparsity for level in manifest.levels]
-    meter = LevelMeter(checkpoint, packed.outer(), chosen, threads, levels)
+    meter = LevelMeter(checkpoint, packed.outer(), chosen, threads, list(names))
 
     original, other = Score(), Score()
     with threadpool_limits(threads, "blas"):
@@ -61,7 +66,7 @@ def evaluate(
                 if rival:
                     other.add(truth, rival.logits(window)[len(window) // 2 :])
                 advance()
-            measured = meter.finish()
+            measured, _ = meter.finish(names)
             advance()
     return QualityReport(
         model=manifest.source,
@@ -69,7 +74,7 @@ def evaluate(
         scored_tokens=original.tokens,
         auto_sparsity=packed.auto_sparsity,
         source_perplexity=original.quality().perplexity,
-        levels=measured,
+        levels=tuple(measured),
         llama_cpp=other.quality() if rival else None,
     )
 
@@ -84,7 +89,7 @@ def _windows(tokenizer: Tokenizer, text: str | None, context: int) -> list[corpu
     return corpus.cut(tokens, min(size, len(tokens)), tokenizer.start_tokens)
 
 
-def _checkpoint(manifest: Manifest, source: str | None) -> Checkpoint:
+def _checkpoint(manifest: Manifest, source: str | None) -> SourceModel:
     """The model that the file was made from, unless the user says where it is now."""
     name = source or manifest.source
     try:
@@ -93,7 +98,7 @@ def _checkpoint(manifest: Manifest, source: str | None) -> Checkpoint:
         raise ModelError(f"eval needs the source model (see --source): {error}") from error
     if not source and found.revision != manifest.revision:
         raise ModelError(f"{name} has changed since it was packed; --source uses it all the same")
-    checkpoint = Checkpoint(found)
+    checkpoint = open_model(found, manifest.recipe.activation)
     if checkpoint.config != manifest.config:
         raise ModelError(f"{name} is not the model that was packed: its config differs")
     return checkpoint

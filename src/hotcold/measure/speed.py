@@ -83,7 +83,9 @@ def benchmark(
     dense, sparse = (Engine(packed, backend, context, level) for level in (0, sparsity))
     prefillers: dict[str, _Runner] = {"dense": _Ours(dense)}
     decoders: dict[str, _Runner] = {"dense": _Ours(dense)}
-    if sparse.sparsity:
+    if sparse.sparsity is None:
+        decoders["own predictors"] = _Ours(sparse)
+    elif sparse.sparsity:
         decoders[f"sparsity {sparse.sparsity:g}"] = _Ours(sparse)
     rival = against and LlamaCpp(against, packed.config.vocab_size, backend.threads, context)
     if rival:

@@ -30,7 +30,7 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
-from hotcold.offline.predictors.problem import skew
+from hotcold.offline.predictors.sizing import skew
 
 _NIBBLE_RMS = 21.5**0.5  # of -8 to 7
 _NOISE = 0.15  # the part of a gate that the predictor cannot see, over the part that it can
@@ -70,7 +70,10 @@ class SyntheticModel:
 
     def save(self, path: Path) -> Path:
         """Writes a packed file that runs on its own predictors."""
-        config, recipe = self.config, Recipe(self.weights, 16 if self.weights == "f16" else 4.5, "", None)
+        config, recipe = (
+            self.config,
+            Recipe(self.weights, 16 if self.weights == "f16" else 4.5, "", None),
+        )
         manifest = Manifest(
             f"synthetic {config.width}x{config.ffn_width}x{config.layers}",
             f"{self.active}-{self.predicted}-{self.skew}-{self.predictor_width}-{self.seed}",
@@ -102,7 +105,8 @@ class SyntheticModel:
         blocks, rates = self.blocks(index)
         zeros, norm = np.zeros(len(rates), np.float32), Norm(np.ones(self.config.width, np.float32))
         first, second, qkv, out = (
-            Site.of(self._rows(blocks[name], by_input=True)) for name in ("fc1", "fc2", "qkv", "out")
+            Site.of(self._rows(blocks[name], by_input=True))
+            for name in ("fc1", "fc2", "qkv", "out")
         )
         neurons = Neurons(
             Projection(self._rows(blocks["gate"]), zeros),

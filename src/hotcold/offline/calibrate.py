@@ -103,7 +103,10 @@ class Calibration:
         if not own and (fitted := self._fit(index, source, seen, held_out)):
             first = Site.unquantized(fitted.first, fitted.first_bias)
             second = Site.unquantized(fitted.second, fitted.second_bias)
-            predictor, resting = Predictor(first, second, fitted.relu, True, SETTINGS), fitted.resting
+            predictor, resting = (
+                Predictor(first, second, fitted.relu, True, SETTINGS),
+                fitted.resting,
+            )
         if stored and stored.neurons and stored.neurons.gate.rows.format == "q4_0":
             neurons, down, order = stored.neurons, stored.sites["down"], np.arange(len(resting))
         else:

@@ -43,7 +43,11 @@ def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[W
 
 
 def calibration(
-    texts: Mapping[str, str], tokenizer: Tokenizer, context: int, effort: str, predictors: bool = False
+    texts: Mapping[str, str],
+    tokenizer: Tokenizer,
+    context: int,
+    effort: str,
+    predictors: bool = False,
 ) -> tuple[list[Window], list[Window]]:
     """Windows to fit on, and others to measure on, from the user's texts or else from ours.
 

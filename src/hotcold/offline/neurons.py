@@ -86,7 +86,10 @@ def _quantize_predictor(
     x = x[:: max(1, len(x) // _PROFILED_TOKENS)]
     hidden, centre = x @ first.rows.decode() + first.bias, None
     if predictor.relu:  # uncentred, so that the rows of zero units are never read
-        hidden, centre = ReferenceBackend().activate(hidden, None, "relu"), np.zeros_like(first.bias)
+        hidden, centre = (
+            ReferenceBackend().activate(hidden, None, "relu"),
+            np.zeros_like(first.bias),
+        )
     return replace(
         predictor,
         first=quantize_site(first, profile_site(first, x), recipe),

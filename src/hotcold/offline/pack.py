@@ -9,7 +9,7 @@ import numpy as np
 
 from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.formats.container import replacing
-from hotcold.formats.manifest import Manifest, Prediction, Recipe
+from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed import PackedWriter
 from hotcold.formats.weights import SETTINGS
 from hotcold.offline import recall
@@ -61,9 +61,13 @@ def pack_calibrated(
             shares += skipped / config.layers
             predictor = weights.neurons and weights.neurons.predictor
             if meter:
-                seen = meter.advance(index, source, weights, calibration.ffn_inputs if predictor else ())
+                seen = meter.advance(
+                    index, source, weights, calibration.ffn_inputs if predictor else ()
+                )
                 if predictor:
-                    outcomes = recall.observe(cpu, config, source, order, predictor, seen, seen.later)
+                    outcomes = recall.observe(
+                        cpu, config, source, order, predictor, seen, seen.later
+                    )
                     predictions[index] = recall.assess(config, outcomes, predictor)
             del source, weights  # before the next layer is read
             advance()

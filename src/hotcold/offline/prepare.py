@@ -86,7 +86,7 @@ class Preparation:
         self, manifest: Manifest, fit: Sequence[corpus.Window], count: int, resume: Resume
     ) -> Arrays:
         """Generating needs the whole model at once, so a plain 4-bit one is packed first."""
-        model, recipe, path = self._model, make_recipe(), resume.folder / f"draft{SUFFIX}"
+        model, recipe, path = self._model, make_recipe(), resume.path(f"draft{SUFFIX}")
         plain, short = Selectors(False, False, None), [window[:128] for window in fit[:8]]
         calibration = Calibration(model, recipe, plain, short, [], self._threads, resume)
         pack_calibrated(model, path, replace(manifest, recipe=recipe), calibration, [], self._quiet)

@@ -11,7 +11,14 @@ _BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
 
 
 def make_recipe(
-    weights: str = "q4", bits: float | None = None, effort: str = "quick", texts: Sequence[str] = (), selector: str = "auto", activation: str | None = None, calibrate: bool = False, hot_weights: str | None = None
+    weights: str = "q4",
+    bits: float | None = None,
+    effort: str = "quick",
+    texts: Sequence[str] = (),
+    selector: str = "auto",
+    activation: str | None = None,
+    calibrate: bool = False,
+    hot_weights: str | None = None,
 ) -> Recipe:
     if selector not in ("auto", "predictor", "threshold"):
         raise InputError(f"selector must be auto, predictor or threshold, not {selector!r}")
@@ -31,4 +38,6 @@ def make_recipe(
         raise InputError(f"bits must be from 4 to 8, not {bits!r}")
     text = hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16] if texts else None
     bits = _BITS[weights] if bits is None else float(bits)
-    return Recipe(weights, bits, effort, text, selector, activation, None, bool(calibrate), hot_weights)
+    return Recipe(
+        weights, bits, effort, text, selector, activation, None, bool(calibrate), hot_weights
+    )

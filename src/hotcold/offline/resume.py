@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from hotcold.formats.container import replacing, resume_folder
+from hotcold.formats.container import replacing, resume_folder, storing
 
 Arrays = Mapping[str, np.ndarray]
 _VERSION = 1  # of what is kept; results of another are made again
@@ -21,11 +21,17 @@ class Resume:
         """`work` describes everything that the results depend on. The caller holds the lock."""
         self._root = resume_folder(path)
         key = hashlib.sha256(os.fsencode(repr((_VERSION, work)))).hexdigest()[:16]
-        self.folder = self._root / key
+        self._folder = self._root / key
+
+    def path(self, name: str) -> Path:
+        """Where to write a file that goes when the work is done."""
+        with storing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder / name
 
     def kept(self, name: str, make: Callable[[], Arrays]) -> Arrays:
         """What an earlier attempt kept under this name, or else what `make` gives."""
-        path = self.folder / f"{name}.safetensors"
+        path = self.path(f"{name}.safetensors")
         try:
             return load_file(path)
         except (OSError, SafetensorError):

@@ -42,7 +42,9 @@ class Score:
         self._surprise -= float(log_probs[np.arange(len(log_probs)), truth.targets].sum())
         self._kl += float((truth.probs * (truth.log_probs - log_probs)).sum(dtype=np.float64))
 
-    def quality(self, sparsity: float = 0, skipped: float = 0, setting: float = 0, neurons: float = 0) -> Quality:
+    def quality(
+        self, sparsity: float = 0, skipped: float = 0, setting: float = 0, neurons: float = 0
+    ) -> Quality:
         perplexity = math.exp(min(self._surprise / self.tokens, 700))  # the cap keeps it a float
         kl, top1 = self._kl / self.tokens, self._agreed / self.tokens
         return Quality(sparsity, skipped, kl, top1, perplexity, setting, neurons)

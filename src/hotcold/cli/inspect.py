@@ -1,0 +1,88 @@
+"""`hotcold inspect`, and the report that ends `prepare`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hotcold.api import open_packed
+from hotcold.cli import options
+from hotcold.cli.output import print_json, printable, quality_table, table
+from hotcold.formats.packed import PackedFile
+from hotcold.measure.layers import LayerReport, layer_reports
+from hotcold.measure.plots import plot_skew
+from hotcold.offline.recall import reported_setting
+
+_SCORES = ["accuracy", "never firing", "recall", "precision", "predicted"]
+
+
+def inspect(
+    model: options.ModelArgument = None,
+    model_option: options.ModelOption = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Draw firings against neurons.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each layer's sparsity, skew and predictor, and each sparsity level's quality."""
+    packed = open_packed(options.chosen_model(model, model_option), None, quiet=False)
+    if plot:
+        plot_skew(packed, plot)
+    if as_json:
+        print_json(facts(packed))
+    else:
+        config, source = packed.config, packed.manifest.source
+        shape = f"{config.layers} layers of {config.ffn_width} {config.activation} neurons"
+        print(printable(f"{source}: {shape}, {packed.size / 1e6:,.0f} MB"))
+        print(report(packed, every_layer=True))
+
+
+def facts(packed: PackedFile) -> dict[str, object]:
+    manifest = packed.manifest
+    return {
+        "source": manifest.source,
+        "revision": manifest.revision,
+        "recipe": asdict(manifest.recipe),
+        "auto_sparsity": manifest.auto_sparsity,
+        "levels": [asdict(level) for level in manifest.levels],
+        "hot_kl": manifest.hot_kl,
+        "profiled_tokens": manifest.profiled_tokens,
+        "layers": [asdict(layer) for layer in layer_reports(packed)],
+    }
+
+
+def report(packed: PackedFile, every_layer: bool) -> str:
+    """The layers' table is left out where it has no predictor to show, unless it is asked for."""
+    manifest, layers, lines = packed.manifest, layer_reports(packed), []
+    scored = bool(manifest.predictions)
+    if every_layer or scored:
+        header = ["layer", "sparsity", "skew", "selector", "width", "MB", *_SCORES * scored]
+        lines += [table(header, (_row(i, layer)[: len(header)] for i, layer in enumerate(layers)))]
+        lines += ["Skew is the share of neurons that gives 80% of firings."]
+    if scored and not manifest.levels:
+        lines += ["The model is synthetic: its counts and scores are planted, not measured."]
+    elif scored and not manifest.own_predictors:
+        sparsity = manifest.shares[round(100 * reported_setting(packed.config))]
+        lines += [f"Predictors are scored on held-out text, at sparsity {sparsity:.3g}."]
+    if not manifest.levels:
+        lines += ["It runs on its own predictors, at their own threshold. Quality is unmeasured."]
+        return "\n".join(lines)
+    lines += ["Against the source model, on held-out calibration text:"]
+    lines += [quality_table(manifest.levels, manifest.auto_sparsity)]
+    if manifest.hot_kl is not None:
+        change = f"from {manifest.levels[0].kl:.4f} to {manifest.hot_kl:.4f}"
+        cost = sum(layer.hot_bytes for layer in layers) / 1e6
+        lines += [f"On a GPU, hot weights take the dense KL {change} for {cost:,.1f} MB more VRAM."]
+    return "\n".join(lines)
+
+
+def _row(index: int, layer: LayerReport) -> list[str]:
+    def share(value: float | None) -> str:
+        return "" if value is None else f"{value:.1%}"
+
+    size = "" if layer.predictor_bytes is None else f"{layer.predictor_bytes / 1e6:.2f}"
+    scores = layer.accuracy, layer.accuracy_never_firing, layer.recall, layer.precision
+    predictor = [layer.selector, str(layer.predictor_width or ""), size]
+    profile = [str(index), share(layer.sparsity), share(layer.skew)]
+    return [*profile, *predictor, *map(share, (*scores, layer.predicted))]

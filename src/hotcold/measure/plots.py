@@ -1,0 +1,53 @@
+"""The paper's picture: the share of firings against the share of neurons."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from hotcold.errors import InputError
+from hotcold.formats.container import replacing
+from hotcold.formats.packed import PackedFile
+from hotcold.offline.predictors.sizing import skew
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def plot_skew(packed: PackedFile, path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
+    counts = [layer.counts for layer in packed.layers() if layer.counts is not None]
+    if not any(layer.any() for layer in counts):
+        raise InputError(f"{packed.path} has no firing counts: `prepare --calibrate` makes them")
+    try:
+        from matplotlib import colormaps, colors, ticker
+        from matplotlib.cm import ScalarMappable
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise InputError("--plot needs matplotlib: pip install 'hotcold[plot]'") from error
+
+    figure = Figure(figsize=(6.4, 4.4), layout="constrained")
+    axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1.005))
+    shades = ScalarMappable(colors.Normalize(0, max(1, len(counts) - 1)), colormaps["viridis"])
+    for layer, shade in zip(counts, shades.to_rgba(np.arange(len(counts))), strict=True):
+        axes.plot(*_curve(layer), color=shade, linewidth=0.8)
+    whole = np.concatenate(counts)
+    label = f"all layers: {skew(whole):.0%} of neurons give 80% of firings"
+    axes.plot(*_curve(whole), color="black", linewidth=2, label=label)
+    axes.plot([0, skew(whole), skew(whole)], [0.8, 0.8, 0], color="black", linestyle=":")
+    axes.set(xlabel="Share of neurons, hottest first", ylabel="Share of firings")
+    axes.set_title(Path(packed.manifest.source).name, parse_math=False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.legend(loc="lower right", framealpha=1)
+    figure.colorbar(shades, ax=axes, label="Layer", ticks=ticker.MaxNLocator(integer=True))
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower())
+    with replacing(path) as file:
+        file.write(picture.getvalue())
+
+
+def _curve(counts: np.ndarray, points: int = 400) -> tuple[np.ndarray, np.ndarray]:
+    totals = np.concatenate([[0], np.cumsum(np.sort(counts)[::-1], dtype=np.float64)])
+    shares = np.linspace(0, 1, points)
+    return shares, np.interp(shares, np.linspace(0, 1, len(totals)), totals / (totals[-1] or 1))
