@@ -73,7 +73,9 @@ def with_hot_rows(layer: LayerWeights) -> LayerWeights:
         return encode_f16(values)
 
     gate = neurons.gate._replace(rows=mixed(neurons.gate.rows, hot.gate))
-    up = neurons.up and hot.up and neurons.up._replace(rows=mixed(neurons.up.rows, hot.up))
+    up = neurons.up
+    if up and hot.up:
+        up = up._replace(rows=mixed(up.rows, hot.up))
     down = replace(layer.sites["down"], rows=mixed(layer.sites["down"].rows, hot.down))
     return replace(layer, sites={**layer.sites, "down": down}, neurons=Neurons(gate, up, None))
 

@@ -58,7 +58,7 @@ def fit_predictor_thresholds(config: ModelConfig, outcomes: Outcomes) -> np.ndar
     """Equal recall in every layer for a ReLU; otherwise a setting is the share to rule out."""
     by_recall = config.rectified and outcomes.fired.any()
     scores = np.sort(outcomes.scores[outcomes.fired] if by_recall else outcomes.scores, axis=None)
-    return scores[((_MISSED if by_recall else SETTINGS) * len(scores)).astype(int)]
+    return np.take(scores, ((_MISSED if by_recall else SETTINGS) * len(scores)).astype(int))
 
 
 def rows_skipped(
@@ -69,7 +69,7 @@ def rows_skipped(
 
     def read(scores: np.ndarray) -> np.ndarray:
         below = np.searchsorted(np.sort(scores, axis=None), thresholds.astype(np.float32))
-        return (scores.size - below) / outcomes.scores.size
+        return np.asarray((scores.size - below) / outcomes.scores.size)
 
     gate = read(outcomes.scores)
     if not config.rectified:
