@@ -99,9 +99,9 @@ def test_each_level_skips_its_share_and_has_the_quality_stored(folder, packed, w
     assert levels[3].kl == pytest.approx(kl(truth, ours).mean(), rel=2e-3)
 
 
-def test_a_layer_where_no_predictor_pays_computes_its_gate_and_skips_the_rest(tmp_path, short_text):
+def test_a_layer_where_no_predictor_pays_computes_its_gate_and_skips_the_rest(tmp_path):
     folder = save_llama(tmp_path / "model", hidden_act="relu")  # half fire, and at full rank
-    settings = {"weights": "f16", "selector": "predictor", "text": short_text, "quiet": True}
+    settings = {"weights": "f16", "selector": "predictor", "quiet": True}
     packed = PackedFile(hotcold.prepare(folder, **settings))
     assert {layer.selector for layer in layer_reports(packed)} == {"exact gate"}
     (level,) = [q for q in packed.manifest.levels if q.sparsity == packed.auto_sparsity]

@@ -3,11 +3,12 @@
 import hashlib
 import os
 import re
+import shutil
 from dataclasses import astuple
 from pathlib import Path
 
 from hotcold.errors import ModelError, StorageError
-from hotcold.formats.container import sweep
+from hotcold.formats.container import resume_folder, sweep
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 
@@ -71,4 +72,5 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)  # needs no lock, since a writer only ever renames onto it
     except OSError as error:
         raise StorageError(f"cannot remove {path}: {error.strerror}") from error
+    shutil.rmtree(resume_folder(path), ignore_errors=True)
     sweep(path.parent)
