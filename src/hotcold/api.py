@@ -48,7 +48,7 @@ def prepare(
     Returns the packed file's path. `text` names files to calibrate on. A sound file of the same
     source and settings is kept.
     """
-    files = [text] if isinstance(text, str | os.PathLike) else text
+    files = [text] if isinstance(text, str | os.PathLike) else text or ()
     texts, threads = {str(file): read_text(file) for file in files}, thread_count(threads)
     choices = selector, activation, calibrate, hot_weights
     recipe = make_recipe(weights, bits, effort, list(texts.values()), *choices)

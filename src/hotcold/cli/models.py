@@ -14,8 +14,10 @@ from hotcold.progress import say
 
 
 def prepare(
-    model: options.ModelArgument = None,
-    more_text: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")
+    ] = None,
+    more_text: Annotated[list[Path] | None, Argument(hidden=True, metavar="FILE")] = None,
     model_option: options.ModelOption = None,
     output: Annotated[
         Path | None, Option("-o", "--output", help="By default, a file in the cache.")

@@ -11,7 +11,7 @@ from hotcold.errors import InputError
 
 _MODEL = "A Hugging Face id, a folder, a GGUF file, a packed file or a name from `hotcold list`."
 
-ModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL, show_default=False)]
+ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help=_MODEL, show_default=False)]
 ModelOption = Annotated[str | None, Option("-m", "--model", help="Another way to give MODEL.")]
 Threads = Annotated[
     int | None, Option("-t", "--threads", help="By default, the physical cores that may be used.")

@@ -28,7 +28,7 @@ def make_recipe(
         raise InputError(f"hot weights can only be f16, not {hot_weights!r}")
     if hot_weights and weights == "f16":
         raise InputError("hot weights add nothing to weights that are all f16")
-    if weights not in _BITS:
+    if weights not in tuple(_BITS):
         raise InputError(f"weights must be q4, q8 or f16, not {weights!r}")
     if effort not in ("quick", "full"):
         raise InputError(f"effort must be quick or full, not {effort!r}")

@@ -43,7 +43,7 @@ def decode_text(data: bytes, name: str) -> str:
         ) from None
     if text is None or "\0" in text:
         raise InputError(f"{name} is a binary file, not text")
-    return text.lstrip("\ufeff").replace("\r\n", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _encoding(data: bytes) -> str | None:
