@@ -14,16 +14,12 @@ from pathlib import Path
 from statistics import median
 
 from baseline_gguf import make_q4_0
-from processes import HOTCOLD, first_output_seconds, watch
+from processes import first_output_seconds, report, watch
 
 import hotcold
 from hotcold.api import DEFAULT_MODEL
 from hotcold.checkpoint.source import locate
 from hotcold.formats.packed import PackedFile
-
-
-def report(*arguments: object) -> dict:
-    return json.loads(subprocess.check_output([*HOTCOLD, *map(str, arguments), "--json"]))
 
 
 def first_prepare(model: str, threads: str) -> tuple[dict, Path]:

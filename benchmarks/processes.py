@@ -1,5 +1,6 @@
 """The time and memory of `hotcold` commands, each in a process of its own."""
 
+import json
 import re
 import subprocess
 import sys
@@ -17,6 +18,10 @@ class Run:
     resident: int = 0  # peak bytes, mapped files included
     anonymous: int = 0  # peak bytes that are not page cache, sampled every 20 ms
     output: str = ""
+
+
+def report(*arguments: object) -> dict:
+    return json.loads(subprocess.check_output([*HOTCOLD, *map(str, arguments), "--json"]))
 
 
 def watch(arguments: list[str]) -> Run:

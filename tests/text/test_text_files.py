@@ -21,7 +21,7 @@ TEXTS = [
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_saved_forms_read_as_clean_utf8(text, encoding):
     for mark in ("", "\ufeff"):
-        for newline in ("\n", "\r\n"):
+        for newline in ("\n", "\r\n", "\r"):
             assert decode_text((mark + text.replace("\n", newline)).encode(encoding), "f") == text
 
 

@@ -1,0 +1,119 @@
+"""A synthetic model of ReluLLaMA-7B's shape: the import of its PowerInfer file, and its decode
+rate beside llama.cpp on a dense Q4_0 file of the same shape. Needs 12 GB of disk."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+from processes import report, watch
+
+import hotcold
+from hotcold.measure.synthetic import SyntheticModel, relu_llama
+
+Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K
+
+
+def tensors(model: SyntheticModel, sparse: bool) -> Iterator[tuple[str, np.ndarray, object]]:
+    config, outer = model.config, model.outer()
+    ones = np.ones(config.width, np.float32)
+    # As in real Q4_0 files, the head is Q6_K: blocks of 210 bytes that end in their scale.
+    head = np.random.default_rng(0).integers(
+        0, 256, (config.vocab_size, config.width // 256, 210), np.uint8
+    )
+    head.view(np.float16)[:, :, -1] = 2e-5
+    yield "token_embd", outer.embedding.data, Q4_0
+    yield "output_norm", ones, None
+    yield "output", head.reshape(config.vocab_size, -1), Q6_K
+    for index in range(config.layers):
+        blocks, _ = model.blocks(index)
+        parts = dict(zip(("attn_q", "attn_k", "attn_v"), np.split(blocks["qkv"], 3), strict=True))
+        parts |= {"attn_output": blocks["out"], "ffn_gate": blocks["gate"], "ffn_up": blocks["up"]}
+        if sparse:
+            parts |= {"ffn_down_t": blocks["down"], "fc1": blocks["fc1"], "fc2": blocks["fc2"]}
+        else:  # other values, which a dense engine's time does not depend on
+            parts["ffn_down"] = blocks["down"].reshape(config.width, -1)
+        for name, matrix in parts.items():
+            yield f"blk.{index}.{name}", matrix.reshape(len(matrix), -1), Q4_0
+        for name in ("attn_norm", "ffn_norm"):
+            yield f"blk.{index}.{name}", ones, None
+
+
+def write_gguf(model: SyntheticModel, path: Path, sparse: bool) -> Path:
+    if path.exists():
+        return path
+    config, partial = model.config, path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "llama")
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.ffn_width)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    kinds = gguf.TokenType
+    fillers = [f"▁{number}" for number in range(config.vocab_size - 260)]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(
+        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "▁", *fillers]
+    )
+    writer.add_token_scores([0.0] * config.vocab_size)
+    types = [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256]
+    writer.add_token_types(types + [kinds.NORMAL] * (config.vocab_size - len(types)))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    for name, data, kind in tensors(model, sparse):
+        writer.add_tensor_info(f"{name}.weight", data.shape, data.dtype, data.nbytes, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for _, data, _ in tensors(model, sparse):
+        writer.write_tensor_data(data)
+    writer.close()
+    if sparse:
+        with partial.open("r+b") as file:
+            file.write(b"PWRI")
+    return partial.replace(path)
+
+
+def predicted_share(path: Path) -> float:
+    """Of neurons, on text like the benchmark's."""
+    with hotcold.load(path, sparse_prefill=True) as llm:
+        llm.logits(llm.tokenize("The committee met on Tuesday, to discuss a new harbour wall."), 0)
+        tallies, width = llm._engine.transformer.tallies(), llm._engine.config.ffn_width
+    return 1 - sum(t.ruled_out for t in tallies) / sum(t.tokens for t in tallies) / width
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--threads", default="2")
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    model = SyntheticModel(relu_llama(4096, 11008, options.layers), predictor_width=1024)
+    stem = options.work / f"synthetic-{options.layers}"
+    source = write_gguf(model, stem.with_suffix(".powerinfer.gguf"), sparse=True)
+    dense = write_gguf(model, stem.with_suffix(".gguf"), sparse=False)
+    packed = stem.with_suffix(".hotcold")
+    packed.unlink(missing_ok=True)
+    run = watch(["prepare", str(source), "-o", str(packed), "-t", options.threads])
+    results = {
+        "import": {
+            "source_mb": source.stat().st_size / 1e6,
+            "seconds": run.seconds,
+            "mb_beyond_page_cache": run.anonymous / 1e6,
+        },
+        "predicted": predicted_share(packed),
+        "speed": report(
+            "bench", packed, "--against", dense, "-t", options.threads, "-p", 64, "-n", 48
+        ),
+    }
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""The sparse operators against the dense ones, on random 4096 x 4096 matrices out of cache."""
+
+import argparse
+import json
+import mmap
+import time
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+from gguf import GGMLQuantizationType, quants
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
+
+SIZE = 4096
+POOL = 1 << 30  # bytes of copies: even a tenth of them is more than any cache holds
+SKIPPED = (0, 0.2, 0.5, 0.8, 0.9)
+
+
+def copies(cpu: CpuBackend, rows: Rows) -> list:
+    """On huge pages, as a packed file's rows are where the system allows."""
+    memory = mmap.mmap(-1, POOL, access=mmap.ACCESS_COPY)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    count = POOL // rows.data.size
+    pool = np.frombuffer(memory, np.uint8, count * rows.data.size).reshape(-1, *rows.data.shape)
+    pool[:] = rows.data
+    return [cpu.load_rows(replace(rows, data=data))[0] for data in pool]
+
+
+def seconds(cpu: CpuBackend, operator: str, matrices: list, skipped: float, seed: int) -> float:
+    """For one call, made from Python, with a new random selection each time."""
+    random = np.random.default_rng(seed)
+    masks = random.random((len(matrices), 1, SIZE)) >= skipped
+    x, out = random.standard_normal((1, SIZE), np.float32), np.empty((1, SIZE), np.float32)
+    if operator == "dot":
+        calls = [
+            (m, x, mask if skipped else None, out) for m, mask in zip(matrices, masks, strict=True)
+        ]
+    else:
+        calls = [(m, x * mask, out) for m, mask in zip(matrices, masks, strict=True)]
+    function, start = getattr(cpu.native, operator), time.perf_counter()
+    for arguments in calls:
+        function(*arguments)
+    return (time.perf_counter() - start) / len(calls)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    cpu, matrix = (
+        CpuBackend(options.threads),
+        np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32),
+    )
+    blocks = Rows("q4_0", SIZE, quants.quantize(matrix, GGMLQuantizationType.Q4_0))
+    results = {}
+    for rows in (encode_rotated(matrix, 0), blocks, encode_f16(matrix), transpose_q4_0(blocks)):
+        matrices = copies(cpu, rows)
+        for operator in ("axpy",) if rows.format == "q4_0_t" else ("dot", "axpy"):
+            rounds = [
+                [seconds(cpu, operator, matrices, share, turn) for share in SKIPPED]
+                for turn in range(options.rounds)
+            ]
+            speedups = {
+                f"{share:.0%}": round(median(times[0] / times[i] for times in rounds), 2)
+                for i, share in enumerate(SKIPPED)
+                if share
+            }
+            dense = round(1e6 * median(times[0] for times in rounds))
+            results[f"{rows.format} {operator}"] = {"dense_microseconds": dense, **speedups}
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
