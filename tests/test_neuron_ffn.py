@@ -15,7 +15,7 @@ from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.ffn import NeuronFfn
 from hotcold.model.tally import Tally
 from hotcold.model.transformer import Chunk, Transformer
-from hotcold.offline.predictors.sizing import skew
+from hotcold.offline.skew import skew
 
 CONFIG = relu_llama(256, 1024, 2, vocab_size=2000)
 TOKENS = np.random.default_rng(0).integers(0, 2000, 400).tolist()

@@ -15,7 +15,6 @@ from hotcold.engine.generation import Generation, Stream
 from hotcold.engine.sampler import Sampling, check_number
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
-from hotcold.offline.prepare import Preparation
 from hotcold.offline.recipe import make_recipe
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
@@ -48,6 +47,8 @@ def prepare(
     Returns the packed file's path. `text` names files to calibrate on. A sound file of the same
     source and settings is kept.
     """
+    from hotcold.offline.prepare import Preparation  # a start that prepares nothing need not wait
+
     files = [text] if isinstance(text, str | os.PathLike) else text or ()
     texts, threads = {str(file): read_text(file) for file in files}, thread_count(threads)
     choices = selector, activation, calibrate, hot_weights

@@ -1,7 +1,5 @@
 """Each family's logits against the true ones, beyond its window and past position 1,000."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from families import FAMILIES, RECTIFIED, YARN, create, edit_json, edit_tensors, truth_of
@@ -12,8 +10,7 @@ import hotcold
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.reader import Checkpoint
 from hotcold.checkpoint.source import locate
-from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Neurons, Projection
+from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.text.tokenizer import Tokenizer
 
@@ -41,20 +38,10 @@ def errors(logits, truth):
 
 
 def unpacked_logits(checkpoint, tokens):
-    """With the checkpoint's own predictors, if it has any, on every token."""
     config = checkpoint.config.for_context(len(tokens))
     layers = [checkpoint.weights(index) for index in range(config.layers)]
-    if config.masked:
-        layers = [by_neuron(layer, checkpoint.predictor(i)) for i, layer in enumerate(layers)]
-    model = Transformer(ReferenceBackend(), config, checkpoint.outer(), layers, 0.5)
+    model = Transformer(ReferenceBackend(), config, checkpoint.outer(), layers)
     return model.step([Chunk(model.new_cache(len(tokens)), tokens, 0, len(tokens))])
-
-
-def by_neuron(layer, predictor):
-    site = layer.sites["gate_up"]
-    halves = zip(np.split(site.rows.data.T, 2), np.split(site.bias, 2), strict=True)
-    gate, up = (Projection(Rows("plain", site.rows.count, rows), bias) for rows, bias in halves)
-    return replace(layer, neurons=Neurons(gate, up, predictor))
 
 
 def test_f16_logits_match(family, text):
@@ -62,11 +49,9 @@ def test_f16_logits_match(family, text):
     checkpoint = Checkpoint(locate(folder))
     assert checkpoint.config.rectified == (name in RECTIFIED)
     assert checkpoint.config.masked == (checkpoint.predictor(0) is not None)
-    if name == "turbosparse":  # sparsity 0 would turn off the predictors that it needs
-        logits = unpacked_logits(checkpoint, TOKENS)
-    else:
-        path = hotcold.prepare(folder, weights="f16", text=text, threads=1, quiet=True)
-        logits = hotcold.load(path, threads=1, context=2048, sparsity=0).logits(TOKENS, 10)
+    path = hotcold.prepare(folder, weights="f16", text=text, threads=1, quiet=True)
+    sparsity = "auto" if name == "turbosparse" else 0  # which would turn off its predictors
+    logits = hotcold.load(path, threads=1, context=2048, sparsity=sparsity).logits(TOKENS, 10)
     error = errors(logits, truth)
     if name in JUMPY:
         assert np.median(error[:50]) < 0.03 and np.median(error[1000:]) < 0.03
@@ -79,7 +64,8 @@ def test_f16_logits_match(family, text):
 def test_decodes_at_q4_with_sparsity(family, text):
     _, folder, truth = family
     path = hotcold.prepare(folder, text=text, threads=1, quiet=True)
-    llm = hotcold.load(path, threads=1, context=2048, sparsity=0.3)
+    sparsity = next(q.sparsity for q in PackedFile(path).manifest.levels if q.setting == 0.3)
+    llm = hotcold.load(path, threads=1, context=2048, sparsity=sparsity)
     assert len(llm.generate(TOKENS[:60], 8, ignore_eos=True).token_ids) == 8
     logits = llm.logits(TOKENS[:120], 20)
     assert not np.array_equal(logits, llm.logits(TOKENS[:120], 120))

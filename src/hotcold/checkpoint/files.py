@@ -75,8 +75,6 @@ def _other_format(model: str, present: Collection[str]) -> str | None:
     suffixes = {Path(name).suffix.lower() for name in present}
     if ".safetensors" in suffixes:
         return None
-    if ".gguf" in suffixes:
-        return f"{model} has only GGUF weights, which are not supported yet: use the original model"
     if any(name.startswith("pytorch_model-") for name in present):
         return None if PICKLE_INDEX in present else f"{model} has .bin shards but no {PICKLE_INDEX}"
     if others := sorted(suffixes & {".pt", ".pth", ".h5", ".msgpack", ".onnx", ".nemo"}):

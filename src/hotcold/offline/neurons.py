@@ -18,8 +18,8 @@ from hotcold.formats.weights import (
 )
 from hotcold.offline.profile import RESIDUAL, Recording, profile_site
 from hotcold.offline.quantize import by_importance, encode, quantize_site, reorder
+from hotcold.offline.skew import hottest
 
-HOT_FIRINGS = 0.8  # the share of firings that the neurons with 16-bit copies account for
 _PROFILED_TOKENS = 4096  # enough to centre and order a predictor's rows
 
 
@@ -51,14 +51,6 @@ def quantize_neurons(
         inputs = x if predictor.normed else seen.inputs[RESIDUAL]
         predictor = _quantize_predictor(predictor, inputs[seen.later], order, recipe)
     return Neurons(gate, up[0] if up else None, predictor, hot), down, order
-
-
-def hottest(counts: np.ndarray) -> np.ndarray:
-    """The fewest neurons that give HOT_FIRINGS, in rising order."""
-    falling = np.argsort(-counts, kind="stable")
-    totals = np.cumsum(counts[falling], dtype=np.float64)
-    needed = np.searchsorted(totals, HOT_FIRINGS * totals[-1]) + 1
-    return np.sort(falling[:needed]).astype(np.int32)
 
 
 def with_hot_rows(layer: LayerWeights) -> LayerWeights:

@@ -73,7 +73,7 @@ def rows_skipped(
 
     gate = read(outcomes.scores)
     if not config.rectified:
-        return 1 - gate
+        return np.asarray(1 - gate)
     up = read(outcomes.scores[outcomes.gate_open]) if config.gated else 0
     return np.asarray(1 - (gate + up + read(outcomes.scores[outcomes.fired])) / (2 + config.gated))
 
