@@ -1,6 +1,7 @@
 """The time and memory of `hotcold` commands, each in a process of its own."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ HOTCOLD = [sys.executable, "-m", "hotcold"]
 @dataclass
 class Run:
     seconds: float = 0
+    cpu_seconds: float = 0
     resident: int = 0  # peak bytes, mapped files included
     anonymous: int = 0  # peak bytes that are not page cache, sampled every 20 ms
     output: str = ""
@@ -25,7 +27,7 @@ def report(*arguments: object) -> dict:
 
 
 def watch(arguments: list[str]) -> Run:
-    run, start = Run(), time.perf_counter()
+    run, start, used = Run(), time.perf_counter(), sum(os.times()[2:4])
     with tempfile.TemporaryFile("w+") as output:
         with subprocess.Popen([*HOTCOLD, *arguments], stdout=output) as process:
             while process.poll() is None:
@@ -37,6 +39,7 @@ def watch(arguments: list[str]) -> Run:
         if process.returncode:
             raise SystemExit(f"hotcold {arguments[0]} failed")
         run.seconds = time.perf_counter() - start
+        run.cpu_seconds = sum(os.times()[2:4]) - used
         output.seek(0)
         run.output = output.read().strip()
     return run

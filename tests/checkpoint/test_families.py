@@ -10,7 +10,6 @@ import hotcold
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.reader import Checkpoint
 from hotcold.checkpoint.source import locate
-from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.text.tokenizer import Tokenizer
 
@@ -64,8 +63,7 @@ def test_f16_logits_match(family, text):
 def test_decodes_at_q4_with_sparsity(family, text):
     _, folder, truth = family
     path = hotcold.prepare(folder, text=text, threads=1, quiet=True)
-    sparsity = next(q.sparsity for q in PackedFile(path).manifest.levels if q.setting == 0.3)
-    llm = hotcold.load(path, threads=1, context=2048, sparsity=sparsity)
+    llm = hotcold.load(path, threads=1, context=2048, sparsity=0.3)
     assert len(llm.generate(TOKENS[:60], 8, ignore_eos=True).token_ids) == 8
     logits = llm.logits(TOKENS[:120], 20)
     assert not np.array_equal(logits, llm.logits(TOKENS[:120], 120))
