@@ -20,6 +20,46 @@ class Generation:
     usage: Usage = field(default_factory=Usage)
 
 
+def end_tokens(engine: Engine, tokenizer: Tokenizer) -> list[int]:
+    listed = (*engine.config.end_tokens, tokenizer.eos_token_id)
+    return sorted({end for end in listed if end is not None and end < engine.config.vocab_size})
+
+
+class Transcript:
+    """Takes a reply's tokens one at a time, and gives the text that is safe to send."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, before: Sequence[int], ends: Sequence[int], stop: Sequence[str]
+    ) -> None:
+        """`before` holds the tokens whose text the reply continues."""
+        self._decoder, self._stops = StreamDecoder(tokenizer, before), StopFilter(stop)
+        self._ends = ends
+        self.ended = False  # by an end token
+        self.length = 0  # characters decoded, sent or not
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def stopped(self) -> bool:
+        return self.ended or self._stops.stopped
+
+    @property
+    def finish_reason(self) -> str:
+        return "stop" if self.stopped else "length"
+
+    def push(self, token: int) -> str:
+        self.ended = token in self._ends
+        text = "" if self.ended else self._decoder.push(token)
+        self.length += len(text)
+        return self._stops.push(text)
+
+    def flush(self) -> str:
+        """What was held back, once the tokens have run out."""
+        return self._stops.push(self._decoder.flush()) + self._stops.flush()
+
+
 class Stream:
     """Pieces of text as they are generated. `result` is whole once they run out."""
 
@@ -38,13 +78,12 @@ class Stream:
         if max_tokens is not None:
             check_number("max_tokens", max_tokens, 0, whole=True)
             max_tokens = min(max_tokens, engine.context)
-        listed = (*engine.config.end_tokens, tokenizer.eos_token_id)
-        ends = {end for end in listed if end is not None and end < engine.config.vocab_size}
+        ends = end_tokens(engine, tokenizer)
         self.result = Generation()
-        sampler = Sampler(sampling, banned=sorted(ends) if ignore_eos else ())
+        sampler = Sampler(sampling, banned=ends if ignore_eos else ())
         tokens = engine.generate(prompt, sampler, self.result.usage)
-        decoder = StreamDecoder(tokenizer, prompt if continues else [])
-        self._pieces = _pieces(tokens, max_tokens, ends, decoder, StopFilter(stop), self.result)
+        transcript = Transcript(tokenizer, prompt if continues else [], ends, stop)
+        self._pieces = _pieces(tokens, max_tokens, transcript, self.result)
 
     def __iter__(self) -> "Stream":
         return self
@@ -69,20 +108,17 @@ class Stream:
 def _pieces(
     tokens: Generator[int, None, None],
     limit: int | None,
-    ends: set[int],
-    decoder: StreamDecoder,
-    stops: StopFilter,
+    transcript: Transcript,
     result: Generation,
 ) -> Generator[str, None, None]:
-    ended = False
     with closing(tokens):
         for token in islice(tokens, limit):
-            if ended := token in ends:
+            text = transcript.push(token)
+            if not transcript.ended:
+                result.token_ids.append(token)
+                yield text
+            if transcript.stopped:
                 break
-            result.token_ids.append(token)
-            yield stops.push(decoder.push(token))
-            if stops.stopped:
-                break
-    rest = stops.push(decoder.flush()) + stops.flush()
-    result.finish_reason = "stop" if ended or stops.stopped else "length"
+    rest = transcript.flush()
+    result.finish_reason = transcript.finish_reason
     yield rest

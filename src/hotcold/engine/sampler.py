@@ -1,8 +1,9 @@
 """From logits to a token. The filters run in llama.cpp's order, with temperature last."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 import numpy as np
@@ -42,13 +43,52 @@ class Sampling:
             check_number("seed", self.seed, 0, whole=True)
 
 
+@dataclass(frozen=True)
+class Steering:
+    """OpenAI's additions to the logits. Its penalties see the whole reply, and not the prompt."""
+
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        for bias in self.logit_bias.values():
+            check_number("a logit_bias", bias, -100, 100)
+
+
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
+    """Of one token's successors."""
+    gaps: np.ndarray = logits - logits.max()
+    gaps -= np.log(np.exp(gaps).sum())
+    return gaps
+
+
 class Sampler:
-    def __init__(self, settings: Sampling, banned: Sequence[int] = ()) -> None:
-        self._settings, self._banned = settings, list(banned)
+    def __init__(
+        self, settings: Sampling, banned: Sequence[int] = (), steering: Steering | None = None
+    ) -> None:
+        self._settings, self._banned, self._steering = settings, list(banned), steering
+        self._picked: Counter[int] = Counter()
         self._random = np.random.default_rng(settings.seed)
 
-    def pick(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        """Changes `logits`."""
+    def pick(
+        self, logits: np.ndarray, history: Sequence[int], allowed: np.ndarray | None = None
+    ) -> int:
+        """Changes `logits`. `allowed` is a grammar's mask."""
+        if steering := self._steering:
+            logits[list(steering.logit_bias)] += list(steering.logit_bias.values())
+            if steering.presence_penalty or steering.frequency_penalty:
+                penalties = steering.frequency_penalty * np.array(list(self._picked.values()))
+                logits[list(self._picked)] -= penalties + steering.presence_penalty
+        if allowed is not None:
+            logits[~allowed] = -np.inf
+        token = self._draw(logits, history)
+        self._picked[token] += 1
+        return token
+
+    def _draw(self, logits: np.ndarray, history: Sequence[int]) -> int:
         settings = self._settings
         logits[self._banned] = -np.inf
         if settings.repeat_penalty != 1:

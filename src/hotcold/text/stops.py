@@ -21,6 +21,7 @@ class StopFilter:
                 raise InputError(f"a stop string must be non-empty text, not {stop!r}")
         self._held = ""
         self.stopped = False
+        self.found: str | None = None  # the stop string, once stopped
 
     def push(self, text: str) -> str:
         """Take the next piece and return the text that is now safe to send."""
@@ -29,8 +30,9 @@ class StopFilter:
         text = self._held + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self.found, self._held = True, text[start:end], ""
+            return text[:start]
         safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -95,6 +95,14 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return bytes(_BYTE_OF[c] for c in token)
 
+    def token_name(self, token_id: int) -> str:
+        """A token's spelling in the vocabulary, such as `<|im_end|>`."""
+        return self._backend.id_to_token(token_id) or f"<{token_id}>"
+
+    def to_json(self) -> str:
+        """The vocabulary as tokenizer.json, with every correction made."""
+        return str(self._backend.to_str())
+
     @cached_property
     def _template(self) -> "ChatTemplate":
         # Deferred, so that plain completion neither waits for Jinja nor needs a sound template.

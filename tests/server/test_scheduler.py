@@ -1,0 +1,239 @@
+"""The scheduler and the KV pool, on integers alone."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hotcold.config import ModelConfig
+from hotcold.engine import kv_pool
+from hotcold.engine.kv_pool import KVPool
+from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Estimate, Job, Scheduler, Work
+from hotcold.engine.step_cost import StepCost, firing_rates
+
+
+def linear(work):
+    """Reading the weights costs as much as two tokens."""
+    return Estimate(2 + work.sparse + work.dense, "dense" if work.dense else "sparse")
+
+
+class Rig:
+    """Plays the engine. A position's keys depend on the token, and on whether it ran sparse."""
+
+    def __init__(self, size=4000, parallel=4, estimate=linear, keep_replies=False):
+        self.size, self.keep_replies = size, keep_replies
+        self.caches, self.capacities, self.replies, self.steps = {}, {}, {}, []
+        self.pool = KVPool(self, size, keep_replies)
+        self.scheduler = Scheduler(self.pool, parallel, estimate)
+
+    def allocate(self, slot, capacity):
+        self.caches[slot], self.capacities[slot] = [], capacity
+        assert sum(self.capacities.values()) <= self.size
+
+    def fill(self, source, target, length):
+        assert length <= min(len(self.caches[source]), self.capacities[target])
+        self.caches[target] = self.caches[source][:length]
+
+    def free(self, slot):
+        del self.caches[slot], self.capacities[slot]
+
+    def add(self, prompt, reply=3, scored=False):
+        length = len(prompt)
+        most = min(length + reply + 8, self.size)
+        job = Job(list(prompt), length, most, length, 0 if scored else length - 1)
+        job.reply, job.outputs = reply, []
+        self.scheduler.add(job)
+        return job
+
+    def step(self):
+        if (step := self.scheduler.plan()) is None:
+            return False
+        assert step.parts and len(self.scheduler.running) <= self.scheduler.parallel
+        self.steps.append({part.job: len(part.tokens) for part in step.parts})
+        for part in step.parts:
+            job, cache, start = part.job, self.caches[part.slot.number], len(part.slot.tokens)
+            assert part.tokens and len(cache) >= start
+            cache[start:] = self.written(job, part.tokens, start)
+            assert len(cache) <= self.capacities[part.slot.number]
+            self.scheduler.record(part)
+            if job:
+                assert cache == self.written(job, job.tokens[: len(cache)], 0)
+                job.outputs += range(len(cache) - part.outputs, len(cache))
+                if len(cache) == len(job.tokens):
+                    job.tokens.append(7)
+                    if len(job.tokens) == job.prompt_length + job.reply:
+                        self.scheduler.remove(job, job.tokens)
+        return True
+
+    def written(self, job, tokens, start):
+        sparse = job is not None and not self.keep_replies
+        return [(t, sparse and i >= job.sparse_from) for i, t in enumerate(tokens, start)]
+
+    def run(self):
+        while self.step():
+            assert len(self.steps) < 20_000
+
+    def answer(self, prompt, reply=3):
+        job = self.add(prompt, reply)
+        self.run()
+        return job
+
+
+def text(seed, length):
+    return list(range(1000 * seed, 1000 * seed + length))
+
+
+EVENT = st.one_of(
+    st.tuples(
+        st.just("add"),
+        st.integers(1, 2),
+        st.sampled_from([1, 2, 40, 41, 280]),
+        st.sampled_from([0, 5, 30]),
+        st.sampled_from([1, 4, 270, 380]),
+        st.booleans(),
+    ),
+    st.tuples(st.just("cancel"), st.integers(0, 20)),
+    st.tuples(st.just("run"), st.sampled_from([1, 3, 260])),
+)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(EVENT, min_size=4, max_size=14),
+    st.sampled_from([700, 1000, 1500]),
+    st.sampled_from([None, linear]),
+    st.booleans(),
+)
+def test_any_traffic_ends_within_the_pool_with_the_keys_of_a_lone_run(
+    events, size, estimate, keep_replies
+):
+    rig, jobs = Rig(size, 3, estimate, keep_replies), {}
+    for kind, *values in events:
+        live = [*rig.scheduler.waiting, *rig.scheduler.running]
+        if kind == "add":
+            seed, length, sevens, reply, scored = values
+            job = rig.add(text(seed, length) + [7] * sevens, reply, scored)
+            jobs[job] = job.first_output
+        elif kind == "cancel" and live:
+            rig.scheduler.remove(job := live[values[0] % len(live)])
+            del jobs[job]
+        elif kind == "run":
+            for _ in range(values[0]):
+                rig.step()
+    rig.run()
+    for job, first in jobs.items():
+        assert job.outputs == list(range(first, job.prompt_length + job.reply - 1))
+    assert rig.pool.room == size and len(rig.caches) == len(rig.pool.idle)
+
+
+def test_when_memory_runs_out_the_youngest_gives_way_and_still_finishes():
+    rig = Rig(size=1000)
+    jobs = [rig.add(text(seed, 20), reply=500) for seed in (1, 2, 3)]
+    rig.run()
+    assert rig.scheduler.preemptions > 0
+    assert [len(job.tokens) for job in jobs] == [520] * 3
+    assert sum(step.get(jobs[0], 0) for step in rig.steps) == 519  # the oldest ran only once
+
+
+@pytest.mark.parametrize("keep_replies", [False, True])
+def test_a_reply_is_prefilled_again_when_idle_unless_decoding_wrote_the_same(keep_replies):
+    rig = Rig(keep_replies=keep_replies)
+    first = rig.answer(text(1, 100), reply=50)
+    replayed = [step[None] for step in rig.steps if None in step]
+    assert replayed == ([1] if keep_replies else [IDLE_TOKENS, 50 - IDLE_TOKENS])
+    assert rig.answer(first.tokens + text(2, 10)).cached == 150
+    assert len(rig.pool.idle) == 1
+
+
+def test_a_new_request_interrupts_that_and_finds_only_what_prefill_wrote():
+    rig = Rig()
+    first = rig.add(text(1, 100), reply=50)
+    while not rig.pool.idle:
+        rig.step()
+    rig.step()
+    assert rig.answer(first.tokens + text(2, 10)).cached == 100 + IDLE_TOKENS
+
+
+def test_conversations_survive_each_other_and_share_a_system_prompt():
+    rig, system = Rig(), text(9, 40)
+    chats = [rig.answer(system + text(seed, 200)) for seed in (1, 2, 3)]
+    assert [chat.cached for chat in chats] == [0, 40, 40]
+    assert [rig.answer(chat.tokens + [5, 6]).cached for chat in chats] == [243] * 3
+
+
+def test_the_least_recently_used_conversation_goes_first(monkeypatch):
+    for rig, most in ((Rig(size=500), 32), (Rig(), 2)):
+        monkeypatch.setattr(kv_pool, "MOST_IDLE", most)
+        for seed in (1, 2, 1, 3):
+            rig.answer(text(seed, 200))
+        assert [slot.tokens[0] for slot in rig.pool.idle] == [1000, 3000]
+
+
+def test_choices_of_one_prompt_prefill_it_once():
+    rig = Rig()
+    jobs = [rig.add(text(1, 400)) for _ in range(4)]
+    rig.run()
+    assert [job.cached for job in jobs] == [0, 399, 399, 399]
+    assert len(rig.pool.idle) == 1
+
+
+def test_first_come_fills_a_step_and_look_ahead_spares_those_who_decode():
+    sizes = {}
+    for estimate in (None, linear):
+        rig = Rig(estimate=estimate)
+        decoding = rig.add(text(1, 5), reply=100)
+        rig.step()
+        long, short = rig.add(text(2, 900)), rig.add(text(3, 20))
+        rig.step()
+        sizes[estimate] = [rig.steps[-1].get(job, 0) for job in (decoding, long, short)]
+    assert sizes == {None: [1, STEP_TOKENS, 0], linear: [1, 52, 20]}
+
+
+def test_short_prompts_cannot_starve_a_long_one():
+    rig = Rig(size=20_000, parallel=8)
+    long = rig.add(text(0, 900), reply=1)
+    for seed in range(1, 60):
+        rig.add(text(seed, 100), reply=1)
+        rig.add(text(seed + 100, 100), reply=1)
+        rig.step()
+    assert long.outputs
+
+
+def test_prompts_and_decoding_take_turns_where_sharing_a_step_costs_more():
+    def costly_union(work):
+        return Estimate((work.sparse + work.dense) * (10 if work.dense else 1), "sparse")
+
+    rig = Rig(estimate=costly_union)
+    decoding = rig.add(text(1, 5), reply=100)
+    rig.step()
+    reading = rig.add(text(2, 300))
+    for _ in range(4):
+        rig.step()
+    assert [list(step) for step in rig.steps[1:]] == [[decoding], [reading]] * 2
+
+
+def cost_model(fired=None, sparsity=0.3):
+    activation = "silu" if fired is None else "relu"
+    sizes = 32000, 2048, 8192, 24, 32, 32, 64, 2048
+    config = ModelConfig(*sizes, 1e-5, activation, (0.0,) * 32, True, (2,))
+    return StepCost(config, sparsity, fired).estimate
+
+
+def test_the_kernel_follows_the_size_of_the_step():
+    estimate = cost_model()
+    assert estimate(Work(sparse=8, outputs=8)).kernel == "sparse"
+    assert estimate(Work(dense=264)).kernel == "dense"
+    assert estimate(Work(sparse=8, dense=60, outputs=8)).kernel == "automatic"  # for the head
+    each = [estimate(Work(sparse=n, outputs=n)).cost / n for n in (1, 2, 4, 8)]
+    assert each == sorted(each, reverse=True)
+
+
+def test_a_skewed_profile_has_a_narrower_union_than_a_flat_one():
+    flat = firing_rates([np.full(640, 100)], 1000)
+    skewed = firing_rates([np.repeat([910, 10], [64, 576])], 1000)
+    assert flat.mean() == pytest.approx(0.1) == skewed.mean()
+    growth = {}
+    for name, fired in (("flat", flat), ("skewed", skewed)):
+        one, eight = (cost_model(fired, None)(Work(sparse=n)).cost for n in (1, 8))
+        growth[name] = eight - one
+    assert growth["skewed"] < 0.95 * growth["flat"]
