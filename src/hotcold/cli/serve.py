@@ -1,0 +1,62 @@
+"""`hotcold serve`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hotcold import api
+from hotcold.cli import options
+from hotcold.server.settings import Settings
+
+
+def serve(
+    model: options.ModelArgument = None,
+    model_option: options.ModelOption = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="HOTCOLD_API_KEY", help="Clients must send this bearer token.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose pages may call. Repeatable.")
+    ] = None,
+    alias: Annotated[str | None, Option("-a", "--alias", help="The model's name.")] = None,
+    parallel: Annotated[int, Option(help="Sequences that run at once.")] = Settings.parallel,
+    queue: Annotated[int, Option(help="Sequences that may wait.")] = Settings.queue,
+    kv_tokens: Annotated[
+        int | None, Option(help="The size of the KV pool; by default, two contexts.")
+    ] = None,
+    max_body: Annotated[int, Option(help="Bytes in a request.")] = Settings.max_body,
+    batching: Annotated[str, Option(help="look-ahead or first-come.")] = Settings.batching,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Place neurons by these counts, and add to them.")
+    ] = None,
+    drain: Annotated[int, Option(min=0, help="Seconds to finish requests after SIGTERM.")] = 30,
+    threads: options.Threads = None,
+    context: Annotated[
+        int, Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 8192.")
+    ] = 0,
+    sparsity: options.Sparsity = "auto",
+    sparse_prefill: Annotated[
+        bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
+    ] = False,
+    device: Annotated[str, Option(help="auto or cpu.")] = "auto",
+    vram_budget: Annotated[float | None, Option(help="GiB. The CPU engine uses none.")] = None,
+) -> None:
+    """Serve an OpenAI-compatible API and a chat page."""
+    name = options.chosen_model(model, model_option, required=False)
+    level = options.parsed_sparsity(sparsity)
+    origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
+    profile = profile and Path(os.path.expanduser(profile))  # noqa: PTH111
+    limits = parallel, queue, kv_tokens, max_body
+    settings = Settings(alias, *limits, batching, profile, api_key, origins)
+    # Deferred, so that no other command waits for FastAPI.
+    from hotcold.server.listen import bind, is_loopback, listen
+    from hotcold.server.service import Service
+
+    with bind(host, port) as bound:
+        llm = api.load(name, threads, context or None, level, sparse_prefill, device, vram_budget)
+        listen(Service(llm, replace(settings, local=is_loopback(bound))), bound, drain)

@@ -1,0 +1,131 @@
+"""The ASGI application: every route, for one `Service`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+
+from hotcold.errors import Error
+from hotcold.server import openai, upstream
+from hotcold.server.gate import Gate, read_body
+from hotcold.server.metrics import UNITS, CountResponses
+from hotcold.server.refusal import Refusal, error_response
+from hotcold.server.reply import Json, Reply
+from hotcold.server.service import Service
+
+Handler = Callable[[Service, bytes], Response]
+
+_POSTS: dict[str, Handler] = {
+    "/v1/chat/completions": openai.ChatCompletion,
+    "/v1/completions": openai.Completion,
+    "/completion": upstream.Completion,
+    "/tokenize": upstream.tokenize,
+    "/detokenize": upstream.detokenize,
+}
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_SAVE_EVERY = 60  # seconds
+
+
+def create_app(service: Service) -> FastAPI:
+    """The application closes the service when it shuts down."""
+
+    async def keep_saving() -> None:
+        while service.profile:
+            await asyncio.sleep(_SAVE_EVERY)
+            await run_in_threadpool(service.save_profile)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        saving = asyncio.create_task(keep_saving())
+        yield
+        saving.cancel()
+        await run_in_threadpool(service.close)
+
+    # FastAPI's documentation pages would load scripts from another site.
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    for path, handler in _POSTS.items():
+        _add_post(app, service, path, handler)
+    for path, (name, kind) in _PAGE.items():
+        _add_file(app, path, name, kind)
+    _add_reports(app, service)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for caught in (Error, HTTPException, Exception):
+        app.add_exception_handler(caught, refuse)
+    settings = service.settings
+    app.add_middleware(Gate, settings, frozenset({"/health", *_PAGE}))
+    if settings.origins:  # around the gate, since a browser's preflight has no API key
+        app.add_middleware(CORSMiddleware, settings.origins, ("GET", "POST"), ("*",))
+    app.add_middleware(CountResponses, service.metrics)
+    return app
+
+
+def _add_post(app: FastAPI, service: Service, path: str, handler: Handler) -> None:
+    @app.post(path)
+    async def post(request: Request) -> Response:
+        body = await read_body(request, service.settings.max_body)
+        if isinstance(handler, type) and issubclass(handler, Reply):
+            service.check_room()  # before any work is spent on it
+        return await run_in_threadpool(handler, service, body)
+
+
+def _add_file(app: FastAPI, path: str, name: str, kind: str) -> None:
+    content = (files("hotcold.server") / "page" / name).read_bytes()
+
+    @app.get(path)
+    async def get() -> Response:
+        return Response(content, media_type=kind, headers=_PAGE_HEADERS)
+
+
+def _add_reports(app: FastAPI, service: Service) -> None:
+    model = {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "hotcold",
+        "max_model_len": service.engine.context,
+    }
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Json:
+        if name != service.name:
+            raise Refusal(f"the only model here is {service.name}", "model", 404, "model_not_found")
+        return model
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/activity")
+    async def activity() -> Json:
+        layers = service.batcher.activity.layers.tolist()
+        return {
+            "model": service.name,
+            "chat": service.tokenizer.has_chat_template,
+            "layers": [dict(zip(UNITS, layer, strict=True)) for layer in layers],
+        }

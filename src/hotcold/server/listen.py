@@ -1,0 +1,83 @@
+"""The socket and the life of the server's process."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from hotcold.errors import InputError
+from hotcold.progress import say
+from hotcold.server.app import create_app
+from hotcold.server.refusal import Refusal
+from hotcold.server.service import Service
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the model loads, so that a port in use is reported at once."""
+    bound = None
+    try:
+        # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
+        bound = socket.socket(family, kind, protocol)
+        if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows it would share the port
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        if bound:
+            bound.close()
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on {host} port {port}: {reason}") from None
+    return bound
+
+
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+
+
+def listen(service: Service, bound: socket.socket, drain: int) -> None:
+    """Serves until SIGTERM or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
+    config = uvicorn.Config(
+        create_app(service),
+        loop="asyncio",
+        http="h11",
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=drain + 5,
+    )
+    server = _Server(config, service, drain)
+    # Uvicorn raises the signal again once it has drained. This makes that an ordinary exit.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    bound.listen(config.backlog)
+    host, port = bound.getsockname()[:2]
+    if not (is_loopback(bound) or service.settings.api_key):
+        say("Anyone who can reach this machine can use the model: consider --api-key.")
+    say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+    server.run([bound])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, drain: int) -> None:
+        super().__init__(config)
+        self._batcher, self._drain = service.batcher, drain
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Sequences that outlast the drain end with an error that their clients can read."""
+        if load := self._batcher.load:
+            say(f"Finishing {load} sequence{'s' * (load > 1)}; Ctrl-C stops at once.")
+        asyncio.get_running_loop().call_later(self._drain, self._abort)
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT and self._batcher.load:
+            asyncio.get_running_loop().call_soon_threadsafe(self._abort)
+        else:
+            super().handle_exit(sig, frame)
+
+    def _abort(self) -> None:
+        self._batcher.abort(Refusal("the server is shutting down", status=503))

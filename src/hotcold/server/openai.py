@@ -1,0 +1,239 @@
+"""OpenAI's completions and chat completions."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from hotcold.engine.choice import Choice, Piece, Score
+from hotcold.errors import ModelError
+from hotcold.server.fields import Fields, Generating
+from hotcold.server.refusal import Refusal
+from hotcold.server.reply import Json, Reply, timings
+from hotcold.server.service import Service
+from hotcold.server.settings import MOST_LOGPROBS
+
+_ROLES = {"developer": "system"} | {r: r for r in ("system", "user", "assistant", "tool")}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class OpenAIFields(Generating):
+    model: str | None = None  # any name gets the one model, whose own name is in the answer
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    stream_options: StreamOptions = StreamOptions()
+
+    def limit(self, default: int | None) -> int | None:
+        given = (self.max_completion_tokens, self.max_tokens)
+        return next((limit for limit in given if limit is not None), default)
+
+
+class CompletionFields(OpenAIFields):
+    unsupported = {**Generating.unsupported, "suffix": ("",)}
+
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    best_of: int | None = None
+
+
+class Message(Fields):
+    role: str
+    content: Any = None
+    name: str | None = None
+    tool_calls: list[Any] = []
+    function_call: Any = None
+
+    def plain(self) -> dict[str, str]:
+        """As a chat template takes it."""
+        if self.role not in _ROLES:
+            raise Refusal(f"a role must be one of {', '.join(_ROLES)}", "messages")
+        if self.tool_calls or self.function_call:
+            raise Refusal("tool calls are not supported", "messages", code="unsupported_parameter")
+        content = self.content
+        if isinstance(content, list):
+            content = "\n".join(map(_part_text, content))
+        if not isinstance(content, str):
+            raise Refusal("a message's content must be text or a list of text parts", "messages")
+        named = {"name": self.name} if self.name else {}
+        return {"role": _ROLES[self.role], "content": content} | named
+
+
+def _part_text(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise Refusal(f"the model takes only text, not a part of type {kind}", "messages")
+    raise Refusal('a part of a message looks like {"type": "text", "text": "..."}', "messages")
+
+
+class ChatFields(OpenAIFields):
+    unsupported = {
+        **Generating.unsupported,
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "audio": (),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+        "store": (False,),
+        "echo": (False,),
+    }
+
+    messages: list[Message] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    tools: list[Any] = []
+    tool_choice: Any = "auto"
+
+
+class OpenAIReply(Reply):
+    kinds: ClassVar[tuple[str, str, str]]  # the id's prefix, and `object` whole and streamed
+
+    def __init__(self, service: Service, choices: Sequence[Choice], fields: OpenAIFields) -> None:
+        super().__init__(service, choices, fields.stream)
+        self.fields = fields
+        self._head = {
+            "id": f"{self.kinds[0]}-{uuid.uuid4().hex}",
+            "object": self.kinds[1 + fields.stream],
+            "created": int(time.time()),
+            "model": service.name,
+        }
+
+    @abstractmethod
+    def content(self, index: int, piece: Piece, first: bool) -> Json:
+        """A choice's text and logprobs."""
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        choices = [self._choice(index, piece, True) for index, piece in enumerate(pieces)]
+        return self._head | {"choices": choices} | self._totals()
+
+    def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
+        if first or piece.text or piece.scores or piece.finish_reason:
+            usage = {"usage": None} if self.fields.stream_options.include_usage else {}
+            yield self._head | {"choices": [self._choice(index, piece, first)]} | usage
+
+    def closing(self) -> Iterator[Json | str]:
+        if self.fields.stream_options.include_usage:
+            yield self._head | {"choices": []} | self._totals()
+        yield "[DONE]"
+
+    def spelling(self, token: int) -> tuple[str, bytes]:
+        """Distinct tokens need distinct names, so part of a character is shown as its bytes."""
+        tokenizer = self.service.tokenizer
+        if not tokenizer.is_text(token):
+            return tokenizer.token_name(token), b""
+        data = tokenizer.token_bytes(token)
+        try:
+            return data.decode(), data
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+    def _choice(self, index: int, piece: Piece, first: bool) -> Json:
+        content = self.content(index, piece, first)
+        return {"index": index, "logprobs": None, **content, "finish_reason": piece.finish_reason}
+
+    def _totals(self) -> Json:
+        firsts = self.choices[:: self.fields.n]  # a prompt counts once
+        prompt = sum(len(choice.prompt) for choice in firsts)
+        completion = sum(len(choice.tokens) for choice in self.choices)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached for choice in firsts)},
+        }
+        alone = len(self.choices) == 1
+        return {"usage": usage} | ({"timings": timings(self.choices[0])} if alone else {})
+
+
+class Completion(OpenAIReply):
+    kinds = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, body: bytes) -> None:
+        fields = CompletionFields.parse(body)
+        if fields.best_of not in (None, fields.n):
+            raise Refusal("best_of is not supported", "best_of", code="unsupported_parameter")
+        given = fields.prompt
+        if not (isinstance(given, list) and given and isinstance(given[0], str | list)):
+            given = [given]
+        service.check_room(len(given) * fields.n)
+        prompts = [service.prompt(prompt) for prompt in given]
+        choices = service.choices(fields, prompts, fields.limit(16), fields.logprobs, fields.echo)
+        super().__init__(service, choices, fields)
+        self._echoes = [""] * len(given)
+        if fields.echo:
+            self._echoes = [p if isinstance(p, str) else service.tokenizer.decode(p) for p in given]
+
+    def content(self, index: int, piece: Piece, first: bool) -> Json:
+        echo = self._echoes[index // self.fields.n]
+        content: Json = {"text": echo * first + piece.text}
+        if self.choices[index].top is not None:
+            moved = [score._replace(offset=score.offset + len(echo)) for score in piece.scores]
+            scores = piece.prompt_scores + moved
+            content["logprobs"] = {
+                "tokens": [self.spelling(score.token)[0] for score in scores],
+                "token_logprobs": [score.logprob for score in scores],
+                "top_logprobs": list(map(self._top, scores)),
+                "text_offset": [score.offset for score in scores],
+            }
+        return content
+
+    def _top(self, score: Score) -> dict[str, float] | None:
+        if score.logprob is None:
+            return None
+        top: dict[str, float] = {}
+        for token, logprob in (*score.top, (score.token, score.logprob)):
+            top.setdefault(self.spelling(token)[0], logprob)
+        return top
+
+
+class ChatCompletion(OpenAIReply):
+    kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: bytes) -> None:
+        fields = ChatFields.parse(body)
+        if fields.tool_choice != "none" and (fields.tools or fields.tool_choice != "auto"):
+            raise Refusal("tools are not supported", "tools", code="unsupported_parameter")
+        if fields.top_logprobs and not fields.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
+        messages = [message.plain() for message in fields.messages]
+        encode = service.tokenizer.encode_chat
+        try:
+            prompt = service.prompt(encode(messages))
+        except ModelError as error:  # templates also break on messages that they did not expect
+            raise Refusal(str(error), "messages") from None
+
+        def follow_up(text: str) -> list[int]:
+            return encode([*messages, {"role": "assistant", "content": text}], False)
+
+        top = fields.top_logprobs if fields.logprobs else None
+        choices = service.choices(fields, [prompt], fields.limit(None), top, follow_up=follow_up)
+        super().__init__(service, choices, fields)
+
+    def content(self, index: int, piece: Piece, first: bool) -> Json:
+        message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
+        content: Json = {"delta" if self.fields.stream else "message": message}
+        if (choice := self.choices[index]).top is not None:
+            scores = piece.scores
+            if piece.finish_reason and choice.transcript.ended:
+                scores = [score for score in scores if score.token != choice.tokens[-1]]
+            entries = [
+                self._entry(score.token, score.logprob)
+                | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
+                for score in scores
+            ]
+            content["logprobs"] = {"content": entries, "refusal": None}
+        return content
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        name, data = self.spelling(token)
+        return {"token": name, "logprob": logprob, "bytes": list(data)}

@@ -1,0 +1,38 @@
+"""Errors in OpenAI's shape. Its SDK retries a 5xx, so whatever the client caused is a 4xx."""
+
+from typing import Any
+
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from hotcold.errors import Error, InputError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_LONGEST = 500  # characters of a message, which may quote the request
+
+
+class Refusal(InputError):
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body."""
+    status, param, code = 400 if isinstance(error, InputError) else 500, None, None
+    message = str(error) if isinstance(error, Error) else "an internal error: see the server's log"
+    if isinstance(error, Refusal):
+        status, param, code = error.status, error.param, error.code
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    message = message[:_LONGEST].encode(errors="replace").decode()
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, body = describe(error)
+    return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))

@@ -1,0 +1,140 @@
+"""The response of a generating route. Its sequences run exactly as long as the client listens."""
+
+import asyncio
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from hotcold.engine.choice import Choice, Piece
+from hotcold.server.refusal import describe, error_response
+from hotcold.server.service import Service
+
+Json = dict[str, Any]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
+]
+
+
+class Reply(Response, ABC):
+    """A subclass gives the bodies of one dialect."""
+
+    def __init__(self, service: Service, choices: Sequence[Choice], stream: bool) -> None:
+        super().__init__()
+        self.service, self.choices, self._stream = service, choices, stream
+
+    @abstractmethod
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        """The unstreamed body, from one piece for each choice."""
+
+    @abstractmethod
+    def events(self, index: int, piece: Piece, first: bool) -> Iterable[Json]:
+        """For one piece of one choice."""
+
+    def closing(self) -> Iterable[Json | str]:
+        return ()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, loop = self.service, asyncio.get_running_loop()
+        queue: asyncio.Queue[tuple[Choice, Piece]] = asyncio.Queue()
+        unfinished = {choice: index for index, choice in enumerate(self.choices)}
+        service.check_room(len(self.choices))
+        service.batcher.submit(
+            self.choices, lambda *item: loop.call_soon_threadsafe(queue.put_nowait, item)
+        )
+        pieces = self._pieces(queue, unfinished)
+        sending = self._send_events if self._stream else self._send_whole
+        tasks = [loop.create_task(sending(pieces, send)), loop.create_task(_departure(receive))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            service.batcher.cancel(self.choices)
+            service.metrics.finished.labels("cancelled").inc(len(unfinished))
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            task.result()
+
+    async def _pieces(
+        self, queue: asyncio.Queue[tuple[Choice, Piece]], unfinished: dict[Choice, int]
+    ) -> AsyncGenerator[tuple[int, Piece], None]:
+        metrics = self.service.metrics
+        while unfinished:
+            choice, piece = await queue.get()
+            index = unfinished[choice]
+            if piece.finish_reason or piece.error:
+                del unfinished[choice]
+                metrics.finished.labels(piece.finish_reason or "error").inc()
+                if choice.first_token:
+                    metrics.first_token.observe(choice.first_token - choice.submitted)
+            yield index, piece
+
+    async def _send_whole(
+        self, pieces: AsyncGenerator[tuple[int, Piece], None], send: Send
+    ) -> None:
+        joined = [Piece() for _ in self.choices]
+        async with aclosing(pieces):
+            async for index, piece in pieces:
+                if piece.error:
+                    response = error_response(piece.error)
+                    break
+                joined[index].extend(piece)
+            else:
+                response = await run_in_threadpool(lambda: JSONResponse(self.whole(joined)))
+        await send(_start(response.status_code, response.raw_headers))
+        await send({"type": "http.response.body", "body": response.body})
+
+    async def _send_events(
+        self, pieces: AsyncGenerator[tuple[int, Piece], None], send: Send
+    ) -> None:
+        await send(_start(200, _STREAM_HEADERS))
+        begun: set[int] = set()
+        async with aclosing(pieces):
+            async for index, piece in pieces:
+                if piece.error:
+                    body = _encoded([describe(piece.error)[1]])
+                    break
+                if body := _encoded(self.events(index, piece, index not in begun)):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                begun.add(index)
+            else:
+                body = _encoded(self.closing())
+        await send({"type": "http.response.body", "body": body})
+
+
+def timings(choice: Choice) -> Json:
+    """In upstream's form. The first token comes from prefill, so the rate leaves it out."""
+    fresh, steps = len(choice.prompt) - choice.cached, max(len(choice.tokens) - 1, 0)
+    prefill, decode = choice.first_token - choice.started, choice.last_token - choice.first_token
+    return {
+        "cache_n": choice.cached,
+        "prompt_n": fresh,
+        "prompt_ms": 1000 * prefill,
+        "prompt_per_second": fresh / prefill if prefill else 0,
+        "predicted_n": len(choice.tokens),
+        "predicted_ms": 1000 * decode,
+        "predicted_per_second": steps / decode if decode else 0,
+    }
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _start(status: int, headers: Iterable[tuple[bytes, bytes]]) -> Json:
+    return {"type": "http.response.start", "status": status, "headers": list(headers)}
+
+
+def _encoded(events: Iterable[Json | str]) -> bytes:
+    # In ASCII, because some clients also split lines at U+2028.
+    return "".join(
+        f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events
+    ).encode()

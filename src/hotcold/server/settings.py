@@ -1,0 +1,52 @@
+"""A server's limits and choices. The command line imports this, so it must stay light."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from hotcold.engine.sampler import check_number
+from hotcold.errors import InputError
+
+MOST_CHOICES = 16  # `n`
+MOST_SEQUENCES = 128  # in one request: its prompts times `n`
+MOST_LOGPROBS = 20
+MOST_STOPS, LONGEST_STOP = 64, 256
+BATCHING = ("look-ahead", "first-come")
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str | None = None  # in /v1/models; by default, that of the model's source
+    parallel: int = 8  # sequences in a step
+    queue: int = 128  # sequences that may wait beyond those
+    kv_tokens: int | None = None
+    max_body: int = 2 << 20  # bytes
+    batching: str = BATCHING[0]
+    profile: Path | None = None
+    api_key: str | None = field(default=None, repr=False)
+    origins: Sequence[str] = ()  # of other sites whose pages may call the server
+    local: bool = True  # whether it is bound to loopback, and answers only to local names
+
+    def __post_init__(self) -> None:
+        check_number("parallel", self.parallel, 1, 256, whole=True)
+        check_number("queue", self.queue, 0, whole=True)
+        check_number("max_body", self.max_body, 1, whole=True)
+        if self.kv_tokens is not None:
+            check_number("kv_tokens", self.kv_tokens, 2, whole=True)
+        if self.batching not in BATCHING:
+            raise InputError(f"batching must be {' or '.join(BATCHING)}, not {self.batching!r}")
+        key = self.api_key
+        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+            raise InputError("an API key must be ASCII text, not empty and without spaces")
+        for origin in self.origins:
+            if origin != "*" and not (host_of(origin) and origin.count("/") == 2):
+                raise InputError(f"an origin looks like https://example.org:8080, not {origin!r}")
+
+
+def host_of(address: str) -> str:
+    """The host name in a URL, or nothing."""
+    try:
+        return urlsplit(address).hostname or ""
+    except ValueError:
+        return ""

@@ -1,0 +1,27 @@
+import pytest
+from commands import save_scripted
+from servers import process
+
+import hotcold
+
+
+@pytest.fixture(scope="session")
+def server(tiny_packed):
+    """One real process for every test that can share it."""
+    with process(tiny_packed, "--sparsity", 0.3, "--max-body", 100_000) as client:
+        yield client
+        client.child.terminate()
+        assert client.child.communicate()[1] == ""  # no traceback, whatever was sent
+
+
+@pytest.fixture(scope="session")
+def library(tiny_packed):
+    return hotcold.load(tiny_packed, threads=1, sparsity=0.3)
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """Answers a chat with markup and an emoji, and recites the alphabet's end after `t`."""
+    folder = tmp_path_factory.mktemp("scripted")
+    source = save_scripted(folder / "model", "\n<img src=q>🙂<|im_end|>", "tuvwxyz<|im_end|>")
+    return hotcold.prepare(source, folder / "model.hotcold", quiet=True)

@@ -1,0 +1,149 @@
+"""Servers on 127.0.0.1: real processes, and one in this process whose steps a test hands out."""
+
+import http.client
+import json
+import re
+import subprocess
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import openai
+import uvicorn
+from commands import HOTCOLD, PATIENCE
+from prometheus_client.parser import text_string_to_metric_families
+
+import hotcold
+from hotcold.server.app import create_app
+from hotcold.server.listen import bind
+from hotcold.server.service import Service
+from hotcold.server.settings import Settings
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+class Client:
+    def __init__(self, port, key=None):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key or "none",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False, timeout=PATIENCE),
+        )
+
+    def chat(self, content, **fields):
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        return self.openai.chat.completions.create(model="any", messages=messages, **fields)
+
+    def complete(self, prompt, **fields):
+        return self.openai.completions.create(model="any", prompt=prompt, **fields)
+
+    def begin(self, path, body=None, headers=None, method=None):
+        """A connection on which the request has been sent."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        method = method or ("GET" if body is None else "POST")
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method, path, data, self.headers if headers is None else headers)
+        return connection
+
+    def request(self, *arguments, **options):
+        with closing(self.begin(*arguments, **options)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        return response
+
+    def json(self, *arguments):
+        response = self.request(*arguments)
+        assert response.status == 200, response.text
+        return json.loads(response.text)
+
+    def refusal(self, *arguments, **options):
+        """The status and the message of an error in OpenAI's shape."""
+        response = self.request(*arguments, **options)
+        error = json.loads(response.text)["error"]
+        assert set(error) == {"message", "type", "param", "code"}
+        return response.status, error["message"]
+
+    def metric(self, name, label=None):
+        for family in text_string_to_metric_families(self.request("/metrics").text):
+            for sample in family.samples:
+                if sample.name == f"hotcold_{name}" and label in (None, *sample.labels.values()):
+                    return sample.value
+        return 0
+
+    def settle(self):
+        """Waits until the engine has nothing left to do."""
+        eventually(lambda: not (self.metric("kv_tokens", "active") or self.metric("replay_tokens")))
+
+
+def events(text):
+    return [json.loads(data) for data in re.findall(r"^data: (\{.*)$", text, re.MULTILINE)]
+
+
+@contextmanager
+def process(model, *options, key=None):
+    command = [*HOTCOLD, "serve", str(model), "--port", "0", "-t", "1", *map(str, options)]
+    command += ["--api-key", key] if key else []
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            line = child.stderr.readline()
+            found = re.fullmatch(r"Serving .* at http://127\.0\.0\.1:(\d+)\n", line)
+            assert found, line
+            client = Client(int(found[1]), key)
+            client.child = child
+            yield client
+        finally:
+            child.kill()
+
+
+class Stepper:
+    """Holds each step of the model until it is allowed."""
+
+    def __init__(self, transformer):
+        self._step, transformer.step = transformer.step, self._held
+        self._permits, self.free = threading.Semaphore(0), False
+        self.batches = []  # the sizes of the chunks in each step that has begun
+
+    def _held(self, chunks):
+        self.batches.append([len(chunk.tokens) for chunk in chunks])
+        if not self.free:
+            self._permits.acquire()
+        return self._step(chunks)
+
+    def reach(self, count):
+        """Lets steps run until the one of this number has begun."""
+        eventually(lambda: self.batches)
+        if count > len(self.batches):
+            self._permits.release(count - len(self.batches))
+        eventually(lambda: len(self.batches) == count)
+
+    def let_go(self):
+        self.free = True
+        self._permits.release()
+
+
+@contextmanager
+def stepped(model, **settings):
+    service = Service(hotcold.load(model, threads=1), Settings(**settings))
+    stepper = Stepper(service.engine.transformer)
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="none"))
+    with bind("127.0.0.1", 0) as bound:
+        bound.listen()
+        client = Client(bound.getsockname()[1], settings.get("api_key"))
+        client.service, client.stepper = service, stepper
+        thread = threading.Thread(target=server.run, args=([bound],))
+        thread.start()
+        try:
+            yield client
+        finally:
+            stepper.let_go()
+            server.should_exit = True
+            thread.join()

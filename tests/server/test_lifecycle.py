@@ -1,0 +1,171 @@
+"""Clients that leave, a full queue, failing steps, the live profile and shutting down."""
+
+import json
+import signal
+from contextlib import closing
+
+import numpy as np
+import openai
+import pytest
+from commands import PATIENCE, save_small
+from servers import events, eventually, process, stepped
+
+import hotcold
+from hotcold.errors import ModelError
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import read_profile
+from hotcold.model.transformer import Chunk
+
+TEXT = "/v1/completions"
+ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
+
+
+def leave(server, connection):
+    load = server.service.batcher.load
+    connection.close()
+    eventually(lambda: server.service.batcher.load == load - 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("step", "size"), [(2, 264), (5, 1)], ids=["prefill", "decode"])
+def test_work_stops_within_a_step_of_the_client_leaving(tiny_packed, stream, step, size):
+    with stepped(tiny_packed, parallel=1) as server:
+        running = server.begin(TEXT, ENDLESS | {"prompt": [5] * 700, "stream": stream})
+        server.stepper.reach(step)
+        queued = server.begin(TEXT, ENDLESS | {"prompt": [6] * 9, "stream": stream})
+        eventually(lambda: server.metric("sequences", "waiting") == 1)
+        assert server.metric("kv_tokens", "active") >= 700
+        leave(server, queued)
+        leave(server, running)
+        server.stepper.let_go()
+        server.settle()
+        assert server.stepper.batches[step - 1 :] == [[size]]
+        assert server.metric("sequences_finished_total", "cancelled") == 2
+        # All of the pool can be had again.
+        assert server.complete([7] * 2047).usage.completion_tokens == 1
+
+
+def test_a_full_queue_gets_a_429_while_the_engine_is_busy(tiny_packed):
+    with stepped(tiny_packed, parallel=1, queue=2) as server:
+        with closing(server.begin(TEXT, {"prompt": "Hi", "n": 2})) as accepted:
+            server.stepper.reach(1)
+            with pytest.raises(openai.RateLimitError) as caught:
+                server.complete("Hi", n=2, stream=True)
+            assert caught.value.response.headers["Retry-After"]
+            assert server.refusal(TEXT, {"prompt": "Hi", "n": 4})[0] == 400  # it could never fit
+            assert server.json("/health") == {"status": "ok"}
+            server.stepper.let_go()
+            assert accepted.getresponse().status == 200
+        assert len(server.complete("Hi", n=3).choices) == 3
+        assert server.metric("responses_total", "429") == 1
+
+
+@pytest.mark.parametrize("batching", ["look-ahead", "first-come"])
+def test_a_crowded_pool_changes_no_text(tiny_packed, batching):
+    with stepped(tiny_packed, kv_tokens=2048, batching=batching) as server:
+        server.stepper.let_go()
+        prompts = [[token] * 200 for token in (5, 6, 7, 8)]
+        answer = server.complete(prompts, seed=1, max_tokens=300, extra_body={"ignore_eos": True})
+        assert server.metric("preemptions_total") > 0
+        assert max(map(len, server.stepper.batches)) == 4
+        assert (server.metric("steps_total", "sparse") > 0) == (batching == "look-ahead")
+    llm = hotcold.load(tiny_packed, threads=1)
+    truth = [llm.generate(prompt, 300, 1, seed=1, ignore_eos=True).text for prompt in prompts]
+    assert [choice.text for choice in answer.choices] == truth
+
+
+@pytest.mark.parametrize("error", [ModelError("overflow"), MemoryError()])
+def test_a_failing_step_ends_its_request_and_the_server_goes_on(tiny_packed, error):
+    with stepped(tiny_packed) as server:
+        real = server.stepper._step
+
+        def fails_on_13(chunks):
+            if any(chunk.tokens == [13, 13] for chunk in chunks):
+                raise error
+            return real(chunks)
+
+        server.stepper._step = fails_on_13
+        with closing(server.begin(TEXT, ENDLESS | {"prompt": [5], "max_tokens": 9})) as neighbour:
+            server.stepper.reach(2)
+            failing = server.complete([13, 13], stream=True)
+            server.stepper.let_go()
+            with pytest.raises(openai.APIError, match="overflow|internal"):
+                list(failing)
+            assert neighbour.getresponse().status == (200 if isinstance(error, ModelError) else 500)
+        assert server.complete([5, 6], max_tokens=1).choices
+        assert server.metric("kv_tokens", "active") == 0
+
+
+@pytest.fixture(scope="module")
+def relu_packed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("relu")
+    source = save_small(folder / "model", hidden_act="relu", num_hidden_layers=2)
+    return hotcold.prepare(source, folder / "model.hotcold", quiet=True)
+
+
+def test_the_profile_counts_live_traffic_once_and_grows_over_starts(relu_packed, tmp_path):
+    path, llm = tmp_path / "counts", hotcold.load(relu_packed, threads=1)
+    prompt = llm.tokenize("a private matter")
+    tokens = prompt + llm.generate(prompt, 10, ignore_eos=True).token_ids[:-1]
+    model = llm._engine.transformer
+    model.count_firings(True)
+    model.step([Chunk(model.new_cache(48), tokens, len(prompt))])
+    truth = np.stack([tally.firings for tally in model.tallies()])
+
+    for start in (1, 2):
+        with stepped(relu_packed, profile=path) as server:
+            server.stepper.let_go()
+            server.complete(prompt, temperature=0, max_tokens=10, extra_body={"ignore_eos": True})
+            server.settle()
+            assert server.metric("firings_total") == truth.sum() > 0
+            assert server.metric("gpu_firing_share") == 0
+            server.service.engine.transformer.tallies()[1].hot = np.arange(truth.shape[1]) < 50
+            assert server.metric("gpu_firing_share") == truth[1, :50].sum() / truth.sum()
+        saved = read_profile(path, PackedFile(relu_packed))
+        assert saved.tokens == start * len(tokens)
+        np.testing.assert_array_equal(saved.counts, start * truth)
+    assert b"private" not in path.read_bytes()
+
+
+def test_sigterm_finishes_running_and_queued_requests_saves_and_exits(tiny_packed, tmp_path):
+    path = tmp_path / "counts"
+    with process(tiny_packed, "--parallel", 1, "--profile", path, key="secret") as server:
+        assert server.refusal("/v1/models", None, {})[0] == 401
+        body = {"prompt": [5], "n": 3, "max_tokens": 150, "ignore_eos": True, "stream": True}
+        with closing(server.begin(TEXT, body)) as connection:
+            response = connection.getresponse()
+            server.child.send_signal(signal.SIGTERM)
+            text = response.read().decode()
+        assert [e["choices"][0]["finish_reason"] for e in events(text)].count("length") == 3
+        assert text.endswith("data: [DONE]\n\n")
+        assert server.child.wait(PATIENCE) == 0
+        assert "Traceback" not in server.child.stderr.read()
+    assert read_profile(path, PackedFile(tiny_packed)).tokens == 450
+
+
+def test_requests_that_outlast_the_drain_are_told_so(tiny_packed):
+    with process(tiny_packed, "--drain", 0) as server:
+        body = ENDLESS | {"prompt": [[5]] * 8, "n": 16}
+        with closing(server.begin(TEXT, body)) as connection:
+            eventually(lambda: server.metric("sequences", "running"))
+            server.child.send_signal(signal.SIGINT)
+            response = connection.getresponse()
+            assert response.status == 503
+            assert "shutting down" in json.load(response)["error"]["message"]
+        assert server.child.wait(PATIENCE) == 130
+        assert "Traceback" not in server.child.stderr.read()
+
+
+def test_activity_counts_the_weights_of_decoding(server, library):
+    def totals():
+        layers = server.json("/activity")["layers"]
+        return [sum(layer[unit] for layer in layers) for unit in ("gpu", "cpu", "skipped")]
+
+    server.settle()
+    before = totals()
+    server.complete("Hi", temperature=0, max_tokens=11, extra_body={"ignore_eos": True})
+    server.settle()
+    gpu, cpu, skipped = (after - start for start, after in zip(before, totals(), strict=True))
+    assert (gpu, cpu + skipped) == (0, 10 * 2 * library._engine.config.layer_weights)
+    usage = library.generate("Hi", 11, ignore_eos=True).usage
+    assert skipped / (cpu + skipped) == pytest.approx(usage.skipped)
