@@ -6,8 +6,7 @@ import numpy as np
 
 from hotcold.offline.predictors.problem import Fitted, Problem, spread
 
-RECALL = 0.95
-_MOST_SCORES = 1 << 24  # tokens times neurons
+RECALL = 0.96  # on the tokens that choose a predictor, so that other text gets 95%
 _BINS = 4096
 
 
@@ -32,14 +31,13 @@ def threshold_for(scores: np.ndarray, worth: np.ndarray, recall: float) -> float
 
 
 class Judge:
+    """Compares one layer's predictors on the same tokens."""
+
     def __init__(self, problem: Problem, resting: np.ndarray) -> None:
-        self._config = config = problem.config
-        self._x = spread(problem.held_out, max(256, _MOST_SCORES // config.ffn_width))
+        self._config = problem.config
+        self._x = problem.sample(problem.held_out)
         self._worth = problem.worth(self._x, resting)
-        # The share of neurons that a perfect predictor would select.
-        self.true_share = float(
-            self._worth.mean() if config.rectified else self._selected(self._worth**0.25)
-        )
+        self.true_share = np.count_nonzero(self._worth) / self._worth.size
 
     @property
     def exact_reads(self) -> float:

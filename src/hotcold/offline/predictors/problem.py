@@ -44,10 +44,20 @@ class Problem:
         the squared error in the FFN's output. Recall is the share of it that is selected."""
         if self.config.rectified:
             return self.fires(x)
-        errors = self.values(x)
-        errors -= resting
+        return np.asarray(np.square(self.errors(self.values(x), resting)))
+
+    def errors(self, values: np.ndarray, resting: np.ndarray) -> np.ndarray:
+        """(tokens, neurons): how far skipping would move the FFN's output."""
+        errors: np.ndarray = np.abs(values - resting)
         errors *= self.down_norms
-        return np.asarray(np.square(errors, out=errors))
+        # One attention sink would outweigh all other tokens, and it comes in the dense prompt.
+        sizes = np.linalg.norm(errors, axis=1, keepdims=True)
+        errors *= np.minimum(1, 3 * np.median(sizes) / np.maximum(sizes, 1e-30))
+        return errors
+
+    def sample(self, x: np.ndarray) -> np.ndarray:
+        """As many of the tokens as keep a float for each neuron within 64 MB."""
+        return spread(x, max(256, 2 * _CHUNK // self.config.ffn_width))
 
     def _inputs(
         self, x: np.ndarray, with_up: bool

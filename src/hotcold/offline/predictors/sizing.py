@@ -1,16 +1,22 @@
 """Each layer's predictor, at the width that the layer needs."""
 
+from bisect import bisect_left
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hotcold.errors import InputError
-from hotcold.offline.predictors.judge import Judge
+from hotcold.offline.predictors.judge import Judge, Verdict
 from hotcold.offline.predictors.lowrank import LowRank
 from hotcold.offline.predictors.problem import Fitted, Problem
 
 _PAYS = 0.9  # of the exact FFN's reads: a predictor misses firings, so a tie is a loss
+_EXCESS = 2.25  # the goal of full effort: neurons selected over those that fire
+_IDLE = 0.2  # and, which binds in dense layers, the share selected of those that do not
+
+Found = tuple[Fitted, Verdict]
 
 
 def require_trainer() -> None:
@@ -42,9 +48,40 @@ def fit_predictor(problem: Problem, effort: str, most_width: int, threads: int) 
     ladder = widths(problem, most_width)
     with threadpool_limits(threads):
         closed = LowRank(problem, ladder[-1])
-        judge = Judge(problem, closed.resting)
-        verdicts = {width: judge(closed.cut(width)) for width in ladder}
-        width = min(ladder, key=lambda width: verdicts[width].reads)
-    if problem.config.rectified and verdicts[width].reads > _PAYS * judge.exact_reads:
-        return None
-    return closed.cut(width)
+        fits = {width: closed.cut(width) for width in ladder}
+        judge = Judge(problem, fits[ladder[-1]].resting)
+        found = {width: (fitted, judge(fitted)) for width, fitted in fits.items()}
+        cheapest = min(ladder, key=lambda width: found[width][1].reads)
+        if effort == "full":
+            from hotcold.offline.predictors.mlp import Trainer, torch_threads
+
+            with torch_threads(threads):
+                trainer = Trainer(problem, fits[cheapest], judge)
+                if not problem.config.rectified:  # no true share to size it by
+                    return trainer.train(fits[cheapest])[0]
+                return _adapt(found, trainer.train, judge, skew(closed.counts))
+    pays = found[cheapest][1].reads <= _PAYS * judge.exact_reads
+    return fits[cheapest] if pays or not problem.config.rectified else None
+
+
+def _adapt(
+    found: dict[int, Found], train: Callable[[Fitted], Found], judge: Judge, layer_skew: float
+) -> Fitted | None:
+    """The narrowest predictor that selects few enough neurons, or else about the most exact."""
+    share, ladder = judge.true_share, list(found)
+    goal = min(_EXCESS * share, share + _IDLE * (1 - share))
+    # Training never loses to the closed form, so no width above one that suffices is tried.
+    enough = [i for i, width in enumerate(ladder) if found[width][1].selected <= goal]
+    low, high = 0, min(enough, default=len(ladder) - 1)
+    # A layer with a fifth of its neurons firing, and all alike, starts at the widest.
+    guess = ladder[-1] * (share / 0.2 * layer_skew / 0.8) ** 0.25
+    index = min(high, bisect_left(ladder, guess))
+    while low <= high:
+        found[ladder[index]] = _, verdict = train(found[ladder[index]][0])
+        low, high = (low, index - 1) if verdict.selected <= goal else (index + 1, high)
+        index = (low + high + 1) // 2
+
+    paying = [pair for pair in found.values() if pair[1].reads <= _PAYS * judge.exact_reads]
+    least = min((verdict.selected for _, verdict in paying), default=0)
+    limit = goal if least <= goal else 1.05 * least
+    return next((fitted for fitted, verdict in paying if verdict.selected <= limit), None)
