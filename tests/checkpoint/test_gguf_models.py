@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from families import LINEAR, LLAMA3, YARN, create, truth
+from families import LINEAR, LLAMA3, YARN, create, truth_of
 from gguf_files import (
     HEAD,
     NEURONS,
@@ -15,11 +15,10 @@ from gguf_files import (
     write_ordinary,
 )
 
-from hotcold.backends.reference import ReferenceBackend
+import hotcold
 from hotcold.checkpoint.protocol import StoredModel
 from hotcold.checkpoint.source import locate
 from hotcold.errors import ModelError
-from hotcold.model.transformer import Chunk, Transformer
 
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -83,10 +82,17 @@ def test_logits_match_transformers(tmp_path, case):
     write(tmp_path / "m.gguf", metadata, converted(original, architecture))
     model = open_gguf(tmp_path / "m.gguf")
     assert not isinstance(model, StoredModel) and not model.notes
-    layers = map(model.weights, range(2))
-    net = Transformer(ReferenceBackend(), model.config, model.outer(), layers)
-    ours = net.step([Chunk(net.new_cache(len(TOKENS)), TOKENS, outputs=len(TOKENS))])
-    assert np.abs(ours - truth(original)(TOKENS)).max() < 0.03
+    packed = hotcold.prepare(tmp_path / "m.gguf", weights="f16", threads=1, quiet=True)
+    ours = hotcold.load(packed, threads=1, sparsity=0).logits(TOKENS, 10)
+    assert np.abs(ours - truth_of(original)(TOKENS)).max() < 0.03
+
+
+def test_a_quantized_file_chats_after_a_warning(tmp_path, capsys):
+    write_ordinary(tmp_path / "m.gguf", "Q4_0", {"tokenizer.chat_template": "Q: {{ messages }}"})
+    llm = hotcold.load(tmp_path / "m.gguf", threads=1, sparsity=0.3)
+    assert "already quantized (Q4_0)" in capsys.readouterr().err
+    answer = llm.chat([{"role": "user", "content": "é"}], 4, ignore_eos=True)
+    assert len(answer.token_ids) == 4 and answer.usage.skipped > 0.1
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q5_1"])
@@ -123,7 +129,8 @@ def test_a_split_file_opens_from_any_part_or_its_folder(tmp_path):
 def test_a_linked_file_keeps_its_name_and_follows_its_target(tmp_path):
     write_ordinary(tmp_path / "blob")
     (tmp_path / "m.gguf").symlink_to(tmp_path / "blob")
-    before = open_gguf(tmp_path / "m.gguf").source
+    assert open_gguf(tmp_path / "blob").config == open_gguf(tmp_path / "m.gguf").config
+    before = locate(tmp_path / "m.gguf")
     write_ordinary(tmp_path / "blob", "Q8_0")
     assert before.name.endswith("m.gguf") and locate(before.name).revision != before.revision
 

@@ -17,10 +17,11 @@ from gguf_files import (
     WIDTH,
     open_gguf,
     powerinfer_tensors,
+    write_ordinary,
     write_powerinfer,
 )
 
-from hotcold.backends.cpu import CpuBackend
+import hotcold
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import StoredModel
 from hotcold.checkpoint.source import locate
@@ -80,14 +81,15 @@ def written_out(w, architecture, predict=True):
     return linear(norm(x, "output_norm"), "token_embd" if opt else "output")
 
 
-def transformer(model, backend, stored=True):
-    layers = map(model.stored if stored else model.weights, range(model.config.layers))
-    outer = model.stored_outer() if stored else model.outer()
-    return Transformer(backend, model.config, outer, layers, 0.01 if stored else 0)
+def unpacked_logits(model):
+    """From the plain weights, which calibration and `eval` take as the truth."""
+    layers = map(model.weights, range(model.config.layers))
+    net = Transformer(ReferenceBackend(), model.config, model.outer(), layers)
+    return net.step([Chunk(net.new_cache(len(TOKENS)), TOKENS, outputs=len(TOKENS))])
 
 
-def logits(net, tokens=TOKENS):
-    return net.step([Chunk(net.new_cache(len(tokens)), tokens, outputs=len(tokens))])
+def load(path):
+    return hotcold.load(path, threads=1, sparse_prefill=True, quiet=True)
 
 
 def error(ours, expected):
@@ -107,8 +109,8 @@ def test_logits_match_written_out_arithmetic(tmp_path, architecture, kind):
     assert isinstance(model, StoredModel) and not model.notes
     sparse, dense = (written_out(held, architecture, predict) for predict in (True, False))
     assert error(dense, sparse) > 0.3
-    assert error(logits(transformer(model, ReferenceBackend(), stored=False)), dense) < 0.002
-    assert error(logits(transformer(model, CpuBackend(1))), sparse) < 0.08
+    assert error(unpacked_logits(model), dense) < 0.002
+    assert error(load(tmp_path / "m.gguf").logits(TOKENS, 10), sparse) < 0.08
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="upstream's outputs are in ../shared/data")
@@ -117,10 +119,11 @@ def test_logits_match_written_out_arithmetic(tmp_path, architecture, kind):
 )
 def test_upstreams_own_outputs(name, required):
     name += ".powerinfer.gguf"
-    net, matches = transformer(open_gguf(DATA / name), CpuBackend(1)), 0
+    llm, matches = load(DATA / name), 0
     for case in json.loads((DATA / "powerinfer-expected.json").read_text())[name]:
-        ours = logits(net, case["prompt"] + case["greedy"][:1])[-2:].argmax(1).tolist()
-        matches += ours == case["greedy"]
+        matches += (
+            list(llm.generate(case["prompt"], 2, ignore_eos=True).token_ids) == case["greedy"]
+        )
     assert matches >= required
 
 
@@ -141,6 +144,27 @@ def test_q4_0_is_kept_bit_for_bit(tmp_path):
     for name, site in by_column.items():
         assert np.array_equal(site.rows.decode().T, held[f"blk.1.{name}.weight"])
     assert (predictor.width, set(predictor.thresholds)) == (RANKS[1], {THRESHOLD})
+
+
+def test_a_predictor_repository_makes_a_plain_file_run_like_upstreams(tmp_path):
+    held = write_powerinfer(tmp_path / "upstream.gguf", kind="F16")
+    write_ordinary(tmp_path / "plain.gguf")
+    for layer in range(2):
+        names = ("fc1.weight", "fc2.weight")
+        matrices = {name: torch.tensor(held[f"blk.{layer}.{name}"]) for name in names}
+        torch.save(matrices, tmp_path / f"model_{layer}.pt")
+    (tmp_path / "config.json").write_text(json.dumps({"sparse_threshold": THRESHOLD}))
+    settings = {"weights": "f16", "activation": "relu", "threads": 1, "quiet": True}
+    packed = hotcold.prepare(tmp_path / "plain.gguf", predictors=tmp_path, **settings)
+    assert error(load(packed).logits(TOKENS, 10), written_out(held, "llama")) < 0.08
+
+
+@pytest.mark.parametrize("architecture", ["llama", "opt"])
+def test_calibrating_keeps_the_model(tmp_path, architecture):
+    held = write_powerinfer(tmp_path / "m.gguf", architecture)
+    packed = hotcold.prepare(tmp_path / "m.gguf", calibrate=True, threads=1, quiet=True)
+    ours = hotcold.load(packed, threads=1, sparsity=0).logits(TOKENS, 10)
+    assert error(ours, written_out(held, architecture, predict=False)) < 0.08
 
 
 def test_the_activation_can_be_overridden(tmp_path):

@@ -11,8 +11,10 @@ from pathlib import Path
 from hotcold.checkpoint import families, files, hub, pickles
 from hotcold.checkpoint.gguf import names
 from hotcold.checkpoint.gguf.architectures import POWERINFER, architecture
+from hotcold.checkpoint.gguf.header import MAGICS
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import InputError, ModelError
+from hotcold.formats.tensorfile import map_file
 
 _NAME = r"\w([\w.-]{0,94}\w)?"
 _FILE_SUFFIXES = (".hotcold", ".safetensors", ".gguf", ".bin", ".json")
@@ -52,11 +54,9 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
     if revision is not None:
         raise InputError(f"{model} is a path: only a model on the Hub has revisions")
     if not path.is_dir():
-        if not names.is_gguf(path.name):
-            raise ModelError(
-                f"{path} is a file, and its name does not end in .gguf: "
-                f"give the folder that holds {files.CONFIG} and the weights"
-            )
+        if not _is_gguf(path):
+            advice = f"give the folder that holds {files.CONFIG} and the weights"
+            raise ModelError(f"{path} is not a GGUF file: {advice}")
         return _local_gguf(path, path)
     present = files.list_folder(path)
     if names.holds_only_gguf(present):
@@ -89,6 +89,14 @@ def fingerprint(folder: Path, used: Iterable[str]) -> str:
         raise ModelError(f"{error.filename} cannot be read: {error.strerror}") from error
     facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _is_gguf(path: Path) -> bool:
+    """By name or by content: some programs keep their files under a hash."""
+    if names.is_gguf(path.name):
+        return True
+    with map_file(path) as data:
+        return data[:4] in MAGICS
 
 
 def _local_gguf(given: Path, file: Path) -> Source:
