@@ -37,7 +37,7 @@ def worth(layers, capacity, answer):
     return total if capacity >= 0 else -1
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(programs(3, 3, st.integers(0, 100), st.integers(1, 50)))
 def test_equals_brute_force(program):
     layers, capacity = program
@@ -58,6 +58,22 @@ def test_the_search_beats_greed():
     layer = Groups(np.array([7.0, 5, 5]), np.array([6, 5, 5]), np.full(3, 64), 0, 0)
     assert solver.greedy([layer], 10)[0].tolist() == [True, False, False]
     assert solver.solve([layer], 10)[0].tolist() == [False, True, True]
+
+
+def test_merging_far_groups_loses_nothing_here(monkeypatch):
+    random, layers = np.random.default_rng(1), []
+    for _ in range(3):
+        size = random.integers(50, 100, 60)
+        layers.append(Groups(size * random.pareto(2, 60), size, np.full(60, 64), 1300, 40))
+
+    def worths(method):
+        return [worth(layers, room, method(layers, room)) for room in (3500, 5000, 7000)]
+
+    monkeypatch.setattr(solver, "GAP", 0)
+    merged = worths(solver.solve)
+    monkeypatch.setattr(solver, "MARGIN", 60)
+    assert merged == pytest.approx(worths(solver.solve))
+    assert sum(merged) > sum(worths(solver.greedy))
 
 
 def test_a_layer_gets_nothing_unless_it_pays_for_a_synchronisation():

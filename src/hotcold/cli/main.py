@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from hotcold.cli import inspect, models, reports, run, serve
+from hotcold.cli import inspect, models, plan, reports, run, serve
 from hotcold.cli.output import printable
 from hotcold.errors import Error
 from hotcold.progress import say
@@ -27,6 +27,7 @@ app = typer.Typer(
 app.command("run", short_help="Answer a prompt, or chat.")(run.run)
 app.command("serve", short_help="Serve an OpenAI-compatible API and a chat page.")(serve.serve)
 app.command("prepare", short_help="Pack a model and measure its sparsity levels.")(models.prepare)
+app.command("plan", short_help="Show what goes on the GPU, and predict the speed.")(plan.plan)
 app.command("bench", short_help="Time prefill and decode.")(reports.bench)
 app.command("eval", short_help="Measure quality against the source model.")(reports.evaluate)
 app.command("inspect", short_help="Show each layer's sparsity and predictor.")(inspect.inspect)

@@ -33,7 +33,18 @@ class Read(NamedTuple):
 
     @property
     def bytes(self) -> float:
-        return self.share * self.rows.data.nbytes
+        if isinstance(self.chance, np.ndarray):
+            return float(self.row_bytes.sum())
+        return self.chance * self.rows.data.nbytes
+
+    @property
+    def row_bytes(self) -> np.ndarray:
+        """(rows,): what is read of each, on average. An 8-bit row is stored as two."""
+        rows = self.rows
+        sizes = np.full(rows.count, rows.data.nbytes / (rows.count + rows.wide))
+        sizes[: rows.wide] *= 2
+        sizes *= self.chance
+        return sizes
 
     @property
     def weights(self) -> int:
@@ -51,11 +62,8 @@ class LayerDemand:
 
     @property
     def impact(self) -> np.ndarray:
-        """(neurons,): the bytes of each that a token reads, on average."""
-        total = np.zeros(len(self.fired))
-        for read in self.ffn:
-            total += read.chance * read.rows.data.nbytes / len(total)
-        return total
+        """(neurons,): the bytes of each that a token reads, if the FFN is stored by neuron."""
+        return np.asarray(np.sum([read.row_bytes for read in self.ffn], axis=0))
 
 
 @dataclass(frozen=True, eq=False)

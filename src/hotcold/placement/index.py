@@ -12,7 +12,7 @@ from hotcold.placement.hardware import Hardware
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.placement.solver import Groups
 
-_VERSION = 1  # of the program, in the cache's keys
+_VERSION = 2  # of the program, in the cache's keys
 _NONE = np.empty(0, np.int32)
 
 
@@ -76,13 +76,13 @@ def last_layers(
 
 def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]:
     """Each neuron's group, and the groups. An FFN that is not stored by neuron is one group."""
-    impact, fixed = layer.impact, memory.ffn_fixed_bytes(layer.weights)
-    width = len(impact)
+    width, fixed = len(layer.fired), memory.ffn_fixed_bytes(layer.weights)
     if not layer.weights.neurons:
-        whole = Groups(np.array([impact.sum()]), np.array([fixed]), np.array([width]), width, 0)
-        return np.zeros(width, np.int32), whole
-    group = solver.group_neurons(impact)
-    size = np.bincount(group, memory.neuron_bytes(layer.weights)).astype(np.int64)
+        impact = np.array([sum(read.bytes for read in layer.ffn)])
+        return np.zeros(width, np.int32), Groups(impact, np.array([fixed]), np.array([width]), 0, 0)
+    impact, sizes = layer.impact, memory.neuron_bytes(layer.weights)
+    group = solver.group_neurons(impact / sizes)  # per byte, since some rows have more bits
+    size = np.bincount(group, sizes).astype(np.int64)
     stored = sum(read.rows.data.nbytes for read in layer.ffn) / width
     speeds = 1e9 * hardware.cpu_bandwidth, 1e9 * hardware.gpu_bandwidth
     least = solver.least_neurons(width, stored, *speeds, 1e-6 * hardware.sync_microseconds)

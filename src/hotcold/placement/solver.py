@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 GROUP = 64  # neurons
-TIME_LIMIT = 20.0  # seconds
-GAP = 1e-4  # an answer this close to the bound on the best one ends the search
+TIME_LIMIT = 10.0  # seconds
+GAP = 1e-3  # the search ends once it can save no more than this share of the CPU's work
+MARGIN = 12  # groups on each side of a layer's boundary that keep variables of their own
 
 
 class Groups(NamedTuple):
@@ -49,10 +50,14 @@ def solve(
     layers: Sequence[Groups], capacity: int, time_limit: float = TIME_LIMIT
 ) -> list[np.ndarray]:
     """For each layer, which groups go on the GPU: the best feasible answer found in the time."""
-    answers = [greedy(layers, capacity)]
-    if (found := _search(layers, capacity, time_limit)) and feasible(layers, capacity, found):
-        answers.append(found)
-    return max(answers, key=lambda answer: total_impact(layers, answer))
+    first = greedy(layers, capacity)
+    variables, merged = zip(*map(_merge_far_groups, layers, first), strict=True)
+    total, reached = sum(layer.impact.sum() for layer in layers), total_impact(layers, first)
+    gap = GAP * max(0, total - reached) / (_upper_bound(layers, capacity) or 1)
+    found = _search(merged, capacity, time_limit, gap)
+    if found and feasible(merged, capacity, found) and total_impact(merged, found) > reached:
+        return [on[variable] for on, variable in zip(found, variables, strict=True)]
+    return first
 
 
 def total_impact(layers: Sequence[Groups], answer: Sequence[np.ndarray]) -> float:
@@ -75,8 +80,7 @@ def greedy(layers: Sequence[Groups], capacity: int) -> list[np.ndarray]:
     """A feasible answer, by impact per byte. A layer's first `least` neurons go in together."""
     offers = []  # (impact per byte, layer, whether it opens the layer, groups, bytes)
     for index, layer in enumerate(layers):
-        order = np.argsort(-layer.impact / layer.size, kind="stable")
-        count = int(np.searchsorted(np.cumsum(layer.neurons[order]), layer.least)) + 1
+        order, count = _ranked(layer)
         if count > len(order):
             continue
         first, rest = order[:count], order[count:]
@@ -94,7 +98,37 @@ def greedy(layers: Sequence[Groups], capacity: int) -> list[np.ndarray]:
     return answer
 
 
-def _search(layers: Sequence[Groups], capacity: int, time_limit: float) -> list[np.ndarray] | None:
+def _upper_bound(layers: Sequence[Groups], capacity: int) -> float:
+    """The impact that would fit if groups could be cut, and synchronisation were free."""
+    impact, size = (np.concatenate([layer[field] for layer in layers]) for field in (0, 1))
+    order = np.argsort(-impact / size)
+    sizes, impacts = (np.append(0, np.cumsum(part[order])) for part in (size, impact))
+    return float(np.interp(capacity, sizes, impacts))
+
+
+def _ranked(layer: Groups) -> tuple[np.ndarray, int]:
+    """The groups by falling impact per byte, and how many of them make up `least`."""
+    order = np.argsort(-layer.impact / layer.size, kind="stable")
+    return order, int(np.searchsorted(np.cumsum(layer.neurons[order]), layer.least)) + 1
+
+
+def _merge_far_groups(layer: Groups, on: np.ndarray) -> tuple[np.ndarray, Groups]:
+    """Each group's variable, and the variables as groups.
+
+    Only groups near the boundary between hot and cold are in doubt. The hotter ones share one
+    variable and the colder ones another, which leaves OPT-175B 2,500 of its 74,000.
+    """
+    order, count = _ranked(layer)
+    boundary = max(count, int(on.sum()))
+    places = np.clip(np.argsort(order), boundary - MARGIN - 1, boundary + MARGIN)
+    variable = places - places.min()
+    impact, size, neurons = (np.bincount(variable, values) for values in layer[:3])
+    return variable, Groups(impact, size.astype(np.int64), neurons.astype(np.int64), *layer[3:])
+
+
+def _search(
+    layers: Sequence[Groups], capacity: int, time_limit: float, gap: float
+) -> list[np.ndarray] | None:
     from scipy import sparse  # half a second, which a cached placement does not pay
     from scipy.optimize import Bounds, LinearConstraint, milp
 
@@ -114,7 +148,7 @@ def _search(layers: Sequence[Groups], capacity: int, time_limit: float) -> list[
         ],
         integrality=np.ones(len(size)),
         bounds=Bounds(0, 1),
-        options={"time_limit": time_limit, "mip_rel_gap": GAP, "presolve": False},
+        options={"time_limit": time_limit, "mip_rel_gap": gap, "presolve": False},
     )
     if result.x is None:
         return None

@@ -1,0 +1,148 @@
+"""`hotcold plan`."""
+
+import os
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hotcold.api import open_packed
+from hotcold.backends.cpu import CpuBackend
+from hotcold.cli import options
+from hotcold.cli.output import print_json, printable, table
+from hotcold.engine.sampler import check_number
+from hotcold.errors import InputError
+from hotcold.formats.profile import read_profile
+from hotcold.placement import hardware, shapes
+from hotcold.placement.demand import Demand, demand_of
+from hotcold.placement.hardware import GIB, Hardware
+from hotcold.placement.index import place_demand
+from hotcold.placement.report import Plan, make_plan
+
+_MODEL = f"A model as for `run`, a shape's .json file, or one of: {', '.join(shapes.NAMED)}."
+_HARDWARE = f"{', '.join(hardware.NAMED)} or a JSON file. By default, this machine."
+_CONTEXT = 8192  # the most that `run` takes by default
+_POSITION = 256  # tokens
+
+
+def plan(
+    model: Annotated[str | None, Argument(metavar="MODEL", help=_MODEL)] = None,
+    model_option: options.ModelOption = None,
+    machine_name: Annotated[
+        str | None, Option("--hardware", metavar="NAME|FILE", help=_HARDWARE)
+    ] = None,
+    vram_budget: Annotated[
+        float | None, Option(help="GiB. By default, the GPU's free memory less a margin.")
+    ] = None,
+    context: Annotated[
+        int, Option("-c", "--ctx-size", min=0, help="Tokens of KV cache; 0: as `run` takes.")
+    ] = 0,
+    position: Annotated[
+        int | None, Option(min=1, help=f"Tokens before the one predicted; {_POSITION} by default.")
+    ] = None,
+    sparsity: options.Sparsity = "auto",
+    weights: Annotated[str | None, Option(help="For a shape: q4 (default), q8 or f16.")] = None,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Place by these firing counts.")
+    ] = None,
+    reset: Annotated[
+        bool, Option("--reset-gpu-index", help="Measure this machine and solve again.")
+    ] = False,
+    no_ffn: Annotated[
+        bool, Option("--disable-gpu-index", help="Put no FFN neurons on the GPU.")
+    ] = False,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what would go on the GPU, and predict tokens a second. The model does not run."""
+    name, level = options.chosen_model(model, model_option), options.parsed_sparsity(sparsity)
+    if vram_budget is not None:
+        check_number("--vram-budget", vram_budget, 0, 1e6)
+    described = None if machine_name is None else hardware.named_or_read(machine_name)
+    demand = _demand(name, weights, level, profile, threads)
+    config = demand.config
+    context = context or min(config.short_context or config.context, _CONTEXT)
+    check_number("context", context, 2, config.context, whole=True)
+    position = position or min(_POSITION, context)
+    check_number("--position", position, 1, context, whole=True)
+
+    machine, free = (described, described.default_budget) if described else _here(threads, reset)
+    if vram_budget and not machine.vram:
+        raise InputError(f"{machine.name} has no VRAM to budget: name a machine with --hardware")
+    if vram_budget and vram_budget > machine.vram:
+        raise InputError(f"--vram-budget exceeds the {machine.vram:.4g} GiB of {machine.name}")
+    budget = free if vram_budget is None else int(vram_budget * GIB)
+    placement = place_demand(demand, machine, budget, context, reset, ffn=not no_ffn)
+    report = make_plan(demand, machine, placement, budget, context, position)
+    if as_json:
+        facts = {key: value for key, value in vars(machine).items() if key != "timings"}
+        print_json({"model": name, "hardware": facts, **asdict(report)})
+    else:
+        print(printable(_describe(name, machine, report)))
+
+
+def _demand(
+    name: str, weights: str | None, level: float | str, profile: Path | None, threads: int | None
+) -> Demand:
+    shape = None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
+    if name.endswith(".json"):
+        shape = shapes.read_shape(Path(name))
+    if shape:
+        if profile:
+            raise InputError("--profile needs the packed model that it was recorded with")
+        return shape.demand("q4" if weights is None else weights, level)
+    if weights is not None:
+        raise InputError("--weights is for shapes: `prepare --weights` sets a packed model's")
+    packed = open_packed(name, threads, quiet=False)
+    counts = None if profile is None else read_profile(profile, packed)
+    return demand_of(packed.manifest, packed.outer(), list(packed.layers()), level, counts)
+
+
+def _here(threads: int | None, reset: bool) -> tuple[Hardware, int]:
+    """This machine, and its default budget."""
+    return hardware.probe(CpuBackend(threads), reset=reset), 0
+
+
+def _describe(name: str, machine: Hardware, report: Plan) -> str:
+    speeds = f"Host memory reads at {machine.cpu_bandwidth:.1f} GB/s"
+    if machine.vram:
+        speeds += f", the GPU's at {machine.gpu_bandwidth:.0f} and the link at "
+        speeds += f"{machine.link_bandwidth:.1f}; a round trip takes "
+        speeds += f"{machine.sync_microseconds:.0f} microseconds"
+    parts = [(part.name, part.gpu_bytes, part.cpu_bytes) for part in report.parts]
+    parts.append(("total", report.gpu_bytes, report.cpu_bytes))
+    rates = (
+        [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes)]
+        for way, rate, *sizes in map(astuple, report.strategies)
+    )
+    count, resident = len(report.layers), sum(layer.attention_on_gpu for layer in report.layers)
+    lines = [
+        f"{name} on {machine.name}",
+        speeds,
+        f"VRAM budget {report.budget_bytes / GIB:.2f} GiB, context {report.context}",
+        "",
+        table(
+            ["MiB", "GPU", "CPU"], ([n, *(_amount(s / 2**20) for s in pair)] for n, *pair in parts)
+        ),
+        "",
+        f"On the GPU: the attention of {resident} of {count} layers, and "
+        f"{report.gpu_neurons:.1%} of neurons",
+        f"Predicted: {report.predicted_gpu_activations:.1%} of activations on the GPU, and "
+        f"{report.predicted_skipped:.1%} of block weights skipped",
+        "",
+        f"Predictions, not measurements, for one token after {report.position}:",
+        table(["", "tokens/s", "MB read by CPU", "by GPU", "over the link"], rates),
+    ]
+    if not machine.timings:
+        lines.append("These take every read to run at the full bandwidth, so expect less.")
+    if report.gpu_bytes and report.profiled_layers < count:
+        missing = count - report.profiled_layers
+        lines.append(f"{missing} layers have no firing counts, so their neurons count as equal.")
+    if 0 < machine.ram * GIB < report.cpu_bytes:
+        lines.append(f"The CPU's part exceeds {machine.ram:.0f} GiB of RAM; paging is left out.")
+    return "\n".join(lines)
+
+
+def _amount(size: float) -> str:
+    return f"{size:,.1f}" if size else "-"
