@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.*)
 
-.PHONY: run test lint benchmark
+.PHONY: run test lint benchmark gpu-check
 
 run: .venv/base
 	@$(BIN)/hotcold run --temp 0 -n 200 -p "Explain in two sentences why the sky is blue."
@@ -18,6 +18,19 @@ lint: .venv/test
 
 benchmark: .venv/test .venv/bench
 	$(BIN)/python benchmarks/against_llama_cpp.py $(if $(TEXT),--text "$(TEXT)")
+
+# Uses the PyTorch, Triton, pytest and build tools that $(PYTHON) already has, and no network.
+CHECKED := $(CURDIR)/build/gpu-check
+DEVICE ?= cuda
+gpu-check: export PYTHONPATH := $(CHECKED)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export HOTCOLD_HOME := $(CHECKED)/home
+gpu-check: export HOTCOLD_TEST_DEVICE := $(DEVICE)
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
+		--target "$(CHECKED)/site" .
+	$(PYTHON) -m hotcold doctor --device $(DEVICE)
+	$(PYTHON) -m pytest --noconftest -q tests/gpu -k "not ahead_of_time"
+	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --json "$(or $(JSON),$(CHECKED)/results.json)" $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

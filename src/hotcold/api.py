@@ -10,6 +10,7 @@ import numpy as np
 from hotcold import store
 from hotcold.backends.cpu import CpuBackend, thread_count
 from hotcold.checkpoint.source import is_hub_id, locate
+from hotcold.engine.devices import Devices
 from hotcold.engine.engine import Engine, check_sparsity
 from hotcold.engine.generation import Generation, Stream
 from hotcold.engine.sampler import Sampling, check_number
@@ -72,20 +73,26 @@ def load(
     device: str = "auto",
     vram_budget: float | None = None,
     *,
+    reset_gpu_index: bool = False,
+    disable_gpu_index: bool = False,
+    profile: Location | None = None,
+    kv_tokens: int | None = None,
     quiet: bool = False,
 ) -> "Model":
-    """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use."""
+    """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use.
+
+    `vram_budget` is in GiB. It counts a KV cache of `kv_tokens`, by default the context, which all
+    sequences share. `profile` is a file of firing counts to place neurons by.
+    """
     # Checked first, so that a slip does not surface only after minutes of preparing.
     check_sparsity(sparsity)
     if context is not None:
         check_number("context", context, 2, whole=True)
-    if vram_budget is not None:
-        check_number("vram_budget", vram_budget, 0)
-    if device not in ("auto", "cpu"):
-        raise InputError(f"device {device!r} is not supported: this version runs on the CPU only")
+    index = reset_gpu_index, disable_gpu_index
+    devices = Devices(device, vram_budget, *index, profile, kv_tokens, quiet)
     backend = CpuBackend(threads)
     packed = open_packed(model, threads, quiet)
-    engine = Engine(packed, backend, context, sparsity, sparse_prefill)
+    engine = Engine(packed, backend, context, sparsity, sparse_prefill, devices)
     return Model(packed.path, engine, Tokenizer(packed.tokenizer_files()))
 
 
@@ -127,6 +134,7 @@ class Model:
 
     def __init__(self, path: Path, engine: Engine, tokenizer: Tokenizer) -> None:
         self.path, self.sparsity, self.context = path, engine.sparsity, engine.context
+        self.device = engine.device  # "cpu", unless some layer is elsewhere
         self.has_chat_template = tokenizer.has_chat_template
         self._tokenizer = tokenizer
         self._open: Engine | None = engine

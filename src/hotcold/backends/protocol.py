@@ -1,5 +1,6 @@
 """What the transformer asks of a backend."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
 
 Handle = Any  # something that a backend made, and that only it can use
+Array = Any  # NumPy's on the host and PyTorch's on a GPU: shared code uses what both have
 
 
 class Backend(Protocol):
@@ -32,25 +34,25 @@ class Backend(Protocol):
     def copy_cache(self, source: Handle, target: Handle, length: int) -> None:
         """Copies at least the first `length` positions, which both caches have room for."""
 
-    def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray: ...
+    def norm(self, x: Array, norm: Norm, eps: float) -> Array: ...
 
     def project(
         self,
         site: Handle,
-        x: np.ndarray,
+        x: Array,
         cutoff: Cutoff,
-        sparse: np.ndarray,
-        add_to: np.ndarray | None = None,
-    ) -> np.ndarray:
+        sparse: Array,
+        add_to: Array | None = None,
+    ) -> Array:
         """A site's output. The cutoff applies to the tokens that `sparse` flags."""
 
     def attend(
         self,
-        qkv: np.ndarray,
-        frequencies: np.ndarray,
+        qkv: Array,
+        frequencies: Array,
         cache: Handle,
         start: int,
-        out: np.ndarray,
+        out: Array,
         window: int = 0,
         cap: float = 0,
     ) -> None:
@@ -61,14 +63,50 @@ class Backend(Protocol):
         """
 
     def activate(
-        self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
-    ) -> np.ndarray: ...
+        self, gate: Array, up: Array | None, activation: str, threshold: float = 0
+    ) -> Array: ...
 
     def dot(
         self,
         rows: Handle,
-        x: np.ndarray,
-        selected: np.ndarray | None = None,
-        bias: np.ndarray | None = None,
-    ) -> np.ndarray:
+        x: Array,
+        selected: Array | None = None,
+        bias: Array | None = None,
+    ) -> Array:
         """(tokens, rows): each selected row times x, plus its bias, and zero for the others."""
+
+
+class Arrays(Protocol):
+    """The few things that NumPy and PyTorch spell differently."""
+
+    def load(self, array: np.ndarray) -> Array: ...
+
+    def empty(self, shape: Sequence[int]) -> Array: ...
+
+    def flags(self, count: int, value: bool) -> Array: ...
+
+    def where(self, condition: Array, chosen: Array, other: Array) -> Array: ...
+
+
+class HostArrays:
+    def load(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def empty(self, shape: Sequence[int]) -> np.ndarray:
+        return np.empty(shape, np.float32)
+
+    def flags(self, count: int, value: bool) -> np.ndarray:
+        return np.ones(count, bool) if value else np.zeros(count, bool)
+
+    def where(self, condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return np.where(condition, chosen, other)
+
+
+def arrays_of(backend: Backend) -> Arrays:
+    """A backend with memory of its own makes its own arrays."""
+    return getattr(backend, "arrays", None) or HostArrays()
+
+
+def load_norm(backend: Backend, norm: Norm) -> Norm:
+    load = arrays_of(backend).load
+    return Norm(load(norm.weight), None if norm.bias is None else load(norm.bias))

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from hotcold.cli import inspect, models, plan, reports, run, serve
+from hotcold.cli import doctor, inspect, models, plan, reports, run, serve
 from hotcold.cli.output import printable
 from hotcold.errors import Error
 from hotcold.progress import say
@@ -33,6 +33,7 @@ app.command("eval", short_help="Measure quality against the source model.")(repo
 app.command("inspect", short_help="Show each layer's sparsity and predictor.")(inspect.inspect)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)
+app.command("doctor", short_help="Report the CPU and the GPU, and check the GPU.")(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

@@ -21,6 +21,16 @@ Against = Annotated[
     Path | None, Option(metavar="FILE.gguf", help="Also measure llama.cpp on this file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")]
+VramBudget = Annotated[
+    float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")
+]
+ResetGpuIndex = Annotated[
+    bool, Option("--reset-gpu-index", help="Measure this machine and solve again.")
+]
+DisableGpuIndex = Annotated[
+    bool, Option("--disable-gpu-index", help="Put no FFN neurons on the GPU.")
+]
 
 
 def chosen_model(argument: str | None, option: str | None, required: bool = True) -> str:

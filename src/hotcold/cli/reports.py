@@ -10,6 +10,7 @@ from hotcold.api import open_packed
 from hotcold.backends.cpu import thread_count
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, quality_table, table
+from hotcold.engine.devices import Devices
 from hotcold.measure import quality, speed
 from hotcold.text.files import read_text
 
@@ -23,16 +24,22 @@ def bench(
     rounds: Annotated[int, Option("-r", "--rounds", min=1, help="Runs of each engine.")] = 5,
     prefill: Annotated[int, Option("-p", "--prefill", min=1, help="Tokens to prefill.")] = 512,
     decode: Annotated[int, Option("-n", "--decode", min=1, help="Tokens to decode.")] = 128,
+    device: options.Device = "auto",
+    vram_budget: options.VramBudget = None,
+    reset_gpu_index: options.ResetGpuIndex = False,
+    disable_gpu_index: options.DisableGpuIndex = False,
     as_json: options.Json = False,
 ) -> None:
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
     level = options.parsed_sparsity(sparsity)
+    devices = Devices(device, vram_budget, reset_gpu_index, disable_gpu_index)
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
-    report = speed.benchmark(packed, threads, level, rounds, prefill, decode, against)
+    report = speed.benchmark(packed, threads, level, rounds, prefill, decode, against, devices)
     if as_json:
         print_json(asdict(report))
         return
-    print(printable(f"{report.model}, {report.threads} threads, {report.kernels} kernels"))
+    gpu = "" if report.device == "cpu" else f", and the {report.device} device"
+    print(printable(f"{report.model}, {report.threads} threads, {report.kernels} kernels{gpu}"))
     print(f"Medians of {rounds} alternating runs; memory reads at {report.bandwidth:.1f} GB/s")
     if report.llama_cpp:
         print(report.llama_cpp)

@@ -45,8 +45,10 @@ def run(
     sparse_prefill: Annotated[
         bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
     ] = False,
-    device: Annotated[str, Option(help="auto or cpu.")] = "auto",
-    vram_budget: Annotated[float | None, Option(help="GiB. The CPU engine uses none.")] = None,
+    device: options.Device = "auto",
+    vram_budget: options.VramBudget = None,
+    reset_gpu_index: options.ResetGpuIndex = False,
+    disable_gpu_index: options.DisableGpuIndex = False,
 ) -> None:
     """Answer a prompt from -p, -f or stdin. With none, on a terminal, start a chat."""
     name = options.chosen_model(model, model_option, required=False)
@@ -60,7 +62,9 @@ def run(
     text = _prompt(prompt, file)
 
     with api.load(
-        name, threads, context or None, level, sparse_prefill, device, vram_budget
+        *(name, threads, context or None, level, sparse_prefill, device, vram_budget),
+        reset_gpu_index=reset_gpu_index,
+        disable_gpu_index=disable_gpu_index,
     ) as llm:
         if not raw and not llm.has_chat_template:
             if system is not None:

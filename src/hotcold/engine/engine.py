@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.engine.devices import Devices, build
 from hotcold.engine.sampler import Sampler, check_number
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import SETTINGS
-from hotcold.model.cache import KVCache
-from hotcold.model.transformer import Chunk, Transformer
+from hotcold.model.cache import CacheFull, KVCache
+from hotcold.model.transformer import Chunk
 
 _DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
-_CHUNK = 264  # prompt tokens in a step: two panels of the matrix product, and little memory
+_SAMPLED = 16  # on a GPU, one decode step in so many has its work counted
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Engine:
         context: int | None = None,
         sparsity: float | str = "auto",
         sparse_prefill: bool = False,
+        devices: Devices | None = None,
     ) -> None:
         self.config, self.backend = packed.config, backend
         usual = min(self.config.short_context or self.config.context, _DEFAULT_CONTEXT)
@@ -58,8 +60,9 @@ class Engine:
         # reading a reply again, but makes a result depend on what ran before.
         self.keep_replies = setting == 0 or self.sparse_prefill
         try:
-            weights = packed.outer(), packed.layers()
-            self.transformer = Transformer(backend, self.config, *weights, setting)
+            self.transformer, self.device = build(
+                packed, backend, self.config, self.context, self.sparsity, devices or Devices("cpu")
+            )
         except (ValueError, TypeError) as error:  # the native module's checks
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
         self._lock = threading.RLock()
@@ -105,24 +108,28 @@ class Engine:
     def prefill(self, cache: KVCache, tokens: Sequence[int]) -> np.ndarray:
         """The last token's logits."""
         sparse_from = self._sparse_from(len(cache.tokens) + len(tokens))
-        for first in range(0, len(tokens), _CHUNK):
-            last = first + _CHUNK >= len(tokens)
-            logits = self._step(
-                Chunk(cache, tokens[first : first + _CHUNK], sparse_from, int(last))
-            )
+        size = self.transformer.chunk_tokens
+        for first in range(0, len(tokens), size):
+            last = first + size >= len(tokens)
+            logits = self._step(Chunk(cache, tokens[first : first + size], sparse_from, int(last)))
         return np.asarray(logits[0])
 
     def decode(self, cache: KVCache, token: int, usage: Usage) -> np.ndarray:
         """The logits after one generated token."""
         model, weights = self.transformer, self.config.layers * self.config.layer_weights
+        rounds, turn = divmod(usage.decode_steps, 1 if self.device == "cpu" else _SAMPLED)
+        if turn:
+            logits = self._step(Chunk(cache, [token]))
+            usage.decode_steps += 1
+            return np.asarray(logits[0])
         with self._lock:
             skipped, read = sum(t.skipped for t in model.tallies()), model.bytes_read
             logits = self._step(Chunk(cache, [token]))
             skipped = sum(t.skipped for t in model.tallies()) - skipped
             read = model.bytes_read - read
         usage.decode_steps += 1
-        usage.skipped += (skipped / weights - usage.skipped) / usage.decode_steps
-        usage.bytes_per_step += (read - usage.bytes_per_step) / usage.decode_steps
+        usage.skipped += (skipped / weights - usage.skipped) / (rounds + 1)
+        usage.bytes_per_step += (read - usage.bytes_per_step) / (rounds + 1)
         return np.asarray(logits[0])
 
     def logits(
@@ -131,8 +138,9 @@ class Engine:
         """The logits at each position from `first_output`, exactly as decoding would give them."""
         cache = self.transformer.new_cache(len(tokens))
         out = np.empty((len(tokens) - first_output, self.config.vocab_size), np.float32)
-        for first in range(0, len(tokens), _CHUNK):
-            part = tokens[first : first + _CHUNK]
+        size = self.transformer.chunk_tokens
+        for first in range(0, len(tokens), size):
+            part = tokens[first : first + size]
             end = max(0, first + len(part) - first_output)
             outputs = min(len(part), end)
             chunk = Chunk(cache, part, self._sparse_from(prompt_length), outputs)
@@ -144,6 +152,12 @@ class Engine:
 
     def _step(self, chunk: Chunk) -> np.ndarray:
         with self._lock:
+            try:
+                return self.transformer.step([chunk])
+            except CacheFull:
+                if self._spare is None:
+                    raise
+            self._spare = None  # which frees its slots
             return self.transformer.step([chunk])
 
     def _take_cache(self, prompt: Sequence[int]) -> KVCache:

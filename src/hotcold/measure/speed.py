@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.engine.devices import Devices
 from hotcold.engine.engine import Engine, Usage
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
@@ -39,6 +40,7 @@ class SpeedReport:
     model: str
     threads: int
     kernels: str
+    device: str
     bandwidth: float  # GB/s, the median over rounds
     prefill_tokens: int
     decode_tokens: int
@@ -74,19 +76,23 @@ def benchmark(
     prefill_tokens: int = 512,
     decode_tokens: int = 128,
     against: Path | None = None,
+    devices: Devices | None = None,
 ) -> SpeedReport:
     """Every engine is fed the same real text, since what is skipped depends on the text."""
     backend = CpuBackend(threads)
     context = max(prefill_tokens, _LEAD + decode_tokens)
     documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
     text = list(islice(cycle(chain.from_iterable(documents)), context))
-    dense, sparse = (Engine(packed, backend, context, level) for level in (0, sparsity))
-    prefillers: dict[str, _Runner] = {"dense": _Ours(dense)}
-    decoders: dict[str, _Runner] = {"dense": _Ours(dense)}
-    if sparse.sparsity is None:
-        decoders["own predictors"] = _Ours(sparse)
-    elif sparse.sparsity:
-        decoders[f"sparsity {sparse.sparsity:g}"] = _Ours(sparse)
+    engine = Engine(packed, backend, context, sparsity, devices=devices)
+    chosen = _Ours(engine)
+    # The VRAM budget holds one engine with one cache, so a GPU decodes at one level only.
+    dense = _Ours(Engine(packed, backend, context, 0)) if engine.device == "cpu" else chosen
+    prefillers: dict[str, _Runner] = {"dense": dense}
+    decoders: dict[str, _Runner] = {"dense": dense} if dense is not chosen else {}
+    if engine.sparsity is None:
+        decoders["own predictors"] = chosen
+    else:
+        decoders[f"sparsity {engine.sparsity:g}" if engine.sparsity else "dense"] = chosen
     rival = against and LlamaCpp(against, packed.config.vocab_size, backend.threads, context)
     if rival:
         prefillers["llama.cpp"] = decoders["llama.cpp"] = rival
@@ -111,6 +117,7 @@ def benchmark(
         model=packed.manifest.source,
         threads=backend.threads,
         kernels=backend.kernels,
+        device=engine.device,
         bandwidth=median(bandwidths),
         prefill_tokens=prefill_tokens,
         decode_tokens=decode_tokens,

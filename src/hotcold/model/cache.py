@@ -2,14 +2,22 @@
 
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
+from hotcold.errors import InputError
+
+
+class CacheFull(InputError):
+    """All sequences together hold more tokens than a GPU has room for."""
 
 
 class KVCache:
     """Float16 keys and values for `tokens`, in the backend's own layout."""
 
-    def __init__(self, backend: Backend, config: ModelConfig, capacity: int) -> None:
+    def __init__(
+        self, backend: Backend, config: ModelConfig, capacity: int, layers: int | None = None
+    ) -> None:
+        count = config.layers if layers is None else layers
         self.backend, self.capacity = backend, capacity
-        self.layers = [backend.new_cache(config, capacity) for _ in range(config.layers)]
+        self.layers = [backend.new_cache(config, capacity) for _ in range(count)]
         self.tokens: list[int] = []
 
     def truncate(self, length: int) -> None:

@@ -4,10 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
-from hotcold.backends.protocol import Backend
+from hotcold.backends.protocol import Array, Backend, arrays_of
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor
-from hotcold.model.tally import Tally
+from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Neurons, Predictor, Site
+from hotcold.model.tally import Firings, Tally
 
 _ALL = Cutoff(0)  # a zero's row is still never read, but does not count as skipped
 _NONZERO = Cutoff(float(np.finfo(np.float32).tiny))
@@ -15,8 +15,8 @@ _NONZERO = Cutoff(float(np.finfo(np.float32).tiny))
 
 class Ffn(Protocol):
     def run(
-        self, x: np.ndarray, residual: np.ndarray, sparse: np.ndarray, add_to: np.ndarray | None
-    ) -> np.ndarray:
+        self, x: Array, residual: Array, sparse: Array, add_to: Array | None
+    ) -> np.ndarray | Array:
         """The FFN of x, which is the residual after its norm."""
 
 
@@ -29,20 +29,19 @@ class ThresholdFfn:
         config: ModelConfig,
         weights: LayerWeights,
         setting: float,
-        tally: Tally,
+        tally: Firings,
     ) -> None:
         self.backend, self.config, self.tally = backend, config, tally
         self.sites = [backend.load_site(weights.sites[name]) for name in ("gate_up", "down")]
         self.cutoffs = [weights.cutoff(name, setting) for name in ("gate_up", "down")]
 
-    def run(
-        self, x: np.ndarray, residual: np.ndarray, sparse: np.ndarray, add_to: np.ndarray | None
-    ) -> np.ndarray:
+    def run(self, x: Array, residual: Array, sparse: Array, add_to: Array | None) -> Array:
         ops, config, width = self.backend, self.config, self.config.ffn_width
         x = ops.project(self.sites[0], x, self.cutoffs[0], sparse)
         gate, up = x[:, :width], x[:, width:] if config.gated else None
         self.tally.add_firings(config, gate, up)
         x = ops.activate(gate, up, config.activation, config.relu_threshold)
+        del gate, up  # a GPU's scratch is counted
         return ops.project(self.sites[1], x, self.cutoffs[1], sparse, add_to)
 
 
@@ -51,14 +50,52 @@ class LoadedPredictor:
         self.backend, self.relu, self.normed = backend, weights.relu, weights.normed
         self.first, self.second = map(backend.load_site, (weights.first, weights.second))
         self.threshold = float(np.interp(setting, SETTINGS, weights.thresholds))
+        self.arrays = arrays_of(backend)
 
-    def scores(self, x: np.ndarray) -> np.ndarray:
+    def scores(self, x: Array) -> Array:
         """(tokens, neurons)."""
-        flags = np.zeros(len(x), bool)
+        flags = self.arrays.flags(len(x), False)
         x = self.backend.project(self.first, x, _ALL, flags)
         if self.relu:
             x = self.backend.activate(x, None, "relu")
         return self.backend.project(self.second, x, _ALL, flags)
+
+    def rules_out(self, x: Array, residual: Array, sparse: Array) -> Array:
+        """(tokens, neurons). Dense tokens keep every neuron. A NaN goes on, to end in an error."""
+        return (self.scores(x if self.normed else residual) < self.threshold) & sparse[:, None]
+
+
+def load_predictor(backend: Backend, neurons: Neurons, setting: float) -> LoadedPredictor | None:
+    if neurons.predictor and setting > 0:
+        return LoadedPredictor(backend, neurons.predictor, setting)
+    return None
+
+
+class NeuronSet:
+    """Neurons whose rows one unit can read: all of an FFN's, or that unit's share."""
+
+    def __init__(
+        self, backend: Backend, config: ModelConfig, neurons: Neurons, down: Site, tally: Firings
+    ) -> None:
+        self.backend, self.arrays = backend, arrays_of(backend)
+        self.config, self.tally, load = config, tally, self.arrays.load
+        self.gate = backend.load_rows(neurons.gate.rows), load(neurons.gate.bias)
+        self.up = neurons.up and (backend.load_rows(neurons.up.rows), load(neurons.up.bias))
+        self.down, self.resting = backend.load_site(down), load(down.centre)
+
+    def run(self, x: Array, active: Array | None, add_to: Array | None) -> Array:
+        """The sum over each token's active neurons, or over all."""
+        ops, config = self.backend, self.config
+        gate, up = ops.dot(self.gate[0], x, active, self.gate[1]), None
+        if self.up:
+            needed = gate > config.relu_threshold if config.rectified else active
+            up = ops.dot(self.up[0], x, needed, self.up[1])
+        self.tally.add_firings(config, gate, up)
+        values = ops.activate(gate, up, config.activation, config.relu_threshold)
+        del gate, up  # a GPU's scratch is counted
+        if active is not None and not config.rectified:
+            values = self.arrays.where(active, values, self.resting)
+        return ops.project(self.down, values, _NONZERO, self.arrays.flags(len(x), True), add_to)
 
 
 class NeuronFfn:
@@ -73,37 +110,16 @@ class NeuronFfn:
         tally: Tally,
     ) -> None:
         assert weights.neurons
-        self.backend, self.config, self.tally = backend, config, tally
-        self.neurons = neurons = weights.neurons
-        self.gate = backend.load_rows(neurons.gate.rows)
-        self.up = neurons.up and backend.load_rows(neurons.up.rows)
-        self.down = backend.load_site(weights.sites["down"])
-        self.resting = weights.sites["down"].centre
-        self.predictor = None
-        if neurons.predictor and setting > 0:
-            self.predictor = LoadedPredictor(backend, neurons.predictor, setting)
+        self.tally, self.predictor = tally, load_predictor(backend, weights.neurons, setting)
+        self.neurons = NeuronSet(backend, config, weights.neurons, weights.sites["down"], tally)
 
-    def run(
-        self, x: np.ndarray, residual: np.ndarray, sparse: np.ndarray, add_to: np.ndarray | None
-    ) -> np.ndarray:
-        ops, config, neurons = self.backend, self.config, self.neurons
-        active = self.predict(x, sparse, residual)
-        gate, up = ops.dot(self.gate, x, active, neurons.gate.bias), None
-        if neurons.up:
-            needed = gate > config.relu_threshold if config.rectified else active
-            up = ops.dot(self.up, x, needed, neurons.up.bias)
-        self.tally.add_firings(config, gate, up)
-        values = ops.activate(gate, up, config.activation, config.relu_threshold)
-        if active is not None and not config.rectified:
-            values = np.where(active, values, self.resting)
-        return ops.project(self.down, values, _NONZERO, np.ones(len(x), bool), add_to)
+    def run(self, x: Array, residual: Array, sparse: Array, add_to: Array | None) -> Array:
+        return self.neurons.run(x, self.predict(x, sparse, residual), add_to)
 
     def predict(self, x: np.ndarray, sparse: np.ndarray, residual: np.ndarray) -> np.ndarray | None:
-        """Each token's active neurons, or None for all. Dense tokens keep every neuron."""
+        """Each token's active neurons, or None for all."""
         if self.predictor is None or not sparse.any():
             return None
-        scores = self.predictor.scores(x if self.predictor.normed else residual)
-        active = ~(scores < self.predictor.threshold)  # a NaN goes on, to end in an error
-        active[~sparse] = True
-        self.tally.ruled_out += active.size - int(np.count_nonzero(active))
-        return active
+        ruled_out: np.ndarray = self.predictor.rules_out(x, residual, sparse)
+        self.tally.ruled_out += int(np.count_nonzero(ruled_out))
+        return ~ruled_out

@@ -1,16 +1,22 @@
 """Running totals of one layer's work."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
+from hotcold.backends.protocol import Array
 from hotcold.config import ModelConfig
 
 
-def fires(config: ModelConfig, gate: np.ndarray, up: np.ndarray | None) -> np.ndarray:
+def fires(config: ModelConfig, gate: Array, up: Array | None) -> Array:
     """Which neurons fire, from their inputs. Under a smooth activation, a positive gate counts."""
     fired = gate > config.relu_threshold
     return fired & (up > 0) if up is not None and config.activation == "drelu" else fired
+
+
+class Firings(Protocol):
+    def add_firings(self, config: ModelConfig, gate: Array, up: Array | None) -> None: ...
 
 
 @dataclass
@@ -25,6 +31,11 @@ class Tally:
     counted_tokens: int = 0
     firings: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a neuron each
     hot: np.ndarray | None = None  # (neurons,) bool: those on the GPU, if any
+
+    def count_firings(self, on: bool, neurons: int) -> None:
+        self.counting = on
+        if on and not len(self.firings):
+            self.firings = np.zeros(neurons, np.int64)
 
     def add_firings(self, config: ModelConfig, gate: np.ndarray, up: np.ndarray | None) -> None:
         if self.counting:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.protocol import Backend, Handle
+from hotcold.backends.protocol import Array, Backend, Handle, arrays_of, load_norm
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights, OuterWeights
@@ -32,6 +32,16 @@ class Span(NamedTuple):
     start: int  # the position of its first token
 
 
+class Batch(NamedTuple):
+    """A step's tokens, one sequence after another."""
+
+    hidden: np.ndarray  # (tokens, width)
+    sparse: np.ndarray  # (tokens,) bool
+    spans: list[Span]
+    caches: list[KVCache]
+    wanted: list[int]  # the tokens that need logits
+
+
 class Layer:
     def __init__(
         self,
@@ -40,27 +50,30 @@ class Layer:
         index: int,
         weights: LayerWeights,
         setting: float = 0,
+        ffn: Ffn | None = None,
     ) -> None:
-        self.backend, self.config, self.weights = backend, config, weights
+        self.backend, self.arrays, self.config = backend, arrays_of(backend), config
+        self.norms = [load_norm(backend, n) for n in (weights.attention_norm, weights.ffn_norm)]
+        self.more_norms = {name: load_norm(backend, n) for name, n in weights.more_norms.items()}
         self.sites = [backend.load_site(weights.sites[name]) for name in ("qkv", "out")]
         self.cutoffs = [weights.cutoff(name, setting) for name in ("qkv", "out")]
         self.window = config.windows[index] if config.windows else 0
         frequencies = (self.window and config.window_frequencies) or config.rope_frequencies
-        self.frequencies = np.array(frequencies, np.float32)
+        self.frequencies = self.arrays.load(np.array(frequencies, np.float32))
         self.tally = Tally()
         kind = NeuronFfn if weights.neurons else ThresholdFfn
-        self.ffn: Ffn = kind(backend, config, weights, setting, self.tally)
+        self.ffn: Ffn = ffn or kind(backend, config, weights, setting, self.tally)
 
     def run(
         self,
-        hidden: np.ndarray,
-        sparse: np.ndarray,
+        hidden: Array,
+        sparse: Array,
         spans: Sequence[Span],
         caches: Iterable[Handle],
     ) -> None:
         """Updates hidden, (tokens, width), in place. `sparse` flags the tokens that skip rows."""
         norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
-        first, second = self.weights.attention_norm, self.weights.ffn_norm
+        first, second = self.norms
         skipped = self.backend.weights_skipped
         if block == "serial":
             self._attend(norm(hidden, first, eps), sparse, spans, caches, hidden)
@@ -79,13 +92,13 @@ class Layer:
 
     def _attend(
         self,
-        x: np.ndarray,
-        sparse: np.ndarray,
+        x: Array,
+        sparse: Array,
         spans: Sequence[Span],
         caches: Iterable[Handle],
-        hidden: np.ndarray,
+        hidden: Array,
     ) -> None:
-        ops, config, norms = self.backend, self.config, self.weights.more_norms
+        ops, config, norms = self.backend, self.config, self.more_norms
         queries, size = config.heads * config.head_dim, config.head_dim
         x = ops.project(self.sites[0], x, self.cutoffs[0], sparse)
         if "query_norm" in norms:
@@ -93,7 +106,7 @@ class Layer:
             for part, name in zip(parts, HEAD_NORMS, strict=True):
                 heads = ops.norm(part.reshape(-1, size), norms[name], config.norm_eps)
                 part[:] = heads.reshape(part.shape)
-        mixed = np.empty((len(x), queries), np.float32)
+        mixed = self.arrays.empty((len(x), queries))
         limits = self.window, config.attention_cap
         for (rows, start), cache in zip(spans, caches, strict=True):
             ops.attend(x[rows], self.frequencies, cache, start, mixed[rows], *limits)
@@ -102,8 +115,8 @@ class Layer:
         if after:
             hidden += ops.norm(x, after, config.norm_eps)
 
-    def _feed(self, x: np.ndarray, sparse: np.ndarray, hidden: np.ndarray) -> None:
-        after = self.weights.more_norms.get("ffn_output_norm")
+    def _feed(self, x: Array, sparse: Array, hidden: Array) -> None:
+        after = self.more_norms.get("ffn_output_norm")
         x = self.ffn.run(x, hidden, sparse, None if after else hidden)
         if after:
             hidden += self.backend.norm(x, after, self.config.norm_eps)
@@ -111,19 +124,27 @@ class Layer:
 
 class Head:
     def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
-        self.backend, self.eps, self.norm = backend, config.norm_eps, weights.final_norm
+        self.backend, self.eps = backend, config.norm_eps
+        self.norm = weights.final_norm and load_norm(backend, weights.final_norm)
         self.rows, self.cap = backend.load_rows(weights.head), config.logit_cap
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
+        return self.capped(self.scores(hidden))
+
+    def scores(self, hidden: Array) -> Array:
         if self.norm:
             hidden = self.backend.norm(hidden, self.norm, self.eps)
-        logits = self.backend.dot(self.rows, hidden)
+        return self.backend.dot(self.rows, hidden)
+
+    def capped(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
             raise ModelError("the model produced non-finite logits: its weights overflow")
         return self.cap * np.tanh(logits / self.cap) if self.cap else logits
 
 
 class Transformer:
+    chunk_tokens = 264  # of a prompt in a step: two panels of the matrix product, little memory
+
     def __init__(
         self,
         backend: Backend,
@@ -150,9 +171,7 @@ class Transformer:
     def count_firings(self, on: bool) -> None:
         """Whether the steps from now on add to the tallies' firing counts, which takes time."""
         for tally in self.tallies():
-            tally.counting = on
-            if on and not len(tally.firings):
-                tally.firings = np.zeros(self.config.ffn_width, np.int64)
+            tally.count_firings(on, self.config.ffn_width)
 
     def new_cache(self, capacity: int) -> KVCache:
         return KVCache(self.backend, self.config, capacity)
@@ -175,13 +194,18 @@ class Transformer:
             sparse += (position >= chunk.sparse_from for position in range(start, end))
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
 
-        scale, flags = self.config.embedding_scale, np.array(sparse)
+        scale, caches = self.config.embedding_scale, [chunk.cache for chunk in chunks]
         hidden = self.outer.embed(np.array(tokens), np.array(positions), scale)
-        by_layer = zip(*(chunk.cache.layers for chunk in chunks), strict=True)
-        for layer, caches in zip(self.layers, by_layer, strict=True):
-            layer.run(hidden, flags, spans, caches)
-        logits = self.head.logits(hidden[wanted])
+        batch = Batch(hidden, np.array(sparse), spans, caches, wanted)
+        by_layer = zip(*(cache.layers for cache in caches), strict=True)
+        for layer, held in zip(self.layers, by_layer, strict=True):
+            layer.run(hidden, batch.sparse, spans, held)
+        logits = self._logits(batch)
         # Last, so that an interrupted step leaves each cache as it was.
         for chunk in chunks:
             chunk.cache.tokens += chunk.tokens
         return logits
+
+    def _logits(self, batch: Batch) -> np.ndarray:
+        """The rest of a step, after the layers on the host."""
+        return self.head.logits(batch.hidden[batch.wanted])

@@ -1,21 +1,16 @@
 """The VRAM that each part of a model takes. The GPU code allocates no more than these counts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from hotcold.backends.gpu import ALIGNMENT, PARTIAL_SUMS, SLOT_STEP, aligned
 from hotcold.config import SITES, ModelConfig
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Site
+from hotcold.placement.placement import Placement
 
-ALIGNMENT = 128  # bytes: where each array starts
 DECODE_TOKENS = 32  # the largest batch that runs as a graph, and the most logits made at once
-PARTIAL_SUMS = 64  # rows that `axpy` writes before it adds them up
-SLOT_STEP = 64  # the KV cache has a multiple of this many slots
-
-
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def rows_bytes(rows: Rows) -> int:
@@ -45,8 +40,8 @@ def ffn_fixed_bytes(layer: LayerWeights) -> int:
     if not (neurons := layer.neurons):
         return site_bytes(layer.sites["gate_up"]) + site_bytes(layer.sites["down"])
     parts = (neurons.gate, neurons.up, layer.sites["down"])
-    arrays = 13 * (2 if neurons.hot else 1)  # whose sizes depend on the number of neurons
-    return _bytes(part.rows.columns for part in parts if part) + arrays * ALIGNMENT
+    share = _bytes([layer.sites["down"].bias]) + 13 * ALIGNMENT  # 13 arrays by neuron
+    return _bytes(part.rows.columns for part in parts if part) + share * (2 if neurons.hot else 1)
 
 
 def attention_bytes(layer: LayerWeights) -> int:
@@ -103,6 +98,22 @@ def scratch_bytes(config: ModelConfig, context: int) -> int:
         once += 8 * slots * config.head_dim
     values = (step_tokens(config) + DECODE_TOKENS) * per_token + 2 * once
     return buffer_bytes(config, context) + values
+
+
+def placed_bytes(
+    config: ModelConfig,
+    outer: OuterWeights,
+    layers: Sequence[LayerWeights],
+    placement: Placement,
+    context: int,
+) -> int:
+    """Everything, for a placement that has a layer on the GPU."""
+    total = scratch_bytes(config, context) + placement.head * head_bytes(outer)
+    for layer, placed in zip(layers, placement.layers, strict=True):
+        total += placed.attention * (attention_bytes(layer) + kv_bytes(config, context))
+        if len(placed.hot):
+            total += ffn_fixed_bytes(layer) + int(neuron_bytes(layer)[placed.hot].sum())
+    return total
 
 
 def _longest(config: ModelConfig) -> int:

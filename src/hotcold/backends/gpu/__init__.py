@@ -1,0 +1,49 @@
+"""The GPU backend. Its modules import PyTorch and Triton; this file imports neither."""
+
+import ctypes
+import os
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from hotcold.errors import Error
+
+if TYPE_CHECKING:
+    from hotcold.backends.gpu.device import Device
+
+ALIGNMENT = 128  # bytes: where each array starts
+PARTIAL_SUMS = 64  # rows that `axpy` writes before it adds them up
+SLOT_STEP = 64  # the KV cache has a multiple of this many slots
+
+
+class DeviceError(Error):
+    """A GPU that is missing, full or wrong."""
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def has_driver() -> bool:
+    """Whether an NVIDIA GPU may be there, found without the seconds that PyTorch takes to load."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def open_device(kind: str) -> "Device":
+    """`kind` is "cuda" or "emulated"."""
+    if kind == "cuda" and not has_driver():
+        raise DeviceError("there is no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides every GPU")
+    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
+        raise DeviceError(f"the GPU needs {' and '.join(missing)}: pip install 'hotcold[gpu]'")
+    if kind == "cuda":
+        from hotcold.backends.gpu.cuda import CudaDevice
+
+        return CudaDevice()
+    from hotcold.backends.gpu.emulated import EmulatedDevice
+
+    return EmulatedDevice()

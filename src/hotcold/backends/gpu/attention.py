@@ -1,0 +1,87 @@
+"""Attention over one pool of slots that all sequences share.
+
+A mask shows each token its own sequence's slots. So a whole batch is one product, and no address
+changes from step to step, which lets a graph replay it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+_LARGEST_HALF = 65504
+# Not cuDNN, which plans anew for each shape. On a GPU, masks go to the efficient kernel.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class View:
+    """One step's tokens and the slots in use, each as (sequence, position), both int32."""
+
+    def __init__(self, tokens: Tensor, slots: Tensor, targets: Tensor) -> None:
+        self._tokens, self._slots, self.extent = tokens, slots, len(slots)
+        self.targets = targets.long()  # the slot that each token fills
+        self._masks: dict[int, Tensor] = {}
+        self._turns: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def mask(self, window: int) -> Tensor:
+        """(tokens, extent) float16: 0 for a slot that the token sees, and -inf for the others."""
+        if window not in self._masks:
+            sequence, position = self._tokens[:, :1], self._tokens[:, 1:]
+            unseen = (self._slots[:, 0] != sequence) | (self._slots[:, 1] > position)
+            if window:
+                unseen |= self._slots[:, 1] <= position - window
+            mask = torch.zeros_like(unseen, dtype=torch.float16)
+            self._masks[window] = mask.masked_fill_(unseen, -torch.inf)
+        return self._masks[window]
+
+    def turns(self, window: int, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+        """What a head, and the head with its halves swapped, are multiplied by.
+
+        Layers with the same window have the same frequencies.
+        """
+        if window not in self._turns:
+            angles = (self._tokens[:, 1:].float() * frequencies)[:, None]
+            cos, sin = angles.cos(), angles.sin()
+            self._turns[window] = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        return self._turns[window]
+
+
+class LayerCache(NamedTuple):
+    pool: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
+    view: View
+
+
+def attend(
+    qkv: Tensor, frequencies: Tensor, cache: LayerCache, out: Tensor, window: int, cap: float
+) -> None:
+    pool, view = cache
+    tokens, kv_heads, size = len(qkv), len(pool) // 2, pool.shape[2]
+    heads = qkv.view(tokens, -1, size)
+    cos, sin = view.turns(window, frequencies)
+    turned = heads[:, :-kv_heads]
+    turned = (turned * cos).addcmul_(turned.roll(size // 2, 2), sin)
+    heads = torch.cat([turned, heads[:, -kv_heads:]], 1).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
+    heads = heads.half()
+    # A NaN in the pool would reach every sequence. Its own still gets it, through the query.
+    new = heads[:, -2 * kv_heads :].nan_to_num()
+    pool.index_copy_(1, view.targets, new.transpose(0, 1))
+
+    queries = heads[:, : -2 * kv_heads].view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3)
+    keys, values = pool[:kv_heads, None, : view.extent], pool[kv_heads:, None, : view.extent]
+    mixed, mask = out.view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3), view.mask(window)
+    if cap:  # the fused kernels have none
+        for head in range(kv_heads):
+            scores = queries[head].float() @ keys[head, 0].float().T
+            scores = scores.mul_(size**-0.5 / cap).tanh_().mul_(cap).add_(mask).softmax(2)
+            mixed[head] = scores @ values[head, 0].float()
+            del scores
+        return
+    shared = (-1, queries.shape[1], -1, -1)  # a stride of 0, which the efficient kernel accepts
+    with sdpa_kernel(_KERNELS):
+        mixed.copy_(
+            scaled_dot_product_attention(
+                queries, keys.expand(shared), values.expand(shared), mask[None, None]
+            )
+        )

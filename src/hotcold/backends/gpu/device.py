@@ -1,0 +1,180 @@
+"""What a real GPU and the emulated one have in common: counted memory, and recorded steps."""
+
+import gc
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotcold.backends.gpu import DeviceError, aligned
+
+Action = Callable[[], object]
+
+_TYPES = {
+    "uint8": torch.uint8,
+    "int32": torch.int32,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
+
+
+class Tiles(NamedTuple):
+    """The (rows, pairs) that one program of each kernel takes at a time."""
+
+    dot: tuple[int, int] = (4, 512)
+    axpy: tuple[int, int] = (16, 128)
+    listing: int = 2048
+    programs: int = 1024  # that `axpy` aims at, to fill any card
+
+
+class Arena:
+    """One allocation that many arrays share, so that the allocator's rounding wastes nothing."""
+
+    def __init__(self, device: "Device", memory: Tensor) -> None:
+        self.device, self._memory, self.used = device, memory, 0
+
+    @property
+    def size(self) -> int:
+        return len(self._memory)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self.used + size > self.size:
+            raise DeviceError(f"the model needs more than the {self.size} bytes counted for it")
+        start, self.used = self.used, self.used + aligned(size)
+        return self._memory[start : start + size].view(dtype).view(*shape)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.empty(shape, dtype).zero_()
+
+    def part(self, size: int) -> "Arena":
+        return Arena(self.device, self.empty([size], torch.uint8))
+
+    def load(self, array: np.ndarray) -> Tensor:
+        return self.device.upload(array, self.empty(array.shape, _TYPES[array.dtype.name]))
+
+
+class Device(ABC):
+    """All of its work happens inside `working()`, in order."""
+
+    kind: str
+    name: str
+    total_bytes: int
+    place: torch.device
+    tiles = Tiles()
+    overhead = 0  # bytes of a budget that the allocator and libraries take for themselves
+
+    def __init__(self) -> None:
+        self.uploaded = 0  # bytes of weights that have crossed the bus
+        self.decoding = False
+        self._lock = threading.RLock()
+        self._program: list[Action] | None = None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._lock, self._selected():
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise DeviceError("the GPU is out of memory: lower --vram-budget") from error
+
+    def arena(self, size: int) -> Arena:
+        return Arena(self, self.empty([size], torch.uint8))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def upload(self, array: np.ndarray, to: Tensor | None = None) -> Tensor:
+        """Weights, from ordinary memory. The array may change as soon as this returns."""
+        if self.decoding:
+            raise DeviceError("a weight crossed the bus in decode")
+        self.uploaded += array.nbytes
+        to = self.empty(array.shape, _TYPES[array.dtype.name]) if to is None else to
+        # PyTorch warns of a mapped file's read-only arrays.
+        self._copy(to, np.require(array, requirements=["C", "W"]), to_device=True)
+        return to
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        array = np.empty(tensor.shape, str(tensor.dtype).removeprefix("torch."))
+        self._copy(tensor, array, to_device=False)
+        return array
+
+    def on_host(self, action: Action) -> None:
+        """Runs host code at this point of a step: now, or on each replay of what is recorded."""
+        if self._program is None:
+            action()
+        else:
+            self._program += [self._end_graph(), action]
+            self._begin_graph()
+
+    def record(self, step: Action) -> list[Action]:
+        """A step as graphs, with its host code between them. Nothing runs yet.
+
+        It must just have run eagerly on this thread, so that nothing in it compiles or starts up.
+        """
+        collecting = gc.isenabled()
+        gc.disable()  # freeing another graph would spoil the capture
+        program: list[Action] = []
+        try:
+            self._begin_graph()
+            self._program = program
+            step()
+            program.append(self._end_graph())
+        except BaseException:
+            self._abandon_graph()
+            raise
+        finally:
+            self._program = None
+            if collecting:
+                gc.enable()
+        return program
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def start_counting(self, budget: int) -> None:
+        """Frees what is cached, and measures `peak_bytes` from here."""
+
+    @abstractmethod
+    def peak_bytes(self) -> int: ...
+
+    @abstractmethod
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+        """Two views of host memory that the device copies to and from in the background."""
+
+    @abstractmethod
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None: ...
+
+    @abstractmethod
+    def mark(self) -> None:
+        """Notes how far the queue of work has come, for `wait`."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Until the work before the last mark is done."""
+
+    def synchronise(self) -> None:
+        self.mark()
+        self.wait()
+
+    @abstractmethod
+    def _selected(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def _copy(self, tensor: Tensor, array: np.ndarray, to_device: bool) -> None: ...
+
+    @abstractmethod
+    def _begin_graph(self) -> None: ...
+
+    @abstractmethod
+    def _end_graph(self) -> Action: ...
+
+    @abstractmethod
+    def _abandon_graph(self) -> None: ...

@@ -1,0 +1,252 @@
+"""A GPU made of host memory and Triton's interpreter. It refuses what a real one would not do.
+
+It has its own copy of everything and counts its bytes. Work is queued, and runs only when the
+host waits, so host code that reads a result too early, or reuses a buffer too soon, goes wrong.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from hotcold.backends.gpu import DeviceError, kernels
+from hotcold.backends.gpu.device import Action, Device, Tiles
+
+_FREE = 1 << 30
+_INTERPRETING = threading.Lock()  # the interpreter patches Triton's modules while it runs
+_READS = ("numpy", "__array__", "tolist", "item", "__bool__", "__int__", "__float__", "nonzero")
+
+
+class EmulatedDevice(Device):
+    kind = name = "emulated"
+    place, total_bytes = torch.device("cpu"), _FREE
+    tiles = Tiles((512, 128), (128, 256), 512, 2)  # the interpreter's time goes by programs
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copied_in = 0  # bytes from pinned memory
+        self.replays = 0
+        self._sizes: dict[int, int] = {}  # of its allocations, by address
+        self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._budget, self._held, self._peak, self._pool = _FREE, 0, 0, 0
+        self._before = self._step_peak = self._depth = 0
+        self._queue: deque[Action] = deque()
+        self._marked = 0
+        self._graph: list[Action] | None = None
+
+    def free_bytes(self) -> int:
+        return _FREE - self._held
+
+    def start_counting(self, budget: int) -> None:
+        self._before = self._peak = self._held
+        self._budget, self._pool = self._held + budget, 0
+
+    def peak_bytes(self) -> int:
+        return self._peak - self._before
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+        with _unwatched():
+            tensor = torch.zeros(shape, dtype=dtype)
+            self._pinned[_address(tensor)] = tensor.untyped_storage()
+            return tensor, tensor.numpy()
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
+        with _unwatched():
+            self._check(kernel.__name__, args)
+            self._enqueue(partial(_interpret, kernel, grid, *_aliases(args), **options))
+
+    def mark(self) -> None:
+        self._check_not_capturing()
+        self._marked = len(self._queue)
+
+    def wait(self) -> None:
+        self._check_not_capturing()
+        launches = any(getattr(work, "func", None) is _interpret for work in self._queue)
+        with _unwatched(), _interpreting() if launches else nullcontext():
+            while self._marked:
+                self._marked -= 1
+                self._queue.popleft()()
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._depth:
+                self._step_peak = self._held
+                stack.enter_context(_NoReads())
+                stack.enter_context(_Operations(self._operate))
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+
+    def _copy(self, tensor: Tensor, array: np.ndarray, to_device: bool) -> None:
+        self.synchronise()
+        with _unwatched():
+            self._check("a copy", [tensor])
+            np.copyto(*((tensor.numpy(), array) if to_device else (array, tensor.numpy())))
+
+    def _operate(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """Queues a PyTorch operation. A result holds garbage until it has run."""
+        if operation.is_view or operation is torch.ops.aten._unsafe_view.default:
+            return operation(*args, **kwargs)
+        if operation is torch.ops.aten.copy_.default and len(args) > 2:  # in the background
+            self._check(operation, [t for t in args[:2] if _address(t) not in self._pinned])
+            self.copied_in += args[1].nbytes * (_address(args[1]) in self._pinned)
+        else:
+            self._check(operation, _pytree.tree_leaves((args, kwargs)))
+        later, options = _aliases((args, kwargs))
+        if operation._schema.is_mutable:
+            self._enqueue(partial(operation, *later, **options))
+            return kwargs.get("out", args[0])
+        # The inputs may not be there yet, so the results' shapes come from a run on zeros.
+        zeros = _pytree.tree_map_only(Tensor, torch.zeros_like, args)
+        results = _pytree.tree_map_only(Tensor, self._allocate, operation(*zeros, **kwargs))
+        targets = _aliases(_pytree.tree_leaves(results))
+
+        def run() -> None:
+            values = _pytree.tree_leaves(operation(*later, **options))
+            for target, value in zip(targets, values, strict=True):
+                target.copy_(value)
+
+        if "empty" not in operation.__name__:
+            self._enqueue(run)
+        return results
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        # Queued work keeps the memory itself alive, so the count follows a second tensor on it.
+        memory = np.full(max(like.nbytes, 8), 255, np.uint8)  # NaN as a float
+        storage = torch.from_numpy(memory).untyped_storage()
+        tensor = like.new_empty(0).set_(storage, 0, like.shape, torch.empty_like(like).stride())
+        storage.memory = memory  # type: ignore[attr-defined]
+        size = 0 if self._graph is not None else like.nbytes  # a graph's are in the pool
+        self._sizes[_address(tensor)] = size
+        weakref.finalize(storage, self._release, weakref.ref(self), _address(tensor))
+        self._held += size
+        self._step_peak = max(self._step_peak, self._held)
+        self._peak = max(self._peak, self._held + self._pool)
+        if self._held + self._pool > self._budget:
+            raise DeviceError(f"the emulated GPU is out of memory at {self._budget} bytes")
+        return tensor
+
+    @staticmethod
+    def _release(owner: "weakref.ref[EmulatedDevice]", address: int) -> None:
+        if device := owner():
+            device._held -= device._sizes.pop(address)
+
+    def _check(self, operation: object, args: Sequence[object]) -> None:
+        for arg in args:
+            foreign = isinstance(arg, Tensor) and _address(arg) not in self._sizes
+            if foreign or isinstance(arg, np.ndarray):
+                raise DeviceError(f"a host array reached {operation} on the GPU")
+
+    def _check_not_capturing(self) -> None:
+        if self._graph is not None:
+            raise DeviceError("the host waited for the GPU while a graph was being captured")
+
+    def _enqueue(self, action: Action) -> None:
+        (self._queue if self._graph is None else self._graph).append(action)
+
+    def _begin_graph(self) -> None:
+        # Graphs keep for good as much as the eager run before them needed for a while.
+        if self._program is None:
+            self._pool = max(self._pool, self._step_peak - self._held)
+        self._graph = []
+
+    def _end_graph(self) -> Action:
+        graph, self._graph = self._graph or [], None
+
+        def replay() -> None:
+            self.replays += 1
+            self._queue += graph
+
+        return replay
+
+    def _abandon_graph(self) -> None:
+        self._graph = None
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, operate: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._operate = operate
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing here is compiled, and loading the compiler takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._operate(func, args, kwargs or {})
+
+
+class _NoReads(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _READS:
+            raise DeviceError(f"the host read a GPU array in place, through {func.__name__}")
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _aliases(tree: Any) -> Any:
+    """The same memory under tensors that the count of bytes does not follow."""
+
+    def alias(tensor: Tensor) -> Tensor:
+        if (memory := getattr(tensor.untyped_storage(), "memory", None)) is None:
+            return tensor
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.new_empty(0).set_(torch.from_numpy(memory).untyped_storage(), *layout)
+
+    return _pytree.tree_map_only(Tensor, alias, tree)
+
+
+@cache
+def _interpreted(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function)
+
+
+def _interpret(kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
+    _interpreted(kernel.fn)[grid](*args, **options)
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """What TRITON_INTERPRET does, but only for a while, so that the process can also compile."""
+
+    def call(function: Any, *args: object, **kwargs: object) -> Any:
+        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    builder = interpreter.interpreter_builder
+    unchecked = replace(builder.options, sanitize_overflow=False)  # checks that nothing reports
+    with _INTERPRETING, ExitStack() as stack, np.errstate(all="ignore"):
+        for function in (tl.sum, kernels.dot):  # one sees `tl.core`, the other `tl`
+            stack.callback(interpreter._patch_lang(function.fn).restore)
+        stack.enter_context(patch.object(JITFunction, "__call__", call))
+        stack.enter_context(patch.object(builder, "options", unchecked))
+        done = interpreter._LangPatchScope()  # patching again for each launch is slow
+        stack.enter_context(patch.object(interpreter, "_patch_lang", lambda function: done))
+        yield

@@ -1,0 +1,146 @@
+"""From the user's choice of device to a transformer: place, check, load, or fall back."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from hotcold.backends import gpu
+from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
+from hotcold.engine.sampler import check_number
+from hotcold.errors import InputError
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile, read_profile
+from hotcold.model.transformer import Transformer
+from hotcold.progress import say
+
+if TYPE_CHECKING:
+    from hotcold.backends.gpu.device import Device
+    from hotcold.placement.hardware import GpuRates, Hardware
+    from hotcold.placement.placement import Placement
+
+KINDS = ("auto", "cpu", "cuda", "emulated")
+_GIB = 1 << 30
+_BUDGET_STEP = 64 << 20  # free memory wavers, and each new budget is solved anew
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a model may run. These are `hotcold.load`'s arguments."""
+
+    device: str = "auto"
+    vram_budget: float | None = None  # GiB
+    reset_gpu_index: bool = False
+    disable_gpu_index: bool = False
+    profile: str | os.PathLike[str] | None = None
+    kv_tokens: int | None = None
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        if self.device not in KINDS:
+            raise InputError(f"device {self.device!r} is not one of: {', '.join(KINDS)}")
+        if self.vram_budget is not None:
+            check_number("vram_budget", self.vram_budget, 0)
+        if self.kv_tokens is not None:
+            check_number("kv_tokens", self.kv_tokens, 2, 2**31 - 1, whole=True)
+        if not isinstance(self.profile, str | os.PathLike | None):
+            raise InputError(f"profile must be a file's path, not {self.profile!r}")
+
+
+def build(
+    packed: PackedFile,
+    cpu: CpuBackend,
+    config: ModelConfig,
+    context: int,
+    sparsity: float | None,
+    wish: Devices,
+) -> tuple[Transformer, str]:
+    """The transformer, and its device: "cpu" if no layer is anywhere else."""
+    setting, auto = packed.manifest.setting(sparsity), wish.device == "auto"
+    counts = None if wish.profile is None else read_profile(Path(wish.profile), packed)
+    on_cpu = Transformer(cpu, config, packed.outer(), packed.layers(), setting)  # checks the file
+    if wish.device == "cpu" or wish.vram_budget == 0 or (auto and not gpu.has_driver()):
+        if auto and wish.vram_budget:
+            say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
+        return on_cpu, "cpu"
+    try:
+        device = gpu.open_device("cuda" if auto else wish.device)
+        tokens = wish.kv_tokens or context
+        placement = _place(packed, cpu, device, tokens, sparsity, counts, wish)
+        if not placement.layers[-1].attention:
+            say("The VRAM budget is too small for one layer, so the model runs on the CPU.")
+            return on_cpu, "cpu"
+        from hotcold.model.gpu_check import check_layer
+        from hotcold.model.placed import PlacedTransformer
+
+        outer, layers = packed.outer(), list(packed.layers())
+        if wish.device != "emulated":  # which tests compare in full
+            widest = max(range(len(layers)), key=lambda i: (len(placement.layers[i].hot), i))
+            check_layer(cpu, device, config, outer, layers[widest], placement.layers[widest])
+        model = PlacedTransformer(cpu, device, config, outer, layers, setting, placement, tokens)
+    except Exception as error:  # drivers and compilers fail in many ways
+        if not auto:
+            raise gpu.DeviceError(f"the GPU cannot be used: {cause(error)}") from error
+        say(f"Warning: the GPU cannot be used, so the model runs on the CPU: {cause(error)}")
+        return on_cpu, "cpu"
+    on_gpu = len(model.gpu_layers)
+    if not wish.quiet or on_gpu < config.layers:
+        hot = sum(len(layer.hot) for layer in placement.layers) / config.ffn_width / config.layers
+        say(
+            f"{device.name}: {on_gpu} of {config.layers} layers and {hot:.0%} of the neurons, "
+            f"in {(model.vram + device.overhead) / _GIB:.2f} GiB of VRAM"
+            + ("; the other layers run on the CPU" if on_gpu < config.layers else "")
+        )
+    return model, device.kind
+
+
+def cause(error: Exception) -> str:
+    """One line of it."""
+    if isinstance(error, gpu.DeviceError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def hardware_of(cpu: CpuBackend, device: "Device", reset: bool = False) -> "Hardware":
+    """This machine with this GPU, measured once and then cached."""
+    from hotcold.placement.hardware import Hardware, probe
+
+    if device.kind == "emulated":  # its own speeds mean nothing; with free waits, any share pays
+        return Hardware(device.name, 50, 0, device.total_bytes / _GIB, 1000, 25, 0)
+    return probe(cpu, _Probed(device.name, device.total_bytes, device), reset)
+
+
+class _Probed(NamedTuple):
+    name: str
+    total_bytes: int
+    device: "Device"
+
+    def measure(self) -> "GpuRates":
+        from hotcold.backends.gpu.rates import measure
+        from hotcold.placement.hardware import GpuRates
+
+        return GpuRates(*measure(self.device))
+
+
+def _place(
+    packed: PackedFile,
+    cpu: CpuBackend,
+    device: "Device",
+    tokens: int,
+    sparsity: float | None,
+    counts: Profile | None,
+    wish: Devices,
+) -> "Placement":
+    from hotcold.placement.hardware import VRAM_MARGIN
+    from hotcold.placement.index import place
+
+    hardware, free = hardware_of(cpu, device, wish.reset_gpu_index), device.free_bytes()
+    budget = max(0, free - VRAM_MARGIN) // _BUDGET_STEP * _BUDGET_STEP
+    if wish.vram_budget is not None:
+        if wish.vram_budget * _GIB <= free:
+            budget = int(wish.vram_budget * _GIB)
+        else:
+            say(f"Only {free / _GIB:.2f} GiB of VRAM are free, so the budget is lowered to fit.")
+    budget, ffn = max(0, budget - device.overhead), not wish.disable_gpu_index
+    return place(packed, hardware, budget, tokens, sparsity, counts, wish.reset_gpu_index, ffn)

@@ -1,0 +1,105 @@
+"""Random weights in every format, and the device under test.
+
+HOTCOLD_TEST_DEVICE=cuda runs these tests on a real GPU, as `make gpu-check` does.
+"""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hotcold.backends.gpu import open_device
+from hotcold.config import SITES, ModelConfig
+from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
+from hotcold.formats.weights import (
+    SETTINGS,
+    HotRows,
+    LayerWeights,
+    Neurons,
+    Norm,
+    OuterWeights,
+    Predictor,
+    Projection,
+    Site,
+)
+
+pytest.importorskip("triton", reason="Triton has wheels only for Linux")
+KIND = os.environ.get("HOTCOLD_TEST_DEVICE", "emulated")
+FORMATS = ("f16", "q4_0", "q4_0_t", "rotated")
+CONFIG = ModelConfig(100, 64, 160, 2, 4, 2, 16, 512, 1e-5, "relu", (1, 0.3) * 4, False, ())
+
+
+def new_device():
+    return open_device(KIND)
+
+
+def error(found, expected):
+    """Relative to the RMS, in the worst row."""
+    return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+def floats(random, *shape, scale=1.0, mean=0.0):
+    return random.normal(mean, scale, shape).astype(np.float32)
+
+
+def random_rows(random, kind, count, length, scale):
+    if kind == "f16":
+        return encode_f16(floats(random, count, length, scale=scale))
+    if kind == "rotated":
+        return encode_rotated(floats(random, count, length, scale=scale), wide=32)
+    if kind == "q4_0_t":
+        return transpose_q4_0(random_rows(random, "q4_0", length, count, scale))
+    blocks = random.integers(0, 256, (count, length // 32, 18), np.uint8)
+    blocks.view(np.float16)[..., 0] = floats(random, count, length // 32, scale=scale / 4.6)
+    return Rows("q4_0", length, blocks.reshape(count, -1))
+
+
+def random_site(random, kind, inputs, outputs, centred=True, shuffled=True):
+    return Site(
+        random_rows(random, kind, inputs, outputs, inputs**-0.5),
+        (random.permutation(inputs) if shuffled else np.arange(inputs)).astype(np.int32),
+        floats(random, inputs, scale=0.1 * centred),
+        random.uniform(0.5, 1.5, inputs).astype(np.float32),
+        floats(random, outputs, scale=0.1),
+        SETTINGS.astype(np.float32),
+    )
+
+
+def random_model(config, kind, by_neuron, layer_norm=False, more=(), learned=False, copies=False):
+    """The outer weights and the layers."""
+    random, width, count = np.random.default_rng(0), config.width, config.ffn_width
+    by_input = "q4_0_t" if kind == "q4_0" else kind
+
+    def norm(size=width):
+        bias = floats(random, size, scale=0.1) if layer_norm else None
+        return Norm(floats(random, size, scale=0.2, mean=1), bias)
+
+    def projection():
+        rows = random_rows(random, kind, count, width, width**-0.5)
+        return Projection(rows, floats(random, count, scale=0.2))
+
+    def layer():
+        sites = {name: random_site(random, by_input, *config.site_shape(name)) for name in SITES}
+        neurons = None
+        if by_neuron:
+            del sites["gate_up"]
+            sites["down"] = random_site(random, kind, count, width, not config.rectified, False)
+            stages = (random_site(random, by_input, *shape) for shape in ((width, 32), (32, count)))
+            predictor = Predictor(*stages, True, not layer_norm, np.zeros(len(SETTINGS), "f"))
+            neurons = Neurons(projection(), projection() if config.gated else None, predictor)
+        if copies:
+            which = np.arange(0, count, 2, dtype=np.int32)
+            parts = neurons.gate, neurons.up, sites["down"]
+            rows = (part and encode_f16(part.rows.decode(which)) for part in parts)
+            neurons = replace(neurons, hot=HotRows(which, *rows))
+        norms = {name: norm(width if "output" in name else config.head_dim) for name in more}
+        return LayerWeights(norm(), norm(), sites, neurons, None, norms)
+
+    outer = OuterWeights(
+        random_rows(random, kind, config.vocab_size, width, 1),
+        None if config.block == "post_norm" else norm(),
+        random_rows(random, kind, config.vocab_size, width, 2 * width**-0.5),
+        random_rows(random, "f16", config.context, width, 0.5) if learned else None,
+    )
+    return outer, [layer() for _ in range(config.layers)]
