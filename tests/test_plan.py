@@ -10,6 +10,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.engine import Engine, Usage
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
+from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.placement import hardware, memory, timings
 from hotcold.placement.blank import blank_rows
 from hotcold.placement.costs import CostModel
@@ -77,9 +78,10 @@ def test_streaming():
     assert found == seconds(gpu=read, link=0.15 * 3 * MATRIX, syncs=3)
 
 
-@pytest.mark.parametrize("sparsity", [0, 0.3])
-def test_predicted_bytes_are_those_that_the_engine_reads(tiny_packed, sparsity):
-    packed = PackedFile(tiny_packed)
+@pytest.mark.parametrize(("relu", "sparsity"), [(0, 0), (0, 0.3), (1, 0), (1, "auto")])
+def test_predicted_bytes_are_those_that_the_engine_reads(tiny_packed, tmp_path, relu, sparsity):
+    model = SyntheticModel(relu_llama(256, 1024, 2, vocab_size=256))
+    packed = PackedFile(model.save(tmp_path / "relu.hotcold") if relu else tiny_packed)
     engine, usage = Engine(packed, CpuBackend(1), 64, sparsity), Usage()
     cache = engine.transformer.new_cache(64)
     for token in range(10, 49):
@@ -144,6 +146,9 @@ def test_plan_from_files(capsys, tmp_path):
     way, _ = call(capsys, *command, "--sparsity", 0.5, "--json").json()["strategies"]
     assert 1 / way["predicted_tokens_per_second"] == seconds(ATTENTION + 2 * (MATRIX + KV) + HEAD)
     assert "exceeds" in call(capsys, *command).out
+    printed = call(capsys, *command, "--json").json()
+    pc.write_text(json.dumps(printed["hardware"]))
+    assert call(capsys, *command, "--json").json() == printed
 
 
 def test_a_profile_moves_the_placement(capsys, tmp_path, tiny_packed):

@@ -47,8 +47,7 @@ def test_another_model_is_refused(path, packed, field):
 
 def test_another_order_of_neurons_is_refused(path, packed):
     layers = list(packed.layers())
-    down = layers[-1].sites["down"]
-    layers[-1].sites["down"] = replace(down, norms=down.norms[::-1].copy())
+    layers[-1] = replace(layers[-1], counts=layers[-1].counts[::-1])
     packed.layers = lambda: iter(layers)
     with pytest.raises(InputError, match="neuron order differs"):
         read_profile(path, packed)

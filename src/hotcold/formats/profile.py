@@ -76,8 +76,8 @@ def _identity(packed: PackedFile) -> dict[str, str]:
     order = xxhash.xxh3_64()
     for layer in packed.layers():
         down = layer.sites["down"]
-        order.update(down.order.data)
-        order.update(down.norms.data)
+        for vector in (down.order, down.rows.scales, layer.counts):
+            order.update(b"" if vector is None else vector.tobytes())
     return {
         "source": packed.manifest.source,
         "revision": packed.manifest.revision,
