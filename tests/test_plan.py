@@ -1,11 +1,14 @@
 """The cost model against sums done by hand, the probe, and `hotcold plan`."""
 
 import json
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from commands import call
 
+from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.engine import Engine, Usage
 from hotcold.formats.packed import PackedFile
@@ -125,6 +128,20 @@ def test_plan_for_this_machine(capsys, tiny_packed, quick_probe, monkeypatch):
     assert report["gpu_bytes"] == 0 and sparse["predicted_tokens_per_second"] > 0
     assert sparse["predicted_cpu_bytes"] <= dense["predicted_cpu_bytes"]
     assert "--hardware" in call(capsys, "plan", tiny_packed, "--vram-budget", 1).error()
+
+
+def test_plan_uses_this_machines_gpu_or_says_why_not(capsys, tiny_packed, quick_probe, monkeypatch):
+    card = Mock(kind="cuda", total_bytes=8 << 30, overhead=1 << 20, free_bytes=lambda: 1 << 30)
+    card.name = "Card"
+    rates = Mock(measure=lambda device: (500, 12, 15))
+    monkeypatch.setitem(sys.modules, "hotcold.backends.gpu.rates", rates)
+    monkeypatch.setattr(gpu, "has_driver", lambda: True)
+    monkeypatch.setattr(gpu, "open_device", Mock(side_effect=[card, RuntimeError("old driver")]))
+    report = call(capsys, "plan", tiny_packed, "--json").json()
+    assert report["hardware"]["gpu_bandwidth"] == 500 and report["gpu_neurons"] == 1
+    assert report["budget_bytes"] == (1024 - 256 - 1) << 20
+    result = call(capsys, "plan", tiny_packed, "--json")
+    assert "old driver" in result.err and result.json()["gpu_bytes"] == 0
 
 
 def test_plan_for_a_named_shape_and_machine(capsys):

@@ -8,17 +8,20 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hotcold.api import open_packed
+from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, table
+from hotcold.engine.devices import cause, hardware_of
 from hotcold.engine.sampler import check_number
 from hotcold.errors import InputError
 from hotcold.formats.profile import read_profile
 from hotcold.placement import hardware, shapes
 from hotcold.placement.demand import Demand, demand_of
-from hotcold.placement.hardware import GIB, Hardware
+from hotcold.placement.hardware import GIB, VRAM_MARGIN, Hardware
 from hotcold.placement.index import place_demand
 from hotcold.placement.report import Plan, make_plan
+from hotcold.progress import say
 
 _MODEL = f"A model as for `run`, a shape's .json file, or one of: {', '.join(shapes.NAMED)}."
 _HARDWARE = f"{', '.join(hardware.NAMED)} or a JSON file. By default, this machine."
@@ -32,9 +35,7 @@ def plan(
     machine_name: Annotated[
         str | None, Option("--hardware", metavar="NAME|FILE", help=_HARDWARE)
     ] = None,
-    vram_budget: Annotated[
-        float | None, Option(help="GiB. By default, the GPU's free memory less a margin.")
-    ] = None,
+    vram_budget: options.VramBudget = None,
     context: Annotated[
         int, Option("-c", "--ctx-size", min=0, help="Tokens of KV cache; 0: as `run` takes.")
     ] = 0,
@@ -46,12 +47,8 @@ def plan(
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Place by these firing counts.")
     ] = None,
-    reset: Annotated[
-        bool, Option("--reset-gpu-index", help="Measure this machine and solve again.")
-    ] = False,
-    no_ffn: Annotated[
-        bool, Option("--disable-gpu-index", help="Put no FFN neurons on the GPU.")
-    ] = False,
+    reset: options.ResetGpuIndex = False,
+    no_ffn: options.DisableGpuIndex = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -67,12 +64,16 @@ def plan(
     position = position or min(_POSITION, context)
     check_number("--position", position, 1, context, whole=True)
 
-    machine, free = (described, described.default_budget) if described else _here(threads, reset)
+    if described:
+        machine, free, overhead = described, int(described.vram * GIB), 0
+    else:
+        machine, free, overhead = _here(threads, reset)
     if vram_budget and not machine.vram:
         raise InputError(f"{machine.name} has no VRAM to budget: name a machine with --hardware")
     if vram_budget and vram_budget > machine.vram:
         raise InputError(f"--vram-budget exceeds the {machine.vram:.4g} GiB of {machine.name}")
-    budget = free if vram_budget is None else int(vram_budget * GIB)
+    budget = free - VRAM_MARGIN if vram_budget is None else int(vram_budget * GIB)
+    budget = max(0, budget - overhead)
     placement = place_demand(demand, machine, budget, context, reset, ffn=not no_ffn)
     report = make_plan(demand, machine, placement, budget, context, position)
     if as_json:
@@ -99,9 +100,16 @@ def _demand(
     return demand_of(packed.manifest, packed.outer(), list(packed.layers()), level, counts)
 
 
-def _here(threads: int | None, reset: bool) -> tuple[Hardware, int]:
-    """This machine, and its default budget."""
-    return hardware.probe(CpuBackend(threads), reset=reset), 0
+def _here(threads: int | None, reset: bool) -> tuple[Hardware, int, int]:
+    """This machine, its free VRAM, and the bytes of a budget that the GPU's libraries take."""
+    cpu = CpuBackend(threads)
+    if gpu.has_driver():
+        try:
+            device = gpu.open_device("cuda")
+            return hardware_of(cpu, device, reset), device.free_bytes(), device.overhead
+        except Exception as error:  # drivers and compilers fail in many ways
+            say(f"Warning: the GPU cannot be used, so the plan is for the CPU: {cause(error)}")
+    return hardware.probe(cpu, reset=reset), 0, 0
 
 
 def _describe(name: str, machine: Hardware, report: Plan) -> str:
