@@ -22,8 +22,9 @@ from hotcold.config import ModelConfig
 from hotcold.formats.rows import encode_rotated
 from hotcold.offline.predictors.judge import RECALL, threshold_for
 from hotcold.offline.predictors.problem import Fitted, Problem
-from hotcold.offline.predictors.sizing import fit_predictor, skew
+from hotcold.offline.predictors.sizing import fit_predictor
 from hotcold.offline.quantize import wide_rows
+from hotcold.offline.skew import skew
 
 MODEL = "google-t5/t5-small"
 MOST_WIDTH = 128

@@ -11,7 +11,8 @@ from hotcold.config import ModelConfig
 from hotcold.formats.rows import encode_rotated
 from hotcold.offline.predictors.judge import threshold_for
 from hotcold.offline.predictors.problem import Problem
-from hotcold.offline.predictors.sizing import fit_predictor, require_trainer, skew, widths
+from hotcold.offline.predictors.sizing import fit_predictor, require_trainer, widths
+from hotcold.offline.skew import skew
 
 efforts = pytest.mark.parametrize("effort", ["quick", "full"])
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import Rows, encode_f16
@@ -79,11 +78,9 @@ def _quantize_predictor(
     second = Site.unquantized(second.rows.decode().T[order], second.bias[order])
     x = x[:: max(1, len(x) // _PROFILED_TOKENS)]
     hidden, centre = x @ first.rows.decode() + first.bias, None
-    if predictor.relu:  # uncentred, so that the rows of zero units are never read
-        hidden, centre = (
-            ReferenceBackend().activate(hidden, None, "relu"),
-            np.zeros_like(first.bias),
-        )
+    if predictor.relu:  # a unit that is often zero stays uncentred, so that its row goes unread
+        np.maximum(hidden, 0, out=hidden)
+        centre = np.median(hidden, axis=0) * ((hidden == 0).mean(axis=0) < 0.2)
     return replace(
         predictor,
         first=quantize_site(first, profile_site(first, x), recipe),

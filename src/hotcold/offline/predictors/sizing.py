@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from importlib.util import find_spec
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hotcold.errors import InputError
 from hotcold.offline.predictors.judge import Judge, Verdict
 from hotcold.offline.predictors.lowrank import LowRank
 from hotcold.offline.predictors.problem import Fitted, Problem
+from hotcold.offline.skew import skew
 
 _PAYS = 0.9  # of the exact FFN's reads: a predictor misses firings, so a tie is a loss
 _EXCESS = 2.25  # the goal of full effort: neurons selected over those that fire
@@ -23,14 +23,6 @@ def require_trainer() -> None:
     """Fails unless full effort can run."""
     if find_spec("torch") is None:
         raise InputError("training predictors needs PyTorch: pip install 'hotcold[train]'")
-
-
-def skew(counts: np.ndarray) -> float:
-    """The share of neurons that gives 80% of firings: 0.8 if all are alike, or if none fires."""
-    totals = np.cumsum(np.sort(counts)[::-1], dtype=np.float64)
-    if not totals[-1]:
-        return 0.8
-    return (int(np.searchsorted(totals, 0.8 * totals[-1])) + 1) / len(counts)
 
 
 def widths(problem: Problem, most_width: int) -> list[int]:
