@@ -16,7 +16,7 @@ def server(tiny_packed):
 
 @pytest.fixture(scope="session")
 def library(tiny_packed):
-    return hotcold.load(tiny_packed, threads=1, sparsity=0.3)
+    return hotcold.load(tiny_packed, threads=1, sparsity=0.3, device="cpu")
 
 
 @pytest.fixture(scope="session")

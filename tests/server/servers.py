@@ -90,13 +90,15 @@ def events(text):
 
 @contextmanager
 def process(model, *options, key=None):
-    command = [*HOTCOLD, "serve", str(model), "--port", "0", "-t", "1", *map(str, options)]
+    command = [*HOTCOLD, "serve", str(model), "--port", "0", "-t", "1", "--device", "cpu"]
+    command += map(str, options)
     command += ["--api-key", key] if key else []
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
-            line = child.stderr.readline()
-            found = re.fullmatch(r"Serving .* at http://127\.0\.0\.1:(\d+)\n", line)
-            assert found, line
+            log = ""
+            while not (found := re.search(r"Serving .* at http://127\.0\.0\.1:(\d+)\n", log)):
+                log += (line := child.stderr.readline())
+                assert line, log
             client = Client(int(found[1]), key)
             client.child = child
             yield client
@@ -132,7 +134,9 @@ class Stepper:
 
 @contextmanager
 def stepped(model, **settings):
-    service = Service(hotcold.load(model, threads=1), Settings(**settings))
+    """`model` is a packed file, or one that is loaded."""
+    llm = model if isinstance(model, hotcold.Model) else hotcold.load(model, 1, device="cpu")
+    service = Service(llm, Settings(**settings))
     stepper = Stepper(service.engine.transformer)
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="none"))
     with bind("127.0.0.1", 0) as bound:

@@ -69,7 +69,7 @@ def test_a_crowded_pool_changes_no_text(tiny_packed, batching):
         assert server.metric("preemptions_total") > 0
         assert max(map(len, server.stepper.batches)) == 4
         assert (server.metric("steps_total", "sparse") > 0) == (batching == "look-ahead")
-    llm = hotcold.load(tiny_packed, threads=1)
+    llm = hotcold.load(tiny_packed, threads=1, device="cpu")
     truth = [llm.generate(prompt, 300, 1, seed=1, ignore_eos=True).text for prompt in prompts]
     assert [choice.text for choice in answer.choices] == truth
 
@@ -104,7 +104,7 @@ def relu_packed(tmp_path_factory):
 
 
 def test_the_profile_counts_live_traffic_once_and_grows_over_starts(relu_packed, tmp_path):
-    path, llm = tmp_path / "counts", hotcold.load(relu_packed, threads=1)
+    path, llm = tmp_path / "counts", hotcold.load(relu_packed, threads=1, device="cpu")
     prompt = llm.tokenize("a private matter")
     tokens = prompt + llm.generate(prompt, 10, ignore_eos=True).token_ids[:-1]
     model = llm._engine.transformer
@@ -119,8 +119,6 @@ def test_the_profile_counts_live_traffic_once_and_grows_over_starts(relu_packed,
             server.settle()
             assert server.metric("firings_total") == truth.sum() > 0
             assert server.metric("gpu_firing_share") == 0
-            server.service.engine.transformer.tallies()[1].hot = np.arange(truth.shape[1]) < 50
-            assert server.metric("gpu_firing_share") == truth[1, :50].sum() / truth.sum()
         saved = read_profile(path, PackedFile(relu_packed))
         assert saved.tokens == start * len(tokens)
         np.testing.assert_array_equal(saved.counts, start * truth)

@@ -21,6 +21,12 @@ Against = Annotated[
     Path | None, Option(metavar="FILE.gguf", help="Also measure llama.cpp on this file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Context = Annotated[
+    int, Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 8192.")
+]
+SparsePrefill = Annotated[
+    bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")]
 VramBudget = Annotated[
     float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")

@@ -28,9 +28,7 @@ def run(
         int, Option("-n", "--n-predict", min=-1, help="The most tokens to generate; -1: no limit.")
     ] = -1,
     threads: options.Threads = None,
-    context: Annotated[
-        int, Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 8192.")
-    ] = 0,
+    context: options.Context = 0,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1: a random one.")] = -1,
     temp: Annotated[float, Option(help="0 picks the likeliest token.")] = 0.8,
     top_k: Annotated[int, Option(help="0 turns it off.")] = 40,
@@ -42,9 +40,7 @@ def run(
     ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never pick an end token.")] = False,
     sparsity: options.Sparsity = "auto",
-    sparse_prefill: Annotated[
-        bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
-    ] = False,
+    sparse_prefill: options.SparsePrefill = False,
     device: options.Device = "auto",
     vram_budget: options.VramBudget = None,
     reset_gpu_index: options.ResetGpuIndex = False,

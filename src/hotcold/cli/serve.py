@@ -27,7 +27,7 @@ def serve(
     parallel: Annotated[int, Option(help="Sequences that run at once.")] = Settings.parallel,
     queue: Annotated[int, Option(help="Sequences that may wait.")] = Settings.queue,
     kv_tokens: Annotated[
-        int | None, Option(help="The size of the KV pool; by default, two contexts.")
+        int | None, Option(help="The KV pool; by default two contexts, or one on a GPU.")
     ] = None,
     max_body: Annotated[int, Option(help="Bytes in a request.")] = Settings.max_body,
     batching: Annotated[str, Option(help="look-ahead or first-come.")] = Settings.batching,
@@ -36,15 +36,13 @@ def serve(
     ] = None,
     drain: Annotated[int, Option(min=0, help="Seconds to finish requests after SIGTERM.")] = 30,
     threads: options.Threads = None,
-    context: Annotated[
-        int, Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 8192.")
-    ] = 0,
+    context: options.Context = 0,
     sparsity: options.Sparsity = "auto",
-    sparse_prefill: Annotated[
-        bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
-    ] = False,
-    device: Annotated[str, Option(help="auto or cpu.")] = "auto",
-    vram_budget: Annotated[float | None, Option(help="GiB. The CPU engine uses none.")] = None,
+    sparse_prefill: options.SparsePrefill = False,
+    device: options.Device = "auto",
+    vram_budget: options.VramBudget = None,
+    reset_gpu_index: options.ResetGpuIndex = False,
+    disable_gpu_index: options.DisableGpuIndex = False,
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     name = options.chosen_model(model, model_option, required=False)
@@ -58,5 +56,11 @@ def serve(
     from hotcold.server.service import Service
 
     with bind(host, port) as bound:
-        llm = api.load(name, threads, context or None, level, sparse_prefill, device, vram_budget)
+        llm = api.load(
+            *(name, threads, context or None, level, sparse_prefill, device, vram_budget),
+            reset_gpu_index=reset_gpu_index,
+            disable_gpu_index=disable_gpu_index,
+            profile=profile if profile and os.path.lexists(profile) else None,
+            kv_tokens=kv_tokens,
+        )
         listen(Service(llm, replace(settings, local=is_loopback(bound))), bound, drain)

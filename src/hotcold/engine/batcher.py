@@ -12,7 +12,7 @@ from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.engine import Engine
 from hotcold.engine.kv_pool import KVPool
-from hotcold.engine.scheduler import Estimate, Job, Part, Scheduler, Step, Work
+from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Part, Scheduler, Step, Work
 from hotcold.errors import Error
 from hotcold.model.cache import KVCache
 from hotcold.model.transformer import Chunk, Transformer
@@ -50,7 +50,10 @@ class Batcher:
     ) -> None:
         self._engine, self._caches = engine, Caches(engine.transformer)
         pool = KVPool(self._caches, kv_tokens, engine.keep_replies)
-        self.scheduler = Scheduler(pool, parallel, estimate)
+        # A GPU streams the cold weights once for each step that holds a prompt, however short.
+        chunk = max(engine.transformer.chunk_tokens - parallel, LEAST_CHUNK)
+        on_cpu = engine.device == "cpu"
+        self.scheduler = Scheduler(pool, parallel, estimate, None if on_cpu else chunk)
         self.activity = Activity(engine.transformer, counting)
         self._choices: dict[Job, Choice] = {}  # known to the scheduler
         self._changed = threading.Condition()  # guards the next three
@@ -98,10 +101,13 @@ class Batcher:
             try:
                 if step := self.scheduler.plan():
                     self._step(step)
+                else:
+                    self.activity.settle()
             except Exception as error:  # such as a failed allocation: no client may be left waiting
                 self._fail(list(self._choices), error)
                 for slot in self.scheduler.pool.idle[:]:
                     self.scheduler.pool.drop(slot)
+        self.activity.settle()
 
     def _take_changes(self, wait: bool) -> bool:
         with self._changed:
@@ -169,6 +175,7 @@ class Batcher:
             if choice.follow_up:
                 with suppress(Error):  # a template may refuse a chat that ends with a reply
                     expected = choice.follow_up(choice.text)[: self._engine.context]
+            self.activity.settle()
             self._end(job, expected)
         self._deliver(choice, piece)
 

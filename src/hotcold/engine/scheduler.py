@@ -71,9 +71,16 @@ class Scheduler:
     """Looks ahead with `estimate`. Without one, prompts fill each step in order of arrival."""
 
     def __init__(
-        self, pool: KVPool, parallel: int, estimate: Callable[[Work], Estimate] | None = None
+        self,
+        pool: KVPool,
+        parallel: int,
+        estimate: Callable[[Work], Estimate] | None = None,
+        chunk: int | None = None,
     ) -> None:
+        """`chunk` fixes the prompt tokens in a step, for a device on which fewer cost as much."""
         self.pool, self.parallel, self._estimate = pool, parallel, estimate
+        self._most, self._least = chunk or STEP_TOKENS, chunk or LEAST_CHUNK
+        self._idle = chunk or IDLE_TOKENS
         self.waiting: list[Job] = []  # in order of arrival
         self.running: dict[Job, Slot] = {}
         self.preemptions = 0
@@ -99,12 +106,12 @@ class Scheduler:
         jobs = sorted(fitting, key=_arrival)
         if not jobs:
             slot = next((slot for slot in reversed(self.pool.idle) if slot.pending), None)
-            return Step([Part(None, slot, slot.pending[:IDLE_TOKENS], 0)]) if slot else None
+            return Step([Part(None, slot, slot.pending[: self._idle], 0)]) if slot else None
         decoding = [self._part(job, 1) for job in jobs if self._left(job) == 1]
         reading = [job for job in jobs if self._left(job) > 1]
         if self._estimate:
             return self._look_ahead(decoding, reading, self._estimate)
-        parts, budget = decoding, STEP_TOKENS
+        parts, budget = decoding, self._most
         for job in reading:
             if budget:
                 parts.append(self._part(job, budget))
@@ -133,7 +140,7 @@ class Scheduler:
         allowance = PATIENCE * estimate(Work(sparse=1, outputs=1)).cost
         limit = cost(*decoding) + allowance if decoding else None
         prompts: list[Part] = []
-        budget = STEP_TOKENS
+        budget = self._most
         # Short prompts overtake a long one, but only with as many tokens as it has.
         for job in sorted(reading, key=lambda job: job.due):
             size = min(budget, self._left(job))
@@ -143,7 +150,7 @@ class Scheduler:
                     limit,
                     key=lambda n, job=job: cost(*decoding, *prompts, self._part(job, n)),  # type: ignore[misc]
                 )
-                size = min(size, max(fits, 0 if prompts else LEAST_CHUNK))
+                size = min(size, max(fits, 0 if prompts else self._least))
             if size:
                 prompts.append(self._part(job, size))
                 budget -= size

@@ -48,8 +48,8 @@ class Metrics(Collector):
         yield _labelled(CounterMetricFamily, "steps", "Batches run.", "kernel", activity.steps)
         weights = dict(zip(UNITS, activity.layers.sum(axis=0).tolist(), strict=True))
         yield _labelled(CounterMetricFamily, "decode_weights", "Block weights.", "unit", weights)
-        if activity.counting:
-            on_gpu, profile = activity.gpu_firings(), activity.profile()
+        if activity.firings:
+            profile, on_gpu = activity.firings
             firings = int(profile.counts.sum())
             yield CounterMetricFamily("hotcold_profiled_tokens", "Counted.", profile.tokens)
             yield CounterMetricFamily("hotcold_firings", "Of all neurons.", firings)

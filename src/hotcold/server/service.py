@@ -28,7 +28,10 @@ _CONTEXTS = 2  # in the pool by default, so that even the longest conversation s
 
 
 class Service:
-    """Starts the engine's thread, which from then on is the model's only user."""
+    """Starts the engine's thread, which from then on is the model's only user.
+
+    The model must have been loaded with the settings' `kv_tokens`.
+    """
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.settings, self.engine, self.tokenizer = settings, model._engine, model._tokenizer
@@ -37,7 +40,9 @@ class Service:
         # A folder's path is not for clients to see.
         self.name = settings.name or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
         self.created = int(model.path.stat().st_mtime)
-        kv_tokens = settings.kv_tokens or _CONTEXTS * model.context
+        # On a GPU, `load` has set aside this much, and more would displace neurons.
+        contexts = _CONTEXTS if self.engine.device == "cpu" else 1
+        kv_tokens = settings.kv_tokens or contexts * model.context
         if kv_tokens < model.context:
             raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
         self._ends = end_tokens(self.engine, self.tokenizer)
@@ -97,8 +102,8 @@ class Service:
         ]
 
     def save_profile(self) -> None:
-        if self.profile:
-            self.profile.save(self.batcher.activity.profile())
+        if self.profile and (firings := self.batcher.activity.firings):
+            self.profile.save(firings.profile)
 
     def close(self) -> None:
         self.batcher.close()
