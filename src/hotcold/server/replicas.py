@@ -1,0 +1,71 @@
+"""Replicas of the server's application on Ray Serve, which routes among them and replaces them.
+
+serve run hotcold.server.replicas:build model=MODEL replicas=2
+"""
+
+import os
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, ConfigDict, Field
+from ray import serve
+
+from hotcold import api
+from hotcold.server.app import create_app
+from hotcold.server.service import Service
+from hotcold.server.settings import Settings
+
+_SPARE_REQUESTS = 16  # beyond a replica's queue, so that it refuses with its own 429
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str = api.DEFAULT_MODEL  # as each node finds it
+    replicas: int = Field(2, ge=1)
+    threads: int = Field(2, ge=1)  # of each replica, and the CPUs that Ray reserves for it
+    gpus: float = Field(0, ge=0, le=1)
+    vram_budget: float | None = None
+    context: int | None = None
+    sparsity: float | None = None
+    alias: str | None = None
+    parallel: int = Settings.parallel
+    queue: int = Settings.queue
+    kv_tokens: int | None = None
+    max_body: int = Settings.max_body
+    allow_origin: str = ""  # separated by commas
+    local: bool = True  # false once Ray's proxy listens beyond loopback
+
+    def settings(self, api_key: str | None) -> Settings:
+        limits = self.parallel, self.queue, self.kv_tokens, self.max_body
+        origins = self.allow_origin.replace(",", " ").split()
+        return Settings(self.alias, *limits, api_key=api_key, origins=origins, local=self.local)
+
+
+def build(arguments: Arguments) -> Any:
+    """The Serve application. Its API key is the deploying process's HOTCOLD_API_KEY."""
+    settings = arguments.settings(os.environ.get("HOTCOLD_API_KEY"))
+
+    def replica() -> FastAPI:
+        model = api.load(
+            arguments.model,
+            arguments.threads,
+            arguments.context,
+            "auto" if arguments.sparsity is None else arguments.sparsity,
+            device="auto" if arguments.gpus else "cpu",
+            vram_budget=arguments.vram_budget,
+            kv_tokens=settings.kv_tokens,
+        )
+        return create_app(Service(model, settings))
+
+    room = settings.parallel + settings.queue
+    deployment = serve.deployment(
+        serve.ingress(replica)(),
+        name="hotcold",
+        num_replicas=arguments.replicas,
+        max_ongoing_requests=room + _SPARE_REQUESTS,
+        max_queued_requests=room,
+        graceful_shutdown_timeout_s=30,
+        ray_actor_options={"num_cpus": arguments.threads, "num_gpus": arguments.gpus},
+    )
+    return deployment.bind()
