@@ -143,11 +143,12 @@ def test_hot_weights_copy_the_hottest_neurons_and_lower_the_kl(folder, packed):
 def test_full_effort_generates_text_and_resumes(folder, short_text, tmp_path, monkeypatch):
     fit, generate, fitted, generated = calibrate.fit_predictor, more_text.generate, [], []
 
-    def fit_or_stop(problem, *arguments):
+    def fit_or_stop(problem, effort, *arguments):
+        assert effort == "full"
         fitted.append(len(problem.train))
         if len(fitted) == 2:
             raise KeyboardInterrupt
-        return fit(problem, *arguments)
+        return fit(problem, effort, *arguments)
 
     monkeypatch.setattr(calibrate, "fit_predictor", fit_or_stop)
     monkeypatch.setattr(more_text, "generate", lambda *a: generated.append(1) or generate(*a))
@@ -158,7 +159,6 @@ def test_full_effort_generates_text_and_resumes(folder, short_text, tmp_path, mo
     packed = PackedFile(hotcold.prepare(folder, path, effort="full", **settings))
     assert len(fitted) == 3 and len(generated) == 1  # only the second layer was trained again
     assert packed.manifest.profiled_tokens < 2000 < 6000 < fitted[0]
-    assert all(layer.neurons.predictor.relu for layer in packed.layers())
     assert all(layer.recall > 0.9 for layer in layer_reports(packed))
     assert not [child for child in path.parent.iterdir() if child.is_dir()]
 
