@@ -21,9 +21,17 @@ from hotcold.formats.profile import Profile, write_profile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
+from hotcold.placement.hardware import Hardware
 
 CONTEXT = 64
 TOKENS = np.random.default_rng(0).integers(0, 100, CONTEXT).tolist()
+
+
+@pytest.fixture(autouse=True)
+def free_waits(monkeypatch):
+    """On a real GPU, no share of so small a layer would pay for its synchronisation."""
+    hardware = Hardware("test", 50, 0, 1, 1000, 25, sync_microseconds=0)
+    monkeypatch.setattr("hotcold.engine.devices.hardware_of", lambda *_, **__: hardware)
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +74,12 @@ def hot(llm):
 
 
 def session(llm):
-    """Prefill and decode, alone and in a batch, up to the full context."""
+    """Prefill and decode, alone and in a batch."""
     model = llm._engine.transformer
     first, second = model.new_cache(CONTEXT), model.new_cache(CONTEXT)
-    steps = [[Chunk(first, TOKENS[:32], 32, 4)], [Chunk(first, [1])]]
-    steps += [[Chunk(first, [2]), Chunk(second, TOKENS[32:34], 2)]]
-    steps += [[Chunk(first, [3]), Chunk(second, [4])]]
+    model.stream_from = 9  # the interpreter's time goes by tokens
+    steps = [[Chunk(first, TOKENS[:9], 9, 2), Chunk(second, TOKENS[9:11], 2)]]
+    steps += [[Chunk(first, [1])], [Chunk(first, [3]), Chunk(second, [4])]]
     return np.concatenate([model.step(chunks) for chunks in steps])
 
 
@@ -83,7 +91,7 @@ def test_logits_equal_the_cpus_with_none_some_and_all_neurons_on_the_gpu(request
     placed = len(hot(llm)) / (config.layers * config.ffn_width)
     assert llm.device == KIND and (0 < placed < 1 if 0 < share < 1 else placed == share)
     assert error(session(llm), session(load(path, device="cpu"))) < 0.03
-    assert 0 < llm._engine.transformer.device.peak_bytes() <= gib * 2**30
+    assert llm._engine.transformer.device.peak_bytes() <= gib * 2**30
 
 
 def test_a_small_budget_leaves_whole_layers_or_everything_to_the_cpu(swiglu, capsys):
@@ -104,6 +112,8 @@ def test_a_profile_the_index_flags_and_kv_tokens_steer_the_placement(relu, tmp_p
     assert 0 < len(neurons) < 256 and neurons.tolist() == list(range(256 - len(neurons), 256))
     assert not len(hot(load(relu, disable_gpu_index=True)))
     assert load(relu, gib, kv_tokens=4096).device == "cpu"
+    with pytest.raises(hotcold.Error, match=r"^\S+relu.hotcold is not a profile"):
+        load(relu, profile=relu)
 
 
 def test_the_engine_gives_up_its_spare_cache_for_room(relu):

@@ -140,8 +140,8 @@ def test_every_kernel_compiles_ahead_of_time(launches, capability, tmp_path, mon
         source = ASTSource(
             kernel, types | dict.fromkeys(constants, "constexpr"), constants, aligned
         )
-        warps = {"num_warps": options.get("num_warps", 4)}
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), warps)
+        settings = {"num_warps": options.get("num_warps", 4), "enable_fp_fusion": True}
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), settings)
         assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
         lines = compiled.asm["ptx"].splitlines()
         atomics = [line for line in lines if "atom." in line or " red." in line]

@@ -39,7 +39,8 @@ def one_layer(hot=SOME, kind="f16", **options):
 def session(model):
     """A long prompt, a batch that mixes a prompt with decoding, then decoding in a batch."""
     first, second = model.new_cache(60), model.new_cache(20)
-    steps = [[Chunk(first, TOKENS[:32], 28, 6)]]
+    model.stream_from = 12  # the interpreter's time goes by tokens
+    steps = [[Chunk(first, TOKENS[:12], 8, 6)]]
     steps += [[Chunk(first, [5]), Chunk(second, TOKENS[50:53], 3, 2)]]
     steps += [[Chunk(first, [token]), Chunk(second, [token + 1])] for token in (7, 20, 40)]
     return np.concatenate([model.step(chunks) for chunks in steps])
@@ -164,6 +165,27 @@ def test_a_sequence_that_overflows_spoils_no_other():
     with pytest.raises(hotcold.Error, match="non-finite"):
         model.step([Chunk(model.new_cache(3), [9, 9, 9])])
     assert np.array_equal(model.step([Chunk(model.new_cache(1), [1])]), expected)
+
+
+@emulated
+@pytest.mark.parametrize("by_neuron", [True, False])
+@pytest.mark.parametrize("changes", [{"gated": False}, GEMMA])
+def test_the_largest_steps_at_a_full_context_stay_inside_the_count(changes, by_neuron):
+    config = replace(CONFIG, width=256, ffn_width=1024, **changes)
+    weights = random_model(config, "q4_0", by_neuron, more=OUTPUT_NORMS)
+    hot = [SOME if by_neuron else NONE, np.arange(1024)]
+    model = placed(CpuBackend(1), config, weights, hot, ON, kv_tokens=1024)
+    model.device._enqueue = lambda work: None  # only the allocations matter
+    model.count_firings(True)
+    model._slots.table[-1] = -1
+    caches = [model.new_cache(200) for _ in range(32)]
+    for batch in (32, 32, 8, 8):
+        model.step([Chunk(cache, [1]) for cache in caches[:batch]])
+    model.step([Chunk(caches[0], TOKENS[: model.chunk_tokens], 5, 64)])
+    assert 0.5 * model.vram < model.device.peak_bytes() <= model.vram
+    device = model.device
+    del model, caches
+    assert device.free_bytes() == device.total_bytes, "closing a model frees it at once"
 
 
 @emulated

@@ -111,6 +111,19 @@ def hardware_of(cpu: CpuBackend, device: "Device", reset: bool = False) -> "Hard
     return probe(cpu, _Probed(device.name, device.total_bytes, device), reset)
 
 
+def this_machine(cpu: CpuBackend, reset: bool = False) -> tuple["Hardware", int]:
+    """With its GPU if it has a usable one, and the bytes that placement would get by default."""
+    from hotcold.placement.hardware import probe
+
+    if gpu.has_driver():
+        try:
+            device = gpu.open_device("cuda")
+            return hardware_of(cpu, device, reset), _room(device, None)
+        except Exception as error:  # drivers fail in many ways
+            say(f"Warning: the GPU cannot be used: {cause(error)}")
+    return probe(cpu, reset=reset), 0
+
+
 class _Probed(NamedTuple):
     name: str
     total_bytes: int
@@ -132,15 +145,21 @@ def _place(
     counts: Profile | None,
     wish: Devices,
 ) -> "Placement":
-    from hotcold.placement.hardware import VRAM_MARGIN
     from hotcold.placement.index import place
 
-    hardware, free = hardware_of(cpu, device, wish.reset_gpu_index), device.free_bytes()
-    budget = max(0, free - VRAM_MARGIN) // _BUDGET_STEP * _BUDGET_STEP
-    if wish.vram_budget is not None:
-        if wish.vram_budget * _GIB <= free:
-            budget = int(wish.vram_budget * _GIB)
-        else:
-            say(f"Only {free / _GIB:.2f} GiB of VRAM are free, so the budget is lowered to fit.")
-    budget, ffn = max(0, budget - device.overhead), not wish.disable_gpu_index
-    return place(packed, hardware, budget, tokens, sparsity, counts, wish.reset_gpu_index, ffn)
+    hardware, ffn = hardware_of(cpu, device, wish.reset_gpu_index), not wish.disable_gpu_index
+    room = _room(device, wish.vram_budget)
+    return place(packed, hardware, room, tokens, sparsity, counts, wish.reset_gpu_index, ffn)
+
+
+def _room(device: "Device", gib: float | None) -> int:
+    """The bytes of a budget that placement may fill."""
+    from hotcold.placement.hardware import VRAM_MARGIN
+
+    free = device.free_bytes()
+    budget = (free - VRAM_MARGIN) // _BUDGET_STEP * _BUDGET_STEP
+    if gib is not None and gib * _GIB <= free:
+        budget = int(gib * _GIB)
+    elif gib is not None:
+        say(f"Only {free / _GIB:.2f} GiB of VRAM are free, so the budget is lowered to fit.")
+    return max(0, budget - device.overhead)

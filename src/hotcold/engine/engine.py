@@ -63,6 +63,8 @@ class Engine:
             self.transformer, self.device = build(
                 packed, backend, self.config, self.context, self.sparsity, devices or Devices("cpu")
             )
+        except InputError:
+            raise
         except (ValueError, TypeError) as error:  # the native module's checks
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
         self._lock = threading.RLock()

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from hotcold.backends.gpu.backend import GpuBackend
+from hotcold.backends.gpu.products import count_set
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.model.tally import Tally, fires
@@ -48,7 +49,7 @@ class GpuTally(Tally):
         self.counted_tokens += tokens * self.counting
 
     def add_ruled_out(self, neurons: Tensor) -> None:
-        self._gpu.counters[RULED_OUT].add_(neurons.sum())
+        self._gpu.counters[RULED_OUT].add_(count_set(neurons))
 
     def run_on_cpu(
         self, cpu: Backend, tokens: int, work: Callable[[], np.ndarray] | None
@@ -76,7 +77,7 @@ class _Firings(NamedTuple):
 
     def add_firings(self, config: ModelConfig, gate: Tensor, up: Tensor | None) -> None:
         if self.switch.counting:
-            fired = fires(config, gate, up).sum(0)
+            fired = count_set(fires(config, gate, up), 0)
             if self.table is None:
                 self.counts.add_(fired)
             else:

@@ -91,11 +91,13 @@ def scratch_bytes(config: ModelConfig, context: int) -> int:
     `context` is the number of tokens in the KV cache.
     """
     slots, longest = kv_slots(context), _longest(config)
-    per_token = 4 * (3 * longest + 6 * config.width) + 8 * slots  # activations and masks
+    # A token's floats in the FFN and in attention, which take turns.
+    ffn, attention = max(3 * longest, 5 * config.ffn_width), 4 * config.site_shape("qkv")[1]
     once = 4 * PARTIAL_SUMS * longest + 8 * DECODE_TOKENS * config.vocab_size
     if config.attention_cap:  # scores, keys and values of one key-value head, in float32
-        per_token += 8 * slots * config.heads // config.kv_heads
+        attention += 2 * slots * config.heads // config.kv_heads
         once += 8 * slots * config.head_dim
+    per_token = 4 * (max(ffn, attention) + 6 * config.width) + 8 * slots  # the last for masks
     values = (step_tokens(config) + DECODE_TOKENS) * per_token + 2 * once
     return buffer_bytes(config, context) + values
 

@@ -1,5 +1,6 @@
 """An NVIDIA GPU. This file holds every call that the emulated device cannot check."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -43,6 +44,7 @@ class CudaDevice(Device):
 
     def start_counting(self, budget: int) -> None:
         self._first_graph = None
+        gc.collect()
         _cuda.empty_cache()
         _cuda.reset_peak_memory_stats(self.place)
         self._before = _cuda.memory_reserved(self.place)
@@ -55,7 +57,7 @@ class CudaDevice(Device):
         return tensor, tensor.numpy()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
-        kernel[grid](*args, **options)
+        kernel[grid](*args, **options, enable_fp_fusion=True)  # or some releases warn
 
     def mark(self) -> None:
         self._event.record(self._stream)

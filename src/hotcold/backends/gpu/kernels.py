@@ -110,11 +110,12 @@ def list_inputs(
         skipped += tl.sum(small.to(tl.int32), 0)
         first += BLOCK
     skips = (tl.load(sparse + token) != 0) & (skipped <= most)
+    applied = tl.where(skips, threshold, 0.0)
     first, total, stored = 0, 0, 0
     while first < count:
         rows = first + tl.arange(0, BLOCK)
-        values, small = _inputs(x, order, centre, norms, rows, count, threshold)
-        kept = ~((values == 0) | (small & skips))  # a NaN goes on, to end in an error
+        values, small = _inputs(x, order, centre, norms, rows, count, applied)
+        kept = ~((values == 0) | small)  # a NaN goes on, to end in an error
         if SCALED:
             values *= tl.load(scales + rows, kept, 0)
         places = _append(listed + token * count, total, rows, kept)
@@ -216,7 +217,7 @@ def _hadamard(grid, left):
     """Of 256 values as 16 lines of 16. If only `left` remain, in blocks of 128 and then 64."""
     a, b = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     grid = tl.sum(grid[:, None, :] * _signs(a & b)[None, :, :], 2)
-    lines = tl.where(left >= 256, 16, tl.where((left >= 128) & (a < 8), 8, 4))
+    lines = tl.where(left >= 256, 16, tl.where(a < left // 128 * 8, 8, 4))
     scale = tl.where(lines == 16, 0.0625, tl.where(lines == 8, 0.08838834764831845, 0.125))
     mix = tl.where(a // lines == b // lines, _signs(a & b & (lines - 1)) * scale, 0.0)
     return tl.sum(mix[:, :, None] * grid[None, :, :], 1)
@@ -246,5 +247,5 @@ def finish(partial, columns, bias, out, parts, length, padded, add, ROTATE: tl.c
     if ROTATE:
         grid = _hadamard(grid, padded - start) * tl.load(columns + at, inside, 0)
     out += token * length
-    grid += tl.load(bias + at, inside, 0) + tl.load(out + at, inside & (add != 0), 0)
+    grid += tl.load(bias + at, inside, 0) + tl.load(out + at, at < length * add, 0)
     tl.store(out + at, grid, inside)

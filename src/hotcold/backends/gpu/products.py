@@ -168,7 +168,7 @@ class Products:
         rows = site.rows
         x = x.index_select(1, site.order).sub_(site.centre)
         small = x.abs().mul_(site.norms) < threshold
-        small &= (sparse & (small.sum(1) <= most))[:, None]
+        small &= (sparse & (count_set(small, 1) <= most))[:, None]
         _count(counters, rows, small, x.masked_fill_(small, 0) != 0)
         x, peaks = _halves(x.mul_(rows.scales * _LEVEL) if rows.rotated else x)
         sums = self.device.empty((len(x), 2 * rows.pairs)).zero_()
@@ -203,6 +203,11 @@ class Products:
         self.device.launch(kernel, (tokens,), *args, **options, BLOCK=block, num_warps=16)
 
 
+def count_set(flags: Tensor, axis: int | None = None) -> Tensor:
+    """In int64. A plain sum would first copy every flag to eight bytes, unseen by the emulator."""
+    return flags.int().sum(axis, dtype=torch.int32).long()
+
+
 def _tiles(size: int, tile: int) -> int:
     return -(-size // tile)
 
@@ -215,5 +220,5 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _count(counters: Tensor, rows: GpuRows, skipped: Tensor, read: Tensor) -> None:
     _, wide, length, row_bytes = rows.sizes
-    counters[0:1] += skipped.sum() * length
-    counters[1:2] += (read.sum() + read[:, :wide].sum()) * row_bytes
+    counters[0:1] += count_set(skipped) * length
+    counters[1:2] += (count_set(read) + count_set(read[:, :wide])) * row_bytes
