@@ -6,16 +6,21 @@ python benchmarks/gguf_fidelity.py wiki.test.raw
 import argparse
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 import torch
 from baseline_gguf import _converter, make_q4_0
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hotcold
+from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
+from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.corpus import cut
 from hotcold.offline.score import Score, Truth
 from hotcold.text.files import read_text
@@ -39,12 +44,12 @@ NEW_TOKENS, WINDOW = 48, 512
 
 
 def convert(model: str, work: Path, kind: str) -> Path:
-    result, partial = work / f"{Path(model).name}-{kind}.gguf", work / "partial.gguf"
+    result, unfinished = work / f"{Path(model).name}-{kind}.gguf", work / "partial.gguf"
     if not result.exists():
-        options = ["--outtype", kind.lower(), "--outfile", partial]
+        options = ["--outtype", kind.lower(), "--outfile", unfinished]
         command = [sys.executable, _converter(work), locate(model).folder, *options]
         subprocess.run(command, check=True, stdout=sys.stderr)
-        partial.replace(result)
+        unfinished.replace(result)
     return result
 
 
@@ -71,12 +76,21 @@ def compare_greedy(llm: hotcold.Model, original, tokenizer) -> None:
     print(f"Same greedy text at F16: {same} of {len(QUESTIONS)} answers, {tokens} tokens in all")
 
 
+def unpacked(path: Path) -> Callable[[list[int]], np.ndarray]:
+    """The file's own weights, run in float32."""
+    model = open_model(locate(path))
+    layers = map(model.weights, range(model.config.layers))
+    net = Transformer(ReferenceBackend(), model.config, model.outer(), layers)
+    return lambda window: net.step([Chunk(net.new_cache(WINDOW), window, outputs=WINDOW // 2)])
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="scored in its first windows of 512 tokens")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--windows", type=int, default=6)
+    parser.add_argument("--windows", type=int, default=3)
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()
     model, work, text = options.model, options.work, read_text(options.text)
@@ -93,16 +107,22 @@ def main() -> None:
     halves = (original(torch.tensor([w])).logits[0, WINDOW // 2 :].numpy() for w in windows)
     truths = list(map(Truth, windows, halves))
 
-    cases = [("F16", "f16"), ("original", "q4"), ("Q8_0", "f16"), ("Q8_0", "q4")]
-    for kind, weights in [*cases, ("Q4_0", "f16"), ("Q4_0", "q4")]:
-        packed = work / f"{Path(model).name}-{kind}-{weights}.hotcold"
+    def report(title: str, logits: Callable[[list[int]], np.ndarray]) -> None:
         score = Score()
-        with hotcold.load(hotcold.prepare(sources[kind], packed, weights), sparsity=0) as llm:
+        for window, truth in zip(windows, truths, strict=True):
+            score.add(truth, logits(window)[-(WINDOW // 2) :])
+        print(f"{title}: KL {score.quality().kl:.4f}", flush=True)
+
+    for kind, source in sources.items():
+        if kind.startswith("Q"):
+            report(f"{kind} as it is", unpacked(source))
+        weights = "f16" if kind == "F16" else "q4"
+        packed = work / f"{Path(model).name}-{kind}-{weights}.hotcold"
+        hotcold.prepare(source, packed, weights, threads=options.threads)
+        with hotcold.load(packed, options.threads, sparsity=0) as llm:
             if kind == "F16":
                 compare_greedy(llm, original, tokenizer)
-            for window, truth in zip(windows, truths, strict=True):
-                score.add(truth, llm.logits(window, WINDOW // 2)[WINDOW // 2 :])
-        print(f"{kind} prepared at {weights}: KL {score.quality().kl:.4f}", flush=True)
+            report(f"{kind} prepared at {weights}", partial(llm.logits, prompt_length=WINDOW // 2))
 
 
 if __name__ == "__main__":
