@@ -96,6 +96,7 @@ class Bench:
             llama.rate(self.prompts[:1], 2)
             report["llama.cpp build"] = llama.build
         with self.serve() as server:
+            self.total_rate(server, max(STREAMS), 8)  # the server's first trials of its kernels
             for n in STREAMS:
                 runs[f"hotcold {n}"] = lambda _, n=n: self.total_rate(server, n, steps)
                 if self.options.against:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from hotcold.config import ModelConfig
 from hotcold.engine import kv_pool
+from hotcold.engine.kernel_trials import KernelTrials
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Estimate, Job, Scheduler, Work
 from hotcold.engine.step_cost import StepCost, firing_rates
@@ -237,3 +238,18 @@ def test_a_skewed_profile_has_a_narrower_union_than_a_flat_one():
         one, eight = (cost_model(fired, None)(Work(sparse=n)).cost for n in (1, 8))
         growth[name] = eight - one
     assert growth["skewed"] < 0.95 * growth["flat"]
+
+
+def test_the_clock_overrules_the_estimate_for_each_size_and_can_change_its_mind():
+    trials = KernelTrials()
+
+    def sparse_share(tokens, sparse_pace):
+        kernels = []
+        for _ in range(200):
+            kernels.append(kernel := trials.choose("sparse", tokens))
+            trials.record("sparse", tokens, kernel, sparse_pace if kernel == "sparse" else 1)
+        return kernels[100:].count("sparse") / 100
+
+    assert sparse_share(6, 0.8) > 0.9 and sparse_share(16, 1.2) < 0.1
+    assert trials.choose("sparse", 6) == "sparse"
+    assert sparse_share(16, 0.8) > 0.9

@@ -11,6 +11,7 @@ import numpy as np
 from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.engine import Engine
+from hotcold.engine.kernel_trials import KernelTrials
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Part, Scheduler, Step, Work
 from hotcold.errors import Error
@@ -55,6 +56,7 @@ class Batcher:
         on_cpu = engine.device == "cpu"
         self.scheduler = Scheduler(pool, parallel, estimate, None if on_cpu else chunk)
         self.activity = Activity(engine.transformer, counting)
+        self._trials = KernelTrials()
         self._choices: dict[Job, Choice] = {}  # known to the scheduler
         self._changed = threading.Condition()  # guards the next three
         self._wanted: dict[Choice, Deliver] = {}
@@ -138,10 +140,14 @@ class Batcher:
             if job and not (choice := self._choices[job]).started:
                 choice.started, choice.cached = time.perf_counter(), len(slot.tokens)
                 self.activity.tokens["cached"] += choice.cached
+        size = sum(len(chunk.tokens) for chunk in chunks)
+        kernel = self._trials.choose(step.kernel, size)
         try:
-            self._engine.backend.use(step.kernel)
-            with self.activity.watching(step):
+            self._engine.backend.use(kernel)
+            with self.activity.watching(step._replace(kernel=kernel)):
+                start = time.perf_counter()
                 logits = self._engine.transformer.step(chunks)
+                pace = (time.perf_counter() - start) / step.cost
         except Error as error:
             if len(step.parts) > 1:  # the caches are as they were: find whose fault it is
                 for part in step.parts:
@@ -151,6 +157,7 @@ class Batcher:
             else:
                 self.scheduler.pool.drop(step.parts[0].slot)
             return
+        self._trials.record(step.kernel, size, kernel, pace)
         ends = np.cumsum([part.outputs for part in step.parts])
         for part, rows in zip(step.parts, np.split(logits, ends[:-1]), strict=True):
             self.scheduler.record(part)

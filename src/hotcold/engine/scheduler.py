@@ -55,6 +55,7 @@ class Part(NamedTuple):
 class Step(NamedTuple):
     parts: list[Part]
     kernel: str = "automatic"
+    cost: int = 1  # as estimated
 
 
 def work_of(parts: Sequence[Part]) -> Work:
@@ -161,7 +162,8 @@ class Scheduler:
         if cost(*parts) > cost(*decoding) + cost(*prompts):
             parts = prompts if self._prompts_turn else decoding
             self._prompts_turn = not self._prompts_turn
-        return Step(parts, estimate(work_of(parts)).kernel)
+        expected = estimate(work_of(parts))
+        return Step(parts, expected.kernel, expected.cost)
 
     def _make_room(self) -> bool:
         """Grows the slots that are full. False if a job must wait for memory.
