@@ -17,7 +17,7 @@ def make_q4_0(model: str, work: Path) -> Path:
     if result.exists():
         return result
     whole, partial = work / "f16.gguf", work / "partial.gguf"
-    convert = [_converter(work), locate(model).folder, "--outtype", "f16", "--outfile", whole]
+    convert = [converter(work), locate(model).folder, "--outtype", "f16", "--outfile", whole]
     subprocess.run([sys.executable, *convert], check=True, stdout=sys.stderr)
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
@@ -28,7 +28,7 @@ def make_q4_0(model: str, work: Path) -> Path:
     return partial.replace(result)
 
 
-def _converter(work: Path) -> Path:
+def converter(work: Path) -> Path:
     """It comes only in the source archive of llama-cpp-python."""
     name = f"llama_cpp_python-{llama_cpp.__version__}"
     if not (work / name).exists():

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 import torch
-from baseline_gguf import _converter, make_q4_0
+from baseline_gguf import converter, make_q4_0
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hotcold
@@ -47,7 +47,7 @@ def convert(model: str, work: Path, kind: str) -> Path:
     result, unfinished = work / f"{Path(model).name}-{kind}.gguf", work / "partial.gguf"
     if not result.exists():
         options = ["--outtype", kind.lower(), "--outfile", unfinished]
-        command = [sys.executable, _converter(work), locate(model).folder, *options]
+        command = [sys.executable, converter(work), locate(model).folder, *options]
         subprocess.run(command, check=True, stdout=sys.stderr)
         unfinished.replace(result)
     return result
