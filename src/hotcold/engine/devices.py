@@ -111,19 +111,6 @@ def hardware_of(cpu: CpuBackend, device: "Device", reset: bool = False) -> "Hard
     return probe(cpu, _Probed(device.name, device.total_bytes, device), reset)
 
 
-def this_machine(cpu: CpuBackend, reset: bool = False) -> tuple["Hardware", int]:
-    """With its GPU if it has a usable one, and the bytes that placement would get by default."""
-    from hotcold.placement.hardware import probe
-
-    if gpu.has_driver():
-        try:
-            device = gpu.open_device("cuda")
-            return hardware_of(cpu, device, reset), _room(device, None)
-        except Exception as error:  # drivers fail in many ways
-            say(f"Warning: the GPU cannot be used: {cause(error)}")
-    return probe(cpu, reset=reset), 0
-
-
 class _Probed(NamedTuple):
     name: str
     total_bytes: int
