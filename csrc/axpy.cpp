@@ -8,8 +8,9 @@
 namespace hotcold {
 namespace {
 
-// axpy serves a few tokens, and more while their sums stay in the cache and most inputs are zero.
-constexpr int kFewTokens = 4, kMostAxpyTokens = 32, kAxpyCost = 4;
+// Costs in units of one row times one token in matmul, measured with AVX2.
+constexpr double kUnpackCost = 10, kNibbleCost = 2.3, kFloatCost = 4;
+constexpr int kMostAxpyTokens = 32;      // whose sums stay in the cache
 constexpr int kSharedBytes = 128 << 10;  // of rows that stay in the cache between tokens
 constexpr int kPanelTokens = 132;        // whose sums for one block fit the L2 cache
 constexpr int kRunPlanes = 16;           // the most in one task of axpy
@@ -283,8 +284,8 @@ void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const fl
     if (tokens == 0) return;
     WeightedSum sum(cpu, rows, bias, tokens, add, out);
     const int64_t used = sum.select(selector, x);
-    const bool few = tokens <= kFewTokens ||
-                     (tokens <= kMostAxpyTokens && kAxpyCost * used < int64_t(tokens) * rows.count);
+    const double cost = (rows.nibbles() ? kNibbleCost : kFloatCost) * double(used);
+    const bool few = tokens <= kMostAxpyTokens && cost < (tokens + kUnpackCost) * rows.count;
     if (method == Method::sparse || (method == Method::automatic && few))
         sum.axpy();
     else
