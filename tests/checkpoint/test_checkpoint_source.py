@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import huggingface_hub
 import pytest
 import torch
+from gguf_files import write_ordinary
 from huggingface_hub import constants, errors
 from tiny import DEFAULTS
 
@@ -63,7 +64,7 @@ def http_error(kind, status):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Stands in for the Hub's two requests, and fills a cache laid out like the real one."""
+    """Stands in for the Hub's three requests, and fills a cache laid out like the real one."""
     cache = tmp_path / "cache" / "models--owner--model"
     hub = SimpleNamespace(files=dict(NEEDED), fetched=set(), failures={}, down=None, gguf=None)
     hub.snapshot = cache / "snapshots" / COMMIT
@@ -85,6 +86,14 @@ def hub(tmp_path, monkeypatch):
         hub.fetched.add(name)
         return str(write(hub.snapshot, {name: hub.files[name]}) / name)
 
+    def open_remote(path, *_, **__):
+        name = path.removeprefix(f"{REPO}@{COMMIT}/")
+        if name in hub.failures:
+            raise hub.failures[name]
+        data = hub.files[name]
+        return io.BytesIO(data if isinstance(data, bytes) else data.encode())
+
+    monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: Mock(open=open_remote))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent))
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
@@ -263,6 +272,28 @@ def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
     with pytest.raises(ModelError, match=message):
         locate(REPO + suffix)
     assert not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"llama.expert_count": 8}, "mixture of experts"), ({"general.type": "adapter"}, "LoRA")],
+)
+def test_the_start_of_a_gguf_file_shows_what_its_architecture_hides(hub, tmp_path, keys, message):
+    write_ordinary(path := tmp_path / "m.gguf", metadata=keys | {"long": "x" * 100_000})
+    hub.files, hub.gguf = {"m.gguf": path.read_bytes()}, {"architecture": "llama"}
+    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf is a {message}"):
+        locate(REPO)
+    assert not hub.fetched
+
+
+def test_a_dense_gguf_file_is_downloaded_or_says_why_not(hub, tmp_path):
+    write_ordinary(path := tmp_path / "m.gguf", metadata={"llama.expert_count": 0})
+    hub.files = {"m.gguf": path.read_bytes()}
+    hub.failures["m.gguf"] = http_error(errors.GatedRepoError, 403)
+    with pytest.raises(ModelError, match="is gated"):
+        locate(REPO)
+    hub.failures.clear()
+    assert locate(REPO).gguf == ("m.gguf",) and hub.fetched == {"m.gguf"}
 
 
 def test_the_disk_is_checked_for_what_is_not_yet_cached(hub, monkeypatch):

@@ -104,6 +104,14 @@ def test_yarn_lengthens_a_context_that_was_left_as_it_was():
     assert config_of(values_of("qwen2", {"rope_scaling": rope})).context == 131072
 
 
+def test_attn_factor_multiplies_yarns_gain():
+    rope = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}  # DeepSeek's
+    values = values_of("qwen3", {"rope_scaling": rope})
+    settings = Settings(values, "config.json")
+    found = rotary.read(settings, rotary.section(settings), config_of(values))
+    assert found.gain == pytest.approx(1)
+
+
 @pytest.mark.parametrize("kind", ["falcon", "phi3", "nemotron", "arcee", "opt", "gpt2"])
 def test_code_that_a_family_usually_carries_is_passed_over(kind):
     assert config_of(values_of(kind, {"auto_map": OWN_CODE})) == config_of(values_of(kind, {}))

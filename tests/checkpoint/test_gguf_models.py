@@ -162,3 +162,13 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, metadata, tensors, messa
     write_ordinary(tmp_path / "m.gguf", metadata=metadata, tensors=tensors)
     with pytest.raises(ModelError, match=f"m.gguf.*{message}"):
         open_gguf(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(("written", "gain"), [(0.8782488562869419, 1), (1.0, 1), (1.25, 1.25)])
+def test_yarns_factor_is_a_gain_or_below_one_a_multiplier(tmp_path, written, gain):
+    yarn = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": written}
+    write_ordinary(plain := tmp_path / "plain.gguf")
+    keys = {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
+    write_ordinary(scaled := tmp_path / "scaled.gguf", metadata=keys)
+    before, after = (open_gguf(p).weights(0).sites["qkv"].rows.data[:, 0] for p in (plain, scaled))
+    np.testing.assert_allclose(after, before * gain**2, rtol=1e-5)

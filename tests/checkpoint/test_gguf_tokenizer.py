@@ -46,11 +46,11 @@ def original(style):
         steps = [pre_tokenizers.Punctuation("contiguous"), usual, pre_tokenizers.Digits()]
         threes = split(tokenizers.Regex("[0-9][0-9][0-9]"), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, threes])
-    elif style == "llama3":
+    elif style in ("llama3", "cl100k"):
         cut = split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
         rest = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([cut, rest])
-        backend.model.ignore_merges = True
+        backend.model.ignore_merges = style == "llama3"
     return backend
 
 
@@ -58,6 +58,8 @@ def original(style):
     ("architecture", "pre", "style", "start"),
     [
         ("llama", "llama-bpe", "llama3", [1]),
+        ("llama", "smaug-bpe", "llama3", [1]),
+        ("llama", "dbrx", "cl100k", []),
         ("llama", "smollm", "smollm", []),
         ("qwen3", "qwen2", "qwen2", []),
         ("falcon", None, "falcon", []),

@@ -58,6 +58,23 @@ class Repository:
         assert self.snapshot
         return self.snapshot
 
+    def peek(self, name: str, size: int) -> bytes:
+        """The start of a file, without downloading the rest. Empty if it cannot be had."""
+        import huggingface_hub as hub
+
+        if self.failure:
+            return b""
+        cached = self._cache / "snapshots" / str(self._commit) / name
+        try:
+            if cached.exists():
+                with cached.open("rb") as file:
+                    return file.read(size)
+            path = f"{self.name}@{self._commit}/{name}"
+            with hub.HfFileSystem().open(path, "rb", block_size=0) as stream:  # 0: no read-ahead
+                return bytes(stream.read(size))
+        except Exception:  # the download will say what is wrong
+            return b""
+
     def _list_cache(self) -> set[str]:
         revision = self._revision or "main"
         try:

@@ -20,7 +20,7 @@ STYLES = {
     "gpt2": (_GPT2,),
     "digits": (r"\p{N}", _GPT2),
     "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2),
-    "llama3": (_WORDS + r"|\p{N}{1,3}" + _REST,),
+    **dict.fromkeys(("llama3", "cl100k"), (_WORDS + r"|\p{N}{1,3}" + _REST,)),
     "qwen2": (_WORDS + r"|\p{N}" + _REST,),
     "tekken": (_CASED + r"|\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),),
 }

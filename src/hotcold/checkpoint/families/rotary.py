@@ -18,7 +18,10 @@ _KEYS: dict[str, set[str]] = {  # what each type of scaling adds
     "default": set(),
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
-    "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+    "yarn": {
+        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+        *("beta_fast", "beta_slow", "truncate"),
+    },
     "longrope": {"attention_factor", "short_factor", "long_factor"},
 }
 _LARGEST = 1e6  # of a frequency or a gain: real ones are about 1 or less
@@ -116,6 +119,8 @@ def _yarn(rope: Settings, plain: np.ndarray, theta: float, original: int, contex
     growth = 0.1 * np.log(max(factor, 1))
     above, below = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     gain = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    # vLLM's key, which transformers passes over. DeepSeek-R1-0528-Qwen3 cancels the gain with it.
+    gain *= rope.number("attn_factor", 1)
     # Qwen's instructions for long inputs add the scaling but leave the context as it was.
     reach = int(min(factor * original, LIMITS["context"])) if _ORIGINAL in rope else 0
     frequencies = plain * (1 - slowed + slowed / factor)

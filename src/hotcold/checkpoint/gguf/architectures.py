@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
 
 
@@ -38,3 +39,14 @@ def architecture(model: str, name: str, powerinfer: bool) -> Architecture:
             + ("" if powerinfer else ": try the original weights")
         )
     return known[name]
+
+
+def refuse_variants(metadata: Settings) -> None:
+    """Files that name a dense model's architecture but hold none. The first few keys tell."""
+    values, model = metadata.values, metadata.where
+    if values.get("general.type") == "adapter":
+        raise ModelError(f"{model} is a LoRA adapter: merge it into its base model first")
+    if values.get(f"{values.get('general.architecture')}.expert_count"):
+        raise ModelError(
+            f"{model} is a mixture of experts, which is not supported: use a dense model"
+        )

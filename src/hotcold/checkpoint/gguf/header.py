@@ -6,6 +6,7 @@ and follows a damaged count without end. So the header is read here, and only te
 
 import mmap
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,35 +26,27 @@ class Entry(NamedTuple):
     offset: int  # from the start of the data
 
 
-class Header:
-    """Metadata as plain Python values, and where each tensor lies in `mapping`."""
+class _Reader:
+    """Reads from the start of `mapping`, which need not hold the whole file."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.mapping: mmap.mmap = map_file(path)
-        self.magic = self.mapping[:4]
+    def __init__(self, path: Path, mapping: mmap.mmap | bytes) -> None:
+        self.path, self.mapping, self.magic = path, mapping, mapping[:4]
+        self.metadata: dict[str, Any] = {}
+        self._at = len(self.magic)
+
+    def read_metadata(self) -> int:
+        """Returns the number of tensors."""
+        path = self.path
         if self.magic not in MAGICS:
             raise ModelError(f"{path} is {lookalike(self.mapping[:256]) or _stranger(self.magic)}")
-        self._at = len(self.magic)
         if (version := self._number("I")) not in (2, 3):
             found = "is big-endian" if version >> 24 in (2, 3) else f"has GGUF version {version}"
             raise ModelError(f"{path} {found}: only little-endian versions 2 and 3 are supported")
         tensors, keys = self._count(_MOST_ENTRIES), self._count(_MOST_ENTRIES)
-        self.metadata: dict[str, Any] = {}
         for _ in range(keys):
             key = self._new_name(self.metadata)
             self.metadata[key] = self._value(self._number("I"))
-        self.entries: dict[str, Entry] = {}
-        for _ in range(tensors):
-            name = self._new_name(self.entries)
-            shape = self._numbers("Q", self._count(4, "I"))[::-1]
-            self.entries[name] = Entry(shape, self._number("I"), self._number("Q"))
-        alignment = self.metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment < 1 or alignment % 8:
-            raise self._damaged("its alignment is not a multiple of 8")
-        if any(entry.offset % alignment for entry in self.entries.values()):
-            raise self._damaged("a tensor is not aligned")
-        self.data_start = self._at + -self._at % alignment
+        return tensors
 
     def _value(self, kind: int) -> Any:
         count = None
@@ -99,6 +92,33 @@ class Header:
 
     def _damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} is damaged: {cause}")
+
+
+class Header(_Reader):
+    """Metadata as plain Python values, and where each tensor lies in `mapping`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, map_file(path))
+        tensors = self.read_metadata()
+        self.entries: dict[str, Entry] = {}
+        for _ in range(tensors):
+            name = self._new_name(self.entries)
+            shape = self._numbers("Q", self._count(4, "I"))[::-1]
+            self.entries[name] = Entry(shape, self._number("I"), self._number("Q"))
+        alignment = self.metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment % 8:
+            raise self._damaged("its alignment is not a multiple of 8")
+        if any(entry.offset % alignment for entry in self.entries.values()):
+            raise self._damaged("a tensor is not aligned")
+        self.data_start = self._at + -self._at % alignment
+
+
+def leading_metadata(start: bytes) -> dict[str, Any]:
+    """The keys that lie whole in a file's first bytes. Damage is left for `Header` to report."""
+    reader = _Reader(Path(), start)
+    with suppress(ModelError):
+        reader.read_metadata()
+    return reader.metadata
 
 
 def _stranger(magic: bytes) -> str:

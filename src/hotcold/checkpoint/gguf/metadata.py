@@ -42,8 +42,6 @@ def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig
     values = file.metadata.values
     own = {k.removeprefix(f"{name}."): v for k, v in values.items() if k.startswith(f"{name}.")}
     keys = Settings(own, str(file.path))
-    if own.get("expert_count"):
-        raise ModelError(f"{file.path} is a mixture of experts, which is not supported")
     for key, value in own.items():
         if key not in _KNOWN and value != _NEUTRAL.get(key):
             raise keys.unsupported(key)
@@ -104,6 +102,9 @@ def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
     }
     if kind == "yarn":
         values |= {theirs: keys.values.get(f"rope.scaling.{k}") for k, theirs in _YARN.items()}
+        # The converter has one key for a gain and for a multiplier of it. Gains are 1 or more.
+        if keys.number("rope.scaling.yarn_attn_factor", 1) < 1:
+            values["attn_factor"] = values.pop("attention_factor")
     scaling = Settings(values, keys.where)
     rope = rotary.read(scaling, scaling, config)
     if table := file.optional("rope_freqs.weight", config.head_dim // 2):  # Llama 3's scaling

@@ -6,13 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from hotcold.checkpoint.gguf.architectures import architecture
+from hotcold.checkpoint.gguf.architectures import architecture, refuse_variants
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
 from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.checkpoint.source import Source
-from hotcold.errors import ModelError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor, Site
 
@@ -48,8 +47,7 @@ class GgufModel:
 
     def __init__(self, source: Source, file: GgufFile, activation: str | None = None) -> None:
         self.source, self._file = source, file
-        if file.metadata.values.get("general.type") == "adapter":
-            raise ModelError(f"{file.path} is a LoRA adapter: merge it into its base model first")
+        refuse_variants(file.metadata)
         name = file.metadata.text("general.architecture")
         self._kind = kind = architecture(str(file.path), name, file.is_powerinfer)
         config, self._score_scale = describe(file, name, kind)

@@ -19,6 +19,8 @@ _STYLES = {
     "llama-bpe": "llama3",
     "llama-v3": "llama3",
     "llama3": "llama3",
+    "smaug-bpe": "llama3",  # the converter's name for a Llama 3 tokenizer that was saved again
+    "dbrx": "cl100k",  # Phi-4's too
     "qwen2": "qwen2",
     "deepseek-r1-qwen": "qwen2",
     "tekken": "tekken",
