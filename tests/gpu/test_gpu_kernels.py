@@ -146,3 +146,4 @@ def test_every_kernel_compiles_ahead_of_time(launches, capability, tmp_path, mon
         lines = compiled.asm["ptx"].splitlines()
         atomics = [line for line in lines if "atom." in line or " red." in line]
         assert all("u64" in line for line in atomics), "only counters may be atomic"
+        assert "tt.dot" not in compiled.asm["ttir"], "tensor cores round; the interpreter does not"

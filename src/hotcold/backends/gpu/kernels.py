@@ -220,7 +220,8 @@ def _hadamard(grid, left):
     lines = tl.where(left >= 256, 16, tl.where(a < left // 128 * 8, 8, 4))
     scale = tl.where(lines == 16, 0.0625, tl.where(lines == 8, 0.08838834764831845, 0.125))
     mix = tl.where(a // lines == b // lines, _signs(a & b & (lines - 1)) * scale, 0.0)
-    return tl.sum(mix[:, :, None] * grid[None, :, :], 1)
+    # `mix` is symmetric. Triton would turn a sum over axis 1 into a product in TF32, of 10 bits.
+    return tl.sum(mix[:, :, None] * grid[:, None, :], 0)
 
 
 @triton.jit
