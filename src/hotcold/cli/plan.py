@@ -13,6 +13,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, table
 from hotcold.engine.devices import cause, hardware_of
+from hotcold.engine.engine import default_context
 from hotcold.engine.sampler import check_number
 from hotcold.errors import InputError
 from hotcold.formats.profile import read_profile
@@ -25,7 +26,6 @@ from hotcold.progress import say
 
 _MODEL = f"A model as for `run`, a shape's .json file, or one of: {', '.join(shapes.NAMED)}."
 _HARDWARE = f"{', '.join(hardware.NAMED)} or a JSON file. By default, this machine."
-_CONTEXT = 8192  # the most that `run` takes by default
 _POSITION = 256  # tokens
 
 
@@ -59,7 +59,7 @@ def plan(
     described = None if machine_name is None else hardware.named_or_read(machine_name)
     demand = _demand(name, weights, level, profile, threads)
     config = demand.config
-    context = context or min(config.short_context or config.context, _CONTEXT)
+    context = context or default_context(config)
     check_number("context", context, 2, config.context, whole=True)
     position = position or min(_POSITION, context)
     check_number("--position", position, 1, context, whole=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
 from hotcold.engine.devices import Devices, build
 from hotcold.engine.sampler import Sampler, check_number
 from hotcold.errors import InputError, ModelError
@@ -18,6 +19,10 @@ from hotcold.model.transformer import Chunk
 
 _DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
 _SAMPLED = 16  # on a GPU, one decode step in so many has its work counted
+
+
+def default_context(config: ModelConfig) -> int:
+    return min(config.short_context or config.context, _DEFAULT_CONTEXT)
 
 
 @dataclass
@@ -46,8 +51,7 @@ class Engine:
         devices: Devices | None = None,
     ) -> None:
         self.config, self.backend = packed.config, backend
-        usual = min(self.config.short_context or self.config.context, _DEFAULT_CONTEXT)
-        self.context = usual if context is None else context
+        self.context = default_context(self.config) if context is None else context
         check_number("context", self.context, 2, self.config.context, whole=True)
         self.config = self.config.for_context(self.context)
         self.sparsity = packed.auto_sparsity if sparsity == "auto" else float(sparsity)
