@@ -103,6 +103,30 @@ def test_replays_equal_eager_steps_and_move_no_weights():
         assert [model.device.replays for model in models] == [3 * 3, 0]
 
 
+@emulated
+@pytest.mark.parametrize("cause", ["too many shapes", "an interrupted capture"])
+def test_no_graph_replays_after_another_was_freed(cause, monkeypatch):
+    monkeypatch.setattr("hotcold.model.placed._PROGRAMS", 2 if cause == "too many shapes" else 8)
+    model = one_layer(ALL)
+    model.device._enqueue = lambda work: None  # only the replays matter
+
+    def replays(batch):
+        before = model.device.replays
+        model.step([Chunk(model.new_cache(1), [1]) for _ in range(batch)])
+        return model.device.replays - before
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    assert [replays(batch) for batch in (1, 1, 1, 2, 2, 2, 3)] == [0, 0, 1, 0, 0, 1, 0]
+    if cause == "an interrupted capture":
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(model.device, "_end_graph", interrupt)
+            replays(3)
+    first, _, third = (replays(2) for _ in range(3))
+    assert (first, third) == (0, 1)
+
+
 def tally_of(model):
     return [(t.tokens, t.skipped, t.on_gpu, t.ruled_out) for t in model.tallies()]
 

@@ -184,7 +184,11 @@ class PlacedTransformer(Transformer):
         return pieces
 
     def _replay(self, shape: _Shape) -> None:
-        """A shape is recorded when it comes a second time."""
+        """A shape is recorded when it comes a second time.
+
+        Recent PyTorch frees the stream's cuBLAS workspace with any graph, though the others still
+        hold its address. So when one graph goes, all do.
+        """
         if program := self._programs.get(shape):
             for action in program:
                 action()
@@ -192,11 +196,15 @@ class PlacedTransformer(Transformer):
             self._launch(shape)
             if shape in self._programs:
                 self.device.synchronise()
-                program = self.device.record(partial(self._launch, shape))
+                try:
+                    program = self.device.record(partial(self._launch, shape))
+                except BaseException:
+                    self._programs.clear()
+                    raise
         self._programs.pop(shape, None)
         self._programs[shape] = program  # now the most recent
-        if len(self._programs) > _PROGRAMS:
-            del self._programs[next(iter(self._programs))]
+        if len(self._programs) > _PROGRAMS and self._programs.pop(next(iter(self._programs))):
+            self._programs = dict.fromkeys(self._programs)
 
     def _launch(self, shape: _Shape) -> None:
         """Queues a step. All host code that depends on its data goes through `on_host`."""
