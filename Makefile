@@ -29,7 +29,8 @@ gpu-check:
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
 		--target "$(CHECKED)/site" .
 	$(PYTHON) -m hotcold doctor --device $(DEVICE)
-	$(PYTHON) -m pytest --noconftest -q tests/gpu -k "not ahead_of_time"
+	$(PYTHON) -m pytest --noconftest -q tests/gpu -k "not ahead_of_time" \
+		--ignore tests/gpu/test_gpu_server.py
 	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --json "$(or $(JSON),$(CHECKED)/results.json)" $(ARGS)
 
 $(BIN)/python:

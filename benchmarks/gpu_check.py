@@ -91,14 +91,19 @@ class Setup:
 
 
 def time_batch(model, batch, args):
-    """Larger batches have short prompts, since all sequences share one context."""
+    """Larger batches have short prompts, since all sequences share one context.
+
+    Each step follows the prompt: a growing batch would need a new graph every few steps.
+    """
     random, vocabulary = np.random.default_rng(batch), model.config.vocab_size
     warm = 0 if model.stream_from == 1 else min(2, args.steps)  # the second records the graphs
-    length = args.prompt if batch == 1 else max(1, min(2, CONTEXT // batch - warm - args.steps))
-    caches = [model.new_cache(length + warm + args.steps) for _ in range(batch)]
+    length = args.prompt if batch == 1 else max(1, min(2, CONTEXT // batch - 1))
+    caches = [model.new_cache(length + 1) for _ in range(batch)]
 
     def step(tokens, sparse_from):
         texts = random.integers(0, vocabulary, (batch, tokens)).tolist()
+        for cache in caches:
+            cache.truncate(length)
         start = time.perf_counter()
         model.step([Chunk(*pair, sparse_from) for pair in zip(caches, texts, strict=True)])
         return time.perf_counter() - start
