@@ -80,7 +80,8 @@ class Manifest:
         """None for a file that runs on its own predictors, unmeasured."""
         if not self.levels:
             return None
-        limit = self.levels[self.own_predictors].kl + AUTO_KL
+        # Predictors that rule nothing out have no level of their own.
+        limit = self.levels[: 1 + self.own_predictors][-1].kl + AUTO_KL
         return max(level.sparsity for level in self.levels if level.kl <= limit)
 
     def setting(self, sparsity: float | None) -> float:
@@ -96,6 +97,11 @@ class Manifest:
             raise InputError(
                 f"{self.source} runs on its own predictors, so sparsity is auto or 0; "
                 "`prepare --calibrate` adds other levels"
+            )
+        if self.own_predictors and sparsity < self.shares[1]:  # they are on or off
+            raise InputError(
+                f"this model's own predictors alone give a sparsity of {self.shares[1]:.3f}: "
+                f"use 0, or that much at least, not {sparsity}"
             )
         if sparsity > self.shares[-1] + 1e-9:
             most = np.floor(100 * self.shares[-1]) / 100

@@ -69,7 +69,7 @@ class Calibration:
 
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
         config, selectors = self._config, self._selectors
-        seen = record(config, index, source, self._states, {*SITES, *self.ffn_inputs})
+        seen = record(self._model, index, source, self._states, {*SITES, *self.ffn_inputs})
         # Q4_0 rows stay as they are: quantizing them again would only add error.
         stored = None
         if isinstance(self._model, StoredModel) and selectors.neurons:
@@ -128,7 +128,7 @@ class Calibration:
         config, effort, x = self._config, self._recipe.effort, seen.inputs["gate_up"]
         train = x[seen.later & ~held_out]
         if self._generated:
-            more = record(config, index, source, self._generated, ["gate_up"])
+            more = record(self._model, index, source, self._generated, ["gate_up"])
             train = np.concatenate([train, more.inputs["gate_up"][more.later]])
         first, down = source.sites["gate_up"], source.sites["down"].rows.decode()
         norms = np.sqrt(np.einsum("rc,rc->r", down, down))

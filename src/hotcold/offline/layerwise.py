@@ -24,8 +24,8 @@ class States:
         windows: Sequence[Window],
         part: str = "whole",
     ) -> None:
-        """`part` is "whole", "prompt" or "generated"; only the last one skips rows."""
-        self.windows, self._sparse = windows, part == "generated"
+        """`part` is "whole", "prompt" or "generated". Only a masked model's prompts skip rows."""
+        self.windows, self._sparse = windows, part == "generated" or config.masked
         self._starts = [len(window) // 2 if part == "generated" else 0 for window in windows]
         ends = [len(window) // 2 if part == "prompt" else len(window) for window in windows]
         pieces = [w[start:end] for w, start, end in zip(windows, self._starts, ends, strict=True)]

@@ -33,7 +33,9 @@ class LevelMeter:
         self._model, self._outer, self._windows = model, outer, windows
         self._cpu, config = CpuBackend(threads), model.config
         self._source = States(config, model.outer(), windows)
-        self._prompts = States(config, outer, windows, "prompt")  # dense, so all levels share it
+        # Dense prompts are the same at every level, so the first one's serve all.
+        apart = settings if config.masked else settings[:1]
+        self._prompts = {s: States(config, outer, windows, "prompt") for s in apart}
         self._levels = {s: States(config, outer, windows, "generated") for s in settings}
         self._hot = States(config, outer, windows) if hot else None
         self._skipped, self._ruled_out = dict.fromkeys(settings, 0), dict.fromkeys(settings, 0)
@@ -43,17 +45,18 @@ class LevelMeter:
     ) -> Recording:
         """Returns the source's pass, with the inputs that are `wanted`."""
         config = self._model.config
-        dense = Layer(self._cpu, config, index, packed)
-        caches = new_caches(dense, self._windows)
-        self._prompts.advance(dense, caches)
         for setting, states in self._levels.items():
+            if setting in self._prompts:
+                layer = Layer(self._cpu, config, index, packed, setting if config.masked else 0)
+                caches = new_caches(layer, self._windows)
+                self._prompts[setting].advance(layer, caches)
             layer = Layer(self._cpu, config, index, packed, setting)
             states.advance(layer, caches)
             self._skipped[setting] += layer.tally.skipped
             self._ruled_out[setting] += layer.tally.ruled_out
         if self._hot:
             self._hot.advance(Layer(self._cpu, config, index, with_hot_rows(packed)))
-        return record(config, index, source, self._source, wanted)
+        return record(self._model, index, source, self._source, wanted)
 
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
@@ -71,7 +74,7 @@ class LevelMeter:
                 score.add(truth, head.logits(self._levels[setting].of(index)))
             if self._hot:
                 hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
-        passes = (len(self._source.hidden) - len(self._prompts.hidden)) * config.layers
+        passes = sum(len(window) - len(window) // 2 for window in self._windows) * config.layers
         levels = []
         for setting, score in scores.items():
             skipped, name = self._skipped[setting] / passes / config.layer_weights, names[setting]

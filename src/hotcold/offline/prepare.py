@@ -54,6 +54,11 @@ class Preparation:
                 return
             for note in getattr(self._model, "notes", ()):
                 self._say(note)
+            if not self._selectors.own and self.recipe.weights != "f16" and _is_q4_0(self._model):
+                self._say(
+                    f"{self._model.source.name} is already quantized (Q4_0), and the threshold "
+                    "selector quantizes it again, which adds error. --calibrate keeps its rows."
+                )
             # Overflow surfaces as an error about the logits, not as a stream of warnings.
             with threadpool_limits(self._threads, "blas"), np.errstate(all="ignore"):
                 self._pack(path)
@@ -123,10 +128,21 @@ def _selectors(
 
     if recipe.hot_weights and not selectors.neurons:
         raise InputError("--hot-weights needs FFNs stored by neuron: add --selector predictor")
-    asked = recipe.text or recipe.hot_weights or recipe.bits not in (make_recipe().bits, 16)
-    if stored and selectors.own and not recipe.calibrate and asked:
-        raise InputError(f"{name} is imported as it is; these settings need --calibrate")
+    if stored and selectors.own:
+        finer = recipe.hot_weights or recipe.bits not in (make_recipe().bits, 16)
+        if finer and _is_q4_0(model):
+            raise InputError(
+                f"{name} keeps its Q4_0 rows: --weights, --bits and --hot-weights cannot apply"
+            )
+        if (finer or recipe.text or recipe.effort == "full") and not recipe.calibrate:
+            raise InputError(f"{name} is imported as it is; these settings need --calibrate")
     return selectors
+
+
+def _is_q4_0(model: SourceModel) -> bool:
+    """Whether it is a stored model whose neurons are in Q4_0."""
+    neurons = model.stored(0).neurons if isinstance(model, StoredModel) else None
+    return neurons is not None and neurons.gate.rows.format == "q4_0"
 
 
 def _refuse_to_overwrite(path: Path) -> None:

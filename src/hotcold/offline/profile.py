@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import ModelConfig
-from hotcold.formats.weights import Cutoff, LayerWeights, Site
-from hotcold.model.ffn import Ffn
+from hotcold.checkpoint.protocol import SourceModel
+from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
+from hotcold.model.ffn import Ffn, LoadedPredictor
 from hotcold.model.transformer import Layer
 from hotcold.offline.layerwise import States
 
@@ -41,7 +41,11 @@ class _Recorder(ReferenceBackend):
 
     ffn: Ffn
 
-    def __init__(self, source: LayerWeights, wanted: Collection[str], tokens: int) -> None:
+    def __init__(
+        self, source: LayerWeights, wanted: Collection[str], tokens: int, mask: Predictor | None
+    ) -> None:
+        self._mask = mask and LoadedPredictor(ReferenceBackend(), mask, float(SETTINGS[1]))
+        self._ruled_out: np.ndarray | None = None
         self._names = {site: name for name, site in source.sites.items()}
         self._filled, self._tokens = dict.fromkeys(wanted, 0), tokens
         self.inputs: dict[str, np.ndarray] = {}
@@ -54,6 +58,8 @@ class _Recorder(ReferenceBackend):
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
+        if self._ruled_out is not None and self._names[site] == "down":
+            x = x * ~self._ruled_out
         self._keep(self._names[site], x)
         return super().project(site, x, cutoff, sparse, add_to)
 
@@ -61,6 +67,8 @@ class _Recorder(ReferenceBackend):
         self, x: np.ndarray, residual: np.ndarray, sparse: np.ndarray, add_to: np.ndarray | None
     ) -> np.ndarray:
         self._keep(RESIDUAL, residual)
+        if self._mask:
+            self._ruled_out = self._mask.rules_out(x, residual, sparse)
         return self.ffn.run(x, residual, sparse, add_to)
 
     def _keep(self, name: str, x: np.ndarray) -> None:
@@ -73,10 +81,12 @@ class _Recorder(ReferenceBackend):
 
 
 def record(
-    config: ModelConfig, index: int, source: LayerWeights, states: States, wanted: Collection[str]
+    model: SourceModel, index: int, source: LayerWeights, states: States, wanted: Collection[str]
 ) -> Recording:
     """Advances `states` through the layer, keeping the inputs that are `wanted`."""
-    recorder = _Recorder(source, wanted, len(states.hidden))
+    config = model.config
+    mask = model.predictor(index) if config.masked else None  # part of the model as trained
+    recorder = _Recorder(source, wanted, len(states.hidden), mask)
     layer = Layer(recorder, config, index, source)
     recorder.ffn, layer.ffn = layer.ffn, recorder
     layer.tally.counting, layer.tally.firings = True, np.zeros(config.ffn_width, np.int64)
