@@ -52,7 +52,7 @@ class Preparation:
         with locked(path, lambda: self._say(f"Waiting for another process that is writing {path}")):
             if _holds(path, self._model.source, self.recipe):
                 return
-            for note in getattr(self._model, "notes", ()):
+            for note in _notes(self._model):
                 self._say(note)
             if not self._selectors.own and self.recipe.weights != "f16" and _is_q4_0(self._model):
                 self._say(
@@ -105,6 +105,17 @@ class Preparation:
     def _say(self, message: str) -> None:
         if not self._quiet:
             say(message)
+
+
+def _notes(model: SourceModel) -> list[str]:
+    notes = list(getattr(model, "notes", ()))
+    # ReluFalcon's config names no activation, and GGUF has no key for one.
+    if "relu" in Path(model.source.name).name.lower() and not model.config.rectified:
+        notes.append(
+            f"Its name says ReLU, but {model.source.name} is read as {model.config.activation}: "
+            "if that is wrong, use `hotcold prepare --activation relu`."
+        )
+    return notes
 
 
 def _selectors(
