@@ -59,7 +59,7 @@ class Engine:
         self.sparse_prefill = sparse_prefill or self.config.masked
         # Our selectors were not fitted to the first token, which every later one attends to.
         untouched = packed.manifest.own_predictors and not packed.manifest.recipe.calibrate
-        self._first_sparse = 0 if untouched else 1
+        self._first_sparse = 0 if untouched or self.config.masked else 1
         # Sparse decoding writes other keys and values than prefill would. Keeping them saves
         # reading a reply again, but makes a result depend on what ran before.
         self.keep_replies = setting == 0 or self.sparse_prefill

@@ -13,6 +13,7 @@ import numpy as np
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.devices import Devices
 from hotcold.engine.engine import Engine, Usage
+from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.offline.corpus import built_in
@@ -81,6 +82,10 @@ def benchmark(
     """Every engine is fed the same real text, since what is skipped depends on the text."""
     backend = CpuBackend(threads)
     context = max(prefill_tokens, _LEAD + decode_tokens)
+    if context > packed.config.context:
+        raise InputError(
+            f"-p and -n need {context} tokens, but the model's context is {packed.config.context}"
+        )
     documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
     text = list(islice(cycle(chain.from_iterable(documents)), context))
     engine = Engine(packed, backend, context, sparsity, devices=devices)
