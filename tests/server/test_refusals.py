@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import openai
@@ -51,6 +52,9 @@ def schema(body):
         (CHAT, schema({"type": "colour"}), "schema"),
         (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (CHAT, schema({}) | {"ignore_eos": True}, "ignore_eos"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"max_tokens": -2}, "max_tokens"),
+        (TEXT, {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
         (TEXT, {"prompt": ""}, "empty"),
         (TEXT, {"prompt": []}, "empty"),
         (TEXT, {"prompt": 5}, "prompt"),
@@ -89,6 +93,32 @@ def test_a_value_of_any_type_in_any_field_never_gets_a_5xx(server):
 def test_fields_that_ask_for_nothing_pass(server):
     idle = {"tools": [], "tool_choice": "auto", "store": False, "mirostat": 0, "stop": [""]}
     assert server.json(CHAT, GOOD[CHAT] | idle | {"max_tokens": 1})["choices"]
+
+
+def test_a_limit_is_honoured_in_either_dialect(server):
+    body = {"prompt": "Hi", "ignore_eos": True}
+    assert server.json(TEXT, body | {"n_predict": 3})["usage"]["completion_tokens"] == 3
+    assert server.json("/completion", body | {"max_tokens": 3})["tokens_predicted"] == 3
+    nearly_full = body | {"prompt": [5] * 2028, "max_tokens": -1}
+    assert server.json(TEXT, nearly_full)["usage"]["completion_tokens"] == 20
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_other_threads_run_while_a_long_prompt_is_tokenized(library, chat):
+    tokenizer, text = library._tokenizer, "Hi there. " * 30_000
+    encode = (lambda text: tokenizer.encode_chat([user(text)])) if chat else tokenizer.encode
+    short, go, ran = encode(text[:100]), threading.Event(), []
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so the other thread runs only if this one lets go of the lock
+    try:
+        other.start()
+        go.set()
+        ids, ran_meanwhile = encode(text), bool(ran)
+    finally:
+        sys.setswitchinterval(interval)
+    other.join()
+    assert ran_meanwhile and ids[:20] == short[:20]
 
 
 def test_a_schema_cannot_name_a_file(server, tmp_path):

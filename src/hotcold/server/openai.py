@@ -25,17 +25,19 @@ class StreamOptions(Fields):
 
 class OpenAIFields(Generating):
     model: str | None = None  # any name gets the one model, whose own name is in the answer
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=-1)  # llama.cpp's clients send -1 for no limit
     max_completion_tokens: int | None = Field(None, ge=0)
+    n_predict: int | None = Field(None, ge=-2)
     stream_options: StreamOptions = StreamOptions()
 
     def limit(self, default: int | None) -> int | None:
-        given = (self.max_completion_tokens, self.max_tokens)
-        return next((limit for limit in given if limit is not None), default)
+        given = (self.max_completion_tokens, self.max_tokens, self.n_predict)
+        limit = next((limit for limit in given if limit is not None), default)
+        return None if limit is None or limit < 0 else limit
 
 
 class CompletionFields(OpenAIFields):
-    unsupported = {**Generating.unsupported, "suffix": ("",)}
+    unsupported = {**Generating.unsupported, "suffix": ("",), "add_special_tokens": (True,)}
 
     prompt: Any
     echo: bool = False
@@ -86,6 +88,8 @@ class ChatFields(OpenAIFields):
         "web_search_options": (),
         "store": (False,),
         "echo": (False,),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
     }
 
     messages: list[Message] = Field(min_length=1)

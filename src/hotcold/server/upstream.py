@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator
 from starlette.responses import JSONResponse
 
 from hotcold.engine.choice import Piece
@@ -23,7 +23,7 @@ class CompletionFields(Generating):
 
     prompt: Any
     n: int = Field(1, ge=1, le=1)
-    n_predict: int = Field(-1, ge=-2)
+    n_predict: int = Field(-1, ge=-2, validation_alias=AliasChoices("n_predict", "max_tokens"))
     temperature: float = 0.8
     top_k: int = 40
     top_p: float = 0.95

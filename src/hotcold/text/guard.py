@@ -20,6 +20,15 @@ Messages = Sequence[Mapping[str, str]]
 
 # Templates may build a control token from one of these, as in `'<|' + role + '|>'`.
 _USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+_LONG_TEXT = 20_000  # characters
+
+
+def run_tokenizer(backend: tokenizers.Tokenizer, text: str, start: bool) -> tokenizers.Encoding:
+    """Only the library's batches let other threads run. They need its pool of threads, which a
+    short text should neither start nor queue for."""
+    if len(text) < _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=start)
+    return backend.encode_batch([text], add_special_tokens=start)[0]
 
 
 class Guard:
@@ -74,7 +83,7 @@ class Guard:
 
     def encode(self, text: str) -> list[int]:
         """The ids of marked text, with nothing added."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        encoding = run_tokenizer(self._backend, text, start=False)
         ids: list[int] = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             control = self._controls.get(token_id)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from hotcold.errors import InputError, ModelError
-from hotcold.text.guard import Guard, Messages
+from hotcold.text.guard import Guard, Messages, run_tokenizer
 from hotcold.text.settings import CONFIG, TEMPLATE, TOKEN_MAP, VOCABULARY, Settings, one_line
 from hotcold.text.vocabulary import load_vocabulary
 
@@ -48,7 +48,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control text is parsed, and the start tokens come first, once."""
-        ids: list[int] = self._backend.encode(_checked(text, "the prompt")).ids
+        ids: list[int] = run_tokenizer(self._backend, _checked(text, "the prompt"), start=True).ids
         count = len(self.start_tokens)
         return ids[count:] if ids[count : 2 * count] == self.start_tokens else ids
 
