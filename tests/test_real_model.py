@@ -25,8 +25,10 @@ def truth(tokens):
     return transformers_logits(MODEL, tokens)
 
 
-def test_f16_at_sparsity_0_matches_transformers(tokens, truth):
-    with hotcold.load(hotcold.prepare(MODEL, weights="f16"), sparsity=0) as llm:
+def test_f16_at_sparsity_0_matches_transformers(tokens, truth, tmp_path):
+    text = tmp_path / "text"  # short, since f16 weights do not depend on it
+    text.write_text(" ".join(map(str, range(200))))
+    with hotcold.load(hotcold.prepare(MODEL, weights="f16", text=text), sparsity=0) as llm:
         assert kl(truth, llm.logits(tokens, 100)).mean() < 0.001
 
 
