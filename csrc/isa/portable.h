@@ -62,6 +62,10 @@ inline F32 load_halves(const void* p) {
     return each([&](int i) { return from_half(halves[i]); });
 }
 
+inline F32 load_bytes(const int8_t* p) {
+    return each([&](int i) { return float(p[i]); });
+}
+
 inline F32 hadamard8(F32 x) {
     for (int step = 1; step < 8; step *= 2)
         x = each([&](int i) { return x.lanes[i ^ step] + (i & step ? -x.lanes[i] : x.lanes[i]); });
