@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.*)
 
-.PHONY: run test lint benchmark gpu-check
+.PHONY: run test lint benchmark frontier gpu-check
 
 run: .venv/base
 	@$(BIN)/hotcold run --temp 0 -n 200 -p "Explain in two sentences why the sky is blue."
@@ -18,6 +18,9 @@ lint: .venv/test
 
 benchmark: .venv/test .venv/bench
 	$(BIN)/python benchmarks/against_llama_cpp.py $(if $(TEXT),--text "$(TEXT)")
+
+frontier: .venv/test .venv/bench
+	$(BIN)/python benchmarks/frontier.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 # Uses the PyTorch, Triton, pytest and build tools that $(PYTHON) already has, and no network.
 CHECKED := $(CURDIR)/build/gpu-check
