@@ -5,15 +5,27 @@ import argparse
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
-from processes import report, watch
+import turns
+from attention_thresholds import Thresholded, WatchedBackend
+from processes import watch
 
 import hotcold
+from hotcold.engine.engine import Engine
+from hotcold.formats.packed import PackedFile
+from hotcold.measure.baseline import LlamaCpp
+from hotcold.measure.speed import _Ours, _prefill_rate
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
+from hotcold.offline.corpus import built_in
+from hotcold.text.tokenizer import Tokenizer
 
 Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K
+PREFILLED, DECODED = 64, 48  # tokens in a round
+ATTENTION_SHARE = 0.3  # of the rows of qkv and out, to skip
+THRESHOLDED = f"predictors with attention thresholds at {ATTENTION_SHARE:.0%}"
 
 
 def tensors(model: SyntheticModel, sparse: bool) -> Iterator[tuple[str, np.ndarray, object]]:
@@ -87,12 +99,54 @@ def predicted_share(path: Path) -> float:
     return 1 - sum(t.ruled_out for t in tallies) / sum(t.tokens for t in tallies) / width
 
 
+def speed(path: Path, dense: Path, threads: int, count: int) -> dict[str, Any]:
+    packed, backend = PackedFile(path), WatchedBackend(threads)
+    tokenizer = Tokenizer(packed.tokenizer_files())
+    text, prompt = (turns.timed_text(tokenizer, n) for n in (DECODED, PREFILLED))
+    # Other text, in windows as long as the timed one: attention's output shrinks as they grow.
+    windows = [document[: len(text)] for document in built_in("fit", tokenizer)[:8]]
+    fitted = Engine(Thresholded(path, windows, ATTENTION_SHARE, threads), backend, PREFILLED)
+    backend.watch(fitted.transformer.layers)
+    rival = LlamaCpp(dense, packed.config.vocab_size, threads, PREFILLED)
+    runners = {
+        "exact gates": _Ours(Engine(packed, backend, PREFILLED, 0)),
+        "predictors": _Ours(Engine(packed, backend, PREFILLED)),
+        THRESHOLDED: _Ours(fitted),
+        "llama.cpp": rival,
+    }
+    timer, decodes, prefills = turns.Turns(backend, runners, text), [], []
+    for number in range(count):
+        names = ("exact gates", "llama.cpp")[:: -1 if number % 2 else 1]
+        prefills.append({n: {"rate": _prefill_rate(runners[n], prompt[:PREFILLED])} for n in names})
+        decodes.append(timer.round(number))
+
+    def rows(rounds: list[turns.Round]) -> dict[str, Any]:
+        return {
+            name: turns.summary(rounds, name) | {"ratio": turns.ratio(rounds, name, "llama.cpp")}
+            for name in rounds[0]
+        }
+
+    decode = rows(decodes)
+    decode[THRESHOLDED]["attention_rows_skipped"] = backend.rows_skipped()
+    return {
+        "threads": threads,
+        "kernels": backend.kernels,
+        "llama_cpp": f"{rival.version}; {rival.build}",
+        "bandwidth": turns.bandwidth(decodes),
+        "prefill": rows(prefills),
+        "decode": decode,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--threads", default="2")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()
+    if min(options.layers, options.rounds) < 1:
+        parser.error("--layers and --rounds must be at least 1")
     options.work.mkdir(parents=True, exist_ok=True)
     model = SyntheticModel(relu_llama(4096, 11008, options.layers), predictor_width=1024)
     stem = options.work / f"synthetic-{options.layers}"
@@ -100,7 +154,7 @@ def main() -> None:
     dense = write_gguf(model, stem.with_suffix(".gguf"), sparse=False)
     packed = stem.with_suffix(".hotcold")
     packed.unlink(missing_ok=True)
-    run = watch(["prepare", str(source), "-o", str(packed), "-t", options.threads])
+    run = watch(["prepare", str(source), "-o", str(packed), "-t", str(options.threads)])
     results = {
         "import": {
             "source_mb": source.stat().st_size / 1e6,
@@ -108,9 +162,7 @@ def main() -> None:
             "mb_beyond_page_cache": run.anonymous / 1e6,
         },
         "predicted": predicted_share(packed),
-        "speed": report(
-            "bench", packed, "--against", dense, "-t", options.threads, "-p", 64, "-n", 48
-        ),
+        "speed": speed(packed, dense, options.threads, options.rounds),
     }
     print(json.dumps(results, indent=2))
 

@@ -57,7 +57,7 @@ def summary(rounds: list[Round], name: str) -> dict[str, Any]:
     figures = {
         "tokens_per_second": rate,
         "runs": [turn["rate"] for turn in turns],
-        "disk_faults": sum(turn["disk_faults"] for turn in turns),  # many: memory was short
+        "disk_faults": sum(turn.get("disk_faults", 0) for turn in turns),  # many: memory was short
     }
     if read := turns[-1].get("bytes"):
         figures |= {
