@@ -18,11 +18,35 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno
   -fno-trapping-math $<$<BOOL:${HOTCOLD_WERROR}>:-Werror>)
 
-# Only this file may use AVX2, so that the module also loads on older processors.
+# Adds csrc/isa/NAME.cpp if the compiler has its instructions, which `statement` tries out. Only
+# that file gets the flags that follow, so that the module also loads on older processors.
+include(CheckCXXSourceCompiles)
+function(add_kernels name header statement)
+  string(TOUPPER "HOTCOLD_${name}" flag)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("#include <${header}>\nint main() { ${statement}; }" ${flag})
+  if(${flag})
+    target_sources(_native PRIVATE csrc/isa/${name}.cpp)
+    set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    target_compile_definitions(_native PRIVATE ${flag})
+  endif()
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  target_sources(_native PRIVATE csrc/isa/avx2.cpp)
-  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  target_compile_definitions(_native PRIVATE HOTCOLD_AVX2)
+  add_kernels(avx2 immintrin.h "volatile __m256 x = {}; x = _mm256_fmadd_ps(x, x, x)"
+    -mavx2 -mfma -mf16c)
+  if(HOTCOLD_AVX2)
+    add_kernels(avx512 immintrin.h "volatile __m512i x = {}; x = _mm512_dpbusd_epi32(x, x, x);
+      return __builtin_cpu_supports(\"avx512vnni\")"
+      -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon arm_neon.h
+    "volatile int32x4_t x = {}; x = vdotq_s32(x, vdupq_n_s8(1), vdupq_n_s8(1))"
+    -march=armv8.2-a+dotprod)
+  # GCC's first scheduling pass moves so many loads forward that the sums spill.
+  set_property(SOURCE csrc/isa/neon.cpp APPEND PROPERTY COMPILE_OPTIONS
+    $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION hotcold/backends)

@@ -124,7 +124,8 @@ struct Kernels {
     float (*read)(const float* x, size_t size);
 };
 
-extern const Kernels kPortable, kAvx2;
+extern const Kernels kPortable, kAvx2, kNeon;
+extern const NibbleKernels kAvx512Nibbles;  // the rest of that table is AVX2's
 
 // The tables that this processor can run, fastest first, ending in a null.
 const Kernels* const* available_kernels();

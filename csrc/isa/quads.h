@@ -1,0 +1,204 @@
+// The loops over nibbles, for instruction sets that add four byte products into an int32 at once.
+// A quad is one column's bytes from four rows, in one such lane. Sums lie in column order.
+// The instruction set's own header comes first.
+#pragma once
+
+#include <cstring>
+
+#include "isa/quads_fetch.h"
+
+namespace hotcold {
+namespace {
+
+constexpr int kStrip = 4 * kLanes;  // bytes in one vector, and columns in four vectors of sums
+constexpr int kQuads = kGroup / 4;
+constexpr int kPlanes = 4;  // unpacked at a time
+
+// The column of a byte's low nibble. Its high one is 32 further on.
+constexpr int column_of(int byte) { return byte / 32 * 64 + byte % 32; }
+
+// Adds a group's sums, times its scale, to `sums`. The factors are Q4_0's.
+template <bool Scaled>
+inline void widen(Ints narrow, Ints scale, const Floats* factors, int32_t* sums) {
+    const Ints before = load_ints(sums);
+    store_ints(sums, Scaled ? add_rounded(before, narrow, scale, *factors)
+                            : add_times(before, narrow, scale));
+}
+
+template <bool First, bool Last, bool Scaled = false>
+void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, float inverse_top,
+           Partial* partials, int32_t* sums) {
+    int32_t quad;
+    memcpy(&quad, pass.values, sizeof quad);
+    const Ints values = splat_ints(quad);
+    const Ints scale[2] = {splat_ints(pass.scale), splat_ints(pass.scale << kHighShift)};
+    const Partial start = start_partial(pass.start);
+    const uint8_t* const rows[4] = {pass.rows[0] + offset, pass.rows[1] + offset,
+                                    pass.rows[2] + offset, pass.rows[3] + offset};
+    const uint8_t* scales = Scaled ? pass.scales + 4 * offset : nullptr;
+    const auto step = [&](int at, auto size) __attribute__((always_inline)) {
+        constexpr int kSize = size;
+#pragma GCC unroll 4
+        for (int part = 0; part < kSize; part += kStrip, partials += 4) {
+            Ints quads[4];
+            load_quads<kSize, false>(rows, at + part, quads);
+            Partial held[4];
+            for (int v = 0; v < 4; ++v)
+                held[v] = add_quads(First ? start : partials[v], quads[v], values);
+            if (!Last) {
+                for (int v = 0; v < 4; ++v) partials[v] = held[v];
+                continue;
+            }
+            put_in_order(held);
+#pragma GCC unroll 4
+            for (int v = 0; v < 4; ++v) {
+                if (v * kLanes >= kSize) break;
+                Ints narrow[2];
+                split(held[v], narrow);
+                for (int h = 0; h < 2; ++h) {
+                    const ptrdiff_t c = 2 * ptrdiff_t(at) + column_of(part + v * kLanes) + 32 * h;
+                    Floats factors = {};
+                    if (Scaled) factors = load_factors(scales + 2 * c, inverse_top);
+                    widen<Scaled>(narrow[h], scale[h], &factors, sums + c);
+                }
+            }
+        }
+    };
+    walk_pass<Scaled>(pass, next, offset, bytes, step);
+}
+
+void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, float inverse_top,
+                 int32_t* sums) {
+    // By whether a pass is its group's first; then: not its last, its last, its last in Q4_0.
+    static constexpr decltype(&sweep<true, true>) kSweeps[2][3] = {
+        {sweep<false, false>, sweep<false, true>, sweep<false, true, true>},
+        {sweep<true, false>, sweep<true, true>, sweep<true, true, true>}};
+    Partial partials[kTile / 2 / kLanes];
+    for (const Pass* pass = passes; pass < passes + count; ++pass)
+        kSweeps[pass == passes || pass[-1].scale][pass->scale ? 1 + !!pass->scales : 0](
+            pass[0], pass[1], offset, columns / 2, inverse_top, partials, sums);
+}
+
+// One plane's share of a strip of columns.
+struct Strip {
+    Ints nibbles[kQuads][4];
+};
+
+// Fills in strips[s * kPlanes] for each strip s of the columns.
+inline void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns,
+                   Strip* strips) {
+    for (int q = 0; q < kQuads; ++q) {
+        const uint8_t* rows[4];  // spare rows meet zeros
+        for (int r = 4 * q; r < 4 * q + 4; ++r)
+            rows[r % 4] = plane.rows + (r < plane.count ? r : 0) * row_bytes + offset;
+        const auto step = [&](int at, auto size) __attribute__((always_inline)) {
+            Strip* first = strips + 2 * at / kStrip * kPlanes;
+            constexpr int kSize = size;
+#pragma GCC unroll 4
+            for (int part = 0; part < kSize; part += kStrip) {
+                Ints quads[4];
+                load_quads<kSize, true>(rows, at + part, quads);
+                for (int v = 0; v < 4 && v * kLanes < kSize; ++v)
+                    for (int h = 0; h < 2; ++h) {
+                        const int c = column_of(part + v * kLanes) + 32 * h;
+                        first[c / kStrip * kPlanes].nibbles[q][c % kStrip / kLanes] =
+                            h ? high(quads[v]) : low(quads[v]);
+                    }
+            }
+        };
+        walk(
+            columns / 2, [](int) {}, step);
+    }
+}
+
+// A token's group, ready to broadcast.
+struct Spread {
+    int8_t values[kGroup];
+    int32_t start, scale;
+};
+
+// One strip for a few tokens, whose sums stay in registers. Inlined, it runs out of them.
+template <int Tokens, bool Scaled>
+__attribute__((noinline)) void multiply(const Strip& strip, const Floats* factors,
+                                        const Spread* spread, int32_t* sums, ptrdiff_t stride) {
+    Ints narrow[Tokens][4];
+    for (int t = 0; t < Tokens; ++t)
+        for (int v = 0; v < 4; ++v) narrow[t][v] = splat_ints(spread[t].start);
+    const auto add = [&](auto q) __attribute__((always_inline)) {
+        Ints nibbles[4];
+        for (int v = 0; v < 4; ++v) nibbles[v] = in_register(strip.nibbles[q][v]);
+#pragma GCC unroll 8
+        for (int t = 0; t < Tokens; ++t)
+            for (int v = 0; v < 4; ++v)
+                narrow[t][v] = add_products<q>(narrow[t][v], nibbles[v], spread[t].values);
+    };
+    add(Size<0>{}), add(Size<1>{}), add(Size<2>{}), add(Size<3>{});
+    add(Size<4>{}), add(Size<5>{}), add(Size<6>{}), add(Size<7>{});
+#pragma GCC unroll 8
+    for (int t = 0; t < Tokens; ++t, sums += stride) {
+        const Ints scale = splat_ints(spread[t].scale);
+        for (int v = 0; v < 4; ++v)
+            widen<Scaled>(narrow[t][v], scale, factors + v, sums + v * kLanes);
+    }
+}
+
+template <bool Scaled>
+void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
+                     const Group* groups, size_t group_stride, int tokens, float inverse_top,
+                     int32_t* sums) {
+    Strip strips[kBlock / kStrip * kPlanes];
+    Floats factors[kPlanes][kBlock / kLanes];
+    const Plane* const end = planes + count;
+    const auto chunk_at = [&](const Plane* p) {
+        return end - p < kPlanes ? int(end - p) : kPlanes;
+    };
+    for (int chunk; (chunk = chunk_at(planes)) > 0; planes += chunk) {
+        for (int g = 0; g < chunk; ++g) {
+            unpack(planes[g], row_bytes, offset, columns, strips + g);
+            for (int c = 0; Scaled && c < columns; c += kLanes)
+                factors[g][c / kLanes] =
+                    load_factors(planes[g].scales + 4 * offset + 2 * c, inverse_top);
+        }
+        const Plane* next = planes + chunk;
+        PlaneFetcher fetcher = {next, next + chunk_at(next), row_bytes, offset, columns / 2};
+        in_tiles<kTileTokens>(tokens, [&](int token, auto size) {
+            Spread spread[kPlanes][size];
+            for (int g = 0; g < chunk; ++g)
+                for (int t = 0; t < size; ++t) {
+                    const Group& group = groups[(token + t) * group_stride + planes[g].group];
+                    memcpy(spread[g][t].values, group.values, kGroup);
+                    spread[g][t].start = group.start;
+                    spread[g][t].scale = group.scale * planes[g].weight;
+                }
+            for (int s = 0; s < columns / kStrip; ++s)
+                for (int g = 0; g < chunk; ++g) {
+                    fetcher.fetch(kStrip / 16);
+                    multiply<size, Scaled>(strips[s * kPlanes + g], factors[g] + 4 * s, spread[g],
+                                           sums + token * columns + s * kStrip, columns);
+                }
+        });
+    }
+}
+
+template <class... Arguments>
+void nibble_matmul(const Plane* planes, Arguments... arguments) {
+    (planes->scales ? multiply_planes<true> : multiply_planes<false>)(planes, arguments...);
+}
+
+void nibble_to_floats(const int32_t* sums, int columns, float* out) {
+    for (int c = 0; c < columns; c += kLanes) store_floats(out + c, load_ints(sums + c));
+}
+
+void nibble_dot(const uint8_t* const* rows, int columns, const Operand& x, float* out) {
+    Ints wide[4] = {};
+    walk_rows(
+        rows, columns / 2, [&](int at, auto size) __attribute__((always_inline)) {
+            add_groups<size>(rows, at, x.groups + unsigned(at) / 16, wide);
+        });
+    uint32_t sums[4];  // of nibbles from 0 to 15, which may wrap; the centred ones cannot
+    sum_each(wide, sums);
+    for (int r = 0; r < 4; ++r) out[r] = float(int32_t(sums[r] - 8 * uint32_t(x.total)));
+}
+
+}  // namespace
+}  // namespace hotcold

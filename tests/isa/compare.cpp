@@ -1,0 +1,190 @@
+// Runs the operators with the processor's fastest kernels and with the portable ones. Prints the
+// table's name, each difference, and the number of comparisons. With the argument "briefly" it runs
+// only the smallest cases.
+#include <algorithm>
+#include <cstdio>
+#include <functional>
+
+#include "inputs.h"
+
+namespace hotcold {
+namespace {
+
+#ifdef EMULATED_AVX512
+constexpr bool kOnlyNibbles = true;
+const Kernels& tested() {
+    static Kernels table = kPortable;
+    table.name = "avx512", table.nibbles = kAvx512Nibbles;
+    return table;
+}
+#else
+constexpr bool kOnlyNibbles = false;
+const Kernels& tested() { return *available_kernels()[0]; }
+#endif
+
+// Integer sums are exact. Float sums differ by the rounding that a fused multiply-add leaves out.
+constexpr float kExact = 0, kRounding = 2e-5f;
+
+char label[100];
+int comparisons = 0, failures = 0;
+
+// Each token of `width` values may be off by `tolerance` times its largest.
+void compare(const char* what, int threads, const Floats& actual, const Floats& expected,
+             size_t width, float tolerance) {
+    ++comparisons;
+    float peak = 0;
+    for (size_t i = 0; i < expected.size(); ++i) {
+        if (i % width == 0) {
+            peak = 0;
+            for (size_t j = i; j < i + width; ++j)
+                if (std::isfinite(expected[j])) peak = std::max(peak, std::fabs(expected[j]));
+        }
+        const float a = actual[i], b = expected[i];
+        if (a == b || (a != a && b != b) || std::fabs(a - b) <= tolerance * peak) continue;
+        printf("%s, %s, %d threads: value %zu is %.9g, not %.9g\n", label, what, threads, i, a, b);
+        ++failures;
+        return;
+    }
+}
+
+// Near the portable result, and then the same bits by any method and on any number of threads.
+void check(const char* what, size_t width, float tolerance, bool both_methods,
+           const std::function<Floats(Cpu&, Method)>& run) {
+    static Cpu portable(1, kPortable), cpus[] = {{1, tested()}, {3, tested()}, {16, tested()}};
+    const Floats first = run(cpus[0], Method::sparse);
+    compare(what, 1, first, run(portable, Method::sparse), width, tolerance);
+    for (Cpu& cpu : cpus) {
+        const int threads = cpu.pool.threads();
+        if (threads > 1) compare(what, threads, run(cpu, Method::sparse), first, width, kExact);
+        if (both_methods) compare("dense", threads, run(cpu, Method::dense), first, width, kExact);
+    }
+}
+
+void check_weighted_sum(const Matrix& rows, int tokens, const Floats& x, bool select) {
+    const Floats bias = uniform(rows.length), centre = uniform(rows.count, -0.1f, 0.1f);
+    const Floats norms = uniform(rows.count, 0.5f, 2), before = uniform(tokens * rows.length);
+    std::vector<int32_t> order(rows.count);
+    for (int r = 0; r < rows.count; ++r) order[r] = rows.count - 1 - r;
+    const std::unique_ptr<bool[]> sparse(new bool[tokens]);
+    for (int t = 0; t < tokens; ++t) sparse[t] = t % 3 != 1;
+    const Selector selector = {order.data(), centre.data(), norms.data(), 0.4f, 0.9f, sparse.get()};
+    check("weighted_sum", rows.length, rows.nibbles() ? kExact : kRounding, true,
+          [&](Cpu& cpu, Method method) {
+              Floats out = before;
+              weighted_sum(cpu, rows, select ? &selector : nullptr, select ? bias.data() : nullptr,
+                           x.data(), tokens, method, select, out.data());
+              return out;
+          });
+}
+
+void check_dot(const Matrix& rows, int tokens, const Floats& x, bool select) {
+    const Floats bias = uniform(rows.count);
+    const std::unique_ptr<bool[]> selected(new bool[tokens * rows.count]);
+    for (int i = 0; i < tokens * rows.count; ++i) selected[i] = random_bits() % 3;
+    const bool halves = rows.format == Format::f16;
+    check("dot", rows.count, halves ? kRounding : kExact, !halves, [&](Cpu& cpu, Method method) {
+        Floats out(tokens * rows.count, 7);
+        dot(cpu, rows, select ? bias.data() : nullptr, x.data(), tokens,
+            select ? selected.get() : nullptr, method, out.data());
+        return out;
+    });
+}
+
+void check_rows(int count, int length, int wide, int tokens, Fill fill = kRandom) {
+    for (Format format : {Format::f16, Format::q4_0, Format::q4_0_t, Format::rotated}) {
+        if (kOnlyNibbles && format == Format::f16) continue;
+        const Matrix rows(layout(format, count, length, wide), fill);
+        snprintf(label, sizeof label, "format %d, %d by %d, fill %d, %d tokens", int(format),
+                 rows.count, length, fill, tokens);
+        const auto inputs = [&](int size) {
+            return fill == kRandom ? random_tokens(tokens, size) : extreme_tokens(size);
+        };
+        const bool select = fill == kRandom && tokens % 2;
+        if (rows.nibbles() || !kOnlyNibbles)
+            check_weighted_sum(rows, tokens, inputs(rows.count), select);
+        if (format != Format::q4_0_t) check_dot(rows, tokens, inputs(length), select);
+    }
+}
+
+void check_attention(int queries, int keys, int size, int window, float cap, float magnitude = 1) {
+    constexpr int kTokens = 37, kFirst = 35;  // then one at a time
+    snprintf(label, sizeof label, "%d and %d heads of %d, window %d", queries, keys, size, window);
+    const int width = queries * size, qkv_width = width + 2 * keys * size;
+    const Floats frequencies = uniform(size / 2, 0);
+    Floats qkv = uniform(kTokens * qkv_width);
+    for (int t = 0; t < kTokens; ++t) qkv[(t + 1) * qkv_width - 1] *= magnitude;
+    const Heads heads = {queries, keys, size, frequencies.data(), window, cap};
+    check("attention", size, kRounding, false, [&](Cpu& cpu, Method) {
+        std::vector<uint16_t> cache(ceil_div(kTokens, kPage) * keys * 2 * kPage * size);
+        Floats out(kTokens * width);
+        for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1)
+            attention(cpu, heads, &qkv[start * qkv_width], tokens, start, cache.data(),
+                      &out[start * width]);
+        return out;
+    });
+}
+
+// These kernels take one vector, and run on one thread.
+void check_vectors(int size) {
+    snprintf(label, sizeof label, "%d values", size);
+    const auto both = [&](const char* what, float tolerance, const auto& run) {
+        Floats actual(size), expected(size);
+        run(tested(), actual.data()), run(kPortable, expected.data());
+        compare(what, 1, actual, expected, size, tolerance);
+    };
+    Floats x = uniform(size, -2, 9);
+    const Floats y = uniform(size), z = uniform(size), lines = uniform(64 * size, 0);
+    for (const float* bias : {z.data(), static_cast<const float*>(nullptr)})
+        both("norm", kRounding, [&](const Kernels& kernels, float* out) {
+            kernels.norm(x.data(), y.data(), bias, size, 0.1f, out);
+        });
+    both("read", kExact, [&](const Kernels& kernels, float* out) {
+        *out = kernels.read(lines.data(), lines.size());
+    });
+    const float extremes[] = {-100, 100, -1e30f, INFINITY, NAN};
+    std::copy_n(extremes, std::min(size - 1, 5), x.begin());
+    for (int activation = 0; activation <= int(Activation::drelu); ++activation)
+        for (const float* up : {y.data(), static_cast<const float*>(nullptr)})
+            both("activate", kExact, [&](const Kernels& kernels, float* out) {
+                kernels.activate(x.data(), up, size, Activation(activation), 0.5f, out);
+            });
+}
+
+void check_small_cases() {
+    check_rows(1, 1, 1, 1);
+    check_rows(3, 65, 0, 2);
+    check_rows(33, 64, 32, 3);
+    if (kOnlyNibbles) return;
+    for (int size : {1, 7, 8, 100, 515}) check_vectors(size);
+    check_attention(1, 1, 8, 1000, 0, 1e6f);  // beyond float16
+}
+
+void check_large_cases() {
+    for (int tokens : {4, 5, 6, 13}) check_rows(37, 170, 37, tokens);  // every size of tile
+    check_rows(161, 449, 64, 3);                                       // every size of block
+    check_rows(9, kTile + 100, 0, 2);
+    check_rows(2, 64, 0, 270);
+    check_rows(33, 4096, 32, 1);
+    check_rows(4096, 33, 64, 1);
+    for (Fill fill : {kLeast, kMost}) {
+        check_rows(288, 64, 0, kExtremeTokens, fill);
+        check_rows(32, 320, 32, kExtremeTokens, fill);
+    }
+    if (kOnlyNibbles) return;
+    check_attention(6, 2, 24, 1000, 0);
+    check_attention(2, 2, 64, 3, 0);
+    check_attention(5, 1, 80, 33, 1.5f);
+    check_attention(4, 1, 16, 1000, 0);
+}
+
+}  // namespace
+}  // namespace hotcold
+
+int main(int count, char** arguments) {
+    using namespace hotcold;
+    printf("%s\n", tested().name);
+    check_small_cases();
+    if (count < 2 || strcmp(arguments[1], "briefly")) check_large_cases();
+    printf("%d comparisons\n", comparisons);
+    return failures != 0;
+}

@@ -1,0 +1,105 @@
+// Random and extreme inputs for compare.cpp.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "operators.h"
+
+namespace hotcold {
+
+using Floats = std::vector<float>;
+
+inline uint32_t random_bits() {
+    static uint64_t state = 1;
+    state = state * 0x5851F42D4C957F2D + 1;
+    return uint32_t(state >> 33);
+}
+
+inline Floats uniform(size_t count, float least = -1, float most = 1) {
+    Floats values(count);
+    for (float& value : values) value = least + (most - least) * float(random_bits()) * 0x1p-31f;
+    return values;
+}
+
+// Bytes that end at an unreadable page, so that reading past them is a crash.
+class Fenced {
+public:
+    explicit Fenced(size_t size) {
+        const size_t page = getpagesize(), usable = (size / page + 1) * page;
+        mapped_ = usable + page;
+        first_ = static_cast<uint8_t*>(
+            mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+        mprotect(first_ + usable, page, PROT_NONE);
+        data = first_ + usable - size;
+    }
+    Fenced(const Fenced&) = delete;
+    ~Fenced() { munmap(first_, mapped_); }
+
+    uint8_t* data;
+
+private:
+    uint8_t* first_;
+    size_t mapped_;
+};
+
+enum Fill { kRandom = -1, kLeast = 0x00, kMost = 0xFF };  // the last two: every nibble 0, or 15
+
+inline Rows layout(Format format, int count, int length, int wide) {
+    Rows rows = {};
+    rows.format = format, rows.length = length;
+    rows.count = format == Format::q4_0_t ? round_up(count, kGroup) : count;
+    rows.wide = format == Format::rotated ? wide : 0;
+    rows.padded = round_up(length, rows.nibbles() ? 64 : 32);
+    rows.row_bytes = rows.padded / 32 * (rows.nibbles() ? 16 : format == Format::f16 ? 64 : 18);
+    return rows;
+}
+
+struct Matrix : Rows {
+    Matrix(const Rows& shape, Fill fill)
+        : Rows(shape),
+          size((count + wide + (format == Format::q4_0_t ? count / 8 : 0)) * row_bytes),
+          bytes(size),
+          row_scales(uniform(count, fill == kRandom ? 0.5f : 1)),
+          column_scales(uniform(padded, fill == kRandom ? 0.5f : 1)) {
+        for (size_t i = 0; i < size; ++i)
+            bytes.data[i] = fill == kRandom ? random_bits() : int(fill);
+        // Every float16 is below 2 in size, subnormals included, or else is the most negative one.
+        const size_t first = nibbles() ? (count + wide) * row_bytes : 0;
+        for (size_t i = first; i < size; i += format == Format::q4_0 ? 18 : 2) {
+            const uint16_t half = fill == kRandom ? random_bits() & 0xBFFF : 0xFBFF;
+            memcpy(bytes.data + i, &half, sizeof half);
+        }
+        top = fill == kRandom ? 2 : 65504;
+        data = bytes.data, columns = column_scales.data();
+        scales = format == Format::rotated ? row_scales.data() : nullptr;
+    }
+
+    size_t size;
+    Fenced bytes;
+    Floats row_scales, column_scales;
+};
+
+// Tokens with from none to most of their values zero.
+inline Floats random_tokens(int tokens, int size) {
+    Floats x = uniform(size_t(tokens) * size);
+    for (int t = 0; t < tokens; ++t)
+        for (int i = 0; i < size; ++i)
+            if (int(random_bits() % 16) < t * 7 % 16) x[t * size + i] = 0;
+    return x;
+}
+
+// Tokens whose multipliers are all 127 or -127, then tokens with one outlier.
+constexpr int kExtremeTokens = 8;
+inline Floats extreme_tokens(int size) {
+    const float rest[kExtremeTokens] = {1, -1, 1e20f, 1e-20f, 0, 1, 1, 1};
+    Floats x;
+    for (float value : rest) x.resize(x.size() + size, value);
+    x[5 * size] = 1e5f, x[6 * size] = INFINITY, x[7 * size] = NAN;
+    return x;
+}
+
+}  // namespace hotcold
