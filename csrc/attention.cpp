@@ -1,19 +1,21 @@
 // Rotary positions, the KV cache's layout, and the division of attention among threads.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "operators.h"
 
 namespace hotcold {
 
 void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int start,
-               uint16_t* cache, float* out) {
+               const Cache& cache, float* out) {
     const int size = heads.size, half = size / 2, shared = heads.queries / heads.keys;
-    const size_t head_stride = size_t(2) * kPage * size, page_stride = heads.keys * head_stride;
+    const Kernels& kernels = cpu.kernels;
+    const size_t block = kPage * cache.head_bytes(size), page_stride = 2 * heads.keys * block;
     const size_t width = size_t(heads.queries) * size,
                  qkv_width = width + size_t(2) * heads.keys * size;
     const size_t per_thread =
-        std::max<size_t>(size_t(kQueries) * round_up(start + tokens, kPage), 2 * size);
+        size_t(kQueries) * (round_up(start + tokens, kPage) + round_up(size, kPage));
     float* queries = cpu.inputs.get(tokens * (width + size));
     float* scratch = cpu.partial.get(cpu.pool.threads() * per_thread);
 
@@ -32,43 +34,61 @@ void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int s
             rotated[half + j] = (x[half + j] * cos[j] + x[j] * sin[j]) * scale;
     };
     const float query_scale = 1.0f / std::sqrt(float(size));
+    // Writes x, which it overwrites, to a block: its cells from `first` on, `stride` apart.
+    const auto write = [&](float* x, uint8_t* to, int slot, int first, int stride) {
+        if (!cache.bytes)
+            return kernels.store_halves(x, size, reinterpret_cast<uint16_t*>(to) + first, stride);
+        kernels.mix_head(x, size);
+        const float scale =
+            kernels.store_bytes(x, size, reinterpret_cast<int8_t*>(to) + first, stride);
+        std::memcpy(to + kPage * size + slot * sizeof scale, &scale, sizeof scale);
+    };
     // A thread fills whole heads, since neighbouring positions of a key share cache lines.
     const auto store = [&](int head, int thread) {
-        float* key = scratch + thread * per_thread;
+        float* x = scratch + thread * per_thread;
         for (int t = 0; t < tokens; ++t) {
             const float* input = qkv + t * qkv_width;
             const int slot = (start + t) % kPage;
-            uint16_t* page = cache + (start + t) / kPage * page_stride + head * head_stride;
-            for (size_t q = size_t(head) * shared; q < size_t(head + 1) * shared; ++q)
-                rotate(t, input + q * size, query_scale, queries + t * width + q * size);
-            rotate(t, input + width + size_t(head) * size, 1.0f, key);
-            cpu.kernels.store_halves(key, size, page + slot, kPage);
-            const float* value = input + width + size_t(heads.keys + head) * size;
-            cpu.kernels.store_halves(value, size, page + (kPage + slot) * size, 1);
+            uint8_t* keys = cache.data + (start + t) / kPage * page_stride + 2 * head * block;
+            for (size_t q = size_t(head) * shared; q < size_t(head + 1) * shared; ++q) {
+                float* query = queries + t * width + q * size;
+                rotate(t, input + q * size, query_scale, query);
+                if (cache.bytes) kernels.mix_head(query, size);  // as the keys, so scores stay
+            }
+            rotate(t, input + width + size_t(head) * size, 1.0f, x);
+            write(x, keys, slot, slot, kPage);
+            std::copy_n(input + width + size_t(heads.keys + head) * size, size, x);
+            write(x, keys + block, slot, slot * size, 1);
         }
     };
 
-    const int per_head = tokens * shared, tiles = ceil_div(per_head, kQueries);
+    // As few passes over a head's cache as leave no thread idle.
+    const int per_head = tokens * shared;
+    const int tiles =
+        std::max(ceil_div(per_head, kQueries), std::min(per_head, cpu.pool.threads() / heads.keys));
+    const auto first_of = [&](int tile) { return int(int64_t(tile) * per_head / tiles); };
     const auto attend = [&](int head, int tile, int thread) {
         Queries batch = {};
         batch.cap = heads.cap;
-        for (int i = tile * kQueries; i < std::min((tile + 1) * kQueries, per_head);
-             ++i, ++batch.count) {
+        for (int i = first_of(tile); i < first_of(tile + 1); ++i, ++batch.count) {
             const size_t at = i / shared * width + size_t(head * shared + i % shared) * size;
             batch.vectors[batch.count] = queries + at;
             batch.lengths[batch.count] = start + i / shared + 1;
             batch.firsts[batch.count] = std::max(0, batch.lengths[batch.count] - heads.window);
             batch.outputs[batch.count] = out + at;
         }
-        cpu.kernels.attend(batch, cache + head * head_stride, page_stride, size,
-                           scratch + thread * per_thread);
+        const uint8_t* keys = cache.data + 2 * head * block;
+        const AttendKernel kernel = cache.bytes ? kernels.attend_bytes : kernels.attend_halves;
+        kernel(batch, {keys, keys + block, page_stride}, size, scratch + thread * per_thread);
+        for (int q = 0; cache.bytes && q < batch.count; ++q)
+            kernels.mix_head(batch.outputs[q], size);
     };
     cpu.pool.run(heads.keys, store);
     cpu.pool.run(heads.keys * tiles,
                  [&](int task, int thread) { attend(task / tiles, task % tiles, thread); });
     int64_t seen = 0;
     for (int t = 0; t < tokens; ++t) seen += std::min(start + t + 1, heads.window);
-    cpu.bytes_read += seen * heads.keys * size * 2 * int(sizeof *cache);
+    cpu.bytes_read += seen * heads.keys * 2 * int64_t(cache.head_bytes(size));
 }
 
 }  // namespace hotcold

@@ -173,10 +173,13 @@ void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
         selected ? selected->data() : nullptr, cpu.method, out.data());
 }
 
-void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, size_t start,
-            Output out, size_t window, float cap) {
+template <class Cell>
+void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<Cell, 4> cache, size_t start, Output out,
+            size_t window, float cap) {
     const int size = size_of(2 * frequencies.size()), keys = size_of(cache.shape(1));
-    require(size % 8 == 0 && cache.shape(2) == 2 && cache.shape(3) == size_t(kPage) * size,
+    const Cache view = {reinterpret_cast<uint8_t*>(cache.data()), sizeof(Cell) == 1};
+    require(size % 8 == 0 && cache.shape(2) == 2 &&
+                cache.shape(3) * sizeof(Cell) == kPage * view.head_bytes(size),
             "the cache does not fit the head size");
     const int width = size_of(out.shape(1));
     require(width % (size_t(size) * keys) == 0, "the query heads do not fit the cache's heads");
@@ -187,7 +190,7 @@ void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<uint16_t, 4> cache, s
     attention(cpu,
               {width / size, keys, size, frequencies.data(),
                window && window < 2 * kMostSize ? int(window) : int(2 * kMostSize), cap},
-              qkv.data(), tokens, int(start), cache.data(), out.data());
+              qkv.data(), tokens, int(start), view, out.data());
 }
 
 void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float eps, Output out) {
@@ -264,8 +267,10 @@ NB_MODULE(_native, module) {
         .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none())
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a)
-        .def("attend", attend, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a, out,
-             "window"_a = 0, "cap"_a = 0.0f)
+        .def("attend", attend<uint16_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,
+             out, "window"_a = 0, "cap"_a = 0.0f)
+        .def("attend", attend<int8_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,
+             out, "window"_a = 0, "cap"_a = 0.0f)
         .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)
         .def("activate", activate, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a, out)
         .def("read", hotcold::read, "x"_a);

@@ -13,7 +13,7 @@ constexpr int kGroup = 32;    // multipliers that share a scale; 32 * 127 * 8 fi
 constexpr int kBlock = 256;   // the largest Hadamard block, in columns
 constexpr int kTile = 16384;  // the most columns in one sweep; long sweeps read fastest
 constexpr int kPage = 32;     // positions in a page of the KV cache
-constexpr int kQueries = 3;   // queries that share a pass over the KV cache
+constexpr int kQueries = 6;   // queries that share a pass over the KV cache
 
 // One token's group of int8 multipliers.
 struct Group {
@@ -82,8 +82,14 @@ struct NibbleKernels {
     DotKernel dot;
 };
 
-// Up to kQueries queries of one key-value head. A page holds keys as (head_dim, kPage), then
-// values as (kPage, head_dim), in float16.
+// One key-value head's cache. A page has a block of keys, (head_dim, kPage), and one of values,
+// (kPage, head_dim). Cells are float16, or int8 followed by a float32 scale for each position.
+struct Pages {
+    const uint8_t *keys, *values;  // the first page's
+    size_t stride;
+};
+
+// Up to kQueries queries of one key-value head.
 struct Queries {
     int count;
     const float* vectors[kQueries];  // rotated and scaled
@@ -92,6 +98,10 @@ struct Queries {
     int firsts[kQueries];  // of those positions, the first inside its window
     float cap;             // if not 0, scores become cap * tanh(score / cap)
 };
+
+// scores is scratch: for each query, head_dim and the longest length, each rounded up to pages.
+using AttendKernel = void (*)(const Queries& queries, const Pages& pages, int head_dim,
+                              float* scores);
 
 struct Kernels {
     const char* name;
@@ -117,9 +127,11 @@ struct Kernels {
                      float threshold, float* out);
     // Saturates, so that a large key cannot become infinite.
     void (*store_halves)(const float* x, int size, uint16_t* out, size_t out_stride);
-    // scores is scratch: kQueries times the longest length, rounded up to whole pages.
-    void (*attend)(const Queries& queries, const uint16_t* pages, size_t page_stride, int head_dim,
-                   float* scores);
+    // Rounds to int8. Returns the scale, which is NaN unless every value is finite.
+    float (*store_bytes)(const float* x, int size, int8_t* out, size_t out_stride);
+    // Spreads a head's outliers over its channels, in place. Orthonormal, and its own inverse.
+    void (*mix_head)(float* x, int size);
+    AttendKernel attend_halves, attend_bytes;
     // Reads `size` floats, a multiple of 64, as fast as it can.
     float (*read)(const float* x, size_t size);
 };

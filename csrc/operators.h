@@ -119,9 +119,18 @@ struct Heads {
     float cap;
 };
 
+// One layer's keys and values of one sequence: (pages, key heads, 2) blocks, as in Pages.
+struct Cache {
+    uint8_t* data;
+    bool bytes;  // int8 cells of Hadamard-transformed heads, and not float16
+
+    // Of one position's key or value, with its scale.
+    size_t head_bytes(int size) const { return bytes ? size + sizeof(float) : size_t(2) * size; }
+};
+
 // Causal attention for `tokens` new tokens of one sequence, from position `start`. Stores their
-// keys and values in cache, (pages, key heads, 2, kPage * size).
+// keys and values in the cache.
 void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int start,
-               uint16_t* cache, float* out);
+               const Cache& cache, float* out);
 
 }  // namespace hotcold

@@ -250,6 +250,55 @@ def test_windows_and_caps_match_the_reference_however_it_is_chunked(cpu, limits)
     assert np.array_equal(whole, attend(cpu, qkv, *heads, range(1, 150), **limits))
 
 
+@pytest.fixture(scope="module")
+def q8(cpu):
+    return CpuBackend(3, cpu.kernels, "q8")
+
+
+@pytest.mark.parametrize("limits", [{}, {"window": 37, "cap": 1.5}], ids=str)
+@pytest.mark.parametrize("heads", [(1, 1, 8), (6, 2, 24), (2, 2, 64), (7, 1, 80), (2, 1, 256)])
+def test_the_8_bit_cache_matches_the_reference_however_it_is_chunked(cpu, q8, heads, limits):
+    qkv = normal(101, (heads[0] + 2 * heads[1]) * heads[2])
+    whole = attend(q8, qkv, *heads, [], **limits)
+    # A value that lies between two levels may round either way.
+    differences = errors(whole, attend(ReferenceBackend("q8"), qkv, *heads, [40], **limits))
+    assert np.median(differences) < 2e-4 and differences.max() < 3e-3
+    assert 2e-3 < np.median(errors(whole, attend(cpu, qkv, *heads, [], **limits))) < 2e-2
+    assert np.array_equal(whole, attend(q8, qkv, *heads, [1, 31, 32, 33, 66], **limits))
+    alone = CpuBackend(1, cpu.kernels, "q8")
+    assert np.array_equal(whole, attend(alone, qkv, *heads, range(1, 101), **limits))
+
+
+def test_a_key_outlier_costs_the_8_bit_cache_little(cpu, q8):
+    qkv = normal(60, 3 * 64)
+    qkv[:, [31, 63]], qkv[:, 64 + 31] = (
+        0,
+        100,
+    )  # unmixed, other channels would round in steps of 0.8
+    assert errors(attend(q8, qkv, 1, 1, 64, []), attend(cpu, qkv, 1, 1, 64, [])).mean() < 0.05
+
+
+@pytest.mark.parametrize("size", [0, 1e-38, 1e30])
+def test_the_8_bit_cache_holds_values_of_any_size(q8, size):
+    qkv = normal(1, 3 * 64)
+    qkv[:, 128:] *= size
+    np.testing.assert_allclose(attend(q8, qkv, 1, 1, 64, []), qkv[:, 128:], atol=size / 20 + 1e-30)
+
+
+@pytest.mark.parametrize("column", [0, 24, 48], ids=["query", "key", "value"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_the_8_bit_cache_passes_nan_on_and_forgets_it_when_overwritten(q8, column, value):
+    qkv, frequencies = normal(40, 3 * 24), np.ones(12, np.float32)
+    spoilt, out = qkv.copy(), np.empty((3, 40, 24), np.float32)
+    spoilt[39, column] = value
+    caches = [q8.new_cache(SimpleNamespace(kv_heads=1, head_dim=24), 40) for _ in range(2)]
+    q8.attend(spoilt, frequencies, caches[0], 0, out[0])
+    assert np.isnan(out[0, 39]).all()
+    for cache, result in zip(caches, out[1:], strict=True):
+        q8.attend(qkv[:35], frequencies, cache, 0, result[:35])
+    assert np.array_equal(out[1, :35], out[2, :35])
+
+
 @pytest.mark.parametrize("size", [40, 1e5])
 def test_large_queries_and_keys_do_not_overflow(cpu, size):
     qkv = normal(5, 3 * 64)

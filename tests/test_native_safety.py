@@ -39,6 +39,7 @@ def calls():
     """Each entry point with arguments that it accepts."""
     native, rows, site = CPU.native, new_rows(), _native.Site(*site_arguments())
     cache = ones(2, 1, 2, 32 * 8, dtype=np.uint16)
+    narrow = ones(2, 1, 2, 32 * 12, dtype=np.int8)
     return {
         "Rows": (_native.Rows, ["rotated", 70, ones(72, 64, dtype=np.uint8), ones(40), ones(128)]),
         "Site": (_native.Site, site_arguments()),
@@ -50,6 +51,7 @@ def calls():
             [site, ones(3, 40), 0.5, 1.0, ones(3, dtype=bool), ones(3, 70), False],
         ),
         "attend": (native.attend, [ones(3, 32), ones(4), cache, 61, ones(3, 16)]),
+        "attend, q8": (native.attend, [ones(3, 32), ones(4), narrow, 61, ones(3, 16)]),
         "norm": (native.norm, [ones(3, 9), ones(9), ones(9), 0.1, ones(3, 9)]),
         "activate": (native.activate, [ones(3, 9), ones(3, 9), "relu", 0.0, ones(3, 9)]),
     }

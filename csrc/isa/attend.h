@@ -8,27 +8,135 @@
 namespace hotcold {
 namespace {
 
-// sums[q] += factors[q][i] * (row i of `halves`) for i below `steps`; a row is `Vectors` wide.
-template <int Count, int Vectors>
-inline void accumulate(const float* const* factors, const uint16_t* halves, int stride, int steps,
-                       ptrdiff_t ahead, float* const* sums) {
+// The Hadamard transform, orthonormal, in blocks of the largest power of two that divides `size`.
+void mix_head(float* x, int size) {
+    const int block = size & -size;
+    const F32 scale = splat(1.0f / __builtin_sqrtf(float(block)));
+    for (int i = 0; i < size; i += 8) store(x + i, hadamard8(load(x + i) * scale));
+    for (int step = 8; step < block; step *= 2)
+        for (int i = 0; i < size; i += 8)
+            if (!(i & step)) {
+                const F32 a = load(x + i), b = load(x + i + step);
+                store(x + i, a + b), store(x + i + step, a - b);
+            }
+}
+
+float store_bytes(const float* __restrict x, int size, int8_t* __restrict out, size_t out_stride) {
+    int32_t bits = same_bits<int32_t>(1e-30f);  // compared as integers, NaN is the largest
+    for (int i = 0; i < size; ++i) {
+        const int32_t magnitude = same_bits<int32_t>(x[i]) & 0x7FFFFFFF;
+        bits = magnitude > bits ? magnitude : bits;
+    }
+    const float peak = same_bits<float>(bits), inverse = 127.0f / peak;
+    for (int i = 0; i < size; ++i)
+        out[i * out_stride] = int8_t(same_bits<uint32_t>(x[i] * inverse + kRounder));
+    return peak - peak + peak / 127.0f;  // an infinite scale could pass for a score of no weight
+}
+
+inline F32 load_cells(const uint16_t* p) { return load_halves(p); }
+inline F32 load_cells(const int8_t* p) { return load_bytes(p); }
+
+constexpr int kStreams = 4;
+
+// A head's blocks in the order in which they are read: all keys, then all values.
+template <class Cell>
+struct Blocks {
+    static constexpr bool kScaled = sizeof(Cell) == 1;
+    const uint8_t *keys, *values;
+    size_t stride;
+    int pages, size;  // size: the cells in a block
+
+    const Cell* cells(int block) const {
+        block = block < 2 * pages ? block : 2 * pages - 1;
+        return reinterpret_cast<const Cell*>(block < pages ? keys + block * stride
+                                                           : values + (block - pages) * stride);
+    }
+    const float* scales(int block) const {
+        return reinterpret_cast<const float*>(cells(block) + size);
+    }
+
+    // A page's worth of x, times the block's scales if it has any.
+    void scale(int block, const float* x, float* out) const {
+        const float* by = scales(block);
+        for (int i = 0; i < kPage; i += 8)
+            store(out + i, kScaled ? load(x + i) * load(by + i) : load(x + i));
+    }
+
+    // Memory serves several streams faster than one. So while a block is read, a different quarter
+    // of each of the next four is fetched.
+    void look_ahead(int block, const Cell* (&ahead)[kStreams]) const {
+        for (int s = 0; s < kStreams; ++s)
+            ahead[s] = cells(block + kStreams - s) + s * (size / kStreams);
+        if (kScaled)
+            for (int i = 0; i < kPage; i += 16) __builtin_prefetch(scales(block + 2) + i);
+    }
+};
+
+// For each query, sums = or += the rows of a block, each times its factor.
+template <class Cell>
+struct Product {
+    // (rows / kPage, queries, kPage): at fixed distances, they need no register for each query.
+    const float* factors;
+    const Cell* cells;
+    int rows, width;
+    bool add;
+    float* sums[kQueries];
+    const Cell* ahead[kStreams];  // as many cells are prefetched as are read
+};
+
+// `Vectors` vectors of columns from `first` on, whose sums stay in registers.
+template <int Count, int Vectors, class Cell>
+inline void accumulate(const Product<Cell>& product, ptrdiff_t first) {
     F32 held[Count][Vectors];
     for (int q = 0; q < Count; ++q)
-        for (int v = 0; v < Vectors; ++v) held[q][v] = load(sums[q] + 8 * v);
-    for (int i = 0; i < steps; ++i, halves += stride) {
-        __builtin_prefetch(halves + ahead);
-        for (int v = 0; v < Vectors; ++v) {
-            const F32 row = load_halves(halves + 8 * v);
-            for (int q = 0; q < Count; ++q)
-                held[q][v] = mul_add(splat(factors[q][i]), row, held[q][v]);
+        for (int v = 0; v < Vectors; ++v)
+            held[q][v] = product.add ? load(product.sums[q] + first + 8 * v) : splat(0);
+    // Rows between prefetches. A few queries wait for memory, so they ask for a line at a time.
+    constexpr int run = Count > 3 ? kPage : 8 * Vectors * sizeof(Cell) > 32 ? 4 : 8;
+    constexpr int share = run * 8 * Vectors / kStreams;
+    const ptrdiff_t rows = product.rows, width = product.width;
+    const Cell* cells = product.cells + first;
+    ptrdiff_t fetched = first * rows / kStreams;
+    for (ptrdiff_t row = 0; row < rows; row += run, fetched += share) {
+        for (int i = 0; i < share; i += 64 / sizeof(Cell))
+            for (const Cell* stream : product.ahead) __builtin_prefetch(stream + fetched + i);
+        const float* factor = product.factors + row + (row & -kPage) * (Count - 1);
+        const float* const end = factor + (rows - row < run ? rows - row : run);
+#pragma GCC unroll 2
+        for (; factor != end; ++factor, cells += width) {
+            // Whichever are fewer, vectors or factors, stay in registers beside the sums.
+            if constexpr (Count > Vectors) {
+                F32 x[Vectors];
+                for (int v = 0; v < Vectors; ++v) x[v] = load_cells(cells + 8 * v);
+                for (int q = 0; q < Count; ++q)
+                    for (int v = 0; v < Vectors; ++v)
+                        held[q][v] = mul_add(splat(factor[q * kPage]), x[v], held[q][v]);
+            } else {
+                for (int v = 0; v < Vectors; ++v) {
+                    const F32 x = load_cells(cells + 8 * v);
+                    for (int q = 0; q < Count; ++q)
+                        held[q][v] = mul_add(splat(factor[q * kPage]), x, held[q][v]);
+                }
+            }
         }
     }
     for (int q = 0; q < Count; ++q)
-        for (int v = 0; v < Vectors; ++v) store(sums[q] + 8 * v, held[q][v]);
+        for (int v = 0; v < Vectors; ++v) store(product.sums[q] + first + 8 * v, held[q][v]);
+}
+
+// The columns from `first` on, in tiles of `Vectors` and then of halves of that.
+template <int Count, int Vectors, class Cell>
+__attribute__((noinline)) void multiply_block(const Product<Cell>& product, int first) {
+    for (; first + 8 * Vectors <= product.width; first += 8 * Vectors)
+        accumulate<Count, Vectors>(product, first);
+    if constexpr (Vectors > 1) {
+        if (first < product.width) multiply_block<Count, Vectors / 2>(product, first);
+    }
 }
 
 // Exponentiates the scores from `first` to `length` and zeroes the rest. Returns their sum.
-inline float exponentiate(float* scores, int first, int length, int padded, float cap) {
+__attribute__((noinline)) float exponentiate(float* scores, int first, int length, int padded,
+                                             float cap) {
     if (cap != 0)
         for (int i = first; i < length; ++i)
             scores[i] = cap - 2 * cap / (exponential(2 * scores[i] / cap) + 1);
@@ -52,43 +160,57 @@ inline float exponentiate(float* scores, int first, int length, int padded, floa
     return sum_lanes(sums);
 }
 
-void attend(const Queries& queries, const uint16_t* pages, size_t page_stride, int head_dim,
-            float* scores) {
+template <class Cell>
+void attend(const Queries& queries, const Pages& pages, int head_dim, float* scores) {
     const int behind = queries.firsts[0] / kPage * kPage;  // whole pages outside every window
     const int longest = queries.lengths[queries.count - 1] - behind;
-    pages += behind / kPage * page_stride;
-    const int padded = (longest + kPage - 1) / kPage * kPage;
-    in_tiles<kQueries>(queries.count, [&](int, auto count) {
-        float *at[count], *out[count], totals[count];
-        memset(scores, 0, size_t(count) * padded * sizeof *scores);
-        for (int first = 0; first < longest; first += kPage) {
-            const uint16_t* keys = pages + first / kPage * page_stride;
-            // After the last keys come the first values.
-            const uint16_t* next =
-                first + kPage < longest ? keys + page_stride : pages + kPage * head_dim;
-            for (int q = 0; q < count; ++q) at[q] = scores + size_t(q) * padded + first;
-            accumulate<count, kPage / 8>(queries.vectors, keys, kPage, head_dim, next - keys, at);
-        }
-        for (int q = 0; q < count; ++q) {
-            totals[q] = exponentiate(scores + size_t(q) * padded, queries.firsts[q] - behind,
-                                     queries.lengths[q] - behind, padded, queries.cap);
-            memset(queries.outputs[q], 0, head_dim * sizeof(float));
-        }
-        for (int first = 0; first < longest; first += kPage) {
-            const uint16_t* values = pages + first / kPage * page_stride + kPage * head_dim;
-            const int steps = longest - first < kPage ? longest - first : kPage;
-            const ptrdiff_t ahead = first + kPage < longest ? page_stride : 0;
-            for (int q = 0; q < count; ++q) at[q] = scores + size_t(q) * padded + first;
-            in_tiles<4>(head_dim / 8, [&](int vector, auto vectors) {
-                for (int q = 0; q < count; ++q) out[q] = queries.outputs[q] + 8 * vector;
-                accumulate<count, vectors>(at, values + 8 * vector, head_dim, steps, ahead, out);
-            });
-        }
-        for (int q = 0; q < count; ++q) {
-            const float inverse = 1.0f / totals[q];
-            for (int i = 0; i < head_dim; ++i) queries.outputs[q][i] *= inverse;
-        }
+    const int used = (longest + kPage - 1) / kPage;
+    const size_t padded = size_t(used) * kPage, skipped = behind / kPage * pages.stride;
+    const Blocks<Cell> blocks = {pages.keys + skipped, pages.values + skipped, pages.stride, used,
+                                 kPage * head_dim};
+    const int count = queries.count;
+    void (*multiply)(const Product<Cell>&, int) = nullptr;
+    in_tiles<kQueries>(count, [&](int, auto n) {
+        // Up to twelve sums, and at most a cache line of a row.
+        multiply = multiply_block<n, (n > 3 ? 2 : n > 1 ? 4 : int(8 / sizeof(Cell))), Cell>;
     });
+
+    float* factors = scores + count * padded;
+    for (int q = 0; q < count; ++q)
+        for (int i = 0; i < head_dim; i += 8)
+            store(factors + (i / kPage * count + q) * kPage + i % kPage,
+                  load(queries.vectors[q] + i));
+    Product<Cell> product = {factors, nullptr, head_dim, kPage, false, {}, {}};
+    for (int page = 0; page < used; ++page) {
+        product.cells = blocks.cells(page);
+        blocks.look_ahead(page, product.ahead);
+        for (int q = 0; q < count; ++q) product.sums[q] = scores + q * padded + page * kPage;
+        multiply(product, 0);
+        for (int q = 0; blocks.kScaled && q < count; ++q)
+            blocks.scale(page, product.sums[q], product.sums[q]);
+    }
+
+    float totals[kQueries];
+    for (int q = 0; q < count; ++q) {
+        totals[q] = exponentiate(scores + q * padded, queries.firsts[q] - behind,
+                                 queries.lengths[q] - behind, int(padded), queries.cap);
+        product.sums[q] = queries.outputs[q];
+    }
+    product.width = head_dim;
+    for (int first = 0, block = used; first < longest; first += kPage, ++block) {
+        product.cells = blocks.cells(block), product.add = first > 0;
+        // The rest of the last page may hold anything, NaN included.
+        product.rows = longest - first < kPage ? longest - first : kPage;
+        blocks.look_ahead(block, product.ahead);
+        for (int q = 0; q < count; ++q)
+            blocks.scale(block, scores + q * padded + first, factors + q * kPage);
+        multiply(product, 0);
+    }
+    for (int q = 0; q < count; ++q) {
+        const F32 inverse = splat(1.0f / totals[q]);
+        for (int i = 0; i < head_dim; i += 8)
+            store(queries.outputs[q] + i, load(queries.outputs[q] + i) * inverse);
+    }
 }
 
 }  // namespace

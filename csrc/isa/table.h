@@ -20,7 +20,10 @@ constexpr Kernels make_table(const char* name) {
             normalize,
             activate,
             store_halves,
-            attend,
+            store_bytes,
+            mix_head,
+            attend<uint16_t>,
+            attend<int8_t>,
             read_floats};
 }
 

@@ -114,14 +114,15 @@ void check_attention(int queries, int keys, int size, int window, float cap, flo
     Floats qkv = uniform(kTokens * qkv_width);
     for (int t = 0; t < kTokens; ++t) qkv[(t + 1) * qkv_width - 1] *= magnitude;
     const Heads heads = {queries, keys, size, frequencies.data(), window, cap};
-    check("attention", size, kRounding, false, [&](Cpu& cpu, Method) {
-        std::vector<uint16_t> cache(ceil_div(kTokens, kPage) * keys * 2 * kPage * size);
-        Floats out(kTokens * width);
-        for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1)
-            attention(cpu, heads, &qkv[start * qkv_width], tokens, start, cache.data(),
-                      &out[start * width]);
-        return out;
-    });
+    for (bool bytes : {false, true})
+        check(bytes ? "q8 attention" : "attention", size, kRounding, false, [&](Cpu& cpu, Method) {
+            std::vector<uint8_t> memory(ceil_div(kTokens, kPage) * keys * 2 * kPage * 2 * size);
+            Floats out(kTokens * width);
+            for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1)
+                attention(cpu, heads, &qkv[start * qkv_width], tokens, start,
+                          {memory.data(), bytes}, &out[start * width]);
+            return out;
+        });
 }
 
 // These kernels take one vector, and run on one thread.

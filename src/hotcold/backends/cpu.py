@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 from hotcold.backends import _native
+from hotcold.backends.protocol import checked_kv_cache
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
@@ -35,9 +36,11 @@ def thread_count(threads: int | None) -> int:
 class CpuBackend:
     """Owns a thread pool. Calls from several threads take turns."""
 
-    def __init__(self, threads: int | None = None, kernels: str | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, kernels: str | None = None, kv_cache: str = "f16"
+    ) -> None:
         available = _native.instruction_sets()
-        self.threads = thread_count(threads)
+        self.threads, self.kv_cache = thread_count(threads), checked_kv_cache(kv_cache)
         self.kernels = kernels or os.environ.get("HOTCOLD_KERNELS") or available[0]
         if self.kernels not in available:
             choices = ", ".join(available)
@@ -67,13 +70,15 @@ class CpuBackend:
         return _native.Site(rows, site.order, site.centre, site.norms, site.bias), site.rows.length
 
     def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
-        shape = (-(-capacity // _PAGE), config.kv_heads, 2, _PAGE * config.head_dim)
+        # A float32 scale takes the room of four 8-bit cells.
+        cell, scale = (np.dtype(np.int8), 4) if self.kv_cache == "q8" else (np.dtype(np.uint16), 0)
+        shape = (-(-capacity // _PAGE), config.kv_heads, 2, _PAGE * (config.head_dim + scale))
         try:
             # Pages cost nothing until they are written, and go back to the system when freed.
-            memory = mmap.mmap(-1, 2 * math.prod(shape), access=mmap.ACCESS_COPY)
+            memory = mmap.mmap(-1, cell.itemsize * math.prod(shape), access=mmap.ACCESS_COPY)
         except OSError as error:
             raise InputError(f"no memory for a context of {capacity} tokens") from error
-        return np.frombuffer(memory, np.uint16).reshape(shape)
+        return np.frombuffer(memory, cell).reshape(shape)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
         pages = -(-length // _PAGE)

@@ -6,11 +6,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from hotcold.config import ModelConfig
+from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
 
 Handle = Any  # something that a backend made, and that only it can use
 Array = Any  # NumPy's on the host and PyTorch's on a GPU: shared code uses what both have
+
+
+def checked_kv_cache(kind: str) -> str:
+    if kind not in ("f16", "q8"):
+        raise InputError(f"the KV cache must be f16 or q8, not {kind!r}")
+    return kind
 
 
 class Backend(Protocol):

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from hotcold.backends.protocol import checked_kv_cache
 from hotcold.config import RECTIFIERS, ModelConfig
-from hotcold.formats.rows import GROUP, Rows, hadamard, pad
+from hotcold.formats.rows import GROUP, Rows, hadamard, pad, sylvester
 from hotcold.formats.weights import Cutoff, Norm, Site
 
 _LARGEST_HALF = 65504
@@ -29,8 +30,25 @@ def round_multipliers(x: np.ndarray, wide: int = 0) -> np.ndarray:
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
 
+def round_heads(x: np.ndarray) -> np.ndarray:
+    """Keys or values, (..., head_dim), as an 8-bit cache gives them back.
+
+    A head is Hadamard-transformed, in blocks of the largest power of two that divides its size,
+    and rounded to int8 with one scale.
+    """
+    size = x.shape[-1]
+    block = size & -size
+    mix = np.kron(np.eye(size // block, dtype=np.float32), sylvester(block)) * block**-0.5
+    mixed = x @ mix
+    step = np.maximum(np.abs(mixed).max(axis=-1, keepdims=True), 1e-30) / 127
+    return np.asarray((np.rint(mixed / step) * step) @ mix)
+
+
 class ReferenceBackend:
     weights_skipped = bytes_read = 0  # not counted
+
+    def __init__(self, kv_cache: str = "f16") -> None:
+        self.kv_cache = checked_kv_cache(kv_cache)
 
     def load_rows(self, rows: Rows) -> Rows:
         return rows
@@ -39,7 +57,8 @@ class ReferenceBackend:
         return site
 
     def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
-        return np.zeros((2, config.kv_heads, capacity, config.head_dim), np.float16)
+        cell = np.float32 if self.kv_cache == "q8" else np.float16
+        return np.zeros((2, config.kv_heads, capacity, config.head_dim), cell)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
         target[:, :, :length] = source[:, :, :length]
@@ -109,7 +128,10 @@ class ReferenceBackend:
         front, back = np.split(heads[:-kv_heads], 2, axis=2)
         turned = np.concatenate([front * cos - back * sin, back * cos + front * sin], axis=2)
         for part, new in enumerate((turned[-kv_heads:], heads[-kv_heads:])):
-            cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
+            if self.kv_cache == "q8":
+                cache[part, :, start:end] = round_heads(new)
+            else:
+                cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
 
         queries = turned[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
         hidden = np.full((tokens, end), -np.inf, np.float32)

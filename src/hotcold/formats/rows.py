@@ -83,7 +83,7 @@ def hadamard(matrix: np.ndarray) -> np.ndarray:
         blocks = (length - first) // size
         span = slice(first, first + blocks * size)
         grids = matrix[:, span].reshape(count, blocks, size // 16, 16)
-        mixed = _sylvester(size // 16) @ grids @ _sylvester(16)
+        mixed = sylvester(size // 16) @ grids @ sylvester(16)
         np.multiply(mixed.reshape(count, blocks * size), size**-0.5, out=out[:, span])
         first = span.stop
     return out
@@ -167,7 +167,7 @@ def _unpack(data: np.ndarray, run: int) -> np.ndarray:
 
 
 @cache
-def _sylvester(size: int) -> np.ndarray:
+def sylvester(size: int) -> np.ndarray:
     index = np.arange(size)
     odd = np.bitwise_count(index[:, None] & index) % 2
     return np.asarray(np.where(odd, -1, 1), np.float32)

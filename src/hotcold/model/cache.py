@@ -10,7 +10,7 @@ class CacheFull(InputError):
 
 
 class KVCache:
-    """Float16 keys and values for `tokens`, in the backend's own layout."""
+    """Keys and values for `tokens`, in the backend's own type and layout."""
 
     def __init__(
         self, backend: Backend, config: ModelConfig, capacity: int, layers: int | None = None

@@ -44,6 +44,7 @@ class _Recorder(ReferenceBackend):
     def __init__(
         self, source: LayerWeights, wanted: Collection[str], tokens: int, mask: Predictor | None
     ) -> None:
+        super().__init__()
         self._mask = mask and LoadedPredictor(ReferenceBackend(), mask, float(SETTINGS[1]))
         self._ruled_out: np.ndarray | None = None
         self._names = {site: name for name, site in source.sites.items()}
