@@ -13,6 +13,7 @@ from test_transformer import kl, transformers_logits
 from tiny import TRAINING_TEXT
 
 import hotcold
+from hotcold.engine.engine import Engine
 
 SHORT = ["-p", 20, "-n", 6, "-t", 1, "--sparsity", 0.3]
 
@@ -26,30 +27,38 @@ def text(tmp_path):
 @pytest.fixture
 def rival(tiny_packed, tmp_path, monkeypatch):
     """A `llama_cpp` module that records its input, and answers as hotcold does at sparsity 0."""
-    rival = SimpleNamespace(path=tmp_path / "model.gguf", vocabulary=300, sequences=[])
+    rival = SimpleNamespace(path=tmp_path / "model.gguf", vocabulary=300, sequences=[], runs=[])
     rival.path.write_bytes(b"GGUF")
+    rival.has_q8 = True
 
     class Llama:
         def __init__(self, path, **settings):
             if rival.path.read_bytes() != b"GGUF":
                 raise ValueError(f"Failed to load model from file: {path}")
-            rival.settings = settings
+            if "type_k" in settings and not rival.has_q8:
+                raise ValueError("Failed to create llama_context")
+            rival.settings, self.calls = settings, []  # calls: (position, tokens)
+            rival.runs.append((settings, self.calls))
 
         def n_vocab(self):
             return rival.vocabulary
 
         def reset(self):
             rival.sequences.append([])
+            self.n_tokens = 0
 
         def eval(self, tokens):
             rival.sequences[-1].append(list(tokens))
-            assert sum(map(len, rival.sequences[-1])) <= rival.settings["n_ctx"]
+            self.calls.append((self.n_tokens, len(tokens)))
+            self.n_tokens += len(tokens)
+            assert self.n_tokens <= rival.settings["n_ctx"]
             if rival.settings["logits_all"]:
                 self.scores = hotcold.load(tiny_packed, sparsity=0).logits(tokens, len(tokens))
 
     module = SimpleNamespace(
         Llama=Llama, __version__="0.0", llama_print_system_info=lambda: b"CPU : AVX2 = 1 | "
     )
+    module.GGML_TYPE_Q8_0 = 8
     monkeypatch.setitem(sys.modules, "llama_cpp", module)
     return rival
 
@@ -96,10 +105,49 @@ def test_the_bench_table(tiny_packed, rival, against, capsys):
         assert table["decode 6", "llama.cpp"][-1] == "1.00x"
 
 
-def test_eval_gives_what_logits_give_against_transformers(
-    tiny_packed, tiny_folder, text, rival, capsys
+def test_bench_fills_each_cache_once_and_returns_to_its_depth(
+    tiny_packed, rival, capsys, monkeypatch
 ):
-    levels = ["--sparsity", 0.3, "--sparsity", 0]
+    ours, step = [], Engine._step
+
+    def recorded(engine, chunk):
+        ours.append((len(chunk.cache.tokens), len(chunk.tokens)))
+        return step(engine, chunk)
+
+    monkeypatch.setattr(Engine, "_step", recorded)
+    monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)
+    command = ["bench", tiny_packed, *SHORT, "-n", 2, "-r", 2, "-d", 100, "--json"]
+    report = call(capsys, *command, "--kv-cache", "q8", "--against", rival.path).json()
+    assert (report["depth"], report["kv_cache"]) == (100, "q8")
+    for rates in (report["prefill"], report["decode"]):
+        default, quantized = rates[-2:]
+        assert (default["name"], default["ratio"]) == ("llama.cpp", 1)
+        assert quantized["name"] == "llama.cpp, q8_0 cache"
+    assert [(s.get("type_k"), s.get("type_v")) for s, _ in rival.runs] == [(None, None), (8, 8)]
+    for calls in (ours, *(calls for _, calls in rival.runs)):
+        assert calls[0] == (0, 100) and set(calls[1:]) == {(100, 20), (100, 8), (108, 1), (109, 1)}
+
+    halves = call(capsys, *command, "-p", 0, "-r", 1).json()
+    assert (halves["prefill"], halves["kv_cache"]) == ([], "f16")
+    saved = halves["decode"][0]["bytes_per_token"] - report["decode"][0]["bytes_per_token"]
+    assert saved == 109.5 * 2 * 2 * 2 * (2 * 24 - (24 + 4))  # layers, heads, keys and values
+
+
+def test_bench_goes_on_without_a_q8_0_cache_that_llama_cpp_refuses(
+    tiny_packed, rival, capsys, monkeypatch
+):
+    monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)
+    rival.has_q8, flags = False, ["-p", 0, "-r", 1, "--kv-cache", "q8", "--against", rival.path]
+    status, out, err = call(capsys, "bench", tiny_packed, *SHORT, *flags)
+    assert status == 0 and "left out" in err and "cache is q8" in out and "1.00x" in out
+    assert "q8_0" not in out and "prefill" not in out
+
+
+@pytest.mark.parametrize("kv_cache", ["f16", "q8"])
+def test_eval_gives_what_logits_give_against_transformers(
+    tiny_packed, tiny_folder, text, rival, kv_cache, capsys
+):
+    levels = ["--sparsity", 0.3, "--sparsity", 0, "--kv-cache", kv_cache]
     command = ["eval", tiny_packed, "--text", text, *levels, "--against", rival.path, "--json"]
     report = call(capsys, *command).json()
     ids = hotcold.load(tiny_packed).tokenize(TRAINING_TEXT)
@@ -112,8 +160,12 @@ def test_eval_gives_what_logits_give_against_transformers(
 
     assert (report["windows"], report["scored_tokens"]) == (1, len(targets))
     assert report["source_perplexity"] == pytest.approx(perplexity(truth), rel=1e-3)
-    for level, sparsity in zip([*report["levels"], report["llama_cpp"]], (0, 0.3, 0), strict=True):
-        ours = hotcold.load(tiny_packed, sparsity=sparsity).logits(ids, half)[half:-1]
+    runs = (0, kv_cache), (0.3, kv_cache), (0, "f16")
+    for level, (sparsity, cache) in zip(
+        [*report["levels"], report["llama_cpp"]], runs, strict=True
+    ):
+        llm = hotcold.load(tiny_packed, sparsity=sparsity, kv_cache=cache)
+        ours = llm.logits(ids, half)[half:-1]
         assert level["kl"] == pytest.approx(kl(truth, ours).mean(), rel=1e-3)
         assert level["top1"] == pytest.approx((truth.argmax(1) == ours.argmax(1)).mean())
         assert level["perplexity"] == pytest.approx(perplexity(ours), rel=1e-3)
@@ -162,6 +214,9 @@ def test_a_rival_that_cannot_run_gets_one_line(tiny_packed, rival, command, caps
     [
         ("bench -r 0", "--rounds"),
         ("bench -p 5000", "2048.*5000|5000.*2048"),
+        ("bench -d 2000", "-d.*2512.*2048"),
+        ("bench --kv-cache q4", "f16 or q8"),
+        ("eval --kv-cache q4", "f16 or q8"),
         ("bench --sparsity 2", "sparsity"),
         ("eval --sparsity most", "sparsity"),
         ("eval --text absent.txt", "absent.txt"),

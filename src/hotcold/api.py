@@ -78,11 +78,13 @@ def load(
     profile: Location | None = None,
     kv_tokens: int | None = None,
     quiet: bool = False,
+    kv_cache: str = "f16",
 ) -> "Model":
     """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use.
 
     `vram_budget` is in GiB. It counts a KV cache of `kv_tokens`, by default the context, which all
-    sequences share. `profile` is a file of firing counts to place neurons by.
+    sequences share. `profile` is a file of firing counts to place neurons by. `kv_cache` is "f16",
+    or "q8" for about half the bytes, on the CPU only.
     """
     # Checked first, so that a slip does not surface only after minutes of preparing.
     check_sparsity(sparsity)
@@ -90,7 +92,8 @@ def load(
         check_number("context", context, 2, whole=True)
     index = reset_gpu_index, disable_gpu_index
     devices = Devices(device, vram_budget, *index, profile, kv_tokens, quiet)
-    backend = CpuBackend(threads)
+    devices.check_cache(kv_cache)
+    backend = CpuBackend(threads, kv_cache=kv_cache)
     packed = open_packed(model, threads, quiet)
     engine = Engine(packed, backend, context, sparsity, sparse_prefill, devices)
     return Model(packed.path, engine, Tokenizer(packed.tokenizer_files()))

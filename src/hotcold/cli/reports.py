@@ -8,6 +8,7 @@ from typer import Option
 
 from hotcold.api import open_packed
 from hotcold.backends.cpu import thread_count
+from hotcold.backends.protocol import checked_kv_cache
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, quality_table, table
 from hotcold.engine.devices import Devices
@@ -22,24 +23,35 @@ def bench(
     threads: options.Threads = None,
     sparsity: options.Sparsity = "auto",
     rounds: Annotated[int, Option("-r", "--rounds", min=1, help="Runs of each engine.")] = 5,
-    prefill: Annotated[int, Option("-p", "--prefill", min=1, help="Tokens to prefill.")] = 512,
+    prefill: Annotated[
+        int, Option("-p", "--prefill", min=0, help="Tokens to prefill; 0: none.")
+    ] = 512,
     decode: Annotated[int, Option("-n", "--decode", min=1, help="Tokens to decode.")] = 128,
     device: options.Device = "auto",
     vram_budget: options.VramBudget = None,
     reset_gpu_index: options.ResetGpuIndex = False,
     disable_gpu_index: options.DisableGpuIndex = False,
     as_json: options.Json = False,
+    depth: Annotated[
+        int, Option("-d", "--depth", min=0, help="Tokens of context before each run.")
+    ] = 0,
+    kv_cache: options.KvCache = "f16",
 ) -> None:
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
     level = options.parsed_sparsity(sparsity)
     devices = Devices(device, vram_budget, reset_gpu_index, disable_gpu_index)
+    devices.check_cache(kv_cache)
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
-    report = speed.benchmark(packed, threads, level, rounds, prefill, decode, against, devices)
+    report = speed.benchmark(
+        packed, threads, level, rounds, prefill, decode, against, devices, depth, kv_cache
+    )
     if as_json:
         print_json(asdict(report))
         return
     gpu = "" if report.device == "cpu" else f", and the {report.device} device"
     print(printable(f"{report.model}, {report.threads} threads, {report.kernels} kernels{gpu}"))
+    if depth or kv_cache != "f16":
+        print(f"Each run starts after {depth} tokens; hotcold's KV cache is {kv_cache}")
     print(f"Medians of {rounds} alternating runs; memory reads at {report.bandwidth:.1f} GB/s")
     if report.llama_cpp:
         print(report.llama_cpp)
@@ -77,16 +89,20 @@ def evaluate(
     against: options.Against = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
+    kv_cache: options.KvCache = "f16",
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against the unquantized model."""
     wanted = [options.parsed_sparsity(level) for level in sparsity or ()]
+    checked_kv_cache(kv_cache)
     words, count = None if text is None else read_text(text), thread_count(threads)
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
     levels = [packed.auto_sparsity if level == "auto" else float(level) for level in wanted]
-    report = quality.evaluate(packed, count, words, windows, levels, source, against)
+    report = quality.evaluate(packed, count, words, windows, levels, source, against, kv_cache)
     if as_json:
         print_json(asdict(report))
         return
     print(printable(f"{report.model}, {report.scored_tokens} tokens of {report.windows} windows"))
     print(f"KL is in nats from the source, whose perplexity is {report.source_perplexity:.3f}")
+    if kv_cache != "f16":
+        print(f"hotcold's KV cache is {kv_cache}")
     print(quality_table(report.levels, report.auto_sparsity, report.llama_cpp))

@@ -45,6 +45,7 @@ def run(
     vram_budget: options.VramBudget = None,
     reset_gpu_index: options.ResetGpuIndex = False,
     disable_gpu_index: options.DisableGpuIndex = False,
+    kv_cache: options.KvCache = "f16",
 ) -> None:
     """Answer a prompt from -p, -f or stdin. With none, on a terminal, start a chat."""
     name = options.chosen_model(model, model_option, required=False)
@@ -61,6 +62,7 @@ def run(
         *(name, threads, context or None, level, sparse_prefill, device, vram_budget),
         reset_gpu_index=reset_gpu_index,
         disable_gpu_index=disable_gpu_index,
+        kv_cache=kv_cache,
     ) as llm:
         if not raw and not llm.has_chat_template:
             if system is not None:

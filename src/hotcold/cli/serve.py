@@ -43,6 +43,7 @@ def serve(
     vram_budget: options.VramBudget = None,
     reset_gpu_index: options.ResetGpuIndex = False,
     disable_gpu_index: options.DisableGpuIndex = False,
+    kv_cache: options.KvCache = "f16",
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     name = options.chosen_model(model, model_option, required=False)
@@ -62,5 +63,6 @@ def serve(
             disable_gpu_index=disable_gpu_index,
             profile=profile if profile and os.path.lexists(profile) else None,
             kv_tokens=kv_tokens,
+            kv_cache=kv_cache,
         )
         listen(Service(llm, replace(settings, local=is_loopback(bound))), bound, drain)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.protocol import checked_kv_cache
 from hotcold.config import ModelConfig
 from hotcold.engine.sampler import check_number
 from hotcold.errors import InputError
@@ -47,6 +48,14 @@ class Devices:
         if not isinstance(self.profile, str | os.PathLike | None):
             raise InputError(f"profile must be a file's path, not {self.profile!r}")
 
+    def check_cache(self, kv_cache: str) -> None:
+        """Only the CPU has an 8-bit KV cache."""
+        if checked_kv_cache(kv_cache) != "f16" and self.device not in ("auto", "cpu"):
+            raise InputError(
+                f"the {kv_cache} KV cache runs only on the CPU: "
+                f"with device {self.device}, use the f16 cache"
+            )
+
 
 def build(
     packed: PackedFile,
@@ -57,12 +66,16 @@ def build(
     wish: Devices,
 ) -> tuple[Transformer, str]:
     """The transformer, and its device: "cpu" if no layer is anywhere else."""
+    wish.check_cache(cpu.kv_cache)
     setting, auto = packed.manifest.setting(sparsity), wish.device == "auto"
     counts = None if wish.profile is None else read_profile(Path(wish.profile), packed)
     on_cpu = Transformer(cpu, config, packed.outer(), packed.layers(), setting)  # checks the file
     if wish.device == "cpu" or wish.vram_budget == 0 or (auto and not gpu.has_driver()):
         if auto and wish.vram_budget:
             say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
+        return on_cpu, "cpu"
+    if cpu.kv_cache != "f16":
+        say(f"A GPU has no {cpu.kv_cache} KV cache, so the model runs on the CPU.")
         return on_cpu, "cpu"
     try:
         device = gpu.open_device("cuda" if auto else wish.device)

@@ -11,7 +11,13 @@ from hotcold.errors import InputError, ModelError
 
 class LlamaCpp:
     def __init__(
-        self, path: Path, vocab_size: int, threads: int, context: int, all_logits: bool = False
+        self,
+        path: Path,
+        vocab_size: int,
+        threads: int,
+        context: int,
+        all_logits: bool = False,
+        q8_cache: bool = False,
     ) -> None:
         if not path.is_file():
             raise ModelError(f"{path} does not exist")
@@ -21,6 +27,8 @@ class LlamaCpp:
             raise InputError(
                 "--against needs llama.cpp: install hotcold's `bench` extra (llama-cpp-python)"
             ) from error
+        types = ("type_k", "type_v") if q8_cache else ()
+        cache: dict[str, Any] = dict.fromkeys(types, llama_cpp.GGML_TYPE_Q8_0)
         try:
             self._model: Any = llama_cpp.Llama(
                 str(path),
@@ -30,6 +38,7 @@ class LlamaCpp:
                 flash_attn=True,
                 logits_all=all_logits,
                 verbose=False,
+                **cache,
             )
         except ValueError as error:
             raise ModelError(f"llama.cpp cannot load {path}: is it a whole GGUF file?") from error
@@ -38,10 +47,18 @@ class LlamaCpp:
         # A build without this processor's instructions is many times slower, and no baseline.
         self.build = llama_cpp.llama_print_system_info().decode().strip(" |")
         self.version = f"llama-cpp-python {llama_cpp.__version__}"
+        self._depth = 0
+
+    def fill(self, tokens: Sequence[int]) -> None:
+        """Runs, once, the tokens with which every later sequence begins."""
+        self._depth = 0
+        self.prefill(tokens)
+        self._depth = len(tokens)
 
     def prefill(self, tokens: Sequence[int]) -> None:
-        """Starts a new sequence."""
+        """Starts a new sequence, after what was filled."""
         self._model.reset()
+        self._model.n_tokens = self._depth  # `eval` drops the positions from here on
         self._model.eval(tokens)
 
     def decode(self, token: int) -> None:

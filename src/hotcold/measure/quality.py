@@ -30,7 +30,8 @@ class QualityReport:
     auto_sparsity: float | None
     source_perplexity: float
     levels: tuple[Quality, ...]
-    llama_cpp: Quality | None
+    llama_cpp: Quality | None  # with its default KV cache
+    kv_cache: str = "f16"
 
 
 def evaluate(
@@ -41,6 +42,7 @@ def evaluate(
     levels: Sequence[float | None] = (),
     source: str | None = None,
     against: Path | None = None,
+    kv_cache: str = "f16",
 ) -> QualityReport:
     """Scores the first `windows` of `text`, or of the built-in text, which `prepare` never sees.
 
@@ -52,7 +54,7 @@ def evaluate(
     chosen = _windows(Tokenizer(packed.tokenizer_files()), text, config.context)[:windows]
     checkpoint = _checkpoint(manifest, source)
     rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
-    meter = LevelMeter(checkpoint, packed.outer(), chosen, threads, list(names))
+    meter = LevelMeter(checkpoint, packed.outer(), chosen, threads, list(names), kv_cache=kv_cache)
 
     original, other = Score(), Score()
     with threadpool_limits(threads, "blas"):
@@ -76,6 +78,7 @@ def evaluate(
         source_perplexity=original.quality().perplexity,
         levels=tuple(measured),
         llama_cpp=other.quality() if rival else None,
+        kv_cache=kv_cache,
     )
 
 

@@ -13,11 +13,12 @@ import numpy as np
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.devices import Devices
 from hotcold.engine.engine import Engine, Usage
-from hotcold.errors import InputError
+from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
+from hotcold.model.cache import KVCache
 from hotcold.offline.corpus import built_in
-from hotcold.progress import progress
+from hotcold.progress import progress, say
 from hotcold.text.tokenizer import Tokenizer
 
 _LEAD = 8  # tokens of untimed prompt before decoding
@@ -48,6 +49,8 @@ class SpeedReport:
     prefill: list[Rate]
     decode: list[Rate]
     llama_cpp: str | None
+    depth: int = 0  # tokens in the KV cache before each run
+    kv_cache: str = "f16"
 
 
 class _Runner(Protocol):
@@ -57,12 +60,22 @@ class _Runner(Protocol):
 
 
 class _Ours:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.usage = engine, Usage()
-        self._cache = engine.transformer.new_cache(engine.context)
+    def __init__(self, engine: Engine, share: "_Ours | None" = None) -> None:
+        """`share` is another level of the model on the same backend, whose cache serves both."""
+        self._engine, self.usage, self._depth = engine, Usage(), 0
+        self._cache: KVCache = (
+            share._cache if share else engine.transformer.new_cache(engine.context)
+        )
+
+    def fill(self, tokens: Sequence[int]) -> None:
+        """Runs, once, the tokens with which every later sequence begins."""
+        if self._cache.tokens[: len(tokens)] != tokens:
+            self._depth = 0
+            self.prefill(tokens)
+        self._depth = len(tokens)
 
     def prefill(self, tokens: Sequence[int]) -> None:
-        self._cache.truncate(0)
+        self._cache.truncate(self._depth)
         self._engine.prefill(self._cache, tokens)
 
     def decode(self, token: int) -> None:
@@ -78,29 +91,42 @@ def benchmark(
     decode_tokens: int = 128,
     against: Path | None = None,
     devices: Devices | None = None,
+    depth: int = 0,
+    kv_cache: str = "f16",
 ) -> SpeedReport:
-    """Every engine is fed the same real text, since what is skipped depends on the text."""
-    backend = CpuBackend(threads)
-    context = max(prefill_tokens, _LEAD + decode_tokens)
+    """Every engine is fed the same real text, since what is skipped depends on the text.
+
+    Every run starts after `depth` tokens of it.
+    """
+    backend = CpuBackend(threads, kv_cache=kv_cache)
+    context = depth + max(prefill_tokens, _LEAD + decode_tokens)
     if context > packed.config.context:
+        flags = "-d, -p and -n" if depth else "-p and -n"
         raise InputError(
-            f"-p and -n need {context} tokens, but the model's context is {packed.config.context}"
+            f"{flags} need {context} tokens, but the model's context is {packed.config.context}"
         )
     documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
     text = list(islice(cycle(chain.from_iterable(documents)), context))
     engine = Engine(packed, backend, context, sparsity, devices=devices)
     chosen = _Ours(engine)
     # The VRAM budget holds one engine with one cache, so a GPU decodes at one level only.
-    dense = _Ours(Engine(packed, backend, context, 0)) if engine.device == "cpu" else chosen
-    prefillers: dict[str, _Runner] = {"dense": dense}
-    decoders: dict[str, _Runner] = {"dense": dense} if dense is not chosen else {}
+    dense = _Ours(Engine(packed, backend, context, 0), chosen) if engine.device == "cpu" else chosen
+    decoders: dict[str, _Ours | LlamaCpp] = {"dense": dense} if dense is not chosen else {}
     if engine.sparsity is None:
         decoders["own predictors"] = chosen
     else:
         decoders[f"sparsity {engine.sparsity:g}" if engine.sparsity else "dense"] = chosen
-    rival = against and LlamaCpp(against, packed.config.vocab_size, backend.threads, context)
-    if rival:
-        prefillers["llama.cpp"] = decoders["llama.cpp"] = rival
+    rivals = _rivals(against, packed.config.vocab_size, backend, context) if against else {}
+    rival = rivals.get("llama.cpp")
+    decoders |= rivals
+    prefillers: dict[str, _Runner] = {"dense": dense, **rivals} if prefill_tokens else {}
+    if depth:
+        with progress("Filling the caches", len(decoders)) as advance:
+            for filled in decoders.values():
+                filled.fill(text[:depth])
+                advance()
+        del text[:depth]
+    runner: _Runner
     for runner in decoders.values():
         runner.prefill(text[:_LEAD])  # brings the weights into memory
 
@@ -129,7 +155,21 @@ def benchmark(
         prefill=[_summary(name, prefills, None) for name in prefills],
         decode=[_summary(name, decodes, runner) for name, runner in decoders.items()],
         llama_cpp=f"{rival.version}; {rival.build}" if rival else None,
+        depth=depth,
+        kv_cache=kv_cache,
     )
+
+
+def _rivals(path: Path, vocab_size: int, ours: CpuBackend, context: int) -> dict[str, LlamaCpp]:
+    """llama.cpp with its default cache, and with its 8-bit one if ours is."""
+    settings = path, vocab_size, ours.threads, context
+    rivals = {"llama.cpp": LlamaCpp(*settings)}
+    if ours.kv_cache == "q8":
+        try:
+            rivals["llama.cpp, q8_0 cache"] = LlamaCpp(*settings, q8_cache=True)
+        except ModelError:  # its blocks of 32 may not fit the head size
+            say("llama.cpp cannot run this model with a q8_0 cache, so that row is left out.")
+    return rivals
 
 
 def _prefill_rate(runner: _Runner, tokens: Sequence[int]) -> float:

@@ -28,10 +28,11 @@ class LevelMeter:
         threads: int,
         settings: Sequence[float] = LEVELS,
         hot: bool = False,
+        kv_cache: str = "f16",
     ) -> None:
         """`hot` also measures the dense model with its hot neurons' 16-bit copies."""
         self._model, self._outer, self._windows = model, outer, windows
-        self._cpu, config = CpuBackend(threads), model.config
+        self._cpu, config = CpuBackend(threads, kv_cache=kv_cache), model.config
         self._source = States(config, model.outer(), windows)
         # Dense prompts are the same at every level, so the first one's serve all.
         apart = settings if config.masked else settings[:1]

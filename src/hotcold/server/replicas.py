@@ -4,7 +4,7 @@ serve run hotcold.server.replicas:build model=MODEL replicas=2
 """
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field
@@ -32,6 +32,7 @@ class Arguments(BaseModel):
     parallel: int = Settings.parallel
     queue: int = Settings.queue
     kv_tokens: int | None = None
+    kv_cache: Literal["f16", "q8"] = "f16"
     max_body: int = Settings.max_body
     allow_origin: str = ""  # separated by commas
     local: bool = True  # false once Ray's proxy listens beyond loopback
@@ -55,6 +56,7 @@ def build(arguments: Arguments) -> Any:
             device="auto" if arguments.gpus else "cpu",
             vram_budget=arguments.vram_budget,
             kv_tokens=settings.kv_tokens,
+            kv_cache=arguments.kv_cache,
         )
         return create_app(Service(model, settings))
 
