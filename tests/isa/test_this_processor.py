@@ -72,11 +72,13 @@ def test_dot_divides_among_16_threads(pair: Pair, kind: str, tokens: int) -> Non
 
 
 @pytest.mark.parametrize("kv_heads", [1, 8, 32])
-def test_attention_divides_among_16_threads(pair: Pair, kv_heads: int) -> None:
+@pytest.mark.parametrize("kv_cache", ["f16", "q8"])
+def test_attention_divides_among_16_threads(pair: Pair, kv_heads: int, kv_cache: str) -> None:
+    owner = CpuBackend(1, kv_cache=kv_cache)
     qkv, frequencies = normal(35, OUTPUTS + 2 * kv_heads * 128), normal(64)
 
     def run(cpu: CpuBackend) -> np.ndarray:
-        keys = cpu.new_cache(SimpleNamespace(kv_heads=kv_heads, head_dim=128), len(qkv))
+        keys = owner.new_cache(SimpleNamespace(kv_heads=kv_heads, head_dim=128), len(qkv))
         out = np.full((len(qkv), OUTPUTS), np.nan, np.float32)
         cpu.attend(qkv[:-1], frequencies, keys, 0, out[:-1])
         cpu.attend(qkv[-1:], frequencies, keys, len(qkv) - 1, out[-1:])
