@@ -26,6 +26,7 @@ from hotcold.formats.weights import (
     Predictor,
     Projection,
     Site,
+    Sketch,
 )
 
 VERSION = 1
@@ -52,6 +53,12 @@ class PackedWriter:
             self._add_rows("head", outer.head)
         if outer.positions:
             self._add_rows("positions", outer.positions)
+        if outer.sketch:
+            self.add_sketch(outer.sketch)
+
+    def add_sketch(self, sketch: Sketch) -> None:
+        self._add_rows("sketch.first", sketch.first)
+        self._add_rows("sketch.second", sketch.second)
 
     def add_layer(self, index: int, layer: LayerWeights) -> None:
         self._add_norm(f"layers.{index}.attention_norm", layer.attention_norm)
@@ -141,11 +148,15 @@ class PackedFile:
         config = self.config
         embedding = self._rows("embedding", config.vocab_size, config.width)
         learned = "positions" in self._row_formats
+        head = (
+            embedding if config.tied_head else self._rows("head", config.vocab_size, config.width)
+        )
         return OuterWeights(
             embedding,
             self._norm("final_norm") if "final_norm" in self._names else None,
-            embedding if config.tied_head else self._rows("head", config.vocab_size, config.width),
+            head,
             self._rows("positions", config.context, config.width) if learned else None,
+            self._sketch(head) if "sketch.first" in self._row_formats else None,
         )
 
     def layers(self) -> Iterator[LayerWeights]:
@@ -166,6 +177,14 @@ class PackedFile:
                     if f"{name}.{norm}" in self._names
                 },
             )
+
+    def _sketch(self, head: Rows) -> Sketch:
+        with self._parsing():
+            rank = len(self._file.array("sketch.first.rows"))
+            if head.wide != head.count:
+                raise ValueError("only an 8-bit head has a sketch")
+        first = self._rows("sketch.first", rank, head.length)
+        return Sketch(first, self._rows("sketch.second", rank, head.count))
 
     def _neurons(self, layer: str) -> Neurons:
         count, width = self.config.ffn_width, self.config.width

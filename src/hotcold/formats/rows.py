@@ -1,6 +1,6 @@
 """Row formats: a matrix stored so that each row can be read, or skipped, by itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -34,6 +34,11 @@ class Rows:
     def wide(self) -> int:
         """The number of leading rows that have 8 bits."""
         return len(self.data) - self.count if self.format == "rotated" else 0
+
+    def planes(self) -> tuple["Rows", "Rows"]:
+        """Rows that all have 8 bits, as the sum of two 4-bit matrices: the coarse one first."""
+        high, low = self.data[: self.count], self.data[self.count :]
+        return replace(self, data=high, scales=16 * self.scales), replace(self, data=low)
 
     def levels(self, which: np.ndarray) -> np.ndarray:
         """Rotated rows in units of their scales: +-0.5 to +-7.5, or to +-127.5 for 8 bits."""

@@ -131,6 +131,18 @@ class LayerWeights:
         return Cutoff(threshold, limit=1 - (1 - setting) / 5)
 
 
+class Sketch(NamedTuple):
+    """`(x @ first.T) @ second` estimates what the low 4 bits of the head add to the logits."""
+
+    first: Rows  # (rank, width)
+    second: Rows  # (rank, vocabulary)
+
+    @property
+    def rescored(self) -> int:
+        """How many of the likeliest tokens get their exact logits all the same."""
+        return self.second.length // 16
+
+
 @dataclass(frozen=True, eq=False)
 class OuterWeights:
     """What lies before and after the layers. The embedding and the head have a row per token."""
@@ -139,6 +151,7 @@ class OuterWeights:
     final_norm: Norm | None  # a post-norm model has none
     head: Rows  # the embedding itself when they are tied
     positions: Rows | None = None  # learned positions, a row for each, added to the embedding
+    sketch: Sketch | None = None
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray, scale: float) -> np.ndarray:
         hidden: np.ndarray = self.embedding.decode(tokens) * np.float32(scale)

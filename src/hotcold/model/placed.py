@@ -17,11 +17,12 @@ from hotcold.config import ModelConfig
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.ffn import Ffn, ThresholdFfn
 from hotcold.model.gpu_tally import READ, GpuTally
+from hotcold.model.head import Head
 from hotcold.model.hybrid import HybridFfn, OffloadedFfn
 from hotcold.model.link import Link
 from hotcold.model.slots import PooledCache, Slots
 from hotcold.model.tally import Tally
-from hotcold.model.transformer import Batch, Head, Layer, Span, Transformer
+from hotcold.model.transformer import Batch, Layer, Span, Transformer
 from hotcold.placement import memory
 from hotcold.placement.placement import Placement
 
@@ -146,7 +147,7 @@ class PlacedTransformer(Transformer):
             finally:
                 self.device.decoding = False
         result = np.concatenate(results)
-        return self.head.capped(result) if self._gpu_head else self.head.logits(result)
+        return self.head.capped(result) if self._gpu_head else self._host_logits(result, batch)
 
     def _reserve(self, batch: Batch) -> np.ndarray:
         table = np.zeros((len(batch.hidden), 5), np.int32)

@@ -8,10 +8,12 @@ import numpy as np
 
 from hotcold.backends.protocol import Array, Backend, Handle, arrays_of, load_norm
 from hotcold.config import ModelConfig
-from hotcold.errors import InputError, ModelError
+from hotcold.errors import InputError
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights, OuterWeights
 from hotcold.model.cache import KVCache
 from hotcold.model.ffn import Ffn, NeuronFfn, ThresholdFfn
+from hotcold.model.head import Head as Head
+from hotcold.model.head import HostHead
 from hotcold.model.tally import Tally
 
 
@@ -122,26 +124,6 @@ class Layer:
             hidden += self.backend.norm(x, after, self.config.norm_eps)
 
 
-class Head:
-    def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
-        self.backend, self.eps = backend, config.norm_eps
-        self.norm = weights.final_norm and load_norm(backend, weights.final_norm)
-        self.rows, self.cap = backend.load_rows(weights.head), config.logit_cap
-
-    def logits(self, hidden: np.ndarray) -> np.ndarray:
-        return self.capped(self.scores(hidden))
-
-    def scores(self, hidden: Array) -> Array:
-        if self.norm:
-            hidden = self.backend.norm(hidden, self.norm, self.eps)
-        return self.backend.dot(self.rows, hidden)
-
-    def capped(self, logits: np.ndarray) -> np.ndarray:
-        if not np.isfinite(logits).all():
-            raise ModelError("the model produced non-finite logits: its weights overflow")
-        return self.cap * np.tanh(logits / self.cap) if self.cap else logits
-
-
 class Transformer:
     chunk_tokens = 264  # of a prompt in a step: two panels of the matrix product, little memory
 
@@ -157,7 +139,7 @@ class Transformer:
         self.layers = [
             Layer(backend, config, i, weights, setting) for i, weights in enumerate(layers)
         ]
-        self.head = Head(backend, config, outer)
+        self.head, self._skips = HostHead(backend, config, outer), setting > 0
 
     @property
     def bytes_read(self) -> int:
@@ -208,4 +190,7 @@ class Transformer:
 
     def _logits(self, batch: Batch) -> np.ndarray:
         """The rest of a step, after the layers on the host."""
-        return self.head.logits(batch.hidden[batch.wanted])
+        return self._host_logits(batch.hidden[batch.wanted], batch)
+
+    def _host_logits(self, hidden: np.ndarray, batch: Batch) -> np.ndarray:
+        return self.head.logits(hidden, batch.sparse[batch.wanted] if self._skips else None)

@@ -67,6 +67,10 @@ class Calibration:
         self.by_neuron = selectors.neurons
         self.ffn_inputs = ("gate_up", RESIDUAL) if selectors.own else ("gate_up",)
 
+    def hidden(self) -> np.ndarray:
+        """What the last packed layer's source gave, for all but each window's first token."""
+        return np.asarray(self._states.hidden[self._states.positions > 0])
+
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
         config, selectors = self._config, self._selectors
         seen = record(self._model, index, source, self._states, {*SITES, *self.ffn_inputs})

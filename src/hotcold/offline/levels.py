@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.manifest import Quality
 from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.model.transformer import Head, Layer
+from hotcold.model.head import Head, HostHead
+from hotcold.model.transformer import Layer
 from hotcold.offline.corpus import Window
 from hotcold.offline.layerwise import States, new_caches
 from hotcold.offline.neurons import with_hot_rows
@@ -31,7 +34,7 @@ class LevelMeter:
         kv_cache: str = "f16",
     ) -> None:
         """`hot` also measures the dense model with its hot neurons' 16-bit copies."""
-        self._model, self._outer, self._windows = model, outer, windows
+        self._model, self.outer, self._windows = model, outer, windows
         self._cpu, config = CpuBackend(threads, kv_cache=kv_cache), model.config
         self._source = States(config, model.outer(), windows)
         # Dense prompts are the same at every level, so the first one's serve all.
@@ -68,11 +71,12 @@ class LevelMeter:
     def finish(self, names: Mapping[float, float | None]) -> tuple[list[Quality], float | None]:
         """The quality of each setting that `names` gives a sparsity, and the KL with hot rows."""
         config = self._model.config
-        head = Head(self._cpu, config, self._outer)
+        head = HostHead(self._cpu, config, self.outer)
         scores, hot = {setting: Score() for setting in names}, Score()
         for index, truth in enumerate(self.truths()):
             for setting, score in scores.items():
-                score.add(truth, head.logits(self._levels[setting].of(index)))
+                hidden = self._levels[setting].of(index)
+                score.add(truth, head.logits(hidden, np.full(len(hidden), setting > 0)))
             if self._hot:
                 hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
         passes = sum(len(window) - len(window) // 2 for window in self._windows) * config.layers

@@ -17,6 +17,7 @@ from hotcold.offline.calibrate import Calibration
 from hotcold.offline.corpus import Window
 from hotcold.offline.levels import LEVELS, LevelMeter
 from hotcold.offline.quantize import quantize_outer
+from hotcold.offline.sketch import fit_sketch
 from hotcold.progress import progress
 
 
@@ -71,8 +72,11 @@ def pack_calibrated(
                     predictions[index] = recall.assess(config, outcomes, predictor)
             del source, weights  # before the next layer is read
             advance()
+        if sketch := fit_sketch(cpu, outer, config.norm_eps, calibration.hidden()):
+            writer.add_sketch(sketch)
         manifest = replace(manifest, profiled_tokens=calibration.tokens)
         if meter:
+            meter.outer = replace(outer, sketch=sketch)
             levels, hot_kl = meter.finish(_sparsities(settings, shares))
             manifest = replace(
                 manifest,

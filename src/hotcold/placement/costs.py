@@ -56,7 +56,7 @@ class CostModel:
         kv, layers = memory.kv_bytes(self.demand.config, kv_tokens), self.demand.layers
         sizes = [kv + _stored(layer.attention + layer.ffn) for layer in layers]
         first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
-        costs = [self._head(head, crossed=vram > 0)]
+        costs = [self._head(head, crossed=vram > 0, dense=True)]
         for index, layer in enumerate(layers):
             run = self._on_cpu if index < first else self._on_gpu
             costs.append(run(index, _dense(layer.ffn), dense=True))
@@ -67,7 +67,7 @@ class CostModel:
         kv, layers = memory.kv_bytes(self.demand.config, kv_tokens), self.demand.layers
         sizes = [kv + _stored(layer.attention) for layer in layers]
         first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
-        costs = [self._head(head, crossed=vram > 0)]
+        costs = [self._head(head, crossed=vram > 0, dense=True)]
         for index, layer in enumerate(layers):
             ffn = _dense(layer.ffn)
             if index < first:
@@ -136,10 +136,10 @@ class CostModel:
         reads = [*(_dense(attention) if dense else attention), *more]
         return in_turn([Cost(seconds, cpu_bytes=kv), self._cpu(reads)])
 
-    def _head(self, on_gpu: bool, crossed: bool) -> Cost:
+    def _head(self, on_gpu: bool, crossed: bool, dense: bool = False) -> Cost:
         """With the one trip that a token makes to the GPU's layers and back."""
-        read = Read("dot", self.demand.outer.head)
-        cost = self._gpu(read.bytes) if on_gpu else self._cpu([read])
+        reads = self.demand.head(dense or on_gpu)
+        cost = self._gpu(_read(reads)) if on_gpu else self._cpu(reads)
         return in_turn([cost, self._sync()]) if crossed else cost
 
     def _cpu(self, reads: Sequence[Read]) -> Cost:

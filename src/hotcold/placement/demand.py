@@ -71,6 +71,16 @@ class Demand:
     config: ModelConfig
     outer: OuterWeights
     layers: tuple[LayerDemand, ...]
+    sparse: bool = False
+
+    def head(self, dense: bool = False) -> list[Read]:
+        """What the CPU reads of it. A GPU reads it whole."""
+        head, sketch = self.outer.head, self.outer.sketch
+        if dense or not (sketch and self.sparse):
+            return [Read("dot", head)]
+        high, low = head.planes()
+        rescored = Read("dot", low, sketch.rescored / head.count)
+        return [Read("dot", high), rescored, Read("dot", sketch.first), Read("axpy", sketch.second)]
 
     @property
     def skipped(self) -> float:
@@ -98,7 +108,7 @@ def demand_of(
     fired = _firing_rates(manifest, layers, counts)
     predicted = _predicted_shares(manifest, layers, fired, setting)
     parts = zip(layers, fired, predicted, strict=True)
-    demand = Demand(config, outer, tuple(_layer(config, *part) for part in parts))
+    demand = Demand(config, outer, tuple(_layer(config, *part) for part in parts), setting > 0)
     return _with_thresholds(demand, level) if level else demand
 
 
