@@ -1,6 +1,7 @@
 // A weighted sum of rows: `axpy` streams the selected rows for a few tokens, `matmul` works
 // through panels of all rows for many.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "operators.h"
@@ -37,8 +38,8 @@ std::vector<Plane> planes_of(const Rows& rows) {
                           r < rows.wide ? 16 : 1,
                           scaled ? rows.row(rows.count + r / kGroup * 4) : nullptr});
     for (int r = 0; r < rows.wide; r += kGroup)
-        planes.push_back(
-            {rows.row(rows.count + r), std::min(kGroup, rows.wide - r), r / kGroup, 1, nullptr});
+        planes.push_back({rows.row(rows.count + r), std::min(kGroup, rows.wide - r),
+                          int(planes.size()), 1, nullptr});
     return planes;
 }
 
@@ -71,6 +72,11 @@ int count_nonzero(const float* values, int count) {
     return found;
 }
 
+void flag_large(const float* values, const float* norms, int count, float threshold,
+                int8_t* __restrict flags) {
+    for (int i = 0; i < count; ++i) flags[i] = std::abs(values[i]) * norms[i] >= threshold;
+}
+
 class WeightedSum {
 public:
     WeightedSum(Cpu& cpu, const Rows& rows, const float* bias, int tokens, bool add, float* out)
@@ -84,43 +90,42 @@ public:
           threads_(cpu.pool.threads()),
           nibbles_(rows.nibbles()),
           group_count_(ceil_div(rows.count, kGroup)),
+          wide_groups_(ceil_div(rows.wide, kGroup)),
+          plane_count_(group_count_ + wide_groups_),
           // An odd number of cache lines, so that tokens do not compete for the same sets.
           stride_(size_t(group_count_) * kGroup + 16),
           blocks_(column_blocks(rows)),
           inputs_(cpu.inputs.get((nibbles_ ? threads_ : tokens) * stride_)),
-          groups_(cpu.groups.get(size_t(tokens) * group_count_)),
+          groups_(cpu.groups.get(size_t(tokens) * plane_count_)),
           scalings_(cpu.scalings.get(tokens)) {}
 
     // Turns inputs into multipliers: floats in inputs_, or for rows of nibbles, groups_. Returns
-    // how many are not zero.
+    // how many stored rows they need.
     int64_t select(const Selector* selector, const float* x) {
         const int count = rows_.count, peaks_stride = round_up(group_count_, 16);
         float* peaks = cpu_.partial.get(size_t(threads_) * peaks_stride);
+        int8_t* flags = cpu_.flags.get(threads_ * stride_);
         std::atomic<int64_t> all_used{0};
         cpu_.pool.run(tokens_, [&](int t, int thread) {
             const float* input = x + size_t(t) * count;
             float* values = inputs_ + (nibbles_ ? thread : t) * stride_;
-            if (selector) {
-                const auto select = [&](float threshold) {
-                    return kernels_.select(input, selector->order, selector->centre,
-                                           selector->norms, count, threshold, values);
-                };
-                int skipped = select(selector->sparse[t] ? selector->threshold : 0);
-                if (skipped > double(selector->limit) * count) skipped = select(0);
-                cpu_.weights_skipped += int64_t(skipped) * rows_.length;
-            } else {
+            int8_t* large = flags + thread * stride_;
+            std::fill_n(large, wide_groups_ * kGroup, 1);
+            if (!selector)
                 std::copy_n(input, count, values);
+            else if (apply(*selector, selector->sparse[t], input, values) && selector->fine > 0)
+                flag_large(values, selector->norms, rows_.wide, selector->fine, large);
+            int used = count_nonzero(values, count);
+            if (nibbles_) {
+                Group* groups = groups_of(t);
+                std::fill(values + count, values + group_count_ * kGroup, 0.0f);
+                scalings_[t] = quantize(kernels_, values, rows_.scales, count, wide_groups_,
+                                        peaks + thread * peaks_stride, groups);
+                used += thin(groups, large, wide_groups_, groups + group_count_, scalings_[t]);
             }
-            const int used = count_nonzero(values, count);
             const int scale_rows = rows_.format == Format::q4_0_t ? 4 * group_count_ : 0;
             all_used += used;
-            cpu_.bytes_read +=
-                (used + count_nonzero(values, rows_.wide) + scale_rows) * int64_t(rows_.row_bytes);
-            if (!nibbles_) return;
-            std::fill(values + count, values + group_count_ * kGroup, 0.0f);
-            scalings_[t] =
-                quantize(kernels_, values, rows_.scales, count, ceil_div(rows_.wide, kGroup),
-                         peaks + thread * peaks_stride, groups_of(t));
+            cpu_.bytes_read += (used + scale_rows) * int64_t(rows_.row_bytes);
         });
         return all_used;
     }
@@ -144,7 +149,7 @@ public:
                 int32_t* sums = all_sums + thread * panel;
                 std::fill_n(sums, tokens * block.size, 0);
                 kernels_.nibbles.matmul(planes.data(), int(planes.size()), rows_.row_bytes,
-                                        block.first / 2, block.size, groups_of(first), group_count_,
+                                        block.first / 2, block.size, groups_of(first), plane_count_,
                                         tokens, rows_.inverse_top(), sums);
                 for (int t = 0; t < tokens; ++t) finish(first + t, block, sums + t * block.size);
             } else {
@@ -158,7 +163,20 @@ public:
     }
 
 private:
-    Group* groups_of(int token) const { return groups_ + size_t(token) * group_count_; }
+    // Centres one token's inputs and zeroes the small ones. Returns whether thresholds applied.
+    bool apply(const Selector& selector, bool sparse, const float* input, float* values) const {
+        const auto select = [&](float threshold) {
+            return kernels_.select(input, selector.order, selector.centre, selector.norms,
+                                   rows_.count, threshold, values);
+        };
+        int skipped = select(sparse ? selector.threshold : 0);
+        if (skipped > double(selector.limit) * rows_.count) skipped = select(0), sparse = false;
+        cpu_.weights_skipped += int64_t(skipped) * rows_.length;
+        return sparse;
+    }
+
+    // A group for each plane, in the planes' order.
+    Group* groups_of(int token) const { return groups_ + size_t(token) * plane_count_; }
     const uint8_t* column(int c) const { return rows_.data + rows_.row_bytes * c / rows_.padded; }
 
     // Threads share out columns, since float sums depend on their order.
@@ -269,7 +287,7 @@ private:
     float* const out_;
     const int threads_;
     const bool nibbles_;
-    const int group_count_;
+    const int group_count_, wide_groups_, plane_count_;
     const size_t stride_;
     const std::vector<Range> blocks_;
     float* const inputs_;
@@ -285,7 +303,8 @@ void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const fl
     WeightedSum sum(cpu, rows, bias, tokens, add, out);
     const int64_t used = sum.select(selector, x);
     const double cost = (rows.nibbles() ? kNibbleCost : kFloatCost) * double(used);
-    const bool few = tokens <= kMostAxpyTokens && cost < (tokens + kUnpackCost) * rows.count;
+    const bool few =
+        tokens <= kMostAxpyTokens && cost < (tokens + kUnpackCost) * (rows.count + rows.wide);
     if (method == Method::sparse || (method == Method::automatic && few))
         sum.axpy();
     else

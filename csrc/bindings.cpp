@@ -150,11 +150,16 @@ void sum_rows(Cpu& cpu, const OwnedRows& rows, Input x, Output out) {
 }
 
 void project(Cpu& cpu, const Site& site, Input x, float threshold, float limit,
-             Array<const bool, 1> sparse, Output out, bool add) {
+             Array<const bool, 1> sparse, Output out, bool add, float fine) {
     const int tokens = tokens_of(x, site.rows.count, out, site.rows.length);
     require(sparse.size() == size_t(tokens), "sparse needs one flag a token");
-    const Selector selector = {
-        site.order.data(), site.centre.data(), site.norms.data(), threshold, limit, sparse.data()};
+    const Selector selector = {site.order.data(),
+                               site.centre.data(),
+                               site.norms.data(),
+                               threshold,
+                               limit,
+                               sparse.data(),
+                               fine};
     Running running(cpu);
     weighted_sum(cpu, site.rows, &selector, site.bias.data(), x.data(), tokens, cpu.method, add,
                  out.data());
@@ -266,7 +271,7 @@ NB_MODULE(_native, module) {
         .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)
         .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none())
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
-             "add"_a)
+             "add"_a, "fine"_a = 0.0f)
         .def("attend", attend<uint16_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,
              out, "window"_a = 0, "cap"_a = 0.0f)
         .def("attend", attend<int8_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,

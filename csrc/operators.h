@@ -48,7 +48,8 @@ struct Selector {
     const float* norms;
     float threshold;
     float limit;         // a token that would skip more than this share of the rows skips none
-    const bool* sparse;  // (tokens): whether the threshold applies
+    const bool* sparse;  // (tokens): whether the thresholds apply
+    float fine = 0;      // below this, only the high nibbles of an 8-bit row are read
 };
 
 // Memory that is kept between calls, aligned to a cache line and never cleared.
@@ -88,6 +89,7 @@ struct Cpu {
     std::atomic<Method> method{Method::automatic};  // for `project` and `dot`
     Scratch<float> inputs, partial;
     Scratch<Group> groups;
+    Scratch<int8_t> flags;
     Scratch<Scaling> scalings;
     Scratch<int32_t> sums;
     // Running totals, each token counted by itself.
@@ -101,6 +103,10 @@ constexpr int kMostWeight = 60000;
 // rows. x is padded with zeros to whole groups, and is overwritten; peaks is scratch, one a group.
 Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count, int wide,
                  float* peaks, Group* groups);
+
+// The multipliers of the low nibbles of `count` 8-bit groups: a copy, with zeros where `keep` is 0.
+// Takes what it drops off the scaling's total, and returns how many values are not zero.
+int thin(const Group* groups, const int8_t* keep, int count, Group* low, Scaling& scaling);
 
 // out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
 // Rows whose multiplier is zero are not read. selector and bias may be null.

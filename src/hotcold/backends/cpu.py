@@ -99,7 +99,8 @@ class CpuBackend:
     ) -> np.ndarray:
         native, outputs = site
         out = np.empty((len(x), outputs), _FLOAT) if add_to is None else add_to
-        self.native.project(native, x, *cutoff, sparse, out, add_to is not None)
+        threshold, limit, fine = cutoff
+        self.native.project(native, x, threshold, limit, sparse, out, add_to is not None, fine)
         return out
 
     def attend(

@@ -69,12 +69,19 @@ class ReferenceBackend:
         normed: np.ndarray = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + eps) * norm.weight
         return normed if norm.bias is None else normed + norm.bias
 
-    def matmul(self, rows: Rows, x: np.ndarray) -> np.ndarray:
-        """The sum of the rows, each times its value in x. `axpy` is this, skipping zeros."""
+    def matmul(self, rows: Rows, x: np.ndarray, coarse: np.ndarray | None = None) -> np.ndarray:
+        """The sum of the rows, each times its value in x. `axpy` is this, skipping zeros.
+
+        `coarse`, shaped as x, flags the values that meet only the high 4 bits of an 8-bit row.
+        """
         if rows.format != "rotated":
             rounded = round_multipliers(x) if rows.format == "q4_0_t" else x
             return np.asarray(rounded @ rows.decode())
-        sums = round_multipliers(x * rows.scales, rows.wide) @ rows.levels(np.arange(rows.count))
+        multipliers = round_multipliers(x * rows.scales, rows.wide)
+        sums = multipliers @ rows.levels(np.arange(rows.count))
+        if coarse is not None:
+            _, low = rows.planes()
+            sums -= (multipliers * coarse)[:, : rows.wide] @ low.levels(np.arange(rows.wide))
         return np.ascontiguousarray((hadamard(sums) * rows.columns)[:, : rows.length])
 
     def dot(
@@ -103,10 +110,15 @@ class ReferenceBackend:
     ) -> np.ndarray:
         values = x.take(site.order, axis=1)
         values -= site.centre
-        if cutoff.threshold > 0:
-            small = np.abs(values) * site.norms < cutoff.threshold
-            values[small & (sparse & (small.mean(axis=1) <= cutoff.limit))[:, None]] = 0
-        out = self.matmul(site.rows, values)
+        coarse = None
+        if cutoff.threshold > 0 or cutoff.fine > 0:
+            scores = np.abs(values) * site.norms
+            small = scores < cutoff.threshold
+            applies = (sparse & (small.mean(axis=1) <= cutoff.limit))[:, None]
+            values[small & applies] = 0
+            if cutoff.fine > 0 and site.rows.wide:
+                coarse = (scores < cutoff.fine) & applies
+        out = self.matmul(site.rows, values, coarse)
         out += site.bias
         return out if add_to is None else np.add(add_to, out, out=add_to)
 

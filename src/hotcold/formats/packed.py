@@ -107,6 +107,8 @@ class PackedWriter:
     def _add_site(self, name: str, site: Site) -> None:
         for vector in _SITE_VECTORS:
             self._tensors.add(f"{name}.{vector}", getattr(site, vector))
+        if site.fine is not None:
+            self._tensors.add(f"{name}.fine", site.fine.ravel())
         self._add_rows(name, site.rows)
 
     def _add_rows(self, name: str, rows: Rows) -> None:
@@ -226,6 +228,8 @@ class PackedFile:
         sizes = (inputs, inputs, inputs, outputs, len(SETTINGS))
         parts = zip(_SITE_VECTORS, sizes, strict=True)
         vectors = [self._vector(f"{name}.{vector}", size) for vector, size in parts]
+        if f"{name}.fine" in self._names:
+            vectors.append(self._vector(f"{name}.fine", 2 * len(SETTINGS)).reshape(2, -1))
         return Site(self._rows(name, inputs, outputs), *vectors)
 
     def _rows(self, name: str, count: int, length: int) -> Rows:

@@ -7,6 +7,7 @@ import numpy as np
 
 GROUP = 32  # rows whose int8 multipliers share a scale; 8-bit rows come in whole groups
 _STEP = 0.335  # of the RMS: the 16 even levels that fit a Gaussian best
+_CLIP = 3.3  # of the RMS: doubles the tiny error of 8 bits, and takes a third off that of 4
 _CHUNK = 1 << 18  # elements encoded at a time, to stay in the cache
 
 
@@ -36,9 +37,10 @@ class Rows:
         return len(self.data) - self.count if self.format == "rotated" else 0
 
     def planes(self) -> tuple["Rows", "Rows"]:
-        """Rows that all have 8 bits, as the sum of two 4-bit matrices: the coarse one first."""
-        high, low = self.data[: self.count], self.data[self.count :]
-        return replace(self, data=high, scales=16 * self.scales), replace(self, data=low)
+        """The 8-bit rows as the sum of two 4-bit matrices: the high bits, then the low."""
+        scales = self.scales[: self.wide]
+        high = replace(self, data=self.data[: self.wide], scales=16 * scales)
+        return high, replace(self, data=self.data[self.count :], scales=scales)
 
     def levels(self, which: np.ndarray) -> np.ndarray:
         """Rotated rows in units of their scales: +-0.5 to +-7.5, or to +-127.5 for 8 bits."""
@@ -115,10 +117,13 @@ def transpose_q4_0(rows: Rows) -> Rows:
     return Rows("q4_0_t", count, data)
 
 
-def encode_rotated(matrix: np.ndarray, wide: int, inputs: np.ndarray | None = None) -> Rows:
+def encode_rotated(
+    matrix: np.ndarray, wide: int, inputs: np.ndarray | None = None, clipped_from: int | None = None
+) -> Rows:
     """Our own format: the first `wide` rows get 8 bits and the others 4.
 
     For `dot`, `inputs` is the RMS of what meets each column: those that meet more get finer steps.
+    8-bit rows from `clipped_from` on give up their largest values, which suits their high 4 bits.
     """
     count, length = matrix.shape
     step = max(1, _CHUNK // length)
@@ -136,10 +141,12 @@ def encode_rotated(matrix: np.ndarray, wide: int, inputs: np.ndarray | None = No
 
     data = np.empty((count + wide, len(columns) // 2), np.uint8)
     scales = np.empty(count, np.float32)
-    for start, stop, levels in ((0, wide, 256), (wide, count, 16)):
+    whole = wide if clipped_from is None else min(wide, clipped_from)
+    parts = (0, whole, 256, 0), (whole, wide, 256, _CLIP), (wide, count, 16, 0)
+    for start, stop, levels, clip in parts:
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
-            codes, scales[rows] = _round(hadamard(pad(matrix[rows], 64) * inverse), levels)
+            codes, scales[rows] = _round(hadamard(pad(matrix[rows], 64) * inverse), levels, clip)
             if levels == 256:
                 data[count:][rows] = _pack(codes & 15)
                 codes >>= 4
@@ -147,12 +154,14 @@ def encode_rotated(matrix: np.ndarray, wide: int, inputs: np.ndarray | None = No
     return Rows("rotated", length, data, scales, columns)
 
 
-def _round(values: np.ndarray, levels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Codes below `levels`, and one scale a row."""
+def _round(values: np.ndarray, levels: int, clip: float) -> tuple[np.ndarray, np.ndarray]:
+    """Codes below `levels`, and one scale a row. 8-bit codes cover `clip` RMS, or for 0, all."""
+    rms = np.sqrt(np.einsum("rc,rc->r", values, values) / values.shape[1])
     if levels == 16:
-        scales = _STEP * np.sqrt(np.einsum("rc,rc->r", values, values) / values.shape[1])
+        scales = _STEP * rms
     else:
-        scales = np.abs(values).max(axis=1) / (levels / 2)
+        peaks = np.abs(values).max(axis=1)
+        scales = (np.minimum(peaks, clip * rms) if clip else peaks) / (levels / 2)
     values /= np.where(scales > 0, scales, 1)[:, None]
     values += levels / 2
     return np.clip(values, 0, levels - 1, out=values).astype(np.uint8), scales

@@ -24,6 +24,7 @@ class Cutoff(NamedTuple):
 
     threshold: float
     limit: float = 1  # a token that would skip more than this share of the rows skips none
+    fine: float = 0  # below this, the CPU reads only the high 4 bits of an 8-bit row
 
 
 class Norm(NamedTuple):
@@ -47,6 +48,14 @@ class Site:
     norms: np.ndarray  # (rows,)
     bias: np.ndarray  # (outputs,), with the centre's product folded in
     thresholds: np.ndarray  # one for each of SETTINGS
+    # (2, SETTINGS): `Cutoff.fine`, and the share of 8-bit rows that reach it. None: all do.
+    fine: np.ndarray | None = None
+
+    def fine_at(self, setting: float) -> tuple[float, float]:
+        if self.fine is None:
+            return 0, 1
+        threshold, share = (float(np.interp(setting, SETTINGS, row)) for row in self.fine)
+        return threshold, share
 
     @classmethod
     def of(cls, rows: Rows, bias: np.ndarray | None = None) -> "Site":
@@ -124,11 +133,12 @@ class LayerWeights:
 
     def cutoff(self, site: str, setting: float) -> Cutoff:
         threshold = float(np.interp(setting, SETTINGS, self.sites[site].thresholds))
+        fine, _ = self.sites[site].fine_at(setting)
         if site not in ("qkv", "gate_up"):
-            return Cutoff(threshold)
+            return Cutoff(threshold, fine=fine)
         # A few tokens, which others use as attention sinks, have one huge channel. The norm then
         # shrinks all the rest below the threshold, and skipping them would ruin later tokens too.
-        return Cutoff(threshold, limit=1 - (1 - setting) / 5)
+        return Cutoff(threshold, 1 - (1 - setting) / 5, fine)
 
 
 class Sketch(NamedTuple):

@@ -20,7 +20,7 @@ from hotcold.offline.predictors.sizing import fit_predictor
 from hotcold.offline.profile import RESIDUAL, Recording, profile_site, record
 from hotcold.offline.quantize import centre_site, quantize_site
 from hotcold.offline.resume import Arrays, Resume
-from hotcold.offline.thresholds import fit_thresholds
+from hotcold.offline.thresholds import fit_fine, fit_thresholds
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
 _PREDICTOR_SHARE = 0.1  # of the model's parameters
@@ -80,7 +80,8 @@ class Calibration:
             stored = self._model.stored(index)
         sites, shares = {}, np.zeros(len(SETTINGS))
         for name in SITES[:2] if selectors.neurons else SITES:
-            profile = profile_site(source.sites[name], seen.inputs.pop(name), seen.later)
+            x = seen.inputs.pop(name)
+            profile = profile_site(source.sites[name], x, seen.later)
             if stored and stored.sites[name].rows.format == "q4_0_t":
                 sites[name] = centre_site(stored.sites[name], source.sites[name], profile)
             else:
@@ -89,6 +90,10 @@ class Calibration:
                 thresholds, skipped = fit_thresholds(config, name, profile)
                 sites[name] = replace(sites[name], thresholds=thresholds)
                 shares += skipped * np.prod(config.site_shape(name))
+                if sites[name].rows.wide:
+                    sample = x[np.flatnonzero(seen.later)[::16]]
+                    sites[name] = replace(sites[name], fine=fit_fine(sites[name], sample))
+            del x
         weights, order = replace(source, sites=sites), np.arange(config.ffn_width)
         if selectors.neurons:
             ffn, skipped, order = self._by_neuron(index, source, stored, seen)

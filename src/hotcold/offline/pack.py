@@ -92,7 +92,9 @@ def pack_calibrated(
 def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
     """Those to measure. The lowest above 0 has a model's own predictors, and little else."""
     lowest = [float(SETTINGS[1])] if manifest.own_predictors else [0.1] * by_neuron
-    return sorted([*LEVELS, *lowest])
+    # Many 8-bit rows lose their low bits along with the first rows skipped.
+    finer = [0.1, 0.15] if 5 <= manifest.recipe.bits <= 8 else []
+    return sorted({*LEVELS, *lowest, *finer})
 
 
 def _sparsities(settings: Sequence[float], shares: np.ndarray) -> dict[float, float]:

@@ -19,11 +19,15 @@ def wide_rows(count: int, bits: float) -> int:
     return min(count, GROUP * max(1, round(count * (bits - 4) / 4 / GROUP)))
 
 
-def encode(matrix: np.ndarray, recipe: Recipe, inputs: np.ndarray | None = None) -> Rows:
-    """For `dot`, `inputs` is the RMS of what meets each column."""
+def encode(
+    matrix: np.ndarray,
+    recipe: Recipe,
+    inputs: np.ndarray | None = None,
+    clipped_from: int | None = None,
+) -> Rows:
     if recipe.weights == "f16":
         return encode_f16(matrix)
-    return encode_rotated(matrix, wide_rows(len(matrix), recipe.bits), inputs)
+    return encode_rotated(matrix, wide_rows(len(matrix), recipe.bits), inputs, clipped_from)
 
 
 def by_importance(profile: SiteProfile) -> np.ndarray:
@@ -34,9 +38,11 @@ def by_importance(profile: SiteProfile) -> np.ndarray:
 def quantize_site(source: Site, profile: SiteProfile, recipe: Recipe) -> Site:
     """`source` has its rows in the inputs' order, and no centre."""
     matrix, order = source.rows.decode(), by_importance(profile)
+    # The leading rows meet inputs so large that all 8 bits are nearly always read.
+    leading = wide_rows(len(matrix), 4.25)
     return replace(
         source,
-        rows=encode(reorder(matrix, order), recipe),
+        rows=encode(reorder(matrix, order), recipe, clipped_from=leading),
         order=order,
         centre=profile.centre[order],
         norms=profile.norms[order],
