@@ -7,6 +7,8 @@
 
 namespace hotcold {
 
+constexpr int kShortContext = 256;  // positions, at which claiming a task costs as much as a head
+
 void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int start,
                const Cache& cache, float* out) {
     const int size = heads.size, half = size / 2, shared = heads.queries / heads.keys;
@@ -83,9 +85,17 @@ void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int s
         for (int q = 0; cache.bytes && q < batch.count; ++q)
             kernels.mix_head(batch.outputs[q], size);
     };
-    cpu.pool.run(heads.keys, store);
-    cpu.pool.run(heads.keys * tiles,
-                 [&](int task, int thread) { attend(task / tiles, task % tiles, thread); });
+    if (tiles == 1) {  // then what a thread stores stays in its own core's cache
+        const int step = ceil_div(heads.keys, (start < kShortContext ? 1 : 4) * cpu.pool.threads());
+        cpu.pool.run(ceil_div(heads.keys, step), [&](int task, int thread) {
+            for (int head = task * step; head < std::min((task + 1) * step, heads.keys); ++head)
+                store(head, thread), attend(head, 0, thread);
+        });
+    } else {
+        cpu.pool.run(heads.keys, store);
+        cpu.pool.run(heads.keys * tiles,
+                     [&](int task, int thread) { attend(task / tiles, task % tiles, thread); });
+    }
     int64_t seen = 0;
     for (int t = 0; t < tokens; ++t) seen += std::min(start + t + 1, heads.window);
     cpu.bytes_read += seen * heads.keys * 2 * int64_t(cache.head_bytes(size));

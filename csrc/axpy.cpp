@@ -14,7 +14,7 @@ constexpr double kUnpackCost = 10, kNibbleCost = 2.3, kFloatCost = 4;
 constexpr int kMostAxpyTokens = 32;      // whose sums stay in the cache
 constexpr int kSharedBytes = 128 << 10;  // of rows that stay in the cache between tokens
 constexpr int kPanelTokens = 132;        // whose sums for one block fit the L2 cache
-constexpr int kRunPlanes = 16;           // the most in one task of axpy
+constexpr int kRunPlanes = 64;           // the most in one task of axpy
 
 struct Range {
     int first, size;
@@ -29,18 +29,13 @@ std::vector<Range> column_blocks(const Rows& rows) {
     return blocks;
 }
 
-std::vector<Plane> planes_of(const Rows& rows) {
-    const bool scaled = rows.format == Format::q4_0_t;
-    std::vector<Plane> planes;
-    planes.reserve(ceil_div(rows.count, kGroup) + ceil_div(rows.wide, kGroup));
-    for (int r = 0; r < rows.count; r += kGroup)
-        planes.push_back({rows.row(r), std::min(kGroup, rows.count - r), r / kGroup,
-                          r < rows.wide ? 16 : 1,
-                          scaled ? rows.row(rows.count + r / kGroup * 4) : nullptr});
-    for (int r = 0; r < rows.wide; r += kGroup)
-        planes.push_back({rows.row(rows.count + r), std::min(kGroup, rows.wide - r),
-                          int(planes.size()), 1, nullptr});
-    return planes;
+// Those of high nibbles come first, then the 8-bit rows' low ones.
+Plane plane_of(const Rows& rows, int index) {
+    const int r = index * kGroup, low = r - round_up(rows.count, kGroup);
+    if (low >= 0)
+        return {rows.row(rows.count + low), std::min(kGroup, rows.wide - low), index, 1, nullptr};
+    return {rows.row(r), std::min(kGroup, rows.count - r), index, r < rows.wide ? 16 : 1,
+            rows.format == Format::q4_0_t ? rows.row(rows.count + 4 * index) : nullptr};
 }
 
 // Appends passes over the plane's rows whose multiplier is not zero. Returns the new end.
@@ -139,7 +134,8 @@ public:
         const int parts = std::max(wanted, ceil_div(tokens_, kPanelTokens));
         const int step = round_up(ceil_div(tokens_, parts), 6), steps = ceil_div(tokens_, step);
         const size_t panel = size_t(step) * kBlock;
-        const auto planes = nibbles_ ? planes_of(rows_) : std::vector<Plane>();
+        std::vector<Plane> planes;
+        for (int p = 0; nibbles_ && p < plane_count_; ++p) planes.push_back(plane_of(rows_, p));
         int32_t* all_sums = cpu_.sums.get(nibbles_ ? threads_ * panel : 0);
         float* all_floats = cpu_.partial.get(nibbles_ ? 0 : threads_ * panel);
         cpu_.pool.run(block_count * steps, [&](int task, int thread) {
@@ -165,6 +161,12 @@ public:
 private:
     // Centres one token's inputs and zeroes the small ones. Returns whether thresholds applied.
     bool apply(const Selector& selector, bool sparse, const float* input, float* values) const {
+        for (int r = 0; tokens_ == 1 && r < rows_.count;
+             r += 16) {  // none of these is in the cache
+            fetch(input + r, 1), fetch(selector.order + r, 1), fetch(selector.centre + r, 1),
+                fetch(selector.norms + r, 1);
+            if (rows_.scales) fetch(rows_.scales + r, 1);
+        }
         const auto select = [&](float threshold) {
             return kernels_.select(input, selector.order, selector.centre, selector.norms,
                                    rows_.count, threshold, values);
@@ -201,52 +203,73 @@ private:
 
     // Threads share out rows, for long reads, and each keeps sums of its own.
     void nibble_axpy() {
-        const auto planes = planes_of(rows_);
-        const int plane_count = int(planes.size()), padded = rows_.padded;
         // Tasks shrink towards the end, so that threads finish together. In a batch a task's rows
         // must stay in the cache from one token to the next.
-        const int most = tokens_ == 1 ? kRunPlanes : std::clamp(8192 / padded, 1, kRunPlanes);
+        const int most = tokens_ == 1 ? kRunPlanes : std::clamp(8192 / rows_.padded, 1, 16);
         std::vector<Range> runs;
-        for (int p = 0; p < plane_count; p += runs.back().size)
-            runs.push_back({p, std::clamp((plane_count - p) / (2 * threads_), 1, most)});
-        const size_t per_thread = size_t(tokens_) * padded;
+        for (int p = 0; p < plane_count_; p += runs.back().size)
+            runs.push_back({p, std::clamp((plane_count_ - p) / (2 * threads_), 1, most)});
+        const size_t per_thread = size_t(tokens_) * rows_.padded;
         int32_t* all_sums = cpu_.sums.get(threads_ * per_thread);
-        std::vector<char> took_part(threads_);
-        const int tile = round_up(ceil_div(padded, ceil_div(padded, kTile)), 64);
-
+        struct alignas(64) Flag {
+            bool set = false;
+        };
+        std::vector<Flag> took_part(threads_);
         cpu_.pool.run(int(runs.size()), [&](int task, int thread) {
             int32_t* sums = all_sums + thread * per_thread;
-            if (!took_part[thread]) took_part[thread] = true, std::fill_n(sums, per_thread, 0);
-            for (int t = 0; t < tokens_; ++t, sums += padded) {
-                Pass passes[kRunPlanes * kGroup / 4 + 1], *end = passes;
-                for (int p = runs[task].first; p < runs[task].first + runs[task].size; ++p)
-                    end =
-                        list_passes(planes[p], groups_of(t)[planes[p].group], rows_.row_bytes, end);
-                for (int c = 0; end != passes && c < padded; c += tile) {
-                    const bool more =
-                        c + tile < padded;  // then prefetch the start of the next tile
-                    *end = more ? passes[0] : end[-1];
-                    for (auto& row : end->rows) row += more ? tile / 2 : 0;
-                    kernels_.nibbles.axpy(passes, int(end - passes), c / 2,
-                                          std::min(tile, padded - c), rows_.inverse_top(),
-                                          sums + c);
-                }
-            }
+            if (!took_part[thread].set)
+                took_part[thread].set = true, std::fill_n(sums, per_thread, 0);
+            for (int t = 0; t < tokens_; ++t)
+                sweep(runs[task], groups_of(t), sums + size_t(t) * rows_.padded);
         });
 
-        const int block_count = int(blocks_.size()), step = 8;
-        cpu_.pool.run(ceil_div(tokens_ * block_count, step), [&](int task, int) {
-            for (int i = task * step; i < std::min((task + 1) * step, tokens_ * block_count); ++i) {
-                const int token = i / block_count;
+        std::vector<const int32_t*> parts;
+        for (int thread = 0; thread < threads_; ++thread)
+            if (took_part[thread].set) parts.push_back(all_sums + thread * per_thread);
+        add_parts(parts);
+    }
+
+    // Adds a run of planes to one token's sums.
+    void sweep(Range run, const Group* groups, int32_t* sums) const {
+        const int padded = rows_.padded;
+        const int tile = round_up(ceil_div(padded, ceil_div(padded, kTile)), 64);
+        Pass passes[kRunPlanes * kGroup / 4 + 1], *end = passes;
+        fetch(groups + run.first, run.size);
+        for (int p = run.first; p < run.first + run.size; ++p)
+            end = list_passes(plane_of(rows_, p), groups[p], rows_.row_bytes, end);
+        for (int c = 0; end != passes && c < padded; c += tile) {
+            const bool more = c + tile < padded;  // then prefetch the start of the next tile
+            *end = more ? passes[0] : end[-1];
+            for (auto& row : end->rows) row += more ? tile / 2 : 0;
+            kernels_.nibbles.axpy(passes, int(end - passes), c / 2, std::min(tile, padded - c),
+                                  rows_.inverse_top(), sums + c);
+        }
+    }
+
+    // Adds up the threads' sums, each (tokens, padded), and finishes them.
+    void add_parts(const std::vector<const int32_t*>& parts) {
+        const int block_count = int(blocks_.size()), all = tokens_ * block_count;
+        const int step = std::max(ceil_div(all, 2 * threads_), ceil_div(8, int(parts.size())));
+        const auto place = [&](int i) {
+            return size_t(i / block_count) * rows_.padded + blocks_[i % block_count].first;
+        };
+        cpu_.pool.run(ceil_div(all, step), [&](int task, int) {
+            const int end = std::min((task + 1) * step, all);
+            for (int i = task * step; i < end; ++i) {
+                if (i + 1 < end) {
+                    const Range next = blocks_[(i + 1) % block_count];
+                    for (const int32_t* part : parts) fetch(part + place(i + 1), next.size);
+                    if (rows_.format == Format::rotated)
+                        fetch(rows_.columns + next.first, next.size);
+                    if (bias_) fetch(bias_ + next.first, next.size);
+                }
                 const Range block = blocks_[i % block_count];
                 alignas(64) int32_t sums[kBlock] = {};
-                for (int thread = 0; thread < threads_; ++thread) {
-                    if (!took_part[thread]) continue;
-                    const int32_t* part =
-                        all_sums + thread * per_thread + size_t(token) * padded + block.first;
+                for (const int32_t* part : parts) {
+                    part += place(i);
                     for (int c = 0; c < block.size; ++c) sums[c] += part[c];
                 }
-                finish(token, block, sums);
+                finish(i / block_count, block, sums);
             }
         });
     }

@@ -1,7 +1,9 @@
 // The Python module. Every shape and index is checked here, and all work runs without the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -57,8 +59,8 @@ float largest_half(const uint8_t* first, size_t count, size_t stride) {
 }
 
 // Checks that x is (tokens, inputs) and out is (tokens, outputs). Returns tokens.
-template <class Matrix>
-int tokens_of(const Matrix& x, size_t inputs, const Output& out, size_t outputs) {
+template <class Tokens>
+int tokens_of(const Tokens& x, size_t inputs, const Output& out, size_t outputs) {
     require(x.shape(1) == inputs, "the input has the wrong width");
     require(out.shape(0) == x.shape(0) && out.shape(1) == outputs,
             "the output has the wrong shape");
@@ -122,6 +124,11 @@ struct Site {
             require(input >= 0 && input < rows.count, "an input index is out of range");
     }
 
+    // A cutoff is a threshold, a limit and a fine threshold.
+    Selector selector(const std::array<float, 3>& cutoff, const bool* sparse) const {
+        return {order.data(), centre.data(), norms.data(), cutoff[0], cutoff[1], sparse, cutoff[2]};
+    }
+
     OwnedRows rows;
     std::vector<int32_t> order;  // a copy, so that it cannot change after the check
     Vector centre, norms, bias;
@@ -153,13 +160,7 @@ void project(Cpu& cpu, const Site& site, Input x, float threshold, float limit,
              Array<const bool, 1> sparse, Output out, bool add, float fine) {
     const int tokens = tokens_of(x, site.rows.count, out, site.rows.length);
     require(sparse.size() == size_t(tokens), "sparse needs one flag a token");
-    const Selector selector = {site.order.data(),
-                               site.centre.data(),
-                               site.norms.data(),
-                               threshold,
-                               limit,
-                               sparse.data(),
-                               fine};
+    const Selector selector = site.selector({threshold, limit, fine}, sparse.data());
     Running running(cpu);
     weighted_sum(cpu, site.rows, &selector, site.bias.data(), x.data(), tokens, cpu.method, add,
                  out.data());
@@ -178,55 +179,116 @@ void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
         selected ? selected->data() : nullptr, cpu.method, out.data());
 }
 
+Heads heads_of(const Vector& frequencies, size_t keys, size_t width, size_t window, float cap) {
+    const int size = size_of(2 * frequencies.size());
+    require(size % 8 == 0, "the head size must be a multiple of 8");
+    require(size_of(width) % (size_t(size) * size_of(keys)) == 0,
+            "the query heads do not fit the cache's heads");
+    return {int(width) / size,
+            int(keys),
+            size,
+            frequencies.data(),
+            window && window < 2 * kMostSize ? int(window) : int(2 * kMostSize),
+            cap};
+}
+
+template <class Cell>
+Cache cache_of(const Array<Cell, 4>& cache, const Heads& heads, size_t start, int tokens) {
+    const Cache view = {reinterpret_cast<uint8_t*>(cache.data()), sizeof(Cell) == 1};
+    require(cache.shape(1) == size_t(heads.keys) && cache.shape(2) == 2 &&
+                cache.shape(3) * sizeof(Cell) == kPage * view.head_bytes(heads.size),
+            "the cache does not fit the head size");
+    require(start <= kMostSize && start + tokens <= cache.shape(0) * kPage,
+            "the cache is too short");
+    return view;
+}
+
+size_t qkv_width(const Heads& heads) { return size_t(heads.queries + 2 * heads.keys) * heads.size; }
+
 template <class Cell>
 void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<Cell, 4> cache, size_t start, Output out,
             size_t window, float cap) {
-    const int size = size_of(2 * frequencies.size()), keys = size_of(cache.shape(1));
-    const Cache view = {reinterpret_cast<uint8_t*>(cache.data()), sizeof(Cell) == 1};
-    require(size % 8 == 0 && cache.shape(2) == 2 &&
-                cache.shape(3) * sizeof(Cell) == kPage * view.head_bytes(size),
-            "the cache does not fit the head size");
-    const int width = size_of(out.shape(1));
-    require(width % (size_t(size) * keys) == 0, "the query heads do not fit the cache's heads");
-    const int tokens = tokens_of(qkv, width + size_t(2) * keys * size, out, width);
-    require(start <= kMostSize && start + tokens <= cache.shape(0) * kPage,
-            "the cache is too short");
+    const Heads heads = heads_of(frequencies, cache.shape(1), out.shape(1), window, cap);
+    const int tokens = tokens_of(qkv, qkv_width(heads), out, out.shape(1));
+    const Cache view = cache_of(cache, heads, start, tokens);
     Running running(cpu);
-    attention(cpu,
-              {width / size, keys, size, frequencies.data(),
-               window && window < 2 * kMostSize ? int(window) : int(2 * kMostSize), cap},
-              qkv.data(), tokens, int(start), view, out.data());
+    attention(cpu, heads, qkv.data(), tokens, int(start), view, out.data());
+}
+
+Norm norm_of(const Vector& weight, const std::optional<Vector>& bias, float eps) {
+    require(!bias || bias->size() == weight.size(), "the bias must have the weight's size");
+    return {weight.data(), bias ? bias->data() : nullptr, size_of(weight.size()), eps};
 }
 
 void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float eps, Output out) {
-    require(!bias || bias->size() == weight.size(), "the bias must have the weight's size");
-    const size_t size = size_of(weight.size());
-    const int tokens = tokens_of(x, size, out, size);
+    const Norm view = norm_of(weight, bias, eps);
+    const int tokens = tokens_of(x, view.size, out, view.size);
     Running running(cpu);
-    cpu.pool.run(tokens, [&](int t, int) {
-        cpu.kernels.norm(x.data() + t * size, weight.data(), bias ? bias->data() : nullptr,
-                         int(size), eps, out.data() + t * size);
-    });
+    normalize(cpu, view, x.data(), tokens, out.data());
 }
 
-void activate(Cpu& cpu, Strided gate, std::optional<Strided> up, const std::string& name,
-              float threshold, Output out) {
+Gates gates_of(const std::string& name, float threshold, size_t size) {
     const auto activation = named<Activation>(
         name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu"}, "unknown activation");
-    const size_t size = size_of(out.shape(1));
-    const int tokens = tokens_of(gate, size, out, size), step = 4096,
-              parts = ceil_div(int(size), step);
+    return {activation, threshold, size_of(size)};
+}
+
+void activate_gates(Cpu& cpu, Strided gate, std::optional<Strided> up, const std::string& name,
+                    float threshold, Output out) {
+    const Gates gates = gates_of(name, threshold, out.shape(1));
+    const int size = gates.size, tokens = tokens_of(gate, size, out, size);
     if (up) tokens_of(*up, size, out, size);
     require(size == 1 || tokens == 0 || (gate.stride(1) == 1 && (!up || up->stride(1) == 1)),
             "a token's values must be adjacent");
+    const auto view = [](const Strided& x) { return Matrix{x.data(), x.stride(0)}; };
     Running running(cpu);
-    cpu.pool.run(tokens * parts, [&](int task, int) {
-        const int t = task / parts, first = task % parts * step;
-        const auto part = [&](const Strided& x) { return x.data() + t * x.stride(0) + first; };
-        cpu.kernels.activate(part(gate), up ? part(*up) : nullptr,
-                             std::min(step, int(size) - first), activation, threshold,
-                             out.data() + t * size + first);
-    });
+    activate(cpu, gates, view(gate), up ? view(*up) : Matrix{}, tokens, out.data());
+}
+
+using NormArrays = std::pair<Vector, std::optional<Vector>>;
+
+// The view, with what it points into kept alive.
+struct OwnedLayer : Layer {
+    OwnedLayer(std::vector<NormArrays> norm_arrays, float eps, std::vector<Site> matrices,
+               std::array<std::array<float, 3>, 4> cutoffs, Vector frequencies, size_t keys,
+               size_t window, float cap, const std::string& activation, float threshold)
+        : Layer(),
+          norms_(std::move(norm_arrays)),
+          sites_(std::move(matrices)),
+          frequencies_(frequencies) {
+        require(norms_.size() == 2 && sites_.size() == 4, "a layer has two norms and four sites");
+        for (int i = 0; i < 2; ++i) norms[i] = norm_of(norms_[i].first, norms_[i].second, eps);
+        for (int i = 0; i < 4; ++i)
+            sites[i] = {&sites_[i].rows, sites_[i].selector(cutoffs[i], nullptr),
+                        sites_[i].bias.data()};
+        const Rows &qkv = sites_[0].rows, &out = sites_[1].rows, &up = sites_[2].rows,
+                   &down = sites_[3].rows;
+        heads = heads_of(frequencies, keys, out.count, window, cap);
+        gates = gates_of(activation, threshold, down.count);
+        for (int width : {norms[1].size, qkv.count, out.length, up.count, down.length})
+            require(width == norms[0].size, "the layer's widths differ");
+        require(size_t(qkv.length) == qkv_width(heads), "QKV does not fit the heads");
+        require(up.length == down.count || up.length == 2 * down.count, "the FFN's halves differ");
+    }
+    OwnedLayer(const OwnedLayer&) = delete;
+
+private:
+    std::vector<NormArrays> norms_;
+    std::vector<Site> sites_;
+    Vector frequencies_;
+};
+
+// Returns the number of weights skipped.
+template <class Cell>
+int64_t decode(Cpu& cpu, const OwnedLayer& layer, Output hidden, bool sparse, Array<Cell, 4> cache,
+               size_t position) {
+    require(hidden.shape(0) == 1 && hidden.shape(1) == size_t(layer.norms[0].size),
+            "the hidden state must be one token of the layer's width");
+    const Cache view = cache_of(cache, layer.heads, position, 1);
+    Running running(cpu);
+    const int64_t before = cpu.weights_skipped;
+    run_layer(cpu, layer, hidden.data(), sparse, int(position), view);
+    return cpu.weights_skipped - before;
 }
 
 double read(Cpu& cpu, Input x) {
@@ -256,6 +318,10 @@ NB_MODULE(_native, module) {
         .def(nb::init<const std::string&, size_t, Array<const uint8_t, 2>, Vector, Vector>());
     nb::class_<Site>(module, "Site")
         .def(nb::init<const OwnedRows&, Array<const int32_t, 1>, Vector, Vector, Vector>());
+    nb::class_<OwnedLayer>(module, "Layer")
+        .def(nb::init<std::vector<NormArrays>, float, std::vector<Site>,
+                      std::array<std::array<float, 3>, 4>, Vector, size_t, size_t, float,
+                      const std::string&, float>());
     // An output that was converted would be a copy, and its results lost.
     const auto out = "out"_a.noconvert();
     nb::class_<Cpu>(module, "Cpu")
@@ -277,6 +343,11 @@ NB_MODULE(_native, module) {
         .def("attend", attend<int8_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,
              out, "window"_a = 0, "cap"_a = 0.0f)
         .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)
-        .def("activate", activate, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a, out)
+        .def("activate", activate_gates, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a,
+             out)
+        .def("decode", decode<uint16_t>, "layer"_a, out, "sparse"_a, "cache"_a.noconvert(),
+             "position"_a)
+        .def("decode", decode<int8_t>, "layer"_a, out, "sparse"_a, "cache"_a.noconvert(),
+             "position"_a)
         .def("read", hotcold::read, "x"_a);
 }

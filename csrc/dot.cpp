@@ -91,7 +91,11 @@ public:
     }
 
     void by_panels() {
-        const int panels = ceil_div(rows_.count, kBlock), parts = ceil_div(tokens_, kPanelTokens);
+        const int panels = ceil_div(rows_.count, kBlock);
+        // Enough tasks to share out evenly, each with enough tokens to repay transposing its panel.
+        const int wanted_parts =
+            std::min(ceil_div(3 * cpu_.pool.threads(), panels), ceil_div(tokens_, 64));
+        const int parts = std::max(wanted_parts, ceil_div(tokens_, kPanelTokens));
         const int step = ceil_div(tokens_, parts);
         const size_t size = size_t(step) * kBlock;
         int32_t* all_sums = cpu_.sums.get(cpu_.pool.threads() * 2 * size);

@@ -52,6 +52,14 @@ struct Selector {
     float fine = 0;      // below this, only the high nibbles of an 8-bit row are read
 };
 
+// Asks for all of an array's cache lines at once. Read one after another, lines that are in
+// memory or in another core's cache each cost a full wait.
+template <class T>
+void fetch(const T* first, size_t count) {
+    for (size_t at = 0; first && at < count * sizeof(T); at += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(first) + at);
+}
+
 // Memory that is kept between calls, aligned to a cache line and never cleared.
 template <class T>
 class Scratch {
@@ -87,7 +95,7 @@ struct Cpu {
     const Kernels& kernels;
     std::mutex mutex;
     std::atomic<Method> method{Method::automatic};  // for `project` and `dot`
-    Scratch<float> inputs, partial;
+    Scratch<float> inputs, partial, vectors;
     Scratch<Group> groups;
     Scratch<int8_t> flags;
     Scratch<Scaling> scalings;
@@ -138,5 +146,44 @@ struct Cache {
 // keys and values in the cache.
 void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int start,
                const Cache& cache, float* out);
+
+// LayerNorm with a bias, and RMSNorm if it is null.
+struct Norm {
+    const float *weight, *bias;
+    int size;
+    float eps;
+};
+
+void normalize(Cpu& cpu, const Norm& norm, const float* x, int tokens, float* out);
+
+struct Gates {
+    Activation activation;
+    float threshold;
+    int size;
+};
+
+struct Matrix {
+    const float* data;
+    ptrdiff_t stride;  // between tokens
+};
+
+// out (tokens, size) = the activation of `gate`, times `up` unless its data is null.
+void activate(Cpu& cpu, const Gates& gates, Matrix gate, Matrix up, int tokens, float* out);
+
+// Attention and then a thresholded FFN, each after a norm and added to the residual.
+struct Layer {
+    Norm norms[2];
+    struct {
+        const Rows* rows;
+        Selector selector;
+        const float* bias;
+    } sites[4];  // QKV, attention output, gate and up, down
+    Heads heads;
+    Gates gates;
+};
+
+// Updates one token's `hidden` with the same bits as the operators called one by one.
+void run_layer(Cpu& cpu, const Layer& layer, float* hidden, bool sparse, int position,
+               const Cache& cache);
 
 }  // namespace hotcold

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 from numpy import ndarray
 
 def instruction_sets() -> list[str]: ...
@@ -10,6 +12,22 @@ class Rows:
 class Site:
     def __init__(
         self, rows: Rows, order: ndarray, centre: ndarray, norms: ndarray, bias: ndarray, /
+    ) -> None: ...
+
+class Layer:
+    def __init__(
+        self,
+        norms: Sequence[tuple[ndarray, ndarray | None]],
+        eps: float,
+        sites: Sequence[Site],
+        cutoffs: Sequence[tuple[float, float, float]],
+        frequencies: ndarray,
+        keys: int,
+        window: int,
+        cap: float,
+        activation: str,
+        threshold: float,
+        /,
     ) -> None: ...
 
 class Cpu:
@@ -38,6 +56,7 @@ class Cpu:
         sparse: ndarray,
         out: ndarray,
         add: bool,
+        fine: float = 0,
     ) -> None: ...
     def attend(
         self,
@@ -55,4 +74,7 @@ class Cpu:
     def activate(
         self, gate: ndarray, up: ndarray | None, activation: str, threshold: float, out: ndarray
     ) -> None: ...
+    def decode(
+        self, layer: Layer, out: ndarray, sparse: bool, cache: ndarray, position: int
+    ) -> int: ...
     def read(self, x: ndarray) -> float: ...

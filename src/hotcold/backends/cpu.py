@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +22,8 @@ _FLOAT = np.dtype(np.float32)
 
 CpuRows = tuple[_native.Rows, Rows]
 CpuSite = tuple[_native.Site, int]  # and its number of outputs
+# Takes hidden, whether it is sparse, the cache and the position. Returns the weights skipped.
+FusedLayer = Callable[[np.ndarray, bool, np.ndarray, int], int]
 
 
 def thread_count(threads: int | None) -> int:
@@ -68,6 +72,22 @@ class CpuBackend:
     def load_site(self, site: Site) -> CpuSite:
         rows, _ = self.load_rows(site.rows)
         return _native.Site(rows, site.order, site.centre, site.norms, site.bias), site.rows.length
+
+    def fuse(
+        self,
+        config: ModelConfig,
+        norms: Sequence[Norm],
+        sites: Sequence[CpuSite],
+        cutoffs: Sequence[Cutoff],
+        frequencies: np.ndarray,
+        window: int,
+    ) -> FusedLayer:
+        """A serial layer with a thresholded FFN, as one call for one token."""
+        matrices = [native for native, _ in sites], cutoffs
+        heads = frequencies, config.kv_heads, window, config.attention_cap
+        gates = config.activation, config.relu_threshold
+        layer = _native.Layer(norms, config.norm_eps, *matrices, *heads, *gates)
+        return partial(self.native.decode, layer)
 
     def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
         # A float32 scale takes the room of four 8-bit cells.

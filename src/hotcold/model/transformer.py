@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hotcold.backends.cpu import CpuBackend, FusedLayer
 from hotcold.backends.protocol import Array, Backend, Handle, arrays_of, load_norm
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
@@ -65,6 +66,13 @@ class Layer:
         self.tally = Tally()
         kind = NeuronFfn if weights.neurons else ThresholdFfn
         self.ffn: Ffn = ffn or kind(backend, config, weights, setting, self.tally)
+        # Weights push Python out of the caches, so each return to it is slow: decoding the usual
+        # kind of layer takes one native call, which gives the same bits.
+        self.fused: FusedLayer | None = None
+        usual = config.block == "serial" and not self.more_norms and not ffn
+        if usual and isinstance(backend, CpuBackend) and isinstance(self.ffn, ThresholdFfn):
+            parts = self.norms, self.sites + self.ffn.sites, self.cutoffs + self.ffn.cutoffs
+            self.fused = backend.fuse(config, *parts, self.frequencies, self.window)
 
     def run(
         self,
@@ -74,6 +82,12 @@ class Layer:
         caches: Iterable[Handle],
     ) -> None:
         """Updates hidden, (tokens, width), in place. `sparse` flags the tokens that skip rows."""
+        self.tally.tokens += len(hidden)
+        if self.fused and len(hidden) == len(spans) == 1 and not self.tally.counting:
+            self.tally.skipped += self.fused(
+                hidden, bool(sparse[0]), next(iter(caches)), spans[0].start
+            )
+            return
         norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
         first, second = self.norms
         skipped = self.backend.weights_skipped
@@ -89,7 +103,6 @@ class Layer:
             hidden[:] = norm(hidden, first, eps)
             self._feed(hidden, sparse, hidden)
             hidden[:] = norm(hidden, second, eps)
-        self.tally.tokens += len(hidden)
         self.tally.skipped += self.backend.weights_skipped - skipped
 
     def _attend(
