@@ -174,7 +174,9 @@ def random_site(kind, count=203, length=130):
 
 @every_format
 @pytest.mark.parametrize("tokens", [2, 9])
-@pytest.mark.parametrize("cutoff", [Cutoff(0), Cutoff(0.7), Cutoff(np.inf), Cutoff(0.7, 0.8)])
+@pytest.mark.parametrize(
+    "cutoff", [Cutoff(0), Cutoff(0.7), Cutoff(np.inf), Cutoff(0.7, 0.8), Cutoff(0.3, 0.8, 1.2)]
+)
 def test_project_matches_the_reference(cpu, kind, tokens, cutoff):
     site, x, sparse = random_site(kind), normal(tokens, 203, seed=3), np.arange(tokens) % 3 != 1
     x[0] /= 100  # nearly all below the threshold
@@ -195,6 +197,24 @@ def test_skipped_rows_are_counted_and_never_read(cpu):
     assert np.isfinite(cpu.project(cpu.load_site(site), x, Cutoff(0.7), sparse)).all()
     assert cpu.native.weights_skipped - skipped == small.sum() * 130 > 0
     assert cpu.native.bytes_read - read == data[~small].nbytes
+
+
+@pytest.mark.parametrize("kind", ["mixed", "8 bits"])
+@pytest.mark.parametrize("method", ["sparse", "dense"])
+def test_only_large_inputs_meet_the_low_bits_of_8_bit_rows(cpu, kind, method):
+    site, x, sparse = random_site(kind), normal(1, 203, seed=3), np.ones(1, bool)
+    rows, cutoff, forced = site.rows, Cutoff(0.3, fine=1.2), CpuBackend(2, cpu.kernels)
+    forced.use(method)
+    scores = np.abs(x[0, site.order] - site.centre) * site.norms
+    unread = np.concatenate([scores < 0.3, scores[: rows.wide] < 1.2])
+    found = forced.project(forced.load_site(site), x, cutoff, sparse)
+    assert forced.bytes_read == rows.data[~unread].nbytes
+
+    garbled = np.where(unread[:, None], ~rows.data, rows.data)
+    other = cpu.load_site(replace(site, rows=replace(rows, data=garbled)))
+    assert np.array_equal(cpu.project(other, x, cutoff, sparse), found)
+    whole = cpu.project(cpu.load_site(site), x, Cutoff(0.3), sparse)
+    assert 0.005 < errors(found, whole)[0] < 0.1
 
 
 def test_a_token_that_would_skip_nearly_everything_skips_nothing(cpu):

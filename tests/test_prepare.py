@@ -17,6 +17,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import SETTINGS
 from hotcold.offline import corpus
 from hotcold.offline.thresholds import site_shares
+from hotcold.placement.demand import demand_of
 from hotcold.text.tokenizer import Tokenizer
 
 
@@ -71,6 +72,20 @@ def test_the_sites_shares_add_up_to_the_layers(packed):
 def test_auto_is_the_highest_level_within_the_allowance(packed, kls, auto):
     levels = [Quality(s, s, k, 1, 1) for s, k in zip((0, 0.2, 0.3, 0.4), kls, strict=True)]
     assert replace(packed.manifest, levels=tuple(levels)).auto_sparsity == auto
+
+
+def test_a_sparse_8_bit_file_reads_low_bits_as_it_records(tiny_folder):
+    packed = PackedFile(hotcold.prepare(tiny_folder, weights="q8", quiet=True))
+    read = {}
+    for sparsity in (0, 0.15):
+        llm = hotcold.load(packed.path, sparsity=sparsity)
+        usage = llm.generate(TRAINING_TEXT, 60, temperature=1, seed=0, ignore_eos=True).usage
+        demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
+        planned = sum(r.cpu_bytes for d in demand.layers for r in d.attention + d.ffn)
+        read[sparsity] = np.array([usage.bytes_per_step, planned])
+    saved, planned = read[0] - read[0.15]
+    assert saved == pytest.approx(planned, rel=0.1)
+    assert planned > 0.3 * read[0][1]
 
 
 def test_more_bits_cost_bytes_and_buy_quality(tiny_folder):

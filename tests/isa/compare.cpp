@@ -67,7 +67,8 @@ void check_weighted_sum(const Matrix& rows, int tokens, const Floats& x, bool se
     for (int r = 0; r < rows.count; ++r) order[r] = rows.count - 1 - r;
     const std::unique_ptr<bool[]> sparse(new bool[tokens]);
     for (int t = 0; t < tokens; ++t) sparse[t] = t % 3 != 1;
-    const Selector selector = {order.data(), centre.data(), norms.data(), 0.4f, 0.9f, sparse.get()};
+    const Selector selector = {order.data(), centre.data(), norms.data(), 0.4f,
+                               0.9f,         sparse.get(),  0.7f};
     check("weighted_sum", rows.length, rows.nibbles() ? kExact : kRounding, true,
           [&](Cpu& cpu, Method method) {
               Floats out = before;

@@ -143,10 +143,12 @@ class CostModel:
         return in_turn([cost, self._sync()]) if crossed else cost
 
     def _cpu(self, reads: Sequence[Read]) -> Cost:
-        size, timings = _read(reads), self.hardware.timings
+        size, timings = sum(read.cpu_bytes for read in reads), self.hardware.timings
         if not timings:
             return Cost(size / (1e9 * self.hardware.cpu_bandwidth), cpu_bytes=size)
-        times = (timings.seconds(r.operator, r.rows, r.bytes / r.rows.data.nbytes) for r in reads)
+        times = (
+            timings.seconds(r.operator, r.rows, r.cpu_bytes / r.rows.data.nbytes) for r in reads
+        )
         return Cost(sum(times), size)
 
     def _gpu(self, size: float) -> Cost:
@@ -178,7 +180,7 @@ class CostModel:
 
 
 def _dense(reads: Iterable[Read]) -> list[Read]:
-    return [read._replace(chance=1.0) for read in reads]
+    return [read._replace(chance=1.0, low=None) for read in reads]
 
 
 def _read(reads: Iterable[Read]) -> float:

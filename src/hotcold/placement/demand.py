@@ -26,6 +26,13 @@ class Read(NamedTuple):
     operator: str  # "dot" or "axpy"
     rows: Rows
     chance: np.ndarray | float = 1.0  # that a row is read: one for all, or one for each
+    low: float | None = None  # that the CPU reads an 8-bit row's low bits, if not `chance`
+
+    @property
+    def cpu_bytes(self) -> float:
+        if self.low is None:
+            return self.bytes
+        return (self.share * self.rows.count + self.low * self.rows.wide) * self.rows.data[0].nbytes
 
     @property
     def share(self) -> float:
@@ -108,7 +115,9 @@ def demand_of(
     fired = _firing_rates(manifest, layers, counts)
     predicted = _predicted_shares(manifest, layers, fired, setting)
     parts = zip(layers, fired, predicted, strict=True)
-    demand = Demand(config, outer, tuple(_layer(config, *part) for part in parts), setting > 0)
+    demand = Demand(
+        config, outer, tuple(_layer(config, setting, *part) for part in parts), setting > 0
+    )
     return _with_thresholds(demand, level) if level else demand
 
 
@@ -174,10 +183,19 @@ def _predicted_shares(
 
 
 def _layer(
-    config: ModelConfig, weights: LayerWeights, rates: np.ndarray | None, predicted: float
+    config: ModelConfig,
+    setting: float,
+    weights: LayerWeights,
+    rates: np.ndarray | None,
+    predicted: float,
 ) -> LayerDemand:
     fired = np.full(config.ffn_width, min(ASSUMED_FIRED, predicted)) if rates is None else rates
     sites, predictor = weights.sites, None
+
+    def read(name: str, chance: float = 1.0) -> Read:
+        threshold, share = sites[name].fine_at(setting)
+        return Read("axpy", sites[name].rows, chance, share if threshold else None)
+
     ffn: list[Read]
     if neurons := weights.neurons:
         active = with_mean(fired, predicted)
@@ -189,12 +207,12 @@ def _layer(
         predictor = neurons.predictor if predicted < 1 else None
     else:
         down = float(fired.mean()) if config.rectified else 1.0
-        ffn = [Read("axpy", sites["gate_up"].rows), Read("axpy", sites["down"].rows, down)]
+        ffn = [read("gate_up"), read("down", down)]
     scoring: tuple[Read, ...] = ()
     if predictor:  # about half of a ReLU's units are zero, and their rows go unread
         second = Read("axpy", predictor.second.rows, 0.5 if predictor.relu else 1)
         scoring = Read("axpy", predictor.first.rows), second
-    attention = tuple(Read("axpy", sites[name].rows) for name in ("qkv", "out"))
+    attention = read("qkv"), read("out")
     return LayerDemand(weights, attention, scoring, tuple(ffn), fired, rates is not None)
 
 
