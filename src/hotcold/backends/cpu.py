@@ -83,10 +83,10 @@ class CpuBackend:
         window: int,
     ) -> FusedLayer:
         """A serial layer with a thresholded FFN, as one call for one token."""
-        matrices = [native for native, _ in sites], cutoffs
+        matrices = [native for native, _ in sites]
         heads = frequencies, config.kv_heads, window, config.attention_cap
         gates = config.activation, config.relu_threshold
-        layer = _native.Layer(norms, config.norm_eps, *matrices, *heads, *gates)
+        layer = _native.Layer(norms, config.norm_eps, matrices, cutoffs, *heads, *gates)
         return partial(self.native.decode, layer)
 
     def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:

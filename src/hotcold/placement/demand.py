@@ -32,7 +32,8 @@ class Read(NamedTuple):
     def cpu_bytes(self) -> float:
         if self.low is None:
             return self.bytes
-        return (self.share * self.rows.count + self.low * self.rows.wide) * self.rows.data[0].nbytes
+        stored = self.share * self.rows.count + self.low * self.rows.wide
+        return stored * self.rows.data.nbytes / len(self.rows.data)
 
     @property
     def share(self) -> float:
