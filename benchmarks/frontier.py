@@ -17,7 +17,7 @@ from frontier_picture import draw
 from frontier_points import BASELINES, MATRIX, OURS, Point, our_points, their_point
 from frontier_quality import MAIN, Scorer, note, own_windows
 from frontier_table import compare, table
-from ledger import Ledger, engine_version
+from ledger import Ledger, engine_version, prepare_version
 
 import hotcold
 from hotcold.backends.cpu import CpuBackend
@@ -63,7 +63,7 @@ class Frontier:
     def ours(self, make: bool) -> list[Point]:
         options, paths = self._options, list(self._options.packed)
         for bits in () if paths else options.bits:
-            path = options.work / f"{Path(options.model).name}-{bits:g}.hotcold"
+            path = options.work / f"{Path(options.model).name}-{bits:g}-{prepare_version()}.hotcold"
             if make:
                 hotcold.prepare(options.model, path, bits=bits, threads=options.threads)
             if path.exists():
@@ -144,9 +144,15 @@ def parse() -> argparse.Namespace:
     add("--windows", type=positive, default=8, help="of --text")
     add("--other-windows", type=int, default=4, choices=range(5), help="of code, and of chat")
     add("--all-texts", action="store_true", help="score every point on code and chat too")
-    add("--bits", type=float, nargs="*", default=[4.25, 5.5])
+    add("--bits", type=float, nargs="*", default=[4.25, 8])
     add("--packed", type=Path, nargs="+", default=[], help="ready files, in place of --bits")
-    add("--levels", type=float, nargs="*", default=[0, 0.2, 0.3, 0.4], help="beside the auto one")
+    add(
+        "--levels",
+        type=float,
+        nargs="*",
+        default=[0, 0.1, 0.2, 0.3, 0.4],
+        help="beside the auto one",
+    )
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES)
     add("--threads", type=positive, default=2)
     add("--rounds", type=positive, default=5, help="in all, with those already timed")

@@ -13,6 +13,7 @@ from hotcold.backends import _native
 from hotcold.formats.tensorfile import map_file
 
 _ENGINE = "config.py", "backends/*.py", "engine/*.py", "formats/*.py", "model/*.py"
+_PREPARE = "formats/*.py", "offline/**/*.py", "offline/texts/*"
 
 
 class Ledger:
@@ -49,7 +50,17 @@ class Ledger:
 @cache
 def engine_version() -> str:
     """Changes with the native module, the Python that runs a model, and the choice of kernels."""
-    package = Path(hotcold.__file__).parent
-    files = [Path(_native.__file__), *(f for part in _ENGINE for f in sorted(package.glob(part)))]
     kernels = os.environ.get("HOTCOLD_KERNELS") or _native.instruction_sets()[0]
-    return xxhash.xxh3_64_hexdigest(kernels.encode() + b"".join(map(Path.read_bytes, files)))
+    return xxhash.xxh3_64_hexdigest(
+        kernels.encode() + Path(_native.__file__).read_bytes() + _sources(_ENGINE)
+    )
+
+
+def prepare_version() -> str:
+    """Changes with the code and the text that make a packed file."""
+    return xxhash.xxh32_hexdigest(_sources(_PREPARE))
+
+
+def _sources(patterns: tuple[str, ...]) -> bytes:
+    package = Path(hotcold.__file__).parent
+    return b"".join(f.read_bytes() for part in patterns for f in sorted(package.glob(part)))

@@ -2,15 +2,21 @@
 
 import resource
 from collections.abc import Mapping
-from itertools import chain, cycle, islice
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.measure.speed import _LEAD, _PROBE_MIB, _bandwidth, _decode_rate, _Ours, _Runner
-from hotcold.offline.corpus import built_in
+from hotcold.measure.speed import (
+    _LEAD,
+    _PROBE_MIB,
+    _bandwidth,
+    _decode_rate,
+    _Ours,
+    _real_text,
+    _Runner,
+)
 from hotcold.text.tokenizer import Tokenizer
 
 Round = dict[str, dict[str, float]]  # each engine's figures, by its name
@@ -18,7 +24,7 @@ Round = dict[str, dict[str, float]]  # each engine's figures, by its name
 
 def timed_text(tokenizer: Tokenizer, decoded: int) -> list[int]:
     """A short prompt, and the tokens to decode after it."""
-    return list(islice(cycle(chain.from_iterable(built_in("eval", tokenizer))), _LEAD + decoded))
+    return _real_text(tokenizer, _LEAD + decoded)
 
 
 class Turns:

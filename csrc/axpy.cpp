@@ -67,9 +67,15 @@ int count_nonzero(const float* values, int count) {
     return found;
 }
 
-void flag_large(const float* values, const float* norms, int count, float threshold,
-                int8_t* __restrict flags) {
-    for (int i = 0; i < count; ++i) flags[i] = std::abs(values[i]) * norms[i] >= threshold;
+// Flags the values that are not zero and, if there are norms, reach the threshold. Counts them.
+int flag_large(const float* values, const float* norms, int count, float threshold,
+               int8_t* __restrict flags) {
+    int found = 0;
+    for (int i = 0; i < count; ++i) flags[i] = values[i] != 0;
+    if (norms)
+        for (int i = 0; i < count; ++i) flags[i] &= std::abs(values[i]) * norms[i] >= threshold;
+    for (int i = 0; i < count; ++i) found += flags[i];
+    return found;
 }
 
 class WeightedSum {
@@ -104,19 +110,20 @@ public:
         cpu_.pool.run(tokens_, [&](int t, int thread) {
             const float* input = x + size_t(t) * count;
             float* values = inputs_ + (nibbles_ ? thread : t) * stride_;
-            int8_t* large = flags + thread * stride_;
-            std::fill_n(large, wide_groups_ * kGroup, 1);
-            if (!selector)
-                std::copy_n(input, count, values);
-            else if (apply(*selector, selector->sparse[t], input, values) && selector->fine > 0)
-                flag_large(values, selector->norms, rows_.wide, selector->fine, large);
+            if (!selector) std::copy_n(input, count, values);
+            const bool sparse = selector && apply(*selector, selector->sparse[t], input, values);
             int used = count_nonzero(values, count);
             if (nibbles_) {
-                Group* groups = groups_of(t);
+                const float fine = sparse ? selector->fine : 0;
+                int8_t* large = flags + thread * stride_;
+                used += flag_large(values, fine > 0 ? selector->norms : nullptr, rows_.wide, fine,
+                                   large);
+                std::fill(large + rows_.wide, large + wide_groups_ * kGroup, 0);
                 std::fill(values + count, values + group_count_ * kGroup, 0.0f);
+                Group* groups = groups_of(t);
                 scalings_[t] = quantize(kernels_, values, rows_.scales, count, wide_groups_,
                                         peaks + thread * peaks_stride, groups);
-                used += thin(groups, large, wide_groups_, groups + group_count_, scalings_[t]);
+                thin(groups, large, wide_groups_, groups + group_count_, scalings_[t]);
             }
             const int scale_rows = rows_.format == Format::q4_0_t ? 4 * group_count_ : 0;
             all_used += used;

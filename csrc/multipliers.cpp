@@ -38,22 +38,18 @@ Scaling quantize(const Kernels& kernels, float* x, const float* scales, int coun
     return {unit, total};
 }
 
-int thin(const Group* __restrict groups, const int8_t* __restrict keep, int count,
-         Group* __restrict low, Scaling& scaling) {
-    int used = 0;
+void thin(const Group* __restrict groups, const int8_t* __restrict keep, int count,
+          Group* __restrict low, Scaling& scaling) {
     for (int g = 0; g < count; ++g, keep += kGroup) {
         int16_t sum = 0;
-        uint8_t found = 0;
 #pragma GCC unroll 1
         for (int r = 0; r < kGroup; ++r) {
             const int8_t value = groups[g].values[r] & -keep[r];
-            low[g].values[r] = value, sum += value, found += value != 0;
+            low[g].values[r] = value, sum += value;
         }
         low[g].scale = groups[g].scale, low[g].start = int16_t(-8 * sum);
         scaling.total -= (groups[g].start / -8 - sum) * groups[g].scale;
-        used += found;
     }
-    return used;
 }
 
 }  // namespace hotcold

@@ -113,8 +113,8 @@ Scaling quantize(const Kernels& kernels, float* x, const float* scales, int coun
                  float* peaks, Group* groups);
 
 // The multipliers of the low nibbles of `count` 8-bit groups: a copy, with zeros where `keep` is 0.
-// Takes what it drops off the scaling's total, and returns how many values are not zero.
-int thin(const Group* groups, const int8_t* keep, int count, Group* low, Scaling& scaling);
+// Takes what it drops off the scaling's total.
+void thin(const Group* groups, const int8_t* keep, int count, Group* low, Scaling& scaling);
 
 // out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
 // Rows whose multiplier is zero are not read. selector and bias may be null.

@@ -105,8 +105,9 @@ def test_the_bench_table(tiny_packed, rival, against, capsys):
         assert table["decode 6", "llama.cpp"][-1] == "1.00x"
 
 
+@pytest.mark.parametrize("sparsity", [0, 0.3])
 def test_bench_fills_each_cache_once_and_returns_to_its_depth(
-    tiny_packed, rival, capsys, monkeypatch
+    tiny_packed, rival, capsys, monkeypatch, sparsity
 ):
     ours, step = [], Engine._step
 
@@ -117,6 +118,7 @@ def test_bench_fills_each_cache_once_and_returns_to_its_depth(
     monkeypatch.setattr(Engine, "_step", recorded)
     monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)
     command = ["bench", tiny_packed, *SHORT, "-n", 2, "-r", 2, "-d", 100, "--json"]
+    command += ["--sparsity", sparsity]
     report = call(capsys, *command, "--kv-cache", "q8", "--against", rival.path).json()
     assert (report["depth"], report["kv_cache"]) == (100, "q8")
     for rates in (report["prefill"], report["decode"]):

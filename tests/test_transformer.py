@@ -65,6 +65,13 @@ def in_chunks(model, tokens, cuts, sparse_from):
     return np.concatenate([model.step([Chunk(cache, p, sparse_from, len(p))]) for p in parts])
 
 
+def test_decoding_makes_one_native_call_a_layer(packed, monkeypatch):
+    model = transformer(packed, CpuBackend(2))
+    monkeypatch.setattr(CpuBackend, "project", None)
+    in_chunks(model, TOKENS[:2], [1], 1)
+    assert all(tally.tokens == 2 and tally.skipped > 0 for tally in model.tallies())
+
+
 def test_the_native_backend_follows_the_reference(packed, kernels):
     ours = in_chunks(transformer(packed, CpuBackend(2)), TOKENS[:60], [20], 20)
     reference = in_chunks(transformer(packed, ReferenceBackend()), TOKENS[:60], [], 20)

@@ -7,7 +7,7 @@ import numpy as np
 
 GROUP = 32  # rows whose int8 multipliers share a scale; 8-bit rows come in whole groups
 _STEP = 0.335  # of the RMS: the 16 even levels that fit a Gaussian best
-_CLIP = 3.3  # of the RMS: doubles the tiny error of 8 bits, and takes a third off that of 4
+_CLIP = 3.3  # of the RMS: a third less squared error at 4 bits, for a few times the tiny one at 8
 _CHUNK = 1 << 18  # elements encoded at a time, to stay in the cache
 
 

@@ -105,13 +105,13 @@ def benchmark(
         raise InputError(
             f"{flags} need {context} tokens, but the model's context is {packed.config.context}"
         )
-    documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
-    text = list(islice(cycle(chain.from_iterable(documents)), context))
+    text = _real_text(Tokenizer(packed.tokenizer_files()), context)
     engine = Engine(packed, backend, context, sparsity, devices=devices)
     chosen = _Ours(engine)
     # The VRAM budget holds one engine with one cache, so a GPU decodes at one level only.
-    dense = _Ours(Engine(packed, backend, context, 0), chosen) if engine.device == "cpu" else chosen
-    decoders: dict[str, _Ours | LlamaCpp] = {"dense": dense} if dense is not chosen else {}
+    both = engine.device == "cpu" and engine.sparsity != 0
+    dense = _Ours(Engine(packed, backend, context, 0), chosen) if both else chosen
+    decoders: dict[str, _Ours | LlamaCpp] = {"dense": dense} if both else {}
     if engine.sparsity is None:
         decoders["own predictors"] = chosen
     else:
@@ -170,6 +170,10 @@ def _rivals(path: Path, vocab_size: int, ours: CpuBackend, context: int) -> dict
         except ModelError:  # its blocks of 32 may not fit the head size
             say("llama.cpp cannot run this model with a q8_0 cache, so that row is left out.")
     return rivals
+
+
+def _real_text(tokenizer: Tokenizer, tokens: int) -> list[int]:
+    return list(islice(cycle(chain.from_iterable(built_in("eval", tokenizer))), tokens))
 
 
 def _prefill_rate(runner: _Runner, tokens: Sequence[int]) -> float:

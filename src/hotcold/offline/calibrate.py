@@ -85,7 +85,9 @@ class Calibration:
             if stored and stored.sites[name].rows.format == "q4_0_t":
                 sites[name] = centre_site(stored.sites[name], source.sites[name], profile)
             else:
-                sites[name] = quantize_site(source.sites[name], profile, self._recipe)
+                sites[name] = quantize_site(
+                    source.sites[name], profile, self._recipe, selectors.thresholds
+                )
             if selectors.thresholds:
                 thresholds, skipped = fit_thresholds(config, name, profile)
                 sites[name] = replace(sites[name], thresholds=thresholds)

@@ -35,11 +35,13 @@ def by_importance(profile: SiteProfile) -> np.ndarray:
     return np.argsort(-profile.importance, kind="stable").astype(np.int32)
 
 
-def quantize_site(source: Site, profile: SiteProfile, recipe: Recipe) -> Site:
+def quantize_site(
+    source: Site, profile: SiteProfile, recipe: Recipe, thresholded: bool = False
+) -> Site:
     """`source` has its rows in the inputs' order, and no centre."""
     matrix, order = source.rows.decode(), by_importance(profile)
-    # The leading rows meet inputs so large that all 8 bits are nearly always read.
-    leading = wide_rows(len(matrix), 4.25)
+    # Only thresholds leave low bits unread, and seldom those of the leading rows.
+    leading = wide_rows(len(matrix), 4.25) if thresholded else None
     return replace(
         source,
         rows=encode(reorder(matrix, order), recipe, clipped_from=leading),
