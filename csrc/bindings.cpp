@@ -240,9 +240,9 @@ void activate_gates(Cpu& cpu, Strided gate, std::optional<Strided> up, const std
     if (up) tokens_of(*up, size, out, size);
     require(size == 1 || tokens == 0 || (gate.stride(1) == 1 && (!up || up->stride(1) == 1)),
             "a token's values must be adjacent");
-    const auto view = [](const Strided& x) { return Matrix{x.data(), x.stride(0)}; };
+    const auto view = [](const Strided& x) { return Values{x.data(), x.stride(0)}; };
     Running running(cpu);
-    activate(cpu, gates, view(gate), up ? view(*up) : Matrix{}, tokens, out.data());
+    activate(cpu, gates, view(gate), up ? view(*up) : Values{}, tokens, out.data());
 }
 
 using NormArrays = std::pair<Vector, std::optional<Vector>>;

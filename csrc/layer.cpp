@@ -12,11 +12,11 @@ void normalize(Cpu& cpu, const Norm& norm, const float* x, int tokens, float* ou
     });
 }
 
-void activate(Cpu& cpu, const Gates& gates, Matrix gate, Matrix up, int tokens, float* out) {
+void activate(Cpu& cpu, const Gates& gates, Values gate, Values up, int tokens, float* out) {
     const int step = 4096, parts = ceil_div(gates.size, step);
     cpu.pool.run(tokens * parts, [&](int task, int) {
         const int t = task / parts, first = task % parts * step;
-        const auto part = [&](Matrix x) {
+        const auto part = [&](Values x) {
             return x.data ? x.data + t * x.stride + first : nullptr;
         };
         cpu.kernels.activate(part(gate), part(up), std::min(step, gates.size - first),

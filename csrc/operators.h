@@ -162,13 +162,14 @@ struct Gates {
     int size;
 };
 
-struct Matrix {
+// Some values of each token.
+struct Values {
     const float* data;
     ptrdiff_t stride;  // between tokens
 };
 
 // out (tokens, size) = the activation of `gate`, times `up` unless its data is null.
-void activate(Cpu& cpu, const Gates& gates, Matrix gate, Matrix up, int tokens, float* out);
+void activate(Cpu& cpu, const Gates& gates, Values gate, Values up, int tokens, float* out);
 
 // Attention and then a thresholded FFN, each after a norm and added to the residual.
 struct Layer {
