@@ -159,6 +159,13 @@ def test_chat_logprobs_spell_the_reply(server):
     assert (ended.logprobs.content, ended.finish_reason) == ([], "stop")
 
 
+def test_a_seed_of_minus_one_is_random(server):
+    fields = SEEDED | {"seed": -1}
+    assert reply(server.chat("Hi", **fields)) != reply(server.chat("Hi", **fields))
+    first, second = (server.complete("Hi", **fields).choices[0].text for _ in range(2))
+    assert first != second
+
+
 def test_n_choices_take_consecutive_seeds(server):
     answer = server.chat(STORY, n=3, **SEEDED)
     alone = [server.chat(STORY, **SEEDED | {"seed": seed}) for seed in (5, 6, 7)]

@@ -79,6 +79,7 @@ class Generating(Fields):
         "guided_grammar": (),
         "structured_outputs": ({},),
     }
+    random_seeds: ClassVar[tuple[int, ...]] = (-1,)  # as in llama.cpp
 
     stream: bool = False
     n: int = Field(1, ge=1, le=MOST_CHOICES)
@@ -97,7 +98,9 @@ class Generating(Fields):
 
     def sampling(self, index: int) -> Sampling:
         """For the choice of this number, among a prompt's `n`."""
-        seed = None if self.seed is None else (self.seed + index) % 2**64
+        seed = None
+        if self.seed is not None and self.seed not in self.random_seeds:
+            seed = (self.seed + index) % 2**64
         filters = max(self.top_k, 0), self.top_p, self.min_p, self.repeat_penalty
         return Sampling(self.temperature, *filters, seed)
 

@@ -20,6 +20,7 @@ class CompletionFields(Generating):
         "input_prefix": ("",),
         "input_suffix": ("",),
     }
+    random_seeds = (-1, 2**32 - 1)
 
     prompt: Any
     n: int = Field(1, ge=1, le=1)
@@ -28,11 +29,6 @@ class CompletionFields(Generating):
     top_k: int = 40
     top_p: float = 0.95
     min_p: float = 0.05
-
-    @field_validator("seed")
-    @classmethod
-    def _random_seed(cls, seed: int) -> int | None:
-        return None if seed in (-1, 2**32 - 1) else seed
 
     @field_validator("logit_bias", mode="before")
     @classmethod
