@@ -7,7 +7,9 @@ import numpy as np
 import openai
 import pytest
 from commands import user
+from servers import process
 
+import hotcold
 from hotcold.offline.score import log_softmax
 
 EOS = 2
@@ -250,3 +252,21 @@ def test_a_conversation_survives_a_title_request_with_its_reply_prefilled(server
     assert second.usage.prompt_tokens_details.cached_tokens == known
     truth = library.chat([*messages, user("And then?")], 40, 1, seed=5, ignore_eos=True)
     assert reply(second) == truth.text
+
+
+def test_an_8_bit_cache_serves_the_librarys_conversation(tiny_packed, library):
+    narrow = hotcold.load(tiny_packed, threads=1, sparsity=0.3, device="cpu", kv_cache="q8")
+    messages, known = [user(STORY)], 0
+    with process(tiny_packed, "--sparsity", 0.3, "--kv-cache", "q8") as server:
+        for _ in range(2):
+            answer = server.chat(messages, logprobs=True, top_logprobs=1, **SEEDED)
+            assert answer.usage.prompt_tokens_details.cached_tokens == known
+            assert reply(answer) == narrow.chat(messages, 40, 1, seed=5, ignore_eos=True).text
+            ids = narrow._tokenizer.encode_chat(messages)
+            q8, f16 = (log_softmax(m.logits(ids, len(ids)))[-1].max() for m in (narrow, library))
+            served = answer.choices[0].logprobs.content[0].top_logprobs[0].logprob
+            assert abs(served - q8) < abs(served - f16) / 10
+            messages.append({"role": "assistant", "content": reply(answer)})
+            known = len(narrow._tokenizer.encode_chat(messages, add_generation_prompt=False))
+            messages.append(user("And then?"))
+            server.settle()
