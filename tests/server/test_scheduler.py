@@ -190,6 +190,18 @@ def test_first_come_fills_a_step_and_look_ahead_spares_those_who_decode():
     assert sizes == {None: [1, STEP_TOKENS, 0], linear: [1, 52, 20]}
 
 
+def test_a_copy_that_fails_gives_its_memory_back():
+    def fail(*_):
+        raise MemoryError
+
+    rig = Rig()
+    slot = rig.pool.claim([], 1, 100)
+    rig.fill = fail
+    with pytest.raises(MemoryError):
+        rig.pool.grow(slot, 200)
+    assert rig.capacities == {slot.number: 100} and rig.pool.busy == [slot]
+
+
 def test_short_prompts_cannot_starve_a_long_one():
     rig = Rig(size=20_000, parallel=8)
     long = rig.add(text(0, 900), reply=1)

@@ -119,8 +119,12 @@ class KVPool:
             self.drop(next(slot for slot in self.idle if slot is not source))
         slot = Slot(next(self._numbers), capacity)
         self._memory.allocate(slot.number, capacity)
-        if source:
-            self._memory.fill(source.number, slot.number, length)
-            slot.tokens = source.tokens[:length]
         self.busy.append(slot)
+        if source:
+            try:
+                self._memory.fill(source.number, slot.number, length)
+            except BaseException:
+                self.drop(slot)
+                raise
+            slot.tokens = source.tokens[:length]
         return slot
