@@ -254,6 +254,7 @@ def test_prepare_list_and_rm(folder, home, capsys):
     assert call(capsys, "list", "--json").json()[1] == q8
     rows = [line.split() for line in call(capsys, "list").out.splitlines()[1:]]
     assert [(row[0], row[-1]) for row in rows] == [(n, str(folder)) for n in (q4.stem, q8["name"])]
+    assert [row[3] for row in rows] == ["4.25", "8"]  # bits
     assert call(capsys, "run", q8["name"], "-p", "Hi").out == "H🙂!\n"
 
     assert "absent" in call(capsys, "rm", q4.stem, "absent").error() and q4.exists()

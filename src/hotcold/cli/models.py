@@ -115,10 +115,15 @@ def _describe(path: Path) -> dict[str, object]:
 
 
 def _row(path: Path) -> list[str]:
-    manifest, size = store.manifest_of(path), f"{path.stat().st_size / 1e6:,.0f} MB"
-    if manifest is None:
+    size = f"{path.stat().st_size / 1e6:,.0f} MB"
+    try:
+        packed = PackedFile(path, check=False)
+        neurons = next(packed.layers()).neurons
+    except ModelError:
         return [path.stem, size, "", "", "(damaged)"]
+    manifest = packed.manifest
     if manifest.auto_sparsity is None:
         return [path.stem, size, "", "its predictors'", manifest.source]
-    bits, auto = f"{manifest.recipe.bits:g}", f"{manifest.auto_sparsity:g}"
-    return [path.stem, size, bits, auto, manifest.source]
+    # An import keeps its Q4_0 rows, whatever the recipe says: 18 bytes for 32 weights.
+    bits = 4.5 if neurons and neurons.gate.rows.format == "q4_0" else manifest.recipe.bits
+    return [path.stem, size, f"{bits:g}", f"{manifest.auto_sparsity:g}", manifest.source]
