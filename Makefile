@@ -7,8 +7,9 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.*)
 run: .venv/base
 	@$(BIN)/hotcold run --temp 0 -n 200 -p "Explain in two sentences why the sky is blue."
 
+# A file stays with one worker, so its fixtures are made once. tests/conftest.py sets the order.
 test: .venv/test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/test
 	$(BIN)/ruff check .

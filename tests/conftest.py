@@ -1,9 +1,30 @@
-"""Shared fixtures. This file also puts tests/ on the import path."""
+"""Shared fixtures, and what pytest-xdist needs. This file also puts tests/ on the import path."""
+
+import os
+import signal
 
 import pytest
-from tiny import save_llama
+from threadpoolctl import OpenBLASController
 
 import hotcold
+
+# These start first, so that no worker is left with one of them at the end.
+LONGEST = ["test_real_model.py", "test_other_processors.py"]
+
+
+def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Workers get one BLAS thread, since OpenBLAS's threads spin while they wait for each other,
+    # which is ruinous on busy cores. The kernels keep their own threads.
+    if hasattr(config, "workerinput"):
+        OpenBLASController.set_num_threads = lambda *_: None  # or `prepare` would add threads
+    elif config.getoption("numprocesses", None):
+        os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +36,8 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
+    from tiny import save_llama  # late, or the workers would wait while PyTorch loads
+
     return save_llama(tmp_path_factory.mktemp("tiny") / "llama")
 
 
