@@ -2,11 +2,17 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Protocol
 
 _LOG_EVERY = 15  # seconds
+
+
+class Advance(Protocol):
+    def __call__(self, size: float = 1) -> None:
+        """Reports this much of a step."""
 
 
 def say(message: str) -> None:
@@ -14,10 +20,10 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, steps: int, quiet: bool = False) -> Iterator[Callable[[], None]]:
+def progress(title: str, steps: float, quiet: bool = False) -> Iterator[Advance]:
     """Gives a function to call after each step."""
     if quiet:
-        yield lambda: None
+        yield lambda size=1: None
     elif sys.stderr.isatty():
         # Deferred, since a start that prepares nothing should not wait for it.
         from rich.console import Console
@@ -26,15 +32,15 @@ def progress(title: str, steps: int, quiet: bool = False) -> Iterator[Callable[[
         say(title)  # on a line of its own: a long path would crowd out the time left
         with Progress(console=Console(stderr=True), speed_estimate_period=3600) as bar:
             task = bar.add_task("", total=steps)
-            yield lambda: bar.advance(task)
+            yield lambda size=1: bar.advance(task, size)
     else:
         say(title)
         start = logged = time.monotonic()
-        done = 0
+        done = 0.0
 
-        def advance() -> None:
+        def advance(size: float = 1) -> None:
             nonlocal done, logged
-            done += 1
+            done += size
             if done < steps and (now := time.monotonic()) - logged > _LOG_EVERY:
                 logged, left = now, round((now - start) / done * (steps - done))
                 say(f"  {done / steps:.0%}, {timedelta(seconds=left)} left")

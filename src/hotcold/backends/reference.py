@@ -44,6 +44,20 @@ def round_heads(x: np.ndarray) -> np.ndarray:
     return np.asarray((np.rint(mixed / step) * step) @ mix)
 
 
+def turn(heads: np.ndarray, frequencies: np.ndarray, start: int = 0) -> np.ndarray:
+    """Rotary positions for (heads, tokens, size), whose first token is at `start`."""
+    angles = np.arange(start, start + heads.shape[1], dtype=np.float32)[:, None] * frequencies
+    cos, sin = np.cos(angles), np.sin(angles)
+    front, back = np.split(heads, 2, axis=2)
+    return np.concatenate([front * cos - back * sin, back * cos + front * sin], axis=2)
+
+
+def attention_mask(start: int, end: int, window: int) -> np.ndarray:
+    """(end - start, end): 0 for the positions that each token sees, and otherwise -inf."""
+    hidden = np.full((end - start, end), -np.inf, np.float32)
+    return np.asarray(np.triu(hidden, start + 1) + np.tril(hidden, start - (window or end)))
+
+
 class ReferenceBackend:
     weights_skipped = bytes_read = 0  # not counted
 
@@ -135,10 +149,7 @@ class ReferenceBackend:
         _, kv_heads, _, size = cache.shape
         tokens, end = len(qkv), start + len(qkv)
         heads = qkv.reshape(tokens, -1, size).transpose(1, 0, 2)  # (heads, tokens, size)
-        angles = np.arange(start, end, dtype=np.float32)[:, None] * frequencies
-        cos, sin = np.cos(angles), np.sin(angles)
-        front, back = np.split(heads[:-kv_heads], 2, axis=2)
-        turned = np.concatenate([front * cos - back * sin, back * cos + front * sin], axis=2)
+        turned = turn(heads[:-kv_heads], frequencies, start)
         for part, new in enumerate((turned[-kv_heads:], heads[-kv_heads:])):
             if self.kv_cache == "q8":
                 cache[part, :, start:end] = round_heads(new)
@@ -146,8 +157,7 @@ class ReferenceBackend:
                 cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
 
         queries = turned[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
-        hidden = np.full((tokens, end), -np.inf, np.float32)
-        unseen = np.triu(hidden, start + 1) + np.tril(hidden, start - (window or end))
+        unseen = attention_mask(start, end, window)
         by_head = out.reshape(tokens, kv_heads, -1, size)
         for head in range(kv_heads):
             keys, values = cache[:, head, :end].astype(np.float32)

@@ -30,7 +30,7 @@ def prepare(
         list[Path] | None, Option(metavar="FILE...", help="Calibrate on these files.")
     ] = None,
     effort: Annotated[
-        str, Option(help="quick, or full: more text, and trained predictors.")
+        str, Option(help="quick, or full: a slower, closer fit, and trained predictors.")
     ] = "quick",
     selector: Annotated[
         str, Option(help="predictor, threshold, or auto: both for a ReLU model, else threshold.")

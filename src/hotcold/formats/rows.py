@@ -96,6 +96,12 @@ def hadamard(matrix: np.ndarray) -> np.ndarray:
     return out
 
 
+def block_sizes(length: int) -> list[int]:
+    """Those of the transform, for a row padded from `length`."""
+    whole, rest = divmod(length + -length % 64, 256)
+    return [256] * whole + [size for size in (128, 64) if rest & size]
+
+
 def encode_f16(matrix: np.ndarray) -> Rows:
     return Rows("f16", matrix.shape[1], pad(matrix, 32, np.float16).view(np.uint8))
 
@@ -118,22 +124,26 @@ def transpose_q4_0(rows: Rows) -> Rows:
 
 
 def encode_rotated(
-    matrix: np.ndarray, wide: int, inputs: np.ndarray | None = None, clipped_from: int | None = None
+    matrix: np.ndarray,
+    wide: int,
+    inputs: np.ndarray | None = None,
+    clipped_from: int | None = None,
+    sizes: np.ndarray | None = None,
+    feedback: np.ndarray | None = None,
 ) -> Rows:
     """Our own format: the first `wide` rows get 8 bits and the others 4.
 
     For `dot`, `inputs` is the RMS of what meets each column: those that meet more get finer steps.
     8-bit rows from `clipped_from` on give up their largest values, which suits their high 4 bits.
+    `sizes` take the place of the columns' RMS, and so set the size of each one's error.
+    With `feedback`, (count, count), row r also carries `feedback[r, s]` times the error of each
+    row s of an earlier group.
     """
     count, length = matrix.shape
-    step = max(1, _CHUNK // length)
-    squares = np.zeros(length + -length % 64, np.float32)
-    for first in range(0, count, step):
-        part = pad(matrix[first : first + step], 64)
-        squares += np.einsum("rc,rc->c", part, part)
+    step = max(1, _CHUNK // length) if feedback is None else GROUP
+    sizes = _column_sizes(matrix, step) if sizes is None else pad(sizes[None], 64)[0]
     # Random signs keep a row that resembles a Hadamard row from collapsing into one value.
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(squares))
-    sizes = np.sqrt(squares / count)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(sizes))
     if inputs is not None:  # this balance makes the products' squared error least
         sizes[:length] = np.sqrt(sizes[:length] / (inputs + 0.01 * inputs.mean() + 1e-20))
     columns = signs * sizes
@@ -141,17 +151,30 @@ def encode_rotated(
 
     data = np.empty((count + wide, len(columns) // 2), np.uint8)
     scales = np.empty(count, np.float32)
+    errors = np.empty((0 if feedback is None else count, len(columns)), np.float32)
     whole = wide if clipped_from is None else min(wide, clipped_from)
     parts = (0, whole, 256, 0), (whole, wide, 256, _CLIP), (wide, count, 16, 0)
     for start, stop, levels, clip in parts:
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
-            codes, scales[rows] = _round(hadamard(pad(matrix[rows], 64) * inverse), levels, clip)
+            values = hadamard(pad(matrix[rows], 64) * inverse)
+            if feedback is not None:
+                errors[rows] = values
+                values += feedback[rows, :first] @ errors[:first]
+            codes, scales[rows] = _round(values, levels, clip)
+            if feedback is not None:
+                errors[rows] -= (codes - np.float32(levels - 1) / 2) * scales[rows, None]
             if levels == 256:
                 data[count:][rows] = _pack(codes & 15)
                 codes >>= 4
             data[rows] = _pack(codes)
     return Rows("rotated", length, data, scales, columns)
+
+
+def _column_sizes(matrix: np.ndarray, step: int) -> np.ndarray:
+    """The RMS of each, padded. The matrix may be one that gives only slices."""
+    parts = (pad(matrix[first : first + step], 64) for first in range(0, matrix.shape[0], step))
+    return np.asarray(np.sqrt(sum(np.einsum("rc,rc->c", p, p) for p in parts) / matrix.shape[0]))
 
 
 def _round(values: np.ndarray, levels: int, clip: float) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from hotcold.config import SITES
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.offline import recall
+from hotcold.offline.allotment import Allotment, allot
 from hotcold.offline.corpus import Window
 from hotcold.offline.layerwise import States
 from hotcold.offline.neurons import quantize_neurons
@@ -20,6 +21,7 @@ from hotcold.offline.predictors.sizing import fit_predictor
 from hotcold.offline.profile import RESIDUAL, Recording, profile_site, record
 from hotcold.offline.quantize import centre_site, quantize_site
 from hotcold.offline.resume import Arrays, Resume
+from hotcold.offline.sensitivity import survey
 from hotcold.offline.thresholds import fit_fine, fit_thresholds
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
@@ -55,7 +57,7 @@ class Calibration:
         threads: int,
         resume: Resume,
     ) -> None:
-        """`generated` windows only train predictors."""
+        """`generated` windows only train predictors and compensate for rounding."""
         self._model, self._recipe, self._selectors = model, recipe, selectors
         self._config = config = model.config
         self._resume, self.cpu = resume, CpuBackend(threads)
@@ -65,7 +67,17 @@ class Calibration:
         self._budget = _PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
         self.tokens = len(self._states.hidden)
         self.by_neuron = selectors.neurons
+        self._allotments: dict[tuple[int, str], Allotment] = {}
+        # Predictors set their own shares, and they are fitted only as their layers are packed.
+        surveyed = recipe.effort == "full" and selectors.thresholds and not selectors.neurons
+        self.survey_steps = 2 * config.layers * surveyed
         self.ffn_inputs = ("gate_up", RESIDUAL) if selectors.own else ("gate_up",)
+
+    def survey(self, advance: Callable[[], None]) -> None:
+        """Before the first layer is packed. Calls `advance` `survey_steps` times."""
+        if self.survey_steps:
+            sites = survey(self._model, self._states.windows, advance)
+            self._allotments = allot(self._config, sites, self._recipe.bits)
 
     def hidden(self) -> np.ndarray:
         """What the last packed layer's source gave, for all but each window's first token."""
@@ -79,39 +91,57 @@ class Calibration:
         if isinstance(self._model, StoredModel) and selectors.neurons:
             stored = self._model.stored(index)
         sites, shares = {}, np.zeros(len(SETTINGS))
+        more = None
+        if self._generated:
+            wanted = SITES[:3] if selectors.neurons else SITES
+            more = record(self._model, index, source, self._generated, wanted)
         for name in SITES[:2] if selectors.neurons else SITES:
-            x = seen.inputs.pop(name)
+            x, allotted = seen.inputs.pop(name), self._allotments.get((index, name))
+            samples = [x] if self._recipe.effort == "full" else []
+            samples += [more.inputs.pop(name)] if more else []
             profile = profile_site(source.sites[name], x, seen.later)
             if stored and stored.sites[name].rows.format == "q4_0_t":
                 sites[name] = centre_site(stored.sites[name], source.sites[name], profile)
             else:
                 sites[name] = quantize_site(
-                    source.sites[name], profile, self._recipe, selectors.thresholds
+                    source.sites[name],
+                    profile,
+                    self._recipe,
+                    selectors.thresholds,
+                    allotted,
+                    samples,
                 )
             if selectors.thresholds:
-                thresholds, skipped = fit_thresholds(config, name, profile)
+                thresholds, skipped = fit_thresholds(
+                    config, name, profile, allotted and allotted.shares
+                )
                 sites[name] = replace(sites[name], thresholds=thresholds)
                 shares += skipped * np.prod(config.site_shape(name))
                 if sites[name].rows.wide:
                     sample = x[np.flatnonzero(seen.later)[::16]]
                     sites[name] = replace(sites[name], fine=fit_fine(sites[name], sample))
-            del x
+            del x, samples
         weights, order = replace(source, sites=sites), np.arange(config.ffn_width)
         if selectors.neurons:
-            ffn, skipped, order = self._by_neuron(index, source, stored, seen)
+            ffn, skipped, order = self._by_neuron(index, source, stored, seen, more)
             weights = replace(ffn, sites={**sites, "down": ffn.sites["down"]})
             shares += skipped * (2 + config.gated) * config.width * config.ffn_width
         weights = replace(weights, counts=seen.counts[order])
         return PackedLayer(weights, shares / config.layer_weights, order)
 
     def _by_neuron(
-        self, index: int, source: LayerWeights, stored: LayerWeights | None, seen: Recording
+        self,
+        index: int,
+        source: LayerWeights,
+        stored: LayerWeights | None,
+        seen: Recording,
+        more: Recording | None,
     ) -> PackedLayer:
         """Only the result's FFN is packed, and its shares are the FFN's."""
         config, own = self._config, self._selectors.own
         held_out = seen.later & (seen.windows % HELD_OUT == 1)
         predictor, resting = own and own(index), np.zeros(config.ffn_width, np.float32)
-        if not own and (fitted := self._fit(index, source, seen, held_out)):
+        if not own and (fitted := self._fit(index, source, seen, more, held_out)):
             first = Site.unquantized(fitted.first, fitted.first_bias)
             second = Site.unquantized(fitted.second, fitted.second_bias)
             predictor, resting = (
@@ -134,12 +164,16 @@ class Calibration:
         return PackedLayer(weights, recall.rows_skipped(config, outcomes, predictor), order)
 
     def _fit(
-        self, index: int, source: LayerWeights, seen: Recording, held_out: np.ndarray
+        self,
+        index: int,
+        source: LayerWeights,
+        seen: Recording,
+        more: Recording | None,
+        held_out: np.ndarray,
     ) -> Fitted | None:
         config, effort, x = self._config, self._recipe.effort, seen.inputs["gate_up"]
         train = x[seen.later & ~held_out]
-        if self._generated:
-            more = record(self._model, index, source, self._generated, ["gate_up"])
+        if more:
             train = np.concatenate([train, more.inputs["gate_up"][more.later]])
         first, down = source.sites["gate_up"], source.sites["down"].rows.decode()
         norms = np.sqrt(np.einsum("rc,rc->r", down, down))

@@ -42,9 +42,12 @@ class States:
     def of(self, window: int) -> np.ndarray:
         return self.hidden[self.offsets[window] : self.offsets[window + 1]]
 
-    def advance(self, layer: Layer, caches: Sequence[Handle] | None = None) -> None:
-        """Passes through one layer. Generated halves need the caches that their prompts filled."""
-        step = max(1, _BATCH * len(self.windows) // len(self.hidden))
+    def advance(
+        self, layer: Layer, caches: Sequence[Handle] | None = None, tokens: int = _BATCH
+    ) -> None:
+        """Passes through one layer, about `tokens` at a time. Generated halves need the caches
+        that their prompts filled."""
+        step = max(1, tokens * len(self.windows) // len(self.hidden))
         for first in range(0, len(self.windows), step):
             batch = slice(first, first + step)
             edges = self.offsets[first : first + step + 1].tolist()

@@ -1,6 +1,7 @@
 """Each sparsity level's quality, measured on the real kernels a layer at a time."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.manifest import Quality
+from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.head import Head, HostHead
 from hotcold.model.transformer import Layer
@@ -64,7 +66,9 @@ class LevelMeter:
 
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
-        head = Head(ReferenceBackend(), self._model.config, self._model.outer())
+        outer = self._model.outer()
+        floats = Rows("plain", outer.head.length, outer.head.decode())  # once, for all windows
+        head = Head(ReferenceBackend(), self._model.config, replace(outer, head=floats))
         for index, window in enumerate(self._windows):
             yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))
 

@@ -1,4 +1,4 @@
-"""Text that the model writes itself, where the calibration text is too short to train on."""
+"""Text that the model writes itself, where the calibration text is too short."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,11 @@ _BATCH = 32
 _SAMPLING = Sampling(temperature=1, top_k=200, seed=0)
 
 
-def windows_missing(config: ModelConfig, windows: Sequence[Window]) -> int:
-    wanted = min(max(64 * config.width, 8192), 32768)
+def windows_missing(config: ModelConfig, windows: Sequence[Window], predictors: bool = True) -> int:
+    """For training predictors, or else only to compensate for rounding."""
+    wanted = min(32 * config.width, 16384)
+    if predictors:
+        wanted = min(max(64 * config.width, 8192), 32768)
     return max(0, (wanted - sum(map(len, windows))) // min(_LENGTH, config.context))
 
 
@@ -38,7 +41,7 @@ def generate(
 
     batches = [texts[first : first + _BATCH] for first in range(0, count, _BATCH)]
     steps = length - size - 1
-    with progress("Generating text to train on", len(batches) * steps, quiet) as advance:
+    with progress("Generating calibration text", len(batches) * steps, quiet) as advance:
         for batch in batches:
             caches = [model.new_cache(length) for _ in batch]
             for _ in range(steps):

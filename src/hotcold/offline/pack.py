@@ -1,6 +1,6 @@
 """Writes the packed file a layer at a time, so that memory follows one layer, not the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,9 @@ from hotcold.offline.corpus import Window
 from hotcold.offline.levels import LEVELS, LevelMeter
 from hotcold.offline.quantize import quantize_outer
 from hotcold.offline.sketch import fit_sketch
-from hotcold.progress import progress
+from hotcold.progress import Advance, progress
+
+_SURVEY_STEP = 0.25  # of the time that packing a layer takes
 
 
 def import_stored(model: StoredModel, path: Path, manifest: Manifest, quiet: bool) -> None:
@@ -43,12 +45,14 @@ def pack_calibrated(
 ) -> None:
     """Measures each level on `check`, if it has any windows."""
     config, recipe, cpu = model.config, manifest.recipe, calibration.cpu
-    with _writing(model, path, f"Preparing {model.source.name}", quiet) as (writer, advance):
+    title, extra = f"Preparing {model.source.name}", _SURVEY_STEP * calibration.survey_steps
+    with _writing(model, path, title, quiet, extra) as (writer, advance):
         if isinstance(model, StoredModel):
             outer = model.stored_outer()
         else:
             outer = quantize_outer(model, recipe)
         writer.add_outer(outer)
+        calibration.survey(lambda: advance(_SURVEY_STEP))
         settings, meter = _settings(manifest, calibration.by_neuron), None
         if check:
             meter = LevelMeter(model, outer, check, cpu.threads, settings, bool(recipe.hot_weights))
@@ -109,9 +113,10 @@ def _sparsities(settings: Sequence[float], shares: np.ndarray) -> dict[float, fl
 
 @contextmanager
 def _writing(
-    model: SourceModel, path: Path, title: str, quiet: bool
-) -> Iterator[tuple[PackedWriter, Callable[[], None]]]:
-    with replacing(path) as file, progress(title, model.config.layers + 2, quiet) as advance:
+    model: SourceModel, path: Path, title: str, quiet: bool, extra_steps: float = 0
+) -> Iterator[tuple[PackedWriter, Advance]]:
+    steps = model.config.layers + 2 + extra_steps
+    with replacing(path) as file, progress(title, steps, quiet) as advance:
         writer = PackedWriter(file, model.config.layers)
         writer.add_tokenizer(model.tokenizer_files)
         yield writer, advance

@@ -77,9 +77,11 @@ class Preparation:
             self._texts, tokenizer, config.context, recipe.effort, selectors.fits_predictors
         )
         resume, generated = Resume(path, manifest), []
-        if selectors.fits_predictors and recipe.effort == "full":
-            require_trainer()
-            if count := more_text.windows_missing(config, fit):
+        trains, compensates = selectors.fits_predictors, recipe.bits < 8 and not selectors.neurons
+        if recipe.effort == "full" and (trains or compensates):
+            if trains:
+                require_trainer()
+            if count := more_text.windows_missing(config, fit, trains):
                 kept = resume.kept("text", lambda: self._generate(manifest, fit, count, resume))
                 generated = kept["tokens"].tolist()
         calibration = Calibration(model, recipe, selectors, fit, generated, self._threads, resume)

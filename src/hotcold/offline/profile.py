@@ -101,7 +101,7 @@ def record(
 def profile_site(
     site: Site, x: np.ndarray, later: np.ndarray | None = None, centre: np.ndarray | None = None
 ) -> SiteProfile:
-    rows, centre = site.rows.decode(), _medians(x) if centre is None else centre
+    rows, centre = site.rows.decode(), medians(x) if centre is None else centre
     norms = np.sqrt(np.einsum("rc,rc->r", rows, rows))
     parts = (x[first : first + 256] - centre for first in range(0, len(x), 256))
     squares = sum(np.einsum("tr,tr->r", part, part) for part in parts)
@@ -111,7 +111,7 @@ def profile_site(
     return SiteProfile(centre, norms, squares / len(x) * norms**2, scores)
 
 
-def _medians(x: np.ndarray, step: int = 64) -> np.ndarray:
+def medians(x: np.ndarray, step: int = 64) -> np.ndarray:
     """Sorting narrow transposed strips is several times faster than np.median down columns."""
     strips = (x[:, first : first + step].T.copy() for first in range(0, x.shape[1], step))
     return np.concatenate([np.sort(strip)[:, len(x) // 2].copy() for strip in strips])

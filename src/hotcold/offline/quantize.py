@@ -1,5 +1,6 @@
 """From the source's matrices to stored rows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,8 @@ from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import GROUP, Rows, encode_f16, encode_rotated
 from hotcold.formats.weights import OuterWeights, Site
+from hotcold.offline.allotment import LEADING_BITS, Allotment
+from hotcold.offline.compensation import fit_feedback
 from hotcold.offline.profile import SiteProfile
 
 
@@ -24,10 +27,13 @@ def encode(
     recipe: Recipe,
     inputs: np.ndarray | None = None,
     clipped_from: int | None = None,
+    allotted: Allotment | None = None,
+    feedback: np.ndarray | None = None,
 ) -> Rows:
     if recipe.weights == "f16":
         return encode_f16(matrix)
-    return encode_rotated(matrix, wide_rows(len(matrix), recipe.bits), inputs, clipped_from)
+    wide = allotted.wide if allotted else wide_rows(len(matrix), recipe.bits)
+    return encode_rotated(matrix, wide, inputs, clipped_from, allotted and allotted.sizes, feedback)
 
 
 def by_importance(profile: SiteProfile) -> np.ndarray:
@@ -36,15 +42,26 @@ def by_importance(profile: SiteProfile) -> np.ndarray:
 
 
 def quantize_site(
-    source: Site, profile: SiteProfile, recipe: Recipe, thresholded: bool = False
+    source: Site,
+    profile: SiteProfile,
+    recipe: Recipe,
+    thresholded: bool = False,
+    allotted: Allotment | None = None,
+    inputs: Sequence[np.ndarray] = (),
 ) -> Site:
-    """`source` has its rows in the inputs' order, and no centre."""
-    matrix, order = source.rows.decode(), by_importance(profile)
-    # Only thresholds leave low bits unread, and seldom those of the leading rows.
-    leading = wide_rows(len(matrix), 4.25) if thresholded else None
+    """`source` has its rows in the inputs' order, and no centre. With samples of `inputs`, the
+    rows make up for each other's errors."""
+    matrix = source.rows.decode()
+    if allotted:
+        profile = replace(profile, importance=allotted.importance)
+    order = by_importance(profile)
+    # Only thresholds leave low bits unread.
+    leading = allotted.leading if allotted else wide_rows(len(matrix), LEADING_BITS)
+    feedback = fit_feedback(inputs, profile.centre, order) if recipe.bits < 8 else None
+    ordered, clipped_from = reorder(matrix, order), leading if thresholded else None
     return replace(
         source,
-        rows=encode(reorder(matrix, order), recipe, clipped_from=leading),
+        rows=encode(ordered, recipe, None, clipped_from, allotted, feedback),
         order=order,
         centre=profile.centre[order],
         norms=profile.norms[order],

@@ -15,7 +15,8 @@ _FINE = 8
 
 
 def site_shares(config: ModelConfig) -> dict[str, np.ndarray]:
-    """The share of each site's rows to skip, for each share of the layer in SETTINGS."""
+    """The share of each site's rows to skip, for each share of the layer in SETTINGS, in a
+    model that was not surveyed."""
     base = np.linspace(0, 1, 1001)
     shares = {site: odds * base / (1 - base + odds * base) for site, odds in _ODDS.items()}
     layer = sum(shares[site] * np.prod(config.site_shape(site)) for site in SITES)
@@ -23,10 +24,10 @@ def site_shares(config: ModelConfig) -> dict[str, np.ndarray]:
 
 
 def fit_thresholds(
-    config: ModelConfig, site: str, profile: SiteProfile
+    config: ModelConfig, site: str, profile: SiteProfile, shares: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each of SETTINGS, the site's threshold and the share of its rows that it skips."""
-    shares, scores = site_shares(config)[site], profile.scores
+    shares, scores = site_shares(config)[site] if shares is None else shares, profile.scores
     thresholds = np.maximum(scores[(shares * len(scores)).astype(int)], np.finfo(np.float32).tiny)
     if site == "down" and config.rectified:  # its zeros go first, and all at once
         shares = np.where(shares > 0, np.maximum(shares, np.mean(scores == 0)), 0)

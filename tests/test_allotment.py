@@ -1,0 +1,138 @@
+"""What the survey foretells, and how skipping and 8-bit rows are shared out by it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from families import edit_tensors
+from safetensors.torch import load_file
+from tiny import save_llama
+
+import hotcold
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.checkpoint.opening import open_model
+from hotcold.checkpoint.source import locate
+from hotcold.config import SITES
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.rows import encode_rotated
+from hotcold.formats.weights import SETTINGS
+from hotcold.model.head import Head
+from hotcold.model.transformer import Layer
+from hotcold.offline import calibrate, more_text
+from hotcold.offline.allotment import share_skipping, share_wide_rows
+from hotcold.offline.gradients import SiteFlow
+from hotcold.offline.layerwise import States
+from hotcold.offline.profile import profile_site, record
+from hotcold.offline.score import log_softmax
+from hotcold.offline.sensitivity import QUANTILES, measure, survey
+
+WINDOWS = np.random.default_rng(0).integers(3, 200, (8, 128)).tolist()
+
+
+@pytest.fixture(scope="module")
+def model(tiny_folder):
+    return open_model(locate(tiny_folder))
+
+
+@pytest.fixture(scope="module")
+def surveyed(model):
+    return survey(model, WINDOWS, lambda: None)
+
+
+def kl_with(model, name, site, setting=0):
+    """From the model to the same with this site in its first layer."""
+    config, results = model.config, []
+    for changes in ({}, {name: site}):
+        states = States(config, model.outer(), WINDOWS)
+        for index in range(config.layers):
+            weights = model.weights(index)
+            if index == 0:
+                weights = replace(weights, sites={**weights.sites, **changes})
+            layer = Layer(ReferenceBackend(), config, index, weights, setting)
+            states._sparse = True
+            states.advance(layer)
+        logits = Head(ReferenceBackend(), config, model.outer()).logits(states.hidden)
+        results.append(log_softmax(logits.astype(float)))
+    return np.sum(np.exp(results[0]) * (results[0] - results[1]), axis=1).mean()
+
+
+@pytest.mark.parametrize("name", SITES)
+def test_the_survey_foretells_the_kl_of_rounding_and_of_skipping(model, surveyed, name):
+    weights, told = model.weights(0), surveyed[0, name]
+    source, matrix = weights.sites[name], weights.sites[name].rows.decode()
+    x = record(model, 0, weights, States(model.config, model.outer(), WINDOWS), [name]).inputs[name]
+    profile = profile_site(source, x)
+    site = replace(source, centre=profile.centre, bias=source.bias + profile.centre @ matrix)
+
+    rounded = replace(site, rows=encode_rotated(matrix, 0, sizes=told.sizes))
+    assert told.rounding.sum() == pytest.approx(kl_with(model, name, rounded), rel=0.3)
+
+    threshold = np.quantile(profile.scores, 0.3)
+    thinned = replace(site, norms=profile.norms, thresholds=np.full(len(SETTINGS), threshold))
+    foretold = len(matrix) * np.trapezoid(told.skipping[:31], QUANTILES[:31])
+    assert foretold == pytest.approx(kl_with(model, name, thinned, 0.3), rel=0.3)
+
+
+def test_outputs_that_matter_get_finer_steps():
+    random = np.random.default_rng(0)
+    matrix, x, dy = (
+        random.standard_normal(s, np.float32) for s in [(64, 320), (200, 64), (200, 320)]
+    )
+    dy[:, ::16] *= 20
+    matrix[:, 5] = 0
+    sizes = measure(matrix, SiteFlow(x, dy @ matrix.T, dy), np.ones(200, bool)).sizes
+    plain, balanced = (encode_rotated(matrix, 0, sizes=s).decode() - matrix for s in (None, sizes))
+    assert np.sum((dy @ balanced.T) ** 2) < 0.5 * np.sum((dy @ plain.T) ** 2)
+    assert not balanced[:, 5].any()
+
+
+def test_a_byte_costs_the_same_at_every_site(model):
+    names, rates = SITES * 2, np.array([1, 1, 1, 1, 3, 0.5, 2, 1.5])
+    counts, lengths = np.array([model.config.site_shape(name) for name in names]).T
+    shares = share_skipping(model.config, names, rates[:, None] * QUANTILES**2)
+    np.testing.assert_allclose(counts * lengths @ shares / (counts @ lengths), SETTINGS, atol=1e-6)
+    assert (np.diff(shares) >= 0).all() and not shares[:, 0].any()
+    prices = rates * shares[:, 30] ** 2 / lengths
+    np.testing.assert_allclose(prices, prices.mean(), rtol=0.2)
+
+
+def test_a_site_that_seems_free_is_not_dropped_whole(model):
+    costs = np.array([0, 0, 1, 1] + [1] * 60)[:, None] * QUANTILES**2
+    qkv, out, *_ = share_skipping(model.config, SITES * 16, costs)[:, 30]
+    assert 0.5 < qkv < 0.6 and 0.7 < out < 0.8
+
+
+@pytest.mark.parametrize("bits", [4.5, 6, 7.9])
+def test_8_bit_rows_go_where_a_byte_gains_most(bits):
+    falling = 1 / np.arange(1, 1001)
+    costs, lengths = [falling, 4 * falling[::-1], falling, 0 * falling], [64, 64, 256, 64]
+    wide = share_wide_rows(costs, lengths, bits)
+    assert 4 + 4 * np.dot(wide, lengths) / 448000 == pytest.approx(bits, abs=0.04)
+    assert all(count % 32 == 0 or count == 1000 for count in wide)
+    gains = [np.sort(rows)[::-1] / length for rows, length in zip(costs, lengths, strict=True)]
+    taken = [
+        rows[:count][-32:].mean() for rows, count in zip(gains, wide, strict=True) if count > 32
+    ]
+    left = [
+        rows[count:][:32].mean() for rows, count in zip(gains, wide, strict=True) if count < 1000
+    ]
+    assert min(wide) >= 32 and min(taken) >= max(left)
+
+
+def test_prepare_skips_most_where_it_costs_least(tmp_path, monkeypatch):
+    folder = save_llama(tmp_path / "model")
+    file, name = folder / "model.safetensors", "model.layers.0.mlp.down_proj.weight"
+    edit_tensors(file, {name: 0.1 * load_file(file)[name]})
+
+    def prepared(name):
+        path = hotcold.prepare(folder, tmp_path / name, bits=5, effort="full", quiet=True)
+        return PackedFile(path)
+
+    monkeypatch.setattr(more_text, "windows_missing", lambda *_: 0)
+    shared = prepared("shared.hotcold")
+    monkeypatch.setattr(calibrate, "survey", lambda *_: {})
+    even = prepared("even.hotcold")
+
+    for ours, theirs in zip(shared.manifest.levels, even.manifest.levels, strict=True):
+        assert ours.skipped == pytest.approx(theirs.skipped, abs=0.02)
+    assert shared.manifest.levels[3].kl < 0.7 * even.manifest.levels[3].kl
