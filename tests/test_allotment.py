@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tiny import save_llama
 
 import hotcold
+from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
@@ -17,14 +18,17 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import encode_rotated
 from hotcold.formats.weights import SETTINGS
 from hotcold.model.head import Head
-from hotcold.model.transformer import Layer
+from hotcold.model.transformer import Chunk, Layer, Transformer
 from hotcold.offline import calibrate, more_text
 from hotcold.offline.allotment import share_skipping, share_wide_rows
+from hotcold.offline.corpus import built_in
 from hotcold.offline.gradients import SiteFlow
 from hotcold.offline.layerwise import States
 from hotcold.offline.profile import profile_site, record
 from hotcold.offline.score import log_softmax
 from hotcold.offline.sensitivity import QUANTILES, measure, survey
+from hotcold.placement.demand import demand_of
+from hotcold.text.tokenizer import Tokenizer
 
 WINDOWS = np.random.default_rng(0).integers(3, 200, (8, 128)).tolist()
 
@@ -97,9 +101,11 @@ def test_a_byte_costs_the_same_at_every_site(model):
 
 
 def test_a_site_that_seems_free_is_not_dropped_whole(model):
-    costs = np.array([0, 0, 1, 1] + [1] * 60)[:, None] * QUANTILES**2
-    qkv, out, *_ = share_skipping(model.config, SITES * 16, costs)[:, 30]
-    assert 0.5 < qkv < 0.6 and 0.7 < out < 0.8
+    costs = np.array([0, 0, 1, 1] + [1] * 12)[:, None] * QUANTILES**2
+    shares = share_skipping(model.config, SITES * 4, costs)
+    assert (np.diff(shares) >= 0).all()
+    odds = shares[:2, 30] / (1 - shares[:2, 30]) / (0.3 / 0.7)
+    np.testing.assert_allclose(odds, [3, 8])
 
 
 @pytest.mark.parametrize("bits", [4.5, 6, 7.9])
@@ -119,20 +125,56 @@ def test_8_bit_rows_go_where_a_byte_gains_most(bits):
     assert min(wide) >= 32 and min(taken) >= max(left)
 
 
-def test_prepare_skips_most_where_it_costs_least(tmp_path, monkeypatch):
-    folder = save_llama(tmp_path / "model")
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """With a survey and without, of a model whose first FFN hardly matters."""
+    folder = save_llama(tmp_path_factory.mktemp("surveyed") / "model")
     file, name = folder / "model.safetensors", "model.layers.0.mlp.down_proj.weight"
     edit_tensors(file, {name: 0.1 * load_file(file)[name]})
 
     def prepared(name):
-        path = hotcold.prepare(folder, tmp_path / name, bits=5, effort="full", quiet=True)
+        path = hotcold.prepare(folder, folder.parent / name, bits=6, effort="full", quiet=True)
         return PackedFile(path)
 
-    monkeypatch.setattr(more_text, "windows_missing", lambda *_: 0)
-    shared = prepared("shared.hotcold")
-    monkeypatch.setattr(calibrate, "survey", lambda *_: {})
-    even = prepared("even.hotcold")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(more_text, "windows_missing", lambda *_: 0)
+        shared = prepared("shared.hotcold")
+        patch.setattr(calibrate, "survey", lambda *_: {})
+        return shared, prepared("even.hotcold")
 
-    for ours, theirs in zip(shared.manifest.levels, even.manifest.levels, strict=True):
+
+def skipped_by_layer(packed, sparsity):
+    setting = packed.manifest.setting(sparsity)
+    model = Transformer(CpuBackend(1), packed.config, packed.outer(), packed.layers(), setting)
+    for window in built_in("check", Tokenizer(packed.tokenizer_files()))[:4]:
+        model.step([Chunk(model.new_cache(128), window[:128], 1)])
+    return np.array([t.skipped / t.tokens for t in model.tallies()]) / packed.config.layer_weights
+
+
+def test_prepare_skips_most_where_it_costs_least(files):
+    shared, even = (packed.manifest.levels for packed in files)
+    for ours, theirs in zip(shared, even, strict=True):
         assert ours.skipped == pytest.approx(theirs.skipped, abs=0.02)
-    assert shared.manifest.levels[3].kl < 0.7 * even.manifest.levels[3].kl
+    assert shared[3].kl < 0.7 * even[3].kl
+
+
+def test_prepare_gives_8_bits_where_they_gain_most(files):
+    shared, even = ([layer.sites["down"].rows.wide for layer in f.layers()] for f in files)
+    assert shared[0] < even[0] == even[1]
+    sizes = [sum(s.rows.data.nbytes for w in f.layers() for s in w.sites.values()) for f in files]
+    assert sizes[0] <= sizes[1]
+    assert files[0].manifest.levels[0].kl < 0.8 * files[1].manifest.levels[0].kl
+
+
+@pytest.mark.parametrize("sparsity", [0.8, 0.85])
+def test_a_site_that_skips_much_does_not_take_its_tokens_for_sinks(files, sparsity):
+    assert skipped_by_layer(files[0], sparsity).mean() > sparsity - 0.05
+
+
+def test_a_plan_follows_each_layers_share(files):
+    packed = files[0]
+    demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), 0.3)
+    read = [sum(r.share * r.weights for r in d.attention + d.ffn) for d in demand.layers]
+    planned = 1 - np.array(read) / packed.config.layer_weights
+    assert planned[0] > planned[1] + 0.15
+    np.testing.assert_allclose(planned, skipped_by_layer(packed, 0.3), atol=0.04)

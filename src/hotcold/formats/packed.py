@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -109,6 +110,8 @@ class PackedWriter:
             self._tensors.add(f"{name}.{vector}", getattr(site, vector))
         if site.fine is not None:
             self._tensors.add(f"{name}.fine", site.fine.ravel())
+        if site.shares is not None:
+            self._tensors.add(f"{name}.shares", site.shares)
         self._add_rows(name, site.rows)
 
     def _add_rows(self, name: str, rows: Rows) -> None:
@@ -228,9 +231,12 @@ class PackedFile:
         sizes = (inputs, inputs, inputs, outputs, len(SETTINGS))
         parts = zip(_SITE_VECTORS, sizes, strict=True)
         vectors = [self._vector(f"{name}.{vector}", size) for vector, size in parts]
+        fine = shares = None
         if f"{name}.fine" in self._names:
-            vectors.append(self._vector(f"{name}.fine", 2 * len(SETTINGS)).reshape(2, -1))
-        return Site(self._rows(name, inputs, outputs), *vectors)
+            fine = self._vector(f"{name}.fine", 2 * len(SETTINGS)).reshape(2, -1)
+        if f"{name}.shares" in self._names:
+            shares = self._vector(f"{name}.shares", len(SETTINGS))
+        return replace(Site(self._rows(name, inputs, outputs), *vectors), fine=fine, shares=shares)
 
     def _rows(self, name: str, count: int, length: int) -> Rows:
         with self._parsing():

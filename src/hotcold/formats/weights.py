@@ -50,6 +50,10 @@ class Site:
     thresholds: np.ndarray  # one for each of SETTINGS
     # (2, SETTINGS): `Cutoff.fine`, and the share of 8-bit rows that reach it. None: all do.
     fine: np.ndarray | None = None
+    shares: np.ndarray | None = None  # of the rows, skipped at each of SETTINGS; from a survey
+
+    def share_at(self, setting: float) -> float | None:
+        return None if self.shares is None else float(np.interp(setting, SETTINGS, self.shares))
 
     def fine_at(self, setting: float) -> tuple[float, float]:
         if self.fine is None:
@@ -138,7 +142,8 @@ class LayerWeights:
             return Cutoff(threshold, fine=fine)
         # A few tokens, which others use as attention sinks, have one huge channel. The norm then
         # shrinks all the rest below the threshold, and skipping them would ruin later tokens too.
-        return Cutoff(threshold, 1 - (1 - setting) / 5, fine)
+        usual = self.sites[site].share_at(setting) or setting
+        return Cutoff(threshold, 1 - (1 - usual) / 5, fine)
 
 
 class Sketch(NamedTuple):

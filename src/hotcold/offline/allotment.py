@@ -9,11 +9,14 @@ from hotcold.config import ModelConfig
 from hotcold.formats.rows import GROUP
 from hotcold.formats.weights import SETTINGS
 from hotcold.offline.sensitivity import QUANTILES, Survey
+from hotcold.offline.thresholds import site_shares
 
 LEADING_BITS = 4.25  # the rows that have 8 bits at this size are seldom read without the low 4
 # The most odds of skipping a row, over the whole model's: a site may matter more to other text.
-# After a norm they stay lower, since a token that skips too much there runs dense.
 _MOST_ODDS = {"qkv": 3, "out": 8, "gate_up": 3, "down": 8}
+# The most that a site skips, unless it would skip more without a survey. After a norm, a token
+# that keeps almost nothing is taken for an attention sink, and runs dense.
+_MOST_SHARE = {"qkv": 0.8, "out": 1, "gate_up": 0.8, "down": 1}
 
 
 class Allotment(NamedTuple):
@@ -70,6 +73,15 @@ def share_skipping(config: ModelConfig, names: Sequence[str], costs: np.ndarray)
     turns = np.linspace(0, ranks.size, 1000)
     shares = np.array([np.interp(turns, [0, *row], QUANTILES) for row in ranks])
     weights = counts * lengths / (counts @ lengths)
-    whole, odds = weights @ shares, np.array([[_MOST_ODDS[name]] for name in names])
-    shares = np.minimum(shares, odds * whole / (1 - whole + odds * whole))
-    return np.array([np.interp(SETTINGS, weights @ shares, row) for row in shares])
+    odds = np.array([[_MOST_ODDS[name]] for name in names])
+    even = site_shares(config)
+    caps = np.minimum(
+        odds * SETTINGS / (1 - SETTINGS + odds * SETTINGS),
+        [np.maximum(_MOST_SHARE[name], even[name]) for name in names],
+    )
+    result = np.zeros_like(caps)
+    for index, setting in enumerate(SETTINGS):
+        capped = np.minimum(shares, caps[:, index, None])
+        totals = weights @ capped
+        result[:, index] = [np.interp(setting, totals, row) for row in capped]
+    return result

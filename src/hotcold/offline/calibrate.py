@@ -115,7 +115,8 @@ class Calibration:
                 thresholds, skipped = fit_thresholds(
                     config, name, profile, allotted and allotted.shares
                 )
-                sites[name] = replace(sites[name], thresholds=thresholds)
+                stated = skipped.astype(np.float32) if allotted else None
+                sites[name] = replace(sites[name], thresholds=thresholds, shares=stated)
                 shares += skipped * np.prod(config.site_shape(name))
                 if sites[name].rows.wide:
                     sample = x[np.flatnonzero(seen.later)[::16]]

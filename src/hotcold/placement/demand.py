@@ -195,6 +195,7 @@ def _layer(
 
     def read(name: str, chance: float = 1.0) -> Read:
         threshold, share = sites[name].fine_at(setting)
+        chance = min(chance, 1 - (sites[name].share_at(setting) or 0))
         return Read("axpy", sites[name].rows, chance, share if threshold else None)
 
     ffn: list[Read]
