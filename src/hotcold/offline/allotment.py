@@ -79,7 +79,7 @@ def share_skipping(config: ModelConfig, names: Sequence[str], costs: np.ndarray)
         odds * SETTINGS / (1 - SETTINGS + odds * SETTINGS),
         [np.maximum(_MOST_SHARE[name], even[name]) for name in names],
     )
-    result = np.zeros_like(caps)
+    result = np.zeros((len(names), len(SETTINGS)))
     for index, setting in enumerate(SETTINGS):
         capped = np.minimum(shares, caps[:, index, None])
         totals = weights @ capped
