@@ -135,6 +135,16 @@ def test_bench_fills_each_cache_once_and_returns_to_its_depth(
     assert saved == 109.5 * 2 * 2 * 2 * (2 * 24 - (24 + 4))  # layers, heads, keys and values
 
 
+def test_bench_adds_llama_cpp_without_flash_attention(tiny_packed, rival, capsys, monkeypatch):
+    monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)
+    command = ["bench", tiny_packed, *SHORT, "-r", 1, "--without-flash", "--json"]
+    default, plain = call(capsys, *command, "--against", rival.path).json()["decode"][-2:]
+    assert (default["ratio"], plain["name"]) == (1, "llama.cpp, no flash attention")
+    assert [settings["flash_attn"] for settings, _ in rival.runs] == [True, False]
+    status, _, err = call(capsys, *command)
+    assert status != 0 and "needs --against" in err
+
+
 def test_bench_goes_on_without_a_q8_0_cache_that_llama_cpp_refuses(
     tiny_packed, rival, capsys, monkeypatch
 ):

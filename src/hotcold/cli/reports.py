@@ -36,14 +36,18 @@ def bench(
         int, Option("-d", "--depth", min=0, help="Tokens of context before each run.")
     ] = 0,
     kv_cache: options.KvCache = "f16",
+    without_flash: Annotated[
+        bool, Option("--without-flash", help="Also time llama.cpp without flash attention.")
+    ] = False,
 ) -> None:
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
     level = options.parsed_sparsity(sparsity)
     devices = Devices(device, vram_budget, reset_gpu_index, disable_gpu_index)
     devices.check_cache(kv_cache)
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
+    runs = rounds, prefill, decode
     report = speed.benchmark(
-        packed, threads, level, rounds, prefill, decode, against, devices, depth, kv_cache
+        packed, threads, level, *runs, against, devices, depth, kv_cache, without_flash
     )
     if as_json:
         print_json(asdict(report))

@@ -18,6 +18,7 @@ class LlamaCpp:
         context: int,
         all_logits: bool = False,
         q8_cache: bool = False,
+        flash_attention: bool = True,
     ) -> None:
         if not path.is_file():
             raise ModelError(f"{path} does not exist")
@@ -35,7 +36,7 @@ class LlamaCpp:
                 n_threads=threads,
                 n_threads_batch=threads,
                 n_ctx=context,
-                flash_attn=True,
+                flash_attn=flash_attention,
                 logits_all=all_logits,
                 verbose=False,
                 **cache,

@@ -93,11 +93,14 @@ def benchmark(
     devices: Devices | None = None,
     depth: int = 0,
     kv_cache: str = "f16",
+    without_flash: bool = False,
 ) -> SpeedReport:
     """Every engine is fed the same real text, since what is skipped depends on the text.
 
-    Every run starts after `depth` tokens of it.
+    Every run starts after `depth` tokens of it. `without_flash` adds a row for llama.cpp.
     """
+    if without_flash and not against:
+        raise InputError("--without-flash is a setting of llama.cpp's, so it needs --against")
     backend = CpuBackend(threads, kv_cache=kv_cache)
     context = depth + max(prefill_tokens, _LEAD + decode_tokens)
     if context > packed.config.context:
@@ -117,6 +120,10 @@ def benchmark(
     else:
         decoders[f"sparsity {engine.sparsity:g}" if engine.sparsity else "dense"] = chosen
     rivals = _rivals(against, packed.config.vocab_size, backend, context) if against else {}
+    if against and without_flash:
+        rivals["llama.cpp, no flash attention"] = LlamaCpp(
+            against, packed.config.vocab_size, backend.threads, context, flash_attention=False
+        )
     rival = rivals.get("llama.cpp")
     decoders |= rivals
     prefillers: dict[str, _Runner] = {"dense": dense, **rivals} if prefill_tokens else {}
