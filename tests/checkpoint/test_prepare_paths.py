@@ -155,3 +155,15 @@ def test_full_effort_within_a_short_table_of_positions(tmp_path, text):
     packed = prepare(save_model(model, tmp_path), selector="predictor", effort="full", text=text)
     (found,) = packed.manifest.predictions
     assert found.accuracy > 0.7
+
+
+@pytest.mark.parametrize("effort", ["quick", "full"])
+def test_a_context_too_short_to_score_is_refused(tmp_path, effort):
+    short, least = (
+        save_llama(tmp_path / str(n), num_hidden_layers=1, max_position_embeddings=n)
+        for n in (2, 3)
+    )
+    with pytest.raises(hotcold.Error, match="context of 2 tokens"):
+        hotcold.prepare(short, tmp_path / "short.hotcold", effort=effort, quiet=True)
+    path = hotcold.prepare(least, tmp_path / "least.hotcold", effort=effort, quiet=True)
+    assert PackedFile(path).auto_sparsity is not None

@@ -72,6 +72,10 @@ class Preparation:
             check_resources(source.name, config, 4, path, floats=False)
             import_stored(model, path, manifest, self._quiet)
             return
+        if config.context < 3 and not unmeasured:  # a prompt, a scored token and its successor
+            raise ModelError(
+                f"{source.name} has a context of {config.context} tokens; calibrating needs 3"
+            )
         check_resources(source.name, config, recipe.bits, path, floats=True)
         fit, check = corpus.calibration(
             self._texts, tokenizer, config.context, recipe.effort, selectors.fits_predictors
