@@ -22,6 +22,8 @@ using Floats = __m512;
 
 constexpr int kLanes = 16;
 constexpr int kTileTokens = 6;  // 24 sums, 4 vectors of nibbles and a broadcast: 29 registers
+// Bytes that a sweep prefetches along each row. On Zen 5, both less and more are slower.
+constexpr int kSweepAhead = 2048;
 
 inline Ints splat_ints(int32_t x) { return _mm512_set1_epi32(x); }
 inline Ints load_ints(const void* p) { return _mm512_loadu_si512(p); }

@@ -16,6 +16,7 @@ using Floats = float32x4_t;
 
 constexpr int kLanes = 4;
 constexpr int kTileTokens = 4;  // 16 sums, 4 vectors of nibbles and 4 of values: 24 registers
+constexpr int kSweepAhead = kAhead;
 
 inline Ints splat_ints(int32_t x) { return vdupq_n_s32(x); }
 inline Ints load_ints(const int32_t* p) { return vld1q_s32(p); }

@@ -26,7 +26,7 @@ inline void walk_pass(const Pass& pass, const Pass& next, size_t offset, int byt
         rows[r] = pass.rows[r] + offset, rows[r + 4] = next.rows[r] + offset;
     const uint8_t* scales = Scaled ? pass.scales + 4 * offset + 2 * kAhead : nullptr;
     const auto fetch = [&](int at) __attribute__((always_inline)) {
-        fetch_ahead(rows, at, bytes);
+        fetch_ahead(rows, at, bytes, kSweepAhead);
         for (int line = 0; Scaled && line < 4; ++line)
             __builtin_prefetch(scales + 4 * at + 64 * line);
     };
