@@ -15,10 +15,10 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Site
 from hotcold.model.transformer import Layer
-from hotcold.offline.corpus import Window
-from hotcold.offline.layerwise import States
-from hotcold.offline.profile import profile_site
-from hotcold.offline.quantize import centre_site
+from hotcold.offline.profiling.layerwise import States
+from hotcold.offline.profiling.profile import profile_site
+from hotcold.offline.quantizing.quantize import centre_site
+from hotcold.offline.text.corpus import Window
 
 ATTENTION = "qkv", "out"  # in the order of a Layer's sites
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
 from hotcold.machine import default_threads
-from hotcold.offline.corpus import built_in
+from hotcold.offline.text.corpus import built_in
 from hotcold.text.tokenizer import Tokenizer
 
 

@@ -20,7 +20,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.engine import Engine, Usage
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.offline.corpus import built_in
+from hotcold.offline.text.corpus import built_in
 from hotcold.placement import hardware, shapes
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of

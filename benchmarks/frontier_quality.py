@@ -20,11 +20,11 @@ from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW
 from hotcold.model.transformer import Chunk, Head
-from hotcold.offline import corpus
-from hotcold.offline.corpus import Window
-from hotcold.offline.layerwise import States
-from hotcold.offline.profile import record
-from hotcold.offline.score import Score, Truth
+from hotcold.offline.profiling.layerwise import States
+from hotcold.offline.profiling.profile import record
+from hotcold.offline.quality.score import Score, Truth
+from hotcold.offline.text import corpus
+from hotcold.offline.text.corpus import Window
 from hotcold.text.tokenizer import Tokenizer
 
 MAIN = "text"  # the name of the user's text, on which every point is scored

@@ -21,8 +21,8 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
 from hotcold.model.transformer import Chunk, Transformer
-from hotcold.offline.corpus import cut
-from hotcold.offline.score import Score, Truth
+from hotcold.offline.quality.score import Score, Truth
+from hotcold.offline.text.corpus import cut
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 

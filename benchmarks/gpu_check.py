@@ -20,8 +20,8 @@ from hotcold.backends.gpu import open_device
 from hotcold.engine.devices import hardware_of
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.model.gpu_check import check_layer
-from hotcold.model.placed import PlacedTransformer
+from hotcold.model.gpu.check import check_layer
+from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
 from hotcold.placement.index import place

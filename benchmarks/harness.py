@@ -19,7 +19,7 @@ import numpy as np
 from served import TEXT, Server
 
 import hotcold
-from hotcold.offline.corpus import built_in
+from hotcold.offline.text.corpus import built_in
 
 _CONTEXT, _ENDING, _CHOICES = 14, 5, 4  # words, words, endings
 

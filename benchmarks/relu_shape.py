@@ -19,7 +19,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speed import _Ours, _prefill_rate
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.offline.corpus import built_in
+from hotcold.offline.text.corpus import built_in
 from hotcold.text.tokenizer import Tokenizer
 
 Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K

@@ -22,7 +22,7 @@ from soak import soak
 
 import hotcold
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.offline.corpus import built_in
+from hotcold.offline.text.corpus import built_in
 from hotcold.progress import say
 
 STREAMS = (1, 2, 4, 8)

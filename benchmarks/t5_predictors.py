@@ -20,11 +20,11 @@ from transformers import AutoTokenizer, T5EncoderModel
 import hotcold
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import encode_rotated
-from hotcold.offline.predictors.judge import RECALL, threshold_for
-from hotcold.offline.predictors.problem import Fitted, Problem
-from hotcold.offline.predictors.sizing import fit_predictor
-from hotcold.offline.quantize import wide_rows
-from hotcold.offline.skew import skew
+from hotcold.offline.profiling.skew import skew
+from hotcold.offline.quantizing.quantize import wide_rows
+from hotcold.offline.selectors.predictors.judge import RECALL, threshold_for
+from hotcold.offline.selectors.predictors.problem import Fitted, Problem
+from hotcold.offline.selectors.predictors.sizing import fit_predictor
 
 MODEL = "google-t5/t5-small"
 MOST_WIDTH = 128
@@ -34,7 +34,7 @@ WINDOW = 192  # tokens of each document
 def texts() -> Iterator[str]:
     """The built-in calibration text, Python's language reference and its library's docstrings."""
     for name in ("fit", "check"):
-        source = Path(hotcold.__file__).parent / "offline" / "texts" / f"{name}.toml"
+        source = Path(hotcold.__file__).parent / "offline/text/texts" / f"{name}.toml"
         for document in tomllib.loads(source.read_text("utf-8"))["document"]:
             yield "\n\n".join(document.get("turns") or [document["text"]])
     yield from sorted(topics.values(), key=len)

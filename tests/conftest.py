@@ -1,4 +1,4 @@
-"""Shared fixtures, and what pytest-xdist needs. This file also puts tests/ on the import path."""
+"""Shared fixtures, and what pytest-xdist needs. Shared helpers are in support/."""
 
 import os
 import signal

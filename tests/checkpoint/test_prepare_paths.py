@@ -14,7 +14,7 @@ import hotcold
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
 from hotcold.formats.packed import PackedFile
-from hotcold.offline.levels import LevelMeter
+from hotcold.offline.quality.levels import LevelMeter
 
 TOKENS = np.random.default_rng(0).integers(3, 290, 18).tolist()
 

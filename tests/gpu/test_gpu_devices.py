@@ -147,7 +147,7 @@ def test_a_faulty_gpu_is_a_warning_under_auto_and_an_error_under_cuda(
 ):
     monkeypatch.setattr(gpu, "has_driver", lambda: True)
     monkeypatch.setattr(gpu, "open_device", lambda kind: new_device())
-    monkeypatch.setattr("hotcold.model.gpu_check._STEPS", (1,))
+    monkeypatch.setattr("hotcold.model.gpu.check._STEPS", (1,))
     assert load(relu, device="auto", quiet=True).device == KIND
     spoil(monkeypatch)
     assert load(relu, device="auto").device == "cpu"
@@ -188,7 +188,7 @@ def test_the_probe_measures_the_device(monkeypatch):
 
 
 def test_gpu_check_streams_weights_only_in_that_mode(tmp_path, monkeypatch):
-    monkeypatch.setattr("hotcold.model.gpu_check._STEPS", (1,))
+    monkeypatch.setattr("hotcold.model.gpu.check._STEPS", (1,))
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu_check.py"))
     flags = (
         f"--device {KIND} --shape tiny --batches 1 --steps 1 --prompt 1 --modes hybrid streaming"

@@ -24,7 +24,7 @@ emulated = pytest.mark.skipif(KIND != "emulated", reason="only the emulated devi
 
 def placed(cpu, config, weights, hot, setting=0, head=True, kv_tokens=128):
     """`hot` has each layer's neurons on the GPU, or None for a layer on the CPU."""
-    from hotcold.model.placed import PlacedTransformer
+    from hotcold.model.gpu.placed import PlacedTransformer
 
     layers = tuple(LayerPlacement(h is not None, NONE if h is None else h) for h in hot)
     placement = Placement(layers, head, 0)
@@ -106,7 +106,9 @@ def test_replays_equal_eager_steps_and_move_no_weights():
 @emulated
 @pytest.mark.parametrize("cause", ["too many shapes", "an interrupted capture"])
 def test_no_graph_replays_after_another_was_freed(cause, monkeypatch):
-    monkeypatch.setattr("hotcold.model.placed._PROGRAMS", 2 if cause == "too many shapes" else 8)
+    monkeypatch.setattr(
+        "hotcold.model.gpu.placed._PROGRAMS", 2 if cause == "too many shapes" else 8
+    )
     model = one_layer(ALL)
     model.device._enqueue = lambda work: None  # only the replays matter
 

@@ -10,7 +10,7 @@ from commands import user
 from servers import process
 
 import hotcold
-from hotcold.offline.score import log_softmax
+from hotcold.offline.quality.score import log_softmax
 
 EOS = 2
 ENDLESS = {"ignore_eos": True}

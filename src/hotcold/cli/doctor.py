@@ -46,7 +46,7 @@ def doctor(
 def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
     device = gpu.open_device(kind)
     from hotcold.measure.synthetic import SyntheticModel, relu_llama
-    from hotcold.model.gpu_check import check_layer
+    from hotcold.model.gpu.check import check_layer
     from hotcold.placement.placement import LayerPlacement
 
     report["gpu"] = {

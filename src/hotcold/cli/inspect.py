@@ -12,7 +12,7 @@ from hotcold.cli.output import print_json, printable, quality_table, table
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.layers import LayerReport, layer_reports
 from hotcold.measure.plots import plot_skew
-from hotcold.offline.recall import reported_setting
+from hotcold.offline.selectors.recall import reported_setting
 
 _SCORES = ["accuracy", "never firing", "recall", "precision", "predicted"]
 

@@ -84,8 +84,8 @@ def build(
         if not placement.layers[-1].attention:
             say("The VRAM budget is too small for one layer, so the model runs on the CPU.")
             return on_cpu, "cpu"
-        from hotcold.model.gpu_check import check_layer
-        from hotcold.model.placed import PlacedTransformer
+        from hotcold.model.gpu.check import check_layer
+        from hotcold.model.gpu.placed import PlacedTransformer
 
         outer, layers = packed.outer(), list(packed.layers())
         if wish.device != "emulated":  # which tests compare in full

@@ -7,7 +7,7 @@ import numpy as np
 from hotcold.formats.manifest import Prediction
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import LayerWeights
-from hotcold.offline.skew import skew
+from hotcold.offline.profiling.skew import skew
 
 
 @dataclass(frozen=True)

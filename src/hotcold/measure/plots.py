@@ -8,7 +8,7 @@ import numpy as np
 from hotcold.errors import InputError
 from hotcold.formats.container import replacing
 from hotcold.formats.packed import PackedFile
-from hotcold.offline.skew import skew
+from hotcold.offline.profiling.skew import skew
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -13,9 +13,9 @@ from hotcold.errors import InputError, ModelError
 from hotcold.formats.manifest import Manifest, Quality
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
-from hotcold.offline import corpus
-from hotcold.offline.levels import LevelMeter
-from hotcold.offline.score import Score
+from hotcold.offline.quality.levels import LevelMeter
+from hotcold.offline.quality.score import Score
+from hotcold.offline.text import corpus
 from hotcold.progress import progress
 from hotcold.text.tokenizer import Tokenizer
 

@@ -17,7 +17,7 @@ from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.model.cache import KVCache
-from hotcold.offline.corpus import built_in
+from hotcold.offline.text.corpus import built_in
 from hotcold.progress import progress, say
 from hotcold.text.tokenizer import Tokenizer
 

@@ -30,7 +30,7 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
-from hotcold.offline.skew import skew
+from hotcold.offline.profiling.skew import skew
 
 _NIBBLE_RMS = 21.5**0.5  # of -8 to 7
 _NOISE = 0.15  # the part of a gate that the predictor cannot see, over the part that it can

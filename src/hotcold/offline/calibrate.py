@@ -11,18 +11,18 @@ from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.config import SITES
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
-from hotcold.offline import recall
-from hotcold.offline.allotment import Allotment, allot
-from hotcold.offline.corpus import Window
-from hotcold.offline.layerwise import States
-from hotcold.offline.neurons import quantize_neurons
-from hotcold.offline.predictors.problem import Fitted, Problem
-from hotcold.offline.predictors.sizing import fit_predictor
-from hotcold.offline.profile import RESIDUAL, Recording, profile_site, record
-from hotcold.offline.quantize import centre_site, quantize_site
+from hotcold.offline.profiling.layerwise import States
+from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site, record
+from hotcold.offline.quantizing.neurons import quantize_neurons
+from hotcold.offline.quantizing.quantize import centre_site, quantize_site
 from hotcold.offline.resume import Arrays, Resume
-from hotcold.offline.sensitivity import survey
-from hotcold.offline.thresholds import fit_fine, fit_thresholds
+from hotcold.offline.selectors import recall
+from hotcold.offline.selectors.predictors.problem import Fitted, Problem
+from hotcold.offline.selectors.predictors.sizing import fit_predictor
+from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
+from hotcold.offline.survey.allotment import Allotment, allot
+from hotcold.offline.survey.sensitivity import survey
+from hotcold.offline.text.corpus import Window
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
 _PREDICTOR_SHARE = 0.1  # of the model's parameters

@@ -12,12 +12,12 @@ from hotcold.formats.container import replacing
 from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed import PackedWriter
 from hotcold.formats.weights import SETTINGS
-from hotcold.offline import recall
 from hotcold.offline.calibrate import Calibration
-from hotcold.offline.corpus import Window
-from hotcold.offline.levels import LEVELS, LevelMeter
-from hotcold.offline.quantize import quantize_outer
-from hotcold.offline.sketch import fit_sketch
+from hotcold.offline.quality.levels import LEVELS, LevelMeter
+from hotcold.offline.quantizing.quantize import quantize_outer
+from hotcold.offline.quantizing.sketch import fit_sketch
+from hotcold.offline.selectors import recall
+from hotcold.offline.text.corpus import Window
 from hotcold.progress import Advance, progress
 
 _SURVEY_STEP = 0.25  # of the time that packing a layer takes

@@ -15,13 +15,13 @@ from hotcold.errors import InputError, ModelError
 from hotcold.formats.container import locked
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
-from hotcold.offline import corpus, more_text
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
-from hotcold.offline.predictors.sizing import require_trainer
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.resources import check_resources
 from hotcold.offline.resume import Arrays, Resume
+from hotcold.offline.selectors.predictors.sizing import require_trainer
+from hotcold.offline.text import corpus, more_text
 from hotcold.progress import say
 from hotcold.text.tokenizer import Tokenizer
 

@@ -1,0 +1,1 @@
+"""Layers on a GPU. Importing these modules loads PyTorch."""

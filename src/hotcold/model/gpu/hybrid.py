@@ -1,0 +1,125 @@
+"""The paper's hybrid FFN: hot neurons on the GPU, cold ones on the CPU, and both at work at once.
+
+The predictor runs on the GPU. Each unit looks up its own active neurons in its table and reads
+their rows, and the GPU adds the two sums. No weight moves, except for a long prompt: that wakes
+nearly every neuron, so the cold rows stream to the GPU, which is far faster at dense products.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from hotcold.backends.gpu.backend import GpuBackend
+from hotcold.backends.gpu.subsets import take
+from hotcold.backends.protocol import Backend
+from hotcold.config import ModelConfig
+from hotcold.formats.weights import HotRows, LayerWeights, Neurons, Projection, Site
+from hotcold.model.ffn import NeuronSet, ThresholdFfn, load_predictor
+from hotcold.model.gpu.link import Link
+from hotcold.model.gpu.tally import GpuTally
+
+
+class HybridFfn:
+    def __init__(
+        self,
+        gpu: GpuBackend,
+        cpu: Backend,
+        link: Link,
+        config: ModelConfig,
+        weights: LayerWeights,
+        setting: float,
+        tally: GpuTally,
+    ) -> None:
+        assert weights.neurons and tally.hot is not None
+        self.gpu, self.link, self.config, self.tally = gpu, link, config, tally
+        self.neurons, down = weights.neurons, weights.sites["down"]
+        self.predictor = load_predictor(gpu, self.neurons, setting)
+        # The GPU adds the bias, so that the CPU has nothing to send when none of its neurons fire.
+        self.bias, self.down = gpu.load(down.bias), replace(down, bias=np.zeros_like(down.bias))
+
+        hot, copies = np.flatnonzero(tally.hot), self.neurons.hot
+        precise = np.isin(hot, copies.neurons if copies else [])
+        tables = (hot[~precise], None), (hot[precise], copies)
+        self.hot = [self._share(gpu, table, rows) for table, rows in tables if len(table)]
+        # The CPU reads the mapped file in place, so its table is a flag for each neuron.
+        self.is_cold = ~tally.hot
+        self.cold = NeuronSet(cpu, config, self.neurons, self.down, tally.cpu)
+        self.split = bool(self.is_cold.any())
+
+    def run(self, x: Tensor, residual: Tensor, sparse: Tensor, add_to: Tensor | None) -> Tensor:
+        active = None
+        if self.predictor and self.link.sparse.any():
+            ruled_out = self.predictor.rules_out(x, residual, sparse)
+            self.tally.add_ruled_out(ruled_out)
+            active = ~ruled_out
+        total = self.bias.repeat(len(x), 1)
+
+        def on_gpu(shares: list[tuple[Tensor, NeuronSet]] = self.hot) -> None:
+            for table, share in shares:
+                share.run(x, None if active is None else active.index_select(1, table), total)
+
+        if not self.split:
+            on_gpu()
+        elif self.link.streaming:
+            on_gpu([*self.hot, self._share(self.gpu.streaming(), np.flatnonzero(self.is_cold))])
+        else:
+            total += self.link.exchange(x, active, self._on_cpu, on_gpu if self.hot else None)
+        return total if add_to is None else add_to.add_(total)
+
+    def _on_cpu(self, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
+        mine = np.tile(self.is_cold, (len(x), 1)) if active is None else active & self.is_cold
+        work = (lambda: self.cold.run(x, mine, None)) if mine.any() else None
+        return self.tally.run_on_cpu(self.cold.backend, len(x), work)
+
+    def _share(
+        self, gpu: GpuBackend, table: np.ndarray, copies: HotRows | None = None
+    ) -> tuple[Tensor, NeuronSet]:
+        """A neuron table, from stored rows to neuron numbers, and those rows on the GPU."""
+        gate, up, down = self.neurons.gate, self.neurons.up, self.down
+        stored, which = (gate.rows, up and up.rows, down.rows), table
+        if copies:
+            stored, which = (
+                (copies.gate, copies.up, copies.down),
+                copies.neurons.searchsorted(table),
+            )
+        neurons = Neurons(
+            Projection(take(stored[0], which), gate.bias[table]),
+            Projection(take(stored[1], which), up.bias[table]) if up and stored[1] else None,
+            predictor=None,
+        )
+        site = Site.of(take(stored[2], which))
+        site = replace(site, centre=down.centre[table], norms=down.norms[table])
+        numbers = gpu.load(table.astype(np.int32))
+        return numbers, NeuronSet(gpu, self.config, neurons, site, self.tally.of(numbers))
+
+
+class OffloadedFfn:
+    """An FFN that is not stored by neuron, left whole to the CPU while attention is on the GPU."""
+
+    def __init__(
+        self,
+        gpu: GpuBackend,
+        cpu: Backend,
+        link: Link,
+        config: ModelConfig,
+        weights: LayerWeights,
+        setting: float,
+        tally: GpuTally,
+    ) -> None:
+        self.gpu, self.link, self.tally = gpu, link, tally
+        self.parts = config, weights, setting
+        self.cold = ThresholdFfn(cpu, *self.parts, tally.cpu)
+
+    def run(self, x: Tensor, residual: Tensor, sparse: Tensor, add_to: Tensor | None) -> Tensor:
+        total: Tensor
+        if self.link.streaming:
+            streamed = ThresholdFfn(self.gpu.streaming(), *self.parts, self.tally.of(None))
+            total = streamed.run(x, residual, sparse, None)
+        else:
+            total = self.link.exchange(x, None, self._on_cpu, None)
+        return total if add_to is None else add_to.add_(total)
+
+    def _on_cpu(self, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
+        flags, backend = self.link.sparse, self.cold.backend
+        return self.tally.run_on_cpu(backend, len(x), lambda: self.cold.run(x, x, flags, None))

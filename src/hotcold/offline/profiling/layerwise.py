@@ -1,0 +1,64 @@
+"""Text carried through a model a layer at a time, so that only one layer is ever in memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hotcold.backends.protocol import Handle
+from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
+from hotcold.formats.weights import OuterWeights
+from hotcold.model.transformer import Layer, Span
+from hotcold.offline.text.corpus import Window
+
+_BATCH = 1024  # tokens in one pass through a layer
+
+
+class States:
+    """The hidden states of some windows, or of one half of each."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        outer: OuterWeights,
+        windows: Sequence[Window],
+        part: str = "whole",
+    ) -> None:
+        """`part` is "whole", "prompt" or "generated". Only a masked model's prompts skip rows."""
+        self.windows, self._sparse = windows, part == "generated" or config.masked
+        self._starts = [len(window) // 2 if part == "generated" else 0 for window in windows]
+        ends = [len(window) // 2 if part == "prompt" else len(window) for window in windows]
+        pieces = [w[start:end] for w, start, end in zip(windows, self._starts, ends, strict=True)]
+        self.offsets = np.cumsum([0, *map(len, pieces)])  # where each window lies in `hidden`
+        tokens = np.concatenate(pieces).astype(int)
+        if tokens.max() >= outer.embedding.count:
+            raise ModelError(
+                f"the tokenizer gives the id {tokens.max()}, "
+                f"but the model has only {outer.embedding.count} tokens"
+            )
+        self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
+        self.hidden = outer.embed(tokens, self.positions, config.embedding_scale)
+
+    def of(self, window: int) -> np.ndarray:
+        return self.hidden[self.offsets[window] : self.offsets[window + 1]]
+
+    def advance(
+        self, layer: Layer, caches: Sequence[Handle] | None = None, tokens: int = _BATCH
+    ) -> None:
+        """Passes through one layer, about `tokens` at a time. Generated halves need the caches
+        that their prompts filled."""
+        step = max(1, tokens * len(self.windows) // len(self.hidden))
+        for first in range(0, len(self.windows), step):
+            batch = slice(first, first + step)
+            edges = self.offsets[first : first + step + 1].tolist()
+            hidden = self.hidden[edges[0] : edges[-1]]
+            spans = [
+                Span(slice(edges[i] - edges[0], edges[i + 1] - edges[0]), start)
+                for i, start in enumerate(self._starts[batch])
+            ]
+            held = new_caches(layer, self.windows[batch]) if caches is None else caches[batch]
+            layer.run(hidden, np.full(len(hidden), self._sparse), spans, held)
+
+
+def new_caches(layer: Layer, windows: Sequence[Window]) -> list[Handle]:
+    return [layer.backend.new_cache(layer.config, len(window)) for window in windows]

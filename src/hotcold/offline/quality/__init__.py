@@ -1,0 +1,1 @@
+"""Measures the packed model against its source."""

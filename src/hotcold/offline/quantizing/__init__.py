@@ -1,0 +1,1 @@
+"""Turns the source's matrices into stored rows."""

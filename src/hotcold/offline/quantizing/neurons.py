@@ -1,0 +1,88 @@
+"""An FFN stored by neuron, with its predictor quantized and its hottest rows kept at 16 bits."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.formats.manifest import Recipe
+from hotcold.formats.rows import Rows, encode_f16
+from hotcold.formats.weights import (
+    HotRows,
+    LayerWeights,
+    Neurons,
+    Predictor,
+    Projection,
+    Site,
+)
+from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
+from hotcold.offline.profiling.skew import hottest
+from hotcold.offline.quantizing.quantize import by_importance, encode, quantize_site, reorder
+
+_PROFILED_TOKENS = 4096  # enough to centre and order a predictor's rows
+
+
+def quantize_neurons(
+    config: ModelConfig,
+    source: LayerWeights,
+    seen: Recording,
+    recipe: Recipe,
+    predictor: Predictor | None,
+    resting: np.ndarray,
+) -> tuple[Neurons, Site, np.ndarray]:
+    """The neurons, their `down` site, and the source's number for each of them."""
+    profile = profile_site(source.sites["down"], seen.inputs["down"], seen.later, resting)
+    order, down = by_importance(profile), quantize_site(source.sites["down"], profile, recipe)
+    down = replace(down, order=np.arange(len(order), dtype=np.int32), norms=np.ones_like(resting))
+
+    first, x = source.sites["gate_up"], seen.inputs["gate_up"]
+    matrix, sizes = first.rows.decode().T, np.sqrt(np.einsum("tc,tc->c", x, x) / len(x))
+    parts = [order, order + config.ffn_width][: 1 + config.gated]
+    gate, *up = (Projection(encode(matrix[p], recipe, sizes), first.bias[p]) for p in parts)
+
+    hot = None
+    if recipe.hot_weights:
+        chosen = hottest(seen.counts[order])
+        exact, *more = (encode_f16(matrix[part[chosen]]) for part in parts)
+        rows = encode_f16(reorder(source.sites["down"].rows.decode(), order[chosen]))
+        hot = HotRows(chosen, exact, more[0] if more else None, rows)
+    if predictor:
+        inputs = x if predictor.normed else seen.inputs[RESIDUAL]
+        predictor = _quantize_predictor(predictor, inputs[seen.later], order, recipe)
+    return Neurons(gate, up[0] if up else None, predictor, hot), down, order
+
+
+def with_hot_rows(layer: LayerWeights) -> LayerWeights:
+    """In f16 rows, the values that the layer has once the GPU holds all of its 16-bit copies."""
+    neurons = layer.neurons
+    if not (neurons and (hot := neurons.hot)):
+        return layer
+
+    def mixed(cold: Rows, exact: Rows) -> Rows:
+        values = cold.decode()
+        values[hot.neurons] = exact.decode()
+        return encode_f16(values)
+
+    gate = neurons.gate._replace(rows=mixed(neurons.gate.rows, hot.gate))
+    up = neurons.up
+    if up and hot.up:
+        up = up._replace(rows=mixed(up.rows, hot.up))
+    down = replace(layer.sites["down"], rows=mixed(layer.sites["down"].rows, hot.down))
+    return replace(layer, sites={**layer.sites, "down": down}, neurons=Neurons(gate, up, None))
+
+
+def _quantize_predictor(
+    predictor: Predictor, x: np.ndarray, order: np.ndarray, recipe: Recipe
+) -> Predictor:
+    first, second = predictor.first, predictor.second
+    second = Site.unquantized(second.rows.decode().T[order], second.bias[order])
+    x = x[:: max(1, len(x) // _PROFILED_TOKENS)]
+    hidden, centre = x @ first.rows.decode() + first.bias, None
+    if predictor.relu:  # a unit that is often zero stays uncentred, so that its row goes unread
+        np.maximum(hidden, 0, out=hidden)
+        centre = np.median(hidden, axis=0) * ((hidden == 0).mean(axis=0) < 0.2)
+    return replace(
+        predictor,
+        first=quantize_site(first, profile_site(first, x), recipe),
+        second=quantize_site(second, profile_site(second, hidden, centre=centre), recipe),
+    )

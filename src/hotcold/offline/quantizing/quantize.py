@@ -1,0 +1,97 @@
+"""From the source's matrices to stored rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hotcold.checkpoint.protocol import SourceModel
+from hotcold.errors import ModelError
+from hotcold.formats.manifest import Recipe
+from hotcold.formats.rows import GROUP, Rows, encode_f16, encode_rotated
+from hotcold.formats.weights import OuterWeights, Site
+from hotcold.offline.profiling.profile import SiteProfile
+from hotcold.offline.quantizing.compensation import fit_feedback
+from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
+
+
+def wide_rows(count: int, bits: float) -> int:
+    """How many of `count` rows get 8 bits: whole groups, and one at least above 4 bits."""
+    if bits in (4, 8):
+        return count if bits == 8 else 0
+    return min(count, GROUP * max(1, round(count * (bits - 4) / 4 / GROUP)))
+
+
+def encode(
+    matrix: np.ndarray,
+    recipe: Recipe,
+    inputs: np.ndarray | None = None,
+    clipped_from: int | None = None,
+    allotted: Allotment | None = None,
+    feedback: np.ndarray | None = None,
+) -> Rows:
+    if recipe.weights == "f16":
+        return encode_f16(matrix)
+    wide = allotted.wide if allotted else wide_rows(len(matrix), recipe.bits)
+    return encode_rotated(matrix, wide, inputs, clipped_from, allotted and allotted.sizes, feedback)
+
+
+def by_importance(profile: SiteProfile) -> np.ndarray:
+    """In this order the 8-bit rows lead, and a group's multipliers are of like size."""
+    return np.argsort(-profile.importance, kind="stable").astype(np.int32)
+
+
+def quantize_site(
+    source: Site,
+    profile: SiteProfile,
+    recipe: Recipe,
+    thresholded: bool = False,
+    allotted: Allotment | None = None,
+    inputs: Sequence[np.ndarray] = (),
+) -> Site:
+    """`source` has its rows in the inputs' order, and no centre. With samples of `inputs`, the
+    rows make up for each other's errors."""
+    matrix = source.rows.decode()
+    if allotted:
+        profile = replace(profile, importance=allotted.importance)
+    order = by_importance(profile)
+    # Only thresholds leave low bits unread.
+    leading = allotted.leading if allotted else wide_rows(len(matrix), LEADING_BITS)
+    feedback = fit_feedback(inputs, profile.centre, order) if recipe.bits < 8 else None
+    ordered, clipped_from = reorder(matrix, order), leading if thresholded else None
+    return replace(
+        source,
+        rows=encode(ordered, recipe, None, clipped_from, allotted, feedback),
+        order=order,
+        centre=profile.centre[order],
+        norms=profile.norms[order],
+        bias=source.bias + profile.centre @ matrix,
+    )
+
+
+def centre_site(stored: Site, source: Site, profile: SiteProfile) -> Site:
+    """Makes rows that are already quantized ready for thresholds, and changes none of them."""
+    bias = source.bias + profile.centre @ source.rows.decode()
+    return replace(stored, centre=profile.centre, norms=profile.norms, bias=bias)
+
+
+def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
+    def table(name: str, rows: Rows) -> Rows:
+        parts = (rows.data[first : first + 1024] for first in range(0, rows.count, 1024))
+        if not all(np.isfinite(part).all() for part in parts):
+            raise ModelError(f"the {name} of {model.source.name} holds NaN or infinity")
+        return encode(rows.data, replace(recipe, bits=8))
+
+    outer = model.outer()
+    embedding = table("embedding", outer.embedding)
+    head = embedding if model.config.tied_head else table("head", outer.head)
+    positions = outer.positions and encode_f16(outer.positions.decode())
+    return OuterWeights(embedding, outer.final_norm, head, positions)
+
+
+def reorder(matrix: np.ndarray, order: np.ndarray, step: int = 32) -> np.ndarray:
+    """matrix[order] for a transposed view, in strips that stay in the cache."""
+    out = np.empty((len(order), matrix.shape[1]), np.float32)
+    for first in range(0, matrix.shape[1], step):
+        out[:, first : first + step] = matrix[:, first : first + step][order]
+    return out

@@ -1,0 +1,1 @@
+"""Fits what decides which rows a token reads: input thresholds and predictors."""

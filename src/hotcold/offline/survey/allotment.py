@@ -1,0 +1,87 @@
+"""Shares skipping and 8-bit rows among all sites, so that a byte costs the same KL at each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.formats.rows import GROUP
+from hotcold.formats.weights import SETTINGS
+from hotcold.offline.selectors.thresholds import site_shares
+from hotcold.offline.survey.sensitivity import QUANTILES, Survey
+
+LEADING_BITS = 4.25  # the rows that have 8 bits at this size are seldom read without the low 4
+# The most odds of skipping a row, over the whole model's: a site may matter more to other text.
+_MOST_ODDS = {"qkv": 3, "out": 8, "gate_up": 3, "down": 8}
+# The most that a site skips, unless it would skip more without a survey. After a norm, a token
+# that keeps almost nothing is taken for an attention sink, and runs dense.
+_MOST_SHARE = {"qkv": 0.8, "out": 1, "gate_up": 0.8, "down": 1}
+
+
+class Allotment(NamedTuple):
+    """One site's."""
+
+    sizes: np.ndarray  # (outputs,): of each column's rounding error
+    importance: np.ndarray  # (inputs,)
+    wide: int  # the number of 8-bit rows
+    leading: int  # the same at LEADING_BITS
+    shares: np.ndarray  # of its rows, to skip at each of SETTINGS
+
+
+def allot(config: ModelConfig, sites: Survey, bits: float) -> dict[tuple[int, str], Allotment]:
+    if not sites:
+        return {}
+    lengths = [config.site_shape(name)[1] for _, name in sites]
+    rounding = [site.rounding for site in sites.values()]
+    wide, leading = (share_wide_rows(rounding, lengths, b) for b in (min(bits, 8), LEADING_BITS))
+    skipping = np.array([site.skipping for site in sites.values()])
+    shares = share_skipping(config, [name for _, name in sites], skipping)
+    return {
+        key: Allotment(site.sizes, site.rounding, wide[i], leading[i], shares[i])
+        for i, (key, site) in enumerate(sites.items())
+    }
+
+
+def share_wide_rows(costs: Sequence[np.ndarray], lengths: Sequence[int], bits: float) -> list[int]:
+    """How many rows of each site get 8 bits, from what each row costs with 4.
+
+    They come in whole groups, and above 4 bits every site has one.
+    """
+    if bits in (4, 8):
+        return [len(rows) if bits == 8 else 0 for rows in costs]
+    groups = []  # (gain for each weight, site, rows)
+    for site, (rows, length) in enumerate(zip(costs, lengths, strict=True)):
+        parts = np.split(np.sort(rows)[::-1], range(GROUP, len(rows), GROUP))
+        gains = [np.inf, *(part.mean() / length for part in parts[1:])]
+        groups += [(gain, site, len(part)) for gain, part in zip(gains, parts, strict=True)]
+    wide, left = [0] * len(costs), (bits - 4) / 4 * np.dot([*map(len, costs)], lengths)
+    for gain, site, count in sorted(groups, key=lambda group: -group[0]):
+        if gain < np.inf and 2 * left < count * lengths[site]:
+            break
+        wide[site] += count
+        left -= count * lengths[site]
+    return wide
+
+
+def share_skipping(config: ModelConfig, names: Sequence[str], costs: np.ndarray) -> np.ndarray:
+    """(sites, SETTINGS): shares that add up to each setting. `costs` is (sites, QUANTILES)."""
+    counts, lengths = np.array([config.site_shape(name) for name in names]).T
+    prices = costs[:, 1:] / lengths[:, None]
+    # Steps in the order of their prices. Free ones, such as a ReLU's zeros, go side by side.
+    ranks = np.argsort(prices.T, axis=None, kind="stable").argsort().reshape(prices.T.shape).T + 1
+    turns = np.linspace(0, ranks.size, 1000)
+    shares = np.array([np.interp(turns, [0, *row], QUANTILES) for row in ranks])
+    weights = counts * lengths / (counts @ lengths)
+    odds = np.array([[_MOST_ODDS[name]] for name in names])
+    even = site_shares(config)
+    caps = np.minimum(
+        odds * SETTINGS / (1 - SETTINGS + odds * SETTINGS),
+        [np.maximum(_MOST_SHARE[name], even[name]) for name in names],
+    )
+    result = np.zeros((len(names), len(SETTINGS)))
+    for index, setting in enumerate(SETTINGS):
+        capped = np.minimum(shares, caps[:, index, None])
+        totals = weights @ capped
+        result[:, index] = [np.interp(setting, totals, row) for row in capped]
+    return result

@@ -1,0 +1,1 @@
+"""The text that a model is calibrated and measured on."""
