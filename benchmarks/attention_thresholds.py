@@ -14,7 +14,7 @@ from hotcold.backends.cpu import CpuBackend, CpuSite
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Site
-from hotcold.model.transformer import Layer
+from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import profile_site
 from hotcold.offline.quantizing.quantize import centre_site
@@ -35,7 +35,7 @@ class WatchedBackend(CpuBackend):
         self._names = {
             id(site): name
             for layer in layers
-            for name, site in zip(ATTENTION, layer.sites, strict=True)
+            for name, site in zip(ATTENTION, layer.mixer.sites, strict=True)
         }
         self._skipped, self._weights = Counter(), Counter()
         self.inputs: dict[str, list[np.ndarray]] = defaultdict(list)

@@ -52,7 +52,7 @@ class Case:
     def run(self, machine: hardware.Hardware) -> None:
         position = (LEAD + len(self.text) + 1) // 2
         self.cost = CostModel(self.demand, machine, position).cpu_only()
-        cache = self.engine.transformer.new_cache(len(self.text))
+        cache = self.engine.transformer.new_state(len(self.text))
         self.engine.prefill(cache, self.text[:LEAD])
         start = time.perf_counter()
         for token in self.text[LEAD:]:

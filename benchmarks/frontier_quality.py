@@ -19,7 +19,8 @@ from hotcold.engine.engine import Engine
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW
-from hotcold.model.transformer import Chunk, Head
+from hotcold.model.head import Head
+from hotcold.model.transformer import Chunk
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import record
 from hotcold.offline.quality.score import Score, Truth
@@ -139,9 +140,9 @@ def generated_logits(engines: Sequence[Engine], window: Window) -> Iterator[np.n
     half, cache = len(window) // 2, None
     for engine in engines:
         if cache is None or engine.sparse_prefill:
-            cache = engine.transformer.new_cache(len(window))
+            cache = engine.transformer.new_state(len(window))
             engine.prefill(cache, window[:half])
-        cache.truncate(half)
+        cache.rewind(half)
         yield engine.transformer.step([Chunk(cache, window[half:], half, len(window) - half)])
 
 

@@ -81,7 +81,7 @@ def unpacked(path: Path) -> Callable[[list[int]], np.ndarray]:
     model = open_model(locate(path))
     layers = map(model.weights, range(model.config.layers))
     net = Transformer(ReferenceBackend(), model.config, model.outer(), layers)
-    return lambda window: net.step([Chunk(net.new_cache(WINDOW), window, outputs=WINDOW // 2)])
+    return lambda window: net.step([Chunk(net.new_state(WINDOW), window, outputs=WINDOW // 2)])
 
 
 @torch.no_grad()

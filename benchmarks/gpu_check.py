@@ -98,12 +98,12 @@ def time_batch(model, batch, args):
     random, vocabulary = np.random.default_rng(batch), model.config.vocab_size
     warm = 0 if model.stream_from == 1 else min(2, args.steps)  # the second records the graphs
     length = args.prompt if batch == 1 else max(1, min(2, CONTEXT // batch - 1))
-    caches = [model.new_cache(length + 1) for _ in range(batch)]
+    caches = [model.new_state(length + 1) for _ in range(batch)]
 
     def step(tokens, sparse_from):
         texts = random.integers(0, vocabulary, (batch, tokens)).tolist()
         for cache in caches:
-            cache.truncate(length)
+            cache.rewind(length)
         start = time.perf_counter()
         model.step([Chunk(*pair, sparse_from) for pair in zip(caches, texts, strict=True)])
         return time.perf_counter() - start
@@ -125,7 +125,7 @@ def time_batch(model, batch, args):
         "weight_bytes_moved_per_step": (model.device.uploaded - moved) / len(times),
     }
     if batch == 1:  # again, now that its kernels are compiled
-        caches[0].truncate(0)
+        caches[0].rewind(0)
         result["prefill_tokens_per_second"] = length / step(length, length)
     return result
 

@@ -1,12 +1,10 @@
 """One description of a model, and one set of weight names, for every family."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 from hotcold.errors import ModelError
-
-# relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
-RECTIFIERS = ("relu", "relu2", "drelu")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
+from hotcold.layer_spec import ACTIVATIONS, RECTIFIERS, AttentionSpec, FfnSpec, LayerSpec
 
 # serial: norm, attention, norm, FFN. parallel: both read the layer's input, each through its norm.
 # post_norm: both read the residual as it is, and each norm replaces it afterwards.
@@ -46,6 +44,7 @@ class ModelConfig:
     attention_cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
     logit_cap: float = 0
     embedding_scale: float = 1
+    without_positions: tuple[int, ...] = ()  # the layers that have no rotary positions (NoPE)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -58,6 +57,8 @@ class ModelConfig:
             raise ModelError(f"head size {self.head_dim} is not supported: use a multiple of 8")
         if len(self.windows) not in (0, self.layers) or min(self.windows, default=0) < 0:
             raise ModelError(f"the sliding windows do not fit {self.layers} layers")
+        if not set(self.without_positions) <= set(range(self.layers)):
+            raise ModelError(f"the layers without positions do not fit {self.layers} layers")
         others = filter(None, (self.window_frequencies, self.long_frequencies))
         if any(2 * len(found) != self.head_dim for found in (self.rope_frequencies, *others)):
             raise ModelError(f"the rotary frequencies do not fit a head of size {self.head_dim}")
@@ -82,22 +83,47 @@ class ModelConfig:
             return replace(self, rope_frequencies=self.long_frequencies)
         return self
 
+    def layer(self, index: int) -> LayerSpec:
+        window = self.windows[index] if self.windows else 0
+        frequencies = self.rope_frequencies
+        if index in self.without_positions:
+            frequencies = (0.0,) * len(frequencies)
+        elif window and self.window_frequencies:
+            frequencies = self.window_frequencies
+        mixer = AttentionSpec(
+            self.width,
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            frequencies,
+            window=window,
+            cap=self.attention_cap,
+            norm_eps=self.norm_eps,
+        )
+        ffn = FfnSpec(self.width, self.ffn_width, self.activation, self.gated, self.relu_threshold)
+        return LayerSpec(mixer, ffn)
+
+    @cached_property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        return tuple(map(self.layer, range(self.layers)))
+
     def site_shape(self, site: str) -> tuple[int, int]:
-        """(inputs, outputs) of a site's matrix. Fused outputs run Q, K, V and gate, up."""
-        return {
-            "qkv": (self.width, (self.heads + 2 * self.kv_heads) * self.head_dim),
-            "out": (self.heads * self.head_dim, self.width),
-            "gate_up": (self.width, (1 + self.gated) * self.ffn_width),
-            "down": (self.ffn_width, self.width),
-        }[site]
+        """(inputs, outputs) of a site's matrix in the first layer."""
+        found = self.layer(0).site(site)
+        return found.inputs, found.outputs
 
     @property
     def layer_weights(self) -> int:
-        """The number of weights in one layer's four matrices."""
-        return sum(inputs * outputs for inputs, outputs in map(self.site_shape, SITES))
+        """The number of weights in the first layer's sites."""
+        return self.layer(0).weights
+
+    @cached_property
+    def block_weights(self) -> int:
+        """The number of weights in the sites of all layers."""
+        return sum(layer.weights for layer in self.layer_specs)
 
     @property
     def parameters(self) -> int:
         """The number of weights in all matrices."""
-        tables = (1 if self.tied_head else 2) * self.vocab_size * self.width
-        return self.layers * self.layer_weights + tables
+        tables = 1 if self.tied_head else 2
+        return self.block_weights + tables * self.vocab_size * self.width

@@ -10,9 +10,9 @@ from gguf import GGMLQuantizationType, quants
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import ACTIVATIONS
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated, pad, transpose_q4_0
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import ACTIVATIONS
 
 
 def q4_0(matrix):

@@ -63,7 +63,7 @@ def run(folder):
     layers = map(checkpoint.weights, range(config.layers))
     checkpoint.predictor(0)
     model = Transformer(ReferenceBackend(), config, checkpoint.outer(), layers)
-    model.step([Chunk(model.new_cache(1), [5])])
+    model.step([Chunk(model.new_state(1), [5])])
 
 
 def main(folders):

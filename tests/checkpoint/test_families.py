@@ -40,7 +40,7 @@ def unpacked_logits(checkpoint, tokens):
     config = checkpoint.config.for_context(len(tokens))
     layers = [checkpoint.weights(index) for index in range(config.layers)]
     model = Transformer(ReferenceBackend(), config, checkpoint.outer(), layers)
-    return model.step([Chunk(model.new_cache(len(tokens)), tokens, 0, len(tokens))])
+    return model.step([Chunk(model.new_state(len(tokens)), tokens, 0, len(tokens))])
 
 
 def test_f16_logits_match(family, text):
@@ -69,7 +69,7 @@ def test_decodes_at_q4_with_sparsity(family, text):
     assert not np.array_equal(logits, llm.logits(TOKENS[:120], 120))
     assert np.corrcoef(logits[20:].ravel(), truth[20:120].ravel())[0, 1] > 0.8
     model = llm._engine.transformer  # one token alone may take another path through a layer
-    cache = model.new_cache(120)
+    cache = model.new_state(120)
     model.step([Chunk(cache, TOKENS[:119], 20, 0)])
     assert np.array_equal(model.step([Chunk(cache, TOKENS[119:120])])[0], logits[-1])
 

@@ -85,7 +85,7 @@ def unpacked_logits(model):
     """From the plain weights, which calibration and `eval` take as the truth."""
     layers = map(model.weights, range(model.config.layers))
     net = Transformer(ReferenceBackend(), model.config, model.outer(), layers)
-    return net.step([Chunk(net.new_cache(len(TOKENS)), TOKENS, outputs=len(TOKENS))])
+    return net.step([Chunk(net.new_state(len(TOKENS)), TOKENS, outputs=len(TOKENS))])
 
 
 def load(path):

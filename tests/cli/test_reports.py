@@ -112,7 +112,7 @@ def test_bench_fills_each_cache_once_and_returns_to_its_depth(
     ours, step = [], Engine._step
 
     def recorded(engine, chunk):
-        ours.append((len(chunk.cache.tokens), len(chunk.tokens)))
+        ours.append((len(chunk.state.tokens), len(chunk.tokens)))
         return step(engine, chunk)
 
     monkeypatch.setattr(Engine, "_step", recorded)

@@ -76,7 +76,7 @@ def hot(llm):
 def session(llm):
     """Prefill and decode, alone and in a batch."""
     model = llm._engine.transformer
-    first, second = model.new_cache(CONTEXT), model.new_cache(CONTEXT)
+    first, second = model.new_state(CONTEXT), model.new_state(CONTEXT)
     model.stream_from = 9  # the interpreter's time goes by tokens
     steps = [[Chunk(first, TOKENS[:9], 9, 2), Chunk(second, TOKENS[9:11], 2)]]
     steps += [[Chunk(first, [1])], [Chunk(first, [3]), Chunk(second, [4])]]

@@ -7,8 +7,8 @@ from gpu_parts import FORMATS, error, floats, new_device, random_rows, random_si
 
 from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles
-from hotcold.config import ACTIVATIONS
 from hotcold.formats.weights import Cutoff
+from hotcold.layer_spec import ACTIVATIONS
 
 REFERENCE = reference.ReferenceBackend()
 SMALL = Tiles((32, 128), (32, 128), 64, 6)  # so that every loop and grid has several steps

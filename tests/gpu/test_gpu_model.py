@@ -38,7 +38,7 @@ def one_layer(hot=SOME, kind="f16", **options):
 
 def session(model):
     """A long prompt, a batch that mixes a prompt with decoding, then decoding in a batch."""
-    first, second = model.new_cache(60), model.new_cache(20)
+    first, second = model.new_state(60), model.new_state(20)
     model.stream_from = 12  # the interpreter's time goes by tokens
     steps = [[Chunk(first, TOKENS[:12], 8, 6)]]
     steps += [[Chunk(first, [5]), Chunk(second, TOKENS[50:53], 3, 2)]]
@@ -93,7 +93,7 @@ def test_replays_equal_eager_steps_and_move_no_weights():
     models = one_layer(setting=ON), one_layer(setting=ON)
     models[1].graphs, results = False, []
     for model in models:
-        loaded, caches = model.device.uploaded, [model.new_cache(9), model.new_cache(9)]
+        loaded, caches = model.device.uploaded, [model.new_state(9), model.new_state(9)]
         # One graph serves both sequences.
         results.append([model.step([Chunk(caches[i % 2], [TOKENS[i]])]) for i in range(5)])
         assert model.device.uploaded == loaded
@@ -114,7 +114,7 @@ def test_no_graph_replays_after_another_was_freed(cause, monkeypatch):
 
     def replays(batch):
         before = model.device.replays
-        model.step([Chunk(model.new_cache(1), [1]) for _ in range(batch)])
+        model.step([Chunk(model.new_state(1), [1]) for _ in range(batch)])
         return model.device.replays - before
 
     def interrupt():
@@ -140,7 +140,7 @@ def test_tallies_match_the_cpus(by_neuron):
     cpu = Transformer(CpuBackend(1), config, *weights, ON)
     gpu = placed(CpuBackend(1), config, weights, hot, ON)
     for model in (cpu, gpu):
-        cache = model.new_cache(20)
+        cache = model.new_state(20)
         model.step([Chunk(cache, TOKENS[:9], 4, 0)])
         model.count_firings(True)
         for token in TOKENS[:3]:
@@ -161,36 +161,36 @@ def test_the_gpu_reads_the_16_bit_copies_of_its_neurons():
     outer, [layer] = random_model(config, "q4_0", True, copies=True)
     host, which = reference.ReferenceBackend(), layer.neurons.hot.neurons
     expected = Transformer(host, config, outer, [layer])
-    expected = expected.step([Chunk(expected.new_cache(2), [1, 2], outputs=2)])
+    expected = expected.step([Chunk(expected.new_state(2), [1, 2], outputs=2)])
     for part in (layer.neurons.gate, layer.neurons.up, layer.sites["down"]):
         part.rows.data[which] = 0
     model = placed(host, config, (outer, [layer]), [np.union1d(which, SOME)])
-    assert error(model.step([Chunk(model.new_cache(2), [1, 2], outputs=2)]), expected) < 0.03
+    assert error(model.step([Chunk(model.new_state(2), [1, 2], outputs=2)]), expected) < 0.03
 
 
 def test_sequences_share_the_kv_cache_and_give_their_slots_back():
     model = one_layer(ALL, kv_tokens=64)
-    first, second = model.new_cache(64), model.new_cache(64)
+    first = model.new_state(64)
     # More tokens than the buffers hold, and more logits.
     expected = model.step([Chunk(first, TOKENS[:40], outputs=40)])
-    second.copy_from(first, 20)
+    second = first.fork(20)
     with pytest.raises(hotcold.Error, match="KV cache is full"):
         model.step([Chunk(first, [1]), Chunk(second, TOKENS[20:24])])
     again = model.step([Chunk(second, TOKENS[20:24], outputs=4)])
     assert error(again, expected[20:24]) < 0.003
     del first
     gc.collect()
-    second.truncate(15)
+    second.rewind(15)
     assert error(model.step([Chunk(second, TOKENS[15:64], outputs=49)])[:25], expected[15:]) < 0.003
 
 
 def test_a_sequence_that_overflows_spoils_no_other():
     model = one_layer()
-    expected = model.step([Chunk(model.new_cache(1), [1])])
+    expected = model.step([Chunk(model.new_state(1), [1])])
     model.outer.embedding.data[9] = 255
     with pytest.raises(hotcold.Error, match="non-finite"):
-        model.step([Chunk(model.new_cache(3), [9, 9, 9])])
-    assert np.array_equal(model.step([Chunk(model.new_cache(1), [1])]), expected)
+        model.step([Chunk(model.new_state(3), [9, 9, 9])])
+    assert np.array_equal(model.step([Chunk(model.new_state(1), [1])]), expected)
 
 
 @emulated
@@ -204,7 +204,7 @@ def test_the_largest_steps_at_a_full_context_stay_inside_the_count(changes, by_n
     model.device._enqueue = lambda work: None  # only the allocations matter
     model.count_firings(True)
     model._slots.table[-1] = -1
-    caches = [model.new_cache(200) for _ in range(32)]
+    caches = [model.new_state(200) for _ in range(32)]
     for batch in (32, 32, 8, 8):
         model.step([Chunk(cache, [1]) for cache in caches[:batch]])
     model.step([Chunk(caches[0], TOKENS[: model.chunk_tokens], 5, 64)])
@@ -223,7 +223,7 @@ def test_nothing_crosses_back_when_the_cpu_has_no_active_neuron():
         layer.neurons.predictor.second.bias[np.setdiff1d(ALL, SOME)] = bias
         model = placed(CpuBackend(1), config, (outer, [layer]), [SOME], ON)
         cpu = Transformer(CpuBackend(1), config, outer, [layer], ON)
-        assert error(*(m.step([Chunk(m.new_cache(1), [3])]) for m in (model, cpu))) < 0.003
+        assert error(*(m.step([Chunk(m.new_state(1), [3])]) for m in (model, cpu))) < 0.003
         crossed.append(model.device.copied_in)
     assert crossed[1] - crossed[0] == 4 * config.width
 
@@ -259,7 +259,7 @@ def test_a_weight_that_moves_in_decode_is_an_error():
     with model.device.working():
         ffn.hot = [ffn._share(ffn.gpu.streaming(), SOME)]
     with pytest.raises(hotcold.Error, match="a weight crossed the bus in decode"):
-        model.step([Chunk(model.new_cache(1), [1])])
+        model.step([Chunk(model.new_state(1), [1])])
 
 
 def test_a_part_that_takes_more_than_was_counted_is_an_error(monkeypatch):

@@ -64,7 +64,7 @@ def test_prompts_and_sparsity_0_get_all_8_bits(packed, setting, rough_from):
 def test_logits_are_the_same_alone_and_in_any_batch(packed):
     alone = in_chunks(transformer(packed, CpuBackend(1)), TOKENS[:150], range(1, 150), 20)
     model = transformer(packed, CpuBackend(3))
-    assert np.array_equal(model.step([Chunk(model.new_cache(150), TOKENS[:150], 20, 150)]), alone)
+    assert np.array_equal(model.step([Chunk(model.new_state(150), TOKENS[:150], 20, 150)]), alone)
 
 
 def test_the_sketch_removes_the_error_of_a_few_strong_directions(packed):

@@ -24,10 +24,10 @@ def test_no_batch_thread_count_truncation_or_copy_changes_a_bit(tiny_packed):
     packed = PackedFile(tiny_packed)
     one, many = (transformer(packed, CpuBackend(n, kv_cache="q8")) for n in (1, 5))
     expected = in_chunks(one, TOKENS[:90], range(1, 90), 50)[45:]
-    first, second = many.new_cache(100), many.new_cache(200)
+    first = many.new_state(100)
     many.step([Chunk(first, TOKENS[:45] + TOKENS[500:550], 50)])
-    second.copy_from(first, 45)
-    first.truncate(45)
+    second = first.fork(45, 200)
+    first.rewind(45)
     both = many.step([Chunk(cache, TOKENS[45:90], 50, 45) for cache in (first, second)])
     assert np.array_equal(both, np.concatenate([expected, expected]))
 

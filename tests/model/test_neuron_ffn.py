@@ -12,7 +12,8 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.model.ffn import NeuronFfn
+from hotcold.model.batch import Batch
+from hotcold.model.ffns.neuron import NeuronFfn
 from hotcold.model.tally import Tally
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.profiling.skew import skew
@@ -31,8 +32,8 @@ def inputs(model, count):
 
 
 def run(layer, backend, x, setting=ON):
-    ffn = NeuronFfn(backend, CONFIG, layer, setting, Tally())
-    return ffn.run(x, x, np.ones(len(x), bool), None)
+    ffn = NeuronFfn(backend, CONFIG.layer(0).ffn, layer, setting, Tally())
+    return ffn.run(x, x, Batch(np.ones(len(x), bool)), None)
 
 
 @pytest.mark.parametrize("planted", [(0.1, 0.13, 0.26), (0.03, 0.06, 0.15), (0.2, 0.3, 0.6)])
@@ -50,7 +51,7 @@ def test_a_synthetic_model_has_the_sparsity_and_skew_that_were_planted(planted):
 def test_synthetic_masks_vary_by_token_and_weights_by_seed(tmp_path):
     model = SyntheticModel(CONFIG)
     x = inputs(model, 2)
-    ffn = NeuronFfn(CpuBackend(1), CONFIG, model.layer(0), ON, Tally())
+    ffn = NeuronFfn(CpuBackend(1), CONFIG.layer(0).ffn, model.layer(0), ON, Tally())
     first, second = ffn.predict(x, np.ones(2, bool), x)
     assert 0.2 < (first & second).sum() / first.sum() < 0.8
     files = [
@@ -110,7 +111,7 @@ def test_no_chunking_batch_method_or_thread_count_changes_a_bit(kernels, weights
         backend.use(method)
         model = transformer(source, backend)
         assert np.array_equal(in_chunks(model, tokens, [3, 60, 75], 70), expected)
-        batch = [Chunk(model.new_cache(90), part, 70, 90) for part in (TOKENS[100:190], tokens)]
+        batch = [Chunk(model.new_state(90), part, 70, 90) for part in (TOKENS[100:190], tokens)]
         assert np.array_equal(model.step(batch)[90:], expected)
 
 

@@ -88,7 +88,7 @@ def test_no_run_thread_count_or_chunking_changes_a_bit(packed, kernels):
 def test_a_sequence_is_the_same_alone_and_in_a_batch(packed, kernels, sequences):
     model = transformer(packed, CpuBackend(3))
     texts = [TOKENS[50 * i : 50 * i + 8 + 5 * i] for i in range(sequences)]
-    caches = [model.new_cache(64) for _ in texts]
+    caches = [model.new_state(64) for _ in texts]
     results = [[] for _ in texts]
     for step in range(4):  # prompts of different lengths, then three tokens each
         parts = [text[:-3] if step == 0 else [text[step - 4]] for text in texts]
@@ -101,9 +101,9 @@ def test_a_sequence_is_the_same_alone_and_in_a_batch(packed, kernels, sequences)
 
 def test_a_truncated_cache_leaves_no_trace(packed):
     model = transformer(packed, CpuBackend(2))
-    cache = model.new_cache(80)
+    cache = model.new_state(80)
     model.step([Chunk(cache, TOKENS[:10] + TOKENS[500:570], 80)])
-    cache.truncate(10)
+    cache.rewind(10)
     again = model.step([Chunk(cache, TOKENS[10:20], 80, 10)])
     assert np.array_equal(again, in_chunks(model, TOKENS[:20], [], 80)[10:])
     with pytest.raises(hotcold.Error, match="81 tokens do not fit a context of 80"):

@@ -18,7 +18,8 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import encode_rotated
 from hotcold.formats.weights import SETTINGS
 from hotcold.model.head import Head
-from hotcold.model.transformer import Chunk, Layer, Transformer
+from hotcold.model.layer import Layer
+from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline import calibrate
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import profile_site, record
@@ -148,7 +149,7 @@ def skipped_by_layer(packed, sparsity):
     setting = packed.manifest.setting(sparsity)
     model = Transformer(CpuBackend(1), packed.config, packed.outer(), packed.layers(), setting)
     for window in built_in("check", Tokenizer(packed.tokenizer_files()))[:4]:
-        model.step([Chunk(model.new_cache(128), window[:128], 1)])
+        model.step([Chunk(model.new_state(128), window[:128], 1)])
     return np.array([t.skipped / t.tokens for t in model.tallies()]) / packed.config.layer_weights
 
 

@@ -11,7 +11,7 @@ from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
 from hotcold.config import SITES
 from hotcold.model.head import Head
-from hotcold.model.transformer import Layer
+from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.survey.gradients import Tape, through_head

@@ -16,7 +16,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.cli.main import main
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.layers import layer_reports
-from hotcold.model.ffn import LoadedPredictor
+from hotcold.model.ffns.neuron import LoadedPredictor
 from hotcold.offline import calibrate
 from hotcold.offline.text import corpus, more_text
 from hotcold.text.tokenizer import Tokenizer

@@ -86,7 +86,7 @@ def test_predicted_bytes_are_those_that_the_engine_reads(tiny_packed, tmp_path, 
     model = SyntheticModel(relu_llama(256, 1024, 2, vocab_size=256))
     packed = PackedFile(model.save(tmp_path / "relu.hotcold") if relu else tiny_packed)
     engine, usage = Engine(packed, CpuBackend(1), 64, sparsity), Usage()
-    cache = engine.transformer.new_cache(64)
+    cache = engine.transformer.new_state(64)
     for token in range(10, 49):
         engine.decode(cache, token, usage)
     demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)

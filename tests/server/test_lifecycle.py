@@ -109,7 +109,7 @@ def test_the_profile_counts_live_traffic_once_and_grows_over_starts(relu_packed,
     tokens = prompt + llm.generate(prompt, 10, ignore_eos=True).token_ids[:-1]
     model = llm._engine.transformer
     model.count_firings(True)
-    model.step([Chunk(model.new_cache(48), tokens, len(prompt))])
+    model.step([Chunk(model.new_state(48), tokens, len(prompt))])
     truth = np.stack([tally.firings for tally in model.tallies()])
 
     for start in (1, 2):

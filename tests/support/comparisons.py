@@ -26,6 +26,6 @@ def transformer(packed, backend, sparsity=0.4):
 
 
 def in_chunks(model, tokens, cuts, sparse_from):
-    cache = model.new_cache(len(tokens))
+    cache = model.new_state(len(tokens))
     parts = [part.tolist() for part in np.split(np.array(tokens), cuts)]
     return np.concatenate([model.step([Chunk(cache, p, sparse_from, len(p))]) for p in parts])

@@ -10,10 +10,10 @@ import numpy as np
 
 from hotcold.backends import _native
 from hotcold.backends.protocol import checked_kv_cache
-from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import AttentionSpec, LayerSpec
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
@@ -75,24 +75,31 @@ class CpuBackend:
 
     def fuse(
         self,
-        config: ModelConfig,
+        spec: LayerSpec,
         norms: Sequence[Norm],
+        eps: float,
         sites: Sequence[CpuSite],
         cutoffs: Sequence[Cutoff],
-        frequencies: np.ndarray,
-        window: int,
     ) -> FusedLayer:
         """A serial layer with a thresholded FFN, as one call for one token."""
-        matrices = [native for native, _ in sites]
-        heads = frequencies, config.kv_heads, window, config.attention_cap
-        gates = config.activation, config.relu_threshold
-        layer = _native.Layer(norms, config.norm_eps, matrices, cutoffs, *heads, *gates)
+        layer = _native.Layer(
+            norms,
+            eps,
+            [native for native, _ in sites],
+            cutoffs,
+            np.array(spec.mixer.frequencies, np.float32),
+            spec.mixer.kv_heads,
+            spec.mixer.window,
+            spec.mixer.cap,
+            spec.ffn.activation,
+            spec.ffn.relu_threshold,
+        )
         return partial(self.native.decode, layer)
 
-    def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
         # A float32 scale takes the room of four 8-bit cells.
         cell, scale = (np.dtype(np.int8), 4) if self.kv_cache == "q8" else (np.dtype(np.uint16), 0)
-        shape = (-(-capacity // _PAGE), config.kv_heads, 2, _PAGE * (config.head_dim + scale))
+        shape = (-(-capacity // _PAGE), spec.kv_heads, 2, _PAGE * (spec.head_dim + scale))
         try:
             # Pages cost nothing until they are written, and go back to the system when freed.
             memory = mmap.mmap(-1, cell.itemsize * math.prod(shape), access=mmap.ACCESS_COPY)

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import AttentionSpec
 
 Handle = Any  # something that a backend made, and that only it can use
 Array = Any  # NumPy's on the host and PyTorch's on a GPU: shared code uses what both have
@@ -35,7 +35,7 @@ class Backend(Protocol):
 
     def load_site(self, site: Site) -> Handle: ...
 
-    def new_cache(self, config: ModelConfig, capacity: int) -> Handle:
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> Handle:
         """Room for one layer's keys and values of one sequence."""
 
     def copy_cache(self, source: Handle, target: Handle, length: int) -> None:

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from hotcold.backends.protocol import checked_kv_cache
-from hotcold.config import RECTIFIERS, ModelConfig
 from hotcold.formats.rows import GROUP, Rows, hadamard, pad, sylvester
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import RECTIFIERS, AttentionSpec
 
 _LARGEST_HALF = 65504
 
@@ -44,7 +44,7 @@ def round_heads(x: np.ndarray) -> np.ndarray:
     return np.asarray((np.rint(mixed / step) * step) @ mix)
 
 
-def turn(heads: np.ndarray, frequencies: np.ndarray, start: int = 0) -> np.ndarray:
+def rope(heads: np.ndarray, frequencies: np.ndarray, start: int = 0) -> np.ndarray:
     """Rotary positions for (heads, tokens, size), whose first token is at `start`."""
     angles = np.arange(start, start + heads.shape[1], dtype=np.float32)[:, None] * frequencies
     cos, sin = np.cos(angles), np.sin(angles)
@@ -70,9 +70,9 @@ class ReferenceBackend:
     def load_site(self, site: Site) -> Site:
         return site
 
-    def new_cache(self, config: ModelConfig, capacity: int) -> np.ndarray:
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
         cell = np.float32 if self.kv_cache == "q8" else np.float16
-        return np.zeros((2, config.kv_heads, capacity, config.head_dim), cell)
+        return np.zeros((2, spec.kv_heads, capacity, spec.head_dim), cell)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
         target[:, :, :length] = source[:, :, :length]
@@ -149,14 +149,14 @@ class ReferenceBackend:
         _, kv_heads, _, size = cache.shape
         tokens, end = len(qkv), start + len(qkv)
         heads = qkv.reshape(tokens, -1, size).transpose(1, 0, 2)  # (heads, tokens, size)
-        turned = turn(heads[:-kv_heads], frequencies, start)
-        for part, new in enumerate((turned[-kv_heads:], heads[-kv_heads:])):
+        rotated = rope(heads[:-kv_heads], frequencies, start)
+        for part, new in enumerate((rotated[-kv_heads:], heads[-kv_heads:])):
             if self.kv_cache == "q8":
                 cache[part, :, start:end] = round_heads(new)
             else:
                 cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
 
-        queries = turned[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
+        queries = rotated[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
         unseen = attention_mask(start, end, window)
         by_head = out.reshape(tokens, kv_heads, -1, size)
         for head in range(kv_heads):

@@ -10,10 +10,11 @@ from hotcold.checkpoint.layout import Arrays, Parts
 from hotcold.checkpoint.settings import Settings
 from hotcold.checkpoint.shards import Shards
 from hotcold.checkpoint.source import Source
-from hotcold.config import ACTIVATIONS, SITES, ModelConfig
+from hotcold.config import SITES, ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
+from hotcold.layer_spec import ACTIVATIONS
 
 
 class Checkpoint:

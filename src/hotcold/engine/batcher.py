@@ -15,24 +15,24 @@ from hotcold.engine.kernel_trials import KernelTrials
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Part, Scheduler, Step, Work
 from hotcold.errors import Error
-from hotcold.model.cache import KVCache
+from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, Transformer
 
 Deliver = Callable[[Choice, Piece], object]
 _log = logging.getLogger("hotcold")
 
 
-class Caches(dict[int, KVCache]):
+class Caches(dict[int, SequenceState]):
     """The memory behind the pool's slots."""
 
     def __init__(self, transformer: Transformer) -> None:
         self._transformer = transformer
 
     def allocate(self, slot: int, capacity: int) -> None:
-        self[slot] = self._transformer.new_cache(capacity)
+        self[slot] = self._transformer.new_state(capacity)
 
     def fill(self, source: int, target: int, length: int) -> None:
-        self[target].copy_from(self[source], length)
+        self[target] = self[source].fork(length, self[target].capacity)
 
     def free(self, slot: int) -> None:
         del self[slot]
@@ -125,7 +125,8 @@ class Batcher:
             # The few spare tokens are for what a chat template puts after the reply.
             most = min(length + choice.max_tokens + 8, engine.context)
             first_output = 0 if choice.echo else length - 1
-            job = Job(list(choice.prompt), length, most, engine._sparse_from(length), first_output)
+            sparse_from = engine.transformer.sparse_tokens.start(length)
+            job = Job(list(choice.prompt), length, most, sparse_from, first_output)
             self._choices[job] = choice
             self.scheduler.add(job)
         return True
@@ -134,9 +135,9 @@ class Batcher:
         chunks = []
         for job, slot, tokens, outputs in step.parts:
             cache = self._caches[slot.number]
-            cache.truncate(len(slot.tokens))
-            sparse_from = job.sparse_from if job else self._engine._sparse_from(slot.capacity)
-            chunks.append(Chunk(cache, tokens, sparse_from, outputs))
+            cache.rewind(len(slot.tokens))
+            prompt_length = job.prompt_length if job else slot.capacity
+            chunks.append(Chunk(cache, tokens, prompt_length, outputs))
             if job and not (choice := self._choices[job]).started:
                 choice.started, choice.cached = time.perf_counter(), len(slot.tokens)
                 self.activity.tokens["cached"] += choice.cached

@@ -14,8 +14,8 @@ from hotcold.engine.sampler import Sampler, check_number
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import SETTINGS
-from hotcold.model.cache import CacheFull, KVCache
-from hotcold.model.transformer import Chunk
+from hotcold.model.state import CacheFull, SequenceState
+from hotcold.model.transformer import Chunk, SparseTokens
 
 _DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
 _SAMPLED = 16  # on a GPU, one decode step in so many has its work counted
@@ -59,7 +59,7 @@ class Engine:
         self.sparse_prefill = sparse_prefill or self.config.masked
         # Our selectors were not fitted to the first token, which every later one attends to.
         untouched = packed.manifest.own_predictors and not packed.manifest.recipe.calibrate
-        self._first_sparse = 0 if untouched or self.config.masked else 1
+        first_sparse = 0 if untouched or self.config.masked else 1
         # Sparse decoding writes other keys and values than prefill would. Keeping them saves
         # reading a reply again, but makes a result depend on what ran before.
         self.keep_replies = setting == 0 or self.sparse_prefill
@@ -71,8 +71,9 @@ class Engine:
             raise
         except (ValueError, TypeError) as error:  # the native module's checks
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
+        self.transformer.sparse_tokens = SparseTokens(self.sparse_prefill, first_sparse)
         self._lock = threading.RLock()
-        self._spare: KVCache | None = None
+        self._spare: SequenceState | None = None
 
     def check_tokens(self, tokens: Iterable[int], room: int) -> list[int]:
         """The ids as a list, if they are valid and leave `room` in the context."""
@@ -108,21 +109,21 @@ class Engine:
                 yield token
         finally:
             if not self.keep_replies:
-                cache.truncate(len(prompt))
+                cache.rewind(len(prompt))
             self._spare = cache
 
-    def prefill(self, cache: KVCache, tokens: Sequence[int]) -> np.ndarray:
+    def prefill(self, cache: SequenceState, tokens: Sequence[int]) -> np.ndarray:
         """The last token's logits."""
-        sparse_from = self._sparse_from(len(cache.tokens) + len(tokens))
+        length = len(cache.tokens) + len(tokens)
         size = self.transformer.chunk_tokens
         for first in range(0, len(tokens), size):
             last = first + size >= len(tokens)
-            logits = self._step(Chunk(cache, tokens[first : first + size], sparse_from, int(last)))
+            logits = self._step(Chunk(cache, tokens[first : first + size], length, int(last)))
         return np.asarray(logits[0])
 
-    def decode(self, cache: KVCache, token: int, usage: Usage) -> np.ndarray:
+    def decode(self, cache: SequenceState, token: int, usage: Usage) -> np.ndarray:
         """The logits after one generated token."""
-        model, weights = self.transformer, self.config.layers * self.config.layer_weights
+        model, weights = self.transformer, self.config.block_weights
         rounds, turn = divmod(usage.decode_steps, 1 if self.device == "cpu" else _SAMPLED)
         if turn:
             logits = self._step(Chunk(cache, [token]))
@@ -142,19 +143,16 @@ class Engine:
         self, tokens: Sequence[int], prompt_length: int, first_output: int = 0
     ) -> np.ndarray:
         """The logits at each position from `first_output`, exactly as decoding would give them."""
-        cache = self.transformer.new_cache(len(tokens))
+        cache = self.transformer.new_state(len(tokens))
         out = np.empty((len(tokens) - first_output, self.config.vocab_size), np.float32)
         size = self.transformer.chunk_tokens
         for first in range(0, len(tokens), size):
             part = tokens[first : first + size]
             end = max(0, first + len(part) - first_output)
             outputs = min(len(part), end)
-            chunk = Chunk(cache, part, self._sparse_from(prompt_length), outputs)
+            chunk = Chunk(cache, part, prompt_length, outputs)
             out[end - outputs : end] = self._step(chunk)
         return out
-
-    def _sparse_from(self, prompt_length: int) -> int:
-        return max(self._first_sparse, 0 if self.sparse_prefill else prompt_length)
 
     def _step(self, chunk: Chunk) -> np.ndarray:
         with self._lock:
@@ -166,15 +164,15 @@ class Engine:
             self._spare = None  # which frees its slots
             return self.transformer.step([chunk])
 
-    def _take_cache(self, prompt: Sequence[int]) -> KVCache:
+    def _take_cache(self, prompt: Sequence[int]) -> SequenceState:
         """A cache that holds as much of the prompt as is known, short of its last token."""
         with self._lock:
             cache, self._spare = self._spare, None
         if cache is None:
-            return self.transformer.new_cache(self.context)
+            return self.transformer.new_state(self.context)
         pairs = enumerate(zip(cache.tokens, prompt, strict=False))
-        cache.truncate(next((i for i, (old, new) in pairs if old != new), len(prompt)))
-        cache.truncate(len(prompt) - 1)
+        cache.rewind(next((i for i, (old, new) in pairs if old != new), len(prompt)))
+        cache.rewind(len(prompt) - 1)
         return cache
 
 

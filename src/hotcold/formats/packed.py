@@ -9,7 +9,6 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hotcold.config import SITES
 from hotcold.errors import ModelError
 from hotcold.formats.container import TensorWriter, verify
 from hotcold.formats.manifest import Manifest
@@ -166,14 +165,15 @@ class PackedFile:
 
     def layers(self) -> Iterator[LayerWeights]:
         config = self.config
-        for name in map("layers.{}".format, range(config.layers)):
+        for index, spec in enumerate(config.layer_specs):
+            name = f"layers.{index}"
             neurons = self._neurons(name) if f"{name}.gate" in self._row_formats else None
-            sites = [site for site in SITES if not (neurons and site == "gate_up")]
+            sites = [site for site in spec.sites if not (neurons and site.name == "gate_up")]
             profiled = f"{name}.counts" in self._names
             yield LayerWeights(
                 self._norm(f"{name}.attention_norm"),
                 self._norm(f"{name}.ffn_norm"),
-                {site: self._site(f"{name}.{site}", *config.site_shape(site)) for site in sites},
+                {s.name: self._site(f"{name}.{s.name}", s.inputs, s.outputs) for s in sites},
                 neurons,
                 self._vector(f"{name}.counts", config.ffn_width) if profiled else None,
                 {

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.formats.rows import Rows
+from hotcold.layer_spec import SiteSpec
 
 # One setting turns every selector of a model up or down, and each stores a threshold for these
 # values of it. 0 turns them off. With input thresholds alone, it is the share of weights skipped.
 SETTINGS = np.linspace(0, 0.9, 91)
 
 
-# Norms that only some families have: of each query and key head before it is turned, and of what
+# Norms that only some families have: of each query and key head before RoPE, and of what
 # attention and the FFN add to the residual.
 HEAD_NORMS = ("query_norm", "key_norm")
 OUTPUT_NORMS = ("attention_output_norm", "ffn_output_norm")
@@ -130,19 +131,20 @@ class Neurons:
 class LayerWeights:
     attention_norm: Norm
     ffn_norm: Norm
-    sites: Mapping[str, Site]  # by the names in config.SITES; `neurons` replaces gate_up
+    sites: Mapping[str, Site]  # by the names in its LayerSpec; `neurons` replaces gate_up
     neurons: Neurons | None = None
     counts: np.ndarray | None = None  # (neurons,) float32: the profile, how often each one fired
     more_norms: Mapping[str, Norm] = field(default_factory=dict)  # HEAD_NORMS and OUTPUT_NORMS
 
-    def cutoff(self, site: str, setting: float) -> Cutoff:
-        threshold = float(np.interp(setting, SETTINGS, self.sites[site].thresholds))
-        fine, _ = self.sites[site].fine_at(setting)
-        if site not in ("qkv", "gate_up"):
+    def cutoff(self, spec: SiteSpec, setting: float) -> Cutoff:
+        site = self.sites[spec.name]
+        threshold = float(np.interp(setting, SETTINGS, site.thresholds))
+        fine, _ = site.fine_at(setting)
+        if not spec.normed:
             return Cutoff(threshold, fine=fine)
         # A few tokens, which others use as attention sinks, have one huge channel. The norm then
         # shrinks all the rest below the threshold, and skipping them would ruin later tokens too.
-        usual = self.sites[site].share_at(setting) or setting
+        usual = site.share_at(setting) or setting
         return Cutoff(threshold, 1 - (1 - usual) / 5, fine)
 
 

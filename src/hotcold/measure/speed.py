@@ -16,7 +16,7 @@ from hotcold.engine.engine import Engine, Usage
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
-from hotcold.model.cache import KVCache
+from hotcold.model.state import SequenceState
 from hotcold.offline.text.corpus import built_in
 from hotcold.progress import progress, say
 from hotcold.text.tokenizer import Tokenizer
@@ -63,8 +63,8 @@ class _Ours:
     def __init__(self, engine: Engine, share: "_Ours | None" = None) -> None:
         """`share` is another level of the model on the same backend, whose cache serves both."""
         self._engine, self.usage, self._depth = engine, Usage(), 0
-        self._cache: KVCache = (
-            share._cache if share else engine.transformer.new_cache(engine.context)
+        self._cache: SequenceState = (
+            share._cache if share else engine.transformer.new_state(engine.context)
         )
 
     def fill(self, tokens: Sequence[int]) -> None:
@@ -75,7 +75,7 @@ class _Ours:
         self._depth = len(tokens)
 
     def prefill(self, tokens: Sequence[int]) -> None:
-        self._cache.truncate(self._depth)
+        self._cache.rewind(self._depth)
         self._engine.prefill(self._cache, tokens)
 
     def decode(self, token: int) -> None:

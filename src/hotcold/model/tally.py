@@ -6,17 +6,17 @@ from typing import Protocol
 import numpy as np
 
 from hotcold.backends.protocol import Array
-from hotcold.config import ModelConfig
+from hotcold.layer_spec import FfnSpec
 
 
-def fires(config: ModelConfig, gate: Array, up: Array | None) -> Array:
+def fires(spec: FfnSpec, gate: Array, up: Array | None) -> Array:
     """Which neurons fire, from their inputs. Under a smooth activation, a positive gate counts."""
-    fired = gate > config.relu_threshold
-    return fired & (up > 0) if up is not None and config.activation == "drelu" else fired
+    fired = gate > spec.relu_threshold
+    return fired & (up > 0) if up is not None and spec.activation == "drelu" else fired
 
 
 class Firings(Protocol):
-    def add_firings(self, config: ModelConfig, gate: Array, up: Array | None) -> None: ...
+    def add_firings(self, spec: FfnSpec, gate: Array, up: Array | None) -> None: ...
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Tally:
         if on and not len(self.firings):
             self.firings = np.zeros(neurons, np.int64)
 
-    def add_firings(self, config: ModelConfig, gate: np.ndarray, up: np.ndarray | None) -> None:
+    def add_firings(self, spec: FfnSpec, gate: np.ndarray, up: np.ndarray | None) -> None:
         if self.counting:
             self.counted_tokens += len(gate)
-            self.firings += fires(config, gate, up).sum(axis=0)
+            self.firings += fires(spec, gate, up).sum(axis=0)

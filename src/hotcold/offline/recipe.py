@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 
-from hotcold.config import ACTIVATIONS
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
+from hotcold.layer_spec import ACTIVATIONS
 
 _BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
 

@@ -94,7 +94,7 @@ def _kernel(
 
 
 def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
-    blank = cpu.new_cache(_LAYER, position + 1)
+    blank = cpu.new_cache(_LAYER.layer(0).mixer, position + 1)
     cache = memory[: blank.nbytes].view(blank.dtype).reshape(blank.shape)
     qkv = np.full((1, _LAYER.site_shape("qkv")[1]), 0.05, np.float32)
     turns = np.array(_LAYER.rope_frequencies, np.float32)
@@ -102,7 +102,7 @@ def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], 
 
 
 def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
-    pieces = _pieces(slot, cpu.new_cache(_LAYER, _LAYER.context).nbytes)
+    pieces = _pieces(slot, cpu.new_cache(_LAYER.layer(0).mixer, _LAYER.context).nbytes)
     calls = [_attend(cpu, piece, _LAYER.context - 1) for piece in pieces]
     return _timer(calls, len(calls) * _LAYER.context * _LAYER.width)
 

@@ -23,7 +23,7 @@ class View:
         self._tokens, self._slots, self.extent = tokens, slots, len(slots)
         self.targets = targets.long()  # the slot that each token fills
         self._masks: dict[int, Tensor] = {}
-        self._turns: dict[int, tuple[Tensor, Tensor]] = {}
+        self._rotations: dict[tuple[float, ...], tuple[Tensor, Tensor]] = {}
 
     def mask(self, window: int) -> Tensor:
         """(tokens, extent) float16: 0 for a slot that the token sees, and -inf for the others."""
@@ -36,33 +36,34 @@ class View:
             self._masks[window] = mask.masked_fill_(unseen, -torch.inf)
         return self._masks[window]
 
-    def turns(self, window: int, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-        """What a head, and the head with its halves swapped, are multiplied by.
+    def rotation(self, key: tuple[float, ...], frequencies: Tensor) -> tuple[Tensor, Tensor]:
+        """What RoPE multiplies a head by, and the head with its halves swapped.
 
-        Layers with the same window have the same frequencies.
+        `key` is the host's copy of the frequencies. Layers that have the same ones share the work.
         """
-        if window not in self._turns:
+        if key not in self._rotations:
             angles = (self._tokens[:, 1:].float() * frequencies)[:, None]
             cos, sin = angles.cos(), angles.sin()
-            self._turns[window] = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
-        return self._turns[window]
+            self._rotations[key] = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        return self._rotations[key]
 
 
 class LayerCache(NamedTuple):
     pool: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
     view: View
+    frequencies: tuple[float, ...]  # the layer's
 
 
 def attend(
     qkv: Tensor, frequencies: Tensor, cache: LayerCache, out: Tensor, window: int, cap: float
 ) -> None:
-    pool, view = cache
+    pool, view, key = cache
     tokens, kv_heads, size = len(qkv), len(pool) // 2, pool.shape[2]
     heads = qkv.view(tokens, -1, size)
-    cos, sin = view.turns(window, frequencies)
-    turned = heads[:, :-kv_heads]
-    turned = (turned * cos).addcmul_(turned.roll(size // 2, 2), sin)
-    heads = torch.cat([turned, heads[:, -kv_heads:]], 1).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
+    cos, sin = view.rotation(key, frequencies)
+    rotated = heads[:, :-kv_heads]
+    rotated = (rotated * cos).addcmul_(rotated.roll(size // 2, 2), sin)
+    heads = torch.cat([rotated, heads[:, -kv_heads:]], 1).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
     heads = heads.half()
     # A NaN in the pool would reach every sequence. Its own still gets it, through the query.
     new = heads[:, -2 * kv_heads :].nan_to_num()

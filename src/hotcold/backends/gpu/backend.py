@@ -11,9 +11,9 @@ from hotcold.backends.gpu.attention import LayerCache, attend
 from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.products import GpuRows, GpuSite, Products
 from hotcold.backends.protocol import Handle
-from hotcold.config import RECTIFIERS, ModelConfig
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import RECTIFIERS, AttentionSpec
 
 _COPIED = 32  # slots at a time, to stay inside the scratch
 
@@ -60,10 +60,10 @@ class GpuBackend:
         vectors = site.order, site.centre, site.norms, site.bias
         return GpuSite(self.load_rows(site.rows), *map(self.load, vectors))
 
-    def new_cache(self, config: ModelConfig, capacity: int) -> Tensor:
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> Tensor:
         """One pool for all sequences."""
         assert self.arena
-        return self.arena.zeros((2 * config.kv_heads, capacity, config.head_dim), torch.float16)
+        return self.arena.zeros((2 * spec.kv_heads, capacity, spec.head_dim), torch.float16)
 
     def copy_cache(
         self, source: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor], length: int

@@ -35,7 +35,12 @@ def check_layer(
     """
     tokens, rows = sum(_STEPS), min(_HEAD_ROWS, outer.head.count)
     config = replace(
-        config, layers=1, windows=config.windows[-1:], vocab_size=rows, embedding_scale=1
+        config,
+        layers=1,
+        windows=config.windows[-1:],
+        without_positions=(),
+        vocab_size=rows,
+        embedding_scale=1,
     )
     # Small inputs, so that the residual does not hide what the layer adds to it.
     inputs = np.random.default_rng(0).normal(0, 0.02, (tokens, config.width))
@@ -47,7 +52,7 @@ def check_layer(
         Transformer(cpu, config, outer, [layer]),
         PlacedTransformer(cpu, device, config, outer, [layer], 0, placement, tokens),
     )
-    caches, errors = [model.new_cache(tokens) for model in models], []
+    caches, errors = [model.new_state(tokens) for model in models], []
     for part in np.split(np.arange(tokens), np.cumsum(_STEPS)[:-1]):
         expected, found = (
             model.step([Chunk(cache, part.tolist(), outputs=len(part))])

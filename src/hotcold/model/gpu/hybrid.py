@@ -13,9 +13,11 @@ from torch import Tensor
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.subsets import take
 from hotcold.backends.protocol import Backend
-from hotcold.config import ModelConfig
 from hotcold.formats.weights import HotRows, LayerWeights, Neurons, Projection, Site
-from hotcold.model.ffn import NeuronSet, ThresholdFfn, load_predictor
+from hotcold.layer_spec import FfnSpec
+from hotcold.model.batch import Batch
+from hotcold.model.ffns.neuron import NeuronSet, load_predictor
+from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.gpu.link import Link
 from hotcold.model.gpu.tally import GpuTally
 
@@ -26,13 +28,13 @@ class HybridFfn:
         gpu: GpuBackend,
         cpu: Backend,
         link: Link,
-        config: ModelConfig,
+        spec: FfnSpec,
         weights: LayerWeights,
         setting: float,
         tally: GpuTally,
     ) -> None:
         assert weights.neurons and tally.hot is not None
-        self.gpu, self.link, self.config, self.tally = gpu, link, config, tally
+        self.gpu, self.link, self.spec, self.tally = gpu, link, spec, tally
         self.neurons, down = weights.neurons, weights.sites["down"]
         self.predictor = load_predictor(gpu, self.neurons, setting)
         # The GPU adds the bias, so that the CPU has nothing to send when none of its neurons fire.
@@ -44,13 +46,13 @@ class HybridFfn:
         self.hot = [self._share(gpu, table, rows) for table, rows in tables if len(table)]
         # The CPU reads the mapped file in place, so its table is a flag for each neuron.
         self.is_cold = ~tally.hot
-        self.cold = NeuronSet(cpu, config, self.neurons, self.down, tally.cpu)
+        self.cold = NeuronSet(cpu, spec, self.neurons, self.down, tally.cpu)
         self.split = bool(self.is_cold.any())
 
-    def run(self, x: Tensor, residual: Tensor, sparse: Tensor, add_to: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
         active = None
         if self.predictor and self.link.sparse.any():
-            ruled_out = self.predictor.rules_out(x, residual, sparse)
+            ruled_out = self.predictor.rules_out(x, residual, batch.sparse)
             self.tally.add_ruled_out(ruled_out)
             active = ~ruled_out
         total = self.bias.repeat(len(x), 1)
@@ -91,7 +93,7 @@ class HybridFfn:
         site = Site.of(take(stored[2], which))
         site = replace(site, centre=down.centre[table], norms=down.norms[table])
         numbers = gpu.load(table.astype(np.int32))
-        return numbers, NeuronSet(gpu, self.config, neurons, site, self.tally.of(numbers))
+        return numbers, NeuronSet(gpu, self.spec, neurons, site, self.tally.of(numbers))
 
 
 class OffloadedFfn:
@@ -102,24 +104,26 @@ class OffloadedFfn:
         gpu: GpuBackend,
         cpu: Backend,
         link: Link,
-        config: ModelConfig,
+        spec: FfnSpec,
         weights: LayerWeights,
         setting: float,
         tally: GpuTally,
     ) -> None:
         self.gpu, self.link, self.tally = gpu, link, tally
-        self.parts = config, weights, setting
+        self.parts = spec, weights, setting
         self.cold = ThresholdFfn(cpu, *self.parts, tally.cpu)
 
-    def run(self, x: Tensor, residual: Tensor, sparse: Tensor, add_to: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
         total: Tensor
         if self.link.streaming:
             streamed = ThresholdFfn(self.gpu.streaming(), *self.parts, self.tally.of(None))
-            total = streamed.run(x, residual, sparse, None)
+            total = streamed.run(x, residual, batch, None)
         else:
             total = self.link.exchange(x, None, self._on_cpu, None)
         return total if add_to is None else add_to.add_(total)
 
     def _on_cpu(self, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
         flags, backend = self.link.sparse, self.cold.backend
-        return self.tally.run_on_cpu(backend, len(x), lambda: self.cold.run(x, x, flags, None))
+        return self.tally.run_on_cpu(
+            backend, len(x), lambda: self.cold.run(x, x, Batch(flags), None)
+        )

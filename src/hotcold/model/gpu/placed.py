@@ -15,14 +15,18 @@ from hotcold.backends.gpu.products import Products
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.model.ffn import Ffn, ThresholdFfn
+from hotcold.layer_spec import FfnSpec
+from hotcold.model.batch import Batch, Span
+from hotcold.model.ffns import Ffn
+from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.gpu.hybrid import HybridFfn, OffloadedFfn
 from hotcold.model.gpu.link import Link
-from hotcold.model.gpu.slots import PooledCache, Slots
+from hotcold.model.gpu.slots import PooledState, Slots
 from hotcold.model.gpu.tally import READ, GpuTally
 from hotcold.model.head import Head
+from hotcold.model.layer import Layer
 from hotcold.model.tally import Tally
-from hotcold.model.transformer import Batch, Layer, Span, Transformer
+from hotcold.model.transformer import Step, Transformer
 from hotcold.placement import memory
 from hotcold.placement.placement import Placement
 
@@ -87,24 +91,35 @@ class PlacedTransformer(Transformer):
             self._counters = arena.zeros((config.layers - first + 1, 4), torch.int64)
             *backends, last = (GpuBackend(products, arena, row) for row in self._counters.unbind())
             self._gpu_head = Head(last, config, outer) if placement.head else None
-            self._pools = [gpu.new_cache(config, slots) for gpu in backends]
+            self._pools = [
+                gpu.new_cache(spec.mixer, slots)
+                for gpu, spec in zip(backends, config.layer_specs[first:], strict=True)
+            ]
             self._copy_slots = partial(_copy_slots, last, self._pools)
             self._tallies: list[GpuTally] = []
             self.gpu_layers: list[Layer] = []
             for index, gpu in enumerate(backends, first):
                 layer, hot = weights[index], placement.layers[index].hot
                 tally = GpuTally(gpu, config, hot, arena.zeros([config.ffn_width], torch.int64))
-                ffn = self._ffn(gpu, layer, setting, tally, whole=len(hot) > 0)
+                ffn = self._ffn(
+                    gpu, config.layer(index).ffn, layer, setting, tally, whole=len(hot) > 0
+                )
                 self._tallies.append(tally)
                 self.gpu_layers.append(Layer(gpu, config, index, layer, setting, ffn))
 
     def _ffn(
-        self, gpu: GpuBackend, layer: LayerWeights, setting: float, tally: GpuTally, whole: bool
+        self,
+        gpu: GpuBackend,
+        spec: FfnSpec,
+        layer: LayerWeights,
+        setting: float,
+        tally: GpuTally,
+        whole: bool,
     ) -> Ffn:
         if whole and not layer.neurons:
-            return ThresholdFfn(gpu, self.config, layer, setting, tally.of(None))
+            return ThresholdFfn(gpu, spec, layer, setting, tally.of(None))
         kind = HybridFfn if layer.neurons else OffloadedFfn
-        return kind(gpu, self.backend, self._link, self.config, layer, setting, tally)
+        return kind(gpu, self.backend, self._link, spec, layer, setting, tally)
 
     @property
     def bytes_read(self) -> int:
@@ -119,45 +134,45 @@ class PlacedTransformer(Transformer):
         for tally in (*super().tallies(), *self._tallies):
             tally.count_firings(on, self.config.ffn_width)
 
-    def new_cache(self, capacity: int) -> PooledCache:
-        on_cpu, copy = len(self.layers), self._copy_slots
-        return PooledCache(self.backend, self.config, capacity, on_cpu, self._slots, copy)
+    def new_state(self, capacity: int) -> PooledState:
+        mixers = [layer.mixer for layer in self.layers]
+        return PooledState(mixers, capacity, self._slots, self._copy_slots)
 
     def _fetch(self) -> np.ndarray:
         with self.device.working():
             return self.device.download(self._counters)
 
-    def _logits(self, batch: Batch) -> np.ndarray:
-        longest = max(rows.stop - rows.start for rows, _ in batch.spans)
+    def _logits(self, step: Step) -> np.ndarray:
+        longest = max(rows.stop - rows.start for rows, _ in step.batch.spans)
         results = [np.empty((0, self._result[1].shape[1]), np.float32)]
         with self.device.working():
             try:
-                table = self._reserve(batch)
+                table = self._reserve(step)
                 for first in range(0, len(table), self.chunk_tokens):
                     part = slice(first, first + self.chunk_tokens)
-                    wanted = [row - first for row in batch.wanted if first <= row < part.stop]
+                    wanted = [row - first for row in step.wanted if first <= row < part.stop]
                     streams = min(longest, len(table[part])) >= self.stream_from
-                    self._link.sparse, self._link.streaming = batch.sparse[part], streams
+                    self._link.sparse, self._link.streaming = step.batch.sparse[part], streams
                     self.device.decoding = not streams
-                    results += self._run(batch.hidden[part], table[part], wanted, longest == 1)
+                    results += self._run(step.hidden[part], table[part], wanted, longest == 1)
             except BaseException:
-                for cache in batch.caches:
-                    cache.truncate(len(cache.tokens))  # frees the slots that it took
+                for state in step.states:
+                    state.rewind(len(state.tokens))  # frees the slots that it took
                 raise
             finally:
                 self.device.decoding = False
         result = np.concatenate(results)
-        return self.head.capped(result) if self._gpu_head else self._host_logits(result, batch)
+        return self.head.capped(result) if self._gpu_head else self._host_logits(result, step)
 
-    def _reserve(self, batch: Batch) -> np.ndarray:
-        table = np.zeros((len(batch.hidden), 5), np.int32)
-        table[:, _SPARSE] = batch.sparse
-        for (rows, start), cache in zip(batch.spans, batch.caches, strict=True):
-            assert isinstance(cache, PooledCache)
+    def _reserve(self, step: Step) -> np.ndarray:
+        table = np.zeros((len(step.hidden), 5), np.int32)
+        table[:, _SPARSE] = step.batch.sparse
+        for (rows, start), state in zip(step.batch.spans, step.states, strict=True):
+            assert isinstance(state, PooledState)
             count = rows.stop - rows.start
-            table[rows, _SEQUENCE] = cache.sequence
+            table[rows, _SEQUENCE] = state.sequence
             table[rows, _POSITION] = np.arange(start, start + count)
-            table[rows, _SLOT] = self._slots.take(cache.sequence, start, count)
+            table[rows, _SLOT] = self._slots.take(state.sequence, start, count)
         return table
 
     def _run(
@@ -216,9 +231,9 @@ class PlacedTransformer(Transformer):
             for (there, here, _), size in zip(buffers, sizes, strict=True)
         )
         view, sparse = View(table[:, :_SLOT], slots, table[:, _SLOT]), table[:, _SPARSE] != 0
-        everyone = [Span(slice(None), 0)]
+        batch = Batch(sparse, [Span(slice(None), 0)])
         for layer, pool in zip(self.gpu_layers, self._pools, strict=True):
-            layer.run(hidden, sparse, everyone, [LayerCache(pool, view)])
+            layer.run(hidden, batch, [LayerCache(pool, view, layer.spec.mixer.frequencies)])
         self._send_results(0, shape.outputs)
 
     def _send_results(self, first: int, count: int) -> None:
@@ -231,7 +246,7 @@ class PlacedTransformer(Transformer):
     def _count(self, lengths: np.ndarray) -> None:
         for tally in self._tallies:
             tally.add_tokens(len(lengths))
-        windows, config = [layer.window for layer in self.gpu_layers], self.config
+        windows, config = [layer.spec.mixer.window for layer in self.gpu_layers], self.config
         for window in set(windows):
             seen = int((lengths.clip(max=window) if window else lengths).sum())
             self._kv_read += windows.count(window) * seen * 4 * config.kv_heads * config.head_dim

@@ -2,13 +2,12 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hotcold.backends.protocol import Backend
-from hotcold.config import ModelConfig
-from hotcold.model.cache import CacheFull, KVCache
+from hotcold.model.mixers import Mixer
+from hotcold.model.state import CacheFull, SequenceState
 
 
 class Slots:
@@ -47,29 +46,31 @@ class Slots:
         return min(len(self.table), used + -used % step)
 
 
-class PooledCache(KVCache):
+class PooledState(SequenceState):
     """`layers` has only the layers on the CPU. The others keep this sequence in their pools."""
 
     def __init__(
         self,
-        cpu: Backend,
-        config: ModelConfig,
+        mixers: Sequence[Mixer],
         capacity: int,
-        layers: int,
         slots: Slots,
         copy: Callable[[np.ndarray], None],  # of (2, tokens): from some slots to others
     ) -> None:
-        super().__init__(cpu, config, capacity, layers)
+        super().__init__(mixers, capacity)
         self.sequence, self._slots, self._copy = slots.new_sequence(), slots, copy
         weakref.finalize(self, slots.release, self.sequence)
 
-    def truncate(self, length: int) -> None:
-        super().truncate(length)
-        self._slots.release(self.sequence, len(self.tokens))
+    def rewind(self, length: int) -> int:
+        reached = super().rewind(length)
+        self._slots.release(self.sequence, reached)
+        return reached
 
-    def copy_from(self, source: KVCache, length: int) -> None:
-        assert isinstance(source, PooledCache)
-        self.truncate(0)
-        targets = self._slots.take(self.sequence, 0, length)
-        self._copy(np.stack([self._slots.of(source.sequence)[:length], targets]))
-        super().copy_from(source, length)
+    def fork(self, length: int, capacity: int | None = None) -> "PooledState":
+        other = super().fork(length, capacity)
+        assert isinstance(other, PooledState)
+        targets = self._slots.take(other.sequence, 0, len(other.tokens))
+        self._copy(np.stack([self._slots.of(self.sequence)[: len(targets)], targets]))
+        return other
+
+    def _blank(self, capacity: int) -> "PooledState":
+        return PooledState(self.mixers, capacity, self._slots, self._copy)

@@ -10,6 +10,7 @@ from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.products import count_set
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
+from hotcold.layer_spec import FfnSpec
 from hotcold.model.tally import Tally, fires
 
 SKIPPED, READ, RULED_OUT = range(3)  # a backend's counters; the kernels add to the first two
@@ -75,9 +76,9 @@ class _Firings(NamedTuple):
     counts: Tensor
     table: Tensor | None
 
-    def add_firings(self, config: ModelConfig, gate: Tensor, up: Tensor | None) -> None:
+    def add_firings(self, spec: FfnSpec, gate: Tensor, up: Tensor | None) -> None:
         if self.switch.counting:
-            fired = count_set(fires(config, gate, up), 0)
+            fired = count_set(fires(spec, gate, up), 0)
             if self.table is None:
                 self.counts.add_(fired)
             else:

@@ -8,7 +8,8 @@ from hotcold.backends.protocol import Handle
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.formats.weights import OuterWeights
-from hotcold.model.transformer import Layer, Span
+from hotcold.model.batch import Batch, Span
+from hotcold.model.layer import Layer
 from hotcold.offline.text.corpus import Window
 
 _BATCH = 1024  # tokens in one pass through a layer
@@ -57,8 +58,8 @@ class States:
                 for i, start in enumerate(self._starts[batch])
             ]
             held = new_caches(layer, self.windows[batch]) if caches is None else caches[batch]
-            layer.run(hidden, np.full(len(hidden), self._sparse), spans, held)
+            layer.run(hidden, Batch(np.full(len(hidden), self._sparse), spans), held)
 
 
 def new_caches(layer: Layer, windows: Sequence[Window]) -> list[Handle]:
-    return [layer.backend.new_cache(layer.config, len(window)) for window in windows]
+    return [layer.mixer.new_state(len(window)) for window in windows]

@@ -8,8 +8,10 @@ import numpy as np
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
-from hotcold.model.ffn import Ffn, LoadedPredictor
-from hotcold.model.transformer import Layer
+from hotcold.model.batch import Batch
+from hotcold.model.ffns import Ffn
+from hotcold.model.ffns.neuron import LoadedPredictor
+from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
@@ -65,12 +67,12 @@ class _Recorder(ReferenceBackend):
         return super().project(site, x, cutoff, sparse, add_to)
 
     def run(
-        self, x: np.ndarray, residual: np.ndarray, sparse: np.ndarray, add_to: np.ndarray | None
+        self, x: np.ndarray, residual: np.ndarray, batch: Batch, add_to: np.ndarray | None
     ) -> np.ndarray:
         self._keep(RESIDUAL, residual)
         if self._mask:
-            self._ruled_out = self._mask.rules_out(x, residual, sparse)
-        return self.ffn.run(x, residual, sparse, add_to)
+            self._ruled_out = self._mask.rules_out(x, residual, batch.sparse)
+        return np.asarray(self.ffn.run(x, residual, batch, add_to))
 
     def _keep(self, name: str, x: np.ndarray) -> None:
         if (first := self._filled.get(name)) is None:

@@ -12,7 +12,7 @@ from hotcold.formats.manifest import Quality
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.head import Head, HostHead
-from hotcold.model.transformer import Layer
+from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States, new_caches
 from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth

@@ -8,7 +8,7 @@ from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Prediction
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor
-from hotcold.model.ffn import LoadedPredictor
+from hotcold.model.ffns.neuron import LoadedPredictor
 from hotcold.model.tally import fires
 from hotcold.offline.profiling.profile import RESIDUAL, Recording
 
@@ -45,7 +45,7 @@ def observe(
     chosen = chosen[:: -(-len(chosen) // _MOST_TOKENS)]
     first, x = source.sites["gate_up"], seen.inputs["gate_up"][chosen]
     gate, *up = np.split(x @ first.rows.decode() + first.bias, 1 + config.gated, axis=1)
-    fired = fires(config, gate, up[0] if up else None)[:, order]
+    fired = fires(config.layer(0).ffn, gate, up[0] if up else None)[:, order]
     if predictor:
         x = x if predictor.normed else seen.inputs[RESIDUAL][chosen]
         scores = LoadedPredictor(backend, predictor, 0).scores(x)

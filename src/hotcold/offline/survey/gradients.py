@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.reference import ReferenceBackend, attention_mask, turn
+from hotcold.backends.reference import ReferenceBackend, attention_mask, rope
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import HEAD_NORMS, Cutoff, LayerWeights, Norm, OuterWeights, Site
-from hotcold.model.transformer import Layer
+from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
 
@@ -55,7 +55,7 @@ class Tape(ReferenceBackend):
         self._inputs: dict[Site, np.ndarray] = {}
         self._attended: list[np.ndarray] = []
         layer = Layer(self, config, index, weights)
-        self._frequencies, self._window = layer.frequencies, layer.window
+        self._frequencies, self._window = layer.mixer.frequencies, layer.spec.mixer.window
         states.advance(layer, tokens=len(states.hidden))
 
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
@@ -188,7 +188,7 @@ def _through_attention(
     tokens, size, kv_heads = len(qkv), config.head_dim, config.kv_heads
     shape = kv_heads, -1, tokens, size  # the queries that share a key lie along the second axis
     heads = qkv.reshape(tokens, -1, size).swapaxes(0, 1)
-    turned = turn(heads[:-kv_heads], frequencies)
+    turned = rope(heads[:-kv_heads], frequencies)
     queries, keys = turned[:-kv_heads].reshape(shape) * size**-0.5, turned[-kv_heads:, None]
     values, dy = heads[-kv_heads:, None], dy.reshape(tokens, -1, size).swapaxes(0, 1).reshape(shape)
 
@@ -201,5 +201,5 @@ def _through_attention(
     dscores *= probs * slopes
     dqueries = (dscores @ keys).reshape(-1, tokens, size) * size**-0.5
     dturned = np.concatenate([dqueries, (dscores.mT @ queries).sum(axis=1)])
-    dheads = np.concatenate([turn(dturned, -frequencies), (probs.mT @ dy).sum(axis=1)])
+    dheads = np.concatenate([rope(dturned, -frequencies), (probs.mT @ dy).sum(axis=1)])
     return dheads.swapaxes(0, 1).reshape(tokens, -1)

@@ -11,7 +11,7 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.rows import block_sizes
 from hotcold.formats.weights import LayerWeights
-from hotcold.model.transformer import Layer
+from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import medians
 from hotcold.offline.survey.gradients import SiteFlow, Tape, through_head

@@ -43,7 +43,7 @@ def generate(
     steps = length - size - 1
     with progress("Generating calibration text", len(batches) * steps, quiet) as advance:
         for batch in batches:
-            caches = [model.new_cache(length) for _ in batch]
+            caches = [model.new_state(length) for _ in batch]
             for _ in range(steps):
                 pairs = zip(caches, batch, strict=True)
                 logits = model.step([Chunk(c, text[len(c.tokens) :]) for c, text in pairs])

@@ -27,7 +27,9 @@ class Problem:
     def fires(self, x: np.ndarray) -> np.ndarray:
         """(tokens, neurons) bool."""
         with_up = self.config.activation == "drelu"
-        return np.concatenate([fires(self.config, *pair) for pair in self._inputs(x, with_up)])
+        return np.concatenate(
+            [fires(self.config.layer(0).ffn, *pair) for pair in self._inputs(x, with_up)]
+        )
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """(tokens, neurons): what multiplies each row of down."""

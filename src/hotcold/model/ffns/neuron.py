@@ -1,48 +1,15 @@
-"""A layer's feed-forward network, by input channel or by neuron."""
-
-from typing import Protocol
+"""An FFN stored by neuron, which reads only the neurons that its predictor expects to fire."""
 
 import numpy as np
 
 from hotcold.backends.protocol import Array, Backend, arrays_of
-from hotcold.config import ModelConfig
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Neurons, Predictor, Site
+from hotcold.layer_spec import FfnSpec
+from hotcold.model.batch import Batch
 from hotcold.model.tally import Firings, Tally
 
 _ALL = Cutoff(0)  # a zero's row is still never read, but does not count as skipped
 _NONZERO = Cutoff(float(np.finfo(np.float32).tiny))
-
-
-class Ffn(Protocol):
-    def run(
-        self, x: Array, residual: Array, sparse: Array, add_to: Array | None
-    ) -> np.ndarray | Array:
-        """The FFN of x, which is the residual after its norm."""
-
-
-class ThresholdFfn:
-    """Skips the rows of small inputs."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        config: ModelConfig,
-        weights: LayerWeights,
-        setting: float,
-        tally: Firings,
-    ) -> None:
-        self.backend, self.config, self.tally = backend, config, tally
-        self.sites = [backend.load_site(weights.sites[name]) for name in ("gate_up", "down")]
-        self.cutoffs = [weights.cutoff(name, setting) for name in ("gate_up", "down")]
-
-    def run(self, x: Array, residual: Array, sparse: Array, add_to: Array | None) -> Array:
-        ops, config, width = self.backend, self.config, self.config.ffn_width
-        x = ops.project(self.sites[0], x, self.cutoffs[0], sparse)
-        gate, up = x[:, :width], x[:, width:] if config.gated else None
-        self.tally.add_firings(config, gate, up)
-        x = ops.activate(gate, up, config.activation, config.relu_threshold)
-        del gate, up  # a GPU's scratch is counted
-        return ops.project(self.sites[1], x, self.cutoffs[1], sparse, add_to)
 
 
 class LoadedPredictor:
@@ -75,25 +42,25 @@ class NeuronSet:
     """Neurons whose rows one unit can read: all of an FFN's, or that unit's share."""
 
     def __init__(
-        self, backend: Backend, config: ModelConfig, neurons: Neurons, down: Site, tally: Firings
+        self, backend: Backend, spec: FfnSpec, neurons: Neurons, down: Site, tally: Firings
     ) -> None:
         self.backend, self.arrays = backend, arrays_of(backend)
-        self.config, self.tally, load = config, tally, self.arrays.load
+        self.spec, self.tally, load = spec, tally, self.arrays.load
         self.gate = backend.load_rows(neurons.gate.rows), load(neurons.gate.bias)
         self.up = neurons.up and (backend.load_rows(neurons.up.rows), load(neurons.up.bias))
         self.down, self.resting = backend.load_site(down), load(down.centre)
 
     def run(self, x: Array, active: Array | None, add_to: Array | None) -> Array:
         """The sum over each token's active neurons, or over all."""
-        ops, config = self.backend, self.config
+        ops, spec = self.backend, self.spec
         gate, up = ops.dot(self.gate[0], x, active, self.gate[1]), None
         if self.up:
-            needed = gate > config.relu_threshold if config.rectified else active
+            needed = gate > spec.relu_threshold if spec.rectified else active
             up = ops.dot(self.up[0], x, needed, self.up[1])
-        self.tally.add_firings(config, gate, up)
-        values = ops.activate(gate, up, config.activation, config.relu_threshold)
+        self.tally.add_firings(spec, gate, up)
+        values = ops.activate(gate, up, spec.activation, spec.relu_threshold)
         del gate, up  # a GPU's scratch is counted
-        if active is not None and not config.rectified:
+        if active is not None and not spec.rectified:
             values = self.arrays.where(active, values, self.resting)
         return ops.project(self.down, values, _NONZERO, self.arrays.flags(len(x), True), add_to)
 
@@ -104,17 +71,17 @@ class NeuronFfn:
     def __init__(
         self,
         backend: Backend,
-        config: ModelConfig,
+        spec: FfnSpec,
         weights: LayerWeights,
         setting: float,
         tally: Tally,
     ) -> None:
         assert weights.neurons
         self.tally, self.predictor = tally, load_predictor(backend, weights.neurons, setting)
-        self.neurons = NeuronSet(backend, config, weights.neurons, weights.sites["down"], tally)
+        self.neurons = NeuronSet(backend, spec, weights.neurons, weights.sites["down"], tally)
 
-    def run(self, x: Array, residual: Array, sparse: Array, add_to: Array | None) -> Array:
-        return self.neurons.run(x, self.predict(x, sparse, residual), add_to)
+    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+        return self.neurons.run(x, self.predict(x, batch.sparse, residual), add_to)
 
     def predict(self, x: np.ndarray, sparse: np.ndarray, residual: np.ndarray) -> np.ndarray | None:
         """Each token's active neurons, or None for all."""

@@ -1,0 +1,86 @@
+"""What a layer is made of: a mixer and an FFN, each of which lists its own sites.
+
+A site is a place where a vector meets a matrix. Packing, calibration and placement go through a
+layer's `sites`, so a new kind of mixer or FFN needs no change in them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
+RECTIFIERS = ("relu", "relu2", "drelu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
+
+
+class SiteSpec(NamedTuple):
+    name: str  # unique in its layer
+    inputs: int
+    outputs: int
+    normed: bool  # whether it reads the residual after a norm, and not values made inside its part
+
+    @property
+    def weights(self) -> int:
+        return self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    frequencies: tuple[float, ...]  # as `ModelConfig.rope_frequencies`; all zero for no positions
+    window: int = 0  # the positions that a token sees, or 0 for all
+    cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
+    norm_eps: float = 1e-6  # for the norms of query and key heads, in families that have them
+
+    @property
+    def sites(self) -> tuple[SiteSpec, SiteSpec]:
+        """The first one's outputs are the queries, then the keys, then the values."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return (
+            SiteSpec("qkv", self.width, queries + 2 * keys, normed=True),
+            SiteSpec("out", queries, self.width, normed=False),
+        )
+
+
+@dataclass(frozen=True)
+class FfnSpec:
+    width: int
+    neurons: int
+    activation: str
+    gated: bool = True  # whether an up projection multiplies the activation
+    relu_threshold: float = 0  # FATReLU: a gate at or below it gives zero
+
+    @property
+    def rectified(self) -> bool:
+        """Whether a neuron that does not fire is exactly zero."""
+        return self.activation in RECTIFIERS
+
+    @property
+    def sites(self) -> tuple[SiteSpec, SiteSpec]:
+        """The first one's outputs are the gates, then any up projections."""
+        halves = 2 if self.gated else 1
+        return (
+            SiteSpec("gate_up", self.width, halves * self.neurons, normed=True),
+            SiteSpec("down", self.neurons, self.width, normed=False),
+        )
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec
+    ffn: FfnSpec
+
+    @property
+    def sites(self) -> tuple[SiteSpec, ...]:
+        """In the order in which they run."""
+        return (*self.mixer.sites, *self.ffn.sites)
+
+    @property
+    def weights(self) -> int:
+        """The number of weights in all its sites."""
+        return sum(site.weights for site in self.sites)
+
+    def site(self, name: str) -> SiteSpec:
+        return {site.name: site for site in self.sites}[name]

@@ -1,0 +1,22 @@
+"""What every layer knows about the tokens of the current step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hotcold.backends.protocol import Array
+
+
+class Span(NamedTuple):
+    """Where one sequence lies in a batch of hidden states."""
+
+    rows: slice
+    start: int  # the position of its first token
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens, one sequence after another."""
+
+    sparse: Array  # (tokens,) bool, where the layer's backend reads it: the tokens that skip rows
+    spans: Sequence[Span] = ()

@@ -1,0 +1,81 @@
+"""One layer: a mixer and an FFN, with the norms and residual sums around them."""
+
+from collections.abc import Iterable
+
+from hotcold.backends.cpu import CpuBackend, FusedLayer
+from hotcold.backends.protocol import Array, Backend, Handle, load_norm
+from hotcold.config import ModelConfig
+from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights
+from hotcold.model.batch import Batch
+from hotcold.model.ffns import Ffn
+from hotcold.model.ffns.neuron import NeuronFfn
+from hotcold.model.ffns.threshold import ThresholdFfn
+from hotcold.model.mixers.attention import Attention
+from hotcold.model.tally import Tally
+
+
+class Layer:
+    def __init__(
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        index: int,
+        weights: LayerWeights,
+        setting: float = 0,
+        ffn: Ffn | None = None,
+    ) -> None:
+        """`ffn` takes the place of the one that the weights imply, as when devices share it."""
+        self.backend, self.config, self.spec = backend, config, config.layer(index)
+        self.tally = Tally()
+        self.norms = [load_norm(backend, n) for n in (weights.attention_norm, weights.ffn_norm)]
+        after = (weights.more_norms.get(name) for name in OUTPUT_NORMS)
+        self._after_mixer, self._after_ffn = (n and load_norm(backend, n) for n in after)
+        self.mixer = Attention(backend, self.spec.mixer, weights, setting)
+        kind = NeuronFfn if weights.neurons else ThresholdFfn
+        self.ffn: Ffn = ffn or kind(backend, self.spec.ffn, weights, setting, self.tally)
+        self.fused = None if weights.more_norms else self._fuse()
+
+    def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
+        """Updates hidden, (tokens, width), in place, and the state of each sequence."""
+        self.tally.tokens += len(hidden)
+        if self.fused and len(hidden) == len(batch.spans) == 1 and not self.tally.counting:
+            sparse, position = bool(batch.sparse[0]), batch.spans[0].start
+            self.tally.skipped += self.fused(hidden, sparse, next(iter(states)), position)
+            return
+        norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
+        first, second = self.norms
+        skipped = self.backend.weights_skipped
+        if block == "serial":
+            self._mix(norm(hidden, first, eps), batch, states, hidden)
+            self._feed(norm(hidden, second, eps), batch, hidden)
+        elif block == "parallel":
+            x = norm(hidden, first, eps)
+            self._feed(norm(hidden, second, eps), batch, hidden)
+            self._mix(x, batch, states, hidden)
+        else:
+            self._mix(hidden, batch, states, hidden)
+            hidden[:] = norm(hidden, first, eps)
+            self._feed(hidden, batch, hidden)
+            hidden[:] = norm(hidden, second, eps)
+        self.tally.skipped += self.backend.weights_skipped - skipped
+
+    def _mix(self, x: Array, batch: Batch, states: Iterable[Handle], hidden: Array) -> None:
+        x = self.mixer.run(x, batch, states, None if self._after_mixer else hidden)
+        if self._after_mixer:
+            hidden += self.backend.norm(x, self._after_mixer, self.config.norm_eps)
+
+    def _feed(self, x: Array, batch: Batch, hidden: Array) -> None:
+        x = self.ffn.run(x, hidden, batch, None if self._after_ffn else hidden)
+        if self._after_ffn:
+            hidden += self.backend.norm(x, self._after_ffn, self.config.norm_eps)
+
+    def _fuse(self) -> FusedLayer | None:
+        """Weights push Python out of the caches, so each return to it is slow. Decoding the usual
+        kind of layer therefore takes one native call, which gives the same bits."""
+        cpu, mixer, ffn = self.backend, self.mixer, self.ffn
+        if not isinstance(cpu, CpuBackend) or not isinstance(ffn, ThresholdFfn):
+            return None
+        if self.config.block != "serial":
+            return None
+        sites, cutoffs = mixer.sites + ffn.sites, mixer.cutoffs + ffn.cutoffs
+        return cpu.fuse(self.spec, self.norms, self.config.norm_eps, sites, cutoffs)
