@@ -189,6 +189,10 @@ FAMILIES = {
     "arcee": saved("arcee", rope_parameters=YARN, **BIASES),
     "llama2": saved("llama", num_key_value_heads=4, rope_parameters=LINEAR),
     "llama3": saved("llama", rope_parameters=LLAMA3, tie_word_embeddings=True, **BIASES),
+    "smollm3": saved("smollm3", no_rope_layer_interval=2, tie_word_embeddings=True),
+    "smollm3-sliding": saved(
+        "smollm3", no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=WINDOW, **BIASES
+    ),
     "mistral": saved("mistral", sliding_window=WINDOW, head_dim=32),
     "ministral": saved(
         "ministral",

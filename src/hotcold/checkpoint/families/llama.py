@@ -89,6 +89,21 @@ def _qwen(settings: Settings) -> Layout:
     return common.with_windows(layout, settings, lambda layer: layer >= first)
 
 
+def _smollm3(settings: Settings) -> Layout:
+    layout = _llama(settings)
+    layers, every = range(layout.config.layers), settings.count("no_rope_layer_interval", 4)
+    # Despite the key's name, 1 marks a layer that has rotary positions.
+    flags = settings.several("no_rope_layers", int) or [(i + 1) % every for i in layers]
+    if len(flags) < len(layers):
+        raise settings.unsupported("no_rope_layers", "0 or 1 for each layer")
+    without = tuple(layer for layer in layers if not flags[layer])
+    layout = replace(layout, config=replace(layout.config, without_positions=without))
+    if not settings.flag("use_sliding_window"):
+        common.require_full_attention(settings)
+        return layout
+    return common.with_windows(layout, settings, lambda layer: layer in without)
+
+
 def _phi3(settings: Settings) -> Layout:
     rope = rotary.section(settings)
     if (rope.values.get("rope_type") or rope.values.get("type")) in ("su", "yarn"):  # old names
@@ -114,6 +129,12 @@ _PHI3 = {
     "original_max_position_embeddings": 4096,
     "rms_norm_eps": 1e-5,
 }
+_SMOLLM3 = {
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+}
 FAMILIES = {
     "llama": Family(_llama, ("LlamaForCausalLM",)),
     "sparsellama": Family(
@@ -126,6 +147,7 @@ FAMILIES = {
     "bamboo": Family(_bamboo, ("BambooForCausalLM",), _MISTRAL, _WINDOWS[:1], own_code=True),
     "qwen2": Family(_qwen, ("Qwen2ForCausalLM",), _QWEN, _WINDOWS),
     "qwen3": Family(_qwen, ("Qwen3ForCausalLM",), _QWEN | {"head_dim": 128}, _WINDOWS),
+    "smollm3": Family(_smollm3, ("SmolLM3ForCausalLM",), _SMOLLM3, _WINDOWS),
     "phi3": Family(
         _phi3, ("Phi3ForCausalLM",), _PHI3, ("sliding_window", "partial_rotary_factor"), True
     ),
