@@ -131,6 +131,6 @@ def test_only_one_layer_of_the_source_is_held_at_a_time(tmp_path, monkeypatch):
 def test_the_packed_file_is_plain_safetensors_with_aligned_rows(packed):
     rows = next(packed.layers()).sites["down"].rows
     with safe_open(packed.path, "numpy") as file:
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
         assert np.array_equal(file.get_tensor("layers.0.down.rows"), rows.data)
     assert rows.data.ctypes.data % 64 == 0

@@ -5,12 +5,14 @@ from typing import Protocol, runtime_checkable
 
 from hotcold.checkpoint.source import Source
 from hotcold.config import ModelConfig
+from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.weights import LayerWeights, OuterWeights, Predictor
 
 
 class SourceModel(Protocol):
     source: Source
     config: ModelConfig
+    sampling: SamplingDefaults
 
     @property
     def tokenizer_files(self) -> Mapping[str, bytes]: ...

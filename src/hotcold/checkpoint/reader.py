@@ -7,11 +7,13 @@ import numpy as np
 
 from hotcold.checkpoint import families, files, vocabulary
 from hotcold.checkpoint.layout import Arrays, Parts
+from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.settings import Settings
 from hotcold.checkpoint.shards import Shards
 from hotcold.checkpoint.source import Source
 from hotcold.config import SITES, ModelConfig
 from hotcold.errors import InputError
+from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
 from hotcold.layer_spec import ACTIVATIONS
@@ -43,10 +45,11 @@ class Checkpoint:
         # Like transformers, believe two different matrices over a config that calls them one.
         tied = config.tied_head and (len(tables) == 1 or _same(self._embedding, self._head))
 
-        ends = set(config.end_tokens)
+        ends, self.sampling = set(config.end_tokens), SamplingDefaults()
         if files.GENERATION_CONFIG in present:
             generation = Settings.read(folder / files.GENERATION_CONFIG)
             ends.update(generation.several("eos_token_id", int))
+            self.sampling = read_sampling(generation.values)
         self.config: ModelConfig = replace(
             config,
             tied_head=tied and not layout.projections,

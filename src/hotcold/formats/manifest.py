@@ -29,6 +29,17 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class SamplingDefaults:
+    """What the model's makers recommend. None where they are silent."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+
+
+@dataclass(frozen=True)
 class Quality:
     """How one sparsity level compares with the source model."""
 
@@ -74,6 +85,7 @@ class Manifest:
     predictions: tuple[Prediction | None, ...] = ()  # one a layer, if any was measured
     own_predictors: bool = False  # they came with the model, and keep their own threshold
     hot_kl: float | None = None  # at sparsity 0, with every 16-bit copy of a hot neuron in use
+    sampling: SamplingDefaults = SamplingDefaults()
 
     @property
     def auto_sparsity(self) -> float | None:
@@ -118,6 +130,7 @@ class Manifest:
         fields["config"] = ModelConfig(**_with_tuples(fields["config"]))
         fields["levels"] = tuple(Quality(**level) for level in fields["levels"])
         fields["predictions"] = tuple(p and Prediction(**p) for p in fields["predictions"])
+        fields["sampling"] = SamplingDefaults(**fields.get("sampling", {}))  # not in version 1
         return cls(**fields)
 
 

@@ -10,9 +10,10 @@ from typing import BinaryIO
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.container import TensorWriter, verify
+from hotcold.formats.checksums import verify
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.rows import Rows
+from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.weights import (
     HEAD_NORMS,
@@ -29,7 +30,8 @@ from hotcold.formats.weights import (
     Sketch,
 )
 
-VERSION = 1
+VERSION = 2
+_READABLE = ("1", "2")  # version 2 only adds to version 1, so one reader serves both
 SUFFIX = ".hotcold"
 
 _SITE_VECTORS = ("order", "centre", "norms", "bias", "thresholds")
@@ -37,7 +39,7 @@ _SITE_VECTORS = ("order", "centre", "norms", "bias", "thresholds")
 
 class PackedWriter:
     def __init__(self, file: BinaryIO, layers: int) -> None:
-        self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 14) * layers)
+        self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 14) * layers, units=True)
         self._row_formats: dict[str, tuple[str, int]] = {}
         self._predictors: dict[str, dict[str, bool]] = {}
 
@@ -129,9 +131,10 @@ class PackedFile:
         self._file = file = TensorFile(path)
         if file.metadata.get("format") != "hotcold":
             raise ModelError(f"{path} is not a packed model; for a checkpoint, give its folder")
-        if (version := file.metadata.get("version")) != str(VERSION):
+        if (version := file.metadata.get("version")) not in _READABLE:
             raise ModelError(
-                f"{path} has format version {version}; this hotcold reads {VERSION}: upgrade it"
+                f"{path} has format version {version}; this hotcold reads up to {VERSION}: "
+                "upgrade it"
             )
         if check:
             verify(file)

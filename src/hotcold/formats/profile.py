@@ -9,8 +9,10 @@ import numpy as np
 import xxhash
 
 from hotcold.errors import InputError, ModelError, StorageError
-from hotcold.formats.container import TensorWriter, locked, replacing, verify
+from hotcold.formats.checksums import verify
+from hotcold.formats.container import locked, replacing
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
 
 VERSION = 1

@@ -66,7 +66,14 @@ class Preparation:
     def _pack(self, path: Path) -> None:
         model, recipe, selectors = self._model, self.recipe, self._selectors
         source, config, own = model.source, model.config, bool(selectors.own)
-        manifest = Manifest(source.name, source.revision, recipe, config, own_predictors=own)
+        manifest = Manifest(
+            source.name,
+            source.revision,
+            recipe,
+            config,
+            own_predictors=own,
+            sampling=model.sampling,
+        )
         tokenizer, unmeasured = Tokenizer(model.tokenizer_files), own and not recipe.calibrate
         if isinstance(model, StoredModel) and unmeasured:
             check_resources(source.name, config, 4, path, floats=False)

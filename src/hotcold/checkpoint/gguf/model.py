@@ -11,6 +11,7 @@ from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
 from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
+from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.source import Source
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor, Site
@@ -54,6 +55,7 @@ class GgufModel:
         self._tokenizer = EmbeddedTokenizer(file.metadata, name, config.vocab_size)
         config = config if activation is None else replace(config, activation=activation)
         self.config = replace(config, end_tokens=self._tokenizer.end_tokens)
+        self.sampling = read_sampling(file.metadata.values)
 
         self._embedding = file.tensor("token_embd.weight", config.vocab_size, config.width)
         self._head = file.optional("output.weight", config.vocab_size, config.width)

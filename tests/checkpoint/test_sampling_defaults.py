@@ -1,0 +1,24 @@
+"""The sampling settings that a model recommends reach its packed file."""
+
+import json
+
+import numpy as np
+from commands import save_small
+
+import hotcold
+from hotcold.checkpoint.sampling import read_sampling
+from hotcold.formats.manifest import SamplingDefaults
+from hotcold.formats.packed import PackedFile
+
+
+def test_usable_advice_is_packed_and_the_rest_is_passed_over(tmp_path):
+    folder = save_small(tmp_path / "model")
+    advice = {"temperature": 0.6, "top_k": 20, "top_p": 7, "min_p": "low", "do_sample": True}
+    (folder / "generation_config.json").write_text(json.dumps(advice))
+    manifest = PackedFile(hotcold.prepare(folder, quiet=True)).manifest
+    assert manifest.sampling == SamplingDefaults(temperature=0.6, top_k=20)
+
+
+def test_gguf_keys_give_the_numbers_that_were_typed():
+    values = {"general.sampling.temp": float(np.float32(0.6)), "general.sampling.top_k": -1}
+    assert read_sampling(values) == SamplingDefaults(temperature=0.6)
