@@ -5,7 +5,10 @@ layer's `sites`, so a new kind of mixer or FFN needs no change in them.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 # relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
 RECTIFIERS = ("relu", "relu2", "drelu")
@@ -33,6 +36,10 @@ class AttentionSpec:
     window: int = 0  # the positions that a token sees, or 0 for all
     cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
     norm_eps: float = 1e-6  # for the norms of query and key heads, in families that have them
+
+    @cached_property
+    def frequency_array(self) -> np.ndarray:
+        return np.array(self.frequencies, np.float32)
 
     @property
     def sites(self) -> tuple[SiteSpec, SiteSpec]:

@@ -1,7 +1,6 @@
 """Every kernel, on every instruction set that this processor has, against the NumPy reference."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated, pad, transpose_q4_0
 from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import ACTIVATIONS
+from hotcold.layer_spec import ACTIVATIONS, AttentionSpec
 
 
 def q4_0(matrix):
@@ -244,11 +243,12 @@ def test_activations_match_the_reference(cpu, size, activation):
 
 
 def attend(backend, qkv, heads, kv_heads, size, cuts, **limits):
-    cache = backend.new_cache(SimpleNamespace(kv_heads=kv_heads, head_dim=size), len(qkv))
-    frequencies = (1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32)
+    frequencies = tuple(1e4 ** -np.linspace(0, 1, size // 2))
+    spec = AttentionSpec(heads * size, heads, kv_heads, size, frequencies, **limits)
+    cache = backend.new_cache(spec, len(qkv))
     out = np.full((len(qkv), heads * size), np.nan, np.float32)
     for start, end in zip([0, *cuts], [*cuts, len(qkv)], strict=True):
-        backend.attend(qkv[start:end], frequencies, cache, start, out[start:end], **limits)
+        backend.attend(spec, qkv[start:end], cache, start, out[start:end])
     return out
 
 
@@ -308,14 +308,14 @@ def test_the_8_bit_cache_holds_values_of_any_size(q8, size):
 @pytest.mark.parametrize("column", [0, 24, 48], ids=["query", "key", "value"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_the_8_bit_cache_passes_nan_on_and_forgets_it_when_overwritten(q8, column, value):
-    qkv, frequencies = normal(40, 3 * 24), np.ones(12, np.float32)
+    qkv, spec = normal(40, 3 * 24), AttentionSpec(24, 1, 1, 24, (1,) * 12)
     spoilt, out = qkv.copy(), np.empty((3, 40, 24), np.float32)
     spoilt[39, column] = value
-    caches = [q8.new_cache(SimpleNamespace(kv_heads=1, head_dim=24), 40) for _ in range(2)]
-    q8.attend(spoilt, frequencies, caches[0], 0, out[0])
+    caches = [q8.new_cache(spec, 40) for _ in range(2)]
+    q8.attend(spec, spoilt, caches[0], 0, out[0])
     assert np.isnan(out[0, 39]).all()
     for cache, result in zip(caches, out[1:], strict=True):
-        q8.attend(qkv[:35], frequencies, cache, 0, result[:35])
+        q8.attend(spec, qkv[:35], cache, 0, result[:35])
     assert np.array_equal(out[1, :35], out[2, :35])
 
 

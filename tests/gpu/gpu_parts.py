@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from hotcold.backends.gpu import open_device
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
 from hotcold.formats.weights import (
     SETTINGS,
@@ -32,6 +33,15 @@ CONFIG = ModelConfig(100, 64, 160, 2, 4, 2, 16, 512, 1e-5, "relu", (1, 0.3) * 4,
 
 def new_device():
     return open_device(KIND)
+
+
+def new_backend(device):
+    from hotcold.backends.gpu.backend import GpuBackend
+    from hotcold.backends.gpu.products import Products
+
+    arena, slab = device.arena(1 << 20), 64 * 2 * 448
+    products = Products(device, arena.part(slab), arena.part(slab))
+    return GpuBackend(products, arena, arena.zeros([4], torch.int64))
 
 
 def error(found, expected):
@@ -79,8 +89,11 @@ def random_model(config, kind, by_neuron, layer_norm=False, more=(), learned=Fal
         rows = random_rows(random, kind, count, width, width**-0.5)
         return Projection(rows, floats(random, count, scale=0.2))
 
-    def layer():
-        sites = {name: random_site(random, by_input, *config.site_shape(name)) for name in SITES}
+    def layer(spec):
+        sites = {
+            site.name: random_site(random, by_input, site.inputs, site.outputs)
+            for site in spec.sites
+        }
         neurons = None
         if by_neuron:
             del sites["gate_up"]
@@ -102,4 +115,4 @@ def random_model(config, kind, by_neuron, layer_norm=False, more=(), learned=Fal
         random_rows(random, kind, config.vocab_size, width, 2 * width**-0.5),
         random_rows(random, "f16", config.context, width, 0.5) if learned else None,
     )
-    return outer, [layer() for _ in range(config.layers)]
+    return outer, [layer(spec) for spec in config.layer_specs]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gpu_parts import FORMATS, error, floats, new_device, random_rows, random_site
+from gpu_parts import FORMATS, error, floats, new_backend, new_device, random_rows, random_site
 
 from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles
@@ -19,15 +19,6 @@ EXACT, HALF = 1e-5, 2e-3  # float32 sums; dense products in float16
 @pytest.fixture(autouse=True)
 def float_multipliers(monkeypatch):
     monkeypatch.setattr(reference, "round_multipliers", lambda x, wide=0: x)
-
-
-def new_backend(device):
-    from hotcold.backends.gpu.backend import GpuBackend
-    from hotcold.backends.gpu.products import Products
-
-    arena, slab = device.arena(1 << 20), 64 * 2 * 448
-    products = Products(device, arena.part(slab), arena.part(slab))
-    return GpuBackend(products, arena, arena.zeros([4], torch.int64))
 
 
 @pytest.fixture

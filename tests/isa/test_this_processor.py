@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.rows import Rows, transpose_q4_0
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import AttentionSpec
 
 OUTPUTS, INPUTS = 4096, 1088  # 34 groups: at least two for each thread
 NEEDS = {
@@ -75,13 +75,14 @@ def test_dot_divides_among_16_threads(pair: Pair, kind: str, tokens: int) -> Non
 @pytest.mark.parametrize("kv_cache", ["f16", "q8"])
 def test_attention_divides_among_16_threads(pair: Pair, kv_heads: int, kv_cache: str) -> None:
     owner = CpuBackend(1, kv_cache=kv_cache)
-    qkv, frequencies = normal(35, OUTPUTS + 2 * kv_heads * 128), normal(64)
+    qkv = normal(35, OUTPUTS + 2 * kv_heads * 128)
+    spec = AttentionSpec(OUTPUTS, OUTPUTS // 128, kv_heads, 128, tuple(normal(64)))
 
     def run(cpu: CpuBackend) -> np.ndarray:
-        keys = owner.new_cache(SimpleNamespace(kv_heads=kv_heads, head_dim=128), len(qkv))
+        keys = owner.new_cache(spec, len(qkv))
         out = np.full((len(qkv), OUTPUTS), np.nan, np.float32)
-        cpu.attend(qkv[:-1], frequencies, keys, 0, out[:-1])
-        cpu.attend(qkv[-1:], frequencies, keys, len(qkv) - 1, out[-1:])
+        cpu.attend(spec, qkv[:-1], keys, 0, out[:-1])
+        cpu.attend(spec, qkv[-1:], keys, len(qkv) - 1, out[-1:])
         return out
 
     assert_same_bits(pair, run)

@@ -87,7 +87,7 @@ class CpuBackend:
             eps,
             [native for native, _ in sites],
             cutoffs,
-            np.array(spec.mixer.frequencies, np.float32),
+            spec.mixer.frequency_array,
             spec.mixer.kv_heads,
             spec.mixer.window,
             spec.mixer.cap,
@@ -131,16 +131,9 @@ class CpuBackend:
         return out
 
     def attend(
-        self,
-        qkv: np.ndarray,
-        frequencies: np.ndarray,
-        cache: np.ndarray,
-        start: int,
-        out: np.ndarray,
-        window: int = 0,
-        cap: float = 0,
+        self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
     ) -> None:
-        self.native.attend(qkv, frequencies, cache, start, out, window, cap)
+        self.native.attend(qkv, spec.frequency_array, cache, start, out, spec.window, spec.cap)
 
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0

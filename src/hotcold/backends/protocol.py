@@ -54,20 +54,9 @@ class Backend(Protocol):
         """A site's output. The cutoff applies to the tokens that `sparse` flags."""
 
     def attend(
-        self,
-        qkv: Array,
-        frequencies: Array,
-        cache: Handle,
-        start: int,
-        out: Array,
-        window: int = 0,
-        cap: float = 0,
+        self, spec: AttentionSpec, qkv: Array, cache: Handle, start: int, out: Array
     ) -> None:
-        """Causal attention for one sequence's tokens from position `start`, which it caches.
-
-        Unless they are 0, a token sees only the last `window` positions, its own among them, and
-        scores become `cap * tanh(score / cap)`.
-        """
+        """Causal attention for one sequence's tokens from position `start`, which it caches."""
 
     def activate(
         self, gate: Array, up: Array | None, activation: str, threshold: float = 0

@@ -137,19 +137,12 @@ class ReferenceBackend:
         return out if add_to is None else np.add(add_to, out, out=add_to)
 
     def attend(
-        self,
-        qkv: np.ndarray,
-        frequencies: np.ndarray,
-        cache: np.ndarray,
-        start: int,
-        out: np.ndarray,
-        window: int = 0,
-        cap: float = 0,
+        self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
     ) -> None:
         _, kv_heads, _, size = cache.shape
         tokens, end = len(qkv), start + len(qkv)
         heads = qkv.reshape(tokens, -1, size).transpose(1, 0, 2)  # (heads, tokens, size)
-        rotated = rope(heads[:-kv_heads], frequencies, start)
+        rotated = rope(heads[:-kv_heads], spec.frequency_array, start)
         for part, new in enumerate((rotated[-kv_heads:], heads[-kv_heads:])):
             if self.kv_cache == "q8":
                 cache[part, :, start:end] = round_heads(new)
@@ -157,7 +150,7 @@ class ReferenceBackend:
                 cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
 
         queries = rotated[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
-        unseen = attention_mask(start, end, window)
+        unseen, cap = attention_mask(start, end, spec.window), spec.cap
         by_head = out.reshape(tokens, kv_heads, -1, size)
         for head in range(kv_heads):
             keys, values = cache[:, head, :end].astype(np.float32)

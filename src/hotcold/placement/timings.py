@@ -94,11 +94,11 @@ def _kernel(
 
 
 def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
-    blank = cpu.new_cache(_LAYER.layer(0).mixer, position + 1)
+    spec = _LAYER.layer(0).mixer
+    blank = cpu.new_cache(spec, position + 1)
     cache = memory[: blank.nbytes].view(blank.dtype).reshape(blank.shape)
-    qkv = np.full((1, _LAYER.site_shape("qkv")[1]), 0.05, np.float32)
-    turns = np.array(_LAYER.rope_frequencies, np.float32)
-    return partial(cpu.attend, qkv, turns, cache, position, np.empty((1, _LAYER.width), np.float32))
+    qkv = np.full((1, spec.sites[0].outputs), 0.05, np.float32)
+    return partial(cpu.attend, spec, qkv, cache, position, np.empty((1, _LAYER.width), np.float32))
 
 
 def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from hotcold.layer_spec import AttentionSpec
+
 _LARGEST_HALF = 65504
 # Not cuDNN, which plans anew for each shape. On a GPU, masks go to the efficient kernel.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -48,19 +50,23 @@ class View:
         return self._rotations[key]
 
 
+class Pool(NamedTuple):
+    """What one layer's attention keeps on the GPU."""
+
+    cells: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
+    frequencies: Tensor
+
+
 class LayerCache(NamedTuple):
-    pool: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
+    pool: Pool
     view: View
-    frequencies: tuple[float, ...]  # the layer's
 
 
-def attend(
-    qkv: Tensor, frequencies: Tensor, cache: LayerCache, out: Tensor, window: int, cap: float
-) -> None:
-    pool, view, key = cache
-    tokens, kv_heads, size = len(qkv), len(pool) // 2, pool.shape[2]
+def attend(spec: AttentionSpec, qkv: Tensor, cache: LayerCache, out: Tensor) -> None:
+    (pool, frequencies), view = cache
+    tokens, kv_heads, size, cap = len(qkv), spec.kv_heads, spec.head_dim, spec.cap
     heads = qkv.view(tokens, -1, size)
-    cos, sin = view.rotation(key, frequencies)
+    cos, sin = view.rotation(spec.frequencies, frequencies)
     rotated = heads[:, :-kv_heads]
     rotated = (rotated * cos).addcmul_(rotated.roll(size // 2, 2), sin)
     heads = torch.cat([rotated, heads[:, -kv_heads:]], 1).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
@@ -71,7 +77,7 @@ def attend(
 
     queries = heads[:, : -2 * kv_heads].view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3)
     keys, values = pool[:kv_heads, None, : view.extent], pool[kv_heads:, None, : view.extent]
-    mixed, mask = out.view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3), view.mask(window)
+    mixed, mask = out.view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3), view.mask(spec.window)
     if cap:  # the fused kernels have none
         for head in range(kv_heads):
             scores = queries[head].float() @ keys[head, 0].float().T
@@ -79,10 +85,10 @@ def attend(
             mixed[head] = scores @ values[head, 0].float()
             del scores
         return
-    shared = (-1, queries.shape[1], -1, -1)  # a stride of 0, which the efficient kernel accepts
+    # One call for each query of a group. If the group shared its keys through a head stride of 0,
+    # the efficient kernel would give a lone query after a multiple of 64 the first token's mask.
     with sdpa_kernel(_KERNELS):
-        mixed.copy_(
-            scaled_dot_product_attention(
-                queries, keys.expand(shared), values.expand(shared), mask[None, None]
-            )
-        )
+        for member in range(queries.shape[1]):
+            mixed[:, member] = scaled_dot_product_attention(
+                queries[None, :, member], keys[None, :, 0], values[None, :, 0], mask[None, None]
+            )[0]

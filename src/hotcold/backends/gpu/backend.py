@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotcold.backends.gpu.attention import LayerCache, attend
+from hotcold.backends.gpu.attention import LayerCache, Pool, attend
 from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.products import GpuRows, GpuSite, Products
 from hotcold.backends.protocol import Handle
@@ -60,10 +60,11 @@ class GpuBackend:
         vectors = site.order, site.centre, site.norms, site.bias
         return GpuSite(self.load_rows(site.rows), *map(self.load, vectors))
 
-    def new_cache(self, spec: AttentionSpec, capacity: int) -> Tensor:
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> Pool:
         """One pool for all sequences."""
         assert self.arena
-        return self.arena.zeros((2 * spec.kv_heads, capacity, spec.head_dim), torch.float16)
+        cells = self.arena.zeros((2 * spec.kv_heads, capacity, spec.head_dim), torch.float16)
+        return Pool(cells, self.load(spec.frequency_array))
 
     def copy_cache(
         self, source: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor], length: int
@@ -90,17 +91,10 @@ class GpuBackend:
         return self.products.dot(rows, x, selected, bias, self.counters)
 
     def attend(
-        self,
-        qkv: Tensor,
-        frequencies: Tensor,
-        cache: LayerCache,
-        start: int,
-        out: Tensor,
-        window: int = 0,
-        cap: float = 0,
+        self, spec: AttentionSpec, qkv: Tensor, cache: LayerCache, start: int, out: Tensor
     ) -> None:
         """For all the sequences of a step at once. Their positions are in the cache's view."""
-        attend(qkv, frequencies, cache, out, window, cap)
+        attend(spec, qkv, cache, out)
 
     def activate(
         self, gate: Tensor, up: Tensor | None, activation: str, threshold: float = 0

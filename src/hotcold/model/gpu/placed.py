@@ -95,7 +95,7 @@ class PlacedTransformer(Transformer):
                 gpu.new_cache(spec.mixer, slots)
                 for gpu, spec in zip(backends, config.layer_specs[first:], strict=True)
             ]
-            self._copy_slots = partial(_copy_slots, last, self._pools)
+            self._copy_slots = partial(_copy_slots, last, [pool.cells for pool in self._pools])
             self._tallies: list[GpuTally] = []
             self.gpu_layers: list[Layer] = []
             for index, gpu in enumerate(backends, first):
@@ -233,7 +233,7 @@ class PlacedTransformer(Transformer):
         view, sparse = View(table[:, :_SLOT], slots, table[:, _SLOT]), table[:, _SPARSE] != 0
         batch = Batch(sparse, [Span(slice(None), 0)])
         for layer, pool in zip(self.gpu_layers, self._pools, strict=True):
-            layer.run(hidden, batch, [LayerCache(pool, view, layer.spec.mixer.frequencies)])
+            layer.run(hidden, batch, [LayerCache(pool, view)])
         self._send_results(0, shape.outputs)
 
     def _send_results(self, first: int, count: int) -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from hotcold.backends.protocol import Array, Backend, Handle, arrays_of, load_norm
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights
 from hotcold.layer_spec import AttentionSpec
@@ -17,7 +15,6 @@ class Attention:
         self.backend, self.arrays, self.spec = backend, arrays_of(backend), spec
         self.sites = [backend.load_site(weights.sites[site.name]) for site in spec.sites]
         self.cutoffs = [weights.cutoff(site, setting) for site in spec.sites]
-        self.frequencies = self.arrays.load(np.array(spec.frequencies, np.float32))
         norms = weights.more_norms
         self.head_norms = [load_norm(backend, norms[name]) for name in HEAD_NORMS if name in norms]
 
@@ -38,5 +35,5 @@ class Attention:
                 part[:] = heads.reshape(part.shape)
         mixed = self.arrays.empty((len(x), queries))
         for (rows, start), cache in zip(batch.spans, states, strict=True):
-            ops.attend(x[rows], self.frequencies, cache, start, mixed[rows], spec.window, spec.cap)
+            ops.attend(spec, x[rows], cache, start, mixed[rows])
         return ops.project(self.sites[1], mixed, self.cutoffs[1], batch.sparse, add_to)

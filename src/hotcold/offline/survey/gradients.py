@@ -8,6 +8,7 @@ import numpy as np
 from hotcold.backends.reference import ReferenceBackend, attention_mask, rope
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import HEAD_NORMS, Cutoff, LayerWeights, Norm, OuterWeights, Site
+from hotcold.layer_spec import AttentionSpec
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
@@ -55,7 +56,7 @@ class Tape(ReferenceBackend):
         self._inputs: dict[Site, np.ndarray] = {}
         self._attended: list[np.ndarray] = []
         layer = Layer(self, config, index, weights)
-        self._frequencies, self._window = layer.mixer.frequencies, layer.spec.mixer.window
+        self._frequencies, self._window = layer.spec.mixer.frequency_array, layer.spec.mixer.window
         states.advance(layer, tokens=len(states.hidden))
 
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
@@ -74,17 +75,10 @@ class Tape(ReferenceBackend):
         return super().project(site, x, cutoff, sparse, add_to)
 
     def attend(
-        self,
-        qkv: np.ndarray,
-        frequencies: np.ndarray,
-        cache: np.ndarray,
-        start: int,
-        out: np.ndarray,
-        window: int = 0,
-        cap: float = 0,
+        self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
     ) -> None:
         self._attended.append(qkv)
-        super().attend(qkv, frequencies, cache, start, out, window, cap)
+        super().attend(spec, qkv, cache, start, out)
 
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
