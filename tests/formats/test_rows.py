@@ -37,6 +37,53 @@ def test_only_the_leading_rows_get_8_bits():
     assert rows.data.nbytes == 32 * 256 + 64 * 128
 
 
+@pytest.mark.parametrize("length", [70, 576, 1024])
+def test_each_bit_nearly_halves_the_error(length):
+    matrix = np.random.default_rng(0).standard_normal((150, length), "f4")
+    rows = encode_rotated(matrix, 32, six=32, five=64)
+    squares = np.mean((rows.decode() - matrix) ** 2, axis=1)
+    for bits, gaussian in {6: 0.00104, 5: 0.0035, 4: 0.0115}.items():  # Max's optimal even levels
+        assert 0.4 * gaussian < squares[rows.bits() == bits].mean() < 1.2 * gaussian
+    assert rows.nbytes == 150 * rows.data.shape[1] + rows.low_bytes().sum()
+
+
+@pytest.mark.parametrize(("kind", "bits", "column"), [("six", 2, 229), ("five", 1, 485)])
+def test_a_thin_plane_has_the_documented_layout(kind, bits, column):
+    rows = encode_rotated(np.ones((1, 512), "f4"), 0, **{kind: 1})
+    plane = rows.thin6 if kind == "six" else rows.thin5
+    rows.data[:], plane[:] = 0x88, 0
+    plane[0, 32 + 5] = 1 << 8 - bits  # the lowest bit of the highest field, in the second run
+    expected = np.full(512, 0.5)
+    expected[column] += 1
+    assert np.array_equal(rows.levels(np.arange(1))[0], expected)
+
+
+@pytest.mark.parametrize("kind", ["six", "five"])
+def test_clipping_suits_the_high_bits_and_costs_the_whole_row_little(kind):
+    matrix = np.random.default_rng(0).standard_normal((64, 1024), "f4")
+    whole, high = [], []
+    for clipped_from in (None, 0):
+        rows = encode_rotated(matrix, 0, clipped_from=clipped_from, **{kind: 64})
+        scales = rows.scales * 2.0 ** (rows.bits() - 4)
+        whole.append(error(rows, matrix))
+        high.append(error(Rows("rotated", 1024, rows.data, scales, rows.columns), matrix))
+    assert high[1] < 0.99 * high[0]
+    assert whole[1] < 1.15 * whole[0]
+
+
+def test_taken_rows_keep_their_values():
+    matrix = np.random.default_rng(0).standard_normal((150, 200), "f4")
+    rows, which = encode_rotated(matrix, 32, six=32, five=64), np.arange(3, 150, 7)
+    assert np.array_equal(rows.take(which).decode(), rows.decode()[which])
+    assert np.array_equal(rows.decode(which[::-1]), rows.decode()[which[::-1]])
+
+
+@pytest.mark.parametrize("widths", [{"six": 16}, {"five": 96}, {"six": 32, "five": 8}], ids=str)
+def test_widths_change_only_between_groups(widths):
+    with pytest.raises(ValueError, match="cannot change their width"):
+        encode_rotated(np.ones((70, 64), "f4"), 0, **widths)
+
+
 def test_zero_rows_and_columns_stay_zero():
     matrix = np.random.default_rng(0).standard_normal((40, 70), "f4")
     matrix[3], matrix[35], matrix[:, 5] = 0, 0, 0

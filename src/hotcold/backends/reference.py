@@ -10,21 +10,28 @@ from hotcold.formats.weights import Cutoff, Norm, Site
 from hotcold.layer_spec import RECTIFIERS, AttentionSpec
 
 _LARGEST_HALF = 65504
+# By the rows' bits, what the sizes of a group's multipliers may add up to before they are rounded.
+# The group's sum then fits an int16, as that of 4-bit rows does with any multipliers.
+_MOST_MULTIPLIERS = {5: 2015, 6: 999}
 
 
-def round_multipliers(x: np.ndarray, wide: int = 0) -> np.ndarray:
-    """Each token's values as the integer kernels see them, the first `wide` meeting 8-bit rows.
+def round_multipliers(x: np.ndarray, bits: np.ndarray | None = None) -> np.ndarray:
+    """Each token's values as the integer kernels see them, meeting rows of `bits`, or of 4.
 
     A value is an int8 times its group's scale. Scales are whole numbers of one unit a token,
     which is as small as lets every scale fit an int16 and every sum an int32.
     """
-    groups = pad(x, GROUP).reshape(len(x), -1, GROUP)
-    peaks = np.abs(groups).max(axis=2, keepdims=True)
-    weights = np.where(np.arange(groups.shape[1]) * GROUP < wide, 17.0, 1.0)[:, None]
-    load = peaks * weights
-    by_sum = load.sum(axis=1, keepdims=True) / (65536 - weights.sum())
-    by_peak = load.max(axis=1, keepdims=True) / 32000
-    unit = (np.maximum(np.maximum(by_sum, by_peak), 1e-30) / 127).astype(np.float32)
+    sizes = np.abs(groups := pad(x, GROUP).reshape(len(x), -1, GROUP))
+    bits = np.full((groups.shape[1], 1), 4) if bits is None else bits[::GROUP, None]
+    peaks = sizes.max(axis=2, keepdims=True)
+    while sizes.shape[2] > 1:  # the kernels' order of adding
+        sizes = np.add(*np.split(sizes, 2, axis=2))
+    for width, most in _MOST_MULTIPLIERS.items():
+        peaks = np.where(bits == width, np.maximum(peaks, sizes * np.float32(127 / most)), peaks)
+    weights = np.where(bits == 8, 17.0, 1.0)  # an 8-bit row is summed as two, of weight 16 and 1
+    by_sum = (peaks * weights).sum(axis=1, keepdims=True) / (65536 - weights.sum())
+    by_peak = (peaks * np.where(bits == 8, 17.0, 2.0 ** (bits - 4))).max(axis=1, keepdims=True)
+    unit = (np.maximum(np.maximum(by_sum, by_peak / 32000), 1e-30) / 127).astype(np.float32)
     steps = unit * (np.floor(peaks * (1 / (127 * unit))) + 1)
     rounded: np.ndarray = np.rint(groups * (1 / steps)) * steps
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
@@ -86,16 +93,15 @@ class ReferenceBackend:
     def matmul(self, rows: Rows, x: np.ndarray, coarse: np.ndarray | None = None) -> np.ndarray:
         """The sum of the rows, each times its value in x. `axpy` is this, skipping zeros.
 
-        `coarse`, shaped as x, flags the values that meet only the high 4 bits of an 8-bit row.
+        `coarse`, shaped as x, flags the values that meet only the high 4 bits of their row.
         """
         if rows.format != "rotated":
             rounded = round_multipliers(x) if rows.format == "q4_0_t" else x
             return np.asarray(rounded @ rows.decode())
-        multipliers = round_multipliers(x * rows.scales, rows.wide)
+        multipliers = round_multipliers(x * rows.scales, rows.bits())
         sums = multipliers @ rows.levels(np.arange(rows.count))
         if coarse is not None:
-            _, low = rows.planes()
-            sums -= (multipliers * coarse)[:, : rows.wide] @ low.levels(np.arange(rows.wide))
+            sums -= (multipliers * coarse)[:, : rows.refined] @ rows.low_levels()
         return np.ascontiguousarray((hadamard(sums) * rows.columns)[:, : rows.length])
 
     def dot(
@@ -130,7 +136,7 @@ class ReferenceBackend:
             small = scores < cutoff.threshold
             applies = (sparse & (small.mean(axis=1) <= cutoff.limit))[:, None]
             values[small & applies] = 0
-            if cutoff.fine > 0 and site.rows.wide:
+            if cutoff.fine > 0 and site.rows.refined:
                 coarse = (scores < cutoff.fine) & applies
         out = self.matmul(site.rows, values, coarse)
         out += site.bias

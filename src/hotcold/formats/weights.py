@@ -25,7 +25,7 @@ class Cutoff(NamedTuple):
 
     threshold: float
     limit: float = 1  # a token that would skip more than this share of the rows skips none
-    fine: float = 0  # below this, the CPU reads only the high 4 bits of an 8-bit row
+    fine: float = 0  # below this, the CPU reads only the high 4 bits of a row
 
 
 class Norm(NamedTuple):
@@ -49,7 +49,7 @@ class Site:
     norms: np.ndarray  # (rows,)
     bias: np.ndarray  # (outputs,), with the centre's product folded in
     thresholds: np.ndarray  # one for each of SETTINGS
-    # (2, SETTINGS): `Cutoff.fine`, and the share of 8-bit rows that reach it. None: all do.
+    # (2, SETTINGS): `Cutoff.fine`, and the share of the refined rows that reach it. None: all do.
     fine: np.ndarray | None = None
     shares: np.ndarray | None = None  # of the rows, skipped at each of SETTINGS; from a survey
 
@@ -96,7 +96,7 @@ class Predictor:
 
     @property
     def nbytes(self) -> int:
-        return self.first.rows.data.nbytes + self.second.rows.data.nbytes
+        return self.first.rows.nbytes + self.second.rows.nbytes
 
 
 class Projection(NamedTuple):
