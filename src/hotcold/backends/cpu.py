@@ -67,6 +67,8 @@ class CpuBackend:
         self.native.use(method)
 
     def load_rows(self, rows: Rows) -> CpuRows:
+        if rows.six or rows.five:
+            raise InputError("the native kernels do not read rows of 5 or 6 bits")
         return _native.Rows(rows.format, rows.length, rows.data, rows.scales, rows.columns), rows
 
     def load_site(self, site: Site) -> CpuSite:

@@ -34,6 +34,7 @@ VERSION = 2
 _READABLE = ("1", "2")  # version 2 only adds to version 1, so one reader serves both
 SUFFIX = ".hotcold"
 
+_THIN_PLANES = ("thin6", "thin5")
 _SITE_VECTORS = ("order", "centre", "norms", "bias", "thresholds")
 
 
@@ -121,6 +122,9 @@ class PackedWriter:
             self._tensors.add(f"{name}.scales", rows.scales)
             self._tensors.add(f"{name}.columns", rows.columns)
         self._tensors.add(f"{name}.rows", rows.data)
+        for plane in _THIN_PLANES:
+            if len(getattr(rows, plane)):
+                self._tensors.add(f"{name}.{plane}", getattr(rows, plane))
 
 
 class PackedFile:
@@ -246,7 +250,9 @@ class PackedFile:
             kind, stored_length = self._row_formats[name]
             parts = ("rows", "scales", "columns") if kind == "rotated" else ("rows",)
             rows = Rows(kind, stored_length, *(self._file.array(f"{name}.{p}") for p in parts))
-            if (rows.count, rows.length) != (count, length):
+            thin = [plane for plane in _THIN_PLANES if f"{name}.{plane}" in self._names]
+            rows = replace(rows, **{plane: self._file.array(f"{name}.{plane}") for plane in thin})
+            if (rows.count, rows.length) != (count, length) or rows.refined > count:
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows
 
