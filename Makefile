@@ -18,10 +18,10 @@ lint: .venv/test
 	$(BIN)/lint-imports
 
 benchmark: .venv/test .venv/bench
-	$(BIN)/python benchmarks/against_llama_cpp.py $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks against-llama-cpp $(if $(TEXT),--text "$(TEXT)")
 
 frontier: .venv/test .venv/bench
-	$(BIN)/python benchmarks/frontier.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+	$(BIN)/python -m benchmarks frontier $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 # Uses the PyTorch, Triton, pytest and build tools that $(PYTHON) already has, and no network.
 CHECKED := $(CURDIR)/build/gpu-check
@@ -35,7 +35,7 @@ gpu-check:
 	$(PYTHON) -m hotcold doctor --device $(DEVICE)
 	$(PYTHON) -m pytest --noconftest -q tests/gpu -k "not ahead_of_time" \
 		--ignore tests/gpu/test_gpu_server.py
-	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --json "$(or $(JSON),$(CHECKED)/results.json)" $(ARGS)
+	$(PYTHON) -m benchmarks gpu-check --device $(DEVICE) --json "$(or $(JSON),$(CHECKED)/results.json)" $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,9 @@
 """The answer benchmark's checkers fail wrong replies, and its interval is the paired one."""
 
 import pytest
-from answers import paired
-from questions import KINDS, draw, is_code, is_json, is_number, is_text
+
+from benchmarks.quality.answers import paired
+from benchmarks.quality.questions import KINDS, draw, is_code, is_json, is_number, is_text
 
 
 @pytest.mark.parametrize("template", [t for templates in KINDS.values() for t in templates])

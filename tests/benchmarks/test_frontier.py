@@ -1,14 +1,14 @@
 """The frontier benchmark scores what the library computes, once, and keeps nothing stale."""
 
-import frontier_quality
 import numpy as np
 import pytest
-from frontier_points import our_points
-from frontier_quality import HALF, MAIN, Scorer
-from frontier_table import compare
-from ledger import Ledger
 
 import hotcold
+from benchmarks.common.ledger import Ledger
+from benchmarks.frontier import quality as frontier_quality
+from benchmarks.frontier.points import our_points
+from benchmarks.frontier.quality import HALF, MAIN, Scorer
+from benchmarks.frontier.table import compare
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
 from hotcold.model.transformer import Transformer

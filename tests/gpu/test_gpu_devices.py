@@ -1,11 +1,9 @@
 """Budgets, fallbacks and commands, as a user meets them."""
 
 import json
-import runpy
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import torch
 from gpu_parts import CONFIG, KIND, error, new_device, random_model
 
 import hotcold
+from benchmarks.speed import gpu_check
 from hotcold.backends import gpu
 from hotcold.cli.main import main
 from hotcold.formats.manifest import Manifest, Quality, Recipe
@@ -189,11 +188,10 @@ def test_the_probe_measures_the_device(monkeypatch):
 
 def test_gpu_check_streams_weights_only_in_that_mode(tmp_path, monkeypatch):
     monkeypatch.setattr("hotcold.model.gpu.check._STEPS", (1,))
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu_check.py"))
     flags = (
         f"--device {KIND} --shape tiny --batches 1 --steps 1 --prompt 1 --modes hybrid streaming"
     )
-    assert script["main"]([*flags.split(), "--json", str(tmp_path / "out.json")]) == 0
+    assert gpu_check.main([*flags.split(), "--json", str(tmp_path / "out.json")]) == 0
     hybrid, streaming = json.loads((tmp_path / "out.json").read_text())["modes"]
     assert hybrid["runs"][0]["weight_bytes_moved_per_step"] == 0
     assert streaming["runs"][0]["weight_bytes_moved_per_step"] > 3 * 128 * 512 * 18 / 32

@@ -1,6 +1,6 @@
 """Measures `hotcold serve` over HTTP, and prints JSON. Run it with nothing else running.
 
-    python benchmarks/serving.py MODEL.hotcold --against MODEL-Q4_0.gguf [--rows single streams]
+    python -m benchmarks serving MODEL.hotcold --against MODEL-Q4_0.gguf [--rows single streams]
 
 single: one stream, against the library. streams: 1 to 8 at once, against llama.cpp's batches.
 turn: the first token of a conversation's second turn. batching: look-ahead against first-come.
@@ -17,10 +17,10 @@ from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
-from served import CHAT, TEXT, Server
-from soak import soak
 
 import hotcold
+from benchmarks.serving.served import CHAT, TEXT, Server
+from benchmarks.serving.soak import soak
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in
 from hotcold.progress import say
@@ -88,7 +88,7 @@ class Bench:
     def streams(self, rounds: int = 3, steps: int = 24) -> dict:
         runs, report = {}, {}
         if self.options.against:
-            from llama_batched import BatchedLlama
+            from benchmarks.serving.llama_batched import BatchedLlama
 
             llama = BatchedLlama(self.options.against, self.options.threads, max(STREAMS))
             if llama.vocab_size != self.llm._engine.config.vocab_size:
@@ -215,7 +215,3 @@ def main() -> None:
         results[row] = getattr(bench, row)(*rounds)
         say(f"{row} took {time.perf_counter() - start:.0f} s: {json.dumps(results[row])}")
     print(json.dumps(results, indent=2))
-
-
-if __name__ == "__main__":
-    main()

@@ -9,11 +9,11 @@ from typing import Any
 
 import gguf
 import numpy as np
-import turns
-from attention_thresholds import Thresholded, WatchedBackend
-from processes import watch
 
 import hotcold
+from benchmarks.common import turns
+from benchmarks.common.processes import watch
+from benchmarks.speed.attention_thresholds import Thresholded, WatchedBackend
 from hotcold.engine.engine import Engine
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
@@ -165,7 +165,3 @@ def main() -> None:
         "speed": speed(packed, dense, options.threads, options.rounds),
     }
     print(json.dumps(results, indent=2))
-
-
-if __name__ == "__main__":
-    main()

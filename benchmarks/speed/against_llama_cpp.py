@@ -13,10 +13,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-from baseline_gguf import make_q4_0
-from processes import first_output_seconds, report, watch
-
 import hotcold
+from benchmarks.common.baseline_gguf import make_q4_0
+from benchmarks.common.processes import first_output_seconds, report, watch
 from hotcold.api import DEFAULT_MODEL
 from hotcold.checkpoint.source import locate
 from hotcold.formats.packed import PackedFile
@@ -88,7 +87,3 @@ def main() -> None:
         results["crowding"] = crowding(model, int(threads))
         results["quality"] = report("eval", model, *both, *text)
     print(json.dumps(results, indent=2))
-
-
-if __name__ == "__main__":
-    main()

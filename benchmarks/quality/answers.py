@@ -12,11 +12,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ledger import Ledger, engine_version
-from questions import KINDS, draw
 from scipy.stats import binomtest
 
 import hotcold
+from benchmarks.common.ledger import Ledger, engine_version
+from benchmarks.quality.questions import KINDS, draw
 from hotcold.api import Model
 
 MAX_TOKENS = 32
@@ -133,10 +133,3 @@ def main() -> None:
     results = {"model": options.model, "sparsity": sparsity, "method": METHOD, **summary}
     output.write_text(json.dumps(results | {"replies": rows}, indent=2))
     print(table(summary, sparsity), f"Every reply is in {output}.", sep="\n")
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except hotcold.Error as error:
-        raise SystemExit(str(error)) from None

@@ -11,15 +11,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import turns
-from baseline_gguf import make_gguf
-from frontier_picture import draw
-from frontier_points import BASELINES, MATRIX, OURS, Point, our_points, their_point
-from frontier_quality import MAIN, Scorer, note, own_windows
-from frontier_table import compare, table
-from ledger import Ledger, engine_version, prepare_version
-
 import hotcold
+from benchmarks.common import turns
+from benchmarks.common.baseline_gguf import make_gguf
+from benchmarks.common.ledger import Ledger, engine_version, prepare_version
+from benchmarks.frontier.picture import draw
+from benchmarks.frontier.points import BASELINES, MATRIX, OURS, Point, our_points, their_point
+from benchmarks.frontier.quality import MAIN, Scorer, note, own_windows
+from benchmarks.frontier.table import compare, table
 from hotcold.backends.cpu import CpuBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
@@ -193,10 +192,3 @@ def main() -> None:
         if not output.exists():
             raise SystemExit(f"{output} does not exist: run the other stages first")
         draw(json.loads(output.read_text()), options.picture)
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except hotcold.Error as error:
-        raise SystemExit(str(error)) from None

@@ -10,9 +10,10 @@ import sysconfig
 from pathlib import Path
 
 import torch
-from processes import report
 from tokenizers import ByteLevelBPETokenizer
 from transformers import OPTConfig, OPTForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.common.processes import report
 
 VOCABULARY, WINDOW, BATCH = 1024, 256, 6
 
@@ -66,7 +67,3 @@ def main() -> None:
     layers = report("prepare", folder, "-o", packed, *settings)["layers"]
     quality = report("eval", packed, "--text", unseen, "--windows", 40)
     print(json.dumps({"layers": layers, "quality": quality}, indent=2))
-
-
-if __name__ == "__main__":
-    main()

@@ -133,7 +133,3 @@ def main() -> None:
             )
             recall, excess, _ = measure(problem, quantized(fitted, problem.held_out), report)
             print(row, f"{recall:.1%} | {excess:.2f} | {seconds:.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

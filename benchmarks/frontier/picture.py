@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from frontier_points import KINDS, MATRIX, OURS, THEIRS
-from frontier_quality import MAIN
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
+
+from benchmarks.frontier.points import KINDS, MATRIX, OURS, THEIRS
+from benchmarks.frontier.quality import MAIN
 
 Figures = dict[str, Any]
 Label = tuple[str, Figures, str]  # its text, its point and its colour

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from frontier_points import OURS, Point
-from ledger import Ledger, engine_version
 from threadpoolctl import threadpool_limits
 
+from benchmarks.common.ledger import Ledger, engine_version
+from benchmarks.frontier.points import OURS, Point
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel

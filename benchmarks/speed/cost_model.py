@@ -115,7 +115,3 @@ def main() -> None:
         sys.exit(f"a prediction is off by more than {TOLERANCE:.0%}")
     if any(run["seconds"] > SOLVE_SECONDS for run in report["opt_175b_solve"]):
         sys.exit(f"a solve took more than {SOLVE_SECONDS} s")
-
-
-if __name__ == "__main__":
-    main()

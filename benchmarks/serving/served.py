@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from processes import HOTCOLD
+from benchmarks.common.processes import HOTCOLD
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 PATIENCE = 600  # seconds of silence that count as a hang

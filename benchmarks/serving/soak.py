@@ -6,7 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from served import CHAT, TEXT, Server
+from benchmarks.serving.served import CHAT, TEXT, Server
 
 _MALFORMED = (
     b'{"prompt": "cut sho',

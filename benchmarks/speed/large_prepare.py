@@ -10,8 +10,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from huggingface_hub import hf_hub_download
-from processes import watch
 from safetensors.numpy import save_file
+
+from benchmarks.common.processes import watch
 
 WIDTH, FFN, KEYS, VOCABULARY = 4096, 14336, 1024, 128256
 MATRICES = {
@@ -78,7 +79,3 @@ def main() -> None:
             "mb_beyond_page_cache": run.anonymous / 1e6,
         }
         print(json.dumps(figures), flush=True)
-
-
-if __name__ == "__main__":
-    main()

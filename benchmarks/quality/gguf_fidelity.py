@@ -1,6 +1,6 @@
 """Compares GGUF files that llama.cpp made with their original: ids, greedy text and KL.
 
-python benchmarks/gguf_fidelity.py wiki.test.raw
+python -m benchmarks gguf-fidelity wiki.test.raw
 """
 
 import argparse
@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 import torch
-from baseline_gguf import converter, make_q4_0
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hotcold
+from benchmarks.common.baseline_gguf import converter, make_q4_0
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
@@ -123,7 +123,3 @@ def main() -> None:
             if kind == "F16":
                 compare_greedy(llm, original, tokenizer)
             report(f"{kind} prepared at {weights}", partial(llm.logits, prompt_length=WINDOW // 2))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """lm-evaluation-harness through `hotcold serve`, against its own `hf` back end. Prints JSON.
 
     pip install 'lm-eval[api]' accelerate
-    python benchmarks/harness.py [HUB_ID] [--packed F16.hotcold]
+    python -m benchmarks harness [HUB_ID] [--packed F16.hotcold]
 
 The task is local: which of four endings belongs to a passage of the built-in evaluation text.
 """
@@ -16,9 +16,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from served import TEXT, Server
 
 import hotcold
+from benchmarks.serving.served import TEXT, Server
 from hotcold.offline.text.corpus import built_in
 
 _CONTEXT, _ENDING, _CHOICES = 14, 5, 4  # words, words, endings
@@ -94,7 +94,3 @@ def main() -> None:
         "accuracy": {"hf": expected, "hotcold": accuracy},
     }
     print(json.dumps(report, indent=2))
-
-
-if __name__ == "__main__":
-    main()

@@ -6,7 +6,6 @@
 import argparse
 import gc
 import json
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -214,7 +213,3 @@ def main(arguments=None):
     print(f"Wrote {args.json}" + ("" if real else "; the emulated device's timings mean nothing"))
     over = [found["mode"] for found in report["modes"] if not found.get("inside_budget", True)]
     return f"Over the VRAM budget: {', '.join(over)}" if over else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

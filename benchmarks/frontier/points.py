@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from ledger import Ledger
-
+from benchmarks.common.ledger import Ledger
 from hotcold.formats.packed import PackedFile
 
 OURS, THEIRS = "hotcold", "llama.cpp"

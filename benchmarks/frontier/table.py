@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-import turns
-from frontier_points import ANCHORS, OURS
-from frontier_quality import MAIN
+from benchmarks.common import turns
+from benchmarks.frontier.points import ANCHORS, OURS
+from benchmarks.frontier.quality import MAIN
 
 Scores = dict[str, dict[str, list[dict[str, float]]]]  # by point, by text, a window at a time
 Figures = dict[str, Any]

@@ -71,7 +71,3 @@ def main() -> None:
             dense = round(1e6 * median(times[0] for times in rounds))
             results[f"{rows.format} {operator}"] = {"dense_microseconds": dense, **speedups}
     print(json.dumps(results, indent=2))
-
-
-if __name__ == "__main__":
-    main()

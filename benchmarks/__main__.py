@@ -1,0 +1,49 @@
+"""Runs one benchmark: `python -m benchmarks NAME [OPTIONS]`, from the repository's root."""
+
+import importlib
+import sys
+
+# Each name's module, which has a `main()` and is imported only when it is asked for.
+BENCHMARKS = {
+    "against-llama-cpp": ("speed.against_llama_cpp", "The headline figures, beside llama.cpp"),
+    "frontier": ("frontier.run", "Decode rate against KL, for our levels and llama.cpp's types"),
+    "sparse-operator": ("speed.sparse_operator", "The sparse operators against the dense ones"),
+    "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),
+    "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),
+    "cost-model": ("speed.cost_model", "Predicted decode rates against measured ones"),
+    "gpu-check": ("speed.gpu_check", "The hybrid engine against other uses of the same VRAM"),
+    "answers": ("quality.answers", "Right answers with and without sparsity"),
+    "gguf-fidelity": ("quality.gguf_fidelity", "GGUF files against their original"),
+    "t5-predictors": ("quality.t5_predictors", "Predictors fitted to real ReLU weights"),
+    "train-relu": ("quality.train_relu", "A small ReLU model, trained and then prepared"),
+    "serving": ("serving.run", "The server's rates, latencies and soak test"),
+    "harness": ("serving.harness", "lm-evaluation-harness through the server"),
+}
+
+
+def listing() -> str:
+    width = max(map(len, BENCHMARKS))
+    rows = [f"  {name:{width}}  {purpose}" for name, (_, purpose) in BENCHMARKS.items()]
+    return "\n".join(["usage: python -m benchmarks NAME [--help | OPTIONS]", "", *rows])
+
+
+def main() -> int | str | None:
+    """Returns an exit status, or the message of a failure."""
+    name, *options = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print(listing())
+        return 0
+    if name not in BENCHMARKS:
+        return f"There is no benchmark named {name!r}.\n{listing()}"
+    from hotcold import Error
+
+    module, _ = BENCHMARKS[name]
+    sys.argv = [f"python -m benchmarks {name}", *options]  # for the benchmark's own parser
+    try:
+        return importlib.import_module(f"benchmarks.{module}").main()
+    except Error as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

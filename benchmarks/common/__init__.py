@@ -1,0 +1,1 @@
+"""What several benchmarks share: llama.cpp's files, kept results, processes and timing."""

@@ -1,0 +1,1 @@
+"""Speed against quality, for our levels and llama.cpp's types."""

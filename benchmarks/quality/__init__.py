@@ -1,0 +1,1 @@
+"""How close a packed model stays to its source."""

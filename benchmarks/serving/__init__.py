@@ -1,0 +1,1 @@
+"""`hotcold serve`, measured over HTTP."""
