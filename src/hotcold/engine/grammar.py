@@ -1,15 +1,19 @@
 """JSON and JSON Schema as masks of the tokens that may come next, through llguidance."""
 
-import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from hotcold.engine.grammar_trial import survives
+from hotcold.engine.schema import json_rule
 from hotcold.errors import InputError
 from hotcold.text.settings import one_line
 from hotcold.text.tokenizer import Tokenizer
+
+_SOURCE_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| (?s:.*)")
 
 
 class Grammar:
@@ -52,22 +56,18 @@ class Grammars:
             raise InputError(f"this tokenizer cannot be held to JSON: {_reason(error)}") from None
 
     def compile(self, schema: Mapping[str, Any]) -> Grammar:
-        try:
-            # With free white space, a small model may write nothing else until its limit.
-            source = LLMatcher.grammar_from_json_schema(
-                json.dumps(schema),
-                overrides={
-                    "whitespace_flexible": False,
-                    "item_separator": ", ",
-                    "key_separator": ": ",
-                    "lenient": False,
-                },
-            )
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"the schema cannot be followed: {_reason(error)}") from None
+        return self.compile_lark(f"start: {json_rule(schema)}")
+
+    def compile_lark(self, rules: str) -> Grammar:
+        """A grammar in llguidance's Lark syntax, which `json_rule` writes for each schema in it."""
+        # To work out all the text that a grammar forces can take a step seconds.
+        source = '%llguidance {"no_forcing": true}\n' + rules
+        if not survives(source):
+            raise InputError("the schema is too large or too deeply nested to be compiled")
         limits = LLParserLimits(verbose_errors=False)
         return Grammar(LLMatcher(self._vocabulary, source, log_level=0, limits=limits), self._size)
 
 
 def _reason(error: object) -> str:
-    return one_line(error)[:300]
+    """Without the place in the Lark source, which the user never saw."""
+    return one_line(_SOURCE_PLACE.sub("", str(error)))[:300]
