@@ -4,7 +4,15 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from hotcold.errors import ModelError
-from hotcold.layer_spec import ACTIVATIONS, RECTIFIERS, AttentionSpec, FfnSpec, LayerSpec
+from hotcold.layer_spec import (
+    ACTIVATIONS,
+    RECTIFIERS,
+    AttentionSpec,
+    ExpertsSpec,
+    FfnSpec,
+    LayerSpec,
+    Routing,
+)
 
 # serial: norm, attention, norm, FFN. parallel: both read the layer's input, each through its norm.
 # post_norm: both read the residual as it is, and each norm replaces it afterwards.
@@ -12,6 +20,17 @@ BLOCKS = ("serial", "parallel", "post_norm")
 
 # The four places in a layer where a vector meets a matrix, in the order in which they run.
 SITES = ("qkv", "out", "gate_up", "down")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The experts of a model. All its routed layers are alike."""
+
+    routing: Routing
+    neurons: int  # of each expert
+    shared_neurons: int = 0  # of the expert that every token runs, if there is one
+    shared_gate: bool = False  # as in `ExpertsSpec`
+    dense_layers: tuple[int, ...] = ()  # those with an ordinary FFN, of `ModelConfig.ffn_width`
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,8 @@ class ModelConfig:
     logit_cap: float = 0
     embedding_scale: float = 1
     without_positions: tuple[int, ...] = ()  # the layers that have no rotary positions (NoPE)
+    mixture: Mixture | None = None
+    whole_qk_norms: bool = False  # the norms of queries and keys span all heads, and not each
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -71,6 +92,8 @@ class ModelConfig:
             raise ModelError(f"a ReLU's threshold cannot be {self.relu_threshold!r}")
         if self.block not in BLOCKS:
             raise ModelError(f"layers of the kind {self.block!r} are not supported")
+        if self.mixture and not set(self.mixture.dense_layers) < set(range(self.layers)):
+            raise ModelError(f"the layers without experts do not fit {self.layers} layers")
 
     @property
     def rectified(self) -> bool:
@@ -100,8 +123,37 @@ class ModelConfig:
             cap=self.attention_cap,
             norm_eps=self.norm_eps,
         )
-        ffn = FfnSpec(self.width, self.ffn_width, self.activation, self.gated, self.relu_threshold)
-        return LayerSpec(mixer, ffn)
+        mixture = self.mixture
+        if mixture is None or index in mixture.dense_layers:
+            return LayerSpec(mixer, self.dense_ffn)
+        experts = ExpertsSpec(
+            expert=self._ffn(mixture.neurons),
+            routing=mixture.routing,
+            shared=self._ffn(mixture.shared_neurons) if mixture.shared_neurons else None,
+            shared_gate=mixture.shared_gate,
+        )
+        return LayerSpec(mixer, experts)
+
+    @property
+    def dense_ffn(self) -> FfnSpec:
+        """That of the layers without experts."""
+        return self._ffn(self.ffn_width)
+
+    def _ffn(self, neurons: int) -> FfnSpec:
+        return FfnSpec(self.width, neurons, self.activation, self.gated, self.relu_threshold)
+
+    def norm_size(self, name: str) -> int:
+        """How many values the layers' norm of this name spans."""
+        heads = {"query_norm": self.heads, "key_norm": self.kv_heads}
+        if name not in heads:
+            return self.width
+        return heads[name] * self.head_dim if self.whole_qk_norms else self.head_dim
+
+    @property
+    def ffn_units(self) -> int:
+        """How many counts the profile has for a layer: one a neuron, or in a mixture one an
+        expert. A mixture's dense layers count nothing."""
+        return self.mixture.routing.experts if self.mixture else self.ffn_width
 
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
@@ -119,11 +171,12 @@ class ModelConfig:
 
     @cached_property
     def block_weights(self) -> int:
-        """The number of weights in the sites of all layers."""
+        """The number of weights that a token meets in all layers. Sparsity is a share of it."""
         return sum(layer.weights for layer in self.layer_specs)
 
     @property
     def parameters(self) -> int:
         """The number of weights in all matrices."""
         tables = 1 if self.tied_head else 2
-        return self.block_weights + tables * self.vocab_size * self.width
+        blocks = sum(layer.stored_weights for layer in self.layer_specs)
+        return blocks + tables * self.vocab_size * self.width

@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hotcold.errors import ModelError
+
 # relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
 RECTIFIERS = ("relu", "relu2", "drelu")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
+SCORINGS = ("softmax", "sigmoid")
 
 
 class SiteSpec(NamedTuple):
@@ -75,9 +78,45 @@ class FfnSpec:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How a router's logits become a token's experts and their weights."""
+
+    experts: int
+    picks: int
+    scoring: str = "softmax"  # over all experts; or the sigmoid of each
+    renormalize: bool = True  # whether the picked scores are then made to add up to 1
+    scale: float = 1  # multiplies the weights last
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.picks <= self.experts:
+            raise ModelError(f"a token cannot pick {self.picks} of {self.experts} experts")
+        if self.scoring not in SCORINGS:
+            raise ModelError(f"a router that scores by {self.scoring!r} is not supported")
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """A mixture of experts: each token runs the few FFNs that a router picks for it."""
+
+    expert: FfnSpec  # the shape of each
+    routing: Routing
+    shared: FfnSpec | None = None  # an FFN that every token runs as well
+    shared_gate: bool = False  # whether a sigmoid of the token's input weighs that one
+
+    @property
+    def sites(self) -> tuple[SiteSpec, ...]:
+        """The shared expert's. Each of the others has `expert.sites`."""
+        return self.shared.sites if self.shared else ()
+
+    @property
+    def expert_weights(self) -> int:
+        return sum(site.weights for site in self.expert.sites)
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     mixer: AttentionSpec
-    ffn: FfnSpec
+    ffn: FfnSpec | ExpertsSpec
 
     @property
     def sites(self) -> tuple[SiteSpec, ...]:
@@ -86,8 +125,19 @@ class LayerSpec:
 
     @property
     def weights(self) -> int:
-        """The number of weights in all its sites."""
-        return sum(site.weights for site in self.sites)
+        """The number that a token meets: those of its sites, and of the experts picked."""
+        weights = sum(site.weights for site in self.sites)
+        if isinstance(self.ffn, ExpertsSpec):
+            weights += self.ffn.routing.picks * self.ffn.expert_weights
+        return weights
+
+    @property
+    def stored_weights(self) -> int:
+        """With all experts, picked or not."""
+        weights = sum(site.weights for site in self.sites)
+        if isinstance(self.ffn, ExpertsSpec):
+            weights += self.ffn.routing.experts * self.ffn.expert_weights
+        return weights
 
     def site(self, name: str) -> SiteSpec:
         return {site.name: site for site in self.sites}[name]

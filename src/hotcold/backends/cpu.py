@@ -13,7 +13,7 @@ from hotcold.backends.protocol import checked_kv_cache
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import AttentionSpec, LayerSpec
+from hotcold.layer_spec import AttentionSpec, FfnSpec, LayerSpec
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
@@ -84,6 +84,7 @@ class CpuBackend:
         cutoffs: Sequence[Cutoff],
     ) -> FusedLayer:
         """A serial layer with a thresholded FFN, as one call for one token."""
+        assert isinstance(spec.ffn, FfnSpec)
         layer = _native.Layer(
             norms,
             eps,

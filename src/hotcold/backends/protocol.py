@@ -1,14 +1,14 @@
 """What the transformer asks of a backend."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import AttentionSpec
+from hotcold.formats.weights import Cutoff, Expert, Norm, Router, Site
+from hotcold.layer_spec import AttentionSpec, FfnSpec, Routing
 
 Handle = Any  # something that a backend made, and that only it can use
 Array = Any  # NumPy's on the host and PyTorch's on a GPU: shared code uses what both have
@@ -70,6 +70,45 @@ class Backend(Protocol):
         bias: Array | None = None,
     ) -> Array:
         """(tokens, rows): each selected row times x, plus its bias, and zero for the others."""
+
+
+class Picks(NamedTuple):
+    """Each token's experts, the router's favourite first."""
+
+    experts: Array  # (tokens, picks) int32; -1 for a pick that is left out
+    weights: Array  # (tokens, picks) float32
+
+    def only(self, held: np.ndarray) -> "Picks":
+        """On the host: without the experts that `held`, (experts,) bool, does not flag."""
+        kept = held[self.experts] & (self.experts >= 0)
+        return Picks(np.where(kept, self.experts, np.int32(-1)), self.weights)
+
+
+@runtime_checkable
+class ExpertBackend(Backend, Protocol):
+    """A backend that also runs mixtures of experts."""
+
+    def load_router(self, router: Router, routing: Routing) -> Handle: ...
+
+    def load_experts(self, experts: Sequence[Expert], spec: FfnSpec) -> Handle: ...
+
+    def route(self, router: Handle, x: Array) -> Picks:
+        """Of two experts with equal scores, the one with the lower number goes first."""
+
+    def mix(
+        self,
+        experts: Handle,
+        x: Array,
+        picks: Picks,
+        cutoffs: tuple[Cutoff, Cutoff],
+        sparse: Array,
+        add_to: Array | None = None,
+    ) -> Array:
+        """The sum of each token's picked experts, each times its weight, in the picks' order.
+
+        For the tokens that `sparse` flags, an expert's sites have the thresholds of `cutoffs`
+        over its weight.
+        """
 
 
 class Arrays(Protocol):

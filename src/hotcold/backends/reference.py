@@ -1,13 +1,14 @@
 """The operations in NumPy: the specification of the other backends, and the unquantized model."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.backends.protocol import checked_kv_cache
+from hotcold.backends.protocol import Picks, checked_kv_cache
 from hotcold.formats.rows import GROUP, Rows, hadamard, pad, sylvester
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import RECTIFIERS, AttentionSpec
+from hotcold.formats.weights import Cutoff, Expert, Norm, Router, Site
+from hotcold.layer_spec import RECTIFIERS, AttentionSpec, FfnSpec, Routing
 
 _LARGEST_HALF = 65504
 # By the rows' bits, what the sizes of a group's multipliers may add up to before they are rounded.
@@ -128,19 +129,34 @@ class ReferenceBackend:
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
+        out = self._project(site, x, cutoff, sparse, weights=None)
+        return out if add_to is None else np.add(add_to, out, out=add_to)
+
+    def _project(
+        self,
+        site: Site,
+        x: np.ndarray,
+        cutoff: Cutoff,
+        sparse: np.ndarray,
+        weights: np.ndarray | None,
+    ) -> np.ndarray:
+        """`weights`, one a token, divide its thresholds: the router's, in an expert."""
         values = x.take(site.order, axis=1)
         values -= site.centre
         coarse = None
         if cutoff.threshold > 0 or cutoff.fine > 0:
             scores = np.abs(values) * site.norms
-            small = scores < cutoff.threshold
+            weight = np.float32(1) if weights is None else weights[:, None]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                threshold, fine = cutoff.threshold / weight, cutoff.fine / weight
+            small = scores < threshold
             applies = (sparse & (small.mean(axis=1) <= cutoff.limit))[:, None]
             values[small & applies] = 0
             if cutoff.fine > 0 and site.rows.refined:
-                coarse = (scores < cutoff.fine) & applies
+                coarse = (scores < fine) & applies
         out = self.matmul(site.rows, values, coarse)
         out += site.bias
-        return out if add_to is None else np.add(add_to, out, out=add_to)
+        return out
 
     def attend(
         self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
@@ -185,3 +201,52 @@ class ReferenceBackend:
         if up is not None:
             values *= np.maximum(up, 0) if activation == "drelu" else up
         return values
+
+    def load_router(self, router: Router, routing: Routing) -> tuple[Router, Routing]:
+        return router, routing
+
+    def load_experts(
+        self, experts: Sequence[Expert], spec: FfnSpec
+    ) -> tuple[Sequence[Expert], FfnSpec]:
+        return experts, spec
+
+    def route(self, router: tuple[Router, Routing], x: np.ndarray) -> Picks:
+        (rows, preference), routing = router
+        logits = self.dot(rows, x)
+        if routing.scoring == "softmax":
+            scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+            scores /= scores.sum(axis=1, keepdims=True)
+        else:
+            with np.errstate(over="ignore"):
+                scores = 1 / (1 + np.exp(-logits))
+        # Logits rank as scores do, and still differ where scores have rounded to 0 or 1.
+        ranked = logits if preference is None else scores + preference
+        experts = np.argsort(-ranked, axis=1, kind="stable")[:, : routing.picks]
+        weights = np.take_along_axis(scores, experts, axis=1)
+        if routing.renormalize:
+            weights /= weights.sum(axis=1, keepdims=True) + np.float32(1e-20)
+        return Picks(experts.astype(np.int32), weights * np.float32(routing.scale))
+
+    def mix(
+        self,
+        experts: tuple[Sequence[Expert], FfnSpec],
+        x: np.ndarray,
+        picks: Picks,
+        cutoffs: tuple[Cutoff, Cutoff],
+        sparse: np.ndarray,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        each, spec = experts
+        out = np.zeros_like(x)
+        for number in np.unique(picks.experts[picks.experts >= 0]).tolist():
+            tokens, places = np.nonzero(picks.experts == number)
+            expert, weights, flags = each[number], picks.weights[tokens, places], sparse[tokens]
+            values = self._project(expert.gate_up, x[tokens], cutoffs[0], flags, weights)
+            values = self.activate_halves(values, spec)
+            values = self._project(expert.down, values, cutoffs[1], flags, weights)
+            out[tokens] += values * weights[:, None]
+        return out if add_to is None else np.add(add_to, out, out=add_to)
+
+    def activate_halves(self, gate_up: np.ndarray, spec: FfnSpec) -> np.ndarray:
+        up = gate_up[:, spec.neurons :] if spec.gated else None
+        return self.activate(gate_up[:, : spec.neurons], up, spec.activation, spec.relu_threshold)

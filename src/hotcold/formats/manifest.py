@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hotcold.config import ModelConfig
+from hotcold.config import Mixture, ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.weights import SETTINGS
+from hotcold.layer_spec import Routing
 
 AUTO_KL = 0.04  # nats that "auto" may add to the dense packed model's KL
 
@@ -127,11 +128,18 @@ class Manifest:
     def from_json(cls, text: str) -> "Manifest":
         fields = _with_tuples(json.loads(text))
         fields["recipe"] = Recipe(**fields["recipe"])
-        fields["config"] = ModelConfig(**_with_tuples(fields["config"]))
+        fields["config"] = _config(_with_tuples(fields["config"]))
         fields["levels"] = tuple(Quality(**level) for level in fields["levels"])
         fields["predictions"] = tuple(p and Prediction(**p) for p in fields["predictions"])
         fields["sampling"] = SamplingDefaults(**fields.get("sampling", {}))  # not in version 1
         return cls(**fields)
+
+
+def _config(fields: dict[str, Any]) -> ModelConfig:
+    if mixture := fields.get("mixture"):
+        mixture["routing"] = Routing(**mixture["routing"])
+        fields["mixture"] = Mixture(**_with_tuples(mixture))
+    return ModelConfig(**fields)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

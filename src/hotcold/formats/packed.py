@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.formats.checksums import verify
+from hotcold.formats.expert_units import UnitLayout, pack_unit, read_unit, unit_layout
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.rows import Rows
 from hotcold.formats.tensor_writer import TensorWriter
@@ -19,6 +19,7 @@ from hotcold.formats.weights import (
     HEAD_NORMS,
     OUTPUT_NORMS,
     SETTINGS,
+    Experts,
     HotRows,
     LayerWeights,
     Neurons,
@@ -26,16 +27,18 @@ from hotcold.formats.weights import (
     OuterWeights,
     Predictor,
     Projection,
+    Router,
     Site,
     Sketch,
 )
+from hotcold.layer_spec import ExpertsSpec
 
 VERSION = 2
 _READABLE = ("1", "2")  # version 2 only adds to version 1, so one reader serves both
 SUFFIX = ".hotcold"
 
 _THIN_PLANES = ("thin6", "thin5")
-_SITE_VECTORS = ("order", "centre", "norms", "bias", "thresholds")
+_SITE_VECTORS = ("order", "centre", "norms", "bias")
 
 
 class PackedWriter:
@@ -43,6 +46,7 @@ class PackedWriter:
         self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 14) * layers, units=True)
         self._row_formats: dict[str, tuple[str, int]] = {}
         self._predictors: dict[str, dict[str, bool]] = {}
+        self._expert_layouts: dict[str, UnitLayout] = {}
 
     def add_tokenizer(self, files: Mapping[str, bytes]) -> None:
         for name, data in files.items():
@@ -72,6 +76,8 @@ class PackedWriter:
             self._tensors.add(f"layers.{index}.counts", layer.counts)
         for name, site in layer.sites.items():
             self._add_site(f"layers.{index}.{name}", site)
+        if layer.experts:
+            self._add_experts(f"layers.{index}", layer.experts)
         if neurons := layer.neurons:
             for name, projection in (("gate", neurons.gate), ("up", neurons.up)):
                 if projection:
@@ -93,8 +99,21 @@ class PackedWriter:
                 "manifest": manifest.to_json(),
                 "rows": json.dumps(self._row_formats),
                 "predictors": json.dumps(self._predictors),
+                "experts": json.dumps(self._expert_layouts),
             }
         )
+
+    def _add_experts(self, layer: str, experts: Experts) -> None:
+        self._add_rows(f"{layer}.router", experts.router.rows)
+        if experts.router.preference is not None:
+            self._tensors.add(f"{layer}.router.preference", experts.router.preference)
+        if experts.shared_gate:
+            self._add_rows(f"{layer}.shared_gate", experts.shared_gate.rows)
+        name, first = f"{layer}.experts", experts.each[0]
+        self._expert_layouts[name] = layout = unit_layout(first)
+        for part, site in first._asdict().items():
+            self._add_selector(f"{name}.{part}", site)
+        self._tensors.add_stacked(name, (pack_unit(expert, layout) for expert in experts.each))
 
     def _add_predictor(self, name: str, predictor: Predictor) -> None:
         self._predictors[name] = {"relu": predictor.relu, "normed": predictor.normed}
@@ -110,11 +129,15 @@ class PackedWriter:
     def _add_site(self, name: str, site: Site) -> None:
         for vector in _SITE_VECTORS:
             self._tensors.add(f"{name}.{vector}", getattr(site, vector))
+        self._add_selector(name, site)
+        self._add_rows(name, site.rows)
+
+    def _add_selector(self, name: str, site: Site) -> None:
+        self._tensors.add(f"{name}.thresholds", site.thresholds)
         if site.fine is not None:
             self._tensors.add(f"{name}.fine", site.fine.ravel())
         if site.shares is not None:
             self._tensors.add(f"{name}.shares", site.shares)
-        self._add_rows(name, site.rows)
 
     def _add_rows(self, name: str, rows: Rows) -> None:
         self._row_formats[name] = (rows.format, rows.length)
@@ -146,6 +169,7 @@ class PackedFile:
         with self._parsing():
             self._row_formats = dict(json.loads(file.metadata["rows"]))
             self._predictors = dict(json.loads(file.metadata["predictors"]))
+            self._expert_layouts = dict(json.loads(file.metadata.get("experts", "{}")))
             self.manifest = Manifest.from_json(file.metadata["manifest"])
             self.auto_sparsity = self.manifest.auto_sparsity
         self.config = self.manifest.config
@@ -182,13 +206,35 @@ class PackedFile:
                 self._norm(f"{name}.ffn_norm"),
                 {s.name: self._site(f"{name}.{s.name}", s.inputs, s.outputs) for s in sites},
                 neurons,
-                self._vector(f"{name}.counts", config.ffn_width) if profiled else None,
+                self._vector(f"{name}.counts", config.ffn_units) if profiled else None,
                 {
-                    norm: self._norm(f"{name}.{norm}", norm in HEAD_NORMS)
+                    norm: self._norm(f"{name}.{norm}", config.norm_size(norm))
                     for norm in HEAD_NORMS + OUTPUT_NORMS
                     if f"{name}.{norm}" in self._names
                 },
+                self._experts(name, spec.ffn) if isinstance(spec.ffn, ExpertsSpec) else None,
             )
+
+    def _experts(self, layer: str, spec: ExpertsSpec) -> Experts:
+        count, width, name = spec.routing.experts, self.config.width, f"{layer}.experts"
+        preference = f"{layer}.router.preference"
+        router = Router(
+            self._rows(f"{layer}.router", count, width),
+            self._vector(preference, count) if preference in self._names else None,
+        )
+        gate = Router(self._rows(f"{layer}.shared_gate", 1, width)) if spec.shared_gate else None
+        selectors = {s.name: self._selector(f"{name}.{s.name}") for s in spec.expert.sites}
+        with self._parsing():
+            units, layout = self._file.array(name), self._expert_layouts[name]
+            if len(units) != count:
+                raise ValueError(f"{name} does not have {count} experts")
+            each = [read_unit(unit, layout, selectors) for unit in units]
+            for site, wanted in zip(each[0], spec.expert.sites, strict=True):
+                sizes = site.rows.count, len(site.order), len(site.centre), len(site.norms)
+                lengths = site.rows.length, len(site.bias)
+                if set(sizes) != {wanted.inputs} or set(lengths) != {wanted.outputs}:
+                    raise ValueError(f"{name}.{wanted.name} has the wrong shape")
+        return Experts(router, each, gate)
 
     def _sketch(self, head: Rows) -> Sketch:
         with self._parsing():
@@ -229,21 +275,25 @@ class PackedFile:
         gate, down = (self._rows(f"{name}.{part}", *shape) for part in ("gate", "down"))
         return HotRows(neurons, gate, up, down)
 
-    def _norm(self, name: str, of_head: bool = False) -> Norm:
-        size = self.config.head_dim if of_head else self.config.width
+    def _norm(self, name: str, size: int | None = None) -> Norm:
+        size = size or self.config.width
         names = (name, f"{name}.bias") if f"{name}.bias" in self._names else (name,)
         return Norm(*(self._vector(part, size) for part in names))
 
     def _site(self, name: str, inputs: int, outputs: int) -> Site:
-        sizes = (inputs, inputs, inputs, outputs, len(SETTINGS))
-        parts = zip(_SITE_VECTORS, sizes, strict=True)
-        vectors = [self._vector(f"{name}.{vector}", size) for vector, size in parts]
+        sizes = zip(_SITE_VECTORS, (inputs, inputs, inputs, outputs), strict=True)
+        vectors = {vector: self._vector(f"{name}.{vector}", size) for vector, size in sizes}
+        return Site(self._rows(name, inputs, outputs), **vectors, **self._selector(name))
+
+    def _selector(self, name: str) -> dict[str, Any]:
+        """The fields of a `Site` that have a value for each setting."""
         fine = shares = None
         if f"{name}.fine" in self._names:
             fine = self._vector(f"{name}.fine", 2 * len(SETTINGS)).reshape(2, -1)
         if f"{name}.shares" in self._names:
             shares = self._vector(f"{name}.shares", len(SETTINGS))
-        return replace(Site(self._rows(name, inputs, outputs), *vectors), fine=fine, shares=shares)
+        thresholds = self._vector(f"{name}.thresholds", len(SETTINGS))
+        return {"thresholds": thresholds, "fine": fine, "shares": shares}
 
     def _rows(self, name: str, count: int, length: int) -> Rows:
         with self._parsing():

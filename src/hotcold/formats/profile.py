@@ -21,7 +21,7 @@ _FORMAT = "hotcold-profile"
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    counts: np.ndarray  # (layers, neurons): the tokens for which each neuron fired
+    counts: np.ndarray  # (layers, ffn_units): the tokens for each neuron or expert
     tokens: int
 
 
@@ -77,7 +77,7 @@ def _identity(packed: PackedFile) -> dict[str, str]:
     # `prepare` sorts the neurons, and another release of it may sort them otherwise.
     order = xxhash.xxh3_64()
     for layer in packed.layers():
-        down = layer.sites["down"]
+        down = layer.experts.each[0].down if layer.experts else layer.sites["down"]
         for vector in (down.order, down.rows.scales, layer.counts):
             order.update(b"" if vector is None else vector.tobytes())
     return {
@@ -89,7 +89,7 @@ def _identity(packed: PackedFile) -> dict[str, str]:
 
 
 def _check(path: Path, packed: PackedFile, profile: Profile) -> None:
-    shape, counts = (packed.config.layers, packed.config.ffn_width), profile.counts
+    shape, counts = (packed.config.layers, packed.config.ffn_units), profile.counts
     if counts.shape != shape:
         raise InputError(f"{path}: the counts have the shape {counts.shape}, not {shape}")
     most = np.float32(min(profile.tokens, 2**62))

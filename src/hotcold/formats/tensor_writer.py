@@ -10,7 +10,7 @@ import xxhash
 from hotcold.formats import checksums
 
 PAGE = 4096  # bytes: large tensors start on a page, so that no short row straddles two
-_LINE = 64  # the others start on a cache line
+LINE = 64  # the others start on a cache line
 _DTYPES = {"float32": "F32", "int32": "I32", "uint8": "U8"}
 _MOVED = 16 << 20  # bytes at a time
 
@@ -31,7 +31,7 @@ class TensorWriter:
         file.seek(self._start)
 
     def add(self, name: str, array: np.ndarray) -> None:
-        self._align(PAGE if array.nbytes >= 16 * PAGE else _LINE)
+        self._align(PAGE if array.nbytes >= 16 * PAGE else LINE)
         self._list(name, array.dtype, array.shape)
         self._write(np.ascontiguousarray(array))
 

@@ -1,6 +1,6 @@
 """A model's weights as plain arrays, the same for every family and backend."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,6 +52,10 @@ class Site:
     # (2, SETTINGS): `Cutoff.fine`, and the share of the refined rows that reach it. None: all do.
     fine: np.ndarray | None = None
     shares: np.ndarray | None = None  # of the rows, skipped at each of SETTINGS; from a survey
+
+    def cutoff(self, setting: float) -> Cutoff:
+        fine, _ = self.fine_at(setting)
+        return Cutoff(float(np.interp(setting, SETTINGS, self.thresholds)), fine=fine)
 
     def share_at(self, setting: float) -> float | None:
         return None if self.shares is None else float(np.interp(setting, SETTINGS, self.shares))
@@ -127,25 +131,52 @@ class Neurons:
     hot: HotRows | None = None
 
 
+class Router(NamedTuple):
+    rows: Rows  # one an expert; never quantized, since a small error can change the picks
+    preference: np.ndarray | None = None  # (experts,): added to scores to pick, but not to weigh
+
+
+class Expert(NamedTuple):
+    gate_up: Site
+    down: Site
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """A layer's routed experts. They have one mix of row formats, and share their thresholds: a
+    row is read if its score times the router's weight for the expert reaches them."""
+
+    router: Router
+    each: Sequence[Expert]  # a checkpoint's are read one at a time, whenever they are indexed
+    shared_gate: Router | None = None  # one row, whose sigmoid weighs the shared expert
+
+    def cutoffs(self, setting: float) -> tuple[Cutoff, Cutoff]:
+        """Of gate_up and of down, for an expert of weight 1."""
+        if setting == 0:
+            return Cutoff(0), Cutoff(0)
+        gate_up, down = self.each[0]
+        return gate_up.cutoff(setting), down.cutoff(setting)
+
+
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
     attention_norm: Norm
     ffn_norm: Norm
     sites: Mapping[str, Site]  # by the names in its LayerSpec; `neurons` replaces gate_up
     neurons: Neurons | None = None
-    counts: np.ndarray | None = None  # (neurons,) float32: the profile, how often each one fired
+    # The profile, (ffn_units,) float32: how often each neuron fired, or each expert was picked.
+    counts: np.ndarray | None = None
     more_norms: Mapping[str, Norm] = field(default_factory=dict)  # HEAD_NORMS and OUTPUT_NORMS
+    experts: Experts | None = None  # with them, gate_up and down in `sites` are the shared expert's
 
     def cutoff(self, spec: SiteSpec, setting: float) -> Cutoff:
         site = self.sites[spec.name]
-        threshold = float(np.interp(setting, SETTINGS, site.thresholds))
-        fine, _ = site.fine_at(setting)
         if not spec.normed:
-            return Cutoff(threshold, fine=fine)
+            return site.cutoff(setting)
         # A few tokens, which others use as attention sinks, have one huge channel. The norm then
         # shrinks all the rest below the threshold, and skipping them would ruin later tokens too.
         usual = site.share_at(setting) or setting
-        return Cutoff(threshold, 1 - (1 - usual) / 5, fine)
+        return site.cutoff(setting)._replace(limit=1 - (1 - usual) / 5)
 
 
 class Sketch(NamedTuple):

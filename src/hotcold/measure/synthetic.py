@@ -85,7 +85,7 @@ class SyntheticModel:
         )
         with locked(path), replacing(path) as file:
             writer = PackedWriter(file, config.layers)
-            writer.add_tokenizer(_byte_tokenizer())
+            writer.add_tokenizer(byte_tokenizer())
             writer.add_outer(self.outer())
             for index in range(config.layers):
                 writer.add_layer(index, self.layer(index))
@@ -195,7 +195,7 @@ def _set_constant(blocks: np.ndarray, values: np.ndarray | float) -> None:
     _scales(blocks)[:] = values
 
 
-def _byte_tokenizer() -> dict[str, bytes]:
+def byte_tokenizer() -> dict[str, bytes]:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -6,8 +6,10 @@ from hotcold.backends.cpu import CpuBackend, FusedLayer
 from hotcold.backends.protocol import Array, Backend, Handle, load_norm
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights
+from hotcold.layer_spec import ExpertsSpec
 from hotcold.model.batch import Batch
 from hotcold.model.ffns import Ffn
+from hotcold.model.ffns.experts import ExpertFfn
 from hotcold.model.ffns.neuron import NeuronFfn
 from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.mixers.attention import Attention
@@ -26,13 +28,12 @@ class Layer:
     ) -> None:
         """`ffn` takes the place of the one that the weights imply, as when devices share it."""
         self.backend, self.config, self.spec = backend, config, config.layer(index)
-        self.tally = Tally()
+        self.tally = Tally(of_experts=config.mixture is not None)
         self.norms = [load_norm(backend, n) for n in (weights.attention_norm, weights.ffn_norm)]
         after = (weights.more_norms.get(name) for name in OUTPUT_NORMS)
         self._after_mixer, self._after_ffn = (n and load_norm(backend, n) for n in after)
         self.mixer = Attention(backend, self.spec.mixer, weights, setting)
-        kind = NeuronFfn if weights.neurons else ThresholdFfn
-        self.ffn: Ffn = ffn or kind(backend, self.spec.ffn, weights, setting, self.tally)
+        self.ffn = ffn or self._load_ffn(weights, setting)
         self.fused = None if weights.more_norms else self._fuse()
 
     def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
@@ -58,6 +59,13 @@ class Layer:
             self._feed(hidden, batch, hidden)
             hidden[:] = norm(hidden, second, eps)
         self.tally.skipped += self.backend.weights_skipped - skipped
+
+    def _load_ffn(self, weights: LayerWeights, setting: float) -> Ffn:
+        spec = self.spec.ffn
+        if isinstance(spec, ExpertsSpec):
+            return ExpertFfn(self.backend, spec, weights, setting, self.tally)
+        kind = NeuronFfn if weights.neurons else ThresholdFfn
+        return kind(self.backend, spec, weights, setting, self.tally)
 
     def _mix(self, x: Array, batch: Batch, states: Iterable[Handle], hidden: Array) -> None:
         x = self.mixer.run(x, batch, states, None if self._after_mixer else hidden)

@@ -29,8 +29,10 @@ class Tally:
     ruled_out: int = 0  # neurons, by the predictor
     counting: bool = False
     counted_tokens: int = 0
-    firings: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a neuron each
-    hot: np.ndarray | None = None  # (neurons,) bool: those on the GPU, if any
+    # (ffn_units,): the tokens for which each neuron fired, or in a mixture that picked each expert.
+    firings: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    hot: np.ndarray | None = None  # (ffn_units,) bool: those on the GPU, if any
+    of_experts: bool = False  # in a mixture, whose dense layers count only their tokens
 
     def count_firings(self, on: bool, neurons: int) -> None:
         self.counting = on
@@ -40,4 +42,11 @@ class Tally:
     def add_firings(self, spec: FfnSpec, gate: np.ndarray, up: np.ndarray | None) -> None:
         if self.counting:
             self.counted_tokens += len(gate)
-            self.firings += fires(spec, gate, up).sum(axis=0)
+            if not self.of_experts:
+                self.firings += fires(spec, gate, up).sum(axis=0)
+
+    def add_picks(self, experts: np.ndarray) -> None:
+        """`experts` is (tokens, picks), with none left out."""
+        if self.counting:
+            self.counted_tokens += len(experts)
+            self.firings += np.bincount(experts.ravel(), minlength=len(self.firings))

@@ -77,7 +77,7 @@ class Transformer:
     def count_firings(self, on: bool) -> None:
         """Whether the steps from now on add to the tallies' firing counts, which takes time."""
         for tally in self.tallies():
-            tally.count_firings(on, self.config.ffn_width)
+            tally.count_firings(on, self.config.ffn_units)
 
     def new_state(self, capacity: int) -> SequenceState:
         return SequenceState([layer.mixer for layer in self.layers], capacity)

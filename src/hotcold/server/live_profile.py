@@ -15,7 +15,7 @@ from hotcold.progress import say
 class LiveProfile:
     def __init__(self, path: Path, packed: PackedFile) -> None:
         self._path, self._packed = path, packed
-        shape = packed.config.layers, packed.config.ffn_width
+        shape = packed.config.layers, packed.config.ffn_units
         found = os.path.lexists(path)
         self.earlier = read_profile(path, packed) if found else Profile(np.zeros(shape, int), 0)
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):

@@ -101,9 +101,7 @@ class PlacedTransformer(Transformer):
             for index, gpu in enumerate(backends, first):
                 layer, hot = weights[index], placement.layers[index].hot
                 tally = GpuTally(gpu, config, hot, arena.zeros([config.ffn_width], torch.int64))
-                ffn = self._ffn(
-                    gpu, config.layer(index).ffn, layer, setting, tally, whole=len(hot) > 0
-                )
+                ffn = self._ffn(gpu, config.dense_ffn, layer, setting, tally, whole=len(hot) > 0)
                 self._tallies.append(tally)
                 self.gpu_layers.append(Layer(gpu, config, index, layer, setting, ffn))
 

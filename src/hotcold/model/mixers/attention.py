@@ -31,7 +31,7 @@ class Attention:
         if self.head_norms:
             parts = x[:, :queries], x[:, queries : queries + keys]
             for part, norm in zip(parts, self.head_norms, strict=True):
-                heads = ops.norm(part.reshape(-1, spec.head_dim), norm, spec.norm_eps)
+                heads = ops.norm(part.reshape(-1, len(norm.weight)), norm, spec.norm_eps)
                 part[:] = heads.reshape(part.shape)
         mixed = self.arrays.empty((len(x), queries))
         for (rows, start), cache in zip(batch.spans, states, strict=True):

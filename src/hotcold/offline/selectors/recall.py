@@ -45,7 +45,7 @@ def observe(
     chosen = chosen[:: -(-len(chosen) // _MOST_TOKENS)]
     first, x = source.sites["gate_up"], seen.inputs["gate_up"][chosen]
     gate, *up = np.split(x @ first.rows.decode() + first.bias, 1 + config.gated, axis=1)
-    fired = fires(config.layer(0).ffn, gate, up[0] if up else None)[:, order]
+    fired = fires(config.dense_ffn, gate, up[0] if up else None)[:, order]
     if predictor:
         x = x if predictor.normed else seen.inputs[RESIDUAL][chosen]
         scores = LoadedPredictor(backend, predictor, 0).scores(x)

@@ -28,7 +28,7 @@ class Problem:
         """(tokens, neurons) bool."""
         with_up = self.config.activation == "drelu"
         return np.concatenate(
-            [fires(self.config.layer(0).ffn, *pair) for pair in self._inputs(x, with_up)]
+            [fires(self.config.dense_ffn, *pair) for pair in self._inputs(x, with_up)]
         )
 
     def values(self, x: np.ndarray) -> np.ndarray:

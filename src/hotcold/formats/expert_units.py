@@ -1,0 +1,68 @@
+"""An expert as one run of whole pages, which one aligned read can fetch.
+
+All the experts of a layer have one layout, so the header describes it once.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from hotcold.formats.rows import Rows
+from hotcold.formats.tensor_writer import LINE, PAGE
+from hotcold.formats.weights import Expert, Site
+
+# By site: its rows' "format" and "length", and under "arrays" each one's offset, type and shape.
+UnitLayout = dict[str, dict[str, Any]]
+
+_VECTORS = ("order", "centre", "norms", "bias")
+_DTYPES = {"float32": np.float32, "int32": np.int32, "uint8": np.uint8}
+
+
+def unit_layout(expert: Expert) -> UnitLayout:
+    layout: UnitLayout = {}
+    offset = 0
+    for name, site in expert._asdict().items():
+        places = {}
+        for part, array in _arrays(site).items():
+            places[part] = [offset, array.dtype.name, list(array.shape)]
+            offset += array.nbytes + -array.nbytes % LINE
+        layout[name] = {"format": site.rows.format, "length": site.rows.length, "arrays": places}
+    return layout
+
+
+def pack_unit(expert: Expert, layout: UnitLayout) -> np.ndarray:
+    if unit_layout(expert) != layout:
+        raise ValueError("a layer's experts do not all have the same layout")
+    pieces = []
+    for site in expert:
+        for array in _arrays(site).values():
+            pieces += [array.reshape(-1).view(np.uint8), np.zeros(-array.nbytes % LINE, np.uint8)]
+    size = sum(map(len, pieces))
+    return np.concatenate([*pieces, np.zeros(-size % PAGE, np.uint8)])
+
+
+def read_unit(
+    unit: np.ndarray, layout: UnitLayout, selectors: Mapping[str, Mapping[str, Any]]
+) -> Expert:
+    """Views of `unit`. By site, `selectors` has the fields of `Site` that the experts share."""
+    sites = {}
+    for name in Expert._fields:
+        arrays = {}
+        for part, (offset, dtype, shape) in layout[name]["arrays"].items():
+            flat = np.frombuffer(unit.data, _DTYPES[dtype], math.prod(shape), offset)
+            arrays[part] = flat.reshape(shape)
+        vectors = {part: arrays.pop(part) for part in _VECTORS}
+        rows = Rows(layout[name]["format"], layout[name]["length"], **arrays)
+        sites[name] = Site(rows, **vectors, **selectors[name])
+    return Expert(**sites)
+
+
+def _arrays(site: Site) -> dict[str, np.ndarray]:
+    """The short vectors lead, since a token reads all of them before any row."""
+    of_rows = {field.name: getattr(site.rows, field.name) for field in fields(Rows)}
+    held = {part: a for part, a in of_rows.items() if isinstance(a, np.ndarray) and a.size}
+    floats_first = sorted(held, key=lambda part: held[part].dtype == np.uint8)
+    return {part: getattr(site, part) for part in _VECTORS} | {p: held[p] for p in floats_first}

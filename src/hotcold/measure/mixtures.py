@@ -1,0 +1,242 @@
+"""Seeded random mixtures of experts of any shape, with planted skew.
+
+They are for tests and timing, and write nonsense. The residual's first channels are constant,
+which gives every expert an offset in its router. Layers add little to the residual, so the picks
+follow mostly from the token, in any engine that is given the same embedding and routers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import bisect
+from scipy.special import ndtri
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.config import Mixture, ModelConfig
+from hotcold.errors import InputError
+from hotcold.formats.container import locked, replacing
+from hotcold.formats.manifest import Manifest, Recipe
+from hotcold.formats.packed import PackedWriter
+from hotcold.formats.rows import encode_f16
+from hotcold.formats.weights import (
+    HEAD_NORMS,
+    SETTINGS,
+    Expert,
+    Experts,
+    LayerWeights,
+    Norm,
+    OuterWeights,
+    Router,
+    Site,
+)
+from hotcold.layer_spec import ExpertsSpec, FfnSpec, Routing, SiteSpec
+from hotcold.measure.synthetic import byte_tokenizer
+from hotcold.offline.profiling.skew import HOT_FIRINGS, skew
+from hotcold.offline.quantizing.quantize import encode
+from hotcold.offline.quantizing.sketch import fit_sketch
+from hotcold.offline.recipe import make_recipe
+from hotcold.offline.selectors.thresholds import fit_fine
+
+_CONSTANT = 8  # channels
+_GROWTH = 0.05  # roughly what all layers add to the residual's variance
+_TOKENS = 4096  # behind the planted counts
+_SAMPLE = 64  # tokens behind the thresholds
+# Of queries and keys. Attention then picks about one position, and its output has much the same
+# size at any length of context, as fixed thresholds need.
+_SHARPNESS = 3
+
+
+def mixture_config(
+    *,
+    width: int,
+    layers: int,
+    experts: int,
+    picks: int,
+    neurons: int,
+    heads: int = 4,
+    kv_heads: int = 2,
+    head_dim: int = 32,
+    vocab_size: int = 256,
+    context: int = 2048,
+) -> ModelConfig:
+    """Qwen3-MoE's arithmetic at any size. `dataclasses.replace` gives it another `Mixture`."""
+    return ModelConfig(
+        vocab_size=vocab_size,
+        width=width,
+        ffn_width=picks * neurons,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        context=context,
+        norm_eps=1e-6,
+        activation="silu",
+        rope_frequencies=tuple((1e6 ** -(np.arange(0, head_dim, 2) / head_dim)).tolist()),
+        tied_head=False,
+        end_tokens=(),
+        mixture=Mixture(Routing(experts, picks), neurons),
+    )
+
+
+@dataclass(frozen=True)
+class SyntheticMixture:
+    """At a setting, each of its sites skips about that share of its rows."""
+
+    config: ModelConfig
+    skew: float = 0.5  # the share of experts that gives 80% of picks
+    recipe: Recipe = field(default_factory=make_recipe)  # only its weights and bits matter
+    head_norms: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        config = self.config
+        if not config.mixture or config.vocab_size < 256 or config.width < 4 * _CONSTANT:
+            raise InputError("a synthetic mixture has experts, 256 tokens and 32 channels at least")
+        least = np.ceil(HOT_FIRINGS * self._routing.picks) / self._routing.experts
+        if not least <= self.skew <= HOT_FIRINGS:
+            raise InputError(f"this mixture's skew can be from {least:.2g} to {HOT_FIRINGS}")
+
+    def save(self, path: Path) -> Path:
+        """Writes a packed file, holding one layer at a time."""
+        config, routing = self.config, self._routing
+        manifest = Manifest(
+            f"synthetic mixture {config.width}x{routing.experts}x{config.layers}",
+            f"{self.skew}-{self.head_norms}-{self.seed}",
+            self.recipe,
+            config,
+            shares=tuple(SETTINGS.tolist()),
+            profiled_tokens=_TOKENS,
+        )
+        with locked(path), replacing(path) as file:
+            writer = PackedWriter(file, config.layers)
+            writer.add_tokenizer(byte_tokenizer())
+            writer.add_outer(self.outer())
+            for index in range(config.layers):
+                writer.add_layer(index, self.layer(index))
+            writer.finish(manifest)
+        return path
+
+    def embedding(self) -> np.ndarray:
+        """(vocabulary, width)."""
+        return self._inputs(np.random.default_rng([self.seed, 0]), self.config.vocab_size)
+
+    def router(self, index: int) -> np.ndarray:
+        """(experts, width). An expert's logit is its offset plus noise of size 1."""
+        random, width = np.random.default_rng([self.seed, 1, index]), self.config.width
+        matrix = _normal(random, self._routing.experts, width, (width - _CONSTANT) ** -0.5)
+        matrix[:, :_CONSTANT] = random.permutation(self._offsets)[:, None] / _CONSTANT
+        return matrix
+
+    def outer(self) -> OuterWeights:
+        config, random = self.config, np.random.default_rng([self.seed, 2])
+        recipe = replace(self.recipe, bits=8)
+        embedding = head = encode(self.embedding(), recipe)
+        if not config.tied_head:
+            size = 2 * config.width**-0.5
+            head = encode(_normal(random, config.vocab_size, config.width, size), recipe)
+        outer = OuterWeights(embedding, Norm(np.ones(config.width, np.float32)), head)
+        hidden = self._inputs(random, _SAMPLE)
+        return replace(outer, sketch=fit_sketch(CpuBackend(1), outer, config.norm_eps, hidden))
+
+    def layer(self, index: int) -> LayerWeights:
+        config, random = self.config, np.random.default_rng([self.seed, 3, index])
+        spec, x = config.layer(index), self._inputs(random, _SAMPLE)
+        first, second = spec.mixer.sites
+        qkv = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
+        qkv[:, : -config.kv_heads * config.head_dim] *= _SHARPNESS
+        mixed = _normal(random, _SAMPLE, second.inputs, 0.9)
+        sites = {"qkv": self._site(qkv, x), "out": self._site(self._output(random, second), mixed)}
+        sharp = {n: Norm(np.full(config.norm_size(n), _SHARPNESS, np.float32)) for n in HEAD_NORMS}
+        norm, counts = Norm(np.ones(config.width, np.float32)), np.zeros(config.ffn_units, int)
+        experts = None
+        if isinstance(spec.ffn, ExpertsSpec):
+            experts = self._experts(random, index, spec.ffn)
+            picks, _ = _route(experts.router, spec.ffn.routing, self._inputs(random, _TOKENS))
+            counts = np.bincount(picks.ravel(), minlength=config.ffn_units)
+        if ordinary := spec.ffn.shared if isinstance(spec.ffn, ExpertsSpec) else spec.ffn:
+            sites |= self._ffn(random, ordinary, x, np.ones((_SAMPLE, 1), np.float32))._asdict()
+        return LayerWeights(
+            attention_norm=norm,
+            ffn_norm=norm,
+            sites=sites,
+            counts=counts.astype(np.float32),
+            more_norms=sharp if self.head_norms else {},
+            experts=experts,
+        )
+
+    def _experts(self, random: np.random.Generator, index: int, spec: ExpertsSpec) -> Experts:
+        """Quantizing takes long, so all have the same rows, each in an order of its own."""
+        router, width = Router(encode_f16(self.router(index))), self.config.width
+        x = self._inputs(random, _SAMPLE)
+        _, weights = _route(router, spec.routing, x)
+        x = np.repeat(x, spec.routing.picks, axis=0)
+        model = self._ffn(random, spec.expert, x, weights.reshape(-1, 1))
+
+        def shuffled(site: Site) -> Site:
+            return replace(site, order=random.permutation(site.order))
+
+        each = [Expert(*map(shuffled, model)) for _ in range(spec.routing.experts)]
+        gate = Router(encode_f16(_normal(random, 1, width, width**-0.5)))
+        return Experts(router, each, gate if spec.shared_gate else None)
+
+    def _ffn(
+        self, random: np.random.Generator, spec: FfnSpec, x: np.ndarray, weights: np.ndarray
+    ) -> Expert:
+        first, second = spec.sites
+        gate_up = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
+        values = ReferenceBackend().activate_halves(x @ gate_up, spec)
+        down = self._output(random, second)
+        return Expert(self._site(gate_up, x * weights), self._site(down, values * weights))
+
+    def _site(self, matrix: np.ndarray, x: np.ndarray) -> Site:
+        """With thresholds for inputs like x."""
+        thresholds = np.quantile(np.abs(x), SETTINGS).astype(np.float32)
+        thresholds[0] = 0
+        site = replace(Site.of(encode(matrix, self.recipe)), thresholds=thresholds)
+        return replace(site, fine=fit_fine(site, x)) if site.rows.refined else site
+
+    def _output(self, random: np.random.Generator, spec: SiteSpec) -> np.ndarray:
+        """A matrix that adds to the residual, but not to its constant channels."""
+        size = (_GROWTH / self.config.layers / spec.inputs) ** 0.5
+        matrix = _normal(random, spec.inputs, spec.outputs, size)
+        matrix[:, :_CONSTANT] = 0
+        return matrix
+
+    def _inputs(self, random: np.random.Generator, tokens: int) -> np.ndarray:
+        x = _normal(random, tokens, self.config.width, 1)
+        x[:, :_CONSTANT] = 1
+        return x
+
+    @property
+    def _routing(self) -> Routing:
+        assert self.config.mixture
+        return self.config.mixture.routing
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        """Normally spread, as widely as gives the skew."""
+        experts, picks = self._routing.experts, self._routing.picks
+        quantiles = ndtri((np.arange(experts) + 0.5) / experts)
+        noise = np.random.default_rng(0).standard_normal((_TOKENS, experts))
+
+        def excess(spread: float) -> float:
+            picked = np.argpartition(-noise - spread * quantiles, picks - 1, axis=1)[:, :picks]
+            return skew(np.bincount(picked.ravel(), minlength=experts)) - self.skew - 1e-9
+
+        if excess(0) < 0:
+            return np.zeros(experts)
+        return np.asarray(bisect(excess, 0, 100, xtol=0.01) * quantiles)
+
+
+def _route(router: Router, routing: Routing, x: np.ndarray) -> Sequence[np.ndarray]:
+    return ReferenceBackend().route((router, routing), x)
+
+
+def _normal(random: np.random.Generator, rows: int, length: int, rms: float) -> np.ndarray:
+    matrix = random.standard_normal((rows, length), np.float32)
+    matrix *= np.float32(rms)
+    return matrix

@@ -1,0 +1,67 @@
+"""A mixture of experts: the router is an exact predictor, and rows are skipped inside its picks."""
+
+from hotcold.backends.protocol import Array, Backend, ExpertBackend, Picks
+from hotcold.formats.weights import LayerWeights
+from hotcold.layer_spec import ExpertsSpec, Routing
+from hotcold.model.batch import Batch
+from hotcold.model.ffns.threshold import ThresholdFfn
+from hotcold.model.tally import Tally
+
+# The shared expert's gate is a router with nothing to choose from.
+_GATE = Routing(experts=1, picks=1, scoring="sigmoid", renormalize=False)
+
+
+class SharedExpert:
+    """The FFN that every token of a routed layer runs."""
+
+    def __init__(
+        self, backend: Backend, spec: ExpertsSpec, weights: LayerWeights, setting: float
+    ) -> None:
+        assert isinstance(backend, ExpertBackend)
+        assert spec.shared
+        assert weights.experts
+        self.backend, gate = backend, weights.experts.shared_gate
+        self.ffn = ThresholdFfn(backend, spec.shared, weights, setting, Tally())  # not profiled
+        self.gate = backend.load_router(gate, _GATE) if gate else None
+
+    def run(self, x: Array, residual: Array, batch: Batch) -> Array:
+        out = self.ffn.run(x, residual, batch, None)
+        if self.gate:
+            out *= self.backend.route(self.gate, x).weights
+        return out
+
+
+class ExpertFfn:
+    def __init__(
+        self,
+        backend: Backend,
+        spec: ExpertsSpec,
+        weights: LayerWeights,
+        setting: float,
+        tally: Tally,
+    ) -> None:
+        assert isinstance(backend, ExpertBackend)
+        assert weights.experts
+        self.backend, self.spec, self.tally = backend, spec, tally
+        self.router = backend.load_router(weights.experts.router, spec.routing)
+        self.experts = backend.load_experts(weights.experts.each, spec.expert)
+        self.cutoffs = weights.experts.cutoffs(setting)
+        self.shared = SharedExpert(backend, spec, weights, setting) if spec.shared else None
+
+    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+        picks = self.route(x)
+        # First, since x can be the residual that the experts add to.
+        shared = self.shared.run(x, residual, batch) if self.shared else None
+        out = self.mix(x, picks, batch.sparse, add_to)
+        if shared is not None:
+            out += shared
+        return out
+
+    def route(self, x: Array) -> Picks:
+        picks = self.backend.route(self.router, x)
+        self.tally.add_picks(picks.experts)
+        return picks
+
+    def mix(self, x: Array, picks: Picks, sparse: Array, add_to: Array | None) -> Array:
+        """The routed experts' part. `picks` may leave some to another device."""
+        return self.backend.mix(self.experts, x, picks, self.cutoffs, sparse, add_to)
