@@ -28,7 +28,8 @@ def read_model(folder):
     Tokenizer(model.tokenizer_files).encode("Some text, é日")
     model.outer()
     for layer in range(model.config.layers):
-        model.weights(layer)
+        for site in model.weights(layer).sites.values():
+            site.rows.decode()
         if isinstance(model, StoredModel):
             model.stored(layer), model.stored_outer()
 

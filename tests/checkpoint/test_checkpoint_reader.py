@@ -8,7 +8,9 @@ from tiny import save_llama
 from tokenizers import Tokenizer
 from transformers import LlamaForCausalLM
 
+from hotcold.checkpoint import deferred
 from hotcold.checkpoint.reader import Checkpoint
+from hotcold.checkpoint.shards import Shards
 from hotcold.checkpoint.source import locate
 from hotcold.errors import ModelError
 
@@ -62,9 +64,8 @@ def test_weights_match_transformers(tmp_path, options):
             "down": [mlp.down_proj],
         }.items():
             found = layer.sites[site]
-            assert found.rows.data.shape == checkpoint.config.site_shape(site)
             biases = [torch.zeros(len(x.weight)) if x.bias is None else x.bias for x in linears]
-            pairs.append((found.rows.data.T, torch.cat([linear.weight for linear in linears])))
+            pairs.append((found.rows.decode().T, torch.cat([linear.weight for linear in linears])))
             pairs.append((found.bias, torch.cat(biases)))
         for ours, theirs in pairs:
             np.testing.assert_array_equal(ours, theirs, strict=True)
@@ -174,7 +175,24 @@ def test_non_finite_weights_are_named(folder, value, dtype):
     keys[17, 5] = value
     edit_tensors(folder / "model.safetensors", {KEYS: keys})
     with pytest.raises(ModelError, match=f"{KEYS}' holds NaN or infinity"):
-        Checkpoint(locate(folder)).weights(1)
+        Checkpoint(locate(folder)).weights(1).sites["qkv"].rows.decode()
+
+
+def test_a_site_is_read_when_it_is_used_and_kept_only_while_there_is_room(folder, monkeypatch):
+    checkpoint, stack, read = Checkpoint(locate(folder)), Shards.stack, []
+
+    def noted(shards, *names):
+        read.extend(name.split(".")[-2] for name in names if "_proj.weight" in name)
+        return stack(shards, *names)
+
+    monkeypatch.setattr(Shards, "stack", noted)
+    attention = sum(site.weights for site in checkpoint.config.layer(0).mixer.sites)
+    monkeypatch.setattr(deferred, "KEPT_BYTES", 4 * attention)
+    sites = checkpoint.weights(0).sites
+    assert not read
+    for name in ("out", "down"):
+        np.testing.assert_array_equal(sites[name].rows.decode(), sites[name].rows.decode())
+    assert read == ["o_proj", "down_proj", "down_proj"]
 
 
 @pytest.mark.parametrize(

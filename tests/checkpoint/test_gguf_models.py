@@ -170,5 +170,7 @@ def test_yarns_factor_is_a_gain_or_below_one_a_multiplier(tmp_path, written, gai
     write_ordinary(plain := tmp_path / "plain.gguf")
     keys = {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
     write_ordinary(scaled := tmp_path / "scaled.gguf", metadata=keys)
-    before, after = (open_gguf(p).weights(0).sites["qkv"].rows.data[:, 0] for p in (plain, scaled))
+    before, after = (
+        open_gguf(p).weights(0).sites["qkv"].rows.decode()[:, 0] for p in (plain, scaled)
+    )
     np.testing.assert_allclose(after, before * gain**2, rtol=1e-5)

@@ -1,6 +1,7 @@
 """What the survey foretells, and how skipping and 8-bit rows are shared out by it."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,10 +14,11 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
-from hotcold.config import SITES
+from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import encode_rotated
 from hotcold.formats.weights import SETTINGS
+from hotcold.layer_spec import FfnSpec
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.model.transformer import Chunk, Transformer
@@ -32,6 +34,7 @@ from hotcold.offline.text.corpus import built_in
 from hotcold.placement.demand import demand_of
 from hotcold.text.tokenizer import Tokenizer
 
+SITES = ("qkv", "out", "gate_up", "down")
 WINDOWS = np.random.default_rng(0).integers(3, 200, (8, 128)).tolist()
 
 
@@ -93,9 +96,9 @@ def test_outputs_that_matter_get_finer_steps():
 
 
 def test_a_byte_costs_the_same_at_every_site(model):
-    names, rates = SITES * 2, np.array([1, 1, 1, 1, 3, 0.5, 2, 1.5])
-    counts, lengths = np.array([model.config.site_shape(name) for name in names]).T
-    shares = share_skipping(model.config, names, rates[:, None] * QUANTILES**2)
+    sites, rates = list(product(range(2), SITES)), np.array([1, 1, 1, 1, 3, 0.5, 2, 1.5])
+    counts, lengths = np.array([(s.inputs, s.outputs) for s in model.config.layer(0).sites * 2]).T
+    shares = share_skipping(model.config, sites, rates[:, None] * QUANTILES**2)
     np.testing.assert_allclose(counts * lengths @ shares / (counts @ lengths), SETTINGS, atol=1e-6)
     assert (np.diff(shares) >= 0).all() and not shares[:, 0].any()
     prices = rates * shares[:, 30] ** 2 / lengths
@@ -104,7 +107,7 @@ def test_a_byte_costs_the_same_at_every_site(model):
 
 def test_a_site_that_seems_free_is_not_dropped_whole(model):
     costs = np.array([0, 0, 1, 1] + [1] * 12)[:, None] * QUANTILES**2
-    shares = share_skipping(model.config, SITES * 4, costs)
+    shares = share_skipping(model.config, list(product(range(4), SITES)), costs)
     assert (np.diff(shares) >= 0).all()
     odds = shares[:2, 30] / (1 - shares[:2, 30]) / (0.3 / 0.7)
     np.testing.assert_allclose(odds, [3, 8])
@@ -145,12 +148,36 @@ def files(tmp_path_factory):
         return shared, prepared("even.hotcold")
 
 
+def test_a_model_with_a_layer_that_the_survey_does_not_know_is_packed_without_one(
+    tiny_folder, tmp_path, monkeypatch, files
+):
+    class OtherFfn(FfnSpec):
+        pass
+
+    known = ModelConfig.layer
+
+    def layer(config, index):
+        spec = known(config, index)
+        return replace(spec, ffn=OtherFfn(**asdict(spec.ffn))) if index == 1 else spec
+
+    monkeypatch.setattr(ModelConfig, "layer", layer)
+    monkeypatch.setattr(more_text, "windows_missing", lambda *_: 0)
+    path = hotcold.prepare(tiny_folder, tmp_path / "other.hotcold", effort="full", quiet=True)
+    surveyed, other = (
+        next(packed.layers()).sites["qkv"] for packed in (files[0], PackedFile(path))
+    )
+    assert surveyed.shares is not None and other.shares is None
+    assert other.thresholds[30] > 0
+
+
 def skipped_by_layer(packed, sparsity):
     setting = packed.manifest.setting(sparsity)
     model = Transformer(CpuBackend(1), packed.config, packed.outer(), packed.layers(), setting)
     for window in built_in("check", Tokenizer(packed.tokenizer_files()))[:4]:
         model.step([Chunk(model.new_state(128), window[:128], 1)])
-    return np.array([t.skipped / t.tokens for t in model.tallies()]) / packed.config.layer_weights
+    return (
+        np.array([t.skipped / t.tokens for t in model.tallies()]) / packed.config.layer(0).weights
+    )
 
 
 def test_prepare_skips_most_where_it_costs_least(files):
@@ -177,6 +204,6 @@ def test_a_plan_follows_each_layers_share(files):
     packed = files[0]
     demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), 0.3)
     read = [sum(r.share * r.weights for r in d.attention + d.ffn) for d in demand.layers]
-    planned = 1 - np.array(read) / packed.config.layer_weights
+    planned = 1 - np.array(read) / packed.config.layer(0).weights
     assert planned[0] > planned[1] + 0.15
     np.testing.assert_allclose(planned, skipped_by_layer(packed, 0.3), atol=0.04)

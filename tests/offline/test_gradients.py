@@ -9,7 +9,6 @@ from families import FAMILIES
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
-from hotcold.config import SITES
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
@@ -65,7 +64,10 @@ def test_gradients_foretell_what_a_small_step_does(tmp_path, kind):
 
     states.hidden, flows = start.copy(), {}
     dx = Tape(config, 0, weights, states).backward(dy, flows.__setitem__)
-    for name, gradient in [(None, dx), *((name, flows[name].dy.sum(axis=0)) for name in SITES)]:
+    for name, gradient in [
+        (None, dx),
+        *((name, flows[name].dy.sum(axis=0)) for name in weights.sites),
+    ]:
         steps = 1e-4 * random.standard_normal((6, *gradient.shape), np.float32)
         seen = [(outcome(step, name) - outcome(-step, name)) / 2 for step in steps]
         foretold = [np.sum(step * gradient) for step in steps]

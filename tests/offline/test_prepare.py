@@ -11,7 +11,6 @@ from tiny import TRAINING_TEXT, save_llama
 
 import hotcold
 from hotcold.checkpoint.reader import Checkpoint
-from hotcold.config import SITES
 from hotcold.formats.manifest import Quality
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import SETTINGS
@@ -60,9 +59,9 @@ def test_a_level_that_was_not_measured_needs_no_repacking(packed, sparsity):
 
 
 def test_the_sites_shares_add_up_to_the_layers(packed):
-    config, shares = packed.config, site_shares(packed.config)
-    total = sum(shares[site] * np.prod(config.site_shape(site)) for site in SITES)
-    np.testing.assert_allclose(total / config.layer_weights, SETTINGS, atol=1e-6)
+    layer = packed.config.layer(0)
+    total = sum(site_shares(layer)[site.name] * site.weights for site in layer.sites)
+    np.testing.assert_allclose(total / layer.weights, SETTINGS, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +119,7 @@ def test_only_one_layer_of_the_source_is_held_at_a_time(tmp_path, monkeypatch):
     def layer(checkpoint, index):
         assert all(reference() is None for reference in earlier)
         weights = read(checkpoint, index)
-        earlier.append(weakref.ref(weights.sites["down"].rows.data.base))
+        earlier.append(weakref.ref(weights.sites["down"].rows.data))
         return weights
 
     monkeypatch.setattr(Checkpoint, "weights", layer)

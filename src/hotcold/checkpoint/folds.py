@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from hotcold.checkpoint.layout import Arrays, Fold
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 
 
 def transpose(arrays: Arrays, layer: int) -> None:
     """For matrices stored as (inputs, outputs)."""
-    for site in SITES:
-        arrays[f"{site}.weight"] = arrays[f"{site}.weight"].T
+    for name, array in arrays.items():
+        arrays[name] = array.T
 
 
 def ungroup_qkv(config: ModelConfig) -> Fold:

@@ -14,7 +14,8 @@ Parts = dict[str, tuple[int, ...]]
 # (outputs, inputs) once folded, or a norm named as in formats/weights.py.
 Arrays = dict[str, np.ndarray]
 
-# Changes the arrays of the numbered layer, in place, into what the one transformer expects.
+# Changes the arrays of the numbered layer, in place, into what the one transformer expects. It is
+# given the layer's norms with either all of its biases or one of its matrices.
 Fold = Callable[[Arrays, int], None]
 
 
@@ -49,10 +50,10 @@ def site(
     config: ModelConfig, ours: str, theirs: str | Mapping[str, int], biased: bool
 ) -> dict[str, Parts]:
     """One linear module, or several with the number of outputs of each."""
-    inputs, outputs = config.site_shape(ours)
-    modules = {theirs: outputs} if isinstance(theirs, str) else theirs
+    spec = config.layer(0).site(ours)
+    modules = {theirs: spec.outputs} if isinstance(theirs, str) else theirs
     found: dict[str, Parts] = {
-        f"{ours}.weight": {f"{name}.weight": (n, inputs) for name, n in modules.items()}
+        f"{ours}.weight": {f"{name}.weight": (n, spec.inputs) for name, n in modules.items()}
     }
     if biased:
         found[f"{ours}.bias"] = {f"{name}.bias": (n,) for name, n in modules.items()}

@@ -21,7 +21,7 @@ class SourceModel(Protocol):
         """In "plain" rows, which may be read-only views in the stored type."""
 
     def weights(self, layer: int) -> LayerWeights:
-        """All four sites in "plain" float32 rows."""
+        """Each of the layer's sites in "plain" rows, which are read only when they are decoded."""
 
     def predictor(self, layer: int) -> Predictor | None:
         """The model's own, in any row format. Either every layer has one, or none has."""

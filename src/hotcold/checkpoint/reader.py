@@ -1,17 +1,18 @@
-"""Reads a checkpoint a layer at a time, under the same names for every family."""
+"""Reads a checkpoint a site at a time, under the same names for every family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from hotcold.checkpoint import families, files, vocabulary
+from hotcold.checkpoint.deferred import deferred_sites
 from hotcold.checkpoint.layout import Arrays, Parts
 from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.settings import Settings
 from hotcold.checkpoint.shards import Shards
 from hotcold.checkpoint.source import Source
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.rows import Rows
@@ -76,14 +77,20 @@ class Checkpoint:
         return OuterWeights(embedding, final_norm, head, positions)
 
     def weights(self, layer: int) -> LayerWeights:
-        """Fresh float32 arrays, which the caller may change."""
         if not 0 <= layer < self.config.layers:
             raise IndexError(f"no layer {layer} in a model of {self.config.layers}")
-        arrays = self._read(self._layout.layer, layer)
-        for fold in self._layout.folds:
-            fold(arrays, layer)
-        sites = {s: Site.unquantized(arrays[f"{s}.weight"], arrays.get(f"{s}.bias")) for s in SITES}
-        norms = self._norms(arrays)
+        spec = self.config.layer(layer)
+        matrices = {f"{site.name}.weight" for site in spec.sites}
+        vectors = [name for name in self._layout.layer if name not in matrices]
+        of_norms = [name for name in vectors if name.endswith("_norm.weight")]
+
+        def read(site: str) -> np.ndarray:
+            # With the norms, since they decide where some folds apply.
+            return self._folded([f"{site}.weight", *of_norms], layer)[f"{site}.weight"]
+
+        arrays = self._folded(vectors, layer)
+        biases = {site.name: arrays.get(f"{site.name}.bias") for site in spec.sites}
+        sites, norms = deferred_sites(spec, read, biases), self._norms(arrays)
         first, second = norms.pop("attention_norm"), norms.pop("ffn_norm")
         return LayerWeights(first, second, sites, more_norms=norms)
 
@@ -97,6 +104,12 @@ class Checkpoint:
 
     def _name(self, name: str, layer: int = 0) -> str:
         return self._prefix + name.format(layer)
+
+    def _folded(self, names: Sequence[str], layer: int) -> Arrays:
+        arrays = self._read({name: self._layout.layer[name] for name in names}, layer)
+        for fold in self._layout.folds:
+            fold(arrays, layer)
+        return arrays
 
     def _read(self, modules: Mapping[str, Parts], layer: int = 0) -> Arrays:
         arrays = {

@@ -8,9 +8,9 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.checkpoint.protocol import SourceModel, StoredModel
-from hotcold.config import SITES
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
+from hotcold.layer_spec import SiteSpec
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site, record
 from hotcold.offline.quantizing.neurons import quantize_neurons
@@ -19,8 +19,9 @@ from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors import recall
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
-from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
+from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, site_shares
 from hotcold.offline.survey.allotment import Allotment, allot
+from hotcold.offline.survey.gradients import has_gradients
 from hotcold.offline.survey.sensitivity import survey
 from hotcold.offline.text.corpus import Window
 
@@ -70,7 +71,8 @@ class Calibration:
         self._allotments: dict[tuple[int, str], Allotment] = {}
         # Predictors set their own shares, and they are fitted only as their layers are packed.
         surveyed = recipe.effort == "full" and selectors.thresholds and not selectors.neurons
-        self.survey_steps = 2 * config.layers * surveyed
+        surveyed = surveyed and all(map(has_gradients, config.layer_specs))
+        self.survey_steps = 2 * config.layers if surveyed else 0
         self.ffn_inputs = ("gate_up", RESIDUAL) if selectors.own else ("gate_up",)
 
     def survey(self, advance: Callable[[], None]) -> None:
@@ -84,51 +86,64 @@ class Calibration:
         return np.asarray(self._states.hidden[self._states.positions > 0])
 
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
-        config, selectors = self._config, self._selectors
-        seen = record(self._model, index, source, self._states, {*SITES, *self.ffn_inputs})
-        # Q4_0 rows stay as they are: quantizing them again would only add error.
-        stored = None
-        if isinstance(self._model, StoredModel) and selectors.neurons:
-            stored = self._model.stored(index)
-        sites, shares = {}, np.zeros(len(SETTINGS))
+        config, by_neuron = self._config, self._selectors.neurons
+        layer = config.layer(index)
+        by_input = layer.mixer.sites if by_neuron else layer.sites
+        wanted = {site.name for site in layer.sites}
+        seen = record(self._model, index, source, self._states, {*wanted, *self.ffn_inputs})
         more = None
         if self._generated:
-            wanted = SITES[:3] if selectors.neurons else SITES
+            wanted = {*(site.name for site in by_input), "gate_up"}
             more = record(self._model, index, source, self._generated, wanted)
-        for name in SITES[:2] if selectors.neurons else SITES:
-            x, allotted = seen.inputs.pop(name), self._allotments.get((index, name))
-            samples = [x] if self._recipe.effort == "full" else []
-            samples += [more.inputs.pop(name)] if more else []
-            profile = profile_site(source.sites[name], x, seen.later)
-            if stored and stored.sites[name].rows.format == "q4_0_t":
-                sites[name] = centre_site(stored.sites[name], source.sites[name], profile)
-            else:
-                sites[name] = quantize_site(
-                    source.sites[name],
-                    profile,
-                    self._recipe,
-                    selectors.thresholds,
-                    allotted,
-                    samples,
-                )
-            if selectors.thresholds:
-                thresholds, skipped = fit_thresholds(
-                    config, name, profile, allotted and allotted.shares
-                )
-                stated = skipped.astype(np.float32) if allotted else None
-                sites[name] = replace(sites[name], thresholds=thresholds, shares=stated)
-                shares += skipped * np.prod(config.site_shape(name))
-                if sites[name].rows.wide:
-                    sample = x[np.flatnonzero(seen.later)[::16]]
-                    sites[name] = replace(sites[name], fine=fit_fine(sites[name], sample))
-            del x, samples
-        weights, order = replace(source, sites=sites), np.arange(config.ffn_width)
-        if selectors.neurons:
-            ffn, skipped, order = self._by_neuron(index, source, stored, seen, more)
-            weights = replace(ffn, sites={**sites, "down": ffn.sites["down"]})
-            shares += skipped * (2 + config.gated) * config.width * config.ffn_width
+        stored = None
+        if isinstance(self._model, StoredModel) and by_neuron:
+            stored = self._model.stored(index)
+
+        sites, skipped = {}, np.zeros(len(SETTINGS))
+        for spec in by_input:
+            original = source.sites[spec.name]
+            kept = stored.sites[spec.name] if stored else None
+            sites[spec.name], shares = self._pack_site(index, spec, original, kept, seen, more)
+            skipped += shares * spec.weights
+        weights, order = replace(source, sites=sites), np.arange(len(seen.counts))
+        if by_neuron:
+            ffn, shares, order = self._by_neuron(index, source, stored, seen, more)
+            weights = replace(ffn, sites={**sites, **ffn.sites})
+            skipped += shares * sum(site.weights for site in layer.ffn.sites)
         weights = replace(weights, counts=seen.counts[order])
-        return PackedLayer(weights, shares / config.layer_weights, order)
+        return PackedLayer(weights, skipped / layer.weights, order)
+
+    def _pack_site(
+        self,
+        index: int,
+        spec: SiteSpec,
+        source: Site,
+        stored: Site | None,
+        seen: Recording,
+        more: Recording | None,
+    ) -> tuple[Site, np.ndarray]:
+        """And the share of its rows skipped at each of SETTINGS. It uses up the site's inputs."""
+        recipe, layer = self._recipe, self._config.layer(index)
+        x, allotted = seen.inputs.pop(spec.name), self._allotments.get((index, spec.name))
+        samples = [x] if recipe.effort == "full" else []
+        if more:
+            samples.append(more.inputs.pop(spec.name))
+        profile, thresholded = profile_site(source, x, seen.later), self._selectors.thresholds
+        if stored and stored.rows.format == "q4_0_t":  # quantizing it again would only add error
+            site = centre_site(stored, source, profile)
+        else:
+            site = quantize_site(source, profile, recipe, thresholded, allotted, samples)
+        if not thresholded:
+            return site, np.zeros(len(SETTINGS))
+
+        wanted = allotted.shares if allotted else site_shares(layer)[spec.name]
+        rectified = layer.ffn.rectified and spec in layer.ffn.sites and not spec.normed
+        thresholds, shares = fit_thresholds(profile, wanted, rectified)
+        stated = shares.astype(np.float32) if allotted else None
+        site = replace(site, thresholds=thresholds, shares=stated)
+        if site.rows.wide:
+            site = replace(site, fine=fit_fine(site, x[np.flatnonzero(seen.later)[::16]]))
+        return site, shares
 
     def _by_neuron(
         self,

@@ -63,7 +63,7 @@ def pack_calibrated(
             source = model.weights(index)
             weights, skipped, order = calibration.pack(index, source)
             writer.add_layer(index, weights)
-            shares += skipped / config.layers
+            shares += skipped * config.layer(index).weights / config.block_weights
             predictor = weights.neurons and weights.neurons.predictor
             if meter:
                 seen = meter.advance(

@@ -11,7 +11,7 @@ from hotcold.machine import memory_bytes
 def check_resources(name: str, config: ModelConfig, bits: float, path: Path, floats: bool) -> None:
     """Both needs are lower bounds, so nothing that could work is refused.
 
-    `floats` says that layers are unpacked to float32, as they are for all but a plain import.
+    `floats` says that sites are unpacked to float32, as they are for all but a plain import.
     """
     size, free = config.parameters * bits / 8, shutil.disk_usage(path.parent).free
     if size > free:
@@ -19,8 +19,9 @@ def check_resources(name: str, config: ModelConfig, bits: float, path: Path, flo
             f"packing {name} needs over {size / 1e6:,.0f} MB, but {path.parent} has "
             f"{free / 1e6:,.0f} MB free (-o or HOTCOLD_HOME moves it)"
         )
-    needed = 4 * max(1.5 * config.layer_weights, config.vocab_size * config.width) * floats
-    if (memory := memory_bytes()) and needed > memory:
+    largest = max(site.weights for layer in config.layer_specs for site in layer.sites)
+    needed = 4 * max(1.5 * largest, config.vocab_size * config.width)
+    if floats and (memory := memory_bytes()) and needed > memory:
         raise ModelError(
             f"preparing {name} needs over {needed / 1e6:,.0f} MB of memory, "
             f"but this machine has {memory / 1e6:,.0f} MB"

@@ -1,4 +1,4 @@
-"""A GGUF file as a source model, read a layer at a time."""
+"""A GGUF file as a source model, read a site at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hotcold.checkpoint.deferred import deferred_sites
 from hotcold.checkpoint.gguf.architectures import architecture, refuse_variants
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
@@ -14,7 +15,7 @@ from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.source import Source
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor, Site
+from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +79,12 @@ class GgufModel:
 
     def weights(self, layer: int) -> LayerWeights:
         block = self._blocks[layer]
-        sites = {name: self._plain_site(name, parts) for name, parts in block.sites.items()}
-        if self._score_scale != 1 and not self._kind.head_norms:
-            queries = self.config.heads * self.config.head_dim
-            sites["qkv"].rows.data[:, :queries] *= self._score_scale
-            sites["qkv"].bias[:queries] *= self._score_scale
+        biases = {name: self._scaled(name, bias_of(parts)) for name, parts in block.sites.items()}
+
+        def read(site: str) -> np.ndarray:
+            return self._scaled(site, self._matrix(site, block.sites[site]))
+
+        sites = deferred_sites(self.config.layer(layer), read, biases)
         return LayerWeights(
             block.attention_norm, block.ffn_norm, sites, more_norms=block.more_norms
         )
@@ -109,8 +111,15 @@ class GgufModel:
         positions = convert(self._positions) if self._positions else None
         return OuterWeights(embedding, self._final_norm, head, positions)
 
-    def _plain_site(self, name: str, parts: Sequence[Linear]) -> Site:
-        return Site.unquantized(stack([part.arranged() for part in parts]), bias_of(parts))
+    def _matrix(self, site: str, parts: Sequence[Linear]) -> np.ndarray:
+        """Float32 (outputs, inputs)."""
+        return stack([part.arranged() for part in parts])
+
+    def _scaled(self, site: str, array: np.ndarray) -> np.ndarray:
+        """A site's matrix or bias, with any scale of attention's scores in the queries."""
+        if site == "qkv" and self._score_scale != 1 and not self._kind.head_norms:
+            array[: self.config.heads * self.config.head_dim] *= self._score_scale
+        return array
 
     def _block(self, layer: str) -> Block:
         config, kind, width = self.config, self._kind, self.config.width
@@ -137,7 +146,8 @@ class GgufModel:
     def _qkv(self, layer: str) -> list[Linear]:
         config, size = self.config, self.config.head_dim
         if f"{layer}.attn_qkv.weight" in self._file and not self._kind.paired:
-            return [self._linear(f"{layer}.attn_qkv", *config.site_shape("qkv")[::-1])]
+            outputs = (config.heads + 2 * config.kv_heads) * size
+            return [self._linear(f"{layer}.attn_qkv", outputs, config.width)]
         parts = []
         for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads)):
             part = self._linear(f"{layer}.attn_{name}", heads * size, config.width)

@@ -9,7 +9,7 @@ import numpy as np
 from hotcold.checkpoint import files, pickles, predictors
 from hotcold.checkpoint.gguf.model import GgufModel, Linear, bias_of
 from hotcold.checkpoint.gguf.names import COUNTS
-from hotcold.checkpoint.gguf.tensors import Tensor, by_input, stack
+from hotcold.checkpoint.gguf.tensors import Tensor, by_input
 from hotcold.errors import ModelError
 from hotcold.formats.weights import (
     LayerWeights,
@@ -86,7 +86,6 @@ class PowerInferModel(GgufModel):
         biased = name if f"{name}.bias" in self._file else f"{layer}.ffn_down"
         return Linear(weight, self._bias(biased, config.width))
 
-    def _plain_site(self, name: str, parts: Sequence[Linear]) -> Site:
-        if name == "down":
-            return Site.unquantized(stack([parts[0].weight]).T, parts[0].bias)
-        return super()._plain_site(name, parts)
+    def _matrix(self, site: str, parts: Sequence[Linear]) -> np.ndarray:
+        matrix = super()._matrix(site, parts)
+        return matrix.T if site == "down" else matrix

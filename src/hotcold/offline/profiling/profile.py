@@ -8,10 +8,11 @@ import numpy as np
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
+from hotcold.layer_spec import FfnSpec
 from hotcold.model.batch import Batch
-from hotcold.model.ffns import Ffn
 from hotcold.model.ffns.neuron import LoadedPredictor
 from hotcold.model.layer import Layer
+from hotcold.model.tally import Tally
 from hotcold.offline.profiling.layerwise import States
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
@@ -38,20 +39,13 @@ class SiteProfile:
     scores: np.ndarray  # a sorted sample of abs(x - centre) * norm
 
 
-class _Recorder(ReferenceBackend):
-    """A backend, and a wrapper of the FFN, that keep copies of their inputs."""
+class Recorder(ReferenceBackend):
+    """A backend that keeps a copy of what meets each of the `wanted` sites."""
 
-    ffn: Ffn
-
-    def __init__(
-        self, source: LayerWeights, wanted: Collection[str], tokens: int, mask: Predictor | None
-    ) -> None:
+    def __init__(self, source: LayerWeights, wanted: Collection[str]) -> None:
         super().__init__()
-        self._mask = mask and LoadedPredictor(ReferenceBackend(), mask, float(SETTINGS[1]))
-        self._ruled_out: np.ndarray | None = None
         self._names = {site: name for name, site in source.sites.items()}
-        self._filled, self._tokens = dict.fromkeys(wanted, 0), tokens
-        self.inputs: dict[str, np.ndarray] = {}
+        self._parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
 
     def project(
         self,
@@ -61,43 +55,60 @@ class _Recorder(ReferenceBackend):
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
-        if self._ruled_out is not None and self._names[site] == "down":
-            x = x * ~self._ruled_out
-        self._keep(self._names[site], x)
+        self.keep(self._names[site], x)
         return super().project(site, x, cutoff, sparse, add_to)
+
+    def keep(self, name: str, x: np.ndarray) -> None:
+        if name in self._parts:
+            self._parts[name].append(x.copy())
+
+    def take_inputs(self) -> dict[str, np.ndarray]:
+        """(tokens, channels) for each wanted site that any token reached."""
+        reached = [name for name, parts in self._parts.items() if parts]
+        return {name: np.concatenate(self._parts.pop(name)) for name in reached}
+
+
+class _PredictedFfn:
+    """The source's FFN in a model with predictors. It records the residual, which some of them
+    read, and applies the `mask` that the model was trained with, if any."""
+
+    def __init__(
+        self, recorder: Recorder, spec: FfnSpec, source: LayerWeights, mask: Predictor | None
+    ) -> None:
+        self.tally = Tally()
+        self._recorder, self._spec = recorder, spec
+        self._first, self._down = (source.sites[site.name] for site in spec.sites)
+        self._mask = mask and LoadedPredictor(ReferenceBackend(), mask, float(SETTINGS[1]))
 
     def run(
         self, x: np.ndarray, residual: np.ndarray, batch: Batch, add_to: np.ndarray | None
     ) -> np.ndarray:
-        self._keep(RESIDUAL, residual)
+        ops, spec = self._recorder, self._spec
+        ops.keep(RESIDUAL, residual)
+        both = ops.project(self._first, x, Cutoff(0), batch.sparse)
+        gate, up = both[:, : spec.neurons], both[:, spec.neurons :] if spec.gated else None
+        self.tally.add_firings(spec, gate, up)
+        values = ops.activate(gate, up, spec.activation, spec.relu_threshold)
         if self._mask:
-            self._ruled_out = self._mask.rules_out(x, residual, batch.sparse)
-        return np.asarray(self.ffn.run(x, residual, batch, add_to))
-
-    def _keep(self, name: str, x: np.ndarray) -> None:
-        if (first := self._filled.get(name)) is None:
-            return
-        if not first:
-            self.inputs[name] = np.empty((self._tokens, x.shape[1]), np.float32)
-        self.inputs[name][first : first + len(x)] = x
-        self._filled[name] += len(x)
+            values[self._mask.rules_out(x, residual, batch.sparse)] = 0
+        return ops.project(self._down, values, Cutoff(0), batch.sparse, add_to)
 
 
 def record(
     model: SourceModel, index: int, source: LayerWeights, states: States, wanted: Collection[str]
 ) -> Recording:
     """Advances `states` through the layer, keeping the inputs that are `wanted`."""
-    config = model.config
-    mask = model.predictor(index) if config.masked else None  # part of the model as trained
-    recorder = _Recorder(source, wanted, len(states.hidden), mask)
-    layer = Layer(recorder, config, index, source)
-    recorder.ffn, layer.ffn = layer.ffn, recorder
-    layer.tally.counting, layer.tally.firings = True, np.zeros(config.ffn_width, np.int64)
+    config, recorder, ffn = model.config, Recorder(source, wanted), None
+    if config.masked or RESIDUAL in wanted:
+        mask = model.predictor(index) if config.masked else None
+        ffn = _PredictedFfn(recorder, config.layer(index).ffn, source, mask)
+    layer = Layer(recorder, config, index, source, ffn=ffn)
+    tally = ffn.tally if ffn else layer.tally
+    tally.count_firings(True, config.ffn_width)
     states.advance(layer)
-    del recorder.ffn  # a cycle, which would keep the layer's weights alive
     windows = np.repeat(np.arange(len(states.windows)), np.diff(states.offsets))
-    counts = layer.tally.firings.astype(np.float32)
-    return Recording(recorder.inputs, counts, windows, states.positions > 0)
+    counts = tally.firings.astype(np.float32)
+    return Recording(recorder.take_inputs(), counts, windows, states.positions > 0)
 
 
 def profile_site(

@@ -83,11 +83,11 @@ class LevelMeter:
                 score.add(truth, head.logits(hidden, np.full(len(hidden), setting > 0)))
             if self._hot:
                 hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
-        passes = sum(len(window) - len(window) // 2 for window in self._windows) * config.layers
+        tokens = sum(len(window) - len(window) // 2 for window in self._windows)
         levels = []
         for setting, score in scores.items():
-            skipped, name = self._skipped[setting] / passes / config.layer_weights, names[setting]
-            neurons = self._ruled_out[setting] / passes / config.ffn_width
+            skipped, name = self._skipped[setting] / tokens / config.block_weights, names[setting]
+            neurons = self._ruled_out[setting] / tokens / config.layers / config.ffn_width
             sparsity = round(skipped, 3) if name is None else name
             levels.append(score.quality(sparsity, skipped, setting, neurons))
         return levels, hot.quality().kl if self._hot else None

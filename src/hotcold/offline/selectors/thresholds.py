@@ -2,34 +2,38 @@
 
 import numpy as np
 
-from hotcold.config import SITES, ModelConfig
 from hotcold.formats.weights import SETTINGS, Site
+from hotcold.layer_spec import LayerSpec
 from hotcold.offline.profiling.profile import SiteProfile
 
-# A site's odds of skipping a row, relative to the others'. The inputs of `out` and `down` are
-# peaked at zero, and dropping their small values costs far less KL.
-_ODDS = {"qkv": 1.0, "out": 2.5, "gate_up": 1.0, "down": 2.5}
+# The odds of skipping a row at a site that does not follow a norm, relative to the others'. Its
+# inputs are peaked at zero, and dropping their small values costs far less KL.
+_INNER_ODDS = 2.5
 # Without its low 4 bits a row is off by about an eighth, so an input this many times the threshold
 # loses as much for the bytes saved as one at the threshold does by being skipped.
 _FINE = 8
 
 
-def site_shares(config: ModelConfig) -> dict[str, np.ndarray]:
+def site_shares(layer: LayerSpec) -> dict[str, np.ndarray]:
     """The share of each site's rows to skip, for each share of the layer in SETTINGS, in a
     model that was not surveyed."""
-    base = np.linspace(0, 1, 1001)
-    shares = {site: odds * base / (1 - base + odds * base) for site, odds in _ODDS.items()}
-    layer = sum(shares[site] * np.prod(config.site_shape(site)) for site in SITES)
-    return {s: np.interp(SETTINGS, layer / config.layer_weights, shares[s]) for s in SITES}
+    normed = np.linspace(0, 1, 1001)
+    inner = _INNER_ODDS * normed / (1 - normed + _INNER_ODDS * normed)
+    shares = {site.name: normed if site.normed else inner for site in layer.sites}
+    whole = sum(shares[site.name] * site.weights for site in layer.sites) / layer.weights
+    return {name: np.interp(SETTINGS, whole, share) for name, share in shares.items()}
 
 
 def fit_thresholds(
-    config: ModelConfig, site: str, profile: SiteProfile, shares: np.ndarray | None = None
+    profile: SiteProfile, shares: np.ndarray, rectified: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each of SETTINGS, the site's threshold and the share of its rows that it skips."""
-    shares, scores = site_shares(config)[site] if shares is None else shares, profile.scores
+    """For each of `shares`, the site's threshold and the share of its rows that it does skip.
+
+    `rectified` says that the inputs come from a ReLU, whose zeros go first, and all at once.
+    """
+    scores = profile.scores
     thresholds = np.maximum(scores[(shares * len(scores)).astype(int)], np.finfo(np.float32).tiny)
-    if site == "down" and config.rectified:  # its zeros go first, and all at once
+    if rectified:
         shares = np.where(shares > 0, np.maximum(shares, np.mean(scores == 0)), 0)
     return np.where(shares > 0, thresholds, 0).astype(np.float32), shares
 

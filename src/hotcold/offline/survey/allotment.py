@@ -13,10 +13,10 @@ from hotcold.offline.survey.sensitivity import QUANTILES, Survey
 
 LEADING_BITS = 4.25  # the rows that have 8 bits at this size are seldom read without the low 4
 # The most odds of skipping a row, over the whole model's: a site may matter more to other text.
-_MOST_ODDS = {"qkv": 3, "out": 8, "gate_up": 3, "down": 8}
-# The most that a site skips, unless it would skip more without a survey. After a norm, a token
-# that keeps almost nothing is taken for an attention sink, and runs dense.
-_MOST_SHARE = {"qkv": 0.8, "out": 1, "gate_up": 0.8, "down": 1}
+_MOST_NORMED_ODDS, _MOST_INNER_ODDS = 3, 8
+# The most that a site skips after a norm, unless it would skip more without a survey. A token that
+# keeps almost nothing there is taken for an attention sink, and runs dense.
+_MOST_NORMED_SHARE = 0.8
 
 
 class Allotment(NamedTuple):
@@ -32,11 +32,11 @@ class Allotment(NamedTuple):
 def allot(config: ModelConfig, sites: Survey, bits: float) -> dict[tuple[int, str], Allotment]:
     if not sites:
         return {}
-    lengths = [config.site_shape(name)[1] for _, name in sites]
+    lengths = [config.layer(index).site(name).outputs for index, name in sites]
     rounding = [site.rounding for site in sites.values()]
     wide, leading = (share_wide_rows(rounding, lengths, b) for b in (min(bits, 8), LEADING_BITS))
     skipping = np.array([site.skipping for site in sites.values()])
-    shares = share_skipping(config, [name for _, name in sites], skipping)
+    shares = share_skipping(config, list(sites), skipping)
     return {
         key: Allotment(site.sizes, site.rounding, wide[i], leading[i], shares[i])
         for i, (key, site) in enumerate(sites.items())
@@ -64,22 +64,26 @@ def share_wide_rows(costs: Sequence[np.ndarray], lengths: Sequence[int], bits: f
     return wide
 
 
-def share_skipping(config: ModelConfig, names: Sequence[str], costs: np.ndarray) -> np.ndarray:
+def share_skipping(
+    config: ModelConfig, sites: Sequence[tuple[int, str]], costs: np.ndarray
+) -> np.ndarray:
     """(sites, SETTINGS): shares that add up to each setting. `costs` is (sites, QUANTILES)."""
-    counts, lengths = np.array([config.site_shape(name) for name in names]).T
+    specs = [config.layer(index).site(name) for index, name in sites]
+    counts, lengths = np.array([(spec.inputs, spec.outputs) for spec in specs]).T
     prices = costs[:, 1:] / lengths[:, None]
     # Steps in the order of their prices. Free ones, such as a ReLU's zeros, go side by side.
     ranks = np.argsort(prices.T, axis=None, kind="stable").argsort().reshape(prices.T.shape).T + 1
     turns = np.linspace(0, ranks.size, 1000)
     shares = np.array([np.interp(turns, [0, *row], QUANTILES) for row in ranks])
     weights = counts * lengths / (counts @ lengths)
-    odds = np.array([[_MOST_ODDS[name]] for name in names])
-    even = site_shares(config)
+    normed = np.array([[spec.normed] for spec in specs])
+    odds = np.where(normed, _MOST_NORMED_ODDS, _MOST_INNER_ODDS)
+    unsurveyed = [site_shares(config.layer(index))[name] for index, name in sites]
     caps = np.minimum(
         odds * SETTINGS / (1 - SETTINGS + odds * SETTINGS),
-        [np.maximum(_MOST_SHARE[name], even[name]) for name in names],
+        np.where(normed, np.maximum(_MOST_NORMED_SHARE, unsurveyed), 1),
     )
-    result = np.zeros((len(names), len(SETTINGS)))
+    result = np.zeros((len(sites), len(SETTINGS)))
     for index, setting in enumerate(SETTINGS):
         capped = np.minimum(shares, caps[:, index, None])
         totals = weights @ capped

@@ -1,4 +1,7 @@
-"""The source model run backwards, in NumPy. A `d` before a name marks the gradient there."""
+"""The source model run backwards, in NumPy. A `d` before a name marks the gradient there.
+
+It knows attention and dense FFNs, and is not meant to learn more: see `has_gradients`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +11,7 @@ import numpy as np
 from hotcold.backends.reference import ReferenceBackend, attention_mask, rope
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import HEAD_NORMS, Cutoff, LayerWeights, Norm, OuterWeights, Site
-from hotcold.layer_spec import AttentionSpec
+from hotcold.layer_spec import AttentionSpec, FfnSpec, LayerSpec
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
@@ -22,6 +25,12 @@ class SiteFlow(NamedTuple):
     x: np.ndarray
     dx: np.ndarray
     dy: np.ndarray
+
+
+def has_gradients(layer: LayerSpec) -> bool:
+    """Whether `Tape` can go back through it. Any other kind of mixer or FFN stops the gradient for
+    the layers before it too, so a model that has one is packed without a survey."""
+    return type(layer.mixer) is AttentionSpec and type(layer.ffn) is FfnSpec
 
 
 def through_head(
