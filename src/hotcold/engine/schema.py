@@ -18,11 +18,14 @@ _HOLDS_LIST = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
 _HOLDS_ONE = ("items", "additionalItems", "additionalProperties")
 _ALLOWS_OTHER_KEYS = {"additionalProperties", "unevaluatedProperties", "minProperties"}
 # Those that llguidance enforces. To JSON Schema any other, such as pydantic's `path`, is a comment.
-_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
+_FORMATS = (
+    "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
+)  # fmt: skip
 _UNENFORCED = (
-    "uniqueItems contains minContains maxContains unevaluatedItems unevaluatedProperties "  # noqa: SIM905
-    "propertyNames dependencies dependentRequired dependentSchemas not if then else"
-).split()
+    "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems",
+    "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
+    "unevaluatedProperties", "not", "if", "then", "else",
+)  # fmt: skip
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
 
 
