@@ -85,7 +85,7 @@ class Setup:
         parts = config, self.outer, layers, setting, placement, CONTEXT
         model = PlacedTransformer(self.cpu, self.device, *parts)
         if mode == "streaming":
-            model.stream_from = 1
+            model.gpu.stream_from = 1
         return model
 
 
@@ -95,7 +95,7 @@ def time_batch(model, batch, args):
     Each step follows the prompt: a growing batch would need a new graph every few steps.
     """
     random, vocabulary = np.random.default_rng(batch), model.config.vocab_size
-    warm = 0 if model.stream_from == 1 else min(2, args.steps)  # the second records the graphs
+    warm = 0 if model.gpu.stream_from == 1 else min(2, args.steps)  # the second records the graphs
     length = args.prompt if batch == 1 else max(1, min(2, CONTEXT // batch - 1))
     caches = [model.new_state(length + 1) for _ in range(batch)]
 
@@ -130,7 +130,7 @@ def time_batch(model, batch, args):
 
 
 def work(model):
-    size = model.config.layer_weights
+    size = model.config.layer(0).weights
     return np.sum([(t.on_gpu, t.tokens * size - t.skipped) for t in model.tallies()], axis=0)
 
 

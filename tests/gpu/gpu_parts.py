@@ -44,6 +44,12 @@ def new_backend(device):
     return GpuBackend(products, arena, arena.zeros([4], torch.int64))
 
 
+def stream_from(model, tokens):
+    """Shorter prompts than usual stream, since the interpreter's time goes by tokens."""
+    if hasattr(model, "gpu"):
+        model.gpu.stream_from = tokens
+
+
 def error(found, expected):
     """Relative to the RMS, in the worst row."""
     return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gpu_parts import CONFIG, KIND, error, new_device, random_model
+from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
 
 import hotcold
 from benchmarks.speed import gpu_check
@@ -58,9 +58,9 @@ def budget(path, ffn_share, layers=None):
     """GiB for the scratch, the head, the layers' attention, and a share of the FFNs."""
     packed = PackedFile(path)
     size = memory.scratch_bytes(packed.config, CONTEXT) + memory.head_bytes(packed.outer())
-    for layer in list(packed.layers())[:layers]:
-        size += memory.attention_bytes(layer) + memory.kv_bytes(packed.config, CONTEXT)
-        size += ffn_share * (memory.ffn_fixed_bytes(layer) + memory.neuron_bytes(layer).sum())
+    for layer in list(zip(packed.config.layer_specs, packed.layers(), strict=True))[:layers]:
+        size += memory.attention_bytes(*layer) + memory.kv_bytes(packed.config, CONTEXT)
+        size += ffn_share * (memory.ffn_fixed_bytes(*layer) + memory.neuron_bytes(*layer).sum())
     return (int(size) + new_device().overhead) / 2**30
 
 
@@ -76,7 +76,7 @@ def session(llm):
     """Prefill and decode, alone and in a batch."""
     model = llm._engine.transformer
     first, second = model.new_state(CONTEXT), model.new_state(CONTEXT)
-    model.stream_from = 9  # the interpreter's time goes by tokens
+    stream_from(model, 9)
     steps = [[Chunk(first, TOKENS[:9], 9, 2), Chunk(second, TOKENS[9:11], 2)]]
     steps += [[Chunk(first, [1])], [Chunk(first, [3]), Chunk(second, [4])]]
     return np.concatenate([model.step(chunks) for chunks in steps])

@@ -2,11 +2,12 @@
 
 import gc
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from gpu_parts import CONFIG, KIND, error, new_device, random_model
+from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
 
 import hotcold
 from hotcold.backends import reference
@@ -39,7 +40,7 @@ def one_layer(hot=SOME, kind="f16", **options):
 def session(model):
     """A long prompt, a batch that mixes a prompt with decoding, then decoding in a batch."""
     first, second = model.new_state(60), model.new_state(20)
-    model.stream_from = 12  # the interpreter's time goes by tokens
+    stream_from(model, 12)
     steps = [[Chunk(first, TOKENS[:12], 8, 6)]]
     steps += [[Chunk(first, [5]), Chunk(second, TOKENS[50:53], 3, 2)]]
     steps += [[Chunk(first, [token]), Chunk(second, [token + 1])] for token in (7, 20, 40)]
@@ -91,7 +92,7 @@ def test_every_feature_matches_the_reference_with_selectors_on(variant, monkeypa
 
 def test_replays_equal_eager_steps_and_move_no_weights():
     models = one_layer(setting=ON), one_layer(setting=ON)
-    models[1].graphs, results = False, []
+    models[1].gpu.graphs.enabled, results = False, []
     for model in models:
         loaded, caches = model.device.uploaded, [model.new_state(9), model.new_state(9)]
         # One graph serves both sequences.
@@ -103,30 +104,38 @@ def test_replays_equal_eager_steps_and_move_no_weights():
         assert [model.device.replays for model in models] == [3 * 3, 0]
 
 
+def replays(model, batch):
+    before = model.device.replays
+    model.step([Chunk(model.new_state(1), [1]) for _ in range(batch)])
+    return model.device.replays - before
+
+
 @emulated
-@pytest.mark.parametrize("cause", ["too many shapes", "an interrupted capture"])
-def test_no_graph_replays_after_another_was_freed(cause, monkeypatch):
-    monkeypatch.setattr(
-        "hotcold.model.gpu.placed._PROGRAMS", 2 if cause == "too many shapes" else 8
-    )
+def test_shapes_beyond_the_limit_run_eagerly_and_drop_no_graph(monkeypatch):
+    monkeypatch.setattr("hotcold.model.gpu.graphs.MOST_SHAPES", 1)
     model = one_layer(ALL)
     model.device._enqueue = lambda work: None  # only the replays matter
+    assert [replays(model, batch) for batch in (1, 1, 1, 2, 2, 2, 1)] == [0, 0, 1, 0, 0, 0, 1]
 
-    def replays(batch):
-        before = model.device.replays
-        model.step([Chunk(model.new_state(1), [1]) for _ in range(batch)])
-        return model.device.replays - before
 
-    def interrupt():
-        raise KeyboardInterrupt
+@emulated
+def test_no_graph_replays_after_an_interrupted_capture(monkeypatch):
+    model = one_layer(ALL)
+    model.device._enqueue = lambda work: None
+    assert [replays(model, batch) for batch in (1, 1, 1, 2)] == [0, 0, 1, 0]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model.device, "_end_graph", Mock(side_effect=KeyboardInterrupt))
+        replays(model, 2)
+    assert [replays(model, 1) for _ in range(2)] == [0, 1]
 
-    assert [replays(batch) for batch in (1, 1, 1, 2, 2, 2, 3)] == [0, 0, 1, 0, 0, 1, 0]
-    if cause == "an interrupted capture":
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(model.device, "_end_graph", interrupt)
-            replays(3)
-    first, _, third = (replays(2) for _ in range(3))
-    assert (first, third) == (0, 1)
+
+def test_steps_run_eagerly_after_a_failed_capture(capsys):
+    model = one_layer(ALL)
+    model.device._begin_graph = Mock(side_effect=RuntimeError("capture invalidated"))
+    first, *later = (model.step([Chunk(model.new_state(1), [1])]) for _ in range(3))
+    assert all(np.array_equal(first, logits) for logits in later)
+    [line] = capsys.readouterr().err.splitlines()
+    assert "capture invalidated" in line
 
 
 def tally_of(model):
@@ -152,7 +161,7 @@ def test_tallies_match_the_cpus(by_neuron):
         assert ours.ruled_out == pytest.approx(theirs.ruled_out, rel=0.02)
         assert np.abs(ours.firings - theirs.firings).sum() < 0.1 * theirs.firings.sum()
         assert np.array_equal(np.flatnonzero(ours.hot), neurons)
-        on_cpu = 12 * config.layer_weights - ours.on_gpu - ours.skipped
+        on_cpu = 12 * config.layer(0).weights - ours.on_gpu - ours.skipped
         assert on_cpu == 0 if neurons is ALL else 0 < on_cpu < 12 * 3 * 64 * (160 - len(neurons))
 
 
@@ -263,6 +272,6 @@ def test_a_weight_that_moves_in_decode_is_an_error():
 
 
 def test_a_part_that_takes_more_than_was_counted_is_an_error(monkeypatch):
-    monkeypatch.setattr(memory, "attention_bytes", lambda layer: 0)
+    monkeypatch.setattr(memory, "attention_bytes", lambda spec, layer: 0)
     with pytest.raises(hotcold.Error, match="more than the .* bytes counted"):
         one_layer()

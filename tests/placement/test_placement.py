@@ -30,10 +30,12 @@ def vram(demand, placement):
     total = placement.head * memory.head_bytes(demand.outer)
     for layer, placed in zip(demand.layers, placement.layers, strict=True):
         if placed.attention:
-            total += memory.attention_bytes(layer.weights) + memory.kv_bytes(demand.config, TOKENS)
+            total += memory.attention_bytes(layer.spec, layer.weights) + memory.kv_bytes(
+                demand.config, TOKENS
+            )
         if len(placed.hot):
-            total += memory.ffn_fixed_bytes(layer.weights)
-            total += memory.neuron_bytes(layer.weights)[placed.hot].sum()
+            total += memory.ffn_fixed_bytes(layer.spec, layer.weights)
+            total += memory.neuron_bytes(layer.spec, layer.weights)[placed.hot].sum()
     return total and total + memory.scratch_bytes(demand.config, TOKENS)
 
 

@@ -1,7 +1,7 @@
 """What every layer knows about the tokens of the current step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hotcold.backends.protocol import Array
@@ -20,3 +20,4 @@ class Batch:
 
     sparse: Array  # (tokens,) bool, where the layer's backend reads it: the tokens that skip rows
     spans: Sequence[Span] = ()
+    wanted: list[int] = field(default_factory=list)  # the tokens that need logits

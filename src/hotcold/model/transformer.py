@@ -13,6 +13,7 @@ from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.batch import Batch, Span
 from hotcold.model.head import HostHead
 from hotcold.model.layer import Layer
+from hotcold.model.stages import HostLayers, HostLogits, Stage
 from hotcold.model.state import SequenceState
 from hotcold.model.tally import Tally
 
@@ -38,16 +39,9 @@ class SparseTokens(NamedTuple):
         return self.first if self.prompts else max(self.first, prompt_length)
 
 
-class Step(NamedTuple):
-    """The chunks of one step, laid end to end."""
-
-    hidden: np.ndarray  # (tokens, width)
-    batch: Batch
-    states: list[SequenceState]
-    wanted: list[int]  # the tokens that need logits
-
-
 class Transformer:
+    """On the CPU. `layers` has those in its first stage; `gpu/placed.py` adds a stage after it."""
+
     chunk_tokens = 264  # of a prompt in a step: two panels of the matrix product, little memory
     sparse_tokens = SparseTokens()
 
@@ -63,7 +57,8 @@ class Transformer:
         self.layers = [
             Layer(backend, config, i, weights, setting) for i, weights in enumerate(layers)
         ]
-        self.head, self._skips = HostHead(backend, config, outer), setting > 0
+        self.head = HostHead(backend, config, outer)
+        self.stages: list[Stage] = [HostLayers(self.layers), HostLogits(self.head, setting > 0)]
 
     @property
     def bytes_read(self) -> int:
@@ -72,7 +67,7 @@ class Transformer:
 
     def tallies(self) -> list[Tally]:
         """Each layer's, up to date."""
-        return [layer.tally for layer in self.layers]
+        return [tally for stage in self.stages for tally in stage.tallies()]
 
     def count_firings(self, on: bool) -> None:
         """Whether the steps from now on add to the tallies' firing counts, which takes time."""
@@ -84,17 +79,17 @@ class Transformer:
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
-        step = self._lay_out(chunks)
-        by_layer = zip(*(state.layers for state in step.states), strict=True)
-        for layer, states in zip(self.layers, by_layer, strict=True):
-            layer.run(step.hidden, step.batch, states)
-        logits = self._logits(step)
+        values, batch = self._embed(chunks)
+        states = [chunk.state for chunk in chunks]
+        for stage in self.stages:  # from hidden states to hidden states, and at last to logits
+            values = stage.run(values, batch, states)
         # Last, so that an interrupted step leaves each state as it was.
         for chunk in chunks:
             chunk.state.tokens += chunk.tokens
-        return logits
+        return values
 
-    def _lay_out(self, chunks: Sequence[Chunk]) -> Step:
+    def _embed(self, chunks: Sequence[Chunk]) -> tuple[np.ndarray, Batch]:
+        """The chunks' hidden states laid end to end, (tokens, width), and where each lies."""
         spans: list[Span] = []
         tokens: list[int] = []
         positions: list[int] = []
@@ -113,12 +108,4 @@ class Transformer:
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
         scale = self.config.embedding_scale
         hidden = self.outer.embed(np.array(tokens), np.array(positions), scale)
-        states = [chunk.state for chunk in chunks]
-        return Step(hidden, Batch(np.array(sparse), spans), states, wanted)
-
-    def _logits(self, step: Step) -> np.ndarray:
-        """The rest of a step, after the layers on the host."""
-        return self._host_logits(step.hidden[step.wanted], step)
-
-    def _host_logits(self, hidden: np.ndarray, step: Step) -> np.ndarray:
-        return self.head.logits(hidden, step.batch.sparse[step.wanted] if self._skips else None)
+        return hidden, Batch(np.array(sparse), spans, wanted)

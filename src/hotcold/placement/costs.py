@@ -82,7 +82,7 @@ class CostModel:
     def weight_streaming(self, budget: int, kv_tokens: int) -> Cost:
         """As FlexGen: dense and all on the GPU, while what does not fit crosses the link."""
         reads = [read for layer in self.demand.layers for read in layer.attention + layer.ffn]
-        weights = _stored(reads) + self.demand.outer.head.data.nbytes
+        weights = _stored(reads) + self.demand.outer.head.nbytes
         kv, room = self._kv_first(budget, kv_tokens)
         compute = self._gpu(weights + sum(map(self._kv, range(len(self.demand.layers)))))
         return in_turn([at_once(compute, self._link(kv + max(0, weights - room))), self._sync()])
@@ -92,7 +92,7 @@ class CostModel:
 
         The budget holds attention and predictors first, then neurons chosen without a profile.
         """
-        layers, head = self.demand.layers, self.demand.outer.head.data.nbytes
+        layers, head = self.demand.layers, self.demand.outer.head.nbytes
         always = head + _stored(read for d in layers for read in d.attention + d.predictor)
         kv, room = self._kv_first(budget, kv_tokens)
         ffns = [_stored(layer.ffn) for layer in layers]
@@ -111,7 +111,9 @@ class CostModel:
         cold[placed.hot] = 0
         if layer.weights.neurons:  # the GPU's copy of a neuron may have more bits
             chance = layer.impact / np.sum([r.row_bytes for r in _dense(layer.ffn)], axis=0)
-            gpu = self._gpu(float(memory.neuron_bytes(layer.weights) @ (chance * (1 - cold))))
+            gpu = self._gpu(
+                float(memory.neuron_bytes(layer.spec, layer.weights) @ (chance * (1 - cold)))
+            )
         else:
             gpu = self._gpu(_read(layer.ffn) if len(placed.hot) else 0)
         if not cold.any():
@@ -146,9 +148,7 @@ class CostModel:
         size, timings = sum(read.cpu_bytes for read in reads), self.hardware.timings
         if not timings:
             return Cost(size / (1e9 * self.hardware.cpu_bandwidth), cpu_bytes=size)
-        times = (
-            timings.seconds(r.operator, r.rows, r.cpu_bytes / r.rows.data.nbytes) for r in reads
-        )
+        times = (timings.seconds(r.operator, r.rows, r.cpu_bytes / r.rows.nbytes) for r in reads)
         return Cost(sum(times), size)
 
     def _gpu(self, size: float) -> Cost:
@@ -188,4 +188,4 @@ def _read(reads: Iterable[Read]) -> float:
 
 
 def _stored(reads: Iterable[Read]) -> int:
-    return sum(read.rows.data.nbytes for read in reads)
+    return sum(read.rows.nbytes for read in reads)

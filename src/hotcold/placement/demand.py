@@ -12,6 +12,7 @@ from hotcold.formats.manifest import Manifest
 from hotcold.formats.profile import Profile
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights
+from hotcold.layer_spec import FfnSpec, LayerSpec
 from hotcold.placement import memory
 
 # Where a file records nothing: the share of neurons that fire, and the share that a predictor
@@ -26,14 +27,14 @@ class Read(NamedTuple):
     operator: str  # "dot" or "axpy"
     rows: Rows
     chance: np.ndarray | float = 1.0  # that a row is read: one for all, or one for each
-    low: float | None = None  # that the CPU reads an 8-bit row's low bits, if not `chance`
+    low: float | None = None  # that the CPU reads a row's low bits, if not `chance`
 
     @property
     def cpu_bytes(self) -> float:
         if self.low is None:
             return self.bytes
-        stored = self.share * self.rows.count + self.low * self.rows.wide
-        return stored * self.rows.data.nbytes / len(self.rows.data)
+        low = float(self.rows.low_bytes().sum())
+        return self.share * (self.rows.nbytes - low) + self.low * low
 
     @property
     def share(self) -> float:
@@ -43,14 +44,14 @@ class Read(NamedTuple):
     def bytes(self) -> float:
         if isinstance(self.chance, np.ndarray):
             return float(self.row_bytes.sum())
-        return self.chance * self.rows.data.nbytes
+        return self.chance * self.rows.nbytes
 
     @property
     def row_bytes(self) -> np.ndarray:
-        """(rows,): what is read of each, on average. An 8-bit row is stored as two."""
+        """(rows,): what is read of each, on average."""
         rows = self.rows
         sizes = np.full(rows.count, rows.data.nbytes / (rows.count + rows.wide))
-        sizes[: rows.wide] *= 2
+        sizes[: rows.refined] += rows.low_bytes()
         sizes *= self.chance
         return sizes
 
@@ -61,6 +62,7 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LayerDemand:
+    spec: LayerSpec
     weights: LayerWeights
     attention: tuple[Read, ...]
     predictor: tuple[Read, ...]
@@ -98,8 +100,9 @@ class Demand:
 
     def resident_bytes(self, index: int, kv_tokens: int) -> int:
         """What a layer takes on the GPU before any of its FFN."""
-        weights = self.layers[index].weights
-        return memory.attention_bytes(weights) + memory.kv_bytes(self.config, kv_tokens)
+        layer = self.layers[index]
+        cache = memory.kv_bytes(self.config, kv_tokens)
+        return memory.attention_bytes(layer.spec, layer.weights) + cache
 
 
 def demand_of(
@@ -115,10 +118,11 @@ def demand_of(
     setting = manifest.setting(level)
     fired = _firing_rates(manifest, layers, counts)
     predicted = _predicted_shares(manifest, layers, fired, setting)
-    parts = zip(layers, fired, predicted, strict=True)
-    demand = Demand(
-        config, outer, tuple(_layer(config, setting, *part) for part in parts), setting > 0
+    each = (
+        _layer(spec, layers[index], setting, fired[index], predicted[index])
+        for index, spec in enumerate(config.layer_specs)
     )
+    demand = Demand(config, outer, tuple(each), sparse=setting > 0)
     return _with_thresholds(demand, level) if level else demand
 
 
@@ -184,13 +188,14 @@ def _predicted_shares(
 
 
 def _layer(
-    config: ModelConfig,
-    setting: float,
+    spec: LayerSpec,
     weights: LayerWeights,
+    setting: float,
     rates: np.ndarray | None,
     predicted: float,
 ) -> LayerDemand:
-    fired = np.full(config.ffn_width, min(ASSUMED_FIRED, predicted)) if rates is None else rates
+    assert isinstance(spec.ffn, FfnSpec)
+    fired = np.full(spec.ffn.neurons, min(ASSUMED_FIRED, predicted)) if rates is None else rates
     sites, predictor = weights.sites, None
 
     def read(name: str, chance: float = 1.0) -> Read:
@@ -202,20 +207,20 @@ def _layer(
     if neurons := weights.neurons:
         active = with_mean(fired, predicted)
         # A rectifier's zeros spare the rows after the gate, with or without a predictor.
-        later = np.minimum(active, fired) if config.rectified else active
+        later = np.minimum(active, fired) if spec.ffn.rectified else active
         ffn = [Read("dot", neurons.gate.rows, active), Read("axpy", sites["down"].rows, later)]
         if neurons.up:
             ffn.append(Read("dot", neurons.up.rows, later))
         predictor = neurons.predictor if predicted < 1 else None
     else:
-        down = float(fired.mean()) if config.rectified else 1.0
-        ffn = [read("gate_up"), read("down", down)]
+        after = float(fired.mean()) if spec.ffn.rectified else 1.0  # the activation
+        ffn = [read(site.name, 1.0 if site.normed else after) for site in spec.ffn.sites]
     scoring: tuple[Read, ...] = ()
     if predictor:  # about half of a ReLU's units are zero, and their rows go unread
         second = Read("axpy", predictor.second.rows, 0.5 if predictor.relu else 1)
         scoring = Read("axpy", predictor.first.rows), second
-    attention = read("qkv"), read("out")
-    return LayerDemand(weights, attention, scoring, tuple(ffn), fired, rates is not None)
+    attention = tuple(read(site.name) for site in spec.mixer.sites)
+    return LayerDemand(spec, weights, attention, scoring, tuple(ffn), fired, rates is not None)
 
 
 def _with_thresholds(demand: Demand, sparsity: float) -> Demand:

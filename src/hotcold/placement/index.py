@@ -69,21 +69,21 @@ def last_layers(
     if used + sizes[-1] > budget:
         return len(sizes), False, 0
     with_head = used + head + sizes[-1] <= budget
-    totals = used + with_head * head + np.cumsum(sizes[::-1])
+    totals = used + (head if with_head else 0) + np.cumsum(sizes[::-1])
     fitting = int(np.count_nonzero(totals <= budget))
     return len(sizes) - fitting, with_head, int(totals[fitting - 1])
 
 
 def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]:
     """Each neuron's group, and the groups. An FFN that is not stored by neuron is one group."""
-    width, fixed = len(layer.fired), memory.ffn_fixed_bytes(layer.weights)
+    width, fixed = len(layer.fired), memory.ffn_fixed_bytes(layer.spec, layer.weights)
     if not layer.weights.neurons:
         impact = np.array([sum(read.bytes for read in layer.ffn)])
         return np.zeros(width, np.int32), Groups(impact, np.array([fixed]), np.array([width]), 0, 0)
-    impact, sizes = layer.impact, memory.neuron_bytes(layer.weights)
+    impact, sizes = layer.impact, memory.neuron_bytes(layer.spec, layer.weights)
     group = solver.group_neurons(impact / sizes)  # per byte, since some rows have more bits
     size = np.bincount(group, sizes).astype(np.int64)
-    stored = sum(read.rows.data.nbytes for read in layer.ffn) / width
+    stored = sum(read.rows.nbytes for read in layer.ffn) / width
     speeds = 1e9 * hardware.cpu_bandwidth, 1e9 * hardware.gpu_bandwidth
     least = solver.least_neurons(width, stored, *speeds, 1e-6 * hardware.sync_microseconds)
     return group, Groups(np.bincount(group, impact), size, np.bincount(group), least, fixed)

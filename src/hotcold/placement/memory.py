@@ -5,27 +5,33 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from hotcold.backends.gpu import ALIGNMENT, PARTIAL_SUMS, SLOT_STEP, aligned
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Site
+from hotcold.layer_spec import AttentionSpec, ExpertsSpec, LayerSpec
 from hotcold.placement.placement import Placement
 
 DECODE_TOKENS = 32  # the largest batch that runs as a graph, and the most logits made at once
 
 
 def rows_bytes(rows: Rows) -> int:
-    return _bytes([rows.data, rows.scales, rows.columns])
+    return _bytes([rows.data, rows.thin6, rows.thin5, rows.scales, rows.columns])
 
 
 def site_bytes(site: Site) -> int:
     return rows_bytes(site.rows) + _bytes([site.order, site.centre, site.norms, site.bias])
 
 
-def neuron_bytes(layer: LayerWeights) -> np.ndarray:
+def units(spec: LayerSpec) -> int:
+    """The number of parts of the FFN that a placement names: experts, or else neurons."""
+    return spec.ffn.routing.experts if isinstance(spec.ffn, ExpertsSpec) else spec.ffn.neurons
+
+
+def neuron_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
     """(neurons,) int64: rows, biases and table entries. Zeros for a threshold layer."""
-    down = layer.sites["down"].rows
     if not (neurons := layer.neurons):
-        return np.zeros(down.count, np.int64)
+        return np.zeros(units(spec), np.int64)
+    down = layer.sites["down"].rows
     projections = [part.rows for part in (neurons.gate, neurons.up) if part]
     sizes: np.ndarray = np.sum([_row_sizes(rows) for rows in (*projections, down)], axis=0)
     if hot := neurons.hot:
@@ -35,23 +41,24 @@ def neuron_bytes(layer: LayerWeights) -> np.ndarray:
     return sizes
 
 
-def ffn_fixed_bytes(layer: LayerWeights) -> int:
+def ffn_fixed_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
     """What any GPU share of the FFN costs beside its neurons; for a threshold layer, all of it."""
     if not (neurons := layer.neurons):
-        return site_bytes(layer.sites["gate_up"]) + site_bytes(layer.sites["down"])
+        return sum(site_bytes(layer.sites[site.name]) for site in spec.ffn.sites)
     parts = (neurons.gate, neurons.up, layer.sites["down"])
-    share = _bytes([layer.sites["down"].bias]) + 13 * ALIGNMENT  # 13 arrays by neuron
+    share = _bytes([layer.sites["down"].bias]) + 19 * ALIGNMENT  # 19 arrays by neuron
     return _bytes(part.rows.columns for part in parts if part) + share * (2 if neurons.hot else 1)
 
 
-def attention_bytes(layer: LayerWeights) -> int:
+def attention_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
     """A GPU layer without its FFN's rows and KV cache: attention, norms, predictor and counters."""
-    sites, down = [layer.sites["qkv"], layer.sites["out"]], layer.sites["down"]
+    sites = [layer.sites[site.name] for site in spec.mixer.sites]
     if layer.neurons and (predictor := layer.neurons.predictor):
         sites += [predictor.first, predictor.second]
     norms = [layer.attention_norm, layer.ffn_norm, *layer.more_norms.values()]
-    counters = aligned(8 * down.rows.count) + ALIGNMENT
-    return sum(map(site_bytes, sites)) + _norm_bytes(norms) + _bytes([down.bias]) + counters
+    counters = aligned(8 * units(spec)) + ALIGNMENT
+    bias = aligned(4 * spec.mixer.width)  # of a split FFN
+    return sum(map(site_bytes, sites)) + _norm_bytes(norms) + bias + counters
 
 
 def head_bytes(outer: OuterWeights) -> int:
@@ -60,6 +67,11 @@ def head_bytes(outer: OuterWeights) -> int:
 
 def kv_slots(tokens: int) -> int:
     return tokens + -tokens % SLOT_STEP
+
+
+def position_bytes(spec: AttentionSpec) -> int:
+    """One token's keys and values in one layer, in float16."""
+    return 4 * spec.kv_heads * spec.head_dim
 
 
 def kv_bytes(config: ModelConfig, tokens: int) -> int:
@@ -75,31 +87,34 @@ def step_tokens(config: ModelConfig) -> int:
 
 def slab_bytes(config: ModelConfig) -> int:
     """The size of the streaming buffer, and of the one that rows are unpacked into."""
-    return aligned(max(min(16 << 20, config.layer_weights // 4), 64 * _longest(config)))
+    largest = max(spec.weights for spec in config.layer_specs)
+    return aligned(max(min(16 << 20, largest // 4), 64 * _longest(config)))
 
 
 def buffer_bytes(config: ModelConfig, context: int) -> int:
     """The part of the scratch that is allocated once."""
     tokens = step_tokens(config)
-    hidden, tables = aligned(4 * tokens * config.width), 8 * kv_slots(context) + 20 * tokens
+    hidden, tables = aligned(4 * tokens * config.width), 8 * kv_slots(context) + 17 * tokens
     return 2 * slab_bytes(config) + 2 * hidden + tables + 8 * ALIGNMENT
 
 
 def scratch_bytes(config: ModelConfig, context: int) -> int:
-    """Buffers, and the intermediate values of an eager step and of the graphs, which keep theirs.
+    """`context` is the number of tokens in the KV cache."""
+    return buffer_bytes(config, context) + passing_bytes(config, context)
 
-    `context` is the number of tokens in the KV cache.
-    """
+
+def passing_bytes(config: ModelConfig, context: int) -> int:
+    """The intermediate values of an eager step, and of the graphs, which keep theirs."""
     slots, longest = kv_slots(context), _longest(config)
     # A token's floats in the FFN and in attention, which take turns.
-    ffn, attention = max(3 * longest, 5 * config.ffn_width), 4 * config.site_shape("qkv")[1]
+    ffn = max(3 * longest, *(5 * units(spec) for spec in config.layer_specs))
+    attention = 4 * max(site.outputs for spec in config.layer_specs for site in spec.mixer.sites)
     once = 4 * PARTIAL_SUMS * longest + 8 * DECODE_TOKENS * config.vocab_size
     if config.attention_cap:  # scores, keys and values of one key-value head, in float32
         attention += 2 * slots * config.heads // config.kv_heads
         once += 8 * slots * config.head_dim
     per_token = 4 * (max(ffn, attention) + 6 * config.width) + 8 * slots  # the last for masks
-    values = (step_tokens(config) + DECODE_TOKENS) * per_token + 2 * once
-    return buffer_bytes(config, context) + values
+    return (step_tokens(config) + DECODE_TOKENS) * per_token + 2 * once
 
 
 def placed_bytes(
@@ -110,17 +125,19 @@ def placed_bytes(
     context: int,
 ) -> int:
     """Everything, for a placement that has a layer on the GPU."""
-    total = scratch_bytes(config, context) + placement.head * head_bytes(outer)
-    for layer, placed in zip(layers, placement.layers, strict=True):
-        total += placed.attention * (attention_bytes(layer) + kv_bytes(config, context))
+    total = scratch_bytes(config, context) + (head_bytes(outer) if placement.head else 0)
+    for spec, layer, placed in zip(config.layer_specs, layers, placement.layers, strict=True):
+        if placed.attention:
+            total += attention_bytes(spec, layer) + kv_bytes(config, context)
         if len(placed.hot):
-            total += ffn_fixed_bytes(layer) + int(neuron_bytes(layer)[placed.hot].sum())
+            total += ffn_fixed_bytes(spec, layer) + int(neuron_bytes(spec, layer)[placed.hot].sum())
     return total
 
 
 def _longest(config: ModelConfig) -> int:
     """The longest vector in a layer, padded as rows are."""
-    longest = max(max(config.site_shape(site)) for site in SITES)
+    sites = {site for spec in config.layer_specs for site in spec.sites}
+    longest = max(max(site.inputs, site.outputs) for site in sites)
     return longest + -longest % 64
 
 
@@ -128,8 +145,8 @@ def _row_sizes(rows: Rows) -> np.ndarray:
     if rows.format == "q4_0_t":  # its rows share scales, so a choice of them is held in f16
         return np.full(rows.count, 2 * (rows.length + -rows.length % 32), np.int64)
     sizes = np.full(rows.count, rows.data.shape[1], np.int64)
-    sizes[: rows.wide] *= 2
-    return sizes + 4 * (rows.format == "rotated")
+    sizes[: rows.refined] += rows.low_bytes()
+    return sizes + 4 if rows.format == "rotated" else sizes  # with its scale
 
 
 def _norm_bytes(norms: Iterable[Norm]) -> int:

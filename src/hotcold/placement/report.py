@@ -82,7 +82,7 @@ def make_plan(
         cpu_bytes=sum(part.cpu_bytes for part in parts),
         parts=parts,
         head_on_gpu=placement.head,
-        gpu_neurons=sum(len(p.hot) for _, p in pairs) / (len(pairs) * demand.config.ffn_width),
+        gpu_neurons=sum(len(p.hot) for _, p in pairs) / sum(len(d.fired) for d, _ in pairs),
         profiled_layers=sum(layer.profiled for layer in demand.layers),
         predicted_gpu_activations=sum(hot for hot, _ in firings) / sum(n for _, n in firings),
         predicted_skipped=demand.skipped,
@@ -103,7 +103,7 @@ def _parts(demand: Demand, placement: Placement, context: int) -> list[Part]:
             scoring = sum(
                 map(memory.site_bytes, (neurons.predictor.first, neurons.predictor.second))
             )
-        sizes["attention"][unit] += memory.attention_bytes(layer.weights) - scoring
+        sizes["attention"][unit] += memory.attention_bytes(layer.spec, layer.weights) - scoring
         sizes["predictors"][unit] += scoring
         sizes["KV cache"][unit] += memory.kv_bytes(demand.config, context)
         for unit, size in enumerate(_ffn_bytes(layer, placed)):
@@ -118,9 +118,9 @@ def _parts(demand: Demand, placement: Placement, context: int) -> list[Part]:
 
 
 def _ffn_bytes(layer: LayerDemand, placed: LayerPlacement) -> tuple[int, int]:
-    stored = sum(read.rows.data.nbytes for read in layer.ffn)
+    stored = sum(read.rows.nbytes for read in layer.ffn)
     if not len(placed.hot):
         return 0, stored
-    hot = int(memory.neuron_bytes(layer.weights)[placed.hot].sum())
+    hot = int(memory.neuron_bytes(layer.spec, layer.weights)[placed.hot].sum())
     cold = stored - stored * len(placed.hot) // len(layer.fired)
-    return memory.ffn_fixed_bytes(layer.weights) + hot, cold
+    return memory.ffn_fixed_bytes(layer.spec, layer.weights) + hot, cold

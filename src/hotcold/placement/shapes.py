@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hotcold.config import SITES, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.errors import Error, InputError
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights
@@ -49,9 +49,22 @@ class Shape:
     @property
     def config(self) -> ModelConfig:
         head = self.width // self.heads
-        sizes = self.vocab_size, self.width, self.ffn_width, self.layers, self.heads, self.kv_heads
-        rest = self.context, 1e-5, self.activation, (0.0,) * (head // 2), False, ()
-        return ModelConfig(*sizes, head, *rest, gated=self.gated)
+        return ModelConfig(
+            vocab_size=self.vocab_size,
+            width=self.width,
+            ffn_width=self.ffn_width,
+            layers=self.layers,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=head,
+            context=self.context,
+            norm_eps=1e-5,
+            activation=self.activation,
+            rope_frequencies=(0.0,) * (head // 2),
+            tied_head=False,
+            end_tokens=(),
+            gated=self.gated,
+        )
 
     def rates(self) -> np.ndarray:
         """(neurons,): a power law of the rank, capped at 1, with the shape's mean and skew."""
@@ -73,7 +86,7 @@ class Shape:
         manifest = replace(manifest, shares=tuple(SETTINGS), profiled_tokens=_TOKENS)
         table = blank_matrix(config.vocab_size, config.width, max(8, bits))
         norm = Norm(np.zeros(config.width, np.float32))
-        sites = {name: blank_site(*config.site_shape(name), bits) for name in SITES}
+        sites = {s.name: blank_site(s.inputs, s.outputs, bits) for s in config.layer(0).sites}
         layer = LayerWeights(norm, norm, sites, counts=self.rates() * _TOKENS)
         if config.rectified:
             del sites["gate_up"]

@@ -6,6 +6,7 @@ nearly every neuron, so the cold rows stream to the GPU, which is far faster at 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +19,7 @@ from hotcold.layer_spec import FfnSpec
 from hotcold.model.batch import Batch
 from hotcold.model.ffns.neuron import NeuronSet, load_predictor
 from hotcold.model.ffns.threshold import ThresholdFfn
+from hotcold.model.gpu.batch import GpuBatch
 from hotcold.model.gpu.link import Link
 from hotcold.model.gpu.tally import GpuTally
 
@@ -33,7 +35,7 @@ class HybridFfn:
         setting: float,
         tally: GpuTally,
     ) -> None:
-        assert weights.neurons and tally.hot is not None
+        assert weights.neurons
         self.gpu, self.link, self.spec, self.tally = gpu, link, spec, tally
         self.neurons, down = weights.neurons, weights.sites["down"]
         self.predictor = load_predictor(gpu, self.neurons, setting)
@@ -50,8 +52,9 @@ class HybridFfn:
         self.split = bool(self.is_cold.any())
 
     def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
+        assert isinstance(batch, GpuBatch)
         active = None
-        if self.predictor and self.link.sparse.any():
+        if self.predictor and batch.any_sparse:
             ruled_out = self.predictor.rules_out(x, residual, batch.sparse)
             self.tally.add_ruled_out(ruled_out)
             active = ~ruled_out
@@ -63,7 +66,7 @@ class HybridFfn:
 
         if not self.split:
             on_gpu()
-        elif self.link.streaming:
+        elif batch.streaming:
             on_gpu([*self.hot, self._share(self.gpu.streaming(), np.flatnonzero(self.is_cold))])
         else:
             total += self.link.exchange(x, active, self._on_cpu, on_gpu if self.hot else None)
@@ -114,16 +117,17 @@ class OffloadedFfn:
         self.cold = ThresholdFfn(cpu, *self.parts, tally.cpu)
 
     def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
+        assert isinstance(batch, GpuBatch)
         total: Tensor
-        if self.link.streaming:
+        if batch.streaming:
             streamed = ThresholdFfn(self.gpu.streaming(), *self.parts, self.tally.of(None))
             total = streamed.run(x, residual, batch, None)
         else:
-            total = self.link.exchange(x, None, self._on_cpu, None)
+            total = self.link.exchange(
+                x, None, partial(self._on_cpu, Batch(batch.host_sparse)), None
+            )
         return total if add_to is None else add_to.add_(total)
 
-    def _on_cpu(self, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
-        flags, backend = self.link.sparse, self.cold.backend
-        return self.tally.run_on_cpu(
-            backend, len(x), lambda: self.cold.run(x, x, Batch(flags), None)
-        )
+    def _on_cpu(self, batch: Batch, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
+        work = partial(self.cold.run, x, x, batch, None)
+        return self.tally.run_on_cpu(self.cold.backend, len(x), work)

@@ -22,8 +22,6 @@ class Link:
         self._active, self._host_active = device.pinned((tokens, config.ffn_width), torch.bool)
         self._sum, self._host_sum = device.pinned((tokens, config.width), torch.float32)
         self._received = arena.empty((tokens, config.width))
-        self.sparse = np.zeros(0, bool)  # the host's copy of the current step's flags
-        self.streaming = False  # whether this step brings cold weights to the GPU
 
     def exchange(
         self, x: Tensor, active: Tensor | None, cpu: CpuWork, gpu: Callable[[], object] | None

@@ -1,37 +1,44 @@
-"""The tally of a layer on the GPU. Counts stay on the device until someone asks for them."""
+"""The tallies of layers on the GPU. Counts stay on the device until someone asks for them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from hotcold.backends.gpu.backend import GpuBackend
+from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.products import count_set
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import FfnSpec
+from hotcold.layer_spec import FfnSpec, LayerSpec
 from hotcold.model.tally import Tally, fires
+from hotcold.placement.memory import position_bytes
+from hotcold.placement.placement import Placement
 
 SKIPPED, READ, RULED_OUT = range(3)  # a backend's counters; the kernels add to the first two
 
 
 class GpuTally(Tally):
-    def __init__(self, gpu: GpuBackend, config: ModelConfig, hot: np.ndarray, on: Tensor) -> None:
-        """`on` is the device's int64 count of firings for each neuron."""
+    hot: np.ndarray
+
+    def __init__(self, arena: Arena, spec: LayerSpec, hot: np.ndarray, counters: Tensor) -> None:
+        assert isinstance(spec.ffn, FfnSpec)
+        neurons = spec.ffn.neurons
         self.cpu = Tally()  # of the cold neurons' firings
-        super().__init__(hot=np.isin(np.arange(config.ffn_width), hot))
-        self._gpu, self._config, self._on_device = gpu, config, on
-        self._neuron_weights = (2 + config.gated) * config.width
-        self._cold = config.ffn_width - len(hot)
+        super().__init__(hot=np.isin(np.arange(neurons), hot))
+        self.spec, self.counters = spec, counters
+        self._device, self._on_device = arena.device, arena.zeros([neurons], torch.int64)
+        self._ffn_weights = sum(site.weights for site in spec.ffn.sites)
+        self._cold_weights = self._ffn_weights // neurons * (neurons - len(hot))
         self._on_cpu = self._skipped_on_cpu = 0
 
     @property
     def firings(self) -> np.ndarray:
         if not len(self.cpu.firings):
             return self.cpu.firings
-        with self._gpu.device.working():
-            return np.asarray(self.cpu.firings + self._gpu.device.download(self._on_device))
+        with self._device.working():
+            return np.asarray(self.cpu.firings + self._device.download(self._on_device))
 
     @firings.setter
     def firings(self, counts: np.ndarray) -> None:
@@ -47,10 +54,11 @@ class GpuTally(Tally):
 
     def add_tokens(self, tokens: int) -> None:
         self.tokens += tokens
-        self.counted_tokens += tokens * self.counting
+        if self.counting:
+            self.counted_tokens += tokens
 
     def add_ruled_out(self, neurons: Tensor) -> None:
-        self._gpu.counters[RULED_OUT].add_(count_set(neurons))
+        self.counters[RULED_OUT].add_(count_set(neurons))
 
     def run_on_cpu(
         self, cpu: Backend, tokens: int, work: Callable[[], np.ndarray] | None
@@ -59,16 +67,55 @@ class GpuTally(Tally):
         done, result = 0, None
         if work:
             before, result = cpu.weights_skipped, work()
-            done = tokens * self._config.ffn_width * self._neuron_weights
-            done -= cpu.weights_skipped - before
+            done = tokens * self._ffn_weights - (cpu.weights_skipped - before)
         self._on_cpu += done
-        self._skipped_on_cpu += tokens * self._cold * self._neuron_weights - done
+        self._skipped_on_cpu += tokens * self._cold_weights - done
         return result
 
     def settle(self, counters: np.ndarray) -> None:
         self.skipped = int(counters[SKIPPED]) + self._skipped_on_cpu
-        self.on_gpu = self.tokens * self._config.layer_weights - self.skipped - self._on_cpu
+        self.on_gpu = self.tokens * self.spec.weights - self.skipped - self._on_cpu
         self.ruled_out = int(counters[RULED_OUT])
+
+
+class GpuTallies:
+    """Those of the layers from `first` on. One copy fetches all their counters, and the head's."""
+
+    def __init__(self, arena: Arena, config: ModelConfig, first: int, placement: Placement) -> None:
+        self._device = arena.device
+        self._counters = arena.zeros((config.layers - first + 1, 4), torch.int64)
+        *rows, self.head_counters = self._counters.unbind()
+        self.layers = [
+            GpuTally(arena, config.layer(index), placement.layers[index].hot, counters)
+            for index, counters in enumerate(rows, first)
+        ]
+        self._kv_read = 0
+
+    @property
+    def counting(self) -> bool:
+        return self.layers[0].counting
+
+    def add_tokens(self, lengths: np.ndarray) -> None:
+        """`lengths` has that of each token's sequence, up to and with the token."""
+        seen: dict[int, int] = {}  # positions, by window
+        for tally in self.layers:
+            tally.add_tokens(len(lengths))
+            mixer = tally.spec.mixer
+            if mixer.window not in seen:
+                seen[mixer.window] = int(lengths.clip(0, mixer.window or None).sum())
+            self._kv_read += seen[mixer.window] * position_bytes(mixer)
+
+    def bytes_read(self) -> int:
+        return self._kv_read + int(self._fetch()[:, READ].sum())
+
+    def settled(self) -> list[Tally]:
+        for tally, counters in zip(self.layers, self._fetch(), strict=False):
+            tally.settle(counters)
+        return list(self.layers)
+
+    def _fetch(self) -> np.ndarray:
+        with self._device.working():
+            return self._device.download(self._counters)
 
 
 class _Firings(NamedTuple):

@@ -1,0 +1,17 @@
+"""A step's tokens as the layers on a GPU see them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hotcold.model.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuBatch(Batch):
+    """A recorded step keeps its batch. So the arrays are views of buffers that each step refills,
+    and the other fields are part of the step's shape."""
+
+    host_sparse: np.ndarray  # `sparse`, for the CPU's share of an FFN
+    any_sparse: bool
+    streaming: bool  # whether cold weights come to the GPU, as they do for a long prompt
