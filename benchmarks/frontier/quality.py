@@ -15,7 +15,8 @@ from benchmarks.frontier.points import OURS, Point
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
-from hotcold.engine.engine import Engine
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW
@@ -99,7 +100,14 @@ class Scorer:
         backend = CpuBackend(self._threads)
         for path, group in groupby(points, lambda point: point.path):
             packed = PackedFile(path)
-            engines = {point: Engine(packed, backend, WINDOW, point.sparsity) for point in group}
+            engines = {
+                point: LoadedModel(
+                    packed,
+                    LoadOptions(context=WINDOW, sparsity=point.sparsity, device="cpu"),
+                    backend,
+                )
+                for point in group
+            }
             for window in self._windows():
                 missing = [point for point in engines if self._lacks(point, window)]
                 halves = generated_logits([engines[point] for point in missing], window)
@@ -135,11 +143,11 @@ class Scorer:
         return "kl", self._model.source.revision, point.identity, point.sparsity, behaviour, window
 
 
-def generated_logits(engines: Sequence[Engine], window: Window) -> Iterator[np.ndarray]:
+def generated_logits(engines: Sequence[LoadedModel], window: Window) -> Iterator[np.ndarray]:
     """`logits(window, half)[half:]` for levels of one file, which share a dense prompt."""
     half, cache = len(window) // 2, None
     for engine in engines:
-        if cache is None or engine.sparse_prefill:
+        if cache is None or engine.transformer.sparse_tokens.prompts:
             cache = engine.transformer.new_state(len(window))
             engine.prefill(cache, window[:half])
         cache.rewind(half)

@@ -22,7 +22,8 @@ from benchmarks.frontier.table import compare, table
 from hotcold.backends.cpu import CpuBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
-from hotcold.engine.engine import Engine
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW, _windows
@@ -88,7 +89,8 @@ class Frontier:
         builds = {"kernels": backend.kernels}
         for point in points:
             if point.engine == OURS:
-                engine = Engine(files[point.path], backend, len(text), point.sparsity)
+                loading = LoadOptions(context=len(text), sparsity=point.sparsity, device="cpu")
+                engine = LoadedModel(files[point.path], loading, backend)
                 runners[point.name] = _Ours(engine)
             else:
                 vocabulary = self._model.config.vocab_size

@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     packed = options.packed or hotcold.prepare(options.model, weights="f16")
-    tokenizer = hotcold.load(packed)._tokenizer
+    tokenizer = hotcold.load(packed).loaded.tokenizer
     words = " ".join(map(tokenizer.decode, built_in("eval", tokenizer))).split()
 
     with tempfile.TemporaryDirectory() as name:

@@ -51,7 +51,7 @@ def paired(first: list[float], second: list[float]) -> float:
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.llm = options, hotcold.load(options.model, options.threads)
-        self.tokenizer = self.llm._tokenizer
+        self.tokenizer = self.llm.loaded.tokenizer
         self.tokens = [token for text in built_in("eval", self.tokenizer) for token in text]
         self.prompts = [self.tokens[at : at + 8] for at in range(0, 800, 100)]
         self.llm.generate(self.prompts[0], 2)  # brings the weights into memory
@@ -91,7 +91,7 @@ class Bench:
             from benchmarks.serving.llama_batched import BatchedLlama
 
             llama = BatchedLlama(self.options.against, self.options.threads, max(STREAMS))
-            if llama.vocab_size != self.llm._engine.config.vocab_size:
+            if llama.vocab_size != self.llm.loaded.config.vocab_size:
                 raise SystemExit(f"{self.options.against} has another vocabulary")
             llama.rate(self.prompts[:1], 2)
             report["llama.cpp build"] = llama.build

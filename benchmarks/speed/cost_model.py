@@ -17,8 +17,10 @@ from pathlib import Path
 from statistics import median
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.engine import Engine, Usage
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.measure.speed import _Ours
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in
 from hotcold.placement import hardware, shapes
@@ -43,20 +45,20 @@ SYNTHETIC = {
 class Case:
     def __init__(self, packed: PackedFile, cpu: CpuBackend, sparsity: float | str, tokens: int):
         self.name = {"model": packed.manifest.source, "sparsity": sparsity}
-        self.engine = Engine(packed, cpu, LEAD + tokens, sparsity)
+        loading = LoadOptions(context=LEAD + tokens, sparsity=sparsity, device="cpu")
+        self.runner = _Ours(LoadedModel(packed, loading, cpu))
         self.demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
         documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
         self.text = list(islice(cycle(chain.from_iterable(documents)), LEAD + tokens))
-        self.usage, self.measured, self.predicted = Usage(), [], []
+        self.measured, self.predicted = [], []
 
     def run(self, machine: hardware.Hardware) -> None:
         position = (LEAD + len(self.text) + 1) // 2
         self.cost = CostModel(self.demand, machine, position).cpu_only()
-        cache = self.engine.transformer.new_state(len(self.text))
-        self.engine.prefill(cache, self.text[:LEAD])
+        self.runner.prefill(self.text[:LEAD])
         start = time.perf_counter()
         for token in self.text[LEAD:]:
-            self.engine.decode(cache, token, self.usage)
+            self.runner.decode(token)
         self.measured.append((len(self.text) - LEAD) / (time.perf_counter() - start))
         self.predicted.append(1 / self.cost.seconds)
 
@@ -68,7 +70,7 @@ class Case:
             "error": median(errors),
             "errors": [round(error, 3) for error in errors],
             "predicted_mb_per_token": self.cost.cpu_bytes / 1e6,
-            "measured_mb_per_token": self.usage.bytes_per_step / 1e6,
+            "measured_mb_per_token": self.runner.usage.bytes_per_step / 1e6,
         }
 
 

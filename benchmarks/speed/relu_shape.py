@@ -14,7 +14,8 @@ import hotcold
 from benchmarks.common import turns
 from benchmarks.common.processes import watch
 from benchmarks.speed.attention_thresholds import Thresholded, WatchedBackend
-from hotcold.engine.engine import Engine
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speed import _Ours, _prefill_rate
@@ -95,7 +96,7 @@ def predicted_share(path: Path) -> float:
     """Of neurons, on text like the benchmark's."""
     with hotcold.load(path, sparse_prefill=True) as llm:
         llm.logits(llm.tokenize("The committee met on Tuesday, to discuss a new harbour wall."), 0)
-        tallies, width = llm._engine.transformer.tallies(), llm._engine.config.ffn_width
+        tallies, width = llm.loaded.transformer.tallies(), llm.loaded.config.ffn_width
     return 1 - sum(t.ruled_out for t in tallies) / sum(t.tokens for t in tallies) / width
 
 
@@ -105,12 +106,14 @@ def speed(path: Path, dense: Path, threads: int, count: int) -> dict[str, Any]:
     text, prompt = (turns.timed_text(tokenizer, n) for n in (DECODED, PREFILLED))
     # Other text, in windows as long as the timed one: attention's output shrinks as they grow.
     windows = [document[: len(text)] for document in built_in("fit", tokenizer)[:8]]
-    fitted = Engine(Thresholded(path, windows, ATTENTION_SHARE, threads), backend, PREFILLED)
+    auto = LoadOptions(context=PREFILLED, device="cpu")
+    exact = LoadOptions(context=PREFILLED, device="cpu", sparsity=0)
+    fitted = LoadedModel(Thresholded(path, windows, ATTENTION_SHARE, threads), auto, backend)
     backend.watch(fitted.transformer.layers)
     rival = LlamaCpp(dense, packed.config.vocab_size, threads, PREFILLED)
     runners = {
-        "exact gates": _Ours(Engine(packed, backend, PREFILLED, 0)),
-        "predictors": _Ours(Engine(packed, backend, PREFILLED)),
+        "exact gates": _Ours(LoadedModel(packed, exact, backend)),
+        "predictors": _Ours(LoadedModel(packed, auto, backend)),
         THRESHOLDED: _Ours(fitted),
         "llama.cpp": rival,
     }

@@ -19,7 +19,7 @@ WINDOWS = np.random.default_rng(0).integers(3, 300, (2, 2 * HALF)).tolist()
 def test_levels_that_share_a_prompt_give_the_librarys_logits(tiny_packed):
     models = [hotcold.load(tiny_packed, 1, sparsity=level, device="cpu") for level in (0.4, 0, 0.2)]
     window = WINDOWS[0][:80]
-    halves = frontier_quality.generated_logits([llm._engine for llm in models], window)
+    halves = frontier_quality.generated_logits([llm.loaded for llm in models], window)
     for llm, logits in zip(models, halves, strict=True):
         np.testing.assert_array_equal(logits, llm.logits(window, 40)[40:])
 

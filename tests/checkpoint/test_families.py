@@ -68,7 +68,7 @@ def test_decodes_at_q4_with_sparsity(family, text):
     logits = llm.logits(TOKENS[:120], 20)
     assert not np.array_equal(logits, llm.logits(TOKENS[:120], 120))
     assert np.corrcoef(logits[20:].ravel(), truth[20:120].ravel())[0, 1] > 0.8
-    model = llm._engine.transformer  # one token alone may take another path through a layer
+    model = llm.loaded.transformer  # one token alone may take another path through a layer
     cache = model.new_state(120)
     model.step([Chunk(cache, TOKENS[:119], 20, 0)])
     assert np.array_equal(model.step([Chunk(cache, TOKENS[119:120])])[0], logits[-1])

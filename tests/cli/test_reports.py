@@ -13,7 +13,7 @@ from comparisons import kl, transformers_logits
 from tiny import TRAINING_TEXT
 
 import hotcold
-from hotcold.engine.engine import Engine
+from hotcold.engine.loaded import LoadedModel
 
 SHORT = ["-p", 20, "-n", 6, "-t", 1, "--sparsity", 0.3]
 
@@ -109,13 +109,14 @@ def test_the_bench_table(tiny_packed, rival, against, capsys):
 def test_bench_fills_each_cache_once_and_returns_to_its_depth(
     tiny_packed, rival, capsys, monkeypatch, sparsity
 ):
-    ours, step = [], Engine._step
+    ours, step = [], LoadedModel.step
 
-    def recorded(engine, chunk):
+    def recorded(model, chunks):
+        (chunk,) = chunks
         ours.append((len(chunk.state.tokens), len(chunk.tokens)))
-        return step(engine, chunk)
+        return step(model, chunks)
 
-    monkeypatch.setattr(Engine, "_step", recorded)
+    monkeypatch.setattr(LoadedModel, "step", recorded)
     monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)
     command = ["bench", tiny_packed, *SHORT, "-n", 2, "-r", 2, "-d", 100, "--json"]
     command += ["--sparsity", sparsity]

@@ -262,7 +262,7 @@ def test_a_bad_model_is_an_error(model):
         ("stream", [[1.0]], "token id"),
         ("stream", [["a", "b"]], "token id"),
         ("stream", ["a\ud800"], "Unicode"),
-        ("stream", ["a", -1], "max_tokens"),
+        ("stream", ["a", -2], "max_tokens"),
         ("stream", ["a", 1.5], "max_tokens"),
         ("stream", ["a", 1, -1], "temperature"),
         ("stream", ["a", 1, 0, -1], "seed"),

@@ -6,56 +6,65 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotcold.config import ModelConfig
-from hotcold.engine import kv_pool
-from hotcold.engine.kernel_trials import KernelTrials
 from hotcold.engine.kv_pool import KVPool
-from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Estimate, Job, Scheduler, Work
+from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Job, Scheduler, Work
 from hotcold.engine.step_cost import StepCost, firing_rates
 
 
 def linear(work):
     """Reading the weights costs as much as two tokens."""
-    return Estimate(2 + work.sparse + work.dense, "dense" if work.dense else "sparse")
+    return 2 + work.sparse + work.dense
+
+
+class State:
+    """`keys` stand for the KV cache. It can only go back to a multiple of the rig's `stride`."""
+
+    def __init__(self, rig, capacity):
+        self.rig, self.capacity, self.tokens, self.keys = rig, capacity, [], []
+        held = (*rig.pool.busy, *rig.pool.idle)
+        assert capacity + sum(slot.capacity for slot in held) <= rig.size
+
+    def rewind(self, length):
+        if length < len(self.tokens):
+            length -= length % self.rig.stride
+        del self.tokens[length:], self.keys[length:]
+        return len(self.tokens)
+
+    def fork(self, length, capacity):
+        assert length <= min(len(self.tokens), capacity)
+        other = State(self.rig, capacity)
+        other.tokens, other.keys = self.tokens[:], self.keys[:]
+        other.rewind(length)
+        return other
 
 
 class Rig:
     """Plays the engine. A position's keys depend on the token, and on whether it ran sparse."""
 
-    def __init__(self, size=4000, parallel=4, estimate=linear, keep_replies=False):
-        self.size, self.keep_replies = size, keep_replies
-        self.caches, self.capacities, self.replies, self.steps = {}, {}, {}, []
-        self.pool = KVPool(self, size, keep_replies)
+    def __init__(self, size=4000, parallel=4, estimate=linear, keep_replies=False, stride=1):
+        self.size, self.keep_replies, self.stride, self.steps = size, keep_replies, stride, []
+        self.pool = KVPool(lambda capacity: State(self, capacity), size, keep_replies)
         self.scheduler = Scheduler(self.pool, parallel, estimate)
-
-    def allocate(self, slot, capacity):
-        self.caches[slot], self.capacities[slot] = [], capacity
-        assert sum(self.capacities.values()) <= self.size
-
-    def fill(self, source, target, length):
-        assert length <= min(len(self.caches[source]), self.capacities[target])
-        self.caches[target] = self.caches[source][:length]
-
-    def free(self, slot):
-        del self.caches[slot], self.capacities[slot]
 
     def add(self, prompt, reply=3, scored=False):
         length = len(prompt)
         most = min(length + reply + 8, self.size)
-        job = Job(list(prompt), length, most, length, 0 if scored else length - 1)
+        job = Job(list(prompt), length, most, length, 0 if scored else length - 1, object())
         job.reply, job.outputs = reply, []
         self.scheduler.add(job)
         return job
 
     def step(self):
-        if (step := self.scheduler.plan()) is None:
+        if not (parts := self.scheduler.plan()):
             return False
-        assert step.parts and len(self.scheduler.running) <= self.scheduler.parallel
-        self.steps.append({part.job: len(part.tokens) for part in step.parts})
-        for part in step.parts:
-            job, cache, start = part.job, self.caches[part.slot.number], len(part.slot.tokens)
-            assert part.tokens and len(cache) >= start
-            cache[start:] = self.written(job, part.tokens, start)
-            assert len(cache) <= self.capacities[part.slot.number]
+        assert len(parts) <= self.scheduler.parallel
+        self.steps.append({part.job: len(part.tokens) for part in parts})
+        for part in parts:
+            job, state, cache = part.job, part.slot.state, part.slot.state.keys
+            assert part.tokens and len(cache) == part.start and not (job and job.paused)
+            cache += self.written(job, part.tokens, part.start)
+            state.tokens += part.tokens
+            assert len(cache) <= state.capacity
             self.scheduler.record(part)
             if job:
                 assert cache == self.written(job, job.tokens[: len(cache)], 0)
@@ -63,7 +72,8 @@ class Rig:
                 if len(cache) == len(job.tokens):
                     job.tokens.append(7)
                     if len(job.tokens) == job.prompt_length + job.reply:
-                        self.scheduler.remove(job, job.tokens)
+                        self.scheduler.remove(job)
+                        self.pool.expect(job.owner, job.tokens)
         return True
 
     def written(self, job, tokens, start):
@@ -93,7 +103,7 @@ EVENT = st.one_of(
         st.sampled_from([1, 4, 270, 380]),
         st.booleans(),
     ),
-    st.tuples(st.just("cancel"), st.integers(0, 20)),
+    st.tuples(st.sampled_from(["cancel", "pause"]), st.integers(0, 20)),
     st.tuples(st.just("run"), st.sampled_from([1, 3, 260])),
 )
 
@@ -104,11 +114,12 @@ EVENT = st.one_of(
     st.sampled_from([700, 1000, 1500]),
     st.sampled_from([None, linear]),
     st.booleans(),
+    st.sampled_from([1, 16]),
 )
 def test_any_traffic_ends_within_the_pool_with_the_keys_of_a_lone_run(
-    events, size, estimate, keep_replies
+    events, size, estimate, keep_replies, stride
 ):
-    rig, jobs = Rig(size, 3, estimate, keep_replies), {}
+    rig, jobs = Rig(size, 3, estimate, keep_replies, stride), {}
     for kind, *values in events:
         live = [*rig.scheduler.waiting, *rig.scheduler.running]
         if kind == "add":
@@ -118,13 +129,20 @@ def test_any_traffic_ends_within_the_pool_with_the_keys_of_a_lone_run(
         elif kind == "cancel" and live:
             rig.scheduler.remove(job := live[values[0] % len(live)])
             del jobs[job]
+        elif kind == "pause" and live:
+            job = live[values[0] % len(live)]
+            job.paused = not job.paused
         elif kind == "run":
             for _ in range(values[0]):
                 rig.step()
     rig.run()
+    assert all(job.paused for job in (*rig.scheduler.waiting, *rig.scheduler.running))
+    for job in jobs:
+        job.paused = False
+    rig.run()
     for job, first in jobs.items():
         assert job.outputs == list(range(first, job.prompt_length + job.reply - 1))
-    assert rig.pool.room == size and len(rig.caches) == len(rig.pool.idle)
+    assert rig.pool.room == size and not rig.pool.busy
 
 
 def test_when_memory_runs_out_the_youngest_gives_way_and_still_finishes():
@@ -162,9 +180,9 @@ def test_conversations_survive_each_other_and_share_a_system_prompt():
     assert [rig.answer(chat.tokens + [5, 6]).cached for chat in chats] == [243] * 3
 
 
-def test_the_least_recently_used_conversation_goes_first(monkeypatch):
+def test_the_least_recently_used_conversation_goes_first():
     for rig, most in ((Rig(size=500), 32), (Rig(), 2)):
-        monkeypatch.setattr(kv_pool, "MOST_IDLE", most)
+        rig.pool.most_idle = most
         for seed in (1, 2, 1, 3):
             rig.answer(text(seed, 200))
         assert [slot.tokens[0] for slot in rig.pool.idle] == [1000, 3000]
@@ -196,10 +214,10 @@ def test_a_copy_that_fails_gives_its_memory_back():
 
     rig = Rig()
     slot = rig.pool.claim([], 1, 100)
-    rig.fill = fail
+    slot.state.fork = fail
     with pytest.raises(MemoryError):
         rig.pool.grow(slot, 200)
-    assert rig.capacities == {slot.number: 100} and rig.pool.busy == [slot]
+    assert rig.pool.room == rig.size - 100 and rig.pool.busy == [slot]
 
 
 def test_short_prompts_cannot_starve_a_long_one():
@@ -214,7 +232,7 @@ def test_short_prompts_cannot_starve_a_long_one():
 
 def test_prompts_and_decoding_take_turns_where_sharing_a_step_costs_more():
     def costly_union(work):
-        return Estimate((work.sparse + work.dense) * (10 if work.dense else 1), "sparse")
+        return (work.sparse + work.dense) * (10 if work.dense else 1)
 
     rig = Rig(estimate=costly_union)
     decoding = rig.add(text(1, 5), reply=100)
@@ -232,12 +250,9 @@ def cost_model(fired=None, sparsity=0.3):
     return StepCost(config, sparsity, fired).estimate
 
 
-def test_the_kernel_follows_the_size_of_the_step():
+def test_a_larger_step_costs_less_for_each_token():
     estimate = cost_model()
-    assert estimate(Work(sparse=8, outputs=8)).kernel == "sparse"
-    assert estimate(Work(dense=264)).kernel == "dense"
-    assert estimate(Work(sparse=8, dense=60, outputs=8)).kernel == "automatic"  # for the head
-    each = [estimate(Work(sparse=n, outputs=n)).cost / n for n in (1, 2, 4, 8)]
+    each = [estimate(Work(sparse=n, outputs=n)) / n for n in (1, 2, 4, 8)]
     assert each == sorted(each, reverse=True)
 
 
@@ -247,21 +262,6 @@ def test_a_skewed_profile_has_a_narrower_union_than_a_flat_one():
     assert flat.mean() == pytest.approx(0.1) == skewed.mean()
     growth = {}
     for name, fired in (("flat", flat), ("skewed", skewed)):
-        one, eight = (cost_model(fired, None)(Work(sparse=n)).cost for n in (1, 8))
+        one, eight = (cost_model(fired, None)(Work(sparse=n)) for n in (1, 8))
         growth[name] = eight - one
     assert growth["skewed"] < 0.95 * growth["flat"]
-
-
-def test_the_clock_overrules_the_estimate_for_each_size_and_can_change_its_mind():
-    trials = KernelTrials()
-
-    def sparse_share(tokens, sparse_pace):
-        kernels = []
-        for _ in range(200):
-            kernels.append(kernel := trials.choose("sparse", tokens))
-            trials.record("sparse", tokens, kernel, sparse_pace if kernel == "sparse" else 1)
-        return kernels[100:].count("sparse") / 100
-
-    assert sparse_share(6, 0.8) > 0.9 and sparse_share(16, 1.2) < 0.1
-    assert trials.choose("sparse", 6) == "sparse"
-    assert sparse_share(16, 0.8) > 0.9

@@ -69,12 +69,12 @@ def load(path, gib=None, device=KIND, **options):
 
 
 def hot(llm):
-    return np.concatenate([layer.hot for layer in llm._engine.transformer.placement.layers])
+    return np.concatenate([layer.hot for layer in llm.loaded.transformer.placement.layers])
 
 
 def session(llm):
     """Prefill and decode, alone and in a batch."""
-    model = llm._engine.transformer
+    model = llm.loaded.transformer
     first, second = model.new_state(CONTEXT), model.new_state(CONTEXT)
     stream_from(model, 9)
     steps = [[Chunk(first, TOKENS[:9], 9, 2), Chunk(second, TOKENS[9:11], 2)]]
@@ -90,7 +90,7 @@ def test_logits_equal_the_cpus_with_none_some_and_all_neurons_on_the_gpu(request
     placed = len(hot(llm)) / (config.layers * config.ffn_width)
     assert llm.device == KIND and (0 < placed < 1 if 0 < share < 1 else placed == share)
     assert error(session(llm), session(load(path, device="cpu"))) < 0.03
-    assert llm._engine.transformer.device.peak_bytes() <= gib * 2**30
+    assert llm.loaded.transformer.device.peak_bytes() <= gib * 2**30
 
 
 def test_a_small_budget_leaves_whole_layers_or_everything_to_the_cpu(swiglu, capsys):
@@ -119,7 +119,7 @@ def test_the_engine_gives_up_its_spare_cache_for_room(relu):
     llm = load(relu)
     out = llm.generate(TOKENS[:33], 3)
     assert out.usage.decode_steps == 2 and 0.2 < out.usage.skipped < 0.8
-    assert llm._engine.logits(TOKENS[:32], 32, first_output=31).shape == (1, 256)
+    assert llm.logits(TOKENS[:32], 32).shape == (32, 256)
 
 
 def wrong(monkeypatch):

@@ -16,7 +16,7 @@ def quantized(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens(quantized):
-    first, second, third = built_in("eval", quantized._tokenizer)[:3]
+    first, second, third = built_in("eval", quantized.loaded.tokenizer)[:3]
     return first + second + third
 
 

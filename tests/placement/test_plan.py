@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from commands import call
 
+import hotcold
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.engine import Engine, Usage
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
@@ -85,10 +85,8 @@ def test_streaming():
 def test_predicted_bytes_are_those_that_the_engine_reads(tiny_packed, tmp_path, relu, sparsity):
     model = SyntheticModel(relu_llama(256, 1024, 2, vocab_size=256))
     packed = PackedFile(model.save(tmp_path / "relu.hotcold") if relu else tiny_packed)
-    engine, usage = Engine(packed, CpuBackend(1), 64, sparsity), Usage()
-    cache = engine.transformer.new_state(64)
-    for token in range(10, 49):
-        engine.decode(cache, token, usage)
+    llm = hotcold.load(packed.path, threads=1, context=64, sparsity=sparsity, device="cpu")
+    usage = llm.generate([10], 38, temperature=5, seed=0, ignore_eos=True).usage
     demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
     predicted = CostModel(demand, PC, position=20).cpu_only().cpu_bytes
     assert predicted == pytest.approx(usage.bytes_per_step, rel=0.06)

@@ -137,7 +137,7 @@ def stepped(model, **settings):
     """`model` is a packed file, or one that is loaded."""
     llm = model if isinstance(model, hotcold.Model) else hotcold.load(model, 1, device="cpu")
     service = Service(llm, Settings(**settings))
-    stepper = Stepper(service.engine.transformer)
+    stepper = Stepper(service.model.transformer)
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="none"))
     with bind("127.0.0.1", 0) as bound:
         bound.listen()

@@ -186,7 +186,7 @@ def test_penalties_and_biases_follow_openais_formula(server, library, presence, 
         ids.append(int(logits.argmax()))
     penalties = {"presence_penalty": presence, "frequency_penalty": frequency}
     answer = server.complete(ids[:3], temperature=0, max_tokens=25, logit_bias=bias, **penalties)
-    assert answer.choices[0].text == library._tokenizer.decode(ids[3:])
+    assert answer.choices[0].text == library.loaded.tokenizer.decode(ids[3:])
 
 
 def test_even_a_random_model_follows_a_schema(server):
@@ -248,7 +248,7 @@ def test_a_conversation_survives_a_title_request_with_its_reply_prefilled(server
     server.settle()
     server.chat(f"Give this chat a title: {messages}", max_tokens=5)
     second = server.chat([*messages, user("And then?")], **SEEDED)
-    known = len(library._tokenizer.encode_chat(messages, add_generation_prompt=False))
+    known = len(library.loaded.tokenizer.encode_chat(messages, add_generation_prompt=False))
     assert second.usage.prompt_tokens_details.cached_tokens == known
     truth = library.chat([*messages, user("And then?")], 40, 1, seed=5, ignore_eos=True)
     assert reply(second) == truth.text
@@ -262,11 +262,11 @@ def test_an_8_bit_cache_serves_the_librarys_conversation(tiny_packed, library):
             answer = server.chat(messages, logprobs=True, top_logprobs=1, **SEEDED)
             assert answer.usage.prompt_tokens_details.cached_tokens == known
             assert reply(answer) == narrow.chat(messages, 40, 1, seed=5, ignore_eos=True).text
-            ids = narrow._tokenizer.encode_chat(messages)
+            ids = narrow.loaded.tokenizer.encode_chat(messages)
             q8, f16 = (log_softmax(m.logits(ids, len(ids)))[-1].max() for m in (narrow, library))
             served = answer.choices[0].logprobs.content[0].top_logprobs[0].logprob
             assert abs(served - q8) < abs(served - f16) / 10
             messages.append({"role": "assistant", "content": reply(answer)})
-            known = len(narrow._tokenizer.encode_chat(messages, add_generation_prompt=False))
+            known = len(narrow.loaded.tokenizer.encode_chat(messages, add_generation_prompt=False))
             messages.append(user("And then?"))
             server.settle()

@@ -73,7 +73,7 @@ def test_the_strips_show_each_layers_work_once_the_key_is_given(page, tiny_packe
         send(page, "Hi")
         expect(page.locator(".assistant")).to_be_attached()
         eventually(lambda: page.wait_for_timeout(20) or server.stepper.batches)
-        server.service.batcher.activity.layers += [[60, 30, 10], [0, 50, 50]]
+        server.service.batcher.engine.activity.layers += [[60, 30, 10], [0, 50, 50]]
         expect(page.locator("#legend output")).to_have_text(["30%", "40%", "30%"])
         strip = page.locator("#layers li").first
         expect(strip).to_have_attribute("title", re.compile("gpu 60%, cpu 30%, skipped 10%"))

@@ -105,7 +105,7 @@ def test_a_limit_is_honoured_in_either_dialect(server):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_other_threads_run_while_a_long_prompt_is_tokenized(library, chat):
-    tokenizer, text = library._tokenizer, "Hi there. " * 30_000
+    tokenizer, text = library.loaded.tokenizer, "Hi there. " * 30_000
     encode = (lambda text: tokenizer.encode_chat([user(text)])) if chat else tokenizer.encode
     short, go, ran = encode(text[:100]), threading.Event(), []
     other = threading.Thread(target=lambda: ran.append(go.wait()))

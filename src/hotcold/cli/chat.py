@@ -18,8 +18,6 @@ class Conversation:
         self._llm, self._settings, self._raw = llm, settings, raw
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.clear()
-        # Nothing else runs on this model, so a reply need not be read a second time.
-        llm._engine.keep_replies = True
 
     def clear(self) -> None:
         self._messages = self._opening

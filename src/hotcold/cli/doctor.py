@@ -10,7 +10,8 @@ from hotcold.backends import _native, gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable
-from hotcold.engine.devices import Devices, cause
+from hotcold.engine.devices import cause
+from hotcold.engine.options import LoadOptions
 
 
 def doctor(
@@ -20,7 +21,7 @@ def doctor(
 
     The exit status is 1 if a GPU that is there, or that was asked for, cannot be used.
     """
-    Devices(device)
+    LoadOptions(device=device)
     cpu = CpuBackend(threads)
     report: dict[str, Any] = {
         "kernels": cpu.kernels,

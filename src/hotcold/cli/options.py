@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hotcold.api import DEFAULT_MODEL
-from hotcold.engine.engine import check_sparsity
+from hotcold.engine.options import check_sparsity
 from hotcold.errors import InputError
 
 _MODEL = "A Hugging Face id, a folder, a GGUF file, a packed file or a name from `hotcold list`."

@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from hotcold.engine.engine import Usage
 from hotcold.engine.generation import Stream
+from hotcold.engine.usage import Usage
 from hotcold.formats.manifest import Quality
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

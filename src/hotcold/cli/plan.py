@@ -13,7 +13,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, table
 from hotcold.engine.devices import cause, hardware_of
-from hotcold.engine.engine import default_context
+from hotcold.engine.loaded import default_context
 from hotcold.engine.sampler import check_number
 from hotcold.errors import InputError
 from hotcold.formats.profile import read_profile

@@ -11,7 +11,7 @@ from hotcold.backends.cpu import thread_count
 from hotcold.backends.protocol import checked_kv_cache
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, quality_table, table
-from hotcold.engine.devices import Devices
+from hotcold.engine.options import LoadOptions
 from hotcold.measure import quality, speed
 from hotcold.text.files import read_text
 
@@ -41,13 +41,25 @@ def bench(
     ] = False,
 ) -> None:
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
-    level = options.parsed_sparsity(sparsity)
-    devices = Devices(device, vram_budget, reset_gpu_index, disable_gpu_index)
-    devices.check_cache(kv_cache)
+    loading = LoadOptions(
+        threads=threads,
+        sparsity=options.parsed_sparsity(sparsity),
+        device=device,
+        vram_budget=vram_budget,
+        reset_gpu_index=reset_gpu_index,
+        disable_gpu_index=disable_gpu_index,
+        kv_cache=kv_cache,
+    )
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
-    runs = rounds, prefill, decode
     report = speed.benchmark(
-        packed, threads, level, *runs, against, devices, depth, kv_cache, without_flash
+        packed,
+        loading,
+        rounds=rounds,
+        prefill_tokens=prefill,
+        decode_tokens=decode,
+        against=against,
+        depth=depth,
+        without_flash=without_flash,
     )
     if as_json:
         print_json(asdict(report))

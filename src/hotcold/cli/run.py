@@ -10,6 +10,7 @@ from typer import Option
 from hotcold import api
 from hotcold.cli import options
 from hotcold.cli.chat import Conversation, converse
+from hotcold.engine.options import LoadOptions
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError
 from hotcold.progress import say
@@ -49,7 +50,18 @@ def run(
 ) -> None:
     """Answer a prompt from -p, -f or stdin. With none, on a terminal, start a chat."""
     name = options.chosen_model(model, model_option, required=False)
-    level = options.parsed_sparsity(sparsity)
+    loading = LoadOptions(
+        threads=threads,
+        context=context or None,
+        sparsity=options.parsed_sparsity(sparsity),
+        sparse_prefill=sparse_prefill,
+        device=device,
+        vram_budget=vram_budget,
+        reset_gpu_index=reset_gpu_index,
+        disable_gpu_index=disable_gpu_index,
+        kv_cache=kv_cache,
+        keep_replies=True,  # nothing else runs on this model, so no other result can change
+    )
     sampling = Sampling(temp, top_k, top_p, min_p, repeat_penalty, None if seed < 0 else seed)
     StopFilter(stop or ())  # checked before any long work
     settings: dict[str, Any] = asdict(sampling)
@@ -58,12 +70,7 @@ def run(
         raise InputError("--system needs the chat template, which --raw turns off")
     text = _prompt(prompt, file)
 
-    with api.load(
-        *(name, threads, context or None, level, sparse_prefill, device, vram_budget),
-        reset_gpu_index=reset_gpu_index,
-        disable_gpu_index=disable_gpu_index,
-        kv_cache=kv_cache,
-    ) as llm:
+    with api.load_model(name, loading) as llm:
         if not raw and not llm.has_chat_template:
             if system is not None:
                 raise InputError(f"--system needs a chat template, and {name} has none")

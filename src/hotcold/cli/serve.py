@@ -9,6 +9,7 @@ from typer import Option
 
 from hotcold import api
 from hotcold.cli import options
+from hotcold.engine.options import LoadOptions
 from hotcold.server.settings import Settings
 
 
@@ -47,22 +48,27 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     name = options.chosen_model(model, model_option, required=False)
-    level = options.parsed_sparsity(sparsity)
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     profile = profile and Path(os.path.expanduser(profile))  # noqa: PTH111
     limits = parallel, queue, kv_tokens, max_body
     settings = Settings(alias, *limits, batching, profile, api_key, origins)
+    loading = LoadOptions(
+        threads=threads,
+        context=context or None,
+        sparsity=options.parsed_sparsity(sparsity),
+        sparse_prefill=sparse_prefill,
+        device=device,
+        vram_budget=vram_budget,
+        reset_gpu_index=reset_gpu_index,
+        disable_gpu_index=disable_gpu_index,
+        kv_cache=kv_cache,
+        profile=profile if profile and os.path.lexists(profile) else None,
+        kv_tokens=kv_tokens,
+    )
     # Deferred, so that no other command waits for FastAPI.
     from hotcold.server.listen import bind, is_loopback, listen
     from hotcold.server.service import Service
 
     with bind(host, port) as bound:
-        llm = api.load(
-            *(name, threads, context or None, level, sparse_prefill, device, vram_budget),
-            reset_gpu_index=reset_gpu_index,
-            disable_gpu_index=disable_gpu_index,
-            profile=profile if profile and os.path.lexists(profile) else None,
-            kv_tokens=kv_tokens,
-            kv_cache=kv_cache,
-        )
+        llm = api.load_model(name, loading)
         listen(Service(llm, replace(settings, local=is_loopback(bound))), bound, drain)

@@ -1,14 +1,13 @@
-"""What a serving engine has done. Only its thread calls the methods; any may read the figures."""
+"""What an engine has done. Only the engine calls the methods; any thread may read the figures."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.engine.scheduler import Part, Step
+from hotcold.engine.scheduler import Part
 from hotcold.formats.profile import Profile
 from hotcold.model.transformer import Transformer
 
@@ -23,27 +22,31 @@ class Firings(NamedTuple):
 class Activity:
     def __init__(self, transformer: Transformer, counting: bool) -> None:
         self.counting, self._transformer = counting, transformer
-        self.steps = Counter({"sparse": 0, "dense": 0, "automatic": 0})
+        self.steps = 0
         self.tokens = Counter({"prefill": 0, "decode": 0, "replay": 0, "cached": 0})
         # (layers, 3): block weights on the GPU, on the CPU and skipped, in steps that only decode.
         self.layers = np.zeros((transformer.config.layers, 3), np.int64)
         self.firings: Firings | None = None  # since the start, if counting
+        self._sizes = [spec.weights for spec in transformer.config.layer_specs]
         transformer.count_firings(counting)
         self._totals, self._decoding, self._due = self._read(), False, 0.0
 
-    @contextmanager
-    def watching(self, step: Step) -> Iterator[None]:
-        kinds = list(map(_kind, step.parts))
-        decoding = set(kinds) == {"decode"}
+    def begin(self, parts: Sequence[Part]) -> bool:
+        """Before a step. Returns whether it only decodes."""
+        kinds = {part.kind for part in parts}
+        decoding = kinds == {"decode"}
         if decoding != self._decoding or time.monotonic() > self._due:
             self.settle()
         self._decoding = decoding
         if self.counting:  # a reply counted when it was generated
-            self._transformer.count_firings(kinds != ["replay"])
-        yield
-        self.steps[step.kernel] += 1
-        for kind, part in zip(kinds, step.parts, strict=True):
-            self.tokens[kind] += len(part.tokens)
+            self._transformer.count_firings(kinds != {"replay"})
+        return decoding
+
+    def end(self, parts: Sequence[Part]) -> None:
+        """After a step that succeeded."""
+        self.steps += 1
+        for part in parts:
+            self.tokens[part.kind] += len(part.tokens)
 
     def settle(self) -> None:
         """Brings `layers` and `firings` up to date, which on a GPU is too slow for every step."""
@@ -53,7 +56,7 @@ class Activity:
         self._due = time.monotonic() + _STALE
 
     def _read(self) -> np.ndarray:
-        tallies, size = self._transformer.tallies(), self._transformer.config.layer_weights
+        tallies = self._transformer.tallies()
         if self.counting:
             counts, tokens = np.stack([t.firings for t in tallies]), tallies[0].counted_tokens
             pairs = zip(counts, tallies, strict=True)
@@ -61,11 +64,8 @@ class Activity:
             # A step that failed may have counted firings but not its tokens.
             self.firings = Firings(Profile(np.minimum(counts, tokens), tokens), on_gpu)
         return np.array(
-            [(t.on_gpu, t.tokens * size - t.on_gpu - t.skipped, t.skipped) for t in tallies]
+            [
+                (t.on_gpu, t.tokens * size - t.on_gpu - t.skipped, t.skipped)
+                for t, size in zip(tallies, self._sizes, strict=True)
+            ]
         )
-
-
-def _kind(part: Part) -> str:
-    if part.job is None:
-        return "replay"
-    return "decode" if len(part.slot.tokens) >= part.job.prompt_length else "prefill"

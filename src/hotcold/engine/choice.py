@@ -1,17 +1,17 @@
-"""One served sequence, from its logits to the pieces that its client receives."""
+"""One sequence that answers a request, from its logits to the pieces that its reader receives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotcold.engine.generation import Transcript
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampler, log_probabilities
+from hotcold.engine.transcript import Transcript
+from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.text.stream import StreamDecoder
-
-if TYPE_CHECKING:
-    from hotcold.engine.grammar import Grammar
 
 
 class Score(NamedTuple):
@@ -20,87 +20,107 @@ class Score(NamedTuple):
     token: int
     offset: int  # of its text, in characters
     logprob: float | None  # a prompt's first token has none
-    top: list[tuple[int, float]]
+    top: list[tuple[int, float]]  # the likeliest tokens at its place, with their own
 
 
 @dataclass
 class Piece:
+    """What one generated token adds to a reply."""
+
     text: str = ""
+    tokens: list[int] = field(default_factory=list)  # without the end token
+    parts: list[Any] = field(default_factory=list)  # from the request's parser
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)  # all of them, in the first piece
     finish_reason: str | None = None
     error: Exception | None = None  # also ends the sequence
 
+    @property
+    def last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
     def extend(self, later: "Piece") -> None:
         self.text += later.text
+        self.tokens += later.tokens
+        self.parts += later.parts
         self.scores += later.scores
         self.prompt_scores += later.prompt_scores
         self.finish_reason = later.finish_reason
 
 
-@dataclass(eq=False)
 class Choice:
-    """Once submitted it belongs to the engine's thread, until its last piece."""
+    """Made on the caller's thread. Once added to an engine, only the engine changes it."""
 
-    prompt: list[int]
-    max_tokens: int  # that also fit the context
-    sampler: Sampler
-    transcript: Transcript
-    grammar: "Grammar | None" = None
-    top: int | None = None  # alternatives in each score; None for no scores
-    echo: StreamDecoder | None = None  # given if the prompt is to be scored
-    # From the reply's text to the tokens that the conversation's next prompt will begin with.
-    follow_up: Callable[[str], Sequence[int]] | None = None
+    def __init__(self, request: Request, model: LoadedModel) -> None:
+        self.request, self.prompt = request, request.prompt
+        stop_ids = model.check_ids(request.stop_token_ids, "each of stop_token_ids")
+        room = model.context - len(request.prompt)
+        self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        self.transcript = Transcript(request, model.tokenizer, {*model.ends, *stop_ids})
+        self.key = object()  # names it in the prefix cache, which must not keep it alive
+        self.tokens: list[int] = []  # picked, with any end token
+        self.text = ""
+        self.usage = Usage(prompt_tokens=len(request.prompt))
+        self.reads = ReadMeter(self.usage)
+        # By time.perf_counter, or 0 until then.
+        self.submitted = self.started = self.first_token = self.last_token = 0.0
 
-    tokens: list[int] = field(default_factory=list)  # sampled, with any end token
-    text: str = ""
-    cached: int = 0  # of the prompt's tokens
-    submitted: float = 0  # these four by time.perf_counter
-    started: float = 0
-    first_token: float = 0
-    last_token: float = 0
-
-    _scores: list[Score] = field(default_factory=list)  # whose text is still held back
-    _prompt_scores: list[Score] = field(default_factory=list)
-    _echoed: int = 0
+        banned = model.ends if request.ignore_eos else ()
+        self._sampler = Sampler(request.sampling, banned, request.steering)
+        self._grammar = request.grammar.copy() if request.grammar else None
+        self._scores: list[Score] = []  # whose text is still held back
+        self._prompt_scores: list[Score] = []
+        self._prompt_text, self._prompt_offset = StreamDecoder(model.tokenizer, []), 0
 
     def score_prompt(self, logits: np.ndarray) -> None:
         """Takes the logits that predict the prompt's next tokens."""
-        assert self.echo
-        for row in [*([] if self._prompt_scores else [None]), *logits]:
+        rows: list[np.ndarray | None] = list(logits)
+        if not self._prompt_scores:
+            rows.insert(0, None)  # nothing predicts the first token
+        for row in rows:
             token = self.prompt[len(self._prompt_scores)]
             logprobs = None if row is None else log_probabilities(row)
-            self._prompt_scores.append(self._score(token, self._echoed, logprobs))
-            self._echoed += len(self.echo.push(token))
+            self._prompt_scores.append(self._score(token, self._prompt_offset, logprobs))
+            self._prompt_offset += len(self._prompt_text.push(token))
 
     def advance(self, logits: np.ndarray, history: Sequence[int]) -> Piece:
-        """Samples the token after `history`, unless none was asked for."""
+        """Picks the token after `history`, unless none was asked for."""
         piece, transcript = Piece(), self.transcript
-        piece.prompt_scores, self._prompt_scores = self._prompt_scores, []
+        if self._prompt_scores:
+            piece.prompt_scores, self._prompt_scores = self._prompt_scores, []
         if self.max_tokens:
-            logprobs = None if self.top is None else log_probabilities(logits)
-            allowed = self.grammar.allowed() if self.grammar else None
-            token = self.sampler.pick(logits, history, allowed)
-            self.tokens.append(token)
-            if logprobs is not None:
-                self._scores.append(self._score(token, transcript.length, logprobs))
+            token = self._pick(logits, history)
             piece.text = transcript.push(token)
-            if self.grammar and not transcript.stopped:
-                self.grammar.advance(token)
+            if not transcript.ended:
+                piece.tokens.append(token)
+            if self._grammar and not transcript.stopped:
+                self._grammar.advance(token)
         if transcript.stopped or len(self.tokens) == self.max_tokens:
             piece.text += transcript.flush()
             piece.finish_reason = transcript.finish_reason
+        piece.parts += transcript.parser.take()
         self.text += piece.text
-        # A score goes out with its text, so that those of a stop string never do.
-        whole = piece.finish_reason and transcript.stop_string is None
-        piece.scores = [s for s in self._scores if whole or s.offset < len(self.text)]
-        del self._scores[: len(piece.scores)]
+        if self._scores:
+            # A score goes out with its text, so that those of a stop string never do.
+            whole = piece.finish_reason and transcript.stop_string is None
+            piece.scores = [s for s in self._scores if whole or s.offset < len(self.text)]
+            del self._scores[: len(piece.scores)]
         return piece
+
+    def _pick(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        # First, because the sampler changes the logits.
+        logprobs = None if self.request.logprobs is None else log_probabilities(logits)
+        allowed = self._grammar.allowed() if self._grammar else None
+        token = self._sampler.pick(logits, history, allowed)
+        self.tokens.append(token)
+        if logprobs is not None:
+            self._scores.append(self._score(token, self.transcript.length, logprobs))
+        return token
 
     def _score(self, token: int, offset: int, logprobs: np.ndarray | None) -> Score:
         if logprobs is None:
             return Score(token, offset, None, [])
-        count = min(self.top or 0, len(logprobs))
+        count = min(self.request.logprobs or 0, len(logprobs))
         best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
         top = sorted(((i, float(logprobs[i])) for i in best), key=lambda pair: (-pair[1], pair[0]))
         return Score(token, offset, float(logprobs[token]), top)

@@ -1,16 +1,12 @@
 """From the user's choice of device to a transformer: place, check, load, or fall back."""
 
-import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.protocol import checked_kv_cache
 from hotcold.config import ModelConfig
-from hotcold.engine.sampler import check_number
-from hotcold.errors import InputError
+from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, read_profile
 from hotcold.model.transformer import Transformer
@@ -21,40 +17,8 @@ if TYPE_CHECKING:
     from hotcold.placement.hardware import GpuRates, Hardware
     from hotcold.placement.placement import Placement
 
-KINDS = ("auto", "cpu", "cuda", "emulated")
 _GIB = 1 << 30
 _BUDGET_STEP = 64 << 20  # free memory wavers, and each new budget is solved anew
-
-
-@dataclass(frozen=True)
-class Devices:
-    """Where a model may run. These are `hotcold.load`'s arguments."""
-
-    device: str = "auto"
-    vram_budget: float | None = None  # GiB
-    reset_gpu_index: bool = False
-    disable_gpu_index: bool = False
-    profile: str | os.PathLike[str] | None = None
-    kv_tokens: int | None = None
-    quiet: bool = False
-
-    def __post_init__(self) -> None:
-        if self.device not in KINDS:
-            raise InputError(f"device {self.device!r} is not one of: {', '.join(KINDS)}")
-        if self.vram_budget is not None:
-            check_number("vram_budget", self.vram_budget, 0)
-        if self.kv_tokens is not None:
-            check_number("kv_tokens", self.kv_tokens, 2, 2**31 - 1, whole=True)
-        if not isinstance(self.profile, str | os.PathLike | None):
-            raise InputError(f"profile must be a file's path, not {self.profile!r}")
-
-    def check_cache(self, kv_cache: str) -> None:
-        """Only the CPU has an 8-bit KV cache."""
-        if checked_kv_cache(kv_cache) != "f16" and self.device not in ("auto", "cpu"):
-            raise InputError(
-                f"the {kv_cache} KV cache runs only on the CPU: "
-                f"with device {self.device}, use the f16 cache"
-            )
 
 
 def build(
@@ -63,10 +27,9 @@ def build(
     config: ModelConfig,
     context: int,
     sparsity: float | None,
-    wish: Devices,
+    wish: LoadOptions,
 ) -> tuple[Transformer, str]:
     """The transformer, and its device: "cpu" if no layer is anywhere else."""
-    wish.check_cache(cpu.kv_cache)
     setting, auto = packed.manifest.setting(sparsity), wish.device == "auto"
     counts = None if wish.profile is None else read_profile(Path(wish.profile), packed)
     on_cpu = Transformer(cpu, config, packed.outer(), packed.layers(), setting)  # checks the file
@@ -143,7 +106,7 @@ def _place(
     tokens: int,
     sparsity: float | None,
     counts: Profile | None,
-    wish: Devices,
+    wish: LoadOptions,
 ) -> "Placement":
     from hotcold.placement.index import place
 

@@ -1,181 +1,195 @@
-"""Prefill and decode for one model, with the last sequence's cache kept for the next."""
+"""The one generation loop. A step is: schedule, run, record.
 
-import threading
+An engine has no thread and no lock of its own. The Python API drives it inline (`inline.py`), and
+the server on a thread (`batcher.py`).
+"""
+
+import sys
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from hotcold.backends.cpu import CpuBackend
-from hotcold.config import ModelConfig
-from hotcold.engine.devices import Devices, build
-from hotcold.engine.sampler import Sampler, check_number
-from hotcold.errors import InputError, ModelError
-from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SETTINGS
+from hotcold.engine.activity import Activity
+from hotcold.engine.choice import Choice, Piece
+from hotcold.engine.kv_pool import KVPool
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.scheduler import HEADROOM, LEAST_CHUNK, Estimate, Job, Part, Scheduler
+from hotcold.errors import Error
 from hotcold.model.state import CacheFull, SequenceState
-from hotcold.model.transformer import Chunk, SparseTokens
+from hotcold.model.transformer import Chunk
 
-_DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
-_SAMPLED = 16  # on a GPU, one decode step in so many has its work counted
-
-
-def default_context(config: ModelConfig) -> int:
-    return min(config.short_context or config.context, _DEFAULT_CONTEXT)
+_TURN_END = 8  # spare tokens in a slot, for what a chat template puts after the reply
 
 
-@dataclass
-class Usage:
-    """The work behind one result."""
+class Event(NamedTuple):
+    choice: Choice
+    piece: Piece
 
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, found in the KV cache
-    prefill_seconds: float = 0
-    decode_steps: int = 0  # the first generated token comes from prefill, and takes none
-    decode_seconds: float = 0
-    skipped: float = 0  # the share of block weights that decoding skipped
-    bytes_per_step: float = 0  # of weights and KV cache, read in decoding
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    parallel: int = 8  # sequences in a step
+    # The size of the KV pool. Without one, each sequence gets a whole context's room at once, which
+    # takes memory only as it fills, and is never copied to grow.
+    kv_tokens: int | None = None
+    estimate: Estimate | None = None  # for the scheduler to look ahead with
+    count_firings: bool = False
 
 
 class Engine:
-    """Steps from several threads take turns."""
+    """Only one thread at a time may call its methods."""
 
-    def __init__(
-        self,
-        packed: PackedFile,
-        backend: CpuBackend,
-        context: int | None = None,
-        sparsity: float | str = "auto",
-        sparse_prefill: bool = False,
-        devices: Devices | None = None,
-    ) -> None:
-        self.config, self.backend = packed.config, backend
-        self.context = default_context(self.config) if context is None else context
-        check_number("context", self.context, 2, self.config.context, whole=True)
-        self.config = self.config.for_context(self.context)
-        self.sparsity = packed.auto_sparsity if sparsity == "auto" else float(sparsity)
-        setting = packed.manifest.setting(self.sparsity)
-        self.sparse_prefill = sparse_prefill or self.config.masked
-        # Our selectors were not fitted to the first token, which every later one attends to.
-        untouched = packed.manifest.own_predictors and not packed.manifest.recipe.calibrate
-        first_sparse = 0 if untouched or self.config.masked else 1
-        # Sparse decoding writes other keys and values than prefill would. Keeping them saves
-        # reading a reply again, but makes a result depend on what ran before.
-        self.keep_replies = setting == 0 or self.sparse_prefill
+    def __init__(self, model: LoadedModel, batching: Batching) -> None:
+        self.model, transformer = model, model.transformer
+        self._bounded = batching.kv_tokens is not None
+        pool = KVPool(transformer.new_state, batching.kv_tokens or sys.maxsize, model.keep_replies)
+        chunk = None
+        if model.device != "cpu":  # which streams the cold weights for any prompt, however short
+            chunk = max(transformer.chunk_tokens - batching.parallel, LEAST_CHUNK)
+        headroom = HEADROOM if self._bounded else model.context
+        self.scheduler = Scheduler(pool, batching.parallel, batching.estimate, chunk, headroom)
+        self.activity = Activity(transformer, batching.count_firings)
+        self.idle = True  # whether the last step found nothing to do
+        self._jobs: dict[Choice, Job] = {}
+        self._choices: dict[Job, Choice] = {}
+
+    def add(self, choice: Choice) -> None:
+        length, most = len(choice.prompt), self.model.context
+        if self._bounded:
+            most = min(most, length + choice.max_tokens + _TURN_END)
+        job = Job(
+            tokens=list(choice.prompt),
+            prompt_length=length,
+            most=most,
+            sparse_from=self.model.transformer.sparse_tokens.start(length),
+            first_output=0 if choice.request.score_prompt else length - 1,
+            owner=choice.key,
+        )
+        self._jobs[choice], self._choices[job] = job, choice
+        self.scheduler.add(job)
+
+    def cancel(self, choice: Choice) -> None:
+        """Ends it, unless it has ended. What it has computed joins the prefix cache."""
+        if job := self._jobs.pop(choice, None):
+            self.scheduler.remove(job)
+            del self._choices[job]
+
+    def pause(self, choice: Choice) -> None:
+        """It sits out the steps until `resume`. Others may take its memory meanwhile, in which
+        case its tokens are later run again, with the same result."""
+        if job := self._jobs.get(choice):
+            job.paused = True
+
+    def resume(self, choice: Choice) -> None:
+        if job := self._jobs.get(choice):
+            job.paused = False
+
+    def expect(self, choice: Choice, tokens: Sequence[int]) -> None:
+        """Says how the prompt that follows a finished choice will begin. Steps that have nothing
+        else to do will prefill what the prefix cache lacks of it."""
+        pool = self.scheduler.pool
         try:
-            self.transformer, self.device = build(
-                packed, backend, self.config, self.context, self.sparsity, devices or Devices("cpu")
-            )
-        except InputError:
-            raise
-        except (ValueError, TypeError) as error:  # the native module's checks
-            raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
-        self.transformer.sparse_tokens = SparseTokens(self.sparse_prefill, first_sparse)
-        self._lock = threading.RLock()
-        self._spare: SequenceState | None = None
+            pool.expect(choice.key, tokens[: self.model.context])
+        except (Error, MemoryError):  # there is no memory to look ahead with
+            pool.drop_idle()
 
-    def check_tokens(self, tokens: Iterable[int], room: int) -> list[int]:
-        """The ids as a list, if they are valid and leave `room` in the context."""
-        if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-            raise InputError(f"expected token ids, not {type(tokens).__name__}")
-        ids = list(tokens)
-        if not ids:
-            raise InputError("the prompt is empty")
-        if len(ids) + room > self.context:
-            raise InputError(
-                f"the prompt has {len(ids)} tokens, too many for a context of {self.context}"
-            )
-        for token in ids:
-            check_number("a token id", token, 0, self.config.vocab_size - 1, whole=True)
-        return [int(token) for token in ids]
-
-    def generate(
-        self, prompt: list[int], sampler: Sampler, usage: Usage
-    ) -> Generator[int, None, None]:
-        """Tokens until the context is full or the caller closes the generator."""
-        cache = self._take_cache(prompt)
-        usage.prompt_tokens, usage.cached_tokens = len(prompt), len(cache.tokens)
+    def step(self) -> list[Event]:
+        """Runs one batch. A failure ends the sequences that it concerns, with their last piece."""
+        events: list[Event] = []
         try:
-            start = time.perf_counter()
-            logits = self.prefill(cache, prompt[len(cache.tokens) :])
-            token = sampler.pick(logits, prompt)
-            usage.prefill_seconds = time.perf_counter() - start
-            yield token
-            while len(cache.tokens) + 1 < self.context:
-                start = time.perf_counter()
-                token = sampler.pick(self.decode(cache, token, usage), cache.tokens)
-                usage.decode_seconds += time.perf_counter() - start
-                yield token
-        finally:
-            if not self.keep_replies:
-                cache.rewind(len(prompt))
-            self._spare = cache
+            parts = self.scheduler.plan()
+            self.idle = not parts
+            if parts:
+                self._run(parts, events)
+        except Exception as error:  # such as a failed allocation: nobody may be left waiting
+            self.idle, pool = False, self.scheduler.pool
+            if not (isinstance(error, CacheFull) and pool.idle):
+                active = [choice for choice, job in self._jobs.items() if not job.paused]
+                events += (self._fail(choice, error) for choice in active)
+            pool.drop_idle()
+        return events
 
-    def prefill(self, cache: SequenceState, tokens: Sequence[int]) -> np.ndarray:
-        """The last token's logits."""
-        length = len(cache.tokens) + len(tokens)
-        size = self.transformer.chunk_tokens
-        for first in range(0, len(tokens), size):
-            last = first + size >= len(tokens)
-            logits = self._step(Chunk(cache, tokens[first : first + size], length, int(last)))
-        return np.asarray(logits[0])
+    def _run(self, parts: list[Part], events: list[Event]) -> None:
+        start = time.perf_counter()
+        choices = [self._choices[part.job] for part in parts if part.job]
+        for part, choice in zip(parts, choices, strict=False):  # a replay runs alone
+            if not choice.started:
+                choice.started, choice.usage.cached_tokens = start, part.start
+                self.activity.tokens["cached"] += part.start
+        try:
+            logits = self._forward(parts, choices)
+        except Error as error:
+            self._find_fault(parts, error, events)
+            return
+        reading = [choice for choice in choices if not choice.tokens]
+        first = 0
+        for part in parts:
+            self.scheduler.record(part)
+            if part.job and part.outputs:
+                self._take(part.job, part, logits[first : first + part.outputs], events)
+            first += part.outputs
+        seconds = time.perf_counter() - start
+        for choice in choices:
+            if choice in reading:
+                choice.usage.prefill_seconds += seconds
+            else:
+                choice.usage.decode_seconds += seconds
 
-    def decode(self, cache: SequenceState, token: int, usage: Usage) -> np.ndarray:
-        """The logits after one generated token."""
-        model, weights = self.transformer, self.config.block_weights
-        rounds, turn = divmod(usage.decode_steps, 1 if self.device == "cpu" else _SAMPLED)
-        if turn:
-            logits = self._step(Chunk(cache, [token]))
-            usage.decode_steps += 1
-            return np.asarray(logits[0])
-        with self._lock:
-            skipped, read = sum(t.skipped for t in model.tallies()), model.bytes_read
-            logits = self._step(Chunk(cache, [token]))
-            skipped = sum(t.skipped for t in model.tallies()) - skipped
-            read = model.bytes_read - read
-        usage.decode_steps += 1
-        usage.skipped += (skipped / weights - usage.skipped) / (rounds + 1)
-        usage.bytes_per_step += (read - usage.bytes_per_step) / (rounds + 1)
-        return np.asarray(logits[0])
+    def _forward(self, parts: list[Part], choices: list[Choice]) -> np.ndarray:
+        chunks = []
+        for job, slot, _, tokens, outputs in parts:
+            prompt_length = job.prompt_length if job else slot.capacity
+            chunks.append(Chunk(cast(SequenceState, slot.state), tokens, prompt_length, outputs))
+        if self.activity.begin(parts):
+            logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
+            if reads:
+                for choice in choices:
+                    choice.reads.add(reads)
+        else:
+            logits = self.model.step(chunks)
+        self.activity.end(parts)
+        return logits
 
-    def logits(
-        self, tokens: Sequence[int], prompt_length: int, first_output: int = 0
-    ) -> np.ndarray:
-        """The logits at each position from `first_output`, exactly as decoding would give them."""
-        cache = self.transformer.new_state(len(tokens))
-        out = np.empty((len(tokens) - first_output, self.config.vocab_size), np.float32)
-        size = self.transformer.chunk_tokens
-        for first in range(0, len(tokens), size):
-            part = tokens[first : first + size]
-            end = max(0, first + len(part) - first_output)
-            outputs = min(len(part), end)
-            chunk = Chunk(cache, part, prompt_length, outputs)
-            out[end - outputs : end] = self._step(chunk)
-        return out
+    def _find_fault(self, parts: list[Part], error: Error, events: list[Event]) -> None:
+        """A step that fails leaves every state as it was, so its parts can be tried alone."""
+        pool = self.scheduler.pool
+        if isinstance(error, CacheFull) and pool.idle:
+            pool.drop_idle()  # the next step tries again
+        elif len(parts) > 1:
+            for part in parts:
+                self._run([part], events)
+        elif job := parts[0].job:
+            events.append(self._fail(self._choices[job], error))
+        else:
+            pool.drop(parts[0].slot)
 
-    def _step(self, chunk: Chunk) -> np.ndarray:
-        with self._lock:
-            try:
-                return self.transformer.step([chunk])
-            except CacheFull:
-                if self._spare is None:
-                    raise
-            self._spare = None  # which frees its slots
-            return self.transformer.step([chunk])
+    def _take(self, job: Job, part: Part, logits: np.ndarray, events: list[Event]) -> None:
+        """Hands a part's logits to its sequence."""
+        choice = self._choices[job]
+        caught_up = part.start + len(part.tokens) >= len(job.tokens)
+        if choice.request.score_prompt and not choice.tokens:
+            choice.score_prompt(logits[:-1] if caught_up else logits)
+        if not caught_up:
+            return
+        try:
+            piece = choice.advance(logits[-1], job.tokens)
+        except Error as error:  # a schema that proved too complex
+            events.append(self._fail(choice, error))
+            return
+        job.tokens += choice.tokens[-1:]
+        choice.last_token = time.perf_counter()
+        if choice.first_token:
+            choice.usage.decode_steps += 1
+        else:
+            choice.first_token = choice.last_token
+        if piece.last:
+            self.activity.settle()
+            self.cancel(choice)
+        events.append(Event(choice, piece))
 
-    def _take_cache(self, prompt: Sequence[int]) -> SequenceState:
-        """A cache that holds as much of the prompt as is known, short of its last token."""
-        with self._lock:
-            cache, self._spare = self._spare, None
-        if cache is None:
-            return self.transformer.new_state(self.context)
-        pairs = enumerate(zip(cache.tokens, prompt, strict=False))
-        cache.rewind(next((i for i, (old, new) in pairs if old != new), len(prompt)))
-        cache.rewind(len(prompt) - 1)
-        return cache
-
-
-def check_sparsity(sparsity: object) -> None:
-    if sparsity != "auto":
-        check_number('sparsity, if not "auto",', sparsity, 0, float(SETTINGS[-1]))
+    def _fail(self, choice: Choice, error: Exception) -> Event:
+        self.cancel(choice)
+        return Event(choice, Piece(error=error))

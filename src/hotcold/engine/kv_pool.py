@@ -1,31 +1,38 @@
-"""A bounded pool of KV caches. Those that no request is using form the prefix cache."""
+"""A bounded pool of sequence states. Those that no request is using form the prefix cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Protocol
+from typing import Protocol, Self
 
 MOST_IDLE = 32  # conversations in the prefix cache
 LEAST_COPY = 16  # tokens: a shorter prefix does not justify holding on to its slot
 
 
-class Memory(Protocol):
-    """The real caches, by slot number."""
+class State(Protocol):
+    """What the pool needs of `SequenceState`, which may keep fewer tokens than it is asked to."""
 
-    def allocate(self, slot: int, capacity: int) -> None: ...
+    tokens: list[int]
+    capacity: int
 
-    def fill(self, source: int, target: int, length: int) -> None: ...
+    def rewind(self, length: int) -> int: ...
 
-    def free(self, slot: int) -> None: ...
+    def fork(self, length: int, capacity: int) -> Self: ...
 
 
 @dataclass(eq=False)
 class Slot:
-    number: int
-    capacity: int
-    tokens: list[int] = field(default_factory=list)  # whose keys and values it holds
-    prompt_length: int = 0  # of the request that used it last
+    state: State
+    owner: object = None  # the request that used it last
+    prompt_length: int = 0  # of that request
     pending: list[int] = field(default_factory=list)  # to prefill when the engine is idle
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.state.tokens
+
+    @property
+    def capacity(self) -> int:
+        return self.state.capacity
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -36,12 +43,12 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 class KVPool:
     """The capacities of all slots never add up to more than `size` tokens."""
 
-    def __init__(self, memory: Memory, size: int, keep_replies: bool) -> None:
-        """`keep_replies` says that decoding writes the same keys and values as prefill."""
-        self.size, self.keep_replies = size, keep_replies
+    def __init__(self, new_state: Callable[[int], State], size: int, keep_replies: bool) -> None:
+        """`keep_replies` says that what decoding wrote may stand for what prefill would."""
+        self.size, self.keep_replies, self.most_idle = size, keep_replies, MOST_IDLE
         self.busy: list[Slot] = []
         self.idle: list[Slot] = []  # the least recently used first
-        self._memory, self._numbers = memory, count()
+        self._new_state = new_state
 
     @property
     def room(self) -> int:
@@ -63,43 +70,65 @@ class KVPool:
         """A slot with what is known of `prefix`. It has `capacity`, for which there must be room,
         or else `least`, if only that saves the prefix."""
         source, length = self.find(prefix)
-        continued = False
-        if source in self.idle and source:
-            # The source's whole prompt recurs, so its conversation has moved on to this request.
-            continued = length >= source.prompt_length - 1
+        # The new conversation will need a place in the prefix cache.
+        displaced = self.idle[0] if len(self.idle) >= self.most_idle else None
+        spent = False
+        if source and source in self.idle:
+            # If the source's whole prompt recurs, its conversation has moved on to this request.
+            spent = length >= source.prompt_length - 1 or source is displaced
             crowded = source.capacity + capacity > self.room
-            if (continued or crowded) and source.capacity >= (least if crowded else capacity):
-                self.idle.remove(source)
-                self.busy.append(source)
-                del source.tokens[length:], source.pending[:]
+            if (spent or crowded) and source.capacity >= (least if crowded else capacity):
+                self._wake(source)
+                source.state.rewind(length)
                 return source
             if crowded:
-                source = None
-        if source is None or (length < LEAST_COPY and not continued):
-            return self._new(capacity, None, 0)
-        slot = self._new(capacity, source, length)
-        if continued:
-            self.drop(source)
-        return slot
+                source, spent = None, False
+        if source and spent:
+            return self._move(source, length, capacity)
+        if displaced:
+            self.drop(displaced)
+        return self._new(capacity, source if length >= LEAST_COPY else None, length)
 
     def grow(self, slot: Slot, capacity: int) -> Slot:
         """Moves a busy slot into a larger one, for which there must be room beside it."""
-        larger = self._new(capacity, slot, len(slot.tokens))
-        larger.prompt_length = slot.prompt_length
-        self.drop(slot)
-        return larger
+        return self._move(slot, len(slot.tokens), capacity)
 
-    def release(self, slot: Slot, expected: Sequence[int] = ()) -> None:
-        """Leaves a busy slot to the prefix cache. The next prompt may begin with `expected`."""
+    def release(self, slot: Slot) -> None:
+        """Leaves a busy slot to the prefix cache."""
         if not self.keep_replies:
-            del slot.tokens[slot.prompt_length :]
-        if expected:
-            del slot.tokens[shared_length(slot.tokens, expected) :]
-            if slot.capacity < len(expected) <= self.room:
-                slot = self.grow(slot, len(expected))
-            slot.pending = list(expected[len(slot.tokens) : slot.capacity])
+            slot.state.rewind(slot.prompt_length)
+        self._rest(slot)
+
+    def expect(self, owner: object, tokens: Sequence[int]) -> None:
+        """Says how the next prompt of a conversation will begin. If the prefix cache still has
+        its slot, the tokens that the slot lacks become pending."""
+        slot = next((slot for slot in self.idle if slot.owner is owner), None)
+        if slot is None:
+            return
+        kept = slot.state.rewind(shared_length(slot.tokens, tokens))
+        if slot.capacity < len(tokens) <= self.room - slot.capacity:
+            slot = self._move(slot, kept, len(tokens))
+        else:
+            self._wake(slot)
+        slot.pending = list(tokens[len(slot.tokens) : slot.capacity])
+        self._rest(slot)
+
+    def drop(self, slot: Slot) -> None:
+        (self.busy if slot in self.busy else self.idle).remove(slot)
+        slot.state.rewind(0)  # a GPU gets its memory back now, whoever still refers to the state
+
+    def drop_idle(self) -> None:
+        while self.idle:
+            self.drop(self.idle[0])
+
+    def _wake(self, slot: Slot) -> None:
+        slot.pending = []
+        self.idle.remove(slot)
+        self.busy.append(slot)
+
+    def _rest(self, slot: Slot) -> None:
         slot.prompt_length = min(slot.prompt_length, len(slot.tokens))
-        if not slot.tokens:
+        if not slot.tokens and not slot.pending:
             self.drop(slot)
             return
         for other in self.idle[:]:
@@ -107,24 +136,19 @@ class KVPool:
                 self.drop(other)
         self.busy.remove(slot)
         self.idle.append(slot)
-        if len(self.idle) > MOST_IDLE:
+        while len(self.idle) > self.most_idle:
             self.drop(self.idle[0])
 
-    def drop(self, slot: Slot) -> None:
-        (self.busy if slot in self.busy else self.idle).remove(slot)
-        self._memory.free(slot.number)
+    def _move(self, source: Slot, length: int, capacity: int) -> Slot:
+        slot = self._new(capacity, source, length)
+        slot.owner, slot.prompt_length = source.owner, source.prompt_length
+        self.drop(source)
+        return slot
 
     def _new(self, capacity: int, source: Slot | None, length: int) -> Slot:
+        """A busy slot, with the first `length` tokens of any `source`."""
         while sum(slot.capacity for slot in self.idle) + capacity > self.room:
             self.drop(next(slot for slot in self.idle if slot is not source))
-        slot = Slot(next(self._numbers), capacity)
-        self._memory.allocate(slot.number, capacity)
+        slot = Slot(source.state.fork(length, capacity) if source else self._new_state(capacity))
         self.busy.append(slot)
-        if source:
-            try:
-                self._memory.fill(source.number, slot.number, length)
-            except BaseException:
-                self.drop(slot)
-                raise
-            slot.tokens = source.tokens[:length]
         return slot

@@ -24,44 +24,45 @@ class Work(NamedTuple):
     positions: int = 0  # that all the tokens together attend to
 
 
-class Estimate(NamedTuple):
-    cost: int  # in any unit
-    kernel: str  # "sparse", "dense" or "automatic"
+Estimate = Callable[[Work], float]  # a step's cost, in any unit
 
 
 @dataclass(eq=False)
 class Job:
-    """One sequence. Whoever takes its last logits appends a token, or finishes it."""
+    """One sequence. Whoever takes its last logits appends a token, or removes it."""
 
     tokens: list[int]
     prompt_length: int
     most: int  # tokens that it can come to, at most the pool's size
     sparse_from: int  # the first position at which selectors apply
     first_output: int  # the first position whose logits are still wanted
+    owner: object = None  # what `KVPool.expect` will know its slot by
+    paused: bool = False  # it takes part in no step, and gives way to any job that needs memory
     arrival: int = field(default_factory=count().__next__)
     cached: int | None = None  # tokens found in the prefix cache, once it has started
     due: int = 0  # on the scheduler's clock: when its prompt would end if it ran alone
 
 
 class Part(NamedTuple):
-    """The tokens that follow those in a slot. Without a job, a reply to prefill again."""
+    """A sequence's tokens in a step. Without a job, they are of a reply to prefill again."""
 
     job: Job | None
     slot: Slot
+    start: int  # the first one's position, which follows those in the slot
     tokens: list[int]
-    outputs: int
+    outputs: int  # how many of the last ones need logits
 
-
-class Step(NamedTuple):
-    parts: list[Part]
-    kernel: str = "automatic"
-    cost: int = 1  # as estimated
+    @property
+    def kind(self) -> str:
+        if self.job is None:
+            return "replay"
+        return "decode" if self.start >= self.job.prompt_length else "prefill"
 
 
 def work_of(parts: Sequence[Part]) -> Work:
     sparse = dense = outputs = positions = 0
-    for job, slot, tokens, wanted in parts:
-        start, size = len(slot.tokens), len(tokens)
+    for job, _, start, tokens, wanted in parts:
+        size = len(tokens)
         whole = size if job is None else min(size, max(0, job.sparse_from - start))
         sparse, dense, outputs = sparse + size - whole, dense + whole, outputs + wanted
         positions += size * (2 * start + size + 1) // 2
@@ -75,13 +76,14 @@ class Scheduler:
         self,
         pool: KVPool,
         parallel: int,
-        estimate: Callable[[Work], Estimate] | None = None,
+        estimate: Estimate | None = None,
         chunk: int | None = None,
+        headroom: int = HEADROOM,
     ) -> None:
         """`chunk` fixes the prompt tokens in a step, for a device on which fewer cost as much."""
         self.pool, self.parallel, self._estimate = pool, parallel, estimate
         self._most, self._least = chunk or STEP_TOKENS, chunk or LEAST_CHUNK
-        self._idle = chunk or IDLE_TOKENS
+        self._idle, self._headroom = chunk or IDLE_TOKENS, headroom
         self.waiting: list[Job] = []  # in order of arrival
         self.running: dict[Job, Slot] = {}
         self.preemptions = 0
@@ -91,24 +93,26 @@ class Scheduler:
     def add(self, job: Job) -> None:
         insort(self.waiting, job, key=_arrival)
 
-    def remove(self, job: Job, expected: Sequence[int] = ()) -> None:
-        """Ends a job, at any stage. `expected` is how its conversation's next prompt may begin."""
-        if job in self.running:
-            self.pool.release(self.running[job], expected)
-            del self.running[job]
-        else:
+    def remove(self, job: Job) -> None:
+        """Ends a job, at any stage."""
+        if job in self.waiting:
             self.waiting.remove(job)
+        if slot := self.running.pop(job, None):
+            self.pool.release(slot)
 
-    def plan(self) -> Step | None:
-        """None if there is nothing to do."""
-        if self._make_room():
+    def plan(self) -> list[Part]:
+        """The next step, which is empty if there is nothing to do."""
+        if self._make_room() and self.waiting:
             self._admit()
-        fitting = (job for job, slot in self.running.items() if len(job.tokens) <= slot.capacity)
-        jobs = sorted(fitting, key=_arrival)
+        jobs = [job for job in self._active() if self._fits(job)][: self.parallel]
         if not jobs:
             slot = next((slot for slot in reversed(self.pool.idle) if slot.pending), None)
-            return Step([Part(None, slot, slot.pending[: self._idle], 0)]) if slot else None
+            if slot is None:
+                return []
+            return [Part(None, slot, len(slot.tokens), slot.pending[: self._idle], 0)]
         decoding = [self._part(job, 1) for job in jobs if self._left(job) == 1]
+        if len(decoding) == len(jobs):
+            return decoding
         reading = [job for job in jobs if self._left(job) > 1]
         if self._estimate:
             return self._look_ahead(decoding, reading, self._estimate)
@@ -117,53 +121,53 @@ class Scheduler:
             if budget:
                 parts.append(self._part(job, budget))
                 budget -= len(parts[-1].tokens)
-        return Step(parts)
+        return parts
 
     def record(self, part: Part) -> None:
-        """Notes that a part has run."""
-        job, slot, tokens, _ = part
-        slot.tokens += tokens
+        """Notes that a part has run, so that its slot holds its tokens."""
+        job, slot, _, tokens, _ = part
         if job is None:
             del slot.pending[: len(tokens)]
-        else:
-            job.first_output = max(job.first_output, len(slot.tokens))
-            self._clock += len(tokens) * (len(tokens) > 1)
+            return
+        job.first_output = max(job.first_output, len(slot.tokens))
+        if len(tokens) > 1:
+            self._clock += len(tokens)
 
     def _look_ahead(
-        self, decoding: list[Part], reading: list[Job], estimate: Callable[[Work], Estimate]
-    ) -> Step:
+        self, decoding: list[Part], reading: list[Job], estimate: Estimate
+    ) -> list[Part]:
         """A prompt's tokens widen the union of rows to all of them. So they join a step only as
         far as those who await its tokens can bear, and only if sharing the step is cheaper."""
 
-        def cost(*parts: Part) -> int:
-            return estimate(work_of(parts)).cost if parts else 0
+        def cost(parts: list[Part]) -> float:
+            return estimate(work_of(parts)) if parts else 0
 
-        allowance = PATIENCE * estimate(Work(sparse=1, outputs=1)).cost
-        limit = cost(*decoding) + allowance if decoding else None
+        def tokens_within(limit: float, job: Job, most: int) -> int:
+            def cost_with(size: int) -> float:
+                return cost([*decoding, *prompts, self._part(job, size)])
+
+            return bisect_right(range(1, most + 1), limit, key=cost_with)
+
+        allowance = PATIENCE * estimate(Work(sparse=1, outputs=1))
+        limit = cost(decoding) + allowance if decoding else None
         prompts: list[Part] = []
         budget = self._most
         # Short prompts overtake a long one, but only with as many tokens as it has.
         for job in sorted(reading, key=lambda job: job.due):
             size = min(budget, self._left(job))
             if limit is not None:
-                fits = bisect_right(
-                    range(1, size + 1),
-                    limit,
-                    key=lambda n, job=job: cost(*decoding, *prompts, self._part(job, n)),  # type: ignore[misc]
-                )
-                size = min(size, max(fits, 0 if prompts else self._least))
+                least = 0 if prompts else self._least
+                size = min(size, max(tokens_within(limit, job, size), least))
             if size:
                 prompts.append(self._part(job, size))
                 budget -= size
             if size < self._left(job):
                 break
-            limit = limit or cost(*prompts) + allowance
-        parts = decoding + prompts
-        if cost(*parts) > cost(*decoding) + cost(*prompts):
-            parts = prompts if self._prompts_turn else decoding
-            self._prompts_turn = not self._prompts_turn
-        expected = estimate(work_of(parts))
-        return Step(parts, expected.kernel, expected.cost)
+            limit = limit or cost(prompts) + allowance
+        if cost(decoding + prompts) <= cost(decoding) + cost(prompts):
+            return decoding + prompts
+        self._prompts_turn = not self._prompts_turn
+        return decoding if self._prompts_turn else prompts
 
     def _make_room(self) -> bool:
         """Grows the slots that are full. False if a job must wait for memory.
@@ -172,21 +176,26 @@ class Scheduler:
         run again, with the same result.
         """
         all_fit = True
-        for job in sorted(self.running, key=_arrival):
-            slot = self.running.get(job)
-            if slot is None or len(job.tokens) <= slot.capacity:
+        for job in self._active():
+            if job not in self.running or self._fits(job):
                 continue
-            capacity = _capacity(job)
+            slot, capacity = self.running[job], self._capacity(job)
             if slot.capacity + capacity > self.pool.size:  # it could never be copied
                 self._preempt(job)
                 continue
-            while capacity > self.pool.room and job is min(self.running, key=_arrival):
-                self._preempt(max(self.running, key=_arrival))
+            self._take_from_paused(capacity)
+            while capacity > self.pool.room and job is self._active()[0]:
+                self._preempt(self._active()[-1])
             if capacity <= self.pool.room:
                 self.running[job] = self.pool.grow(slot, capacity)
             else:
                 all_fit = False
         return all_fit
+
+    def _take_from_paused(self, capacity: int) -> None:
+        paused = sorted((job for job in self.running if job.paused), key=_arrival)
+        while paused and capacity > self.pool.room:
+            self._preempt(paused.pop())
 
     def _preempt(self, job: Job) -> None:
         self.remove(job)
@@ -194,17 +203,20 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self) -> None:
-        for job in self.waiting[: self.parallel - len(self.running)]:
-            if _capacity(job) > self.pool.room:
+        seats = max(0, self.parallel - len(self._active()))
+        for job in [job for job in self.waiting if not job.paused][:seats]:
+            capacity = self._capacity(job)
+            self._take_from_paused(capacity)
+            if capacity > self.pool.room:
                 return  # nobody overtakes it, or it might never start
             exact = len(job.tokens) if self.pool.keep_replies else job.prompt_length
             prefix = job.tokens[: min(exact, job.first_output)]
             if self._is_coming(prefix):
                 continue
-            slot = self.pool.claim(prefix, len(job.tokens), _capacity(job))
-            slot.prompt_length = job.prompt_length
-            self.waiting.remove(job)
+            slot = self.pool.claim(prefix, len(job.tokens), capacity)
+            slot.owner, slot.prompt_length = job.owner, job.prompt_length
             self.running[job] = slot
+            self.waiting.remove(job)
             job.cached = len(slot.tokens) if job.cached is None else job.cached
             job.due = self._clock + self._left(job)
 
@@ -212,10 +224,17 @@ class Scheduler:
         """Whether a running job is about to prefill much more of this than is cached."""
         lengths = [
             min(shared_length(job.tokens, prefix), job.prompt_length)
-            for job, slot in self.running.items()
-            if len(slot.tokens) < job.prompt_length
+            for job in self._active()
+            if len(self.running[job].tokens) < job.prompt_length
         ]
         return bool(lengths) and max(lengths) >= self.pool.find(prefix)[1] + LEAST_COPY
+
+    def _active(self) -> list[Job]:
+        """The jobs that have a slot and are not paused, in order of arrival."""
+        return sorted([job for job in self.running if not job.paused], key=_arrival)
+
+    def _fits(self, job: Job) -> bool:
+        return len(job.tokens) <= self.running[job].capacity
 
     def _left(self, job: Job) -> int:
         return len(job.tokens) - len(self.running[job].tokens)
@@ -224,14 +243,14 @@ class Scheduler:
         slot = self.running[job]
         start = len(slot.tokens)
         tokens = job.tokens[start : start + size]
-        return Part(job, slot, tokens, max(0, start + len(tokens) - job.first_output))
+        return Part(job, slot, start, tokens, max(0, start + len(tokens) - job.first_output))
+
+    def _capacity(self, job: Job) -> int:
+        """Slots grow by half, so that copying them costs a constant time a token."""
+        length = len(job.tokens)
+        growth = length // 2 if length > job.prompt_length else 0
+        return min(job.most, length + max(self._headroom, growth))
 
 
 def _arrival(job: Job) -> int:
     return job.arrival
-
-
-def _capacity(job: Job) -> int:
-    """Slots grow by half, so that copying them costs a constant time a token."""
-    length = len(job.tokens)
-    return min(job.most, length + max(HEADROOM, length // 2 * (length > job.prompt_length)))

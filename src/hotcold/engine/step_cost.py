@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.config import ModelConfig
-from hotcold.engine.scheduler import Estimate, Work
+from hotcold.engine.scheduler import Work
 
 
 class Prices(NamedTuple):
@@ -26,7 +26,6 @@ _ATTENTION = 45  # for each element of a key or value that a query meets
 _OVERSELECTION = 2  # predictors select about twice the neurons that fire
 _UNPROFILED = 0.15  # the firing rate to assume without counts
 _GROUPS = 32  # of neurons with similar rates
-_TOLERANCE = 1.02
 _ALWAYS = np.ones(1)
 
 
@@ -82,12 +81,7 @@ class StepCost:
         self._head = _Matrices(_DOT, 2 * config.vocab_size * config.width, _ALWAYS, _ALWAYS)
         self._position = _ATTENTION * config.layers * 2 * config.heads * config.head_dim
 
-    def estimate(self, work: Work) -> Estimate:
+    def estimate(self, work: Work) -> float:
         costs = [block.costs(work.sparse, work.dense) for block in self._blocks]
         costs.append(self._head.costs(0, work.outputs))
-        least = sum(map(min, costs))
-        by_rows, by_panels = map(sum, zip(*costs, strict=True))
-        kernel = "sparse" if by_rows <= by_panels else "dense"
-        if min(by_rows, by_panels) > _TOLERANCE * least:
-            kernel = "automatic"  # the matrices disagree, so each chooses for itself
-        return Estimate(int(least) + self._position * work.positions, kernel)
+        return sum(map(min, costs)) + self._position * work.positions

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
@@ -11,12 +11,14 @@ from typing import Protocol
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.devices import Devices
-from hotcold.engine.engine import Engine, Usage
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.options import LoadOptions
+from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.model.state import SequenceState
+from hotcold.model.transformer import Chunk
 from hotcold.offline.text.corpus import built_in
 from hotcold.progress import progress, say
 from hotcold.text.tokenizer import Tokenizer
@@ -60,11 +62,12 @@ class _Runner(Protocol):
 
 
 class _Ours:
-    def __init__(self, engine: Engine, share: "_Ours | None" = None) -> None:
+    def __init__(self, model: LoadedModel, share: "_Ours | None" = None) -> None:
         """`share` is another level of the model on the same backend, whose cache serves both."""
-        self._engine, self.usage, self._depth = engine, Usage(), 0
+        self._model, self.usage, self._depth = model, Usage(), 0
+        self._reads = ReadMeter(self.usage)
         self._cache: SequenceState = (
-            share._cache if share else engine.transformer.new_state(engine.context)
+            share._cache if share else model.transformer.new_state(model.context)
         )
 
     def fill(self, tokens: Sequence[int]) -> None:
@@ -76,23 +79,24 @@ class _Ours:
 
     def prefill(self, tokens: Sequence[int]) -> None:
         self._cache.rewind(self._depth)
-        self._engine.prefill(self._cache, tokens)
+        self._model.prefill(self._cache, tokens)
 
     def decode(self, token: int) -> None:
-        self._engine.decode(self._cache, token, self.usage)
+        _, reads = self._model.decode([Chunk(self._cache, [token])], self.usage.decode_steps)
+        self.usage.decode_steps += 1
+        if reads:
+            self._reads.add(reads)
 
 
 def benchmark(
     packed: PackedFile,
-    threads: int | None,
-    sparsity: float | str = "auto",
+    options: LoadOptions,
+    *,
     rounds: int = 5,
     prefill_tokens: int = 512,
     decode_tokens: int = 128,
     against: Path | None = None,
-    devices: Devices | None = None,
     depth: int = 0,
-    kv_cache: str = "f16",
     without_flash: bool = False,
 ) -> SpeedReport:
     """Every engine is fed the same real text, since what is skipped depends on the text.
@@ -101,24 +105,27 @@ def benchmark(
     """
     if without_flash and not against:
         raise InputError("--without-flash is a setting of llama.cpp's, so it needs --against")
-    backend = CpuBackend(threads, kv_cache=kv_cache)
+    backend = CpuBackend(options.threads, kv_cache=options.kv_cache)
     context = depth + max(prefill_tokens, _LEAD + decode_tokens)
     if context > packed.config.context:
         flags = "-d, -p and -n" if depth else "-p and -n"
         raise InputError(
             f"{flags} need {context} tokens, but the model's context is {packed.config.context}"
         )
-    text = _real_text(Tokenizer(packed.tokenizer_files()), context)
-    engine = Engine(packed, backend, context, sparsity, devices=devices)
-    chosen = _Ours(engine)
-    # The VRAM budget holds one engine with one cache, so a GPU decodes at one level only.
-    both = engine.device == "cpu" and engine.sparsity != 0
-    dense = _Ours(Engine(packed, backend, context, 0), chosen) if both else chosen
+    options = replace(options, context=context)
+    model = LoadedModel(packed, options, backend)
+    text, chosen = _real_text(model.tokenizer, context), _Ours(model)
+    # The VRAM budget holds one model with one cache, so a GPU decodes at one level only.
+    both = model.device == "cpu" and model.sparsity != 0
+    dense = chosen
+    if both:
+        unskipped = replace(options, sparsity=0, device="cpu")
+        dense = _Ours(LoadedModel(packed, unskipped, backend), chosen)
     decoders: dict[str, _Ours | LlamaCpp] = {"dense": dense} if both else {}
-    if engine.sparsity is None:
+    if model.sparsity is None:
         decoders["own predictors"] = chosen
     else:
-        decoders[f"sparsity {engine.sparsity:g}" if engine.sparsity else "dense"] = chosen
+        decoders[f"sparsity {model.sparsity:g}" if model.sparsity else "dense"] = chosen
     rivals = _rivals(against, packed.config.vocab_size, backend, context) if against else {}
     if against and without_flash:
         rivals["llama.cpp, no flash attention"] = LlamaCpp(
@@ -155,7 +162,7 @@ def benchmark(
         model=packed.manifest.source,
         threads=backend.threads,
         kernels=backend.kernels,
-        device=engine.device,
+        device=model.device,
         bandwidth=median(bandwidths),
         prefill_tokens=prefill_tokens,
         decode_tokens=decode_tokens,
@@ -163,7 +170,7 @@ def benchmark(
         decode=[_summary(name, decodes, runner) for name, runner in decoders.items()],
         llama_cpp=f"{rival.version}; {rival.build}" if rival else None,
         depth=depth,
-        kv_cache=kv_cache,
+        kv_cache=options.kv_cache,
     )
 
 

@@ -100,7 +100,7 @@ def _add_reports(app: FastAPI, service: Service) -> None:
         "object": "model",
         "created": service.created,
         "owned_by": "hotcold",
-        "max_model_len": service.engine.context,
+        "max_model_len": service.model.context,
     }
 
     @app.get("/v1/models")
@@ -123,7 +123,7 @@ def _add_reports(app: FastAPI, service: Service) -> None:
 
     @app.get("/activity")
     async def activity() -> Json:
-        layers = service.batcher.activity.layers.tolist()
+        layers = service.batcher.engine.activity.layers.tolist()
         return {
             "model": service.name,
             "chat": service.tokenizer.has_chat_template,

@@ -1,11 +1,13 @@
 """What the generating routes' requests have in common. Null is absent, unknown fields pass."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hotcold.engine.sampler import Sampling, Steering
+from hotcold.formats.manifest import SamplingDefaults
 from hotcold.server.refusal import Refusal
 from hotcold.server.settings import LONGEST_STOP, MOST_CHOICES, MOST_STOPS
 
@@ -63,7 +65,6 @@ class Generating(Fields):
         # vLLM's
         "repetition_penalty": (1,),
         "min_tokens": (0,),
-        "stop_token_ids": ([],),
         "bad_words": ([],),
         "allowed_token_ids": (),
         "prompt_logprobs": (),
@@ -84,6 +85,7 @@ class Generating(Fields):
     stream: bool = False
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stop: Any = ()
+    stop_token_ids: list[int] = Field([], max_length=MOST_STOPS)
     seed: int | None = None
     temperature: float = 1
     top_k: int = Field(0, ge=-1)
@@ -96,13 +98,18 @@ class Generating(Fields):
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
 
-    def sampling(self, index: int) -> Sampling:
-        """For the choice of this number, among a prompt's `n`."""
+    def sampling(self, index: int, recommended: SamplingDefaults) -> Sampling:
+        """For the choice of this number, among a prompt's `n`. Where the request is silent, what
+        the model's makers recommend comes before the route's own default."""
         seed = None
         if self.seed is not None and self.seed not in self.random_seeds:
             seed = (self.seed + index) % 2**64
-        filters = max(self.top_k, 0), self.top_p, self.min_p, self.repeat_penalty
-        return Sampling(self.temperature, *filters, seed)
+        settings = {
+            name: getattr(self, name) if value is None or name in self.model_fields_set else value
+            for name, value in asdict(recommended).items()
+        }
+        settings["top_k"] = max(settings["top_k"], 0)
+        return Sampling(**settings, seed=seed)
 
     def steering(self, vocab_size: int) -> Steering:
         for key in self.logit_bias:

@@ -33,7 +33,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, activity = self._batcher.scheduler, self._batcher.activity
+        scheduler, activity = self._batcher.engine.scheduler, self._batcher.engine.activity
         pool, running = scheduler.pool, len(scheduler.running)
         states = {"running": running, "waiting": max(0, self._batcher.load - running)}
         yield _labelled(GaugeMetricFamily, "sequences", "Unfinished sequences.", "state", states)
@@ -41,11 +41,12 @@ class Metrics(Collector):
         room, cached = pool.room, sum(slot.capacity for slot in idle)
         kv = {"active": pool.size - room, "cached": cached, "free": max(0, room - cached)}
         yield _labelled(GaugeMetricFamily, "kv_tokens", "The KV pool.", "state", kv)
-        pending = sum(len(slot.pending) for slot in idle)
+        pending = self._batcher.replay_tokens
         yield GaugeMetricFamily("hotcold_replay_tokens", "Left to prefill when idle.", pending)
         yield CounterMetricFamily("hotcold_preemptions", "For want of KV.", scheduler.preemptions)
         yield _labelled(CounterMetricFamily, "tokens", "Run or cached.", "kind", activity.tokens)
-        yield _labelled(CounterMetricFamily, "steps", "Batches run.", "kernel", activity.steps)
+        steps = {"automatic": activity.steps}  # each matrix chooses its own kernel
+        yield _labelled(CounterMetricFamily, "steps", "Batches run.", "kernel", steps)
         weights = dict(zip(UNITS, activity.layers.sum(axis=0).tolist(), strict=True))
         yield _labelled(CounterMetricFamily, "decode_weights", "Block weights.", "unit", weights)
         if activity.firings:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from hotcold.engine.choice import Choice, Piece, Score
+from hotcold.engine.request import MOST_LOGPROBS
 from hotcold.errors import ModelError
 from hotcold.server.fields import Fields, Generating
 from hotcold.server.refusal import Refusal
 from hotcold.server.reply import Json, Reply, timings
 from hotcold.server.service import Service
-from hotcold.server.settings import MOST_LOGPROBS
 
 _ROLES = {"developer": "system"} | {r: r for r in ("system", "user", "assistant", "tool")}
 
@@ -153,7 +153,9 @@ class OpenAIReply(Reply):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached for choice in firsts)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.usage.cached_tokens for choice in firsts)
+            },
         }
         alone = len(self.choices) == 1
         return {"usage": usage} | ({"timings": timings(self.choices[0])} if alone else {})
@@ -180,7 +182,7 @@ class Completion(OpenAIReply):
     def content(self, index: int, piece: Piece, first: bool) -> Json:
         echo = self._echoes[index // self.fields.n]
         content: Json = {"text": echo * first + piece.text}
-        if self.choices[index].top is not None:
+        if self.choices[index].request.logprobs is not None:
             moved = [score._replace(offset=score.offset + len(echo)) for score in piece.scores]
             scores = piece.prompt_scores + moved
             content["logprobs"] = {
@@ -216,17 +218,19 @@ class ChatCompletion(OpenAIReply):
         except ModelError as error:  # templates also break on messages that they did not expect
             raise Refusal(str(error), "messages") from None
 
-        def follow_up(text: str) -> list[int]:
-            return encode([*messages, {"role": "assistant", "content": text}], False)
-
         top = fields.top_logprobs if fields.logprobs else None
-        choices = service.choices(fields, [prompt], fields.limit(None), top, follow_up=follow_up)
+        choices = service.choices(fields, [prompt], fields.limit(None), top, continues=False)
         super().__init__(service, choices, fields)
+        self._messages = messages
+
+    def follow_up(self, choice: Choice) -> Sequence[int]:
+        reply = {"role": "assistant", "content": choice.text}
+        return self.service.tokenizer.encode_chat([*self._messages, reply], False)
 
     def content(self, index: int, piece: Piece, first: bool) -> Json:
         message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
         content: Json = {"delta" if self.fields.stream else "message": message}
-        if (choice := self.choices[index]).top is not None:
+        if (choice := self.choices[index]).request.logprobs is not None:
             scores = piece.scores
             if piece.finish_reason and choice.transcript.ended:
                 scores = [score for score in scores if score.token != choice.tokens[-1]]

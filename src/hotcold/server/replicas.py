@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 
 from hotcold import api
+from hotcold.engine.options import LoadOptions
 from hotcold.server.app import create_app
 from hotcold.server.service import Service
 from hotcold.server.settings import Settings
@@ -37,6 +38,17 @@ class Arguments(BaseModel):
     allow_origin: str = ""  # separated by commas
     local: bool = True  # false once Ray's proxy listens beyond loopback
 
+    def load_options(self) -> LoadOptions:
+        return LoadOptions(
+            threads=self.threads,
+            context=self.context,
+            sparsity="auto" if self.sparsity is None else self.sparsity,
+            device="auto" if self.gpus else "cpu",
+            vram_budget=self.vram_budget,
+            kv_tokens=self.kv_tokens,
+            kv_cache=self.kv_cache,
+        )
+
     def settings(self, api_key: str | None) -> Settings:
         limits = self.parallel, self.queue, self.kv_tokens, self.max_body
         origins = self.allow_origin.replace(",", " ").split()
@@ -46,18 +58,10 @@ class Arguments(BaseModel):
 def build(arguments: Arguments) -> Any:
     """The Serve application. Its API key is the deploying process's HOTCOLD_API_KEY."""
     settings = arguments.settings(os.environ.get("HOTCOLD_API_KEY"))
+    options = arguments.load_options()
 
     def replica() -> FastAPI:
-        model = api.load(
-            arguments.model,
-            arguments.threads,
-            arguments.context,
-            "auto" if arguments.sparsity is None else arguments.sparsity,
-            device="auto" if arguments.gpus else "cpu",
-            vram_budget=arguments.vram_budget,
-            kv_tokens=settings.kv_tokens,
-            kv_cache=arguments.kv_cache,
-        )
+        model = api.load_model(arguments.model, options)
         return create_app(Service(model, settings))
 
     room = settings.parallel + settings.queue

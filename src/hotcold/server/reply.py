@@ -4,7 +4,7 @@ import asyncio
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from hotcold.engine.choice import Choice, Piece
+from hotcold.errors import Error
 from hotcold.server.refusal import describe, error_response
 from hotcold.server.service import Service
 
@@ -41,6 +42,10 @@ class Reply(Response, ABC):
     def closing(self) -> Iterable[Json | str]:
         return ()
 
+    def follow_up(self, choice: Choice) -> Sequence[int]:
+        """The tokens that the next prompt is likely to begin with, once a choice has finished."""
+        return choice.prompt + choice.tokens if len(choice.tokens) > 1 else ()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self.service, asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[Choice, Piece]] = asyncio.Queue()
@@ -69,12 +74,19 @@ class Reply(Response, ABC):
         while unfinished:
             choice, piece = await queue.get()
             index = unfinished[choice]
-            if piece.finish_reason or piece.error:
+            if piece.last:
                 del unfinished[choice]
                 metrics.finished.labels(piece.finish_reason or "error").inc()
                 if choice.first_token:
                     metrics.first_token.observe(choice.first_token - choice.submitted)
+            if piece.finish_reason:  # before the client hears of it, and sends its next turn
+                await run_in_threadpool(self._look_ahead, choice)
             yield index, piece
+
+    def _look_ahead(self, choice: Choice) -> None:
+        with suppress(Error):  # a template may refuse a chat that ends with a reply
+            if tokens := self.follow_up(choice):
+                self.service.batcher.expect(choice, tokens)
 
     async def _send_whole(
         self, pieces: AsyncGenerator[tuple[int, Piece], None], send: Send
@@ -111,10 +123,10 @@ class Reply(Response, ABC):
 
 def timings(choice: Choice) -> Json:
     """In upstream's form. The first token comes from prefill, so the rate leaves it out."""
-    fresh, steps = len(choice.prompt) - choice.cached, max(len(choice.tokens) - 1, 0)
+    fresh, steps = len(choice.prompt) - choice.usage.cached_tokens, max(len(choice.tokens) - 1, 0)
     prefill, decode = choice.first_token - choice.started, choice.last_token - choice.first_token
     return {
-        "cache_n": choice.cached,
+        "cache_n": choice.usage.cached_tokens,
         "prompt_n": fresh,
         "prompt_ms": 1000 * prefill,
         "prompt_per_second": fresh / prefill if prefill else 0,

@@ -1,8 +1,7 @@
 """One loaded model behind the routes: it turns checked requests into sequences for the engine."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -11,9 +10,8 @@ import numpy as np
 from hotcold.api import Model
 from hotcold.engine.batcher import Batcher
 from hotcold.engine.choice import Choice
-from hotcold.engine.generation import Transcript, end_tokens
-from hotcold.engine.grammar import Grammars
-from hotcold.engine.sampler import Sampler
+from hotcold.engine.engine import Batching, Engine
+from hotcold.engine.request import Request
 from hotcold.engine.step_cost import StepCost, firing_rates
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
@@ -22,7 +20,6 @@ from hotcold.server.live_profile import LiveProfile
 from hotcold.server.metrics import Metrics
 from hotcold.server.refusal import Refusal
 from hotcold.server.settings import MOST_SEQUENCES, Settings
-from hotcold.text.stream import StreamDecoder
 
 _CONTEXTS = 2  # in the pool by default, so that even the longest conversation survives another
 
@@ -34,22 +31,26 @@ class Service:
     """
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self.settings, self.engine, self.tokenizer = settings, model._engine, model._tokenizer
-        packed = PackedFile(model.path, check=False)
+        self.settings, self.model, self.tokenizer = settings, model.loaded, model.loaded.tokenizer
+        packed = self.model.packed
         source = packed.manifest.source
         # A folder's path is not for clients to see.
         self.name = settings.name or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
         self.created = int(model.path.stat().st_mtime)
         # On a GPU, `load` has set aside this much, and more would displace neurons.
-        contexts = _CONTEXTS if self.engine.device == "cpu" else 1
+        contexts = _CONTEXTS if self.model.device == "cpu" else 1
         kv_tokens = settings.kv_tokens or contexts * model.context
         if kv_tokens < model.context:
             raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
-        self._ends = end_tokens(self.engine, self.tokenizer)
         self.profile = LiveProfile(settings.profile, packed) if settings.profile else None
         estimate = self._step_cost(packed).estimate if settings.batching == "look-ahead" else None
-        counting = self.profile is not None
-        self.batcher = Batcher(self.engine, settings.parallel, kv_tokens, estimate, counting)
+        batching = Batching(
+            parallel=settings.parallel,
+            kv_tokens=kv_tokens,
+            estimate=estimate,
+            count_firings=self.profile is not None,
+        )
+        self.batcher = Batcher(Engine(self.model, batching))
         self.metrics = Metrics(self.batcher)
 
     def check_room(self, sequences: int = 1) -> None:
@@ -66,9 +67,9 @@ class Service:
             raise Refusal("a prompt must be a string or a list of token ids", "prompt")
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         try:
-            return self.engine.check_tokens(ids, room=1)
+            return self.model.check_tokens(ids, room=1)
         except InputError as error:
-            code = "context_length_exceeded" if len(ids) >= self.engine.context else None
+            code = "context_length_exceeded" if len(ids) >= self.model.context else None
             raise Refusal(str(error), code=code) from None
 
     def choices(
@@ -78,40 +79,38 @@ class Service:
         max_tokens: int | None,
         top: int | None = None,
         echo: bool = False,
-        follow_up: Callable[[str], Sequence[int]] | None = None,
+        continues: bool = True,
     ) -> list[Choice]:
-        """`n` for each prompt. With `follow_up` they are messages, and continue no text."""
-        steering, stops = fields.steering(self.engine.config.vocab_size), fields.stops()
+        """`n` for each prompt. They are messages unless `continues`."""
+        steering, stops = fields.steering(self.model.config.vocab_size), fields.stops()
         schema = fields.json_schema_wanted()
-        grammar = None if schema is None else self._grammars.compile(schema)
-        banned = self._ends if fields.ignore_eos else ()
-        most = self.engine.context if max_tokens is None else max_tokens
-        return [
-            Choice(
+        grammar = None if schema is None else self.model.grammars.compile(schema)
+        requests = [
+            Request(
                 prompt,
-                min(most, self.engine.context - len(prompt)),
-                Sampler(fields.sampling(index), banned, steering),
-                Transcript(self.tokenizer, [] if follow_up else prompt, self._ends, stops),
-                grammar.copy() if grammar else None,
-                top,
-                StreamDecoder(self.tokenizer, []) if echo and top is not None else None,
-                follow_up,
+                max_tokens=max_tokens,
+                sampling=fields.sampling(index, self.model.packed.manifest.sampling),
+                steering=steering,
+                stop=stops,
+                stop_token_ids=fields.stop_token_ids,
+                ignore_eos=fields.ignore_eos,
+                grammar=grammar,
+                logprobs=top,
+                score_prompt=echo and top is not None,
+                continues=continues,
             )
             for prompt in prompts
             for index in range(fields.n)
         ]
+        return [Choice(request, self.model) for request in requests]
 
     def save_profile(self) -> None:
-        if self.profile and (firings := self.batcher.activity.firings):
+        if self.profile and (firings := self.batcher.engine.activity.firings):
             self.profile.save(firings.profile)
 
     def close(self) -> None:
         self.batcher.close()
         self.save_profile()
-
-    @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.engine.config.vocab_size, self._ends)
 
     def _step_cost(self, packed: PackedFile) -> StepCost:
         layers, fired = list(packed.layers()), None
@@ -121,4 +120,4 @@ class Service:
             if self.profile and self.profile.earlier.tokens:
                 counts, tokens = list(self.profile.earlier.counts), self.profile.earlier.tokens
             fired = firing_rates(counts, tokens)
-        return StepCost(self.engine.config, self.engine.sparsity, fired)
+        return StepCost(self.model.config, self.model.sparsity, fired)

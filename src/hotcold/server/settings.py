@@ -10,7 +10,6 @@ from hotcold.errors import InputError
 
 MOST_CHOICES = 16  # `n`
 MOST_SEQUENCES = 128  # in one request: its prompts times `n`
-MOST_LOGPROBS = 20
 MOST_STOPS, LONGEST_STOP = 64, 256
 BATCHING = ("look-ahead", "first-come")
 

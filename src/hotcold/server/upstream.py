@@ -54,7 +54,7 @@ class Completion(Reply):
             "model": self.service.name,
             "tokens_predicted": len(choice.tokens),
             "tokens_evaluated": len(choice.prompt),
-            "tokens_cached": choice.cached,
+            "tokens_cached": choice.usage.cached_tokens,
             "truncated": False,
             "stopped_eos": transcript.ended,
             "stopped_word": transcript.stop_string is not None,
@@ -90,6 +90,5 @@ def tokenize(service: Service, body: bytes) -> JSONResponse:
 
 def detokenize(service: Service, body: bytes) -> JSONResponse:
     tokens = DetokenizeFields.parse(body).tokens
-    for token in {*tokens}:
-        service.engine.check_tokens([token], room=0)
+    service.model.check_ids({*tokens})
     return JSONResponse({"content": service.tokenizer.decode(tokens)})

@@ -15,8 +15,8 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         if not isinstance(stops, Sequence):
             raise InputError(f"stop strings must be a list of strings, not {stops!r}")
-        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
-        for stop in self._stops:
+        self.stops = (stops,) if isinstance(stops, str) else tuple(stops)
+        for stop in self.stops:
             if not isinstance(stop, str) or not stop:
                 raise InputError(f"a stop string must be non-empty text, not {stop!r}")
         self._held = ""
@@ -28,12 +28,12 @@ class StopFilter:
         if self.stopped:
             return ""
         text = self._held + text
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
             self.stopped, self.found, self._held = True, text[start:end], ""
             return text[:start]
-        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min((_partial_match(text, stop) for stop in self.stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 

@@ -1,0 +1,142 @@
+"""A packed file, loaded on its devices. It runs steps, and knows nothing of requests."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
+from hotcold.engine.devices import build
+from hotcold.engine.options import LoadOptions
+from hotcold.engine.sampler import check_number
+from hotcold.engine.usage import Reads
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.packed import PackedFile
+from hotcold.model.state import SequenceState
+from hotcold.model.transformer import Chunk, SparseTokens
+from hotcold.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from hotcold.engine.grammar import Grammars
+
+_DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
+_GPU_COUNTS_EVERY = 16  # decoding steps, since reading a GPU's counters means waiting for it
+
+
+def default_context(config: ModelConfig) -> int:
+    return min(config.short_context or config.context, _DEFAULT_CONTEXT)
+
+
+class LoadedModel:
+    """Only one thread at a time may run steps. Any may use the rest."""
+
+    def __init__(
+        self, packed: PackedFile, options: LoadOptions, backend: CpuBackend | None = None
+    ) -> None:
+        """Give a `backend` to share its threads with other models."""
+        self.packed, self.options, manifest = packed, options, packed.manifest
+        self.backend = backend or CpuBackend(options.threads, kv_cache=options.kv_cache)
+        self.context = options.context or default_context(packed.config)
+        check_number("context", self.context, 2, packed.config.context, whole=True)
+        self.config = config = packed.config.for_context(self.context)
+        auto = options.sparsity == "auto"
+        self.sparsity = packed.auto_sparsity if auto else float(options.sparsity)
+        sparse_prefill = options.sparse_prefill or config.masked
+        decodes_like_prefill = sparse_prefill or manifest.setting(self.sparsity) == 0
+        self.keep_replies = decodes_like_prefill or options.keep_replies
+        try:
+            self.transformer, self.device = build(
+                packed, self.backend, config, self.context, self.sparsity, options
+            )
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:  # the native module's checks
+            raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
+        # Our selectors were not fitted to the first token, which every later one attends to.
+        untouched = manifest.own_predictors and not manifest.recipe.calibrate
+        first_sparse = 0 if untouched or config.masked else 1
+        self.transformer.sparse_tokens = SparseTokens(sparse_prefill, first_sparse)
+        self._block_weights = config.block_weights
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.packed.tokenizer_files())
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The tokens that end a reply."""
+        listed = (*self.config.end_tokens, self.tokenizer.eos_token_id)
+        return sorted({end for end in listed if end is not None and end < self.config.vocab_size})
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from hotcold.engine.grammar import Grammars  # llguidance is loaded only when needed
+
+        return Grammars(self.tokenizer, self.config.vocab_size, self.ends)
+
+    def check_tokens(self, tokens: Iterable[int], room: int) -> list[int]:
+        """The ids as a list, if they are valid and leave `room` in the context."""
+        ids = _listed(tokens)
+        if not ids:
+            raise InputError("the prompt is empty")
+        if len(ids) + room > self.context:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, too many for a context of {self.context}"
+            )
+        return self.check_ids(ids)
+
+    def check_ids(self, tokens: Iterable[int], name: str = "a token id") -> list[int]:
+        """Any number of ids as a list, if each is in the vocabulary."""
+        ids = _listed(tokens)
+        for token in ids:
+            check_number(name, token, 0, self.config.vocab_size - 1, whole=True)
+        return [int(token) for token in ids]
+
+    def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
+        """The logits that each chunk asks for, one after another."""
+        return self.transformer.step(chunks)
+
+    def decode(self, chunks: Sequence[Chunk], number: int) -> tuple[np.ndarray, Reads | None]:
+        """A step of generated tokens, and their mean reads if those were counted. `number` is
+        that of the decoding steps before it: the first is always counted."""
+        if self.device != "cpu" and number % _GPU_COUNTS_EVERY:
+            return self.step(chunks), None
+        skipped_before, bytes_before = self._totals()
+        logits = self.step(chunks)
+        skipped, bytes_read = self._totals()
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        share = (skipped - skipped_before) / self._block_weights / tokens
+        return logits, Reads(share, (bytes_read - bytes_before) / tokens)
+
+    def prefill(self, state: SequenceState, tokens: Sequence[int]) -> None:
+        """Runs a prompt, or the rest of one, as far as its last token's logits."""
+        length = len(state.tokens) + len(tokens)
+        for _ in self._steps(state, tokens, length, first_output=length - 1):
+            pass
+
+    def score(self, tokens: Sequence[int], prompt_length: int) -> Iterator[np.ndarray]:
+        """The logits at every position, exactly as decoding would give them, a step at a time."""
+        state = self.transformer.new_state(len(tokens))
+        return self._steps(state, tokens, prompt_length, first_output=0)
+
+    def _steps(
+        self, state: SequenceState, tokens: Sequence[int], prompt_length: int, first_output: int
+    ) -> Iterator[np.ndarray]:
+        size = self.transformer.chunk_tokens
+        for first in range(0, len(tokens), size):
+            part = tokens[first : first + size]
+            wanted = len(state.tokens) + len(part) - first_output
+            outputs = min(len(part), max(0, wanted))
+            yield self.step([Chunk(state, part, prompt_length, outputs)])
+
+    def _totals(self) -> tuple[int, int]:
+        skipped = sum(tally.skipped for tally in self.transformer.tallies())
+        return skipped, self.transformer.bytes_read
+
+
+def _listed(tokens: Iterable[int]) -> list[int]:
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise InputError(f"expected token ids, not {type(tokens).__name__}")
+    return list(tokens)

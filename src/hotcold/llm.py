@@ -1,0 +1,207 @@
+"""The model that `hotcold.load` returns. It turns its arguments into requests for the engine."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+
+from hotcold.engine.generation import Generation, Stream, generate_all
+from hotcold.engine.inline import Inline
+from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.request import Request
+from hotcold.engine.sampler import Sampling, check_number
+from hotcold.errors import InputError
+
+Prompt = str | Iterable[int]
+Messages = Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The arguments that every generating method takes after its prompt."""
+
+    max_tokens: int | None = 128
+    temperature: float = 0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    _: KW_ONLY
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repeat_penalty: float = 1
+    stop_token_ids: Sequence[int] | None = None
+    logprobs: int | None = None
+
+    @classmethod
+    def given_to(cls, method: str, /, *args: Any, **settings: Any) -> Self:
+        """A wrong argument is blamed on the method that the caller wrote."""
+        try:
+            inspect.signature(cls).bind(*args, **settings)
+        except TypeError as error:
+            raise TypeError(f"Model.{method}() {error}") from None
+        return cls(*args, **settings)
+
+    def request(self, prompt: list[int], continues: bool) -> Request:
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repeat_penalty=self.repeat_penalty,
+            seed=self.seed,
+        )
+        return Request(
+            prompt,
+            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            sampling=sampling,
+            stop=() if self.stop is None else self.stop,
+            stop_token_ids=() if self.stop_token_ids is None else self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=self.logprobs,
+            continues=continues,
+        )
+
+
+class Model:
+    """A loaded model, and a context manager. Several threads may use it at once."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.path, self.sparsity, self.context = loaded.packed.path, loaded.sparsity, loaded.context
+        self.device = loaded.device  # "cpu", unless some layer is elsewhere
+        self._tokenizer = loaded.tokenizer
+        self.has_chat_template = self._tokenizer.has_chat_template
+        self._open: Inline | None = Inline(loaded)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        **filters: Any,
+    ) -> Generation:
+        """Continues text, or token ids taken as they are. `filters` are those of `stream`."""
+        settings = _Settings.given_to(
+            "generate", max_tokens, temperature, seed, stop, ignore_eos, **filters
+        )
+        return Stream(self._inline, self._completion(prompt, settings)).finish()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        *,
+        top_k: int = 0,
+        top_p: float = 1,
+        min_p: float = 0,
+        repeat_penalty: float = 1,
+        stop_token_ids: Sequence[int] | None = None,
+        logprobs: int | None = None,
+    ) -> Stream:
+        """Like `generate`, a piece of text at a time. Bad input raises before the first."""
+        settings = _Settings(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repeat_penalty=repeat_penalty,
+            stop_token_ids=stop_token_ids,
+            logprobs=logprobs,
+        )
+        return Stream(self._inline, self._completion(prompt, settings))
+
+    @overload
+    def chat(
+        self, messages: Messages, *args: Any, stream: Literal[False] = False, **settings: Any
+    ) -> Generation: ...
+
+    @overload
+    def chat(
+        self, messages: Messages, *args: Any, stream: Literal[True], **settings: Any
+    ) -> Stream: ...
+
+    def chat(
+        self, messages: Messages, *args: Any, stream: bool = False, **settings: Any
+    ) -> Generation | Stream:
+        """The assistant's next message. The other arguments are those of `generate`."""
+        request = self._turn(messages, _Settings.given_to("chat", *args, **settings))
+        pieces = Stream(self._inline, request)
+        return pieces if stream else pieces.finish()
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *args: Any, **settings: Any
+    ) -> list[Generation]:
+        """What `generate` gives for each prompt, in order, but computed in batches."""
+        common = _Settings.given_to("generate_many", *args, **settings)
+        requests = [self._completion(prompt, common) for prompt in _several(prompts, "prompts")]
+        return generate_all(self._inline, requests)
+
+    def chat_many(
+        self, conversations: Iterable[Messages], *args: Any, **settings: Any
+    ) -> list[Generation]:
+        """What `chat` gives for each conversation, in order, but computed in batches."""
+        common = _Settings.given_to("chat_many", *args, **settings)
+        requests = [self._turn(each, common) for each in _several(conversations, "conversations")]
+        return generate_all(self._inline, requests)
+
+    def logits(self, token_ids: Iterable[int], prompt_length: int) -> np.ndarray:
+        """Float32 (tokens, vocabulary). Tokens after the prompt are treated as generated."""
+        ids = self.loaded.check_tokens(token_ids, room=0)
+        check_number("prompt_length", prompt_length, 0, len(ids), whole=True)
+        return self._inline.logits(ids, prompt_length)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` makes of a text prompt."""
+        return self._tokenizer.encode(text)
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """The text of these ids, without control tokens. A broken character becomes U+FFFD."""
+        return self._tokenizer.decode(self.loaded.check_ids(token_ids))
+
+    def close(self) -> None:
+        """Releases the threads, the cache and the file, once no stream is using them."""
+        self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def loaded(self) -> LoadedModel:
+        """For hotcold's own server and commands. It is no part of the stable API."""
+        return self._inline.model
+
+    @property
+    def _inline(self) -> Inline:
+        if self._open is None:
+            raise InputError("the model is closed")
+        return self._open
+
+    def _completion(self, prompt: Prompt, settings: _Settings) -> Request:
+        ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
+        return settings.request(self.loaded.check_tokens(ids, room=1), continues=True)
+
+    def _turn(self, messages: Messages, settings: _Settings) -> Request:
+        ids = self._tokenizer.encode_chat(messages)
+        return settings.request(self.loaded.check_tokens(ids, room=1), continues=False)
+
+
+def _several(items: Iterable[Any], name: str) -> Iterable[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"{name} must be a list, not {type(items).__name__}")
+    return items
