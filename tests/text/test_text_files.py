@@ -14,7 +14,11 @@ TEXTS = [
     "你好，世界。\n",
     "こんにちは 世界",
     "\x1b[0m\tx\n",
+    "Привет, как дела?\n",
+    "ID3 tags, in bold: t\bt\n",
+    '<meta charset="latin-1"> é',
 ]
+TOO_SHORT_TO_TELL = ["a", "Привет"]  # in UTF-16 with no byte order mark
 
 
 @pytest.mark.parametrize("text", TEXTS)
@@ -22,7 +26,17 @@ TEXTS = [
 def test_saved_forms_read_as_clean_utf8(text, encoding):
     for mark in ("", "\ufeff"):
         for newline in ("\n", "\r\n", "\r"):
-            assert decode_text((mark + text.replace("\n", newline)).encode(encoding), "f") == text
+            data = (mark + text.replace("\n", newline)).encode(encoding)
+            if text in TOO_SHORT_TO_TELL and encoding != "utf-8" and not mark:
+                with pytest.raises(InputError, match="saved as UTF-8"):
+                    decode_text(data, "f")
+            else:
+                assert decode_text(data, "f") == text
+
+
+def test_a_character_may_straddle_the_end_of_the_sample():
+    for text in ("🙂" * 20_000, "x" + "🙂" * 20_000, "x" * 80_000 + "é"):
+        assert decode_text(text.encode(), "f") == text
 
 
 def test_read_text(tmp_path):
