@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import huggingface_hub
 import pytest
 import torch
-from gguf_files import write_ordinary
+from gguf_files import open_gguf, write_ordinary
 from huggingface_hub import constants, errors
 from tiny import DEFAULTS
 
@@ -184,7 +184,7 @@ def test_a_cached_snapshot_needs_no_network(hub, revision):
     [
         (http_error(errors.RepositoryNotFoundError, 401), "neither a path nor a model.*spelling"),
         (http_error(errors.RevisionNotFoundError, 404), "no revision 'v2'"),
-        (http_error(errors.HfHubHTTPError, 503), "HTTP 503"),
+        (http_error(errors.HfHubHTTPError, 451), "HTTP 451"),
         (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE"),
         (Exception("name\nnot resolved"), r"check the network \(name not resolved\)"),
     ],
@@ -243,6 +243,24 @@ def test_one_gguf_model_is_chosen_and_then_needs_no_network(hub, suffix, parts):
         locate(REPO + suffix)
 
 
+@pytest.mark.parametrize("suffix", ["", ":Q4_0"])
+def test_drafts_and_names_that_steer_a_terminal_are_not_models(hub, suffix):
+    others = ("eagle3-m", "mtp-m", "DFlash-m", "MTP/m", "more/mtp-m", "\x1b[2Jm")
+    files = [f"{name}-{tag}.gguf" for name in others for tag in ("Q8_0", "Q4_0")]
+    hub.files = dict.fromkeys([*files, "m-MTP-Q4_0.gguf"], "weights")
+    assert locate(REPO + suffix).gguf == ("m-MTP-Q4_0.gguf",)
+
+
+def test_rotated_weights_are_refused_by_name(hub, tmp_path):
+    write_ordinary(path := tmp_path / "m.gguf", metadata={"prism.hadamard.version": 1})
+    with pytest.raises(ModelError, match="m.gguf has prism.hadamard"):
+        open_gguf(path)
+    hub.files = {"m.gguf": path.read_bytes()}
+    with pytest.raises(ModelError, match="m.gguf has prism.hadamard"):
+        locate(REPO)
+    assert not hub.fetched
+
+
 def test_original_weights_win_over_gguf_files_beside_them(hub, tmp_path):
     hub.files = GGUF_FILES | NEEDED
     assert not locate(REPO).gguf and not locate(write(tmp_path / "local", hub.files)).gguf
@@ -299,6 +317,7 @@ def test_a_dense_gguf_file_is_downloaded_or_says_why_not(hub, tmp_path):
 def test_the_disk_is_checked_for_what_is_not_yet_cached(hub, monkeypatch):
     hub.files |= dict.fromkeys(SHARDS, "w" * 6000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: Mock(free=10_000))
+    write(hub.snapshot.parents[1], {"blobs/begun.incomplete": "w" * 5000})  # it is not resumed
     with pytest.raises(StorageError, match="it needs .* GB, and only .* GB is free in .*cache"):
         locate(REPO)
     assert hub.fetched.isdisjoint(SHARDS)

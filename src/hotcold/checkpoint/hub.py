@@ -5,13 +5,21 @@ huggingface_hub is imported late because it is slow to import and most starts ne
 
 import errno
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from hotcold.errors import Error, ModelError, StorageError
+from hotcold.progress import say
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
 
 T = TypeVar("T")
+_PASSING = (429, 500, 502, 503, 504)  # statuses that are worth asking again
+_PAUSES = (1, 2, 4)  # seconds before each further try, unless the Hub names a time
+_LONGEST_PAUSE = 30
 
 
 class Repository:
@@ -29,8 +37,7 @@ class Repository:
         self.architecture: object = None  # of its GGUF files, as the Hub read it
         self._sizes: Mapping[str, int | None] = {}
         try:
-            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-            info = hub.model_info(name, revision=revision, timeout=timeout, files_metadata=True)
+            info = _listing(name, revision)
         except Exception as error:  # the HTTP library, and so the type, varies by version
             self.failure = _explain(error, name, revision)
             self.failure.__cause__ = error
@@ -38,7 +45,8 @@ class Repository:
             return
         self._commit = info.sha
         self._sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or []}
-        self.present = set(self._sizes)
+        # The library's progress bars would send a name's escape sequences to the terminal.
+        self.present = set(filter(str.isprintable, self._sizes))
         self.architecture = (info.gguf or {}).get("architecture")
 
     def fetch(self, names: Sequence[str]) -> Path:
@@ -86,12 +94,11 @@ class Repository:
             return set()
 
     def _require_room(self, names: Sequence[str]) -> None:
-        """The library only warns, and only a file at a time."""
+        """The library only warns, and only a file at a time. It starts an interrupted file again,
+        so what such a download left behind counts for nothing."""
         snapshot = self._cache / "snapshots" / str(self._commit)
         try:
             needed = sum(self._sizes[n] or 0 for n in names if not (snapshot / n).exists())
-            # An interrupted download may be taken up where it stopped.
-            needed -= sum(p.stat().st_size for p in self._cache.glob("blobs/*.incomplete"))
             free = shutil.disk_usage(next(filter(Path.exists, snapshot.parents))).free
         except (OSError, StopIteration):
             return  # the download will say what is wrong
@@ -114,8 +121,32 @@ def download(repo: str, revision: str | None, fetch: Callable[[Repository], T]) 
     return repository.fetch([]), result
 
 
+def _listing(repo: str, revision: str | None) -> "ModelInfo":
+    """The library tries a download again when the Hub is busy, but not a listing."""
+    import huggingface_hub as hub
+
+    pauses, timeout = list(_PAUSES), hub.constants.HF_HUB_ETAG_TIMEOUT
+    while True:
+        try:
+            return hub.model_info(repo, revision=revision, timeout=timeout, files_metadata=True)
+        except hub.errors.HfHubHTTPError as error:
+            response = error.response
+            if not pauses or response is None or response.status_code not in _PASSING:
+                raise
+            asked, usual = response.headers.get("Retry-After", ""), pauses.pop(0)
+            pause = int(asked) if asked.isdecimal() else usual
+            if pause > _LONGEST_PAUSE:
+                raise
+            say(f"The Hub answered with HTTP {response.status_code}; trying again in {pause} s.")
+            time.sleep(pause)
+
+
 def _explain(error: Exception, repo: str, revision: str | None) -> Error:
     from huggingface_hub import constants, errors
+
+    # The library reports any failure to reach a file as a miss in its cache.
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        return _explain(error.__cause__, repo, revision)
 
     login = "log in with `hf auth login` or set HF_TOKEN"
     match error:
@@ -130,8 +161,10 @@ def _explain(error: Exception, repo: str, revision: str | None) -> Error:
         case errors.RevisionNotFoundError():
             return ModelError(f"{repo} has no revision {revision!r}")
         case errors.HfHubHTTPError() if error.response is not None:
-            status = error.response.status_code
-            return ModelError(f"cannot download {repo}: the Hub answered with HTTP {status}")
+            answer = f"the Hub answered with HTTP {error.response.status_code}"
+            if reason := " ".join((error.server_message or "").split()):
+                answer += f": {reason[:300]}"
+            return ModelError(f"cannot download {repo}: {answer}")
         case errors.OfflineModeIsEnabled():
             return ModelError(f"{repo} is not fully cached, and HF_HUB_OFFLINE forbids downloads")
 
@@ -142,8 +175,7 @@ def _explain(error: Exception, repo: str, revision: str | None) -> Error:
         return StorageError(f"cannot download {repo}: no space is left in {cache}")
     if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
         return StorageError(f"cannot download {repo}: cannot write to {cache}")
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-    detail = " ".join(str(cause or error).split()) or type(error).__name__
+    detail = " ".join(str(error).split()) or type(error).__name__
     return ModelError(
         f"{repo} is not fully cached and cannot be downloaded: check the network ({detail})"
     )

@@ -46,6 +46,11 @@ def refuse_variants(metadata: Settings) -> None:
     values, model = metadata.values, metadata.where
     if values.get("general.type") == "adapter":
         raise ModelError(f"{model} is a LoRA adapter: merge it into its base model first")
+    if any(key.startswith("prism.hadamard.") for key in values):
+        raise ModelError(
+            f"{model} has prism.hadamard.* keys: its weights are stored rotated, "
+            "which is not supported; use another file of this model"
+        )
     if values.get(f"{values.get('general.architecture')}.expert_count"):
         raise ModelError(
             f"{model} is a mixture of experts, which is not supported: use a dense model"

@@ -8,6 +8,9 @@ from hotcold.errors import ModelError
 
 COUNTS = "activation"  # the folder beside a PowerInfer file
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# Image encoders, importance matrices and heads that draft tokens for a model are GGUF files too,
+# and macOS leaves "._" ones. "MTP" later in a name marks a whole model that includes such a head.
+_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(\.|(eagle3|mtp|dflash)[-/])", re.IGNORECASE)
 # An ordinary file is quantized again, so it should be precise: Q8_0 is, at half of F16's size.
 _PREFERRED = ("Q8_0", "F16", "BF16", "FP16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 _PREFERRED_POWERINFER = ("Q4_0", "Q4")  # these run as they are
@@ -29,8 +32,7 @@ def models(present: Collection[str]) -> dict[str, str]:
     """One file of each model, by its name without a part's number. A whole file wins."""
     found = {}
     for name in sorted(present, reverse=True):
-        # Image encoders and importance matrices are GGUF files too, and macOS leaves "._" ones.
-        if is_gguf(name) and not re.search(r"(^|/)\.|mmproj|imatrix\.gguf$", name.lower()):
+        if is_gguf(name) and not _NO_MODEL.search(name):
             part = _PART.fullmatch(name)
             whole = part[1] + part[4] if part else name
             found[whole] = whole if whole in present else name
