@@ -12,7 +12,7 @@ BENCHMARKS = {
     "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),
     "cost-model": ("speed.cost_model", "Predicted decode rates against measured ones"),
     "gpu-check": ("speed.gpu_check", "The hybrid engine against other uses of the same VRAM"),
-    "answers": ("quality.answers", "Right answers with and without sparsity"),
+    "answers": ("quality.answers", "Right answers, beside llama.cpp's or those of sparsity 0"),
     "gguf-fidelity": ("quality.gguf_fidelity", "GGUF files against their original"),
     "t5-predictors": ("quality.t5_predictors", "Predictors fitted to real ReLU weights"),
     "train-relu": ("quality.train_relu", "A small ReLU model, trained and then prepared"),

@@ -43,7 +43,7 @@ def test_checkers_allow_wording_but_not_hedging():
 def test_the_interval_comes_from_the_discordant_pairs():
     cells = {(True, True): 50, (False, False): 36, (True, False): 10, (False, True): 2}
     figures = paired([pair for pair, count in cells.items() for _ in range(count)])
-    assert (figures["only_dense"], figures["only_sparse"]) == (10, 2)
+    assert (figures["only_baseline"], figures["only_ours"]) == (10, 2)
     assert figures["difference"] == pytest.approx(-8 / 98)
     # Of 100 with the halves added: -0.08, and a standard error of sqrt(13 - 0.64) / 100.
     assert figures["interval"] == pytest.approx([-0.1489, -0.0111], abs=1e-4)

@@ -1,6 +1,6 @@
 """llama.cpp, through llama-cpp-python, with the settings that its own tools default to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,10 @@ class LlamaCpp:
 
     def decode(self, token: int) -> None:
         self._model.eval([token])
+
+    def likeliest(self, prompt: Sequence[int]) -> Iterator[int]:
+        """Greedy tokens without end. The cache keeps what the prompt shares with the last one."""
+        yield from self._model.generate(prompt, temp=0)
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         self.prefill(tokens)
