@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "operators.h"
+#include "planes.h"
 
 namespace hotcold {
 namespace {
@@ -14,52 +14,6 @@ constexpr double kUnpackCost = 10, kNibbleCost = 2.3, kFloatCost = 4;
 constexpr int kMostAxpyTokens = 32;      // whose sums stay in the cache
 constexpr int kSharedBytes = 128 << 10;  // of rows that stay in the cache between tokens
 constexpr int kPanelTokens = 132;        // whose sums for one block fit the L2 cache
-constexpr int kRunPlanes = 64;           // the most in one task of axpy
-
-struct Range {
-    int first, size;
-};
-
-std::vector<Range> column_blocks(const Rows& rows) {
-    std::vector<Range> blocks;
-    for (int c = 0; c < rows.padded; c += blocks.back().size) {
-        const int left = rows.padded - c;
-        blocks.push_back({c, rows.nibbles() ? block_size(left) : std::min(left, kBlock)});
-    }
-    return blocks;
-}
-
-// Those of high nibbles come first, then the 8-bit rows' low ones.
-Plane plane_of(const Rows& rows, int index) {
-    const int r = index * kGroup, low = r - round_up(rows.count, kGroup);
-    if (low >= 0)
-        return {rows.row(rows.count + low), std::min(kGroup, rows.wide - low), index, 1, nullptr};
-    return {rows.row(r), std::min(kGroup, rows.count - r), index, r < rows.wide ? 16 : 1,
-            rows.format == Format::q4_0_t ? rows.row(rows.count + 4 * index) : nullptr};
-}
-
-// Appends passes over the plane's rows whose multiplier is not zero. Returns the new end.
-Pass* list_passes(const Plane& plane, const Group& group, size_t row_bytes, Pass* pass) {
-    int chosen[kGroup], found = 0;
-    for (int r = 0; r < plane.count; ++r) {
-        chosen[found] = r;
-        found += group.values[r] != 0;
-    }
-    // Each of a pass's four places walks through its own quarter of the rows. Four long streams
-    // suit the hardware's prefetcher far better than four neighbouring short rows.
-    const int passes = ceil_div(found, 4);
-    for (int p = 0; p < passes; ++p, ++pass) {
-        for (int i = 0, at = p; i < 4; ++i, at += passes) {
-            const int r = chosen[at < found ? at : p];
-            pass->rows[i] = plane.rows + r * row_bytes;
-            pass->values[i] = at < found ? group.values[r] : 0;
-        }
-        pass->start = group.start;
-        pass->scales = plane.scales;
-        pass->scale = p + 1 < passes ? 0 : int16_t(group.scale * plane.weight);
-    }
-    return pass;
-}
 
 int count_nonzero(const float* values, int count) {
     int found = 0;
@@ -90,15 +44,15 @@ public:
           out_(out),
           threads_(cpu.pool.threads()),
           nibbles_(rows.nibbles()),
-          group_count_(ceil_div(rows.count, kGroup)),
-          wide_groups_(ceil_div(rows.wide, kGroup)),
-          plane_count_(group_count_ + wide_groups_),
+          group_count_(rows.groups()),
+          plane_count_(group_count_ + rows.refined_groups()),
           // An odd number of cache lines, so that tokens do not compete for the same sets.
           stride_(size_t(group_count_) * kGroup + 16),
           blocks_(column_blocks(rows)),
           inputs_(cpu.inputs.get((nibbles_ ? threads_ : tokens) * stride_)),
           groups_(cpu.groups.get(size_t(tokens) * plane_count_)),
-          scalings_(cpu.scalings.get(tokens)) {}
+          scalings_(cpu.scalings.get(tokens)),
+          coarse_(tokens) {}
 
     // Turns inputs into multipliers: floats in inputs_, or for rows of nibbles, groups_. Returns
     // how many stored rows they need.
@@ -113,21 +67,28 @@ public:
             if (!selector) std::copy_n(input, count, values);
             const bool sparse = selector && apply(*selector, selector->sparse[t], input, values);
             int used = count_nonzero(values, count);
+            const int scale_rows = rows_.format == Format::q4_0_t ? 4 * group_count_ : 0;
+            int64_t bytes = (used + scale_rows) * int64_t(rows_.row_bytes);
             if (nibbles_) {
                 const float fine = sparse ? selector->fine : 0;
                 int8_t* large = flags + thread * stride_;
-                used += flag_large(values, fine > 0 ? selector->norms : nullptr, rows_.wide, fine,
-                                   large);
-                std::fill(large + rows_.wide, large + wide_groups_ * kGroup, 0);
+                int first = 0;
+                for (const int size : {rows_.wide, rows_.six, rows_.five}) {
+                    const float* norms = fine > 0 ? selector->norms + first : nullptr;
+                    const int found = flag_large(values + first, norms, size, fine, large + first);
+                    used += found, bytes += found * int64_t(rows_.low_bytes(first));
+                    first += size;
+                }
+                coarse_[t] = fine > 0 && rows_.refined() > rows_.wide;
+                std::fill(large + first, large + rows_.refined_groups() * kGroup, 0);
                 std::fill(values + count, values + group_count_ * kGroup, 0.0f);
                 Group* groups = groups_of(t);
-                scalings_[t] = quantize(kernels_, values, rows_.scales, count, wide_groups_,
+                scalings_[t] = quantize(kernels_, values, rows_.scales, count, rows_,
                                         peaks + thread * peaks_stride, groups);
-                thin(groups, large, wide_groups_, groups + group_count_, scalings_[t]);
+                keep_low_bits(rows_, groups, large, groups + group_count_, scalings_[t]);
             }
-            const int scale_rows = rows_.format == Format::q4_0_t ? 4 * group_count_ : 0;
             all_used += used;
-            cpu_.bytes_read += (used + scale_rows) * int64_t(rows_.row_bytes);
+            cpu_.bytes_read += bytes;
         });
         return all_used;
     }
@@ -141,8 +102,8 @@ public:
         const int parts = std::max(wanted, ceil_div(tokens_, kPanelTokens));
         const int step = round_up(ceil_div(tokens_, parts), 6), steps = ceil_div(tokens_, step);
         const size_t panel = size_t(step) * kBlock;
-        std::vector<Plane> planes;
-        for (int p = 0; nibbles_ && p < plane_count_; ++p) planes.push_back(plane_of(rows_, p));
+        std::vector<Plane> joined, split;
+        if (nibbles_) joined = list_planes(rows_, true), split = list_planes(rows_, false);
         int32_t* all_sums = cpu_.sums.get(nibbles_ ? threads_ * panel : 0);
         float* all_floats = cpu_.partial.get(nibbles_ ? 0 : threads_ * panel);
         cpu_.pool.run(block_count * steps, [&](int task, int thread) {
@@ -151,9 +112,14 @@ public:
             if (nibbles_) {
                 int32_t* sums = all_sums + thread * panel;
                 std::fill_n(sums, tokens * block.size, 0);
-                kernels_.nibbles.matmul(planes.data(), int(planes.size()), rows_.row_bytes,
-                                        block.first / 2, block.size, groups_of(first), plane_count_,
-                                        tokens, rows_.inverse_top(), sums);
+                for (int t = 0, end = 0; t < tokens; t = end) {  // neighbours of one kind
+                    while (end < tokens && coarse_[first + end] == coarse_[first + t]) ++end;
+                    const std::vector<Plane>& planes = coarse_[first + t] ? split : joined;
+                    kernels_.nibbles.matmul(planes.data(), int(planes.size()), rows_.row_bytes,
+                                            block.first / 2, block.size, groups_of(first + t),
+                                            plane_count_, end - t, rows_.inverse_top(),
+                                            sums + t * block.size);
+                }
                 for (int t = 0; t < tokens; ++t) finish(first + t, block, sums + t * block.size);
             } else {
                 float* sums = all_floats + thread * panel;
@@ -212,10 +178,10 @@ private:
     void nibble_axpy() {
         // Tasks shrink towards the end, so that threads finish together. In a batch a task's rows
         // must stay in the cache from one token to the next.
-        const int most = tokens_ == 1 ? kRunPlanes : std::clamp(8192 / rows_.padded, 1, 16);
+        const int most = tokens_ == 1 ? kMostSweptGroups : std::clamp(8192 / rows_.padded, 1, 16);
         std::vector<Range> runs;
-        for (int p = 0; p < plane_count_; p += runs.back().size)
-            runs.push_back({p, std::clamp((plane_count_ - p) / (2 * threads_), 1, most)});
+        for (int g = 0; g < group_count_; g += runs.back().size)
+            runs.push_back({g, std::clamp((group_count_ - g) / (2 * threads_), 1, most)});
         const size_t per_thread = size_t(tokens_) * rows_.padded;
         int32_t* all_sums = cpu_.sums.get(threads_ * per_thread);
         struct alignas(64) Flag {
@@ -226,31 +192,16 @@ private:
             int32_t* sums = all_sums + thread * per_thread;
             if (!took_part[thread].set)
                 took_part[thread].set = true, std::fill_n(sums, per_thread, 0);
-            for (int t = 0; t < tokens_; ++t)
-                sweep(runs[task], groups_of(t), sums + size_t(t) * rows_.padded);
+            for (int t = 0; t < tokens_; ++t) {
+                fetch(groups_of(t) + runs[task].first, runs[task].size);
+                sweep(kernels_, rows_, runs[task], groups_of(t), sums + size_t(t) * rows_.padded);
+            }
         });
 
         std::vector<const int32_t*> parts;
         for (int thread = 0; thread < threads_; ++thread)
             if (took_part[thread].set) parts.push_back(all_sums + thread * per_thread);
         add_parts(parts);
-    }
-
-    // Adds a run of planes to one token's sums.
-    void sweep(Range run, const Group* groups, int32_t* sums) const {
-        const int padded = rows_.padded;
-        const int tile = round_up(ceil_div(padded, ceil_div(padded, kTile)), 64);
-        Pass passes[kRunPlanes * kGroup / 4 + 1], *end = passes;
-        fetch(groups + run.first, run.size);
-        for (int p = run.first; p < run.first + run.size; ++p)
-            end = list_passes(plane_of(rows_, p), groups[p], rows_.row_bytes, end);
-        for (int c = 0; end != passes && c < padded; c += tile) {
-            const bool more = c + tile < padded;  // then prefetch the start of the next tile
-            *end = more ? passes[0] : end[-1];
-            for (auto& row : end->rows) row += more ? tile / 2 : 0;
-            kernels_.nibbles.axpy(passes, int(end - passes), c / 2, std::min(tile, padded - c),
-                                  rows_.inverse_top(), sums + c);
-        }
     }
 
     // Adds up the threads' sums, each (tokens, padded), and finishes them.
@@ -284,16 +235,7 @@ private:
     // From integer sums to outputs.
     void finish(int token, Range block, const int32_t* sums) const {
         alignas(64) float values[kBlock];
-        const float half = 0.5f * float(scalings_[token].total), unit = scalings_[token].unit;
-        kernels_.nibbles.to_floats(sums, block.size, values);
-        if (rows_.format == Format::rotated) {
-            const float* columns = rows_.columns + block.first;
-            for (int c = 0; c < block.size; ++c) values[c] += half;
-            kernels_.hadamard(values, block.size);
-            for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * columns[c];
-        } else {
-            for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * rows_.top;
-        }
+        finish_block(kernels_, rows_, scalings_[token], block, sums, values);
         write(token, block, values);
     }
 
@@ -317,12 +259,13 @@ private:
     float* const out_;
     const int threads_;
     const bool nibbles_;
-    const int group_count_, wide_groups_, plane_count_;
+    const int group_count_, plane_count_;
     const size_t stride_;
     const std::vector<Range> blocks_;
     float* const inputs_;
     Group* const groups_;
     Scaling* const scalings_;
+    std::vector<char> coarse_;  // for each token, whether it leaves any thin bits unread
 };
 
 }  // namespace

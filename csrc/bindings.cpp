@@ -26,6 +26,7 @@ using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float, 1>;
 using Input = Array<const float, 2>;
 using Strided = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using Bytes = Array<const uint8_t, 2>;
 using Output = Array<float, 2>;
 
 // Limits that keep every count of tasks, rows and positions within an int.
@@ -70,9 +71,14 @@ int tokens_of(const Tokens& x, size_t inputs, const Output& out, size_t outputs)
 
 // The view, with the arrays that it points into kept alive.
 struct OwnedRows : Rows {
-    OwnedRows(const std::string& name, size_t row_length, Array<const uint8_t, 2> bytes,
-              Vector row_scales, Vector column_scales)
-        : Rows(), bytes_(bytes), scales_(row_scales), columns_(column_scales) {
+    OwnedRows(const std::string& name, size_t row_length, Bytes bytes, Vector row_scales,
+              Vector column_scales, Bytes low_of_six, Bytes low_of_five)
+        : Rows(),
+          bytes_(bytes),
+          thin6_(low_of_six),
+          thin5_(low_of_five),
+          scales_(row_scales),
+          columns_(column_scales) {
         format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated"}, "unknown row format");
         const bool rotated = format == Format::rotated, transposed = format == Format::q4_0_t;
         length = size_of(row_length);
@@ -86,8 +92,11 @@ struct OwnedRows : Rows {
                 : transposed ? stored / (kGroup + 4) * kGroup
                              : stored;
         wide = rotated ? stored - count : 0;
-        require(wide == count || (wide >= 0 && wide < count && wide % kGroup == 0),
-                "8-bit rows must be all rows or whole groups of them");
+        six = thin_rows(low_of_six, 2), five = thin_rows(low_of_five, 1);
+        thin6 = low_of_six.data(), thin5 = low_of_five.data();
+        for (const int end : {wide, wide + six, refined()})
+            require(end == count || (end >= 0 && end < count && end % kGroup == 0),
+                    "rows of each width must end with whole groups, or with the matrix");
         require(!rotated || column_scales.size() == size_t(padded),
                 "wrong number of column scales");
         require(format == Format::f16 || padded / kGroup <= kMostWeight, "the rows are too long");
@@ -103,7 +112,15 @@ struct OwnedRows : Rows {
     }
 
 private:
-    Array<const uint8_t, 2> bytes_;
+    int thin_rows(const Bytes& plane, int bits) const {
+        if (plane.shape(0) == 0) return 0;
+        require(format == Format::rotated, "only rotated rows have thin planes");
+        require(plane.shape(1) == plane_bytes(bits),
+                "a thin plane does not have the bytes that its length needs");
+        return size_of(plane.shape(0));
+    }
+
+    Bytes bytes_, thin6_, thin5_;
     Vector scales_, columns_;
 };
 
@@ -315,7 +332,7 @@ NB_MODULE(_native, module) {
         return names;
     });
     nb::class_<OwnedRows>(module, "Rows")
-        .def(nb::init<const std::string&, size_t, Array<const uint8_t, 2>, Vector, Vector>());
+        .def(nb::init<const std::string&, size_t, Bytes, Vector, Vector, Bytes, Bytes>());
     nb::class_<Site>(module, "Site")
         .def(nb::init<const OwnedRows&, Array<const int32_t, 1>, Vector, Vector, Vector>());
     nb::class_<OwnedLayer>(module, "Layer")

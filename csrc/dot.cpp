@@ -32,6 +32,19 @@ void transpose(const uint8_t* const* rows, size_t offset, uint8_t* out) {
     }
 }
 
+// Rewrites a thin row as a row of nibbles with the same levels.
+template <int Bits>
+void thin_to_nibbles(const uint8_t* __restrict thin, int bytes, uint8_t* __restrict out) {
+    constexpr int kMask = (1 << Bits) - 1, kLowest = (8 - (1 << Bits) / 2) * 0x11;
+    constexpr int kSteps = 4 / Bits;  // runs of nibbles for each thin run
+    for (int at = 0; at < bytes; thin += 32)
+        for (int step = 0; step < kSteps && at < bytes; ++step, at += 32)
+            for (int j = 0; j < 32; ++j) {
+                const uint8_t both = thin[j] >> 2 * Bits * step;
+                out[at + j] = uint8_t(kLowest + (both & kMask) + ((both >> Bits & kMask) << 4));
+            }
+}
+
 class Dot {
 public:
     Dot(Cpu& cpu, const Rows& rows, const float* bias, int tokens, const bool* selected, float* out)
@@ -62,19 +75,19 @@ public:
                 for (int c = 0; c < padded; c += block_size(padded - c))
                     kernels_.hadamard(input + c, block_size(padded - c));
             }
-            scalings_[t] = quantize(kernels_, input, nullptr, padded, 0,
+            scalings_[t] = quantize(kernels_, input, nullptr, padded, Widths{},
                                     peaks + size_t(t) * group_count_, groups_of(t));
         });
     }
 
-    // The (token, row) pairs that are selected among the first rows.
-    int64_t pairs(int first_rows) const {
-        if (!selected_) return int64_t(tokens_) * first_rows;
+    // The (token, row) pairs that are selected among `size` rows.
+    int64_t pairs(int first, int size) const {
+        if (!selected_) return int64_t(tokens_) * size;
         int64_t total = 0;
         for (int t = 0; t < tokens_; ++t) {
-            const auto* flags = reinterpret_cast<const uint8_t*>(selected_) + at(t, 0);
+            const auto* flags = reinterpret_cast<const uint8_t*>(selected_) + at(t, first);
             int count = 0;
-            for (int r = 0; r < first_rows; ++r) count += flags[r] != 0;
+            for (int r = 0; r < size; ++r) count += flags[r] != 0;
             total += count;
         }
         return total;
@@ -84,9 +97,13 @@ public:
         const double share = std::clamp(double(chosen) / rows_.count, 1e-3, 1.0);
         const int most = std::min(kMostTaskRows, ceil_div(rows_.count, 4 * cpu_.pool.threads()));
         const int step = std::min(most, 8 + int(kTaskBytes / share / double(rows_.row_bytes)));
-        cpu_.pool.run(ceil_div(rows_.count, step), [&](int task, int) {
+        const size_t room = room_for(step);
+        uint8_t* spare = cpu_.nibbles.get(cpu_.pool.threads() * room);
+        cpu_.pool.run(ceil_div(rows_.count, step), [&](int task, int thread) {
             const int first = task * step, end = std::min(first + step, rows_.count);
-            for (int t = 0; t < tokens_; ++t) multiply_rows(t, first, end);
+            const uint8_t* lows[kMostTaskRows];
+            find_low_rows(first, end, spare + thread * room, lows);
+            for (int t = 0; t < tokens_; ++t) multiply_rows(t, first, end, lows);
         });
     }
 
@@ -99,15 +116,20 @@ public:
         const int step = ceil_div(tokens_, parts);
         const size_t size = size_t(step) * kBlock;
         int32_t* all_sums = cpu_.sums.get(cpu_.pool.threads() * 2 * size);
+        const size_t room = room_for(kBlock);
+        uint8_t* spare = cpu_.nibbles.get(cpu_.pool.threads() * room);
         cpu_.pool.run(panels * ceil_div(tokens_, step), [&](int task, int thread) {
             const int first = task % panels * kBlock, token = task / panels * step;
             const int count = std::min(kBlock, rows_.count - first);
-            const int wide = std::clamp(rows_.wide - first, 0, count);
+            const int refined = std::clamp(rows_.refined() - first, 0, count);
             const int tokens = std::min(step, tokens_ - token);
             int32_t *high = all_sums + thread * 2 * size, *low = high + size;
-            multiply_panel(first, count, token, tokens, high);
-            if (wide) multiply_panel(rows_.count + first, wide, token, tokens, low);
-            const int columns = round_up(count, 64), low_columns = round_up(wide, 64);
+            const uint8_t* rows[kBlock];
+            for (int r = 0; r < count; ++r) rows[r] = rows_.row(first + r);
+            multiply_panel(rows, count, token, tokens, high);
+            find_low_rows(first, first + count, spare + thread * room, rows);
+            if (refined) multiply_panel(rows, refined, token, tokens, low);
+            const int columns = round_up(count, 64), low_columns = round_up(refined, 64);
             for (int t = 0; t < tokens; ++t) {
                 float highs[kBlock], lows[kBlock];
                 kernels_.nibbles.to_floats(high + t * columns, columns, highs);
@@ -127,11 +149,32 @@ private:
         return !selected_ || reinterpret_cast<const uint8_t*>(selected_)[at(token, row)];
     }
 
-    // From a row's sums to its output. Only an 8-bit row has a `low` one.
+    // The bytes that `find_low_rows` needs for so many rows.
+    size_t room_for(int rows) const {
+        return std::min(rows, rows_.six + rows_.five) * rows_.row_bytes;
+    }
+
+    // The low bits, as nibbles, of each refined row from `first` to `end`. A thin row is rewritten
+    // into `spare`, unless no token selects it: then its high nibbles fill the place.
+    void find_low_rows(int first, int end, uint8_t* spare, const uint8_t** lows) const {
+        for (int r = first; r < std::min(end, rows_.refined()); ++r, ++lows) {
+            const int bits = rows_.low_bits(r);
+            *lows = bits == 4 ? rows_.low_row(r) : rows_.row(r);
+            bool needed = false;
+            for (int t = 0; bits < 4 && !needed && t < tokens_; ++t) needed = wanted(t, r);
+            if (!needed) continue;
+            const auto rewrite = bits == 2 ? thin_to_nibbles<2> : thin_to_nibbles<1>;
+            rewrite(rows_.low_row(r), int(rows_.row_bytes), spare);
+            *lows = spare, spare += rows_.row_bytes;
+        }
+    }
+
+    // From a row's sums to its output. Only a refined row has a `low` one.
     float value(int token, int row, float sum, const float* low) const {
         if (rotated_) {
             const float half = 0.5f * float(scalings_[token].total);
-            sum = row < rows_.wide ? 16 * (sum + half) + (*low + half) : sum + half;
+            const int bits = rows_.low_bits(row);
+            sum = bits ? float(1 << bits) * (sum + half) + (*low + half) : sum + half;
             sum = sum * scalings_[token].unit * rows_.scales[row];
         } else if (rows_.format == Format::q4_0) {
             sum = sum * scalings_[token].unit * rows_.top;
@@ -139,22 +182,23 @@ private:
         return bias_ ? sum + bias_[row] : sum;
     }
 
-    void multiply_rows(int token, int first, int end) const {
-        int stored[2 * kMostTaskRows], found = 0;
-        for (int r = first; r < end; ++r) stored[found] = r, found += wanted(token, r);
+    void multiply_rows(int token, int first, int end, const uint8_t* const* lows) const {
+        int chosen[kMostTaskRows + 1], found = 0;
+        for (int r = first; r < end; ++r) chosen[found] = r, found += wanted(token, r);
         std::fill(out_ + at(token, first), out_ + at(token, end), 0.0f);
         if (!found) return;
+        const uint8_t* stored[2 * kMostTaskRows];
+        for (int i = 0; i < found; ++i) stored[i] = rows_.row(chosen[i]);
         int count = found;
-        for (int i = 0; i < found && stored[i] < rows_.wide; ++i)
-            stored[count++] = rows_.count + stored[i];
+        for (int i = 0; i < found && chosen[i] < rows_.refined(); ++i)
+            stored[count++] = lows[chosen[i] - first];
 
         // As in axpy, each of a pass's four places walks through its own quarter of the rows.
         const int passes = ceil_div(count, 4);
         const uint8_t* rows[2 * kMostTaskRows + 4];
         for (int p = 0; p <= passes; ++p)
             for (int i = 0; i < 4; ++i)
-                rows[4 * p + i] =
-                    rows_.row(stored[std::min(i * passes + std::min(p, passes - 1), count - 1)]);
+                rows[4 * p + i] = stored[std::min(i * passes + std::min(p, passes - 1), count - 1)];
         const Operand operand = {inputs_ + size_t(token) * rows_.padded, groups_of(token),
                                  rows_.format == Format::f16 ? 0 : scalings_[token].total,
                                  rows_.inverse_top()};
@@ -166,15 +210,15 @@ private:
             for (int i = 0; i < 4; ++i) sums[i * passes + p] = four[i];
         }
         for (int i = 0; i < found; ++i)
-            out_[at(token, stored[i])] = value(token, stored[i], sums[i], sums + found + i);
+            out_[at(token, chosen[i])] = value(token, chosen[i], sums[i], sums + found + i);
     }
 
-    // sums (tokens, count rounded up to 64) = the stored rows from `first` times each token.
-    void multiply_panel(int first, int count, int token, int tokens, int32_t* sums) const {
+    // sums (tokens, count rounded up to 64) = the rows times each token. Pads `rows` as far.
+    void multiply_panel(const uint8_t** rows, int count, int token, int tokens,
+                        int32_t* sums) const {
         constexpr int kGroups = kPanelInputs / kGroup;
         const int columns = round_up(count, 64);
-        const uint8_t* rows[kBlock];
-        for (int r = 0; r < columns; ++r) rows[r] = rows_.row(first + std::min(r, count - 1));
+        std::fill(rows + count, rows + columns, rows[count - 1]);
         std::fill_n(sums, tokens * columns, 0);
         alignas(64) uint8_t nibbles[kGroups][kGroup * kBlock / 2], scales[kGroups][2 * kBlock];
         for (int start = 0; start < group_count_; start += kGroups) {
@@ -191,9 +235,12 @@ private:
                     transpose<16>(rows + r, block + 2, out);
                     for (int i = r; i < r + 64; ++i) memcpy(scales[g] + 2 * i, rows[i] + block, 2);
                 }
-            Plane planes[kGroups];
-            for (int g = 0; g < groups; ++g)
-                planes[g] = {nibbles[g], kGroup, start + g, 1, rotated_ ? nullptr : scales[g]};
+            Plane planes[kGroups] = {};
+            for (int g = 0; g < groups; ++g) {
+                planes[g].rows = nibbles[g], planes[g].count = kGroup;
+                planes[g].group = start + g, planes[g].weight = 1;
+                if (!rotated_) planes[g].scales = scales[g];
+            }
             kernels_.nibbles.matmul(planes, groups, kBlock / 2, 0, columns, groups_of(token),
                                     group_count_, tokens, rows_.inverse_top(), sums);
         }
@@ -220,9 +267,14 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
     if (tokens == 0) return;
     Dot product(cpu, rows, bias, tokens, selected, out);
     product.read_inputs(x);
-    const int64_t chosen = product.pairs(rows.count);
+    const int64_t chosen = product.pairs(0, rows.count);
     cpu.weights_skipped += (int64_t(tokens) * rows.count - chosen) * rows.length;
-    cpu.bytes_read += (chosen + product.pairs(rows.wide)) * int64_t(rows.row_bytes);
+    cpu.bytes_read += chosen * int64_t(rows.row_bytes);
+    int first = 0;
+    for (const int size : {rows.wide, rows.six, rows.five}) {
+        cpu.bytes_read += product.pairs(first, size) * int64_t(rows.low_bytes(first));
+        first += size;
+    }
     const double cost = rows.format == Format::rotated ? kRotatedCost : kBlocksCost;
     if (method == Method::automatic)
         method = cost * double(chosen) > (tokens + kTransposeCost) * rows.count ? Method::dense

@@ -25,15 +25,23 @@ struct Group {
 // Four rows of one group, to be summed in one sweep. Spare places repeat a row, times zero.
 struct Pass {
     const uint8_t* rows[4];
+    const uint8_t* thin[4];  // with `thin_bits`, each code is its nibble and then these bits
     int8_t values[4];
     int16_t start;
-    int16_t scale;          // non-zero in a group's last pass, which widens the int16 sums
+    int16_t scale;  // non-zero in a group's last pass, which widens the int16 sums
+    uint8_t thin_bits;
+    // In a group's first pass with thin bits, their number: the sums so far move up by as much.
+    uint8_t shift;
     const uint8_t* scales;  // as in Plane
 };
 
-// A group's worth of rows of nibbles. An 8-bit group is two planes, of weight 16 and 1.
+// A group's worth of rows: of nibbles, of thin bits, or of both as one code. An 8-bit group is two
+// planes of nibbles, of weight 16 and 1.
 struct Plane {
-    const uint8_t* rows;
+    const uint8_t* rows;  // either of these two may be null
+    const uint8_t* thin;
+    size_t thin_bytes;  // in a row
+    int thin_bits;      // the group's start moves up by as many
     int count;
     int group;
     int weight;
@@ -68,6 +76,7 @@ struct FloatKernels {
 
 // Rows of nibbles. In each 32 bytes, byte j holds columns j (low) and j + 32 (high). Sums are
 // exact, of value * scale * (nibble - 8), and lie in an order of the kernel's own within each 64.
+// Thin bits go below the nibble, and the 8 moves up with it. Sweeps start at whole blocks.
 struct NibbleKernels {
     // Adds to `sums` the `columns` <= kTile from byte `offset` on. passes[count] is only
     // prefetched.

@@ -20,20 +20,39 @@ constexpr int block_size(int left) { return left >= kBlock ? kBlock : left >= 12
 
 enum class Format { f16, q4_0, q4_0_t, rotated };
 
+// The numbers of leading rows with 8, 6 and 5 bits, in that order. The others have 4.
+struct Widths {
+    int wide, six, five;
+
+    int refined() const { return wide + six + five; }
+    int refined_groups() const { return ceil_div(refined(), kGroup); }
+    // Of row r, below its high 4.
+    int low_bits(int r) const { return r < wide ? 4 : r < wide + six ? 2 : r < refined() ? 1 : 0; }
+};
+
 // A view of a stored matrix; docs/format.md describes it.
-struct Rows {
+struct Rows : Widths {
     Format format;
     int count;
     int length;
     int padded;  // columns stored
-    int wide;    // leading rows with 8 bits, whose low nibbles follow the last row
     size_t row_bytes;
     const uint8_t* data;
+    const uint8_t *thin6, *thin5;
     const float* scales;   // (count), rotated only
     const float* columns;  // (padded), rotated only
     float top;             // the largest of Q4_0's scales
 
     const uint8_t* row(int r) const { return data + r * row_bytes; }
+    int groups() const { return ceil_div(count, kGroup); }
+    size_t plane_bytes(int bits) const { return 32 * size_t(ceil_div(padded * bits, 256)); }
+    // A refined row's low bits, and their size.
+    size_t low_bytes(int r) const { return plane_bytes(low_bits(r)); }
+    const uint8_t* low_row(int r) const {
+        if (r < wide) return row(count + r);
+        if (r < wide + six) return thin6 + (r - wide) * plane_bytes(2);
+        return thin5 + (r - wide - six) * plane_bytes(1);
+    }
     bool nibbles() const { return format == Format::rotated || format == Format::q4_0_t; }
     float inverse_top() const { return top > 0 ? 1.0f / top : 0.0f; }
     const FloatKernels& floats(const Kernels& kernels) const {
@@ -49,7 +68,7 @@ struct Selector {
     float threshold;
     float limit;         // a token that would skip more than this share of the rows skips none
     const bool* sparse;  // (tokens): whether the thresholds apply
-    float fine = 0;      // below this, only the high nibbles of an 8-bit row are read
+    float fine = 0;      // below this, only a row's high 4 bits are read
 };
 
 // Asks for all of an array's cache lines at once. Read one after another, lines that are in
@@ -98,6 +117,7 @@ struct Cpu {
     Scratch<float> inputs, partial, vectors;
     Scratch<Group> groups;
     Scratch<int8_t> flags;
+    Scratch<uint8_t> nibbles;
     Scratch<Scaling> scalings;
     Scratch<int32_t> sums;
     // Running totals, each token counted by itself.
@@ -107,14 +127,15 @@ struct Cpu {
 // The most that a token's planes may weigh together, which keeps its sums within an int32.
 constexpr int kMostWeight = 60000;
 
-// Rounds x times scales (which may be null) to groups of int8. The first `wide` groups meet 8-bit
-// rows. x is padded with zeros to whole groups, and is overwritten; peaks is scratch, one a group.
-Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count, int wide,
-                 float* peaks, Group* groups);
+// Rounds x times scales (which may be null) to groups of int8, for rows of those widths. x is
+// padded with zeros to whole groups, and is overwritten; peaks is scratch, one a group.
+Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count,
+                 const Widths& widths, float* peaks, Group* groups);
 
-// The multipliers of the low nibbles of `count` 8-bit groups: a copy, with zeros where `keep` is 0.
-// Takes what it drops off the scaling's total.
-void thin(const Group* groups, const int8_t* keep, int count, Group* low, Scaling& scaling);
+// The multipliers of the refined groups' low bits: a copy, with zeros where `keep` is 0. Corrects
+// the scaling's total for what it drops.
+void keep_low_bits(const Widths& widths, const Group* groups, const int8_t* keep, Group* low,
+                   Scaling& scaling);
 
 // out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
 // Rows whose multiplier is zero are not read. selector and bias may be null.

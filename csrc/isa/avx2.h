@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "isa/prefetch.h"
+#include "isa/thin.h"
 #include "isa/unroll.h"
 #include "kernels.h"
 
@@ -55,11 +56,53 @@ inline void load_nibbles(const uint8_t* p, F32 out[4]) {
     }
 }
 
+inline Ints masked(Ints x, int mask) { return _mm256_and_si256(x, _mm256_set1_epi8(char(mask))); }
+
+// Moves each byte's bits up, or down. Those that enter from a neighbour must be masked away.
+template <int Up>
+inline Ints moved(Ints x) {
+    if (Up == 0) return x;
+    return Up > 0 ? _mm256_slli_epi16(x, Up) : _mm256_srli_epi16(x, -Up);
+}
+
+// The codes of two columns, from their byte of nibbles and their thin bits, which are Shift up.
+template <int Bits, int Shift>
+inline void join(Ints nibbles, Ints thin, Ints& first, Ints& second) {
+    constexpr int kMask = (1 << Bits) - 1;
+    thin = moved<-Shift>(thin);
+    first = masked(moved<Bits>(nibbles), 15 << Bits) | masked(thin, kMask);
+    const Ints below_high = masked(moved<4 - 2 * Bits>(thin), kMask << (4 - Bits));
+    second = moved<Bits - 4>(masked(nibbles, 0xF0) | below_high);
+}
+
 // 64 columns of two rows as byte pairs, which one vpmaddubsw multiplies and adds.
 inline void interleave(const uint8_t* first, const uint8_t* second, Ints out[4]) {
     const Ints a = load_ints(first), b = load_ints(second);
     const Ints front = _mm256_unpacklo_epi8(a, b), back = _mm256_unpackhi_epi8(a, b);
     out[0] = low(front), out[1] = low(back), out[2] = high(front), out[3] = high(back);
+}
+
+// The same for step `Step` of a block's four, with thin bits. The pointers are to the block.
+template <int Bits, int Step, bool Nibbles = true>
+inline void interleave(const uint8_t* first, const uint8_t* second, const uint8_t* first_thin,
+                       const uint8_t* second_thin, Ints out[4]) {
+    constexpr int kAt = 32 * Step, kShift = thin_shift(kAt, Bits);
+    if constexpr (Bits == 0) return interleave(first + kAt, second + kAt, out);
+    const Ints a = Nibbles ? load_ints(first + kAt) : Ints{};
+    const Ints b = Nibbles ? load_ints(second + kAt) : Ints{};
+    const Ints c = load_ints(first_thin + thin_byte(kAt, Bits));
+    const Ints d = load_ints(second_thin + thin_byte(kAt, Bits));
+    join<Bits, kShift>(_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d), out[0], out[2]);
+    join<Bits, kShift>(_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d), out[1], out[3]);
+}
+
+// Calls step(Size<0>) to step(Size<3>), for each 32 of a block's bytes that are `left`.
+template <class Step>
+__attribute__((always_inline)) inline void each_step(ptrdiff_t left, const Step& step) {
+    step(Size<0>{});
+    if (left > 32) step(Size<1>{});
+    if (left > 64) step(Size<2>{});
+    if (left > 96) step(Size<3>{});
 }
 
 // Stops the compiler from regrouping sums, which spills them.
@@ -84,11 +127,18 @@ inline void load_factors(const uint8_t* scales, int v, float inverse_top, F32 ou
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * inverse_top;
 }
 
+// A group's scale, in the low half of a lane and in the high one.
+struct Scale {
+    int32_t even, odd;
+};
+
+inline Scale both_halves(int scale) { return {scale, scale << 16}; }
+
 // Adds 16 int16 sums, times the scale, to int32 sums: the even lanes, then the odd ones.
 template <bool Scaled>
-inline void widen(Ints narrow, int scale, const F32* factors, int32_t* sums) {
-    Ints even = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale));
-    Ints odd = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale << 16));
+inline void widen(Ints narrow, const Scale& scale, const F32* factors, int32_t* sums) {
+    Ints even = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale.even));
+    Ints odd = _mm256_madd_epi16(narrow, _mm256_set1_epi32(scale.odd));
     if (Scaled) even = scaled(even, factors[0]), odd = scaled(odd, factors[1]);
     store_ints(sums, _mm256_add_epi32(load_ints(sums), even));
     store_ints(sums + 8, _mm256_add_epi32(load_ints(sums + 8), odd));
@@ -105,48 +155,61 @@ void nibble_to_floats(const int32_t* sums, int columns, float* out) {
     }
 }
 
-template <bool First, bool Last, bool Scaled = false>
+template <bool First, bool Last, int Bits, bool Scaled = false>
 void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, float inverse_top,
            Ints* narrow, int32_t* sums) {
     int16_t pairs[2];
     memcpy(pairs, pass.values, sizeof pairs);
     const Ints ab = _mm256_set1_epi16(pairs[0]), cd = _mm256_set1_epi16(pairs[1]);
-    const Ints start = _mm256_set1_epi16(pass.start);
-    const int scale = pass.scale;
-    const uint8_t *a = pass.rows[0] + offset, *b = pass.rows[1] + offset;
-    const uint8_t *c = pass.rows[2] + offset, *d = pass.rows[3] + offset;
-    const uint8_t* scales = Scaled ? pass.scales + 4 * offset : nullptr;
-    const auto step = [&](ptrdiff_t j) __attribute__((always_inline)) {
-        if (Scaled)
-            __builtin_prefetch(scales + 4 * j + 2 * kAhead),
-                __builtin_prefetch(scales + 4 * j + 2 * kAhead + 64);
-        Ints front[4], back[4];
-        interleave(a + j, b + j, front);
-        for (int v = 0; v < 4; ++v)
-            front[v] = add_products(First ? start : narrow[v], front[v], ab);
-        keep(front[0], front[1]), keep(front[2], front[3]);
-        interleave(c + j, d + j, back);
-        for (int v = 0; v < 4; ++v) {
-            const Ints sum = add_products(front[v], back[v], cd);
-            F32 factors[2];
-            if (Scaled) load_factors(scales + 4 * j, v, inverse_top, factors);
-            if (Last)
-                widen<Scaled>(sum, scale, factors, sums + 16 * v);
-            else
-                narrow[v] = sum;
-        }
-        narrow += 4, sums += 64;
+    const Ints start = _mm256_set1_epi16(int16_t(pass.start * (1 << Bits)));
+    const Ints carry = _mm256_set1_epi16(int16_t(1 << pass.shift));
+    const Scale scale = both_halves(pass.scale);
+    const Pass at = pass;  // a copy, which no store can change
+    // Sums `left` bytes from j on, up to a block, and prefetches a block of `wanted`.
+    const auto block = [&](ptrdiff_t j, ptrdiff_t left, const Pass& wanted,
+                           ptrdiff_t fetched) __attribute__((always_inline)) {
+        const ptrdiff_t thin = size_t(j) * Bits / 4;
+        each_step(left, [&](auto step) __attribute__((always_inline)) {
+            for (int r = 0; r < 2; ++r)
+                __builtin_prefetch(wanted.rows[step % 2 * 2 + r] + fetched + step / 2 * 64);
+            const uint8_t* scales = Scaled ? at.scales + 4 * (j + 32 * step) : nullptr;
+            if (Scaled)
+                __builtin_prefetch(scales + 2 * kAhead),
+                    __builtin_prefetch(scales + 2 * kAhead + 64);
+            Ints front[4], back[4];
+            interleave<Bits, step>(at.rows[0] + j, at.rows[1] + j, at.thin[0] + thin,
+                                   at.thin[1] + thin, front);
+            for (int v = 0; v < 4; ++v) {
+                const Ints before = First  ? start
+                                    : Bits ? _mm256_mullo_epi16(narrow[v], carry)
+                                           : narrow[v];
+                front[v] = add_products(before, front[v], ab);
+            }
+            keep(front[0], front[1]), keep(front[2], front[3]);
+            interleave<Bits, step>(at.rows[2] + j, at.rows[3] + j, at.thin[2] + thin,
+                                   at.thin[3] + thin, back);
+            for (int v = 0; v < 4; ++v) {
+                const Ints sum = add_products(front[v], back[v], cd);
+                F32 factors[2];
+                if (Scaled) load_factors(scales, v, inverse_top, factors);
+                if (Last)
+                    widen<Scaled>(sum, scale, factors, sums + 16 * v);
+                else
+                    narrow[v] = sum;
+            }
+            narrow += 4, sums += 64;
+        });
     };
-    ptrdiff_t j = 0;
-    for (; j + 64 <= bytes - kAhead; j += 64) {
-        __builtin_prefetch(a + j + kAhead), __builtin_prefetch(b + j + kAhead);
-        __builtin_prefetch(c + j + kAhead), __builtin_prefetch(d + j + kAhead);
-        step(j), step(j + 32);
+    const ptrdiff_t end = offset + bytes;
+    ptrdiff_t j = offset;
+    for (; j + kAhead < end; j += kBlock / 2) {
+        for (int r = 0; Bits && r < 4; ++r)
+            __builtin_prefetch(at.thin[r] + size_t(j + kAhead) * Bits / 4);
+        block(j, kBlock / 2, at, j + kAhead);
     }
-    for (ptrdiff_t fetch = offset; j < bytes; j += 64, fetch += 64) {
-        for (const uint8_t* row : next.rows) __builtin_prefetch(row + fetch);
-        step(j);
-        if (j + 32 < bytes) step(j + 32);
+    for (ptrdiff_t fetched = offset; j < end; j += kBlock / 2, fetched += kBlock / 2) {
+        fetch_thin(next, fetched);
+        block(j, end - j, next, fetched);
     }
 }
 
@@ -155,10 +218,12 @@ void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, floa
     Ints narrow[kTile / 16];
     for (int p = 0; p < count; ++p) {
         const bool first = p == 0 || passes[p - 1].scale, last = passes[p].scale;
-        auto variant = first ? (last ? sweep<true, true> : sweep<true, false>)
-                             : (last ? sweep<false, true> : sweep<false, false>);
-        if (last && passes[p].scales)
-            variant = first ? sweep<true, true, true> : sweep<false, true, true>;
+        auto variant = first ? sweep<true, true, 0, true> : sweep<false, true, 0, true>;
+        if (!last || !passes[p].scales)
+            with_bits(passes[p].thin_bits, [&](auto bits) {
+                variant = first ? (last ? sweep<true, true, bits> : sweep<true, false, bits>)
+                                : (last ? sweep<false, true, bits> : sweep<false, false, bits>);
+            });
         variant(passes[p], passes[p + 1], offset, columns / 2, inverse_top, narrow, sums);
     }
 }
@@ -169,19 +234,24 @@ constexpr int kPlanes = 4;  // unpacked at a time
 // A token's group, ready to broadcast: only 32-bit broadcasts from memory are free.
 struct Spread {
     alignas(32) int32_t pairs[kPairs];
-    int32_t start, scale;
+    int32_t start;
+    Scale scale;
 };
 
-// 32 columns of one plane for up to six tokens: twelve sums stay in registers.
+// 32 columns of one plane for up to six tokens: twelve sums stay in registers. Inlined, they
+// may not.
 template <int Tokens, bool Scaled>
-inline void multiply(const Ints (*nibbles)[2], const F32 (*factors)[2], const Spread* spread,
-                     int32_t* sums, int stride) {
+__attribute__((noinline)) void multiply(const Ints (*nibbles)[2], const F32 (*factors)[2],
+                                        const Spread* __restrict spread, int32_t* sums,
+                                        int stride) {
     Ints narrow[Tokens][2];
+#pragma GCC unroll 6
     for (int t = 0; t < Tokens; ++t)
         narrow[t][0] = narrow[t][1] = _mm256_set1_epi32(spread[t].start);
 #pragma GCC unroll 2
     for (int p = 0; p < kPairs; ++p) {
         const Ints left = nibbles[p][0], right = nibbles[p][1];
+#pragma GCC unroll 6
         for (int t = 0; t < Tokens; ++t) {
             const Ints values = _mm256_set1_epi32(spread[t].pairs[p]);
             narrow[t][0] = add_products(narrow[t][0], left, values);
@@ -189,40 +259,59 @@ inline void multiply(const Ints (*nibbles)[2], const F32 (*factors)[2], const Sp
             keep(narrow[t][0], narrow[t][1]);
         }
     }
+#pragma GCC unroll 6
     for (int t = 0; t < Tokens; ++t)
+#pragma GCC unroll 2
         for (int v = 0; v < 2; ++v)
             widen<Scaled>(narrow[t][v], spread[t].scale, factors[v], sums + t * stride + 16 * v);
+}
+
+using Unpacked = Ints[kPlanes][kPairs][2];  // 32 columns of a few planes
+
+// Fills in out[s][g] for each 32 columns s, from byte `offset` of the nibbles on.
+template <int Bits, bool Nibbles>
+void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns, int g,
+            Unpacked* out) {
+    // The last blocks of a row are smaller, and so may start inside a thin run.
+    const int skipped = int(offset % 128 / 32), steps = columns / 64;
+    offset -= 32 * skipped;
+    for (int p = 0; p < kPairs; ++p) {
+        const uint8_t *rows[2] = {}, *thin[2] = {};
+        for (int i = 0; i < 2; ++i) {
+            const int r = 2 * p + i < plane.count ? 2 * p + i : 0;  // spare rows meet zeros
+            if (Nibbles) rows[i] = plane.rows + r * row_bytes + offset;
+            if (Bits) thin[i] = plane.thin + r * plane.thin_bytes + thin_byte(offset, Bits);
+        }
+        each_step(32 * (skipped + steps), [&](auto step) __attribute__((always_inline)) {
+            if (step < skipped) return;
+            Ints four[4];
+            interleave<Bits, step, Nibbles>(rows[0], rows[1], thin[0], thin[1], four);
+            for (int v = 0; v < 4; ++v) out[2 * (step - skipped) + v / 2][g][p][v % 2] = four[v];
+        });
+    }
 }
 
 template <bool Scaled>
 void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
                      const Group* groups, size_t group_stride, int tokens, float inverse_top,
                      int32_t* sums) {
-    Ints nibbles[kBlock / 32][kPlanes][kPairs][2];
+    Unpacked nibbles[kBlock / 32];
     F32 factors[kBlock / 32][kPlanes][2][2];
-    const auto row_of = [&](const Plane& plane, int r) {
-        return plane.rows + (r < plane.count ? r : 0) * row_bytes +
-               offset;  // spare rows meet zeros
-    };
     for (int first = 0; first < count; first += kPlanes) {
         const int chunk = count - first < kPlanes ? count - first : kPlanes;
         for (int g = 0; g < chunk; ++g)
-            for (int p = 0; p < kPairs; ++p) {
-                const uint8_t* a = row_of(planes[first + g], 2 * p);
-                const uint8_t* b = row_of(planes[first + g], 2 * p + 1);
-                for (int s = 0; s < columns / 32; s += 2) {
-                    Ints four[4];
-                    interleave(a + 16 * s, b + 16 * s, four);
-                    for (int v = 0; v < 4; ++v) nibbles[s + v / 2][g][p][v % 2] = four[v];
-                }
-            }
+            with_bits(planes[first + g].thin_bits, [&](auto bits) {
+                const auto variant =
+                    planes[first + g].rows ? unpack<bits, true> : unpack<bits, false>;
+                variant(planes[first + g], row_bytes, offset, columns, g, nibbles);
+            });
         for (int g = 0; Scaled && g < chunk; ++g)
             for (int v = 0; v < columns / 16; ++v)
                 load_factors(planes[first + g].scales + 4 * offset + 128 * (v / 4), v % 4,
                              inverse_top, factors[v / 2][g][v % 2]);
-        // The next chunk's rows are fetched a few at a time, behind the arithmetic.
-        int fetched = (first + chunk) * kGroup;
-        const int last = (first + 2 * kPlanes < count ? first + 2 * kPlanes : count) * kGroup;
+        const int last = first + 2 * kPlanes < count ? first + 2 * kPlanes : count;
+        PlaneFetcher fetcher = {planes + first + chunk, planes + last, row_bytes, offset,
+                                columns / 2};
         in_tiles<6>(tokens, [&](int token, auto size) {
             Spread spread[kPlanes][size];
             for (int g = 0; g < chunk; ++g)
@@ -232,15 +321,13 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
                     const Ints pairs = _mm256_permute4x64_epi64(load_ints(group.values), 0xD8);
                     store_ints(spread[g][t].pairs, _mm256_unpacklo_epi16(pairs, pairs));
                     store_ints(spread[g][t].pairs + 8, _mm256_unpackhi_epi16(pairs, pairs));
-                    spread[g][t].start = int32_t(uint16_t(group.start) * 0x10001u);
-                    spread[g][t].scale = group.scale * plane.weight;
+                    spread[g][t].start =
+                        int32_t(uint16_t(group.start * (1 << plane.thin_bits)) * 0x10001u);
+                    spread[g][t].scale = both_halves(group.scale * plane.weight);
                 }
             for (int s = 0; s < columns / 32; ++s)
                 for (int g = 0; g < chunk; ++g) {
-                    for (int i = 0; i < 2 && fetched < last; ++i, ++fetched) {
-                        const uint8_t* row = row_of(planes[fetched / kGroup], fetched % kGroup);
-                        __builtin_prefetch(row), __builtin_prefetch(row + columns / 2 - 1);
-                    }
+                    fetcher.fetch(2);
                     multiply<size, Scaled>(nibbles[s][g], factors[s][g], spread[g],
                                            sums + token * columns + 32 * s, columns);
                 }

@@ -43,16 +43,34 @@ inline Ints load_row(const uint8_t* p) {
     return Bytes == 64 ? load_ints(p) : _mm512_inserti64x4(_mm512_setzero_si512(), load_32(p), 0);
 }
 
+// The thin bits for 64 bytes of nibbles, whose halves take turns in the same 32 bytes.
+template <int Bits>
+inline Ints load_thin(const uint8_t* p, int shift) {
+    constexpr long long kNext = 2 * Bits;
+    const Ints by_half = _mm512_set_epi64(kNext, kNext, kNext, kNext, 0, 0, 0, 0);
+    return _mm512_srlv_epi64(_mm512_broadcast_i64x4(load_32(p)),
+                             _mm512_add_epi64(by_half, _mm512_set1_epi64(shift)));
+}
+
+// The codes of each byte's two columns, from its nibbles and its thin bits.
+template <int Bits>
+inline void join(Ints nibbles, Ints thin, Ints out[2]) {
+    const auto codes = [](Ints above, Ints below) {
+        constexpr int kFirstWhereThird = 0xE4;
+        const Ints both = _mm512_ternarylogic_epi32(below, above, _mm512_set1_epi8((1 << Bits) - 1),
+                                                    kFirstWhereThird);
+        return _mm512_and_si512(both, _mm512_set1_epi8((16 << Bits) - 1));
+    };
+    out[0] = codes(_mm512_slli_epi16(nibbles, Bits), thin);
+    out[1] = codes(_mm512_srli_epi16(nibbles, 4 - Bits), _mm512_srli_epi16(thin, Bits));
+}
+
 // Unpacking works within 128-bit lanes, so unless Ordered, lane l of out[v] has the quads that
 // belong in lane v of out[l].
-template <int Bytes, bool Ordered>
-inline void load_quads(const uint8_t* const* rows, ptrdiff_t at, Ints out[4]) {
+template <bool Ordered>
+inline void make_quads(Ints x[4], Ints out[4]) {
     const Ints across = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
-    Ints x[4];
-    for (int r = 0; r < 4; ++r) {
-        x[r] = load_row<Bytes>(rows[r] + at);
-        if (Ordered) x[r] = _mm512_permutexvar_epi32(across, x[r]);
-    }
+    for (int r = 0; Ordered && r < 4; ++r) x[r] = _mm512_permutexvar_epi32(across, x[r]);
     const Ints ab[2] = {_mm512_unpacklo_epi8(x[0], x[1]), _mm512_unpackhi_epi8(x[0], x[1])};
     const Ints cd[2] = {_mm512_unpacklo_epi8(x[2], x[3]), _mm512_unpackhi_epi8(x[2], x[3])};
     for (int i = 0; i < 2; ++i) {
@@ -100,6 +118,16 @@ inline Partial add_quads(Partial sums, Ints quads, Ints values) {
     return _mm512_add_epi32(_mm512_dpbusd_epi32(sums, low(quads), values),
                             _mm512_slli_epi32(whole, 12));
 }
+
+// The same for codes that are unpacked already.
+inline Partial add_codes(Partial sums, const Ints codes[2], Ints values) {
+    const Ints high_sums = _mm512_dpbusd_epi32(_mm512_setzero_si512(), codes[1], values);
+    const Ints whole = _mm512_dpbusd_epi32(_mm512_slli_epi32(high_sums, 4), codes[0], values);
+    return _mm512_add_epi32(_mm512_dpbusd_epi32(sums, codes[0], values),
+                            _mm512_slli_epi32(whole, 12));
+}
+
+inline Partial shifted(Partial sums, Ints bits) { return _mm512_sllv_epi32(sums, bits); }
 
 inline void split(Partial sums, Ints out[2]) {
     out[0] = _mm512_mullo_epi16(sums, splat_ints(61441));  // the inverse of 4097, modulo 65536

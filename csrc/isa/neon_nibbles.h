@@ -20,7 +20,11 @@ constexpr int kSweepAhead = kAhead;
 
 inline Ints splat_ints(int32_t x) { return vdupq_n_s32(x); }
 inline Ints load_ints(const int32_t* p) { return vld1q_s32(p); }
-inline Ints load_row(const uint8_t* p) { return vreinterpretq_s32_u8(vld1q_u8(p)); }
+// A vector is never longer than what is left of a row.
+template <int Bytes = 16>
+inline Ints load_row(const uint8_t* p) {
+    return vreinterpretq_s32_u8(vld1q_u8(p));
+}
 inline void store_ints(int32_t* p, Ints x) { vst1q_s32(p, x); }
 inline void store_floats(float* p, Ints x) { vst1q_f32(p, vcvtq_f32_s32(x)); }
 inline Ints low(Ints x) { return vreinterpretq_s32_u8(vreinterpretq_u8_s32(x) & 15); }
@@ -30,11 +34,24 @@ inline Ints add_dots(Ints sums, Ints nibbles, int8x16_t values) {
     return vdotq_s32(sums, vreinterpretq_s8_s32(nibbles), values);
 }
 
-// A vector is never longer than what is left of a row, and its quads are always in order.
-template <int Bytes, bool Ordered>
-inline void load_quads(const uint8_t* const* rows, ptrdiff_t at, Ints out[4]) {
-    const uint8x16x2_t ab = vzipq_u8(vld1q_u8(rows[0] + at), vld1q_u8(rows[1] + at));
-    const uint8x16x2_t cd = vzipq_u8(vld1q_u8(rows[2] + at), vld1q_u8(rows[3] + at));
+template <int Bits>
+inline Ints load_thin(const uint8_t* p, int shift) {
+    return vreinterpretq_s32_u8(vshlq_u8(vld1q_u8(p), vdupq_n_s8(int8_t(-shift))));
+}
+
+// The codes of each byte's two columns, from its nibbles and its thin bits.
+template <int Bits>
+inline void join(Ints nibbles, Ints thin, Ints out[2]) {
+    const uint8x16_t below = uint8x16_t(thin);
+    out[0] = Ints(vsliq_n_u8(below, uint8x16_t(low(nibbles)), Bits));
+    out[1] = Ints(vsliq_n_u8(below >> Bits, uint8x16_t(high(nibbles)), Bits));
+}
+
+// They are always in order.
+template <bool Ordered>
+inline void make_quads(const Ints rows[4], Ints out[4]) {
+    const uint8x16x2_t ab = vzipq_u8(uint8x16_t(rows[0]), uint8x16_t(rows[1]));
+    const uint8x16x2_t cd = vzipq_u8(uint8x16_t(rows[2]), uint8x16_t(rows[3]));
     for (int i = 0; i < 2; ++i) {
         const uint16x8_t x = vreinterpretq_u16_u8(ab.val[i]), y = vreinterpretq_u16_u8(cd.val[i]);
         out[2 * i] = vreinterpretq_s32_u16(vzip1q_u16(x, y));
@@ -60,9 +77,18 @@ inline Partial start_partial(int start) { return {splat_ints(start), splat_ints(
 inline void put_in_order(Partial*) {}
 inline void split(Partial sums, Ints out[2]) { out[0] = sums.low, out[1] = sums.high; }
 
-inline Partial add_quads(Partial sums, Ints quads, Ints values) {
+inline Partial shifted(Partial sums, Ints bits) {
+    return {vshlq_s32(sums.low, bits), vshlq_s32(sums.high, bits)};
+}
+
+inline Partial add_codes(Partial sums, const Ints codes[2], Ints values) {
     const int8x16_t bytes = vreinterpretq_s8_s32(values);
-    return {add_dots(sums.low, low(quads), bytes), add_dots(sums.high, high(quads), bytes)};
+    return {add_dots(sums.low, codes[0], bytes), add_dots(sums.high, codes[1], bytes)};
+}
+
+inline Partial add_quads(Partial sums, Ints quads, Ints values) {
+    const Ints codes[2] = {low(quads), high(quads)};
+    return add_codes(sums, codes, values);
 }
 
 // Unsigned, because these sums may wrap.

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "isa/thin.h"
 #include "kernels.h"
 
 namespace hotcold {
@@ -77,19 +78,29 @@ inline void load_nibbles(const uint8_t* p, F32 out[4]) {
         out[v] = each([&](int i) { return float(p[v % 2 * 8 + i] >> (v / 2 * 4) & 15); });
 }
 
+// The codes of 64 columns, from the nibbles' byte `at` on. Either plane may be null.
+inline void load_codes(const uint8_t* __restrict row, const uint8_t* __restrict thin, int bits,
+                       size_t at, uint8_t* __restrict codes) {
+    if (!row) memset(codes, 0, 64);
+    for (int j = 0; row && j < 32; ++j)
+        codes[j] = row[at + j] & 15, codes[j + 32] = row[at + j] >> 4;
+    if (!bits) return;
+    thin += thin_byte(at, bits);
+    for (int half = 0; half < 2; ++half, codes += 32) {
+        const int shift = thin_shift(at, bits) + half * bits, mask = (1 << bits) - 1;
+        for (int j = 0; j < 32; ++j)
+            codes[j] = uint8_t(codes[j] << bits | (thin[j] >> shift & mask));
+    }
+}
+
 // Unsigned sums wrap on the way to a result that fits an int16.
-inline void add_row(const uint8_t* __restrict row, int8_t value, int columns,
-                    uint16_t* __restrict narrow) {
-    for (int c = 0; c < columns; c += 64, row += 32, narrow += 64)
-        for (int j = 0; j < 32; ++j) {
-            narrow[j] += uint16_t(value * (row[j] & 15));
-            narrow[j + 32] += uint16_t(value * (row[j] >> 4));
-        }
+inline void add_codes(const uint8_t* __restrict codes, int8_t value, uint16_t* __restrict narrow) {
+    for (int j = 0; j < 64; ++j) narrow[j] += uint16_t(value * codes[j]);
 }
 
 // `scales` is a plane's, if it has any, and `first` the column at which `narrow` starts.
-inline void widen(uint16_t* narrow, int16_t start, int16_t scale, const uint8_t* scales,
-                  size_t first, float inverse_top, int columns, int32_t* sums) {
+inline void widen(uint16_t* narrow, int start, int16_t scale, const uint8_t* scales, size_t first,
+                  float inverse_top, int columns, int32_t* sums) {
     if (scales) {
         for (int c = 0; c < columns; ++c) {
             const uint8_t* half = scales + 2 * (first + c);
@@ -107,37 +118,41 @@ void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, floa
                  int32_t* sums) {
     uint16_t narrow[kTile] = {};
     for (const Pass* pass = passes; pass < passes + count; ++pass) {
-        for (int r = 0; r < 4; ++r)
-            add_row(pass->rows[r] + offset, pass->values[r], columns, narrow);
+        for (int c = 0; pass->shift && c < columns; ++c)
+            narrow[c] = uint16_t(narrow[c] << pass->shift);
+        with_bits(pass->thin_bits, [&](auto bits) {
+            for (int r = 0; r < 4; ++r)
+                for (int c = 0; c < columns; c += 64) {
+                    uint8_t codes[64];
+                    load_codes(pass->rows[r], pass->thin[r], bits, offset + c / 2, codes);
+                    add_codes(codes, pass->values[r], narrow + c);
+                }
+        });
         if (pass->scale)
-            widen(narrow, pass->start, pass->scale, pass->scales, 2 * offset, inverse_top, columns,
-                  sums);
+            widen(narrow, pass->start * (1 << pass->thin_bits), pass->scale, pass->scales,
+                  2 * offset, inverse_top, columns, sums);
     }
 }
 
 void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
                    const Group* groups, size_t group_stride, int tokens, float inverse_top,
                    int32_t* sums) {
-    uint8_t nibbles[kBlock / 64][kGroup][64];
+    uint8_t codes[kBlock / 64][kGroup][64];
     for (const Plane* plane = planes; plane < planes + count; ++plane) {
         for (int r = 0; r < plane->count; ++r)
-            for (int s = 0; s < columns / 64; ++s) {
-                const uint8_t* bytes = plane->rows + r * row_bytes + offset + 32 * s;
-                for (int j = 0; j < 32; ++j) {
-                    nibbles[s][r][j] = bytes[j] & 15;
-                    nibbles[s][r][j + 32] = bytes[j] >> 4;
-                }
-            }
+            for (int s = 0; s < columns / 64; ++s)
+                load_codes(plane->rows ? plane->rows + r * row_bytes : nullptr,
+                           plane->thin + r * plane->thin_bytes, plane->thin_bits, offset + 32 * s,
+                           codes[s][r]);
         for (int t = 0; t < tokens; ++t) {
             const Group& group = groups[t * group_stride + plane->group];
             const auto scale = int16_t(group.scale * plane->weight);
             for (int s = 0; s < columns / 64; ++s) {
                 uint16_t narrow[64] = {};
                 for (int r = 0; r < plane->count; ++r)
-                    for (int j = 0; j < 64; ++j)
-                        narrow[j] += uint16_t(group.values[r] * nibbles[s][r][j]);
-                widen(narrow, group.start, scale, plane->scales, 2 * offset + 64 * s, inverse_top,
-                      64, sums + t * columns + 64 * s);
+                    add_codes(codes[s][r], group.values[r], narrow);
+                widen(narrow, group.start * (1 << plane->thin_bits), scale, plane->scales,
+                      2 * offset + 64 * s, inverse_top, 64, sums + t * columns + 64 * s);
             }
         }
     }

@@ -3,6 +3,9 @@
 
 #include <cstdint>
 
+#include "isa/thin.h"
+#include "kernels.h"
+
 namespace hotcold {
 namespace {
 
@@ -14,6 +17,32 @@ inline void fetch_ahead(const uint8_t* const* rows, int at, int bytes, int ahead
     if (at >= bytes) at -= bytes, rows += 4;
     for (int r = 0; r < 4; ++r) __builtin_prefetch(rows[r] + at);
 }
+
+// A pass's thin bits, if it has any, that go with byte `at` of its nibbles.
+inline void fetch_thin(const Pass& pass, size_t at) {
+    if (const int bits = pass.thin_bits)
+        for (const uint8_t* row : pass.thin) __builtin_prefetch(row + at * bits / 4);
+}
+
+// Fetches `bytes` of each row of some planes, a few rows at a time, behind the arithmetic.
+struct PlaneFetcher {
+    const Plane *plane, *end;
+    size_t row_bytes, offset;
+    int bytes;
+    int row = 0;
+
+    __attribute__((always_inline)) void fetch(int rows) {
+        for (; rows > 0 && plane < end; --rows) {
+            if (plane->rows) {
+                const uint8_t* first = plane->rows + row * row_bytes + offset;
+                __builtin_prefetch(first), __builtin_prefetch(first + bytes - 1);
+            }
+            if (const int bits = plane->thin_bits)
+                __builtin_prefetch(plane->thin + row * plane->thin_bytes + thin_byte(offset, bits));
+            if (++row == plane->count) row = 0, ++plane;
+        }
+    }
+};
 
 }  // namespace
 }  // namespace hotcold

@@ -25,16 +25,35 @@ inline void widen(Ints narrow, Ints scale, const Floats* factors, int32_t* sums)
                             : add_times(before, narrow, scale));
 }
 
-template <bool First, bool Last, bool Scaled = false>
+// One vector of each of four rows, from byte `at` on, as quads.
+template <int Bytes, bool Ordered>
+inline void load_quads(const uint8_t* const* rows, ptrdiff_t at, Ints out[4]) {
+    Ints x[4];
+    for (int r = 0; r < 4; ++r) x[r] = load_row<Bytes>(rows[r] + at);
+    make_quads<Ordered>(x, out);
+}
+
+// The same for the thin bits that go with those nibbles, in the lowest bits of each byte.
+template <int Bits, bool Ordered>
+inline void load_thin_quads(const uint8_t* const* rows, size_t at, Ints out[4]) {
+    Ints x[4];
+    for (int r = 0; r < 4; ++r)
+        x[r] = load_thin<Bits>(rows[r] + thin_byte(at, Bits), thin_shift(at, Bits));
+    make_quads<Ordered>(x, out);
+}
+
+template <bool First, bool Last, int Bits, bool Scaled = false>
 void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, float inverse_top,
            Partial* partials, int32_t* sums) {
     int32_t quad;
     memcpy(&quad, pass.values, sizeof quad);
     const Ints values = splat_ints(quad);
     const Ints scale[2] = {splat_ints(pass.scale), splat_ints(pass.scale << kHighShift)};
-    const Partial start = start_partial(pass.start);
+    const Partial start = start_partial(pass.start * (1 << Bits));
+    const Ints carry = splat_ints(pass.shift);
     const uint8_t* const rows[4] = {pass.rows[0] + offset, pass.rows[1] + offset,
                                     pass.rows[2] + offset, pass.rows[3] + offset};
+    const uint8_t* const thin_rows[4] = {pass.thin[0], pass.thin[1], pass.thin[2], pass.thin[3]};
     const uint8_t* scales = Scaled ? pass.scales + 4 * offset : nullptr;
     const auto step = [&](int at, auto size) __attribute__((always_inline)) {
         constexpr int kSize = size;
@@ -43,8 +62,17 @@ void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, float i
             Ints quads[4];
             load_quads<kSize, false>(rows, at + part, quads);
             Partial held[4];
-            for (int v = 0; v < 4; ++v)
-                held[v] = add_quads(First ? start : partials[v], quads[v], values);
+            if constexpr (Bits == 0) {
+                for (int v = 0; v < 4; ++v)
+                    held[v] = add_quads(First ? start : partials[v], quads[v], values);
+            } else {
+                Ints thin[4], codes[2];
+                load_thin_quads<Bits, false>(thin_rows, offset + at + part, thin);
+                for (int v = 0; v < 4; ++v) {
+                    join<Bits>(quads[v], thin[v], codes);
+                    held[v] = add_codes(First ? start : shifted(partials[v], carry), codes, values);
+                }
+            }
             if (!Last) {
                 for (int v = 0; v < 4; ++v) partials[v] = held[v];
                 continue;
@@ -69,14 +97,17 @@ void sweep(const Pass& pass, const Pass& next, size_t offset, int bytes, float i
 
 void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, float inverse_top,
                  int32_t* sums) {
-    // By whether a pass is its group's first; then: not its last, its last, its last in Q4_0.
-    static constexpr decltype(&sweep<true, true>) kSweeps[2][3] = {
-        {sweep<false, false>, sweep<false, true>, sweep<false, true, true>},
-        {sweep<true, false>, sweep<true, true>, sweep<true, true, true>}};
     Partial partials[kTile / 2 / kLanes];
-    for (const Pass* pass = passes; pass < passes + count; ++pass)
-        kSweeps[pass == passes || pass[-1].scale][pass->scale ? 1 + !!pass->scales : 0](
-            pass[0], pass[1], offset, columns / 2, inverse_top, partials, sums);
+    for (int p = 0; p < count; ++p) {
+        const bool first = p == 0 || passes[p - 1].scale, last = passes[p].scale;
+        auto variant = first ? sweep<true, true, 0, true> : sweep<false, true, 0, true>;
+        if (!last || !passes[p].scales)
+            with_bits(passes[p].thin_bits, [&](auto bits) {
+                variant = first ? (last ? sweep<true, true, bits> : sweep<true, false, bits>)
+                                : (last ? sweep<false, true, bits> : sweep<false, false, bits>);
+            });
+        variant(passes[p], passes[p + 1], offset, columns / 2, inverse_top, partials, sums);
+    }
 }
 
 // One plane's share of a strip of columns.
@@ -85,29 +116,35 @@ struct Strip {
 };
 
 // Fills in strips[s * kPlanes] for each strip s of the columns.
-inline void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns,
-                   Strip* strips) {
+template <int Bits>
+void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns, Strip* strips) {
     for (int q = 0; q < kQuads; ++q) {
-        const uint8_t* rows[4];  // spare rows meet zeros
-        for (int r = 4 * q; r < 4 * q + 4; ++r)
-            rows[r % 4] = plane.rows + (r < plane.count ? r : 0) * row_bytes + offset;
+        const uint8_t *rows[4] = {}, *thin_rows[4];
+        for (int i = 0; i < 4; ++i) {
+            const int r = 4 * q + i < plane.count ? 4 * q + i : 0;  // spare rows meet zeros
+            if (plane.rows) rows[i] = plane.rows + r * row_bytes + offset;
+            thin_rows[i] = plane.thin + r * plane.thin_bytes;
+        }
         const auto step = [&](int at, auto size) __attribute__((always_inline)) {
             Strip* first = strips + 2 * at / kStrip * kPlanes;
             constexpr int kSize = size;
 #pragma GCC unroll 4
             for (int part = 0; part < kSize; part += kStrip) {
-                Ints quads[4];
-                load_quads<kSize, true>(rows, at + part, quads);
-                for (int v = 0; v < 4 && v * kLanes < kSize; ++v)
+                Ints quads[4] = {}, thin[4];
+                if (Bits == 0 || plane.rows) load_quads<kSize, true>(rows, at + part, quads);
+                if constexpr (Bits > 0)
+                    load_thin_quads<Bits, true>(thin_rows, offset + at + part, thin);
+                for (int v = 0; v < 4 && v * kLanes < kSize; ++v) {
+                    Ints codes[2] = {low(quads[v]), high(quads[v])};
+                    if constexpr (Bits > 0) join<Bits>(quads[v], thin[v], codes);
                     for (int h = 0; h < 2; ++h) {
                         const int c = column_of(part + v * kLanes) + 32 * h;
-                        first[c / kStrip * kPlanes].nibbles[q][c % kStrip / kLanes] =
-                            h ? high(quads[v]) : low(quads[v]);
+                        first[c / kStrip * kPlanes].nibbles[q][c % kStrip / kLanes] = codes[h];
                     }
+                }
             }
         };
-        walk(
-            columns / 2, [](int) {}, step);
+        walk(columns / 2, [](int) {}, step);
     }
 }
 
@@ -154,7 +191,9 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
     };
     for (int chunk; (chunk = chunk_at(planes)) > 0; planes += chunk) {
         for (int g = 0; g < chunk; ++g) {
-            unpack(planes[g], row_bytes, offset, columns, strips + g);
+            with_bits(planes[g].thin_bits, [&](auto bits) {
+                unpack<bits>(planes[g], row_bytes, offset, columns, strips + g);
+            });
             for (int c = 0; Scaled && c < columns; c += kLanes)
                 factors[g][c / kLanes] =
                     load_factors(planes[g].scales + 4 * offset + 2 * c, inverse_top);
@@ -167,7 +206,7 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
                 for (int t = 0; t < size; ++t) {
                     const Group& group = groups[(token + t) * group_stride + planes[g].group];
                     memcpy(spread[g][t].values, group.values, kGroup);
-                    spread[g][t].start = group.start;
+                    spread[g][t].start = group.start * (1 << planes[g].thin_bits);
                     spread[g][t].scale = group.scale * planes[g].weight;
                 }
             for (int s = 0; s < columns / kStrip; ++s)
@@ -191,10 +230,9 @@ void nibble_to_floats(const int32_t* sums, int columns, float* out) {
 
 void nibble_dot(const uint8_t* const* rows, int columns, const Operand& x, float* out) {
     Ints wide[4] = {};
-    walk_rows(
-        rows, columns / 2, [&](int at, auto size) __attribute__((always_inline)) {
-            add_groups<size>(rows, at, x.groups + unsigned(at) / 16, wide);
-        });
+    walk_rows(rows, columns / 2, [&](int at, auto size) __attribute__((always_inline)) {
+        add_groups<size>(rows, at, x.groups + unsigned(at) / 16, wide);
+    });
     uint32_t sums[4];  // of nibbles from 0 to 15, which may wrap; the centred ones cannot
     sum_each(wide, sums);
     for (int r = 0; r < 4; ++r) out[r] = float(int32_t(sums[r] - 8 * uint32_t(x.total)));

@@ -27,6 +27,11 @@ inline void walk_pass(const Pass& pass, const Pass& next, size_t offset, int byt
     const uint8_t* scales = Scaled ? pass.scales + 4 * offset + 2 * kAhead : nullptr;
     const auto fetch = [&](int at) __attribute__((always_inline)) {
         fetch_ahead(rows, at, bytes, kSweepAhead);
+        if (at % 128 == 0) {
+            const int ahead = at + (bytes < kSweepAhead ? bytes : kSweepAhead);
+            fetch_thin(ahead < bytes ? pass : next,
+                       offset + (ahead < bytes ? ahead : ahead - bytes));
+        }
         for (int line = 0; Scaled && line < 4; ++line)
             __builtin_prefetch(scales + 4 * at + 64 * line);
     };
@@ -39,22 +44,6 @@ inline void walk_rows(const uint8_t* const* rows, int bytes, const Step& step) {
     const auto fetch = [&](int at) __attribute__((always_inline)) { fetch_ahead(rows, at, bytes); };
     walk(bytes, fetch, step);
 }
-
-// Fetches `bytes` of each row of some planes, a few rows at a time, behind the arithmetic.
-struct PlaneFetcher {
-    const Plane *plane, *end;
-    size_t row_bytes, offset;
-    int bytes;
-    int row = 0;
-
-    __attribute__((always_inline)) void fetch(int rows) {
-        for (; rows > 0 && plane < end; --rows) {
-            const uint8_t* first = plane->rows + row * row_bytes + offset;
-            __builtin_prefetch(first), __builtin_prefetch(first + bytes - 1);
-            if (++row == plane->count) row = 0, ++plane;
-        }
-    }
-};
 
 }  // namespace
 }  // namespace hotcold

@@ -19,12 +19,20 @@ def q4_0(matrix):
     return Rows("q4_0", matrix.shape[1], data)
 
 
+def every_width(matrix):
+    wide, six, five = np.diff(np.minimum([0, 32, 64, 128], len(matrix))).tolist()
+    return encode_rotated(matrix, wide, six=six, five=five)
+
+
 REFERENCE = ReferenceBackend()
 FORMATS = {
     "f16": encode_f16,
     "q4_0": q4_0,
     "4 bits": lambda m: encode_rotated(m, 0),
     "mixed": lambda m: encode_rotated(m, min(32, len(m))),
+    "5 bits": lambda m: encode_rotated(m, 0, five=len(m)),
+    "6 bits": lambda m: encode_rotated(m, 0, six=len(m)),
+    "every width": every_width,
     "8 bits": lambda m: encode_rotated(m, len(m)),
 }
 SHAPES = [(1, 1), (3, 65), (33, 64), (97, 449), (700, 1217), (37, 16500)]
@@ -155,6 +163,24 @@ def test_the_largest_sums_do_not_overflow(cpu, nibbles, wide, operator):
     assert errors(weighted_sum(cpu, operator, rows, x), REFERENCE.matmul(rows, x)).max() < 1e-4
 
 
+@pytest.mark.parametrize("byte", [0x00, 0xFF])
+@pytest.mark.parametrize(("plane", "size"), [("thin6", 64), ("thin5", 32)])
+@pytest.mark.parametrize("method", ["sparse", "dense"])
+@pytest.mark.parametrize("fine", [0, 2])
+def test_the_largest_sums_of_5_and_6_bit_rows_do_not_overflow(cpu, byte, plane, size, method, fine):
+    data, thin = (np.full((8192, columns), byte, np.uint8) for columns in (128, size))
+    rows = Rows("rotated", 256, data, np.ones(8192, "f4"), np.ones(256, "f4"), **{plane: thin})
+    x = np.ones((45, 8192), "f4")
+    x[:5] *= np.float32([[1], [-1], [1e20], [1e-20], [1]])
+    x[4, 0] = 1e5
+    x[5:, ::32] = np.linspace(1, 5, 40)[:, None]  # so that the others round up, and down
+    forced, site = CpuBackend(2, cpu.kernels), Site.of(rows)
+    forced.use(method)
+    arguments = x, Cutoff(0, fine=fine), np.ones(len(x), bool)
+    found = forced.project(forced.load_site(site), *arguments)
+    assert errors(found, REFERENCE.project(site, *arguments)).max() < 1e-4
+
+
 @every_format
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_input_is_not_rounded_away(cpu, kind, bad):
@@ -198,22 +224,37 @@ def test_skipped_rows_are_counted_and_never_read(cpu):
     assert cpu.native.bytes_read - read == data[~small].nbytes
 
 
-@pytest.mark.parametrize("kind", ["mixed", "8 bits"])
+@pytest.mark.parametrize("kind", ["mixed", "5 bits", "6 bits", "every width", "8 bits"])
 @pytest.mark.parametrize("method", ["sparse", "dense"])
-def test_only_large_inputs_meet_the_low_bits_of_8_bit_rows(cpu, kind, method):
+def test_only_large_inputs_meet_the_low_bits(cpu, kind, method):
     site, x, sparse = random_site(kind), normal(1, 203, seed=3), np.ones(1, bool)
     rows, cutoff, forced = site.rows, Cutoff(0.3, fine=1.2), CpuBackend(2, cpu.kernels)
     forced.use(method)
     scores = np.abs(x[0, site.order] - site.centre) * site.norms
-    unread = np.concatenate([scores < 0.3, scores[: rows.wide] < 1.2])
+    coarse = np.split(scores[: rows.refined] < 1.2, [rows.wide, rows.wide + rows.six])
+    unread = {"data": np.append(scores < 0.3, coarse[0]), "thin6": coarse[1], "thin5": coarse[2]}
+    planes = {name: getattr(rows, name) for name in unread}
     found = forced.project(forced.load_site(site), x, cutoff, sparse)
-    assert forced.bytes_read == rows.data[~unread].nbytes
+    assert forced.bytes_read == sum(plane[~unread[name]].nbytes for name, plane in planes.items())
 
-    garbled = np.where(unread[:, None], ~rows.data, rows.data)
-    other = cpu.load_site(replace(site, rows=replace(rows, data=garbled)))
+    garbled = {name: np.where(unread[name][:, None], ~old, old) for name, old in planes.items()}
+    other = cpu.load_site(replace(site, rows=replace(rows, **garbled)))
     assert np.array_equal(cpu.project(other, x, cutoff, sparse), found)
     whole = cpu.project(cpu.load_site(site), x, Cutoff(0.3), sparse)
     assert 0.005 < errors(found, whole)[0] < 0.1
+
+
+@pytest.mark.parametrize("length", [130, 449, 16500])
+def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, length):
+    site, x = cpu.load_site(random_site("every width", length=length)), normal(9, 203, seed=3)
+    cutoff, sparse = Cutoff(0.3, fine=1.2), np.arange(9) % 4 != 1
+    alone = [cpu.project(site, x[t : t + 1], cutoff, sparse[t : t + 1])[0] for t in range(9)]
+    for method in ("sparse", "dense", "automatic"):
+        forced = CpuBackend(2, cpu.kernels)
+        forced.use(method)
+        for tokens in (2, 3, 4, 5, 8, 9):
+            found = forced.project(site, x[:tokens], cutoff, sparse[:tokens])
+            assert np.array_equal(found, alone[:tokens])
 
 
 def test_a_token_that_would_skip_nearly_everything_skips_nothing(cpu):

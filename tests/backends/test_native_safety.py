@@ -27,8 +27,19 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
+NO_PLANE = ones(0, 0, dtype=np.uint8)
+PLAIN = ones(0), ones(0), NO_PLANE, NO_PLANE  # what only rotated rows have
+
+
 def new_rows():
-    return _native.Rows("rotated", 70, ones(72, 64, dtype=np.uint8), ones(40), ones(128))
+    data, thin = ones(72, 64, dtype=np.uint8), ones(8, 32, dtype=np.uint8)
+    return _native.Rows("rotated", 70, data, ones(40), ones(128), NO_PLANE, thin)
+
+
+def rows_arguments():
+    """32 rows each of 8 and 6 bits, and 8 of 5."""
+    data, thin6, thin5 = (ones(*s, dtype=np.uint8) for s in ((104, 96), (32, 64), (8, 32)))
+    return ["rotated", 130, data, ones(72), ones(192), thin6, thin5]
 
 
 def site_arguments():
@@ -37,7 +48,7 @@ def site_arguments():
 
 def layer_arguments(widths=(8, 24, 8, 8, 8, 20, 10, 8), norm=8):
     def site(count, length):
-        rows = _native.Rows("f16", length, ones(count, 64, dtype=np.uint8), ones(0), ones(0))
+        rows = _native.Rows("f16", length, ones(count, 64, dtype=np.uint8), *PLAIN)
         order = np.arange(count, dtype=np.int32)
         return _native.Site(rows, order, ones(count), ones(count), ones(length))
 
@@ -61,7 +72,7 @@ def calls():
     cache = ones(2, 1, 2, 32 * 8, dtype=np.uint16)
     narrow = ones(2, 1, 2, 32 * 12, dtype=np.int8)
     return {
-        "Rows": (_native.Rows, ["rotated", 70, ones(72, 64, dtype=np.uint8), ones(40), ones(128)]),
+        "Rows": (_native.Rows, rows_arguments()),
         "Site": (_native.Site, site_arguments()),
         "axpy": (native.axpy, [rows, ones(3, 40), ones(3, 70)]),
         "matmul": (native.matmul, [rows, ones(3, 40), ones(3, 70)]),
@@ -127,8 +138,8 @@ def test_an_output_that_cannot_be_written_in_place_is_refused():
 
 def test_transposed_q4_0_needs_whole_groups_and_cannot_be_dotted():
     with pytest.raises(ValueError, match="whole groups"):
-        _native.Rows("q4_0_t", 64, ones(35, 32, dtype=np.uint8), ones(0), ones(0))
-    rows = _native.Rows("q4_0_t", 64, ones(36, 32, dtype=np.uint8), ones(0), ones(0))
+        _native.Rows("q4_0_t", 64, ones(35, 32, dtype=np.uint8), *PLAIN)
+    rows = _native.Rows("q4_0_t", 64, ones(36, 32, dtype=np.uint8), *PLAIN)
     with pytest.raises(ValueError, match="only be summed"):
         CPU.native.dot(rows, ones(1, 64), None, ones(1, 32))
 

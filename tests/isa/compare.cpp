@@ -91,10 +91,11 @@ void check_dot(const Matrix& rows, int tokens, const Floats& x, bool select) {
     });
 }
 
-void check_rows(int count, int length, int wide, int tokens, Fill fill = kRandom) {
+void check_rows(int count, int length, Widths widths, int tokens, Fill fill = kRandom) {
     for (Format format : {Format::f16, Format::q4_0, Format::q4_0_t, Format::rotated}) {
         if (kOnlyNibbles && format == Format::f16) continue;
-        const Matrix rows(layout(format, count, length, wide), fill);
+        if (widths.refined() > widths.wide && format != Format::rotated) continue;
+        const Matrix rows(layout(format, count, length, widths), fill);
         snprintf(label, sizeof label, "format %d, %d by %d, fill %d, %d tokens", int(format),
                  rows.count, length, fill, tokens);
         const auto inputs = [&](int size) {
@@ -153,24 +154,29 @@ void check_vectors(int size) {
 }
 
 void check_small_cases() {
-    check_rows(1, 1, 1, 1);
-    check_rows(3, 65, 0, 2);
-    check_rows(33, 64, 32, 3);
+    check_rows(1, 1, {1, 0, 0}, 1);
+    check_rows(3, 65, {0, 0, 0}, 2);
+    check_rows(33, 64, {32, 0, 0}, 3);
+    check_rows(37, 130, {0, 32, 5}, 3);
     if (kOnlyNibbles) return;
     for (int size : {1, 7, 8, 100, 515}) check_vectors(size);
     check_attention(1, 1, 8, 1000, 0, 1e6f);  // beyond float16
 }
 
 void check_large_cases() {
-    for (int tokens : {4, 5, 6, 13}) check_rows(37, 170, 37, tokens);  // every size of tile
-    check_rows(161, 449, 64, 3);                                       // every size of block
-    check_rows(9, kTile + 100, 0, 2);
-    check_rows(2, 64, 0, 270);
-    check_rows(33, 4096, 32, 1);
-    check_rows(4096, 33, 64, 1);
+    for (int tokens : {4, 5, 6, 13}) check_rows(37, 170, {37, 0, 0}, tokens);  // every size of tile
+    check_rows(161, 449, {64, 0, 0}, 3);  // every size of block
+    check_rows(9, kTile + 100, {0, 0, 0}, 2);
+    check_rows(2, 64, {0, 0, 0}, 270);
+    check_rows(33, 4096, {32, 0, 0}, 1);
+    check_rows(4096, 33, {64, 0, 0}, 1);
+    for (int tokens : {1, 2, 5}) check_rows(140, 449, {32, 32, 64}, tokens);
+    check_rows(7, 320, {0, 7, 0}, 3);
+    check_rows(35, kTile + 100, {0, 32, 3}, 1);
     for (Fill fill : {kLeast, kMost}) {
-        check_rows(288, 64, 0, kExtremeTokens, fill);
-        check_rows(32, 320, 32, kExtremeTokens, fill);
+        check_rows(128, 192, {0, 64, 64}, kExtremeTokens, fill);
+        check_rows(288, 64, {0, 0, 0}, kExtremeTokens, fill);
+        check_rows(32, 320, {32, 0, 0}, kExtremeTokens, fill);
     }
     if (kOnlyNibbles) return;
     check_attention(6, 2, 24, 1000, 0);

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -48,11 +49,11 @@ private:
 
 enum Fill { kRandom = -1, kLeast = 0x00, kMost = 0xFF };  // the last two: every nibble 0, or 15
 
-inline Rows layout(Format format, int count, int length, int wide) {
+inline Rows layout(Format format, int count, int length, Widths widths) {
     Rows rows = {};
     rows.format = format, rows.length = length;
     rows.count = format == Format::q4_0_t ? round_up(count, kGroup) : count;
-    rows.wide = format == Format::rotated ? wide : 0;
+    if (format == Format::rotated) static_cast<Widths&>(rows) = widths;
     rows.padded = round_up(length, rows.nibbles() ? 64 : 32);
     rows.row_bytes = rows.padded / 32 * (rows.nibbles() ? 16 : format == Format::f16 ? 64 : 18);
     return rows;
@@ -63,10 +64,15 @@ struct Matrix : Rows {
         : Rows(shape),
           size((count + wide + (format == Format::q4_0_t ? count / 8 : 0)) * row_bytes),
           bytes(size),
+          low_of_six(six * plane_bytes(2)),
+          low_of_five(five * plane_bytes(1)),
           row_scales(uniform(count, fill == kRandom ? 0.5f : 1)),
           column_scales(uniform(padded, fill == kRandom ? 0.5f : 1)) {
-        for (size_t i = 0; i < size; ++i)
-            bytes.data[i] = fill == kRandom ? random_bits() : int(fill);
+        const auto draw = [&] { return uint8_t(fill == kRandom ? random_bits() : int(fill)); };
+        std::generate_n(bytes.data, size, draw);
+        std::generate_n(low_of_six.data, six * plane_bytes(2), draw);
+        std::generate_n(low_of_five.data, five * plane_bytes(1), draw);
+        thin6 = low_of_six.data, thin5 = low_of_five.data;
         // Every float16 is below 2 in size, subnormals included, or else is the most negative one.
         const size_t first = nibbles() ? (count + wide) * row_bytes : 0;
         for (size_t i = first; i < size; i += format == Format::q4_0 ? 18 : 2) {
@@ -79,7 +85,7 @@ struct Matrix : Rows {
     }
 
     size_t size;
-    Fenced bytes;
+    Fenced bytes, low_of_six, low_of_five;
     Floats row_scales, column_scales;
 };
 

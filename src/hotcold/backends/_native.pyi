@@ -6,7 +6,15 @@ def instruction_sets() -> list[str]: ...
 
 class Rows:
     def __init__(
-        self, format: str, length: int, data: ndarray, scales: ndarray, columns: ndarray, /
+        self,
+        format: str,
+        length: int,
+        data: ndarray,
+        scales: ndarray,
+        columns: ndarray,
+        thin6: ndarray,
+        thin5: ndarray,
+        /,
     ) -> None: ...
 
 class Site:

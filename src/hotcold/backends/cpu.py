@@ -67,9 +67,8 @@ class CpuBackend:
         self.native.use(method)
 
     def load_rows(self, rows: Rows) -> CpuRows:
-        if rows.six or rows.five:
-            raise InputError("the native kernels do not read rows of 5 or 6 bits")
-        return _native.Rows(rows.format, rows.length, rows.data, rows.scales, rows.columns), rows
+        arrays = rows.data, rows.scales, rows.columns, rows.thin6, rows.thin5
+        return _native.Rows(rows.format, rows.length, *arrays), rows
 
     def load_site(self, site: Site) -> CpuSite:
         rows, _ = self.load_rows(site.rows)

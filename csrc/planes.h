@@ -1,0 +1,34 @@
+// One token's sum of rows of nibbles, in steps that each run on one thread.
+//
+// A token has a Group of multipliers for each 32 rows, and then one more for each 32 refined
+// rows: the same multipliers, with zeros where the low bits go unread.
+#pragma once
+
+#include "operators.h"
+
+namespace hotcold {
+
+struct Range {
+    int first, size;
+
+    int end() const { return first + size; }
+};
+
+constexpr int kMostSweptGroups = 64;
+
+// The columns in Hadamard blocks, or for float rows in blocks of kBlock.
+std::vector<Range> column_blocks(const Rows& rows);
+
+// Adds some groups of rows, times their multipliers, to `sums` (padded). Rows and low bits whose
+// multiplier is zero are not read.
+void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* groups, int32_t* sums);
+
+// All planes, for `matmul`. A `joined` thin plane is unpacked into its nibbles and costs no
+// products of its own, but only suits tokens that read all low bits.
+std::vector<Plane> list_planes(const Rows& rows, bool joined);
+
+// From the sums of one block of columns to its values, without a bias.
+void finish_block(const Kernels& kernels, const Rows& rows, Scaling scaling, Range block,
+                  const int32_t* sums, float* values);
+
+}  // namespace hotcold
