@@ -17,6 +17,8 @@ public:
     ~Pool();
 
     int threads() const { return threads_; }
+    // Workers that have stopped spinning, and wait to be woken.
+    int asleep() const { return asleep_; }
 
     // Calls body(task, thread) for each task below `tasks`, the caller being thread 0.
     // One caller at a time; body must not throw.

@@ -157,7 +157,6 @@ void check_small_cases() {
     check_rows(1, 1, {1, 0, 0}, 1);
     check_rows(3, 65, {0, 0, 0}, 2);
     check_rows(33, 64, {32, 0, 0}, 3);
-    check_rows(37, 130, {0, 32, 5}, 3);
     if (kOnlyNibbles) return;
     for (int size : {1, 7, 8, 100, 515}) check_vectors(size);
     check_attention(1, 1, 8, 1000, 0, 1e6f);  // beyond float16
@@ -171,6 +170,7 @@ void check_large_cases() {
     check_rows(33, 4096, {32, 0, 0}, 1);
     check_rows(4096, 33, {64, 0, 0}, 1);
     for (int tokens : {1, 2, 5}) check_rows(140, 449, {32, 32, 64}, tokens);
+    check_rows(37, 130, {0, 32, 5}, 3);
     check_rows(7, 320, {0, 7, 0}, 3);
     check_rows(35, kTile + 100, {0, 32, 3}, 1);
     for (Fill fill : {kLeast, kMost}) {
