@@ -1,48 +1,68 @@
 """How many threads this process can keep busy, and how much memory there is."""
 
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+# Of the fastest CPU's. Where there are three kinds of core, this keeps the middle one.
+_LEAST_CAPACITY = 0.6
+
 
 def default_threads(root: Path = Path("/")) -> int:
-    """The least of physical cores, CPU affinity and the cgroup quota; `root` holds sys and proc.
+    """The least of performance cores, CPU affinity and the cgroup quota; `root` holds sys and proc.
 
-    A second thread on a core adds no memory bandwidth, and one beyond the quota gets the whole
-    process throttled.
+    A second thread on a core adds no memory bandwidth, every operator waits for its slowest thread,
+    and one beyond the quota gets the whole process throttled.
     """
-    quotas = (_quota(group) for group in _cpu_groups(root))
-    limits = [_physical_cores(root), _affinity(), *quotas]
+    quotas = (_quota(group) for group in _groups(root, "cpu"))
+    limits = [_physical_cores(root), len(_affinity()), *quotas]
     return max(1, min(limit for limit in limits if limit is not None))
 
 
 def memory_bytes(root: Path = Path("/")) -> int | None:
     """The least of physical memory and the cgroup's limit, where the system says."""
-    limits = [_read(group / "memory.max") for group in _cpu_groups(root)]
+    names = ("memory.max", "memory.limit_in_bytes")  # in v2 and in v1
+    limits = [_read(group / name) for group in _groups(root, "memory") for name in names]
     found = [int(limit) for limit in limits if limit.isdecimal()]
     with suppress(ValueError, OSError):
         found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(found, default=None)
 
 
-def _affinity() -> int:
+def _affinity() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def _physical_cores(root: Path) -> int | None:
     system = sys.platform
     if system == "darwin":
-        # Performance cores where there are two kinds: every step waits for its slowest thread.
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
     if system == "win32":
         return (os.cpu_count() or 1) // 2  # most PCs run two threads a core
-    siblings = root.glob("sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list")
-    return len({_read(path) for path in siblings} - {""}) or None
+    paths = root.glob("sys/devices/system/cpu/cpu[0-9]*")
+    folders = {int(path.name.removeprefix("cpu")): path for path in paths}
+    if slow := _efficiency_cpus(root, folders):
+        # A process that may use only efficiency cores gets all of those.
+        fast = _affinity() - slow
+        folders = {cpu: path for cpu, path in folders.items() if cpu in fast} or folders
+    siblings = {_read(path / "topology/thread_siblings_list") for path in folders.values()}
+    return len(siblings - {""}) or None
+
+
+def _efficiency_cpus(root: Path, folders: Mapping[int, Path]) -> set[int]:
+    """Intel's hybrid processors list them. On Arm, each CPU has a relative capacity."""
+    if listed := re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_atom/cpus")):
+        return {cpu for first, last in listed for cpu in range(int(first), int(last or first) + 1)}
+    texts = {cpu: _read(path / "cpu_capacity") for cpu, path in folders.items()}
+    capacities = {cpu: int(text) for cpu, text in texts.items() if text.isdecimal()}
+    least = _LEAST_CAPACITY * max(capacities.values(), default=0)
+    return {cpu for cpu, capacity in capacities.items() if capacity < least}
 
 
 def _sysctl(name: str) -> int | None:
@@ -53,19 +73,22 @@ def _sysctl(name: str) -> int | None:
         return None
 
 
-def _cpu_groups(root: Path) -> Iterator[Path]:
-    """The folders of this process's cgroup and its visible ancestors, whose quotas all apply."""
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its visible ancestors, whose limits all apply.
+
+    In v1, each controller has a tree of its own.
+    """
     groups = {}  # by file system type
     for line in _read(root / "proc/self/cgroup").splitlines():
         match line.split(":", 2):
             case [_, "", group]:
                 groups["cgroup2"] = PurePosixPath(group)
-            case [_, controllers, group] if "cpu" in controllers.split(","):
+            case [_, controllers, group] if controller in controllers.split(","):
                 groups["cgroup"] = PurePosixPath(group)
     for line in _read(root / "proc/self/mountinfo").splitlines():
         match line.split():
             case [_, _, _, top, mount, *_, "-", kind, _, options] if kind in groups:
-                if kind == "cgroup" and "cpu" not in options.split(","):
+                if kind == "cgroup" and controller not in options.split(","):
                     continue
                 # A container mounts only a subtree, whose top is then its own group.
                 inside = groups[kind].is_relative_to(top)

@@ -4,10 +4,16 @@ import sys
 
 import pytest
 
-from hotcold.machine import default_threads
+from hotcold.machine import default_threads, memory_bytes
 
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1_MOUNT = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
 
 
 @pytest.fixture
@@ -16,13 +22,12 @@ def threads(tmp_path, monkeypatch):
 
     def run(files, cores=16, allowed=32):
         monkeypatch.setattr(sys, "platform", "linux")
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
+        cpus = set(range(allowed) if isinstance(allowed, int) else allowed)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpus, raising=False)
         for cpu in range(2 * cores):
             name = f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
             files[name] = f"{cpu % cores},{cpu % cores + cores}"
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text + "\n")
+        write(tmp_path, files)
         return default_threads(tmp_path)
 
     return run
@@ -72,6 +77,63 @@ def test_cores_and_affinity(threads, cores, allowed, expected):
 )
 def test_quota(threads, files, expected):
     assert threads(files) == expected
+
+
+def cpu_files(name, texts):
+    return {f"sys/devices/system/cpu/cpu{cpu}/{name}": text for cpu, text in enumerate(texts)}
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"),
+    [(range(20), 6), ([0, 1, 2, 3, 12, 13], 2), (range(12, 20), 8), ([19], 1)],
+    ids=["all", "some of each", "only efficiency cores", "one"],
+)
+@pytest.mark.parametrize("listed", ["12-19", "12-15,16,17-19"])
+def test_intels_efficiency_cores_are_left_out(threads, listed, allowed, expected):
+    siblings = [f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}" for cpu in range(12)] + [*range(12, 20)]
+    files = cpu_files("topology/thread_siblings_list", siblings)
+    assert threads(files | {"sys/devices/cpu_atom/cpus": listed}, 0, allowed) == expected
+
+
+@pytest.mark.parametrize(
+    ("capacities", "expected"),
+    [
+        ([414] * 4 + [1024] * 4, 4),
+        ([280] * 3 + [811] * 4 + [1024], 5),
+        ([1024] * 6 + [1002] * 2, 8),
+        (["nonsense"] * 8, 8),
+    ],
+    ids=["two kinds", "three kinds", "one kind", "unreadable"],
+)
+def test_arms_little_cores_are_left_out(threads, capacities, expected):
+    files = cpu_files("topology/thread_siblings_list", range(8))
+    assert threads(files | cpu_files("cpu_capacity", capacities), 0, 8) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "limits", "expected"),
+    [
+        (1, {".": 9223372036854771712, "a": 3 << 20, "a/b": 5 << 20, "cpu": 1 << 20}, 3 << 20),
+        (1, {".": 9223372036854771712}, 8 << 30),
+        (2, {"a": "max", "a/b": 5 << 20}, 5 << 20),
+        (2, {"a/b": "max"}, 8 << 30),
+    ],
+)
+def test_memory_is_the_least_limit_above_the_process(
+    tmp_path, monkeypatch, version, limits, expected
+):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2 << 20, "SC_PAGE_SIZE": 4096}.get)
+    if version == 1:
+        groups, name = "7:memory:/a/b\n4:cpu,cpuacct:/cpu\n0::/", "memory/{}/memory.limit_in_bytes"
+        mounts = (
+            V1_MOUNT.format("/")
+            + "\n38 36 0:34 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory"
+        )
+    else:
+        groups, name, mounts = "0::/a/b", "{}/memory.max", V2_MOUNT
+    write(tmp_path, {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts})
+    write(tmp_path / "sys/fs/cgroup", {name.format(group): n for group, n in limits.items()})
+    assert memory_bytes(tmp_path) == expected
 
 
 @pytest.mark.parametrize(
