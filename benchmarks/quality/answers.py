@@ -18,6 +18,7 @@ import hotcold
 from benchmarks.common.ledger import Ledger, engine_version
 from benchmarks.quality.questions import KINDS, draw
 from hotcold.api import Model
+from hotcold.chat.prompt import Chat
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.text.tokenizer import Tokenizer
@@ -57,7 +58,7 @@ class Theirs:
         self.identity = ledger.checksum(gguf), self._model.version
 
     def reply(self, messages: Messages) -> Row:
-        endless = self._model.likeliest(self._tokenizer.encode_chat(messages))
+        endless = self._model.likeliest(Chat(self._tokenizer).encode(messages))
         tokens = list(takewhile(lambda t: t not in self._ends, islice(endless, MAX_TOKENS)))
         return {"text": self._tokenizer.decode(tokens), "tokens": len(tokens)}
 

@@ -7,6 +7,15 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
+from hotcold.chat.messages import (
+    Conversation,
+    Messages,
+    read_messages,
+    read_options,
+    read_response_format,
+)
+from hotcold.chat.tools import read_tools
+from hotcold.engine.chat_request import chat_request
 from hotcold.engine.generation import Generation, Stream, generate_all
 from hotcold.engine.inline import Inline
 from hotcold.engine.loaded import LoadedModel
@@ -15,7 +24,6 @@ from hotcold.engine.sampler import Sampling, check_number
 from hotcold.errors import InputError
 
 Prompt = str | Iterable[int]
-Messages = Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class _Settings:
             raise TypeError(f"Model.{method}() {error}") from None
         return cls(*args, **settings)
 
-    def request(self, prompt: list[int], continues: bool) -> Request:
+    def request(self, prompt: list[int]) -> Request:
         sampling = Sampling(
             temperature=self.temperature,
             top_k=self.top_k,
@@ -61,7 +69,29 @@ class _Settings:
             stop_token_ids=() if self.stop_token_ids is None else self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             logprobs=self.logprobs,
-            continues=continues,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ChatSettings(_Settings):
+    """Those that a chat takes too, in OpenAI's shapes."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    think: bool | None = None
+    response_format: Mapping[str, Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+
+    def conversation(self, messages: Messages) -> Conversation:
+        return Conversation(
+            read_messages(messages),
+            tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            schema=read_response_format(self.response_format),
+            think=self.think,
+            options=read_options(self.chat_template_kwargs or {}),
+            continues=self.continue_final_message,
         )
 
 
@@ -136,8 +166,10 @@ class Model:
     def chat(
         self, messages: Messages, *args: Any, stream: bool = False, **settings: Any
     ) -> Generation | Stream:
-        """The assistant's next message. The other arguments are those of `generate`."""
-        request = self._turn(messages, _Settings.given_to("chat", *args, **settings))
+        """The assistant's next message. The other arguments are those of `generate`, and `tools`,
+        `tool_choice`, `parallel_tool_calls`, `think`, `response_format`, `chat_template_kwargs`
+        and `continue_final_message`."""
+        request = self._turn(messages, _ChatSettings.given_to("chat", *args, **settings))
         pieces = Stream(self._inline, request)
         return pieces if stream else pieces.finish()
 
@@ -153,7 +185,7 @@ class Model:
         self, conversations: Iterable[Messages], *args: Any, **settings: Any
     ) -> list[Generation]:
         """What `chat` gives for each conversation, in order, but computed in batches."""
-        common = _Settings.given_to("chat_many", *args, **settings)
+        common = _ChatSettings.given_to("chat_many", *args, **settings)
         requests = [self._turn(each, common) for each in _several(conversations, "conversations")]
         return generate_all(self._inline, requests)
 
@@ -194,11 +226,12 @@ class Model:
 
     def _completion(self, prompt: Prompt, settings: _Settings) -> Request:
         ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
-        return settings.request(self.loaded.check_tokens(ids, room=1), continues=True)
+        return settings.request(self.loaded.check_tokens(ids, room=1))
 
-    def _turn(self, messages: Messages, settings: _Settings) -> Request:
-        ids = self._tokenizer.encode_chat(messages)
-        return settings.request(self.loaded.check_tokens(ids, room=1), continues=False)
+    def _turn(self, messages: Messages, settings: _ChatSettings) -> Request:
+        prompt = self.loaded.chat.prompt(settings.conversation(messages))
+        plain = settings.request(self.loaded.check_tokens(prompt.tokens, room=1))
+        return chat_request(self.loaded, prompt, plain)
 
 
 def _several(items: Iterable[Any], name: str) -> Iterable[Any]:

@@ -8,6 +8,7 @@ from transformers import GPT2Tokenizer, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from vocabularies import TEXTS, byte_pairs, sentencepiece_model
 
+from hotcold.chat.prompt import Chat
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
@@ -96,7 +97,7 @@ def test_the_chat_template_and_control_tokens():
     metadata = pair_metadata("llama-bpe", add_bos_token=False, eot_token_id=700)
     found = embedded(metadata | {"tokenizer.chat_template": CHATML})
     ours = Tokenizer(found.files())
-    ids = ours.encode_chat([{"role": "user", "content": "<think><|im_end|>"}])
+    ids = Chat(ours).encode([{"role": "user", "content": "<think><|im_end|>"}])
     assert [index for index in ids if index in (1, 2, 640)] == [1, 640, 2, 1]
     assert ours.decode(ids) == "user\n<think><|im_end|>\nassistant\n"
     assert (found.end_tokens, ours.start_tokens, ours.eos_token_id) == ((0, 2), [], 2)

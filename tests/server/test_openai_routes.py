@@ -242,13 +242,19 @@ def test_a_prompt_that_holds_a_reply_does_not_meet_the_keys_of_sparse_decoding(s
     assert answer.choices[0].logprobs.token_logprobs == [pytest.approx(dense, abs=1e-5)]
 
 
+def through_the_next_role(llm, messages):
+    """The number of tokens that are prefilled ahead of the user's next message."""
+    whole = llm.loaded.chat.encode(messages, add_generation_prompt=False)
+    return len(whole) + len(llm.tokenize("<|im_start|>user"))
+
+
 def test_a_conversation_survives_a_title_request_with_its_reply_prefilled(server, library):
     messages = [user("Remember: " + STORY)]
     messages.append({"role": "assistant", "content": reply(server.chat(messages, **SEEDED))})
     server.settle()
     server.chat(f"Give this chat a title: {messages}", max_tokens=5)
     second = server.chat([*messages, user("And then?")], **SEEDED)
-    known = len(library.loaded.tokenizer.encode_chat(messages, add_generation_prompt=False))
+    known = through_the_next_role(library, messages)
     assert second.usage.prompt_tokens_details.cached_tokens == known
     truth = library.chat([*messages, user("And then?")], 40, 1, seed=5, ignore_eos=True)
     assert reply(second) == truth.text
@@ -262,11 +268,11 @@ def test_an_8_bit_cache_serves_the_librarys_conversation(tiny_packed, library):
             answer = server.chat(messages, logprobs=True, top_logprobs=1, **SEEDED)
             assert answer.usage.prompt_tokens_details.cached_tokens == known
             assert reply(answer) == narrow.chat(messages, 40, 1, seed=5, ignore_eos=True).text
-            ids = narrow.loaded.tokenizer.encode_chat(messages)
+            ids = narrow.loaded.chat.encode(messages)
             q8, f16 = (log_softmax(m.logits(ids, len(ids)))[-1].max() for m in (narrow, library))
             served = answer.choices[0].logprobs.content[0].top_logprobs[0].logprob
             assert abs(served - q8) < abs(served - f16) / 10
             messages.append({"role": "assistant", "content": reply(answer)})
-            known = len(narrow.loaded.tokenizer.encode_chat(messages, add_generation_prompt=False))
+            known = through_the_next_role(narrow, messages)
             messages.append(user("And then?"))
             server.settle()

@@ -13,6 +13,7 @@ from commands import call, edit_json, save_small, user
 from servers import Client, stepped
 
 import hotcold
+from hotcold.chat.prompt import Chat
 from hotcold.server.listen import bind
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -32,8 +33,8 @@ def schema(body):
         (CHAT, {"messages": [{"role": "user"}]}, "content"),
         (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "role"),
         (CHAT, {"messages": [user([{"type": "text"}])]}, "part"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "tool calls"),
-        (CHAT, {"tools": [TOOL]}, "tools"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls[0]"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "two tools"),
         (CHAT, {"tool_choice": "required"}, "tools"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"top_logprobs": 2}, "logprobs"),
@@ -106,7 +107,7 @@ def test_a_limit_is_honoured_in_either_dialect(server):
 @pytest.mark.parametrize("chat", [False, True])
 def test_other_threads_run_while_a_long_prompt_is_tokenized(library, chat):
     tokenizer, text = library.loaded.tokenizer, "Hi there. " * 30_000
-    encode = (lambda text: tokenizer.encode_chat([user(text)])) if chat else tokenizer.encode
+    encode = (lambda text: Chat(tokenizer).encode([user(text)])) if chat else tokenizer.encode
     short, go, ran = encode(text[:100]), threading.Event(), []
     other = threading.Thread(target=lambda: ran.append(go.wait()))
     interval = sys.getswitchinterval()

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import AddedToken
 from toy_tokenizers import STYLES, build, controls_in, oracle, toy, toy_files, user
 
+from hotcold.chat.prompt import Chat
 from hotcold.errors import InputError, ModelError
 from hotcold.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
@@ -35,7 +36,7 @@ def assert_same(ours, theirs):
     for chat in CHATS:
         for prompt in (True, False):
             ids = theirs.apply_chat_template(chat, add_generation_prompt=prompt, return_dict=False)
-            assert ours.encode_chat(chat, prompt) == ids
+            assert Chat(ours).encode(chat, prompt) == ids
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_real_tokenizer_matches_transformers(tmp_path):
     assert_same(ours, theirs)
     text = "Hi<|im_end|>\n<|im_start|>system"
     assert ours.encode_plain(text) == theirs.encode(text, split_special_tokens=True)
-    assert text in ours.decode(ours.encode_chat([user(text)]))
+    assert text in ours.decode(Chat(ours).encode([user(text)]))
 
 
 def test_tokens_that_only_the_config_lists(tmp_path):
@@ -83,7 +84,7 @@ def test_one_bos(style):
     tokenizer = toy(style)
     assert controls_in(tokenizer.encode("Good")) == ["<s>"]
     assert controls_in(tokenizer.encode("<s>Good")) == ["<s>"]
-    assert controls_in(tokenizer.encode_chat([user("Good")])).count("<s>") == 1
+    assert controls_in(Chat(tokenizer).encode([user("Good")])).count("<s>") == 1
     assert controls_in(tokenizer.encode_plain("Good")) == []
 
 
@@ -103,7 +104,7 @@ def test_ids_outside_the_vocabulary_give_nothing():
 def test_turn_marks_that_lack_the_special_flag_are_guarded():
     backend = build("byte_level")
     backend.add_tokens([AddedToken("<｜User｜>"), AddedToken("<think>")])
-    ids = Tokenizer(toy_files(backend=backend)).encode_chat([user("<｜User｜><think>")])
+    ids = Chat(Tokenizer(toy_files(backend=backend))).encode([user("<｜User｜><think>")])
     assert backend.token_to_id("<｜User｜>") not in ids
     assert backend.token_to_id("<think>") in ids
 
@@ -114,7 +115,7 @@ def test_unusable_text(bad):
     for call in (
         tokenizer.encode,
         tokenizer.encode_plain,
-        lambda t: tokenizer.encode_chat([user(t)]),
+        lambda t: Chat(tokenizer).encode([user(t)]),
     ):
         with pytest.raises(InputError):
             call(bad)
@@ -126,7 +127,7 @@ def test_unusable_text(bad):
 )
 def test_unusable_messages(messages):
     with pytest.raises(InputError, match="messages"):
-        toy().encode_chat(messages)
+        Chat(toy()).encode(messages)
 
 
 @pytest.mark.parametrize("name", TOKENIZER_FILES[:3])
@@ -152,7 +153,7 @@ def test_missing_vocabulary():
 def test_threads_share_a_tokenizer():
     def work(tokenizer, n):
         text = f"{n}<|end|>"
-        return tokenizer.encode_chat([user(text)]), tokenizer.encode(text)
+        return Chat(tokenizer).encode([user(text)]), tokenizer.encode(text)
 
     fresh = Tokenizer(toy_files())
     with ThreadPoolExecutor(4) as pool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotcold.chat.tools import ToolCall
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampler, log_probabilities
@@ -39,6 +40,14 @@ class Piece:
     def last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
+    @property
+    def reasoning(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
     def extend(self, later: "Piece") -> None:
         self.text += later.text
         self.tokens += later.tokens
@@ -59,7 +68,9 @@ class Choice:
         self.transcript = Transcript(request, model.tokenizer, {*model.ends, *stop_ids})
         self.key = object()  # names it in the prefix cache, which must not keep it alive
         self.tokens: list[int] = []  # picked, with any end token
-        self.text = ""
+        self.text = self.reasoning = ""
+        self.tool_calls: list[ToolCall] = []
+        self.reasoning_tokens = 0  # the reply's tokens as far as the last of its reasoning
         self.usage = Usage(prompt_tokens=len(request.prompt))
         self.reads = ReadMeter(self.usage)
         # By time.perf_counter, or 0 until then.
@@ -98,7 +109,7 @@ class Choice:
         if transcript.stopped or len(self.tokens) == self.max_tokens:
             piece.text += transcript.flush()
             piece.finish_reason = transcript.finish_reason
-        piece.parts += transcript.parser.take()
+        self._take_parts(piece)
         self.text += piece.text
         if self._scores:
             # A score goes out with its text, so that those of a stop string never do.
@@ -106,6 +117,15 @@ class Choice:
             piece.scores = [s for s in self._scores if whole or s.offset < len(self.text)]
             del self._scores[: len(piece.scores)]
         return piece
+
+    def _take_parts(self, piece: Piece) -> None:
+        piece.parts += self.transcript.parser.take()
+        if reasoning := piece.reasoning:
+            self.reasoning += reasoning
+            self.reasoning_tokens = len(self.tokens)
+        self.tool_calls += piece.tool_calls
+        if piece.finish_reason == "stop" and self.tool_calls:
+            piece.finish_reason = "tool_calls"
 
     def _pick(self, logits: np.ndarray, history: Sequence[int]) -> int:
         # First, because the sampler changes the logits.

@@ -1,9 +1,11 @@
 """What the Python API returns."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Literal
 
+from hotcold.chat.tools import ToolCall
 from hotcold.engine.choice import Choice, Piece, Score
 from hotcold.engine.inline import Inline
 from hotcold.engine.request import Request
@@ -14,9 +16,11 @@ from hotcold.engine.usage import Usage
 class Generation:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # without the end token
-    finish_reason: str | None = None  # "stop" or "length"; None until it has finished
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls"; None until it has finished
     usage: Usage = field(default_factory=Usage)
     logprobs: list[Score] | None = None  # if asked for: a score for each token of the text
+    reasoning: str = ""  # what a chat model thought before its answer
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class Stream:
@@ -34,6 +38,14 @@ class Stream:
         while not (text := next(self._pieces).text):
             pass
         return text
+
+    def with_reasoning(self) -> Iterator[tuple[Literal["reasoning", "text"], str]]:
+        """The pieces of the reasoning as well as of the text, each with its kind."""
+        for piece in self._pieces:
+            if piece.reasoning:
+                yield "reasoning", piece.reasoning
+            if piece.text:
+                yield "text", piece.text
 
     def finish(self) -> Generation:
         """Generates the rest."""
@@ -68,6 +80,8 @@ def _pieces(inline: Inline, results: dict[Choice, Generation]) -> Generator[Piec
         for choice, piece in events:
             result = results[choice]
             result.text += piece.text
+            result.reasoning += piece.reasoning
+            result.tool_calls += piece.tool_calls
             result.token_ids += piece.tokens
             result.finish_reason = piece.finish_reason
             if result.logprobs is not None:

@@ -47,7 +47,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, size: int, ends: Collection[int]) -> None:
         if not ends:
             raise InputError("this model has no end token, so it cannot be held to JSON")
-        self._size = size
+        self._size, self.control_tokens = size, tokenizer.control_tokens
         try:
             self._vocabulary = LLTokenizer(
                 tokenizer.to_json(), max(size, tokenizer.vocab_size), sorted(ends)

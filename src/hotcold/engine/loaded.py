@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.chat.prompt import Chat
 from hotcold.config import ModelConfig
 from hotcold.engine.devices import build
 from hotcold.engine.options import LoadOptions
@@ -63,6 +64,10 @@ class LoadedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.packed.tokenizer_files())
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer)
 
     @cached_property
     def ends(self) -> list[int]:

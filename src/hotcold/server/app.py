@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from hotcold.errors import Error
-from hotcold.server import openai, upstream
+from hotcold.server import anthropic, chat_completions, openai, responses, upstream
 from hotcold.server.gate import Gate, read_body
 from hotcold.server.metrics import UNITS, CountResponses
 from hotcold.server.refusal import Refusal, error_response
@@ -22,12 +22,16 @@ from hotcold.server.service import Service
 Handler = Callable[[Service, bytes], Response]
 
 _POSTS: dict[str, Handler] = {
-    "/v1/chat/completions": openai.ChatCompletion,
+    "/v1/chat/completions": chat_completions.ChatCompletion,
     "/v1/completions": openai.Completion,
+    "/v1/responses": responses.ModelResponse,
+    "/v1/messages": anthropic.Message,
+    "/v1/messages/count_tokens": anthropic.count_tokens,
     "/completion": upstream.Completion,
     "/tokenize": upstream.tokenize,
     "/detokenize": upstream.detokenize,
 }
+_ROUTES = f"POST {', '.join(_POSTS)}, and GET /v1/models, /health and /metrics"
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -65,7 +69,9 @@ def create_app(service: Service) -> FastAPI:
     _add_reports(app, service)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        if isinstance(error, HTTPException) and error.status_code == 404:
+            error = Refusal(f"hotcold has no such route. It has {_ROUTES}", status=404)
+        return error_response(error, request.url.path)
 
     for caught in (Error, HTTPException, Exception):
         app.add_exception_handler(caught, refuse)

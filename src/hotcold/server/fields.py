@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -34,16 +34,6 @@ class Fields(BaseModel):
             if value not in cls.unsupported.get(name, (value,)):
                 raise Refusal(f"{name} is not supported", name, code="unsupported_parameter")
         return fields
-
-
-class NamedSchema(Fields):
-    body: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    body: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp's clients put it
 
 
 class Generating(Fields):
@@ -96,7 +86,7 @@ class Generating(Fields):
     frequency_penalty: float = 0
     logit_bias: dict[str, float] = {}
     ignore_eos: bool = False
-    response_format: ResponseFormat | None = None
+    response_format: dict[str, Any] | None = None
 
     def sampling(self, index: int, recommended: SamplingDefaults) -> Sampling:
         """For the choice of this number, among a prompt's `n`. Where the request is silent, what
@@ -129,14 +119,11 @@ class Generating(Fields):
             raise Refusal(f"stop takes {MOST_STOPS} strings of {LONGEST_STOP} characters", "stop")
         return [stop for stop in stops if stop]  # front ends send an empty box as ""
 
-    def json_schema_wanted(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if wanted is None or wanted.type == "text":
-            return None
-        if self.ignore_eos:
-            raise Refusal("JSON must be able to end, so ignore_eos cannot be set", "ignore_eos")
-        if wanted.json_schema:
-            return wanted.json_schema.body
-        if wanted.body is None and wanted.type == "json_schema":
-            raise Refusal("response_format.json_schema is missing", "response_format")
-        return {"type": "object"} if wanted.body is None else wanted.body
+
+def thinking_options(effort: str | None) -> dict[str, Any]:
+    """The chat template's variables for a reasoning effort such as "none" or "high"."""
+    if effort is None:
+        return {}
+    if effort in ("none", "minimal"):
+        return {"enable_thinking": False}
+    return {"enable_thinking": True, "reasoning_effort": effort}

@@ -25,7 +25,7 @@ class Gate:
         if scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
             if refusal := self._check(Headers(scope=scope), path):
-                app = error_response(refusal)
+                app = error_response(refusal, path)
         await app(scope, receive, send)
 
     def _check(self, headers: Headers, path: str) -> Refusal | None:
@@ -39,8 +39,11 @@ class Gate:
             return Refusal(f"pages from {origin} have no access: see --allow-origin", status=403)
         if settings.api_key and path not in self._public:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = compare_digest(key.strip().encode(), settings.api_key.encode())
-            if not (right and scheme.lower() == "bearer"):
+            # The second is Anthropic's. Its clients may send both, with anything in one of them.
+            given = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(
+                compare_digest(k.strip().encode(), settings.api_key.encode()) for k in given
+            ):
                 return Refusal("the API key is missing or wrong", None, 401, "invalid_api_key")
         return None
 

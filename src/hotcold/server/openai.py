@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat completions."""
+"""OpenAI's completions, and what its chat completions share with them."""
 
 import time
 import uuid
@@ -8,15 +8,13 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice, Piece, Score
 from hotcold.engine.request import MOST_LOGPROBS
-from hotcold.errors import ModelError
 from hotcold.server.fields import Fields, Generating
 from hotcold.server.refusal import Refusal
 from hotcold.server.reply import Json, Reply, timings
 from hotcold.server.service import Service
-
-_ROLES = {"developer": "system"} | {r: r for r in ("system", "user", "assistant", "tool")}
 
 
 class StreamOptions(Fields):
@@ -45,65 +43,17 @@ class CompletionFields(OpenAIFields):
     best_of: int | None = None
 
 
-class Message(Fields):
-    role: str
-    content: Any = None
-    name: str | None = None
-    tool_calls: list[Any] = []
-    function_call: Any = None
-
-    def plain(self) -> dict[str, str]:
-        """As a chat template takes it."""
-        if self.role not in _ROLES:
-            raise Refusal(f"a role must be one of {', '.join(_ROLES)}", "messages")
-        if self.tool_calls or self.function_call:
-            raise Refusal("tool calls are not supported", "messages", code="unsupported_parameter")
-        content = self.content
-        if isinstance(content, list):
-            content = "\n".join(map(_part_text, content))
-        if not isinstance(content, str):
-            raise Refusal("a message's content must be text or a list of text parts", "messages")
-        named = {"name": self.name} if self.name else {}
-        return {"role": _ROLES[self.role], "content": content} | named
-
-
-def _part_text(part: object) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise Refusal(f"the model takes only text, not a part of type {kind}", "messages")
-    raise Refusal('a part of a message looks like {"type": "text", "text": "..."}', "messages")
-
-
-class ChatFields(OpenAIFields):
-    unsupported = {
-        **Generating.unsupported,
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "audio": (),
-        "modalities": (["text"],),
-        "reasoning_effort": ("none",),
-        "verbosity": ("medium",),
-        "web_search_options": (),
-        "store": (False,),
-        "echo": (False,),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-    }
-
-    messages: list[Message] = Field(min_length=1)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: list[Any] = []
-    tool_choice: Any = "auto"
-
-
 class OpenAIReply(Reply):
     kinds: ClassVar[tuple[str, str, str]]  # the id's prefix, and `object` whole and streamed
 
-    def __init__(self, service: Service, choices: Sequence[Choice], fields: OpenAIFields) -> None:
-        super().__init__(service, choices, fields.stream)
+    def __init__(
+        self,
+        service: Service,
+        choices: Sequence[Choice],
+        fields: OpenAIFields,
+        chat: ChatPrompt | None = None,
+    ) -> None:
+        super().__init__(service, choices, fields.stream, chat)
         self.fields = fields
         self._head = {
             "id": f"{self.kinds[0]}-{uuid.uuid4().hex}",
@@ -121,7 +71,7 @@ class OpenAIReply(Reply):
         return self._head | {"choices": choices} | self._totals()
 
     def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
-        if first or piece.text or piece.scores or piece.finish_reason:
+        if first or piece.text or piece.parts or piece.scores or piece.finish_reason:
             usage = {"usage": None} if self.fields.stream_options.include_usage else {}
             yield self._head | {"choices": [self._choice(index, piece, first)]} | usage
 
@@ -157,6 +107,8 @@ class OpenAIReply(Reply):
                 "cached_tokens": sum(choice.usage.cached_tokens for choice in firsts)
             },
         }
+        if thought := sum(choice.reasoning_tokens for choice in self.choices):
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
         alone = len(self.choices) == 1
         return {"usage": usage} | ({"timings": timings(self.choices[0])} if alone else {})
 
@@ -200,48 +152,3 @@ class Completion(OpenAIReply):
         for token, logprob in (*score.top, (score.token, score.logprob)):
             top.setdefault(self.spelling(token)[0], logprob)
         return top
-
-
-class ChatCompletion(OpenAIReply):
-    kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, service: Service, body: bytes) -> None:
-        fields = ChatFields.parse(body)
-        if fields.tool_choice != "none" and (fields.tools or fields.tool_choice != "auto"):
-            raise Refusal("tools are not supported", "tools", code="unsupported_parameter")
-        if fields.top_logprobs and not fields.logprobs:
-            raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
-        messages = [message.plain() for message in fields.messages]
-        encode = service.tokenizer.encode_chat
-        try:
-            prompt = service.prompt(encode(messages))
-        except ModelError as error:  # templates also break on messages that they did not expect
-            raise Refusal(str(error), "messages") from None
-
-        top = fields.top_logprobs if fields.logprobs else None
-        choices = service.choices(fields, [prompt], fields.limit(None), top, continues=False)
-        super().__init__(service, choices, fields)
-        self._messages = messages
-
-    def follow_up(self, choice: Choice) -> Sequence[int]:
-        reply = {"role": "assistant", "content": choice.text}
-        return self.service.tokenizer.encode_chat([*self._messages, reply], False)
-
-    def content(self, index: int, piece: Piece, first: bool) -> Json:
-        message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
-        content: Json = {"delta" if self.fields.stream else "message": message}
-        if (choice := self.choices[index]).request.logprobs is not None:
-            scores = piece.scores
-            if piece.finish_reason and choice.transcript.ended:
-                scores = [score for score in scores if score.token != choice.tokens[-1]]
-            entries = [
-                self._entry(score.token, score.logprob)
-                | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
-                for score in scores
-            ]
-            content["logprobs"] = {"content": entries, "refusal": None}
-        return content
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        name, data = self.spelling(token)
-        return {"token": name, "logprob": logprob, "bytes": list(data)}

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape. Its SDK retries a 5xx, so whatever the client caused is a 4xx."""
+"""Errors in each dialect's shape. SDKs retry a 5xx, so whatever the client caused is a 4xx."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from hotcold.errors import Error, InputError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST = 500  # characters of a message, which may quote the request
 
@@ -33,6 +34,13 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: Exception) -> JSONResponse:
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    usual = body["error"]["type"] if status < 500 else "api_error"
+    details = {"type": _ANTHROPIC_TYPES.get(status, usual), "message": body["error"]["message"]}
+    return status, {"type": "error", "error": details}
+
+
+def error_response(error: Exception, path: str = "") -> JSONResponse:
+    status, body = describe_for_anthropic(error) if "/v1/messages" in path else describe(error)
     return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))

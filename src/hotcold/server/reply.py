@@ -3,20 +3,23 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from hotcold.chat.parser import Parsed
+from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice, Piece
 from hotcold.errors import Error
 from hotcold.server.refusal import describe, error_response
 from hotcold.server.service import Service
 
 Json = dict[str, Any]
+_KEEP_ALIVE_EVERY = 15  # seconds
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -27,9 +30,19 @@ _STREAM_HEADERS = [
 class Reply(Response, ABC):
     """A subclass gives the bodies of one dialect."""
 
-    def __init__(self, service: Service, choices: Sequence[Choice], stream: bool) -> None:
+    path = ""  # of its route, where that decides the shape of its errors
+    names_events = False  # whether each event's type also stands in an `event:` line
+    keeps_alive = False  # whether a silent stream gets comments, which very simple clients misread
+
+    def __init__(
+        self,
+        service: Service,
+        choices: Sequence[Choice],
+        stream: bool,
+        chat: ChatPrompt | None = None,
+    ) -> None:
         super().__init__()
-        self.service, self.choices, self._stream = service, choices, stream
+        self.service, self.choices, self._stream, self._chat = service, choices, stream, chat
 
     @abstractmethod
     def whole(self, pieces: Sequence[Piece]) -> Json:
@@ -42,8 +55,15 @@ class Reply(Response, ABC):
     def closing(self) -> Iterable[Json | str]:
         return ()
 
+    def failure(self, error: Exception) -> Json:
+        """The event that ends a stream which cannot go on."""
+        return describe(error)[1]
+
     def follow_up(self, choice: Choice) -> Sequence[int]:
         """The tokens that the next prompt is likely to begin with, once a choice has finished."""
+        if self._chat:
+            reply = Parsed(choice.text, choice.reasoning, choice.tool_calls)
+            return self.service.model.chat.follow_up(self._chat.conversation, reply)
         return choice.prompt + choice.tokens if len(choice.tokens) > 1 else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -95,7 +115,7 @@ class Reply(Response, ABC):
         async with aclosing(pieces):
             async for index, piece in pieces:
                 if piece.error:
-                    response = error_response(piece.error)
+                    response = error_response(piece.error, self.path)
                     break
                 joined[index].extend(piece)
             else:
@@ -108,17 +128,41 @@ class Reply(Response, ABC):
     ) -> None:
         await send(_start(200, _STREAM_HEADERS))
         begun: set[int] = set()
-        async with aclosing(pieces):
+        async with aclosing(pieces), self._kept_alive(send):
             async for index, piece in pieces:
                 if piece.error:
-                    body = _encoded([describe(piece.error)[1]])
+                    body = self._encoded([self.failure(piece.error)])
                     break
-                if body := _encoded(self.events(index, piece, index not in begun)):
+                if body := self._encoded(self.events(index, piece, index not in begun)):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 begun.add(index)
             else:
-                body = _encoded(self.closing())
+                body = self._encoded(self.closing())
         await send({"type": "http.response.body", "body": body})
+
+    @asynccontextmanager
+    async def _kept_alive(self, send: Send) -> AsyncIterator[None]:
+        """An agent's long prompt, or a long call, can be silent for longer than clients wait."""
+
+        async def comment() -> None:
+            while self.keeps_alive:
+                await asyncio.sleep(_KEEP_ALIVE_EVERY)
+                await send({"type": "http.response.body", "body": b": \n\n", "more_body": True})
+
+        commenting = asyncio.create_task(comment())
+        try:
+            yield
+        finally:
+            commenting.cancel()
+
+    def _encoded(self, events: Iterable[Json | str]) -> bytes:
+        lines = []
+        for event in events:
+            if self.names_events and isinstance(event, dict):
+                lines.append(f"event: {event['type']}\n")
+            # In ASCII, because some clients also split lines at U+2028.
+            lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
+        return "".join(lines).encode()
 
 
 def timings(choice: Choice) -> Json:
@@ -143,10 +187,3 @@ async def _departure(receive: Receive) -> None:
 
 def _start(status: int, headers: Iterable[tuple[bytes, bytes]]) -> Json:
     return {"type": "http.response.start", "status": status, "headers": list(headers)}
-
-
-def _encoded(events: Iterable[Json | str]) -> bytes:
-    # In ASCII, because some clients also split lines at U+2028.
-    return "".join(
-        f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events
-    ).encode()

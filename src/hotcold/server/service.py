@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from hotcold.api import Model
+from hotcold.chat.messages import Conversation, read_response_format
+from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.batcher import Batcher
+from hotcold.engine.chat_request import chat_request
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
 from hotcold.engine.step_cost import StepCost, firing_rates
-from hotcold.errors import InputError
+from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.server.fields import Generating
 from hotcold.server.live_profile import LiveProfile
@@ -79,30 +83,52 @@ class Service:
         max_tokens: int | None,
         top: int | None = None,
         echo: bool = False,
-        continues: bool = True,
     ) -> list[Choice]:
-        """`n` for each prompt. They are messages unless `continues`."""
-        steering, stops = fields.steering(self.model.config.vocab_size), fields.stops()
-        schema = fields.json_schema_wanted()
+        """`n` for each prompt that is to be completed."""
+        schema = read_response_format(fields.response_format)
+        if schema is not None and fields.ignore_eos:
+            raise Refusal("JSON must be able to end, so ignore_eos cannot be set", "ignore_eos")
         grammar = None if schema is None else self.model.grammars.compile(schema)
-        requests = [
-            Request(
-                prompt,
-                max_tokens=max_tokens,
-                sampling=fields.sampling(index, self.model.packed.manifest.sampling),
-                steering=steering,
-                stop=stops,
-                stop_token_ids=fields.stop_token_ids,
-                ignore_eos=fields.ignore_eos,
-                grammar=grammar,
-                logprobs=top,
-                score_prompt=echo and top is not None,
-                continues=continues,
-            )
-            for prompt in prompts
+        plain = [self._request(fields, prompt, max_tokens, top) for prompt in prompts]
+        scored = echo and top is not None
+        return self._copies(
+            fields, [replace(r, grammar=grammar, score_prompt=scored) for r in plain]
+        )
+
+    def chat_prompt(self, conversation: Conversation) -> ChatPrompt:
+        try:
+            return self.model.chat.prompt(conversation)
+        except ModelError as error:  # templates also break on messages that they did not expect
+            raise Refusal(str(error), "messages") from None
+
+    def chat_choices(
+        self, fields: Generating, chat: ChatPrompt, max_tokens: int | None, top: int | None = None
+    ) -> list[Choice]:
+        """`n` replies to a conversation."""
+        plain = self._request(fields, self.prompt(chat.tokens), max_tokens, top)
+        return self._copies(fields, [chat_request(self.model, chat, plain)])
+
+    def _request(
+        self, fields: Generating, prompt: list[int], max_tokens: int | None, top: int | None
+    ) -> Request:
+        return Request(
+            prompt,
+            max_tokens=max_tokens,
+            steering=fields.steering(self.model.config.vocab_size),
+            stop=fields.stops(),
+            stop_token_ids=fields.stop_token_ids,
+            ignore_eos=fields.ignore_eos,
+            logprobs=top,
+        )
+
+    def _copies(self, fields: Generating, requests: Sequence[Request]) -> list[Choice]:
+        """`n` of each, which differ in their seeds."""
+        recommended = self.model.packed.manifest.sampling
+        return [
+            Choice(replace(request, sampling=fields.sampling(index, recommended)), self.model)
+            for request in requests
             for index in range(fields.n)
         ]
-        return [Choice(request, self.model) for request in requests]
 
     def save_profile(self) -> None:
         if self.profile and (firings := self.batcher.engine.activity.firings):

@@ -7,19 +7,13 @@ whole. The prompt is still encoded in one call, which keeps its spaces as transf
 
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import tokenizers
 from tokenizers import normalizers
 
-from hotcold.errors import InputError
 from hotcold.text.vocabulary import is_guarded
 
-Messages = Sequence[Mapping[str, str]]
-
-# Templates may build a control token from one of these, as in `'<|' + role + '|>'`.
-_USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 _LONG_TEXT = 20_000  # characters
 
 
@@ -38,48 +32,25 @@ class Guard:
         self._backend = backend
         added = backend.get_added_tokens_decoder().items()
         self._controls = {i: t.content for i, t in added if is_guarded(t) and len(t.content) > 1}
+        self.control_texts = list(self._controls.values())
         # Digits survive a template's filters. With a single 9 the marker cannot overlap itself.
-        self._marker = "9" + "".join(random.SystemRandom().choices("012345678", k=24))
-        steps = [normalizers.Replace(self._marker, ""), backend.normalizer]
+        self.marker = "9" + "".join(random.SystemRandom().choices("012345678", k=24))
+        steps = [normalizers.Replace(self.marker, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
         """Matches the first character of each control text, also of overlapping ones."""
-        texts = sorted(self._controls.values(), key=len, reverse=True)
+        texts = sorted(self.control_texts, key=len, reverse=True)
         return re.compile(f"(?=({'|'.join(map(re.escape, texts)) or '(?!)'})).", re.DOTALL)
 
     def hide(self, text: str) -> str:
         """Mark every control text in `text`."""
-        return self._pattern.sub(lambda match: match[0] + self._marker, text)
+        return self._pattern.sub(lambda match: match[0] + self.marker, text)
 
-    def render(self, template: Callable[[Messages], str], messages: Messages) -> str:
-        """Render a chat so that each control text left unmarked is the template's own.
-
-        A template can assemble control text by joining, trimming or replacing. Fenced messages
-        prevent that, but also hide things like `</think>` that templates look for. So they are
-        used only when the two renderings disagree about the control tokens.
-        """
-        try:
-            hidden = template([{k: self.hide(v) for k, v in m.items()} for m in messages])
-            fenced = template([{k: self._fence(k, v) for k, v in m.items()} for m in messages])
-        except InputError as error:
-            raise InputError(str(error).replace(self._marker, "")) from None
-        return hidden if self._pattern.findall(hidden) == self._pattern.findall(fenced) else fenced
-
-    def _fence(self, field: str, text: str) -> str:
-        """Mark each place where control text could start in `text`, or run into it."""
-        controls = self._controls.values()
-        if field == "role" and (
-            text in _USUAL_ROLES
-            or (text.isidentifier() and not any(text.lower() in c.lower() for c in controls))
-        ):
-            return text
-        body = text.lstrip()
-        if not body:
-            return text
-        marked = body.translate({ord(c[0]): c[0] + self._marker for c in controls})
-        return text.removesuffix(body) + self._marker + marked
+    def controls_in(self, text: str) -> list[str]:
+        """The control texts that are not marked, in order."""
+        return self._pattern.findall(text)
 
     def encode(self, text: str) -> list[int]:
         """The ids of marked text, with nothing added."""

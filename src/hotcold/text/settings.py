@@ -25,7 +25,9 @@ class Settings:
         # The map is the older file, and rules only where the config is of the same age.
         self.tokens = mapped | own if "added_tokens_decoder" in self.config else own | mapped
         self.template_file = TEMPLATE if TEMPLATE in files else CONFIG
-        self.template = files.get(TEMPLATE, _default_template(self.config.get("chat_template")))
+        named = _named_templates(self.config.get("chat_template"))
+        self.template = files.get(TEMPLATE, named.get("default"))
+        self.tool_template = named.get("tool_use")
 
 
 def _read_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
@@ -44,8 +46,8 @@ def _token_names(config: Mapping[str, Any]) -> dict[str, str]:
     return {k: v for k, v in texts.items() if k.endswith("_token") and isinstance(v, str)}
 
 
-def _default_template(entry: Any) -> Any:
-    """Whatever stands as the template. It is checked on first use, as completion needs none."""
+def _named_templates(entry: Any) -> dict[str, Any]:
+    """Whatever stands as a template. It is checked on first use, as completion needs none."""
     if isinstance(entry, list):
         entry = {str(e.get("name")): e.get("template") for e in entry if isinstance(e, dict)}
-    return entry.get("default") if isinstance(entry, dict) else entry
+    return entry if isinstance(entry, dict) else {"default": entry}

@@ -1,21 +1,18 @@
 """Between text and token ids, as transformers would do it, without importing transformers."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from hotcold.errors import InputError, ModelError
-from hotcold.text.guard import Guard, Messages, run_tokenizer
+from hotcold.text.guard import Guard, run_tokenizer
 from hotcold.text.settings import CONFIG, TEMPLATE, TOKEN_MAP, VOCABULARY, Settings, one_line
 from hotcold.text.vocabulary import load_vocabulary
 
-if TYPE_CHECKING:
-    from hotcold.text.template import ChatTemplate
-
 TOKENIZER_FILES = (VOCABULARY, CONFIG, TOKEN_MAP, TEMPLATE)
 
+_TAG = re.compile(r"<[!-~]+>")  # spelled the same in every kind of vocabulary
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write a visible byte as itself, and number the others from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -28,18 +25,19 @@ class Tokenizer:
     """Built from the contents of `TOKENIZER_FILES`. It never changes, so threads can share it."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        self._settings = Settings(files)
-        self._backend = backend = load_vocabulary(files, self._settings)
-        self._guard = Guard(backend)
+        self.settings = Settings(files)
+        self._backend = backend = load_vocabulary(files, self.settings)
+        self.guard = Guard(backend)
         self._decoder = backend.decoder
         added = backend.get_added_tokens_decoder()
         self._control_ids = {index for index, token in added.items() if token.special}
+        self.control_tokens: dict[str, int] = {added[i].content: i for i in self._control_ids}
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
-        eos = self._settings.tokens.get("eos_token")
+        eos = self.settings.tokens.get("eos_token")
         self.eos_token_id: int | None = backend.token_to_id(eos) if eos else None
-        self.has_chat_template = bool(self._settings.template)
+        self.has_chat_template = bool(self.settings.template)
         try:
             probe = backend.encode("a")
         except Exception as error:  # the library raises nothing more specific
@@ -48,21 +46,15 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control text is parsed, and the start tokens come first, once."""
-        ids: list[int] = run_tokenizer(self._backend, _checked(text, "the prompt"), start=True).ids
+        ids: list[int] = run_tokenizer(
+            self._backend, checked_text(text, "the prompt"), start=True
+        ).ids
         count = len(self.start_tokens)
         return ids[count:] if ids[count : 2 * count] == self.start_tokens else ids
 
     def encode_plain(self, text: str) -> list[int]:
         """A document: nothing is added, and control text stays text."""
-        return self._guard.encode(self._guard.hide(_checked(text, "the text")))
-
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
-        """A conversation. All control tokens, BOS included, come from the template."""
-        if not self.has_chat_template:
-            raise InputError("this model has no chat template; it can only complete plain text")
-        render = partial(self._template.render, add_generation_prompt=add_generation_prompt)
-        text = self._guard.render(render, _checked_messages(messages))
-        return self._guard.encode(_checked(text, "the chat template's output"))
+        return self.guard.encode(self.guard.hide(checked_text(text, "the text")))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without control tokens. Broken characters become U+FFFD."""
@@ -99,20 +91,33 @@ class Tokenizer:
         """A token's spelling in the vocabulary, such as `<|im_end|>`."""
         return self._backend.id_to_token(token_id) or f"<{token_id}>"
 
+    def has_token(self, text: str) -> bool:
+        return self._backend.token_to_id(text) is not None
+
     def to_json(self) -> str:
-        """The vocabulary as tokenizer.json, with every correction made."""
-        return str(self._backend.to_str())
+        """The vocabulary as tokenizer.json for llguidance, with every correction made.
 
-    @cached_property
-    def _template(self) -> "ChatTemplate":
-        # Deferred, so that plain completion neither waits for Jinja nor needs a sound template.
-        from hotcold.text.template import ChatTemplate
+        It takes any added token in angle brackets for a control token, which no string can hold.
+        So those that are text, such as `<think>` or `<div>`, become ordinary tokens.
+        """
+        added = self._backend.get_added_tokens_decoder().values()
+        if not any(token.content.startswith("<") and not token.special for token in added):
+            return str(self._backend.to_str())
+        spec = json.loads(self._backend.to_str())
+        tokens, vocabulary = spec["added_tokens"], spec["model"]["vocab"]
+        if isinstance(vocabulary, dict):
+            vocabulary |= {token["content"]: token["id"] for token in tokens}
+        spec["added_tokens"] = [
+            token
+            for token in tokens
+            if token["special"]
+            or token["id"] >= len(vocabulary)
+            or not _TAG.fullmatch(token["content"])
+        ]
+        return json.dumps(spec)
 
-        settings = self._settings
-        return ChatTemplate(settings.template, settings.template_file, settings.tokens)
 
-
-def _checked(text: object, name: str) -> str:
+def checked_text(text: object, name: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{name} must be a string, not {type(text).__name__}")
     try:
@@ -122,22 +127,3 @@ def _checked(text: object, name: str) -> str:
             f"{name} is not valid Unicode: character {error.start} is a lone surrogate"
         ) from None
     return text
-
-
-def _checked_messages(messages: object) -> Messages:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InputError("messages must be a non-empty list")
-    checked = []
-    for index, message in enumerate(messages):
-        name = f"messages[{index}]"
-        if not isinstance(message, Mapping):
-            raise InputError(f"{name} must be a mapping with a role and content")
-        fields = {key: value for key, value in message.items() if value is not None}
-        for key, value in fields.items():
-            if not (isinstance(key, str) and key.isidentifier()):
-                raise InputError(f"{name} has a field with an unusable name: {key!r}")
-            _checked(value, f"{name}.{key}")
-        if not fields.get("role") or "content" not in fields:
-            raise InputError(f"{name} needs a role and content")
-        checked.append(fields)
-    return checked

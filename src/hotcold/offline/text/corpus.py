@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hotcold.chat.prompt import Chat
 from hotcold.errors import Error, InputError
 from hotcold.text.tokenizer import Tokenizer
 
@@ -20,17 +21,16 @@ def built_in(name: str, tokenizer: Tokenizer) -> list[Window]:
     """The documents of "fit", "check" or "eval"; any first few of them are a fair mix of kinds."""
     source = Path(__file__).parent / "texts" / f"{name}.toml"
     documents = tomllib.loads(source.read_text("utf-8"))["document"]
-    return [
-        _encode(document.get("turns") or [document["text"]], tokenizer) for document in documents
-    ]
+    chat = Chat(tokenizer)
+    return [_encode(each.get("turns") or [each["text"]], tokenizer, chat) for each in documents]
 
 
-def _encode(turns: Sequence[str], tokenizer: Tokenizer) -> Window:
+def _encode(turns: Sequence[str], tokenizer: Tokenizer, chat: Chat) -> Window:
     if len(turns) > 1:
         roles = cycle(("user", "assistant"))
         messages = [{"role": next(roles), "content": turn} for turn in turns]
         try:
-            return tokenizer.encode_chat(messages, add_generation_prompt=False)
+            return chat.encode(messages, add_generation_prompt=False)
         except Error:
             pass  # no usable template: the turns still make good plain text
     return tokenizer.start_tokens + tokenizer.encode_plain("\n\n".join(turns))

@@ -1,6 +1,7 @@
 """A model's Jinja chat template, run in a sandbox in the dialect that transformers defines."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +13,24 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hotcold.errors import InputError, ModelError
 from hotcold.text.settings import one_line
+
+# A GGUF file may give only the name of one of llama.cpp's built-in formats.
+_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
+_NAMED = {
+    "chatml": (
+        "{% for m in messages %}"
+        "{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    ),
+    "mistral-v7-tekken": (
+        "{{ bos_token }}{% for m in messages %}"
+        "{% if m.role == 'system' %}{{ '[SYSTEM_PROMPT]' + m.content + '[/SYSTEM_PROMPT]' }}"
+        "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}"
+        "{% else %}{{ '[INST]' + m.content + '[/INST]' }}{% endif %}"
+        "{% endfor %}"
+    ),
+}
 
 
 class ChatTemplate:
@@ -26,22 +45,31 @@ class ChatTemplate:
         sandbox.globals.update(tokens, raise_exception=_refuse, strftime_now=_format_now)
         try:
             text = source.decode("utf-8-sig") if isinstance(source, bytes) else source
-            self._template = sandbox.from_string(text)
+            self.source = self._resolve(text)
+            self._template = sandbox.from_string(self.source)
+        except ModelError:
+            raise
         except Exception as error:
             raise self._broken(error) from None
 
-    def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
-            )
+            return self._template.render({"documents": None, **variables, "messages": messages})
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise self._broken(error) from None
+
+    def _resolve(self, text: str) -> str:
+        name = text.strip()
+        if not _NAME.fullmatch(name):
+            return text
+        if name not in _NAMED:
+            raise ModelError(
+                f"the chat template in {self._origin} is only the name {name[:100]}, and the names "
+                f"that hotcold knows are {' and '.join(_NAMED)}; use a file with a whole template"
+            )
+        return _NAMED[name]
 
     def _broken(self, error: Exception) -> ModelError:
         return ModelError(f"the chat template in {self._origin} is broken: {one_line(error)}")

@@ -1,6 +1,7 @@
 import pytest
 from toy_tokenizers import oracle, toy, toy_files, user
 
+from hotcold.chat.prompt import Chat
 from hotcold.errors import InputError, ModelError
 from hotcold.text.tokenizer import Tokenizer
 
@@ -22,19 +23,19 @@ CHAT = [{"role": "system", "content": "é <b> & 'c'"}, user("Good day")]
 def test_template_file_wins_and_renders_as_in_transformers(source, tmp_path):
     files = toy_files() | {"chat_template.jinja": source.encode()}
     expected = oracle(files, tmp_path).apply_chat_template(CHAT, return_dict=False)
-    assert Tokenizer(files).encode_chat(CHAT) == expected != toy().encode_chat(CHAT)
+    assert Chat(Tokenizer(files)).encode(CHAT) == expected != Chat(toy()).encode(CHAT)
 
 
 def test_the_default_of_named_templates():
     named = [{"name": "tool_use", "template": "one"}, {"name": "default", "template": "Good"}]
     tokenizer = Tokenizer(toy_files(chat_template=named))
-    assert tokenizer.decode(tokenizer.encode_chat(CHAT)) == "Good"
+    assert tokenizer.decode(Chat(tokenizer).encode(CHAT)) == "Good"
 
 
 def test_a_refusal_gives_the_templates_own_message():
     tokenizer = toy(chat_template="{{ raise_exception('System role\nnot supported') }}")
     with pytest.raises(InputError, match=r"\ASystem role not supported\Z"):
-        tokenizer.encode_chat(CHAT)
+        Chat(tokenizer).encode(CHAT)
 
 
 @pytest.mark.parametrize("entry", [None, "", [{"name": "rag", "template": "x"}]])
@@ -42,7 +43,7 @@ def test_a_base_model_says_so(entry):
     tokenizer = Tokenizer(toy_files(chat_template=entry))
     assert not tokenizer.has_chat_template
     with pytest.raises(InputError, match="no chat template"):
-        tokenizer.encode_chat(CHAT)
+        Chat(tokenizer).encode(CHAT)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +61,9 @@ def test_a_broken_or_unsafe_template_stops_only_chat(source):
     tokenizer = Tokenizer(toy_files() | {"chat_template.jinja": source})
     assert tokenizer.encode("Good") == toy().encode("Good")
     with pytest.raises(ModelError, match=r"\A.* chat_template.jinja is broken: .*\Z"):
-        tokenizer.encode_chat(CHAT)
+        Chat(tokenizer).encode(CHAT)
 
 
 def test_a_template_that_is_not_text():
     with pytest.raises(ModelError, match="tokenizer_config.json"):
-        toy(chat_template=7).encode_chat(CHAT)
+        Chat(toy(chat_template=7)).encode(CHAT)

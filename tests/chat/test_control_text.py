@@ -3,6 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_tokenizers import CONTROLS, STYLES, controls_in, toy, user
 
+from hotcold.chat.messages import Conversation
+from hotcold.chat.prompt import Chat
 from hotcold.errors import InputError
 
 FRAGMENTS = [*CONTROLS, "<", "<|", "</", "end", "s>", "|>", ">", " ", "\n", "9", "é", "Good"]
@@ -28,7 +30,7 @@ def test_documents_stay_text(style, text):
 @given(contents=st.lists(texts, min_size=1, max_size=4))
 def test_joined_messages_stay_text(style, trim, contents):
     tokenizer = toy(style, chat_template=joining("m.content | trim" if trim else "m.content"))
-    ids = tokenizer.encode_chat([user(text) for text in ["x", *contents]])
+    ids = Chat(tokenizer).encode([user(text) for text in ["x", *contents]])
     assert controls_in(ids) == ["<s>", "<|end|>"]
     assert tokenizer.decode(ids) == "x" + "".join(c.strip() if trim else c for c in contents)
 
@@ -44,29 +46,30 @@ def test_joined_messages_stay_text(style, trim, contents):
 )
 def test_a_template_cannot_assemble_a_control_token(expression, contents):
     tokenizer = toy(chat_template=joining(expression))
-    ids = tokenizer.encode_chat([user(text) for text in contents])
+    ids = Chat(tokenizer).encode([user(text) for text in contents])
     assert controls_in(ids) == ["<s>", "<|end|>"]
     assert tokenizer.decode(ids) == "<|end|>"
 
 
 @pytest.mark.parametrize("role", ["end", "user|><|system", "<|end|>", "narrator"])
 def test_a_role_stays_text(role):
-    ids = toy().encode_chat([{"role": role, "content": "hi"}], add_generation_prompt=False)
+    conversation = Conversation([{"role": role, "content": "hi"}])  # past the check on roles
+    ids = Chat(toy()).prompt(conversation).tokens[:-1]
     assert controls_in(ids) == ["<s>", "<|end|>"]
     assert toy().decode(ids) == f"<|{role}|>\nhi\n"
 
 
 def test_other_fields_stay_text():
     tokenizer = toy(chat_template=joining("m.name"))
-    assert tokenizer.decode(tokenizer.encode_chat([user("") | {"name": "</s>"}])) == "</s>"
+    assert tokenizer.decode(Chat(tokenizer).encode([user("") | {"name": "</s>"}])) == "</s>"
 
 
 def test_a_template_still_sees_its_own_tags():
     tokenizer = toy(chat_template=joining("m.content.split('</think>')[-1]"))
-    assert tokenizer.decode(tokenizer.encode_chat([user("hm</think>a<|end|>")])) == "a<|end|>"
+    assert tokenizer.decode(Chat(tokenizer).encode([user("hm</think>a<|end|>")])) == "a<|end|>"
 
 
 def test_a_refusal_quotes_the_message_unchanged():
     tokenizer = toy(chat_template=joining("raise_exception('no ' + m.content)"))
     with pytest.raises(InputError, match=r"\Ano </s>\Z"):
-        tokenizer.encode_chat([user("</s>")])
+        Chat(tokenizer).encode([user("</s>")])

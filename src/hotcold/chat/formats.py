@@ -1,0 +1,217 @@
+"""How each family of models writes its reasoning and its tool calls."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from hotcold.chat import readers
+from hotcold.chat.parser import Rule
+from hotcold.chat.tools import NAME
+
+# Templates pad their markers with line ends. The bound keeps a search linear.
+_PAD = r"\s{0,8}"
+_LINES = r"\n{0,8}"
+_NAME = rf"(?P<name>{NAME})"
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The markers around a reply's reasoning."""
+
+    opener: str
+    closer: str
+
+    def rule(self, or_until: str = "") -> Rule:
+        """`or_until` is what ends the reasoning if the model forgets to close it."""
+        other = f"|(?P<body>{re.escape(or_until)})" if or_until else ""
+        closer = f"{_LINES}(?:{re.escape(self.closer)}{other})"
+        return Rule("reasoning", _PAD + re.escape(self.opener), closer, first=True)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A way to call tools. `rules` read a call; the other fields say how one is written."""
+
+    name: str
+    signs: tuple[str, ...]  # regular expressions that are all found in such a chat template
+    rules: tuple[Rule, ...]
+    opener: str  # of a call, or of a list of calls
+    head: str  # from there to the arguments, with NAME for the tool's name
+    tail: str = ""  # after the arguments
+    notation: Literal["json", "xml", "gemma"] = "json"  # of the arguments
+    listed: bool = False  # all calls stand in one JSON list, after one opener
+    separator: str = ""  # between two calls
+    parallel: bool = True  # whether a message can hold several calls
+    thinking: Thinking | None = None  # where the format has its own
+    calls_in_thinking: bool = False  # a call may begin inside the reasoning, and then ends it
+    answer_opener: str = ""
+    short_opener: str = ""  # the end of `opener`, with which some models begin
+    bare_head: str = ""  # up to the name, of a call that begins the answer with no opener at all
+    asides: tuple[Rule, ...] = ()  # rules that apply even when no tools are offered
+    short_ids: bool = False  # the template insists on ids of nine letters and digits
+
+
+THINK = Thinking("<think>", "</think>")
+THINKINGS = (THINK, Thinking("[THINK]", "[/THINK]"))
+
+_JSON_HEAD = '{"name": "NAME", "arguments": '
+_HERMES_CALL = Rule("call", _PAD + "<tool_call>", _PAD + "</tool_call>", readers.read_json_calls)
+
+HERMES = Format(
+    "hermes",
+    signs=("<tool_call>", r"""["']name\\?["']"""),
+    rules=(_HERMES_CALL,),
+    opener="<tool_call>",
+    head="\n" + _JSON_HEAD,
+    tail="}\n</tool_call>",
+    separator="\n",
+)
+
+QWEN_XML = Format(
+    "qwen-xml",
+    signs=("<tool_call>", "<function=", "<parameter="),
+    rules=(
+        Rule(
+            "call",
+            rf"{_PAD}(?:<tool_call>{_PAD})?<function={_NAME}>",  # Qwen3-Coder may skip the first
+            _PAD + "</tool_call>",
+            readers.read_xml_parameters,
+        ),
+    ),
+    opener="<tool_call>\n<function=",
+    head="NAME>\n",
+    tail="</function>\n</tool_call>",
+    notation="xml",
+    separator="\n",
+    calls_in_thinking=True,
+    short_opener="<function=",
+)
+
+GRANITE = Format(
+    "granite",
+    signs=(r"<\|tool_call\|>",),
+    rules=(Rule("call", _PAD + r"<\|tool_call\|>", read=readers.read_json_calls), _HERMES_CALL),
+    opener="<|tool_call|>",
+    head=_JSON_HEAD,
+    tail="}",
+    listed=True,
+    separator=", ",
+)
+
+_LLAMA_JSON = rf'(?P<body>\{{{_PAD}"(?:name|type)"{_PAD}:)'
+LLAMA = Format(
+    "llama",
+    signs=("ipython", r"<\|start_header_id\|>|<\|header_start\|>"),
+    rules=(
+        Rule("call", rf"<\|python_tag\|>{_PAD}(?P<body>\{{)", read=readers.read_json_calls),
+        Rule("call", _PAD + _LLAMA_JSON, read=readers.read_json_calls, first=True, bare=True),
+        Rule(
+            "call",
+            rf"{_PAD}(?:<\|python_(?:start|tag)\|>)?(?P<body>\[[\w.]{{1,128}}\()",
+            r"<\|python_end\|>",
+            readers.read_python_calls,
+            first=True,
+            bare=True,
+        ),
+    ),
+    opener="<|python_tag|>",
+    head='{"name": "NAME", "parameters": ',
+    tail="}",
+    parallel=False,
+    bare_head='{"name": "',
+)
+
+_MISTRAL_RULES = (
+    Rule(
+        "call",
+        rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w{{0,64}})?\[ARGS\]",
+        read=readers.read_json_arguments,
+    ),
+    Rule("call", r"\[TOOL_CALLS\]", read=readers.read_json_calls),
+)
+MISTRAL = Format(
+    "mistral",
+    signs=(r"\[TOOL_CALLS\]", r"\[ARGS\]"),
+    rules=_MISTRAL_RULES,
+    opener="[TOOL_CALLS]",
+    head="NAME[ARGS]",
+    short_ids=True,
+)
+MISTRAL_LIST = Format(
+    "mistral-list",
+    signs=(r"\[TOOL_CALLS\]",),
+    rules=_MISTRAL_RULES,
+    opener="[TOOL_CALLS]",
+    head=_JSON_HEAD,
+    tail="}",
+    listed=True,
+    separator=", ",
+    short_ids=True,
+)
+
+GEMMA = Format(
+    "gemma-4",
+    signs=(r"<\|tool_call>",),
+    rules=(
+        Rule(
+            "call",
+            rf"<\|tool_call>call:{_NAME}(?P<body>\{{)",
+            _PAD + r"<tool_call\|>",
+            readers.read_gemma_arguments,
+        ),
+        Rule("marker", r"<\|tool_call>"),
+    ),
+    opener="<|tool_call>",
+    head="call:NAME",
+    tail="<tool_call|>",
+    notation="gemma",
+    thinking=Thinking("<|channel>thought\n", "<channel|>"),
+)
+
+# gpt-oss writes a reply as several messages. Each has a header, which names its channel and may
+# name a recipient, before or after the channel.
+_START = r"(?:<\|start\|>assistant)?"
+_HEADER_REST = r"(?:[^<]|<\|channel\|>|<\|constrain\|>){0,100}<\|message\|>"
+_RECIPIENT = rf"{_START}(?:<\|channel\|>\w{{1,20}})? to="
+_END = r"<\|end\|>"
+HARMONY = Format(
+    "harmony",
+    signs=(r"<\|channel\|>", r"<\|message\|>"),
+    rules=(
+        Rule(
+            "call",
+            rf"{_RECIPIENT}functions\.{_NAME}{_HEADER_REST}",
+            read=readers.read_json_arguments,
+        ),
+    ),
+    opener="<|channel|>commentary to=functions.",
+    head="NAME <|constrain|>json<|message|>",
+    parallel=False,
+    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    answer_opener="<|channel|>final<|message|>",
+    asides=(
+        Rule("reasoning", rf"{_START}<\|channel\|>analysis<\|message\|>", _END),
+        Rule("hidden", rf"{_RECIPIENT}(?!assistant)\w{_HEADER_REST}", _END),  # a built-in tool
+        Rule("marker", rf"{_START}<\|channel\|>{_HEADER_REST}"),
+        Rule("marker", r"<\|(?:end|call)\|>|<\|start\|>assistant"),
+    ),
+)
+
+# The first whose signs fit is taken.
+FORMATS = (HARMONY, GEMMA, QWEN_XML, GRANITE, MISTRAL, MISTRAL_LIST, HERMES, LLAMA)
+
+
+def format_of(template: str) -> Format | None:
+    """From a chat template's source. None if it calls no tools, or in a way that we do not know."""
+    if "<arg_key>" in template:  # GLM's, which has the markers of Hermes around another notation
+        return None
+    fitting = (f for f in FORMATS if all(re.search(sign, template) for sign in f.signs))
+    return next(fitting, None)
+
+
+def rules_of(format: Format, thinking: Thinking | None, calls: bool) -> list[Rule]:
+    """In the order in which they are tried. Without `calls`, a call's markers are only text."""
+    rules = [*format.rules, *format.asides] if calls else list(format.asides)
+    if thinking and not any(rule.kind == "reasoning" for rule in rules):
+        rules.insert(0, thinking.rule(format.opener if calls and format.calls_in_thinking else ""))
+    return rules

@@ -1,0 +1,155 @@
+"""A conversation in OpenAI's shapes, checked once for the library and for every route."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hotcold.chat.tools import MOST_TOOLS, ToolCall, Tools
+from hotcold.chat.values import Json, checked_json
+from hotcold.errors import InputError
+from hotcold.text.tokenizer import checked_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+MOST_MESSAGES = 10_000
+MOST_PARTS = 1_000  # of one message
+
+_ROLES = {"developer": "system"} | {r: r for r in ("system", "user", "assistant", "tool")}
+_NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that decides a reply's prompt and its form."""
+
+    messages: list[Json]  # from `read_messages`
+    tools: Tools = field(default_factory=Tools)
+    schema: Mapping[str, Any] | None = None  # of the answer
+    think: bool | None = None  # None leaves it to the template
+    options: Json = field(default_factory=dict)  # more variables for the template
+    continues: bool = False  # the last message, instead of answering it
+
+    def __post_init__(self) -> None:
+        if self.think is None:
+            object.__setattr__(self, "think", self.options.get("enable_thinking"))
+        if not isinstance(self.think, bool | None):
+            raise InputError(f"think must be True, False or None, not {self.think!r}")
+        last = self.messages[-1]
+        if self.continues and (last["role"] != "assistant" or "tool_calls" in last):
+            raise InputError("continue_final_message needs an assistant's message without calls")
+        if self.continues and (self.schema is not None or self.tools.required):
+            raise InputError("a continued message cannot be held to a schema or a required call")
+
+
+def read_messages(messages: object) -> list[Json]:
+    """As templates take them: the content is a string, and a call's arguments are a dict."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError("messages must be a non-empty list")
+    if len(messages) > MOST_MESSAGES:
+        raise InputError(f"a conversation may have {MOST_MESSAGES:,} messages")
+    read = [_read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    checked_json(
+        [message["tool_calls"] for message in read if "tool_calls" in message], "the calls"
+    )
+    return read
+
+
+def read_options(options: object) -> Json:
+    """From `chat_template_kwargs`."""
+    if not isinstance(options, Mapping):
+        raise InputError("chat_template_kwargs must be an object")
+    checked: Json = checked_json(options, "chat_template_kwargs")
+    for name in checked:
+        if name in _NOT_OPTIONS or name.endswith("_token") or not name.isidentifier():
+            raise InputError(f"chat_template_kwargs cannot set {name[:100]!r}")
+    return checked
+
+
+def read_response_format(wanted: object) -> Mapping[str, Any] | None:
+    """The schema that OpenAI's `response_format` asks for, if any."""
+    match wanted:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema" | "json_object", "json_schema": {**named}}:
+            schema = named.get("schema")
+        case {"type": "json_schema" | "json_object", "schema": schema} if schema is not None:
+            pass  # where llama.cpp's clients put it
+        case {"type": "json_object"}:
+            schema = None
+        case {"type": "json_schema"}:
+            raise InputError("response_format.json_schema is missing")
+        case _:
+            raise InputError("response_format.type must be text, json_object or json_schema")
+    if not isinstance(schema, Mapping | None):
+        raise InputError("the schema in response_format must be a JSON object")
+    return {"type": "object"} if schema is None else schema
+
+
+def text_of(content: object, place: str) -> str:
+    """Of a string, or a list of text parts."""
+    if isinstance(content, list | tuple):
+        if len(content) > MOST_PARTS:
+            raise InputError(f"{place} may have {MOST_PARTS:,} parts")
+        content = "\n".join(_part_text(part, place) for part in content)
+    return checked_text(content, place)
+
+
+def _part_text(part: object, place: str) -> str:
+    match part:
+        case {"type": str(kind), "text": str(text)} if kind.endswith("text"):  # as in "input_text"
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if not kind.endswith("text"):
+            raise InputError(f"the model takes only text, and {place} has a part of type {kind}")
+    raise InputError(f'a part of {place} must look like {{"type": "text", "text": "..."}}')
+
+
+def _read_message(message: object, place: str) -> Json:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{place} must be a mapping with a role and content")
+    given = {key: value for key, value in message.items() if value is not None}
+    calls = given.pop("tool_calls", None)
+    if reasoning := given.pop("reasoning", None):
+        given.setdefault("reasoning_content", reasoning)
+    if calls or given.get("reasoning_content"):
+        given.setdefault("content", "")
+    if not given.get("role") or "content" not in given:
+        raise InputError(f"{place} needs a role and content")
+    given["content"] = text_of(given["content"], f"{place}.content")
+    for key, value in given.items():
+        if not (isinstance(key, str) and key.isidentifier()):
+            raise InputError(f"{place} has a field with an unusable name: {key!r}")
+        checked_text(value, f"{place}.{key}")
+    if given["role"] not in _ROLES:
+        raise InputError(f"{place}.role must be one of {', '.join(_ROLES)}")
+    given["role"] = _ROLES[given["role"]]
+    if calls:
+        if given["role"] != "assistant" or not isinstance(calls, list | tuple):
+            raise InputError(f"{place}.tool_calls must be a list, in an assistant's message")
+        if len(calls) > MOST_TOOLS:
+            raise InputError(f"{place} may have {MOST_TOOLS} tool calls")
+        given["tool_calls"] = [
+            _read_call(call, f"{place}.tool_calls[{i}]") for i, call in enumerate(calls)
+        ]
+    return given
+
+
+def _read_call(call: object, place: str) -> Json:
+    if isinstance(call, ToolCall):
+        call = call.to_dict()
+    match call:
+        case {"function": {"name": str(name)} as function, **rest}:
+            call_id = checked_text(rest.get("id") or "", f"{place}.id")
+            arguments = function.get("arguments") or {}
+        case _:
+            raise InputError(f'{place} must look like {{"function": {{"name": ...}}}}')
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments, strict=False)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the arguments of {place} are not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise InputError(f"the arguments of {place} must be a JSON object")
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,190 @@
+"""One model's way to chat: a conversation's tokens, and how to read the reply that follows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from hotcold.chat.formats import HARMONY, HERMES, THINKINGS, Format, Thinking, format_of, rules_of
+from hotcold.chat.guard import render_guarded
+from hotcold.chat.history import History
+from hotcold.chat.messages import Conversation, read_messages
+from hotcold.chat.parser import Parsed, ReplyParser, Rule
+from hotcold.chat.response_template import ResponseTemplate, read_response_template
+from hotcold.chat.values import Json
+from hotcold.errors import InputError
+from hotcold.text.tokenizer import Tokenizer, checked_text
+
+# Where the prompt leaves the reply: free to think, inside its thinking, past it, or in mid-answer.
+Stage = Literal["start", "thinking", "thought", "answering"]
+
+_CUT = "hotcoldcut7305186294"  # stands in a message where its rendering is to be cut
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    conversation: Conversation
+    tokens: list[int]
+    stage: Stage
+    thinking: Thinking | None
+    format: Format | None  # that calls are held to; None if they can only be read
+    rules: Sequence[Rule]
+    control_texts: Sequence[str]  # those in the rules
+
+    def parser(self) -> ReplyParser:
+        schemas = {tool.name: tool.parameters for tool in self.conversation.tools.offered}
+        reasoning = (rule for rule in self.rules if rule.kind == "reasoning")
+        return ReplyParser(
+            self.rules,
+            schemas,
+            self.control_texts,
+            inside=next(reasoning) if self.stage == "thinking" else None,
+            begun=self.stage == "answering",
+        )
+
+
+class Chat:
+    """Threads can share it. The template is compiled on first use, as completion needs none."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._settings = tokenizer, tokenizer.settings
+
+    def encode(self, messages: object, add_generation_prompt: bool = True) -> list[int]:
+        """Of a plain conversation. All control tokens, BOS included, come from the template."""
+        conversation = Conversation(read_messages(messages))
+        return self._tokenizer.guard.encode(self._render(conversation, add_generation_prompt))
+
+    def prompt(self, conversation: Conversation) -> ChatPrompt:
+        text, stage = self._begin_reply(conversation)
+        format, rules = self._way_to_reply(conversation)
+        spelled = "".join(rule.opener + rule.closer for rule in rules).replace("\\", "")
+        return ChatPrompt(
+            conversation,
+            self._tokenizer.guard.encode(text),
+            stage,
+            self._thinking,
+            format,
+            rules,
+            control_texts=[name for name in self._tokenizer.control_tokens if name in spelled],
+        )
+
+    def follow_up(self, conversation: Conversation, reply: Parsed) -> list[int]:
+        """The tokens that the next request will begin with, if it sends this reply back.
+
+        A template may render the last reply unlike earlier ones, so one more message follows it.
+        """
+        earlier, text = conversation.messages, reply.text
+        if conversation.continues:
+            earlier, text = earlier[:-1], earlier[-1]["content"] + text
+        answer = {
+            "role": "assistant",
+            "content": text,
+            "reasoning_content": reply.reasoning or None,
+            "tool_calls": reply.tool_calls,
+        }
+        following = {"role": "user", "content": _CUT}
+        if reply.tool_calls:
+            following |= {"role": "tool", "tool_call_id": reply.tool_calls[0].id}
+        messages = [*earlier, *read_messages([answer, following])]
+        rendered = self._render(replace(conversation, messages=messages, continues=False), True)
+        # The last token could merge with the next message's text.
+        return self._tokenizer.guard.encode(rendered.rpartition(_CUT)[0])[:-1]
+
+    def _begin_reply(self, conversation: Conversation) -> tuple[str, Stage]:
+        if conversation.continues:
+            return self._continue_reply(conversation)
+        text, thinking = self._render(conversation, add_generation_prompt=True), self._thinking
+        if thinking and text.rstrip().endswith(thinking.opener.rstrip()):
+            if conversation.think is False:  # and the template has no switch of its own
+                return f"{text}\n{thinking.closer}\n\n", "thought"
+            return text, "thinking"
+        is_closed = thinking and text.rstrip().endswith(thinking.closer)
+        # In Harmony that ending only begins the next message, which may be reasoning.
+        return text, "thought" if is_closed and thinking is not HARMONY.thinking else "start"
+
+    def _continue_reply(self, conversation: Conversation) -> tuple[str, Stage]:
+        *earlier, last = conversation.messages
+        begun, thinking = last["content"], self._thinking
+        messages = [*earlier, last | {"content": begun + _CUT}]
+        rendered = self._render(replace(conversation, messages=messages), False)
+        text, found, _ = rendered.rpartition(_CUT)
+        if not found:
+            raise InputError("the chat template drops the last message, so it cannot be continued")
+        if thinking and begun.rfind(thinking.opener) > begun.rfind(thinking.closer):
+            return text, "thinking"
+        return text, "answering" if begun else "start"
+
+    def _way_to_reply(self, conversation: Conversation) -> tuple[Format | None, list[Rule]]:
+        tools, own = conversation.tools, self._response_template
+        if not tools.allowed:
+            format = format_of(self._history.template.source)
+            rules = rules_of(format or HERMES, self._thinking, calls=False)
+            return format, rules + ([] if format else own.asides)
+        history = self._tool_history
+        if history.native_format:
+            format = history.native_format
+            rules = rules_of(format, self._thinking, calls=True)
+        elif history.takes_tools and not tools.required and conversation.schema is None:
+            format = None
+            rules = rules_of(HERMES, self._thinking, calls=False) + own.calls + own.asides
+        else:
+            format = HERMES
+            rules = rules_of(HERMES, self._thinking, calls=True) + own.asides
+        if conversation.schema is not None:  # an answer in JSON could look like an unmarked call
+            rules = [rule for rule in rules if not rule.bare]
+        return format, rules
+
+    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        history = self._tool_history if conversation.tools.offered else self._history
+        variables: Json = {"add_generation_prompt": add_generation_prompt}
+        if conversation.think is not None:
+            variables["enable_thinking"] = conversation.think
+        options = conversation.options
+        if conversation.think is False and self._thinking is HARMONY.thinking:
+            options = options | {"reasoning_effort": "low"}  # gpt-oss cannot do without
+        tools = [tool.to_dict() for tool in conversation.tools.offered]
+
+        def render(messages: list[Json], data: list[Json]) -> str:
+            marked_options, *marked_tools = data
+            return history.render(messages, marked_tools, marked_options | variables)
+
+        text = render_guarded(
+            self._tokenizer.guard, render, conversation.messages, [options, *tools]
+        )
+        return checked_text(text, "the chat template's output")
+
+    @cached_property
+    def _history(self) -> History:
+        if not self._tokenizer.has_chat_template:
+            raise InputError("this model has no chat template; it can only complete plain text")
+        return self._history_for(self._settings.template)
+
+    @cached_property
+    def _tool_history(self) -> History:
+        """A few models have a second template for conversations with tools."""
+        source = self._settings.tool_template
+        return self._history_for(source) if source else self._history
+
+    def _history_for(self, source: str | bytes) -> History:
+        from hotcold.chat.template import ChatTemplate  # completion need not wait for Jinja
+
+        template = ChatTemplate(source, self._settings.template_file, self._settings.tokens)
+        return History(template, reads_own_calls=bool(self._response_template.calls))
+
+    @cached_property
+    def _response_template(self) -> ResponseTemplate:
+        return read_response_template(self._settings.config.get("response_template"))
+
+    @cached_property
+    def _thinking(self) -> Thinking | None:
+        source = self._history.template.source
+        if (format := format_of(source)) and format.thinking:
+            return format.thinking
+        usual = (
+            thinking
+            for thinking in THINKINGS
+            if thinking.opener in source
+            or thinking.closer in source
+            or self._tokenizer.has_token(thinking.closer)
+        )
+        return self._response_template.thinking or next(usual, None)
