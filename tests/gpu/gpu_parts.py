@@ -63,7 +63,9 @@ def random_rows(random, kind, count, length, scale):
     if kind == "f16":
         return encode_f16(floats(random, count, length, scale=scale))
     if kind == "rotated":
-        return encode_rotated(floats(random, count, length, scale=scale), wide=32)
+        six, five = (32 * (count >= least) for least in (96, 64))
+        matrix = floats(random, count, length, scale=scale)
+        return encode_rotated(matrix, wide=32, six=six, five=five)
     if kind == "q4_0_t":
         return transpose_q4_0(random_rows(random, "q4_0", length, count, scale))
     blocks = random.integers(0, 256, (count, length // 32, 18), np.uint8)

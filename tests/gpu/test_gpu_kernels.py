@@ -12,7 +12,7 @@ from hotcold.layer_spec import ACTIVATIONS
 
 REFERENCE = reference.ReferenceBackend()
 SMALL = Tiles((32, 128), (32, 128), 64, 6)  # so that every loop and grid has several steps
-COUNT, LENGTH = 96, 416  # padded, a row has blocks of 256, 128 and 64
+COUNT, LENGTH = 128, 416  # padded, a row has blocks of 256, 128 and 64
 EXACT, HALF = 1e-5, 2e-3  # float32 sums; dense products in float16
 
 
@@ -47,7 +47,9 @@ def test_dot_matches_the_reference(gpu, kind, way):
     limit = EXACT if way == "sparse" else HALF
     assert error(found, REFERENCE.dot(rows, x, selected, bias)) < limit
     assert not found[~selected].any()
-    read = (selected.sum() + selected[:, : rows.wide].sum()) * rows.data.shape[1]
+    read = (
+        selected.sum() * rows.data.shape[1] + (selected[:, : rows.refined] * rows.low_bytes()).sum()
+    )
     assert gpu.device.download(gpu.counters)[:2].tolist() == [(~selected).sum() * LENGTH, read]
     x *= 1e6  # far beyond float16
     assert error(gpu.device.download(gpu.dot(loaded, gpu.load(x))), REFERENCE.dot(rows, x)) < limit

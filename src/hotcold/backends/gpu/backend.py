@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hotcold.backends.gpu.attention import LayerCache, Pool, attend
 from hotcold.backends.gpu.device import Arena
-from hotcold.backends.gpu.products import GpuRows, GpuSite, Products
+from hotcold.backends.gpu.products import GpuRows, GpuSite, Products, load_planes
 from hotcold.backends.protocol import Handle
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
@@ -50,7 +50,7 @@ class GpuBackend:
         return torch.where(condition, chosen, other)
 
     def load_rows(self, rows: Rows) -> GpuRows:
-        data = self.arena.load(rows.data) if self.arena else None
+        data = load_planes(self.arena, rows) if self.arena else None
         if rows.format == "rotated":
             return GpuRows(rows, data, self.load(rows.scales), self.load(rows.columns))
         unread = self.counters.view(torch.float32)  # kernels need some pointer

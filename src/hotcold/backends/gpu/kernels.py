@@ -21,7 +21,22 @@ def _columns(pairs, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _tile(data, rows, live, pairs, count, wide, PAIRS: tl.constexpr, FORMAT: tl.constexpr):
+def _low_bits(rows, wide, six, five):
+    """How many bits each row has beyond 4."""
+    thin = tl.where(rows < wide + six, 2, tl.where(rows < wide + six + five, 1, 0))
+    return tl.where(rows < wide, 4, thin)
+
+
+@triton.jit
+def _stored_bytes(rows, kept, wide, six, five, row_bytes):
+    low = (2 * row_bytes * _low_bits(rows, wide, six, five) + 255) // 256 * 32
+    return tl.sum(tl.where(kept, row_bytes + low, 0), 0)
+
+
+@triton.jit
+def _tile(
+    data, rows, live, pairs, count, wide, six, five, PAIRS: tl.constexpr, FORMAT: tl.constexpr
+):
     """Both values of (rows, pairs) in float32; rotated rows are in units of their scales.
 
     Outside `live` rows and the `PAIRS` of a row, they are finite and mean nothing.
@@ -46,12 +61,17 @@ def _tile(data, rows, live, pairs, count, wide, PAIRS: tl.constexpr, FORMAT: tl.
         high = ((codes >> 4).to(tl.float32) - 8) * tl.load(scales + second, mask, 0).to(tl.float32)
     else:
         codes = tl.load(data + row * PAIRS + pairs[None, :], mask, 0).to(tl.int32)
-        is_wide = row < wide  # its low nibbles follow all the rows
-        more = tl.load(data + (row + count) * PAIRS + pairs[None, :], mask & is_wide, 0)
-        more = more.to(tl.int32)
-        step, middle = tl.where(is_wide, 16, 1), tl.where(is_wide, 127.5, 7.5)
-        low = ((codes & 15) * step + (more & 15)).to(tl.float32) - middle
-        high = ((codes >> 4) * step + (more >> 4)).to(tl.float32) - middle
+        # The low bits follow all the rows: those of 8-bit rows, then of 6-bit and of 5-bit rows.
+        start = (count + tl.minimum(row, wide)) * PAIRS
+        start += tl.minimum(tl.maximum(row - wide, 0), six) * ((PAIRS + 63) // 64 * 32)
+        start += tl.maximum(row - wide - six, 0) * ((PAIRS + 127) // 128 * 32)
+        bits = _low_bits(rows, wide, six, five)[:, None]
+        place = (pairs // 32 * 2)[None, :] * bits
+        more = tl.load(data + start + place // 8 * 32 + pairs[None, :] % 32, mask & (bits > 0), 0)
+        more, step = more.to(tl.int32) >> (place % 8), 1 << bits
+        middle = 8 * step - 0.5
+        low = ((codes & 15) * step + (more & (step - 1))).to(tl.float32) - middle
+        high = ((codes >> 4) * step + ((more >> bits) & (step - 1))).to(tl.float32) - middle
     return low, high
 
 
@@ -63,9 +83,9 @@ def _append(listed, total, rows, kept):
     return places
 
 
-@triton.jit(do_not_specialize=["count", "wide", "length", "row_bytes"])
+@triton.jit(do_not_specialize=["count", "wide", "six", "five", "length", "row_bytes"])
 def list_flagged(
-    flags, listed, totals, counters, count, wide, length, row_bytes, BLOCK: tl.constexpr
+    flags, listed, totals, counters, count, wide, six, five, length, row_bytes, BLOCK: tl.constexpr
 ):
     """Grid: tokens. Lists the rows whose flags are set."""
     token = tl.program_id(0)
@@ -75,11 +95,11 @@ def list_flagged(
         kept = tl.load(flags + token * count + rows, rows < count, 0) != 0
         _append(listed + token * count, total, rows, kept)
         total += tl.sum(kept.to(tl.int32), 0)
-        stored += tl.sum(tl.where(kept, tl.where(rows < wide, 2, 1), 0), 0)
+        stored += _stored_bytes(rows, kept, wide, six, five, row_bytes)
         first += BLOCK
     tl.store(totals + token, total)
     tl.atomic_add(counters, (count - total).to(tl.int64) * length)
-    tl.atomic_add(counters + 1, stored.to(tl.int64) * row_bytes)
+    tl.atomic_add(counters + 1, stored.to(tl.int64))
 
 
 @triton.jit
@@ -91,10 +111,10 @@ def _inputs(x, order, centre, norms, rows, count, threshold):
     return values, inside & (tl.abs(values) * tl.load(norms + rows, inside, 0) < threshold)
 
 
-@triton.jit(do_not_specialize=["count", "wide", "length", "row_bytes", "most"])
+@triton.jit(do_not_specialize=["count", "wide", "six", "five", "length", "row_bytes", "most"])
 def list_inputs(
     x, order, centre, norms, scales, sparse, listed, multipliers, totals, counters,
-    count, wide, length, row_bytes, threshold, most,
+    count, wide, six, five, length, row_bytes, threshold, most,
     SCALED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: tokens. Lists the rows that a site reads, with their multipliers.
@@ -121,16 +141,16 @@ def list_inputs(
         places = _append(listed + token * count, total, rows, kept)
         tl.store(multipliers + token * count + places, values, kept)
         total += tl.sum(kept.to(tl.int32), 0)
-        stored += tl.sum(tl.where(kept, tl.where(rows < wide, 2, 1), 0), 0)
+        stored += _stored_bytes(rows, kept, wide, six, five, row_bytes)
         first += BLOCK
     tl.store(totals + token, total)
     tl.atomic_add(counters, tl.where(skips, skipped, 0).to(tl.int64) * length)
-    tl.atomic_add(counters + 1, stored.to(tl.int64) * row_bytes)
+    tl.atomic_add(counters + 1, stored.to(tl.int64))
 
 
-@triton.jit(do_not_specialize=["count", "wide"])
+@triton.jit(do_not_specialize=["count", "wide", "six", "five"])
 def dot(
-    data, scales, bias, x, listed, totals, out, count, wide,
+    data, scales, bias, x, listed, totals, out, count, wide, six, five,
     WIDTH: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr, BIASED: tl.constexpr,
     LISTED: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -147,7 +167,7 @@ def dot(
         sums = tl.zeros((ROWS, SPAN), tl.float32)
         for start in range(0, PAIRS, SPAN):
             pairs = start + tl.arange(0, SPAN)
-            low, high = _tile(data, rows, live, pairs, count, wide, PAIRS, FORMAT)
+            low, high = _tile(data, rows, live, pairs, count, wide, six, five, PAIRS, FORMAT)
             left, right = _columns(pairs, FORMAT)
             sums += low * tl.load(x + token * WIDTH + left, left < WIDTH, 0)[None, :]
             sums += high * tl.load(x + token * WIDTH + right, right < WIDTH, 0)[None, :]
@@ -159,9 +179,9 @@ def dot(
         tl.store(out + token * count + rows, result, live)
 
 
-@triton.jit(do_not_specialize=["count", "wide", "parts"])
+@triton.jit(do_not_specialize=["count", "wide", "six", "five", "parts"])
 def axpy(
-    data, listed, multipliers, totals, partial, count, wide, parts,
+    data, listed, multipliers, totals, partial, count, wide, six, five, parts,
     PAIRS: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of pairs, parts, tokens). A part sums every `parts`-th tile of listed rows."""
@@ -174,7 +194,7 @@ def axpy(
         live = places < total
         rows = tl.load(listed + token * count + places, live, 0)
         weights = tl.load(multipliers + token * count + places, live, 0)[:, None]
-        low, high = _tile(data, rows, live, pairs, count, wide, PAIRS, FORMAT)
+        low, high = _tile(data, rows, live, pairs, count, wide, six, five, PAIRS, FORMAT)
         low_sums += low * weights
         high_sums += high * weights
         first += parts * ROWS
@@ -184,9 +204,9 @@ def axpy(
     tl.store(partial + right, tl.sum(high_sums, 0), pairs < PAIRS)
 
 
-@triton.jit(do_not_specialize=["count", "wide", "first", "end"])
+@triton.jit(do_not_specialize=["count", "wide", "six", "five", "first", "end"])
 def unpack(
-    data, out, count, wide, first, end,
+    data, out, count, wide, six, five, first, end,
     PAIRS: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of rows, tiles of pairs). Rows `first` to `end` in float16.
@@ -196,7 +216,7 @@ def unpack(
     places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     pairs = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     live = first + places < end
-    low, high = _tile(data, first + places, live, pairs, count, wide, PAIRS, FORMAT)
+    low, high = _tile(data, first + places, live, pairs, count, wide, six, five, PAIRS, FORMAT)
     if FORMAT == ROTATED:
         low, high = low * 0.0625, high * 0.0625
     left, right = _columns(pairs[None, :], FORMAT)

@@ -38,9 +38,16 @@ class GpuRows:
         return {"PAIRS": self.pairs, "FORMAT": kernels.FORMATS[self.stored.format]}
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
+    def sizes(self) -> tuple[int, int, int, int, int, int]:
         stored = self.stored
-        return stored.count, stored.wide, stored.length, stored.data.shape[1]
+        return (
+            stored.count,
+            stored.wide,
+            stored.six,
+            stored.five,
+            stored.length,
+            stored.data.shape[1],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,14 +73,14 @@ class Products:
         bias: Tensor | None,
         counters: Tensor,
     ) -> Tensor:
-        device, tokens, (count, wide, length, row_bytes) = self.device, len(x), rows.sizes
+        device, tokens, count, length = self.device, len(x), rows.stored.count, rows.stored.length
         x, out = x.contiguous(), device.empty((tokens, count))
         if rows.rotated:
             plain, x = x, device.empty((tokens, 2 * rows.pairs))
             grid = _tiles(length, 256), tokens
             device.launch(kernels.rotate, grid, plain, rows.columns, x, length, 2 * rows.pairs)
         if selected is None:
-            counters[1:2] += tokens * rows.stored.data.nbytes
+            counters[1:2] += tokens * rows.stored.nbytes
         if tokens > SPARSE_TOKENS or rows.data is None:
             halves, peaks = _halves(x)
             for span, weights in self._slabs(rows):
@@ -92,12 +99,12 @@ class Products:
         if selected is not None:
             out.zero_()
             lists = selected.contiguous().view(torch.uint8), listed, totals, counters
-            self._list(kernels.list_flagged, tokens, *lists, count, wide, length, row_bytes)
+            self._list(kernels.list_flagged, tokens, *lists, *rows.sizes)
         height, width = device.tiles.dot
         device.launch(
             kernels.dot, (_tiles(count, height), tokens),
             rows.data, rows.scales, out if bias is None else bias, x, listed, totals, out,
-            count, wide, WIDTH=x.shape[1], **rows.layout, BIASED=bias is not None,
+            *rows.sizes[:4], WIDTH=x.shape[1], **rows.layout, BIASED=bias is not None,
             LISTED=selected is not None, ROWS=height, SPAN=width,
         )  # fmt: skip
         return out
@@ -150,7 +157,7 @@ class Products:
         partial = device.empty((tokens, parts, 2 * rows.pairs))
         device.launch(
             kernels.axpy, (columns, parts, tokens),
-            rows.data, listed, multipliers, totals, partial, *rows.sizes[:2], parts,
+            rows.data, listed, multipliers, totals, partial, *rows.sizes[:4], parts,
             **rows.layout, ROWS=height, SPAN=width,
         )  # fmt: skip
         return partial
@@ -185,15 +192,15 @@ class Products:
             data, held, start, size = rows.data, stored, first, span.stop - first
             if data is None:
                 self._stream.used, held, start = 0, slab(stored, span), 0
-                data = self._stream.load(held.data)
+                data = load_planes(self._stream, held)
             if stored.format == "f16":
-                yield span, data[start : start + size].view(torch.float16)
+                yield span, data.view(torch.float16).view(held.count, -1)[start : start + size]
                 continue
             self._unpacked.used = 0
             weights = self._unpacked.empty((size, 2 * rows.pairs), torch.float16)
             self.device.launch(
                 kernels.unpack, (_tiles(size, height), _tiles(rows.pairs, width)),
-                data, weights, held.count, held.wide, start, start + size,
+                data, weights, held.count, held.wide, held.six, held.five, start, start + size,
                 **rows.layout, ROWS=height, SPAN=width,
             )  # fmt: skip
             yield span, weights
@@ -201,6 +208,15 @@ class Products:
     def _list(self, kernel: Any, tokens: int, *args: object, **options: int) -> None:
         block = self.device.tiles.listing
         self.device.launch(kernel, (tokens,), *args, **options, BLOCK=block, num_warps=16)
+
+
+def load_planes(arena: Arena, rows: Rows) -> Tensor:
+    """One after another, as bytes."""
+    planes, first = arena.empty([rows.nbytes], torch.uint8), 0
+    for plane in (rows.data, rows.thin6, rows.thin5):
+        arena.device.upload(plane.reshape(-1), planes[first : first + plane.size])
+        first += plane.size
+    return planes
 
 
 def count_set(flags: Tensor, axis: int | None = None) -> Tensor:
@@ -219,6 +235,10 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _count(counters: Tensor, rows: GpuRows, skipped: Tensor, read: Tensor) -> None:
-    _, wide, length, row_bytes = rows.sizes
-    counters[0:1] += count_set(skipped) * length
-    counters[1:2] += (count_set(read) + count_set(read[:, :wide])) * row_bytes
+    stored, first = rows.stored, 0
+    counters[0:1] += count_set(skipped) * stored.length
+    counters[1:2] += count_set(read) * stored.data.shape[1]
+    for plane in (stored.data[stored.count :][: stored.wide], stored.thin6, stored.thin5):
+        if len(plane):
+            counters[1:2] += count_set(read[:, first : first + len(plane)]) * plane.shape[1]
+        first += len(plane)

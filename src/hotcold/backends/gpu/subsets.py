@@ -13,13 +13,12 @@ def take(rows: Rows, which: np.ndarray) -> Rows:
         return encode_f16(rows.decode(which))
     if rows.format != "rotated":
         return replace(rows, data=rows.data[which])
-    stored = np.concatenate([which, rows.count + which[which < rows.wide]])
-    return replace(rows, data=rows.data[stored], scales=rows.scales[which])
+    return rows.take(which)
 
 
 def slab(rows: Rows, span: slice) -> Rows:
     """Whole groups of neighbouring rows, in the same format."""
-    if rows.format != "q4_0_t" and span.start >= rows.wide:  # needs no copy
+    if rows.format != "q4_0_t" and not rows.refined:  # needs no copy
         return replace(rows, data=rows.data[span], scales=rows.scales[span])
     which = np.arange(span.start, span.stop)
     if rows.format != "q4_0_t":
