@@ -9,6 +9,10 @@ class InputError(Error, ValueError):
     """A prompt, text file or setting that cannot be used."""
 
 
+class PromptTooLong(InputError):
+    """A prompt that does not fit the context."""
+
+
 class ModelError(Error):
     """A model that is missing, damaged or unsupported."""
 

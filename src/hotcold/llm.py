@@ -22,6 +22,7 @@ from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampling, check_number
 from hotcold.errors import InputError
+from hotcold.text.length import encode_within
 
 Prompt = str | Iterable[int]
 
@@ -225,11 +226,12 @@ class Model:
         return self._open
 
     def _completion(self, prompt: Prompt, settings: _Settings) -> Request:
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
-        return settings.request(self.loaded.check_tokens(ids, room=1))
+        if isinstance(prompt, str):
+            prompt = encode_within(self._tokenizer, prompt, self.context)
+        return settings.request(self.loaded.check_tokens(prompt, room=1))
 
     def _turn(self, messages: Messages, settings: _ChatSettings) -> Request:
-        prompt = self.loaded.chat.prompt(settings.conversation(messages))
+        prompt = self.loaded.chat.prompt(settings.conversation(messages), self.context)
         plain = settings.request(self.loaded.check_tokens(prompt.tokens, room=1))
         return chat_request(self.loaded, prompt, plain)
 

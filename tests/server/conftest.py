@@ -1,6 +1,6 @@
 import pytest
 from commands import save_scripted
-from servers import process
+from servers import LOG_LINE, process
 
 import hotcold
 
@@ -11,7 +11,8 @@ def server(tiny_packed):
     with process(tiny_packed, "--sparsity", 0.3, "--max-body", 100_000) as client:
         yield client
         client.child.terminate()
-        assert client.child.communicate()[1] == ""  # no traceback, whatever was sent
+        for line in client.child.communicate()[1].splitlines():
+            assert LOG_LINE.fullmatch(line)  # no traceback, whatever was sent
 
 
 @pytest.fixture(scope="session")

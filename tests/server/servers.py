@@ -19,6 +19,8 @@ from hotcold.server.listen import bind
 from hotcold.server.service import Service
 from hotcold.server.settings import Settings
 
+LOG_LINE = re.compile(r"[\d-]{10} [\d:]{8} [A-Z]+ \S+ (\d{3}|-) [\d.]+s( [\w=]+)*")
+
 
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
@@ -89,11 +91,11 @@ def events(text):
 
 
 @contextmanager
-def process(model, *options, key=None):
+def process(model, *options, key=None, **popen):
     command = [*HOTCOLD, "serve", str(model), "--port", "0", "-t", "1", "--device", "cpu"]
     command += map(str, options)
     command += ["--api-key", key] if key else []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as child:
         try:
             log = ""
             while not (found := re.search(r"Serving .* at http://127\.0\.0\.1:(\d+)\n", log)):
@@ -133,16 +135,17 @@ class Stepper:
 
 
 @contextmanager
-def stepped(model, **settings):
+def stepped(model, port=0, **settings):
     """`model` is a packed file, or one that is loaded."""
     llm = model if isinstance(model, hotcold.Model) else hotcold.load(model, 1, device="cpu")
     service = Service(llm, Settings(**settings))
     stepper = Stepper(service.model.transformer)
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="none"))
-    with bind("127.0.0.1", 0) as bound:
+    with bind("127.0.0.1", port) as bound:
         bound.listen()
         client = Client(bound.getsockname()[1], settings.get("api_key"))
         client.service, client.stepper = service, stepper
+        client.connections = server.server_state.connections
         thread = threading.Thread(target=server.run, args=([bound],))
         thread.start()
         try:

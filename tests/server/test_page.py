@@ -1,81 +1,303 @@
 """The chat page, in headless Chromium."""
 
+import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsers import chromium, puppeted, send
+from playwright.sync_api import expect
 from servers import eventually, stepped
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-REPLY = "<img src=q>🙂"
+MARKDOWN = """Steps:
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-expect.set_options(timeout=60_000)
+1. one
+2. **two**
+
+| a | b |
+|--:|---|
+| 1 | 2 |
+
+```python
+if a < b:
+    print("🙂")
+```
+
+See [the notes][1].
+
+More.
+
+[1]: https://site.example/notes
+"""
+HOSTILE = """<script>window.ran = 1</script><img src=//site.example/a onerror="window.ran = 1">
+
+![picture](https://site.example/b) [link](javascript:window.ran=1) [data](data:text/html,a)
+
+<link rel=stylesheet href=//site.example/c><meta http-equiv=refresh content="0; //site.example">
+"""
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--no-proxy-server"]
-        flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def shared(tiny_packed):
+    with puppeted(tiny_packed) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, since a new one takes a second."""
+    page = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+    page.urls, page.errors = [], []
+    page.on("request", lambda request: page.urls.append(request.url))
+    page.on("pageerror", lambda error: page.errors.append(error))
+    return page
 
 
 @pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        page.urls, errors = [], []
-        page.on("request", lambda request: page.urls.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        assert not errors
+def page(tab):
+    tab.set_viewport_size({"width": 1000, "height": 700})
+    yield tab
+    tab.unroute_all(behavior="ignoreErrors")
+    tab.keyboard.press("Escape")
+    tab.evaluate("localStorage.clear(); sessionStorage.clear()")
+    errors, tab.errors = tab.errors, []
+    assert not errors
+    assert all(url.startswith("http://127.0.0.1:") for url in tab.urls)
 
 
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
+@pytest.fixture
+def puppet(page, shared):
+    visit(page, shared)
+    yield shared.puppet
+    assert shared.puppet.idle  # nothing was sent twice
 
 
-def test_a_reply_streams_stops_and_stays_text(page, scripted):
+def visit(page, server):
+    page.goto(server.url)
+    expect(page.locator("#model")).not_to_be_empty()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def box(page):
+    return page.get_by_label("Message", exact=True)
+
+
+def exchange(page, puppet, question, answer):
+    send(page, question)
+    prompt = puppet.answer(answer)
+    expect(button(page, "Regenerate")).to_be_visible()
+    return prompt
+
+
+def test_the_engines_reply_streams_stops_and_stays_text(page, scripted):
     with stepped(scripted) as server:
-        page.goto(server.url)
-        expect(page.locator("#model")).to_have_text("model")
+        visit(page, server)
         send(page, "<hr>")
-        expect(page.get_by_role("button", name="Stop")).to_be_visible()
         server.stepper.reach(5)
         expect(page.locator(".assistant")).to_have_text("<img")
-        page.get_by_role("button", name="Stop").click()
-        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        button(page, "Stop").click()
         eventually(lambda: server.metric("sequences_finished_total", "cancelled"))
         server.stepper.let_go()
-
-        send(page, "x" * 20)  # with the first turn, too much for this model's context
-        expect(page.get_by_role("alert")).to_contain_text("too many for a context of 48")
-        expect(page.get_by_label("Message")).to_have_value("x" * 20)
-        expect(page.locator("#log > div")).to_have_text(["<hr>", "<img"])
-
-        page.get_by_role("button", name="New chat").click()
-        send(page, "<hr>")
+        button(page, "Regenerate").click()
         expect(page.locator("#usage")).to_have_text("23 in (22 cached), 16 out")
-        expect(page.locator("#log > div")).to_have_text(["<hr>", REPLY])
+        expect(page.locator(".user, .assistant")).to_have_text(["<hr>", "<img src=q>🙂"])
         assert page.locator("#log img, #log hr").count() == 0
         assert float(page.locator("#rate").text_content()) > 0
-        assert all(url.startswith(server.url) for url in page.urls)
 
 
-def test_the_strips_show_each_layers_work_once_the_key_is_given(page, tiny_packed):
-    with stepped(tiny_packed, api_key="secret") as server:
-        page.goto(server.url)
-        page.get_by_label("API key").fill("secret")
-        page.keyboard.press("Enter")
-        expect(page.locator("#layers li")).to_have_count(2)
+def test_markdown_is_rendered_as_it_comes_and_can_be_copied(page, puppet):
+    send(page, "Hi")
+    puppet.listen()
+    head, tail = MARKDOWN.split("print")
+    puppet.say(head)
+    expect(page.locator("pre")).to_have_text("if a < b:")
+    with page.expect_request("**/markdown") as rendering:
+        puppet.say("print" + tail)
+    assert rendering.value.post_data_json["text"].startswith("| a")  # what is settled stays here
+    puppet.say("", "stop")
+    expect(page.get_by_role("link")).to_have_attribute("href", "https://site.example/notes")
+    expect(page.locator(".assistant ol li")).to_have_text(["one", "two"])
+    expect(page.locator("td").first).to_have_css("text-align", re.compile("right"))
+    for name, text in (("Copy", 'if a < b:\n    print("🙂")\n'), ("Copy reply", MARKDOWN)):
+        button(page, name).click()
+        expect(button(page, name)).to_have_count(0)  # it says "Copied"
+        assert page.evaluate("navigator.clipboard.readText()") == text
+
+
+def test_a_reply_runs_no_script_and_loads_nothing(page, puppet):
+    exchange(page, puppet, "Hi", HOSTILE)
+    expect(page.get_by_role("link")).to_have_text(["picture"])
+    expect(page.locator(".assistant")).to_contain_text("<script>window.ran = 1</script><img")
+    tags = page.locator(".assistant *").evaluate_all("all => all.map((one) => one.tagName)")
+    assert set(tags) == {"P", "A"} and page.evaluate("window.ran") is None
+
+
+def test_chats_drafts_and_settings_survive_a_reload_and_a_new_chat(page, puppet):
+    button(page, "Settings").click()
+    page.get_by_label("System message").fill("Be brief.")
+    page.get_by_label("Temperature").first.fill("0.25")
+    page.keyboard.press("Escape")
+    assert exchange(page, puppet, "First", "*One*").startswith("system\nBe brief.\nuser\nFirst")
+    assert puppet.choice.request.sampling.temperature == 0.25
+    height = box(page).bounding_box()["height"]
+    box(page).fill("a\ndraft\nof four\nlines")
+    assert box(page).bounding_box()["height"] > 2 * height
+
+    page.reload()
+    expect(page.locator(".assistant em")).to_have_text("One")
+    expect(box(page)).to_have_value("a\ndraft\nof four\nlines")
+    button(page, "New chat").click()
+    assert exchange(page, puppet, "Second", "Two") == "system\nBe brief.\nuser\nSecond\nassistant\n"
+    button(page, "Chats").click()
+    expect(page.locator("#saved .title")).to_have_text(["Second", "First"])
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").first.click()
+    expect(page.locator("#saved .title")).to_have_text(["First"])
+    button(page, "First").click()
+    expect(page.locator(".user, .assistant")).to_have_text(["First", "One"])
+    expect(box(page)).to_have_value("a\ndraft\nof four\nlines")
+
+    button(page, "Regenerate").click()
+    assert "One" not in puppet.listen()
+    puppet.say("Half")
+    expect(page.locator(".assistant")).to_have_text("Half")
+    page.reload()
+    expect(page.locator(".assistant, .ending")).to_have_text(["Half", "The reply was cut off."])
+
+
+def test_a_server_that_stops_mid_reply_is_reported_until_it_is_back(page, tiny_packed):
+    with puppeted(tiny_packed) as server:
+        visit(page, server)
         send(page, "Hi")
-        expect(page.locator(".assistant")).to_be_attached()
-        eventually(lambda: page.wait_for_timeout(20) or server.stepper.batches)
-        server.service.batcher.engine.activity.layers += [[60, 30, 10], [0, 50, 50]]
-        expect(page.locator("#legend output")).to_have_text(["30%", "40%", "30%"])
-        strip = page.locator("#layers li").first
-        expect(strip).to_have_attribute("title", re.compile("gpu 60%, cpu 30%, skipped 10%"))
-        expect(strip.locator(".gpu")).to_have_css("flex-grow", "60")
-        page.get_by_role("button", name="Stop").click()
+        server.puppet.listen()
+        server.puppet.say("Half")
+        expect(page.locator(".assistant")).to_have_text("Half")
+    expect(page.get_by_role("alert")).to_have_text("The server is not answering.")
+    expect(page.locator(".assistant, .ending")).to_have_text(["Half", "The reply was cut off."])
+    with puppeted(tiny_packed, port=server.port) as server:
+        expect(page.locator("#notice")).to_be_hidden()
+        button(page, "Retry").click()
+        assert server.puppet.answer("Whole") == "user\nHi\nassistant\n"
+        expect(page.locator(".assistant, .ending")).to_have_text(["Whole", ""])
+
+
+def test_old_turns_are_dropped_with_a_note_when_the_context_is_full(page, puppet):
+    exchange(page, puppet, "1" * 1000, "One")
+    exchange(page, puppet, "2" * 100, "Two")
+    send(page, "3" * 3000)  # it can never fit, and costs no other message
+    expect(page.locator(".ending").last).to_contain_text("too many for a context of 2048")
+    prompt = exchange(page, puppet, "hi", "4" * 1000)
+    assert "111" in prompt and "333" not in prompt
+    expect(page.locator("#dropped")).to_have_count(0)
+
+    prompt = exchange(page, puppet, "hi again", "Five")
+    assert "111" not in prompt and "444" in prompt
+    expect(page.locator("#dropped + article .user")).to_have_text("2" * 100)
+    exchange(page, puppet, "6" * 600, "Six")
+    assert "444" not in exchange(page, puppet, "more", "Seven")  # it would leave little room
+
+
+def test_a_message_survives_a_stop_before_the_first_token(page, puppet):
+    send(page, "Sent")
+    puppet.listen()
+    box(page).fill("More")
+    button(page, "Stop").click()
+    expect(page.locator(".user, .ending")).to_have_text(["Sent", "Stopped."])
+    expect(box(page)).to_have_value("More")
+    assert exchange(page, puppet, "More", "Both") == "user\nSent\n\nMore\nassistant\n"
+    button(page, "Edit message").click()
+    expect(box(page)).to_have_value("More")
+    expect(page.locator(".user")).to_have_text(["Sent"])
+
+
+def test_a_double_click_is_one_action_and_stop_needs_no_server(page, puppet):
+    box(page).fill("Hi")
+    button(page, "Send").dblclick()
+    puppet.listen()
+    puppet.say("Still going")
+    expect(page.locator(".assistant")).to_have_text("Still going")
+    box(page).fill("Draft")
+    button(page, "Stop").dblclick()
+    expect(page.locator(".user, .ending")).to_have_text(["Hi", "Stopped."])
+    eventually(lambda: puppet.choice in puppet.cancelled)
+
+    page.route("**/*", lambda route: None)  # no request is ever answered
+    button(page, "Send").click()
+    button(page, "Stop").click()
+    expect(button(page, "Send")).to_be_visible()
+    expect(page.locator(".user")).to_have_text(["Hi", "Draft"])
+    page.context.set_offline(True)  # or the held requests would go out in the end
+    page.unroute_all(behavior="ignoreErrors")
+    page.context.set_offline(False)
+
+
+def test_a_wrong_api_key_gets_feedback_and_the_focus(page, tiny_packed):
+    with puppeted(tiny_packed, api_key="secret") as server:
+        page.goto(server.url)
+        expect(page.get_by_role("alert")).to_have_text("This server needs an API key.")
+        page.get_by_label("API key").fill("sécret 🙂")
+        button(page, "Use key").click()
+        expect(page.get_by_role("alert")).to_have_text("That API key is wrong.")
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type("secret\n")
+        expect(box(page)).to_be_focused()
+        page.reload()
+        exchange(page, server.puppet, "Hi", "*Hello*")
+        expect(page.locator(".assistant em")).to_be_visible()
+
+
+def test_a_selection_stays_while_the_reply_grows(page, puppet):
+    send(page, "Hi")
+    puppet.listen()
+    puppet.say("Alpha beta")
+    page.locator(".assistant p").dblclick(position={"x": 5, "y": 10})
+    for more in (" gamma **delta**", "\n\nOne\n\nTwo\n\nThree", " end"):
+        puppet.say(more)
+        expect(page.locator(".assistant")).to_contain_text(more.split()[-1].strip("*"))
+    puppet.say(".", "stop")
+    expect(page.locator(".assistant")).to_contain_text("end.")
+    assert page.evaluate("getSelection().toString()") == "Alpha"
+
+
+def test_the_panel_folds_away_on_a_phone_and_nothing_overflows(page, puppet):
+    exchange(page, puppet, "Hi", f"```\n{'wide ' * 60}\n```\n\n{'x' * 200}")
+    expect(page.locator("pre")).to_be_visible()
+    expect(page.locator("aside")).to_be_visible()
+    for width, height in ((667, 375), (375, 667)):
+        page.set_viewport_size({"width": width, "height": height})
+        expect(page.locator("aside")).to_be_hidden()
+        assert page.locator("#scroller").bounding_box()["height"] > 0.65 * height
+        assert page.locator("#scroller").evaluate("(box) => box.scrollWidth") <= width
+    button(page, "Activity").click()
+    expect(page.locator("#layers")).to_be_in_viewport()
+
+
+def test_thinking_is_folded(page, puppet):
+    deltas = [{"reasoning_content": "Let me see."}, {"content": "Four."}]
+    events = [json.dumps({"choices": [{"delta": d, "finish_reason": None}]}) for d in deltas]
+    body = "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
+    page.route("**/completions", lambda route: route.fulfill(body=body))
+    send(page, "2 + 2?")
+    expect(page.locator(".assistant")).to_have_text("Four.")
+    expect(page.get_by_text("Let me see.")).to_be_hidden()
+    page.get_by_text("Thought").click()
+    expect(page.get_by_text("Let me see.")).to_be_visible()
+
+
+def test_the_strips_show_each_layers_work(page, puppet, shared):
+    expect(page.locator("#layers li")).to_have_count(2)
+    send(page, "Hi")
+    puppet.listen()
+    shared.service.batcher.engine.activity.layers += [[60, 30, 10], [0, 50, 50]]
+    expect(page.locator("#legend output")).to_have_text(["30%", "40%", "30%"])
+    strip = page.locator("#layers li").first
+    expect(strip).to_have_attribute("title", re.compile("gpu 60%, cpu 30%, skipped 10%"))
+    expect(strip.locator(".gpu")).to_have_css("flex-grow", "60")

@@ -13,6 +13,7 @@ from hotcold.chat.parser import Parsed, ReplyParser, Rule
 from hotcold.chat.response_template import ResponseTemplate, read_response_template
 from hotcold.chat.values import Json
 from hotcold.errors import InputError
+from hotcold.text.length import check_length
 from hotcold.text.tokenizer import Tokenizer, checked_text
 
 # Where the prompt leaves the reply: free to think, inside its thinking, past it, or in mid-answer.
@@ -54,8 +55,11 @@ class Chat:
         conversation = Conversation(read_messages(messages))
         return self._tokenizer.guard.encode(self._render(conversation, add_generation_prompt))
 
-    def prompt(self, conversation: Conversation) -> ChatPrompt:
+    def prompt(self, conversation: Conversation, context: int | None = None) -> ChatPrompt:
+        """One that is far longer than `context` is refused before all of it is tokenized."""
         text, stage = self._begin_reply(conversation)
+        if context:
+            check_length(self._tokenizer, text.replace(self._tokenizer.guard.marker, ""), context)
         format, rules = self._way_to_reply(conversation)
         spelled = "".join(rule.opener + rule.closer for rule in rules).replace("\\", "")
         return ChatPrompt(

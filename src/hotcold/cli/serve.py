@@ -36,6 +36,9 @@ def serve(
         Path | None, Option(metavar="FILE", help="Place neurons by these counts, and add to them.")
     ] = None,
     drain: Annotated[int, Option(min=0, help="Seconds to finish requests after SIGTERM.")] = 30,
+    timeout: Annotated[
+        int, Option(help="Seconds for a request to arrive, and for a client to read on.")
+    ] = Settings.timeout,
     threads: options.Threads = None,
     context: options.Context = 0,
     sparsity: options.Sparsity = "auto",
@@ -50,8 +53,18 @@ def serve(
     name = options.chosen_model(model, model_option, required=False)
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     profile = profile and Path(os.path.expanduser(profile))  # noqa: PTH111
-    limits = parallel, queue, kv_tokens, max_body
-    settings = Settings(alias, *limits, batching, profile, api_key, origins)
+    settings = Settings(
+        name=alias,
+        parallel=parallel,
+        queue=queue,
+        kv_tokens=kv_tokens,
+        max_body=max_body,
+        batching=batching,
+        profile=profile,
+        api_key=api_key,
+        origins=origins,
+        timeout=timeout,
+    )
     loading = LoadOptions(
         threads=threads,
         context=context or None,

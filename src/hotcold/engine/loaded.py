@@ -17,6 +17,7 @@ from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, SparseTokens
+from hotcold.text.length import too_long
 from hotcold.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -87,9 +88,7 @@ class LoadedModel:
         if not ids:
             raise InputError("the prompt is empty")
         if len(ids) + room > self.context:
-            raise InputError(
-                f"the prompt has {len(ids)} tokens, too many for a context of {self.context}"
-            )
+            raise too_long(len(ids), self.context)
         return self.check_ids(ids)
 
     def check_ids(self, tokens: Iterable[int], name: str = "a token id") -> list[int]:

@@ -204,5 +204,5 @@ def _content(block: Block, whole: bool) -> Json:
 
 
 def count_tokens(service: Service, body: bytes) -> JSONResponse:
-    chat = service.chat_prompt(MessageFields.parse(body).conversation())
+    chat = service.chat_prompt(MessageFields.parse(body).conversation(), service.most_tokenized)
     return JSONResponse({"input_tokens": len(chat.tokens)})

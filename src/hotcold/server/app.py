@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -12,11 +11,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from hotcold.errors import Error
-from hotcold.server import anthropic, chat_completions, openai, responses, upstream
-from hotcold.server.gate import Gate, read_body
-from hotcold.server.metrics import UNITS, CountResponses
+from hotcold.server import anthropic, chat_completions, chat_page, openai, responses, upstream
+from hotcold.server.bodies import Bodies
+from hotcold.server.gate import Gate
+from hotcold.server.metrics import CountResponses
 from hotcold.server.refusal import Refusal, error_response
 from hotcold.server.reply import Json, Reply
+from hotcold.server.request_log import LogRequests
 from hotcold.server.service import Service
 
 Handler = Callable[[Service, bytes], Response]
@@ -30,18 +31,10 @@ _POSTS: dict[str, Handler] = {
     "/completion": upstream.Completion,
     "/tokenize": upstream.tokenize,
     "/detokenize": upstream.detokenize,
+    "/markdown": chat_page.markdown,
 }
 _ROUTES = f"POST {', '.join(_POSTS)}, and GET /v1/models, /health and /metrics"
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+_POLLED = ("/health", "/metrics", "/activity", "/markdown")
 _SAVE_EVERY = 60  # seconds
 
 
@@ -62,10 +55,10 @@ def create_app(service: Service) -> FastAPI:
 
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(openapi_url=None, lifespan=lifespan)
+    bodies = Bodies(service.settings)
     for path, handler in _POSTS.items():
-        _add_post(app, service, path, handler)
-    for path, (name, kind) in _PAGE.items():
-        _add_file(app, path, name, kind)
+        _add_post(app, service, bodies, path, handler)
+    page_files = chat_page.add_page(app, service)
     _add_reports(app, service)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -76,28 +69,23 @@ def create_app(service: Service) -> FastAPI:
     for caught in (Error, HTTPException, Exception):
         app.add_exception_handler(caught, refuse)
     settings = service.settings
-    app.add_middleware(Gate, settings, frozenset({"/health", *_PAGE}))
+    app.add_middleware(Gate, settings, frozenset({"/health", *page_files}))
     if settings.origins:  # around the gate, since a browser's preflight has no API key
         app.add_middleware(CORSMiddleware, settings.origins, ("GET", "POST"), ("*",))
     app.add_middleware(CountResponses, service.metrics)
+    app.add_middleware(LogRequests, frozenset({*_POLLED, *page_files}))
     return app
 
 
-def _add_post(app: FastAPI, service: Service, path: str, handler: Handler) -> None:
+def _add_post(app: FastAPI, service: Service, bodies: Bodies, path: str, handler: Handler) -> None:
     @app.post(path)
     async def post(request: Request) -> Response:
-        body = await read_body(request, service.settings.max_body)
-        if isinstance(handler, type) and issubclass(handler, Reply):
-            service.check_room()  # before any work is spent on it
-        return await run_in_threadpool(handler, service, body)
+        def handle(body: bytes) -> Response:
+            if isinstance(handler, type) and issubclass(handler, Reply):
+                service.check_room()  # before any work is spent on it
+            return handler(service, body)
 
-
-def _add_file(app: FastAPI, path: str, name: str, kind: str) -> None:
-    content = (files("hotcold.server") / "page" / name).read_bytes()
-
-    @app.get(path)
-    async def get() -> Response:
-        return Response(content, media_type=kind, headers=_PAGE_HEADERS)
+        return await bodies.handle(request, handle)
 
 
 def _add_reports(app: FastAPI, service: Service) -> None:
@@ -126,12 +114,3 @@ def _add_reports(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/activity")
-    async def activity() -> Json:
-        layers = service.batcher.engine.activity.layers.tolist()
-        return {
-            "model": service.name,
-            "chat": service.tokenizer.has_chat_template,
-            "layers": [dict(zip(UNITS, layer, strict=True)) for layer in layers],
-        }

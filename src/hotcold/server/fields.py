@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from hotcold.engine.sampler import Sampling, Steering
 from hotcold.formats.manifest import SamplingDefaults
+from hotcold.server.bounded_json import bounded_json
 from hotcold.server.refusal import Refusal
 from hotcold.server.settings import LONGEST_STOP, MOST_CHOICES, MOST_STOPS
 
@@ -25,7 +26,7 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            fields = cls.model_validate_json(body)
+            fields = cls.model_validate(bounded_json(body))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = ".".join(map(str, first["loc"]))

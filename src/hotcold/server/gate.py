@@ -1,10 +1,9 @@
-"""Who may call the server, and with how much."""
+"""Who may call the server."""
 
 import ipaddress
 from secrets import compare_digest
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotcold.server.refusal import Refusal, error_response
@@ -53,19 +52,3 @@ class Gate:
         except ValueError:
             return name in self._names or name.endswith(".localhost")
         return True
-
-
-async def read_body(request: Request, most: int) -> bytes:
-    """A body that is too large is refused by its header, or else as soon as that much has come."""
-    too_large = Refusal(f"the request body is larger than {most} bytes", status=413)
-    if int(request.headers.get("content-length", 0)) > most:
-        raise too_large
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > most:
-                raise too_large
-    except ClientDisconnect:
-        raise Refusal("the client left before the end of its request") from None
-    return bytes(body)

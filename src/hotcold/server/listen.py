@@ -2,8 +2,11 @@
 
 import asyncio
 import ipaddress
+import logging
 import signal
 import socket
+import sys
+from contextlib import closing
 from types import FrameType
 
 import uvicorn
@@ -11,8 +14,21 @@ import uvicorn
 from hotcold.errors import InputError
 from hotcold.progress import say
 from hotcold.server.app import create_app
+from hotcold.server.connections import (
+    Connection,
+    allow_connections,
+    drop_all,
+    drop_stalled,
+    drop_unfinished_requests,
+)
 from hotcold.server.refusal import Refusal
+from hotcold.server.request_log import StandardErrorLog
 from hotcold.server.service import Service
+
+# The engine's thread takes Python's lock again after each of a step's hundreds of kernels, and
+# waits this long each time for a thread that is parsing a request. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.0002
+_GRACE = 1  # second, for a client to be told why its connection is about to be dropped
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -40,10 +56,13 @@ def is_loopback(bound: socket.socket) -> bool:
 
 def listen(service: Service, bound: socket.socket, drain: int) -> None:
     """Serves until SIGTERM or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
+    Connection.most = allow_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     config = uvicorn.Config(
         create_app(service),
         loop="asyncio",
-        http="h11",
+        http=Connection,
+        backlog=Connection.most // 4,
         ws="none",
         log_level="warning",
         access_log=False,
@@ -58,18 +77,32 @@ def listen(service: Service, bound: socket.socket, drain: int) -> None:
     if not (is_loopback(bound) or service.settings.api_key):
         say("Anyone who can reach this machine can use the model: consider --api-key.")
     say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
-    server.run([bound])
+    log = logging.getLogger("hotcold")
+    with closing(StandardErrorLog()) as handler:
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            server.run([bound])
+        finally:
+            log.removeHandler(handler)
 
 
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, drain: int) -> None:
         super().__init__(config)
         self._batcher, self._drain = service.batcher, drain
+        self._timeout = service.settings.timeout
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:  # twice a second
+            drop_stalled(self.server_state.connections, self._timeout + _GRACE)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Sequences that outlast the drain end with an error that their clients can read."""
         if load := self._batcher.load:
             say(f"Finishing {load} sequence{'s' * (load > 1)}; Ctrl-C stops at once.")
+        drop_unfinished_requests(self.server_state.connections)
         asyncio.get_running_loop().call_later(self._drain, self._abort)
         await super().shutdown(sockets)
 
@@ -81,3 +114,4 @@ class _Server(uvicorn.Server):
 
     def _abort(self) -> None:
         self._batcher.abort(Refusal("the server is shutting down", status=503))
+        asyncio.get_running_loop().call_later(_GRACE, drop_all, self.server_state.connections)

@@ -5,11 +5,15 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from hotcold.errors import Error, InputError
+from hotcold.errors import Error, InputError, PromptTooLong
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _LONGEST = 500  # characters of a message, which may quote the request
 
 
@@ -27,6 +31,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     message = str(error) if isinstance(error, Error) else "an internal error: see the server's log"
     if isinstance(error, Refusal):
         status, param, code = error.status, error.param, error.code
+    elif isinstance(error, PromptTooLong):
+        code = "context_length_exceeded"
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")

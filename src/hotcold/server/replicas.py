@@ -50,9 +50,16 @@ class Arguments(BaseModel):
         )
 
     def settings(self, api_key: str | None) -> Settings:
-        limits = self.parallel, self.queue, self.kv_tokens, self.max_body
-        origins = self.allow_origin.replace(",", " ").split()
-        return Settings(self.alias, *limits, api_key=api_key, origins=origins, local=self.local)
+        return Settings(
+            name=self.alias,
+            parallel=self.parallel,
+            queue=self.queue,
+            kv_tokens=self.kv_tokens,
+            max_body=self.max_body,
+            api_key=api_key,
+            origins=self.allow_origin.replace(",", " ").split(),
+            local=self.local,
+        )
 
 
 def build(arguments: Arguments) -> Any:

@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -16,10 +17,12 @@ from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice, Piece
 from hotcold.errors import Error
 from hotcold.server.refusal import describe, error_response
+from hotcold.server.request_log import CHOICES
 from hotcold.server.service import Service
 
 Json = dict[str, Any]
 _KEEP_ALIVE_EVERY = 15  # seconds
+_MOST_UNSENT = 256  # pieces; then the sequences wait for their reader
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -43,6 +46,7 @@ class Reply(Response, ABC):
     ) -> None:
         super().__init__()
         self.service, self.choices, self._stream, self._chat = service, choices, stream, chat
+        self._paused = False
 
     @abstractmethod
     def whole(self, pieces: Sequence[Piece]) -> Json:
@@ -71,9 +75,15 @@ class Reply(Response, ABC):
         queue: asyncio.Queue[tuple[Choice, Piece]] = asyncio.Queue()
         unfinished = {choice: index for index, choice in enumerate(self.choices)}
         service.check_room(len(self.choices))
-        service.batcher.submit(
-            self.choices, lambda *item: loop.call_soon_threadsafe(queue.put_nowait, item)
-        )
+        scope[CHOICES] = self.choices
+
+        def arrive(choice: Choice, piece: Piece) -> None:
+            queue.put_nowait((choice, piece))
+            if queue.qsize() >= _MOST_UNSENT and not self._paused:
+                self._paused = True
+                service.batcher.pause(list(unfinished))
+
+        service.batcher.submit(self.choices, partial(loop.call_soon_threadsafe, arrive))
         pieces = self._pieces(queue, unfinished)
         sending = self._send_events if self._stream else self._send_whole
         tasks = [loop.create_task(sending(pieces, send)), loop.create_task(_departure(receive))]
@@ -92,6 +102,9 @@ class Reply(Response, ABC):
     ) -> AsyncGenerator[tuple[int, Piece], None]:
         metrics = self.service.metrics
         while unfinished:
+            if self._paused and queue.empty():
+                self._paused = False
+                self.service.batcher.resume(list(unfinished))
             choice, piece = await queue.get()
             index = unfinished[choice]
             if piece.last:
@@ -133,7 +146,10 @@ class Reply(Response, ABC):
                 if piece.error:
                     body = self._encoded([self.failure(piece.error)])
                     break
-                if body := self._encoded(self.events(index, piece, index not in begun)):
+                encode = partial(self._encoded_events, index, piece, first=index not in begun)
+                # A whole prompt's scores would hold up every other client.
+                body = await run_in_threadpool(encode) if piece.prompt_scores else encode()
+                if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 begun.add(index)
             else:
@@ -163,6 +179,9 @@ class Reply(Response, ABC):
             # In ASCII, because some clients also split lines at U+2028.
             lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
         return "".join(lines).encode()
+
+    def _encoded_events(self, index: int, piece: Piece, first: bool) -> bytes:
+        return self._encoded(self.events(index, piece, first))
 
 
 def timings(choice: Choice) -> Json:

@@ -23,7 +23,8 @@ from hotcold.server.fields import Generating
 from hotcold.server.live_profile import LiveProfile
 from hotcold.server.metrics import Metrics
 from hotcold.server.refusal import Refusal
-from hotcold.server.settings import MOST_SEQUENCES, Settings
+from hotcold.server.settings import MOST_SCORES, MOST_SEQUENCES, MOST_TOKENIZED, Settings
+from hotcold.text.length import encode_within
 
 _CONTEXTS = 2  # in the pool by default, so that even the longest conversation survives another
 
@@ -40,6 +41,7 @@ class Service:
         source = packed.manifest.source
         # A folder's path is not for clients to see.
         self.name = settings.name or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
+        self.most_tokenized = max(MOST_TOKENIZED, model.context)
         self.created = int(model.path.stat().st_mtime)
         # On a GPU, `load` has set aside this much, and more would displace neurons.
         contexts = _CONTEXTS if self.model.device == "cpu" else 1
@@ -69,12 +71,9 @@ class Service:
         """The ids of text, or ids as they are."""
         if not isinstance(prompt, str | list):
             raise Refusal("a prompt must be a string or a list of token ids", "prompt")
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        try:
-            return self.model.check_tokens(ids, room=1)
-        except InputError as error:
-            code = "context_length_exceeded" if len(ids) >= self.model.context else None
-            raise Refusal(str(error), code=code) from None
+        if isinstance(prompt, str):
+            prompt = encode_within(self.tokenizer, prompt, self.model.context)
+        return self.model.check_tokens(prompt, room=1)
 
     def choices(
         self,
@@ -85,6 +84,8 @@ class Service:
         echo: bool = False,
     ) -> list[Choice]:
         """`n` for each prompt that is to be completed."""
+        if top is not None:
+            max_tokens = self._limit_scores(fields, prompts, max_tokens, top, echo)
         schema = read_response_format(fields.response_format)
         if schema is not None and fields.ignore_eos:
             raise Refusal("JSON must be able to end, so ignore_eos cannot be set", "ignore_eos")
@@ -95,9 +96,10 @@ class Service:
             fields, [replace(r, grammar=grammar, score_prompt=scored) for r in plain]
         )
 
-    def chat_prompt(self, conversation: Conversation) -> ChatPrompt:
+    def chat_prompt(self, conversation: Conversation, most: int | None = None) -> ChatPrompt:
+        """Far more than `most` tokens are refused. By default that is the context."""
         try:
-            return self.model.chat.prompt(conversation)
+            return self.model.chat.prompt(conversation, most or self.model.context)
         except ModelError as error:  # templates also break on messages that they did not expect
             raise Refusal(str(error), "messages") from None
 
@@ -105,7 +107,10 @@ class Service:
         self, fields: Generating, chat: ChatPrompt, max_tokens: int | None, top: int | None = None
     ) -> list[Choice]:
         """`n` replies to a conversation."""
-        plain = self._request(fields, self.prompt(chat.tokens), max_tokens, top)
+        prompt = self.prompt(chat.tokens)
+        if top is not None:
+            max_tokens = self._limit_scores(fields, [prompt], max_tokens, top, echo=False)
+        plain = self._request(fields, prompt, max_tokens, top)
         return self._copies(fields, [chat_request(self.model, chat, plain)])
 
     def _request(
@@ -129,6 +134,33 @@ class Service:
             for request in requests
             for index in range(fields.n)
         ]
+
+    def _limit_scores(
+        self,
+        fields: Generating,
+        prompts: Sequence[list[int]],
+        max_tokens: int | None,
+        top: int,
+        echo: bool,
+    ) -> int | None:
+        """Refuses more log-probabilities than a request may hold. Returns the `max_tokens` to use.
+
+        A stream sends those of its reply as they come, so only its prompts count.
+        """
+        context, sequences = self.model.context, len(prompts) * fields.n
+        most = max(MOST_SCORES // (top + 1), context)  # tokens; one sequence always fits
+        scored = fields.n * sum(map(len, prompts)) if echo else 0
+        if not fields.stream:
+            if max_tokens is None:
+                max_tokens = max((most - scored) // sequences, 1)
+            scored += fields.n * sum(min(max_tokens, context - len(p)) for p in prompts)
+        if scored > most:
+            raise Refusal(
+                f"with {top} alternatives each, a request may have logprobs for {most} tokens, "
+                f"not {scored}: send fewer prompts at once, or ask for fewer tokens",
+                "logprobs",
+            )
+        return max_tokens
 
     def save_profile(self) -> None:
         if self.profile and (firings := self.batcher.engine.activity.firings):

@@ -11,6 +11,10 @@ from hotcold.errors import InputError
 MOST_CHOICES = 16  # `n`
 MOST_SEQUENCES = 128  # in one request: its prompts times `n`
 MOST_STOPS, LONGEST_STOP = 64, 256
+MOST_VALUES = 100_000  # in a request's JSON, apart from token ids
+MOST_SCORES = 300_000  # log-probabilities that one request holds at once, of 500 bytes each
+MOST_TOKENIZED = 2**17  # tokens to count or convert, unless the context is longer
+LONGEST_MARKDOWN = 100_000  # characters
 BATCHING = ("look-ahead", "first-come")
 
 
@@ -26,11 +30,13 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     origins: Sequence[str] = ()  # of other sites whose pages may call the server
     local: bool = True  # whether it is bound to loopback, and answers only to local names
+    timeout: int = 60  # seconds for a request to arrive, and for a client to read on
 
     def __post_init__(self) -> None:
         check_number("parallel", self.parallel, 1, 256, whole=True)
         check_number("queue", self.queue, 0, whole=True)
         check_number("max_body", self.max_body, 1, whole=True)
+        check_number("timeout", self.timeout, 1, whole=True)
         if self.kv_tokens is not None:
             check_number("kv_tokens", self.kv_tokens, 2, whole=True)
         if self.batching not in BATCHING:

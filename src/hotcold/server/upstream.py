@@ -8,8 +8,10 @@ from starlette.responses import JSONResponse
 
 from hotcold.engine.choice import Piece
 from hotcold.server.fields import Fields, Generating
+from hotcold.server.refusal import Refusal
 from hotcold.server.reply import Json, Reply, timings
 from hotcold.server.service import Service
+from hotcold.text.length import encode_within
 
 
 class CompletionFields(Generating):
@@ -79,16 +81,19 @@ class TokenizeFields(Fields):
 
 
 class DetokenizeFields(Fields):
-    tokens: list[int] = []
+    tokens: list[int] = Field([], fail_fast=True)
 
 
 def tokenize(service: Service, body: bytes) -> JSONResponse:
     fields, tokenizer = TokenizeFields.parse(body), service.tokenizer
+    ids = encode_within(tokenizer, fields.content, service.most_tokenized)
     skip = 0 if fields.add_special else len(tokenizer.start_tokens)
-    return JSONResponse({"tokens": tokenizer.encode(fields.content)[skip:]})
+    return JSONResponse({"tokens": ids[skip:]})
 
 
 def detokenize(service: Service, body: bytes) -> JSONResponse:
     tokens = DetokenizeFields.parse(body).tokens
+    if len(tokens) > service.most_tokenized:
+        raise Refusal(f"at most {service.most_tokenized} tokens can be converted at once", "tokens")
     service.model.check_ids({*tokens})
     return JSONResponse({"content": service.tokenizer.decode(tokens)})

@@ -1,0 +1,63 @@
+"""Reads requests' bodies, within limits on each one's size and time and on the memory of all."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+
+from hotcold.server.refusal import Refusal
+from hotcold.server.settings import Settings
+
+T = TypeVar("T")
+
+_SMALL = 16 << 10  # bytes; such a request never waits for larger ones, nor is refused for them
+_SMALL_AT_ONCE = 32
+_LARGEST_HELD = 64  # times `max_body`, for all larger requests together
+
+
+class Bodies:
+    """Only the event loop's thread may use it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._most, self._seconds = settings.max_body, settings.timeout
+        self._held = 0  # bytes, of bodies that are arriving or wait for their handlers
+        # Parsing takes many times a body's size, and holds up the engine's thread.
+        self._large_turn = anyio.CapacityLimiter(1)
+        # Not the default threads: replies need those, however many schemas wait to be compiled.
+        self._small_turns = anyio.CapacityLimiter(_SMALL_AT_ONCE)
+
+    async def handle(self, request: Request, handler: Callable[[bytes], T]) -> T:
+        """Runs `handler` on a thread, once the whole body has come."""
+        body = bytearray()
+        try:
+            await self._read(request, body)
+            limiter = self._large_turn if len(body) > _SMALL else self._small_turns
+            return await anyio.to_thread.run_sync(lambda: handler(bytes(body)), limiter=limiter)
+        finally:
+            self._held -= len(body)
+            body.clear()  # an error's traceback would keep it
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        """A body that is too large is refused by its header, or else once that much has come."""
+        self._check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(self._seconds):
+                async for part in request.stream():
+                    body += part
+                    self._held += len(part)
+                    self._check_size(len(body))
+                    if len(body) > _SMALL and self._held > _LARGEST_HELD * self._most:
+                        message = "the server is full: too many large requests are arriving"
+                        raise Refusal(message, status=429, code="queue_full")
+        except ClientDisconnect:
+            message = "the client left before the end of its request"
+            raise Refusal(message, code="incomplete_request") from None
+        except TimeoutError:
+            message = f"the request did not arrive within {self._seconds} s: see --timeout"
+            raise Refusal(message, status=408, code="incomplete_request") from None
+
+    def _check_size(self, size: int) -> None:
+        if size > self._most:
+            raise Refusal(f"the request body is larger than {self._most} bytes", status=413)

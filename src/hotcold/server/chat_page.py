@@ -1,0 +1,64 @@
+"""The chat page's files, and the routes that only it calls."""
+
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from hotcold.server.fields import Fields
+from hotcold.server.markdown import render
+from hotcold.server.metrics import UNITS
+from hotcold.server.reply import Json
+from hotcold.server.service import Service
+from hotcold.server.settings import LONGEST_MARKDOWN
+
+_KINDS = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # or a link in a reply would be looked up without a click
+    "Cache-Control": "no-cache",
+}
+
+
+class MarkdownFields(Fields):
+    text: str = Field(max_length=LONGEST_MARKDOWN)
+
+
+def markdown(service: Service, body: bytes) -> JSONResponse:
+    return JSONResponse(render(MarkdownFields.parse(body).text)._asdict())
+
+
+def add_page(app: FastAPI, service: Service) -> list[str]:
+    """Returns the paths of the files."""
+    recommended = asdict(service.model.packed.manifest.sampling)
+
+    @app.get("/activity")
+    async def activity() -> Json:
+        layers = service.batcher.engine.activity.layers.tolist()
+        return {
+            "model": service.name,
+            "chat": service.tokenizer.has_chat_template,
+            "context": service.model.context,
+            "sampling": {name: value for name, value in recommended.items() if value is not None},
+            "layers": [dict(zip(UNITS, layer, strict=True)) for layer in layers],
+        }
+
+    paths = []
+    for file in (files("hotcold.server") / "page").iterdir():
+        if kind := _KINDS.get(PurePath(file.name).suffix):
+            paths.append("/" + file.name.removeprefix("index.html"))
+            _add_file(app, paths[-1], file.read_bytes(), kind)
+    return paths
+
+
+def _add_file(app: FastAPI, path: str, content: bytes, kind: str) -> None:
+    @app.get(path)
+    async def get() -> Response:
+        return Response(content, media_type=kind, headers=_HEADERS)

@@ -1,0 +1,74 @@
+// The panel: the rate, and what the server has lately decoded, for all of its clients.
+import { $, element } from "./dom.js";
+import { json } from "./server.js";
+
+const UNITS = ["gpu", "cpu", "skipped"];
+const POLL_MS = 300;
+let totals = []; // of each layer, when last read
+let pieces = 0;
+let firstPiece = 0; // when it came
+
+function percent(work, unit) {
+  return Math.round((100 * work[unit]) / (work.gpu + work.cpu + work.skipped));
+}
+
+function perUnit(value) {
+  return Object.fromEntries(UNITS.map((unit) => [unit, value(unit)]));
+}
+
+function startFrom({ layers }) {
+  totals = layers;
+  if ($("layers").children.length === layers.length) return;
+  const strip = () => element("li", {}, ...UNITS.map((className) => element("i", { className })));
+  $("layers").replaceChildren(...layers.map(strip));
+}
+
+function showGain(activity) {
+  const before = totals;
+  startFrom(activity);
+  if (before.length !== totals.length) return;
+  const gained = totals.map((layer, i) => perUnit((unit) => layer[unit] - before[i][unit]));
+  const sum = perUnit((unit) => gained.reduce((total, work) => total + work[unit], 0));
+  // Totals can fall, after a restart or from another replica.
+  if (sum.gpu + sum.cpu <= 0 || UNITS.some((unit) => sum[unit] < 0)) return;
+  for (const unit of UNITS) $(unit).value = `${percent(sum, unit)}%`;
+  gained.forEach((work, i) => {
+    const strip = $("layers").children[i];
+    strip.title = `Layer ${i}: ${UNITS.map((u) => `${u} ${percent(work, u)}%`).join(", ")}`;
+    UNITS.forEach((unit, j) => (strip.children[j].style.flexGrow = percent(work, unit)));
+  });
+}
+
+// For one reply, until its signal is aborted.
+export async function watchActivity(signal) {
+  pieces = 0;
+  $("usage").textContent = "";
+  while (!signal.aborted) {
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await json("activity").then(showGain, () => {}); // the reply reports its own errors
+  }
+}
+
+// The rate is an estimate until the reply ends, since a piece may hold several tokens.
+export function countPiece() {
+  if (pieces === 0) firstPiece = performance.now();
+  else $("rate").value = ((1000 * pieces) / (performance.now() - firstPiece + 1)).toFixed(1);
+  pieces++;
+}
+
+export function showUsage(usage, timings) {
+  $("rate").value = timings.predicted_per_second.toFixed(1);
+  $("usage").textContent =
+    `${usage.prompt_tokens} in (${timings.cache_n} cached), ${usage.completion_tokens} out`;
+}
+
+function fold(folded) {
+  $("activity").hidden = folded;
+  $("fold").ariaExpanded = String(!folded);
+}
+
+const phone = matchMedia("(max-height: 30rem), (max-width: 44rem)");
+phone.addEventListener("change", () => fold(phone.matches));
+fold(phone.matches);
+$("fold").addEventListener("click", () => fold(!$("activity").hidden));
+document.addEventListener("connected", ({ detail }) => startFrom(detail));
