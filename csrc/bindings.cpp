@@ -347,8 +347,8 @@ NB_MODULE(_native, module) {
         .def_prop_ro("bytes_read", [](const Cpu& cpu) { return cpu.bytes_read.load(); })
         .def("use",
              [](Cpu& cpu, const std::string& name) {
-                 cpu.method =
-                     named<Method>(name, {"automatic", "sparse", "dense"}, "unknown method");
+                 cpu.method = named<Method>(name, {"automatic", "sparse", "dense", "shared"},
+                                            "unknown method");
              })
         .def("axpy", sum_rows<Method::sparse>, "rows"_a, "x"_a, out)
         .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "operators.h"
+#include "chooser.h"
+#include "multipliers.h"
 
 namespace hotcold {
 namespace {
@@ -12,9 +13,6 @@ constexpr int kMostTaskRows = 1024;
 constexpr int kTaskBytes = 128 << 10;  // stay in the L2 cache while the tokens take turns
 constexpr int kPanelInputs = 512;      // transposed at a time
 constexpr int kPanelTokens = 264;      // whose sums fit the L2 cache
-
-// Costs in units of one row times one token in a panel, measured with AVX2.
-constexpr double kTransposeCost = 24, kRotatedCost = 1.7, kBlocksCost = 2.6;
 
 // Gives each input of a run of bytes a row of nibbles, with a column for each of 64 stored rows.
 // A byte's low nibble is input j of the run, and its high one input j + Run.
@@ -75,8 +73,13 @@ public:
                 for (int c = 0; c < padded; c += block_size(padded - c))
                     kernels_.hadamard(input + c, block_size(padded - c));
             }
-            scalings_[t] = quantize(kernels_, input, nullptr, padded, Widths{},
-                                    peaks + size_t(t) * group_count_, groups_of(t));
+            const Range all = {0, group_count_};
+            const Widths four_bits = {};  // a row's low bits get a sum of their own
+            float* own = peaks + size_t(t) * group_count_;
+            find_peaks(kernels_, four_bits, nullptr, padded, all, input, own);
+            const float unit = choose_unit(four_bits, own, group_count_);
+            scalings_[t] = {unit,
+                            round_groups(kernels_, four_bits, unit, all, input, own, groups_of(t))};
         });
     }
 
@@ -265,6 +268,7 @@ private:
 void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int tokens,
          const bool* selected, Method method, float* out) {
     if (tokens == 0) return;
+    const Timed timed(cpu, Stage::products);
     Dot product(cpu, rows, bias, tokens, selected, out);
     product.read_inputs(x);
     const int64_t chosen = product.pairs(0, rows.count);
@@ -275,11 +279,9 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
         cpu.bytes_read += product.pairs(first, size) * int64_t(rows.low_bytes(first));
         first += size;
     }
-    const double cost = rows.format == Format::rotated ? kRotatedCost : kBlocksCost;
-    if (method == Method::automatic)
-        method = cost * double(chosen) > (tokens + kTransposeCost) * rows.count ? Method::dense
-                                                                                : Method::sparse;
-    if (method == Method::dense && rows.format != Format::f16)
+    Reads reads;
+    reads.tokens = tokens, reads.rows = chosen;
+    if (choose_for_dot(rows, reads, method) == Method::dense)
         product.by_panels();
     else
         product.by_rows(chosen);

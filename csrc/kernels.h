@@ -9,11 +9,13 @@
 
 namespace hotcold {
 
-constexpr int kGroup = 32;    // multipliers that share a scale; 32 * 127 * 8 fits an int16
-constexpr int kBlock = 256;   // the largest Hadamard block, in columns
-constexpr int kTile = 16384;  // the most columns in one sweep; long sweeps read fastest
-constexpr int kPage = 32;     // positions in a page of the KV cache
-constexpr int kQueries = 6;   // queries that share a pass over the KV cache
+constexpr int kGroup = 32;         // multipliers that share a scale; 32 * 127 * 8 fits an int16
+constexpr int kBlock = 256;        // the largest Hadamard block, in columns
+constexpr int kTile = 16384;       // the most columns in one sweep; long sweeps read fastest
+constexpr int kSharedTile = 8192;  // the same for tokens that share a sweep
+constexpr int kSharing = 4;        // tokens that share one
+constexpr int kPage = 32;          // positions in a page of the KV cache
+constexpr int kQueries = 6;        // queries that share a pass over the KV cache
 
 // One token's group of int8 multipliers.
 struct Group {
@@ -44,6 +46,7 @@ struct Plane {
     int thin_bits;      // the group's start moves up by as many
     int count;
     int group;
+    int low_group;  // with both, that of the multipliers which are zero where thin bits go unread
     int weight;
     // Q4_0 only: a float16 for each column. The group's sum is multiplied by it, over the matrix's
     // largest, and rounded. That keeps the total an integer, which no order of adding can change.
@@ -89,6 +92,12 @@ struct NibbleKernels {
     // Puts sums in column order as floats.
     void (*to_floats)(const int32_t* sums, int columns, float* out);
     DotKernel dot;
+    // `axpy` for a few tokens, which share the work of unpacking. Only for rotated rows, with their
+    // thin planes joined. groups is (tokens, group_stride), and sums (tokens, sums_stride), of
+    // which it adds to `columns` <= kSharedTile. A table may lack it.
+    void (*shared_axpy)(const Plane* planes, int count, size_t row_bytes, size_t offset,
+                        int columns, const Group* groups, size_t group_stride, int tokens,
+                        int32_t* sums, size_t sums_stride);
 };
 
 // One key-value head's cache. A page has a block of keys, (head_dim, kPage), and one of values,

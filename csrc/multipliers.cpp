@@ -1,10 +1,7 @@
-// Every group's scale is a whole number of one unit, so a token's sums are exact integers: no
-// order of adding, thread count or batch can change them.
+#include "multipliers.h"
+
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-
-#include "operators.h"
 
 namespace hotcold {
 namespace {
@@ -24,48 +21,60 @@ float limited_peak(const float* x, float peak, int thin_bits) {
     return std::max(peak, sum * float(127 / kMostMultipliers[thin_bits]));
 }
 
+// An 8-bit group is summed as two planes, of weight 16 and 1.
+int weight_of(int low_bits) { return low_bits == 4 ? 17 : 1; }
+
 }  // namespace
 
-Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count,
-                 const Widths& widths, float* peaks, Group* groups) {
-    const int group_count = ceil_div(count, kGroup), wide = ceil_div(widths.wide, kGroup);
-    kernels.peaks(x, scales, count, peaks);
-    for (int g = wide; g < widths.refined_groups(); ++g)
+void find_peaks(const Kernels& kernels, const Widths& widths, const float* scales, int count,
+                Range run, float* x, float* peaks) {
+    const int first = run.first * kGroup, end = std::min(run.end() * kGroup, count);
+    kernels.peaks(x + first, scales ? scales + first : nullptr, end - first, peaks + run.first);
+    const int thin_end = std::min(run.end(), widths.refined_groups());
+    for (int g = std::max(run.first, ceil_div(widths.wide, kGroup)); g < thin_end; ++g)
         peaks[g] = limited_peak(x + g * kGroup, peaks[g], widths.low_bits(g * kGroup));
-
-    // An 8-bit group is summed as two planes, of weight 16 and 1.
-    const auto weight = [&](int g) { return g < wide ? 17 : 1 << widths.low_bits(g * kGroup); };
-    double sum = 0, largest = 0;
-    for (int g = 0; g < group_count; ++g) {
-        sum += double(peaks[g]) * (g < wide ? 17 : 1);
-        largest = std::max(largest, double(peaks[g]) * weight(g));
-    }
-    if (!(sum < 1e30)) {  // infinite or NaN: pass that on to every output
-        memset(groups, 0, group_count * sizeof *groups);
-        return {NAN, 0};
-    }
-    // A plane's sum is at most 32512, so scales that add up to 65536 fit an int32, and each must
-    // fit an int16. Rounding up costs every plane one more.
-    const int budget = 65536 - group_count - 16 * wide;
-    const auto unit = float(std::max({sum / budget, largest / 32000, 1e-30}) / 127);
-    const float inverse = 1.0f / (127.0f * unit);
-    for (int g = 0; g < group_count; ++g)
-        groups[g].scale = peaks[g] > 0 ? int16_t(int(peaks[g] * inverse) + 1) : 0;
-    kernels.round(x, unit, group_count, groups);
-
-    int32_t total = 0;
-    for (int g = 0; g < group_count; ++g)
-        total += groups[g].start / -8 * groups[g].scale * (g < wide ? 17 : 1);
-    return {unit, total};
 }
 
-void keep_low_bits(const Widths& widths, const Group* __restrict groups,
-                   const int8_t* __restrict keep, Group* __restrict low, Scaling& scaling) {
-    for (int g = 0; g < widths.refined_groups(); ++g, keep += kGroup) {
+float choose_unit(const Widths& widths, const float* peaks, int groups) {
+    double sum = 0, largest = 0;
+    int weights = 0;
+    for (int g = 0; g < groups; ++g) {
+        const int bits = widths.low_bits(g * kGroup), weight = weight_of(bits);
+        sum += double(peaks[g]) * weight, weights += weight;
+        // Without their thin bits, nibbles take their place value in the scale.
+        largest = std::max(largest, double(peaks[g]) * std::max(weight, 1 << bits));
+    }
+    if (!(sum < 1e30)) return NAN;
+    // A plane's sum is at most 32512, so scales that add up to 65536 fit an int32, and each must
+    // fit an int16. Rounding up costs every plane one more.
+    return float(std::max({sum / (65536 - weights), largest / 32000, 1e-30}) / 127);
+}
+
+int32_t round_groups(const Kernels& kernels, const Widths& widths, float unit, Range run,
+                     const float* x, const float* peaks, Group* groups) {
+    if (std::isnan(unit)) {
+        std::fill_n(groups + run.first, run.size, Group{});
+        return 0;
+    }
+    const float inverse = 1.0f / (127.0f * unit);
+    for (int g = run.first; g < run.end(); ++g)
+        groups[g].scale = peaks[g] > 0 ? int16_t(int(peaks[g] * inverse) + 1) : 0;
+    kernels.round(x + run.first * kGroup, unit, run.size, groups + run.first);
+    int32_t total = 0;
+    for (int g = run.first; g < run.end(); ++g)
+        total += groups[g].start / -8 * groups[g].scale * weight_of(widths.low_bits(g * kGroup));
+    return total;
+}
+
+int32_t keep_low_bits(const Widths& widths, Range run, const Group* __restrict groups,
+                      const int8_t* __restrict keep, Group* __restrict low) {
+    int32_t change = 0;
+    const int end = std::min(run.end(), widths.refined_groups());
+    for (int g = run.first; g < end; ++g) {
         int16_t sum = 0;
 #pragma GCC unroll 1
         for (int r = 0; r < kGroup; ++r) {
-            const int8_t value = groups[g].values[r] & -keep[r];
+            const int8_t value = groups[g].values[r] & -keep[g * kGroup + r];
             low[g].values[r] = value, sum += value;
         }
         const int bits = widths.low_bits(g * kGroup);
@@ -73,8 +82,9 @@ void keep_low_bits(const Widths& widths, const Group* __restrict groups,
         // Low nibbles are summed about their middle, like the high ones, and thin bits from zero.
         // Those that go unread stand for their middle.
         low[g].scale = groups[g].scale, low[g].start = bits == 4 ? int16_t(-8 * sum) : 0;
-        scaling.total += bits == 4 ? -dropped : dropped * ((1 << bits) - 1);
+        change += bits == 4 ? -dropped : dropped * ((1 << bits) - 1);
     }
+    return change;
 }
 
 }  // namespace hotcold

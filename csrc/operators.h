@@ -3,17 +3,25 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "kernels.h"
 #include "pool.h"
+#include "stopwatch.h"
 
 namespace hotcold {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+struct Range {
+    int first, size;
+
+    int end() const { return first + size; }
+};
 
 // Rows are cut into Hadamard blocks of 256 while they fit, then 128, then 64.
 constexpr int block_size(int left) { return left >= kBlock ? kBlock : left >= 128 ? 128 : 64; }
@@ -69,6 +77,10 @@ struct Selector {
     float limit;         // a token that would skip more than this share of the rows skips none
     const bool* sparse;  // (tokens): whether the thresholds apply
     float fine = 0;      // below this, only a row's high 4 bits are read
+    const float* weights = nullptr;  // (tokens): the router's, in an expert
+
+    float threshold_of(int token) const { return weights ? threshold / weights[token] : threshold; }
+    float fine_of(int token) const { return weights ? fine / weights[token] : fine; }
 };
 
 // Asks for all of an array's cache lines at once. Read one after another, lines that are in
@@ -103,8 +115,13 @@ struct Scaling {
     int32_t total;  // of value * scale * weight; nibbles stand for -7.5 to 7.5, not -8 to 7
 };
 
-// Reading the rows that each token selects, or all rows once for all tokens.
-enum class Method { automatic, sparse, dense };  // they give the same bits
+// They give the same bits, and chooser.h picks one.
+enum class Method {
+    automatic,
+    sparse,  // each token reads the rows that it selects
+    dense,   // all rows, once for all tokens
+    shared   // the rows that any token selects, once for a few tokens
+};
 
 // A pool, its kernels and its scratch. Hold `mutex` around any use.
 struct Cpu {
@@ -114,7 +131,7 @@ struct Cpu {
     const Kernels& kernels;
     std::mutex mutex;
     std::atomic<Method> method{Method::automatic};  // for `project` and `dot`
-    Scratch<float> inputs, partial, vectors;
+    Scratch<float> inputs, peaks, partial, vectors;
     Scratch<Group> groups;
     Scratch<int8_t> flags;
     Scratch<uint8_t> nibbles;
@@ -122,20 +139,15 @@ struct Cpu {
     Scratch<int32_t> sums;
     // Running totals, each token counted by itself.
     std::atomic<int64_t> weights_skipped{0}, bytes_read{0};
+    StageTime stage_times[std::size(kStageNames)];
+};
+
+struct Timed : Stopwatch {
+    Timed(Cpu& cpu, Stage stage) : Stopwatch(cpu.pool, cpu.stage_times[int(stage)]) {}
 };
 
 // The most that a token's planes may weigh together, which keeps its sums within an int32.
 constexpr int kMostWeight = 60000;
-
-// Rounds x times scales (which may be null) to groups of int8, for rows of those widths. x is
-// padded with zeros to whole groups, and is overwritten; peaks is scratch, one a group.
-Scaling quantize(const Kernels& kernels, float* x, const float* scales, int count,
-                 const Widths& widths, float* peaks, Group* groups);
-
-// The multipliers of the refined groups' low bits: a copy, with zeros where `keep` is 0. Corrects
-// the scaling's total for what it drops.
-void keep_low_bits(const Widths& widths, const Group* groups, const int8_t* keep, Group* low,
-                   Scaling& scaling);
 
 // out (tokens, length) = or += bias + the sum of rows, each times its input in x (tokens, count).
 // Rows whose multiplier is zero are not read. selector and bias may be null.

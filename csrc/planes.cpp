@@ -125,7 +125,7 @@ std::vector<Plane> list_planes(const Rows& rows, bool joined) {
     for (int g = 0; g < rows.refined_groups(); ++g) {
         Plane low = low_plane(rows, g);
         if (joined && low.thin) {
-            low.rows = planes[g].rows, low.group = g;
+            low.rows = planes[g].rows, low.low_group = low.group, low.group = g;
             planes[g] = low;
         } else {
             planes.push_back(low);

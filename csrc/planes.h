@@ -8,13 +8,7 @@
 
 namespace hotcold {
 
-struct Range {
-    int first, size;
-
-    int end() const { return first + size; }
-};
-
-constexpr int kMostSweptGroups = 64;
+constexpr int kMostSweptGroups = 32;
 
 // The columns in Hadamard blocks, or for float rows in blocks of kBlock.
 std::vector<Range> column_blocks(const Rows& rows);

@@ -41,7 +41,8 @@ bool wait_for(Clock::duration limit, const Ready& ready) {
 
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads), process_(getpid()), sleepers_(new Sleepers) {
+Pool::Pool(int threads)
+    : threads_(threads), process_(getpid()), sleepers_(new Sleepers), busy_(threads) {
     try {
         for (int i = 1; i < threads; ++i) sleepers_->workers.emplace_back([this, i] { work(i); });
     } catch (...) {
@@ -57,6 +58,14 @@ Pool::~Pool() {
         sleepers_.release();  // destroying them would wait for the parent's threads
     }
 }
+
+int64_t Pool::busy() const {
+    int64_t total = 0;
+    for (const Busy& thread : busy_) total += thread.nanoseconds;
+    return total;
+}
+
+int64_t Pool::now() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
 
 void Pool::stop() {
     {
@@ -87,7 +96,9 @@ bool Pool::run_one(int thread) {
     do {
         if (left == 0) return false;
     } while (!unclaimed_.compare_exchange_weak(left, left - 1));
+    const int64_t start = timing_ ? now() : 0;
     call_(job_, tasks_ - left, thread);
+    if (timing_) busy_[thread].nanoseconds += now() - start;
     --unfinished_;
     return true;
 }

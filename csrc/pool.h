@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -19,6 +20,13 @@ public:
     int threads() const { return threads_; }
     // Workers that have stopped spinning, and wait to be woken.
     int asleep() const { return asleep_; }
+
+    // While timing, `busy` adds up the nanoseconds that all threads spend in tasks. A job's only
+    // task does not count, since more threads would not shorten it.
+    void set_timing(bool on) { timing_ = on; }
+    bool timing() const { return timing_; }
+    int64_t busy() const;
+    static int64_t now();
 
     // Calls body(task, thread) for each task below `tasks`, the caller being thread 0.
     // One caller at a time; body must not throw.
@@ -39,6 +47,10 @@ private:
         std::vector<std::thread> workers;
     };
 
+    struct alignas(64) Busy {
+        int64_t nanoseconds = 0;
+    };
+
     void dispatch(int tasks, const void* job, Call call);
     bool run_one(int thread);
     void work(int thread);
@@ -47,6 +59,8 @@ private:
     const int threads_;
     const int process_;  // a forked child has none of the workers and runs every task itself
     std::unique_ptr<Sleepers> sleepers_;
+    std::vector<Busy> busy_;  // by thread
+    bool timing_ = false;
     std::atomic<int> asleep_{0};
     std::atomic<bool> stopping_{false};
 

@@ -3,4 +3,4 @@
 #include "isa/quads.h"
 
 const hotcold::NibbleKernels hotcold::kAvx512Nibbles = {nibble_axpy, nibble_matmul,
-                                                        nibble_to_floats, nibble_dot};
+                                                        nibble_to_floats, nibble_dot, nullptr};

@@ -11,6 +11,9 @@ namespace {
 
 constexpr int kAhead = 512;  // bytes
 
+// Into the L2 cache, for bytes that are not needed soon.
+inline void fetch_far(const uint8_t* p) { __builtin_prefetch(p, 0, 2); }
+
 // For four rows of `bytes` that are read up to `at`, and the four that come next.
 inline void fetch_ahead(const uint8_t* const* rows, int at, int bytes, int ahead = kAhead) {
     at += bytes < ahead ? bytes : ahead;

@@ -8,11 +8,12 @@
 namespace hotcold {
 namespace {
 
-constexpr Kernels make_table(const char* name) {
+constexpr Kernels make_table(const char* name,
+                             decltype(NibbleKernels::shared_axpy) shared_axpy = nullptr) {
     return {name,
             {float_axpy<F16>, float_matmul<F16>, f16_dot},
             {float_axpy<Q4_0>, float_matmul<Q4_0>, q4_0_dot},
-            {nibble_axpy, nibble_matmul, nibble_to_floats, nibble_dot},
+            {nibble_axpy, nibble_matmul, nibble_to_floats, nibble_dot, shared_axpy},
             select_rows,
             group_peaks,
             round_groups,

@@ -165,7 +165,7 @@ def test_the_largest_sums_do_not_overflow(cpu, nibbles, wide, operator):
 
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 @pytest.mark.parametrize(("plane", "size"), [("thin6", 64), ("thin5", 32)])
-@pytest.mark.parametrize("method", ["sparse", "dense"])
+@pytest.mark.parametrize("method", ["sparse", "dense", "shared"])
 @pytest.mark.parametrize("fine", [0, 2])
 def test_the_largest_sums_of_5_and_6_bit_rows_do_not_overflow(cpu, byte, plane, size, method, fine):
     data, thin = (np.full((8192, columns), byte, np.uint8) for columns in (128, size))
@@ -225,7 +225,7 @@ def test_skipped_rows_are_counted_and_never_read(cpu):
 
 
 @pytest.mark.parametrize("kind", ["mixed", "5 bits", "6 bits", "every width", "8 bits"])
-@pytest.mark.parametrize("method", ["sparse", "dense"])
+@pytest.mark.parametrize("method", ["sparse", "dense", "shared"])
 def test_only_large_inputs_meet_the_low_bits(cpu, kind, method):
     site, x, sparse = random_site(kind), normal(1, 203, seed=3), np.ones(1, bool)
     rows, cutoff, forced = site.rows, Cutoff(0.3, fine=1.2), CpuBackend(2, cpu.kernels)
@@ -245,11 +245,12 @@ def test_only_large_inputs_meet_the_low_bits(cpu, kind, method):
 
 
 @pytest.mark.parametrize("length", [130, 449, 16500])
-def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, length):
+@pytest.mark.parametrize("fine", [0, 0.45, 1.2], ids=["all", "most", "few"])
+def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, length, fine):
     site, x = cpu.load_site(random_site("every width", length=length)), normal(9, 203, seed=3)
-    cutoff, sparse = Cutoff(0.3, fine=1.2), np.arange(9) % 4 != 1
+    cutoff, sparse = Cutoff(0.3, fine=fine), np.arange(9) % 4 != 1
     alone = [cpu.project(site, x[t : t + 1], cutoff, sparse[t : t + 1])[0] for t in range(9)]
-    for method in ("sparse", "dense", "automatic"):
+    for method in ("sparse", "dense", "shared", "automatic"):
         forced = CpuBackend(2, cpu.kernels)
         forced.use(method)
         for tokens in (2, 3, 4, 5, 8, 9):

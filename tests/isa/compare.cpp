@@ -57,6 +57,8 @@ void check(const char* what, size_t width, float tolerance, bool both_methods,
         const int threads = cpu.pool.threads();
         if (threads > 1) compare(what, threads, run(cpu, Method::sparse), first, width, kExact);
         if (both_methods) compare("dense", threads, run(cpu, Method::dense), first, width, kExact);
+        if (both_methods && tested().nibbles.shared_axpy)
+            compare("shared", threads, run(cpu, Method::shared), first, width, kExact);
     }
 }
 
