@@ -100,26 +100,34 @@ struct NibbleKernels {
                         int32_t* sums, size_t sums_stride);
 };
 
-// One key-value head's cache. A page has a block of keys, (head_dim, kPage), and one of values,
-// (kPage, head_dim). Cells are float16, or int8 followed by a float32 scale for each position.
+// Some pages of one key-value head's cache. A page has a block of keys, (head_dim, kPage), and one
+// of values, (kPage, head_dim). Cells are float16, or int8 followed by a float32 scale for each
+// position.
 struct Pages {
     const uint8_t *keys, *values;  // the first page's
     size_t stride;
+    int count;
+    int head_dim;
 };
 
 // Up to kQueries queries of one key-value head.
 struct Queries {
     int count;
     const float* vectors[kQueries];  // rotated and scaled
-    int lengths[kQueries];           // positions that each one sees, in rising order
+    float* scores[kQueries];         // one for each position of the pages
+    float totals[kQueries];          // of the scores, once they are exponentiated
     float* outputs[kQueries];
-    int firsts[kQueries];  // of those positions, the first inside its window
-    float cap;             // if not 0, scores become cap * tanh(score / cap)
 };
 
-// scores is scratch: for each query, head_dim and the longest length, each rounded up to pages.
-using AttendKernel = void (*)(const Queries& queries, const Pages& pages, int head_dim,
-                              float* scores);
+// The two halves of attention. `scratch` has head_dim floats, rounded up to pages, for each query.
+struct AttendKernels {
+    // Sets the scores for the pages from `first` to `end`.
+    void (*score)(const Queries& queries, const Pages& pages, int first, int end, float* scratch);
+    // Sets the outputs' channels from `first` to `end`, multiples of 8: the mean of the first
+    // `length` positions' values, weighted by the scores.
+    void (*weigh)(const Queries& queries, const Pages& pages, int length, int first, int end,
+                  float* scratch);
+};
 
 struct Kernels {
     const char* name;
@@ -149,7 +157,10 @@ struct Kernels {
     float (*store_bytes)(const float* x, int size, int8_t* out, size_t out_stride);
     // Spreads a head's outliers over its channels, in place. Orthonormal, and its own inverse.
     void (*mix_head)(float* x, int size);
-    AttendKernel attend_halves, attend_bytes;
+    AttendKernels attend_halves, attend_bytes;
+    // Exponentiates the scores from `first` to `length`, less their largest, and zeroes the rest.
+    // Returns their sum. Unless `cap` is 0, they first become cap * tanh(score / cap).
+    float (*exponentiate)(float* scores, int first, int length, int padded, float cap);
     // Reads `size` floats, a multiple of 64, as fast as it can.
     float (*read)(const float* x, size_t size);
 };

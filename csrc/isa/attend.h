@@ -45,9 +45,18 @@ struct Blocks {
     const uint8_t *keys, *values;
     size_t stride;
     int pages, size;  // size: the cells in a block
+    int last;         // nothing after this block is prefetched
+
+    Blocks(const Pages& cache, int last_block)
+        : keys(cache.keys),
+          values(cache.values),
+          stride(cache.stride),
+          pages(cache.count),
+          size(kPage * cache.head_dim),
+          last(last_block) {}
 
     const Cell* cells(int block) const {
-        block = block < 2 * pages ? block : 2 * pages - 1;
+        block = block < last ? block : last;
         return reinterpret_cast<const Cell*>(block < pages ? keys + block * stride
                                                            : values + (block - pages) * stride);
     }
@@ -79,6 +88,7 @@ struct Product {
     const float* factors;
     const Cell* cells;
     int rows, width;
+    int end;  // of the columns that are summed
     bool add;
     float* sums[kQueries];
     const Cell* ahead[kStreams];  // as many cells are prefetched as are read
@@ -127,16 +137,14 @@ inline void accumulate(const Product<Cell>& product, ptrdiff_t first) {
 // The columns from `first` on, in tiles of `Vectors` and then of halves of that.
 template <int Count, int Vectors, class Cell>
 __attribute__((noinline)) void multiply_block(const Product<Cell>& product, int first) {
-    for (; first + 8 * Vectors <= product.width; first += 8 * Vectors)
+    for (; first + 8 * Vectors <= product.end; first += 8 * Vectors)
         accumulate<Count, Vectors>(product, first);
     if constexpr (Vectors > 1) {
-        if (first < product.width) multiply_block<Count, Vectors / 2>(product, first);
+        if (first < product.end) multiply_block<Count, Vectors / 2>(product, first);
     }
 }
 
-// Exponentiates the scores from `first` to `length` and zeroes the rest. Returns their sum.
-__attribute__((noinline)) float exponentiate(float* scores, int first, int length, int padded,
-                                             float cap) {
+float exponentiate(float* scores, int first, int length, int padded, float cap) {
     if (cap != 0)
         for (int i = first; i < length; ++i)
             scores[i] = cap - 2 * cap / (exponential(2 * scores[i] / cap) + 1);
@@ -161,54 +169,67 @@ __attribute__((noinline)) float exponentiate(float* scores, int first, int lengt
 }
 
 template <class Cell>
-void attend(const Queries& queries, const Pages& pages, int head_dim, float* scores) {
-    const int behind = queries.firsts[0] / kPage * kPage;  // whole pages outside every window
-    const int longest = queries.lengths[queries.count - 1] - behind;
-    const int used = (longest + kPage - 1) / kPage;
-    const size_t padded = size_t(used) * kPage, skipped = behind / kPage * pages.stride;
-    const Blocks<Cell> blocks = {pages.keys + skipped, pages.values + skipped, pages.stride, used,
-                                 kPage * head_dim};
-    const int count = queries.count;
+auto multiplier_for(int queries) {
     void (*multiply)(const Product<Cell>&, int) = nullptr;
-    in_tiles<kQueries>(count, [&](int, auto n) {
+    in_tiles<kQueries>(queries, [&](int, auto n) {
         // Up to twelve sums, and at most a cache line of a row.
         multiply = multiply_block<n, (n > 3 ? 2 : n > 1 ? 4 : int(8 / sizeof(Cell))), Cell>;
     });
+    return multiply;
+}
 
-    float* factors = scores + count * padded;
+template <class Cell>
+void score(const Queries& queries, const Pages& pages, int first, int end, float* factors) {
+    const int count = queries.count, head_dim = pages.head_dim;
+    // Whoever scores all pages goes on to their values.
+    const bool whole = first == 0 && end == pages.count;
+    const Blocks<Cell> blocks(pages, whole ? 2 * end - 1 : end - 1);
+    const auto multiply = multiplier_for<Cell>(count);
     for (int q = 0; q < count; ++q)
         for (int i = 0; i < head_dim; i += 8)
             store(factors + (i / kPage * count + q) * kPage + i % kPage,
                   load(queries.vectors[q] + i));
-    Product<Cell> product = {factors, nullptr, head_dim, kPage, false, {}, {}};
-    for (int page = 0; page < used; ++page) {
+    Product<Cell> product = {factors, nullptr, head_dim, kPage, kPage, false, {}, {}};
+    for (int page = first; page < end; ++page) {
         product.cells = blocks.cells(page);
         blocks.look_ahead(page, product.ahead);
-        for (int q = 0; q < count; ++q) product.sums[q] = scores + q * padded + page * kPage;
+        for (int q = 0; q < count; ++q) product.sums[q] = queries.scores[q] + page * kPage;
         multiply(product, 0);
         for (int q = 0; blocks.kScaled && q < count; ++q)
             blocks.scale(page, product.sums[q], product.sums[q]);
     }
+}
 
-    float totals[kQueries];
-    for (int q = 0; q < count; ++q) {
-        totals[q] = exponentiate(scores + q * padded, queries.firsts[q] - behind,
-                                 queries.lengths[q] - behind, int(padded), queries.cap);
-        product.sums[q] = queries.outputs[q];
-    }
-    product.width = head_dim;
-    for (int first = 0, block = used; first < longest; first += kPage, ++block) {
-        product.cells = blocks.cells(block), product.add = first > 0;
+template <class Cell>
+void weigh(const Queries& queries, const Pages& pages, int length, int first, int end,
+           float* factors) {
+    const int count = queries.count, head_dim = pages.head_dim;
+    const Blocks<Cell> blocks(pages, 2 * pages.count - 1);
+    const auto multiply = multiplier_for<Cell>(count);
+    Product<Cell> product = {factors, nullptr, kPage, head_dim, end, false, {}, {}};
+    for (int q = 0; q < count; ++q) product.sums[q] = queries.outputs[q];
+    for (int at = 0, block = pages.count; at < length; at += kPage, ++block) {
+        product.cells = blocks.cells(block), product.add = at > 0;
         // The rest of the last page may hold anything, NaN included.
-        product.rows = longest - first < kPage ? longest - first : kPage;
+        product.rows = length - at < kPage ? length - at : kPage;
         blocks.look_ahead(block, product.ahead);
+        if (end - first < head_dim) {
+            // Other channels are for other threads, so fetch only these, and aim the streams at
+            // what is in the cache already.
+            for (const Cell*& stream : product.ahead)
+                stream = reinterpret_cast<const Cell*>(factors);
+            const Cell* next = blocks.cells(block + 2);
+            for (int r = 0; r < kPage; ++r)
+                for (int c = first; c < end; c += 64 / sizeof(Cell))
+                    __builtin_prefetch(next + r * head_dim + c);
+        }
         for (int q = 0; q < count; ++q)
-            blocks.scale(block, scores + q * padded + first, factors + q * kPage);
-        multiply(product, 0);
+            blocks.scale(block, queries.scores[q] + at, factors + q * kPage);
+        multiply(product, first);
     }
     for (int q = 0; q < count; ++q) {
-        const F32 inverse = splat(1.0f / totals[q]);
-        for (int i = 0; i < head_dim; i += 8)
+        const F32 inverse = splat(1.0f / queries.totals[q]);
+        for (int i = first; i < end; i += 8)
             store(queries.outputs[q] + i, load(queries.outputs[q] + i) * inverse);
     }
 }

@@ -23,8 +23,9 @@ constexpr Kernels make_table(const char* name,
             store_halves,
             store_bytes,
             mix_head,
-            attend<uint16_t>,
-            attend<int8_t>,
+            {score<uint16_t>, weigh<uint16_t>},
+            {score<int8_t>, weigh<int8_t>},
+            exponentiate,
             read_floats};
 }
 
