@@ -7,6 +7,7 @@ import pytest
 from threadpoolctl import OpenBLASController
 
 import hotcold
+from hotcold.offline.quality import auto
 
 # These start first, so that no worker is left with one of them at the end.
 LONGEST = ["test_real_model.py", "test_other_processors.py"]
@@ -21,6 +22,15 @@ def pytest_configure(config):
         OpenBLASController.set_num_threads = lambda *_: None  # or `prepare` would add threads
     elif config.getoption("numprocesses", None):
         os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def tiny_models_skip():
+    """Skipping saves them no time and multiplies their KL, but most tests are about skipping."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auto, "LEAST_SAVING", -float("inf"))
+        patch.setattr(auto, "MIXED_ALLOWANCE", float("inf"))
+        yield
 
 
 def pytest_collection_modifyitems(items):

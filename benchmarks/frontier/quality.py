@@ -1,7 +1,6 @@
 """Each point's KL from the source model, window by window, as `hotcold eval` defines it."""
 
 import sys
-import tomllib
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -25,8 +24,7 @@ from hotcold.model.transformer import Chunk
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import record
 from hotcold.offline.quality.score import Score, Truth
-from hotcold.offline.text import corpus
-from hotcold.offline.text.corpus import Window
+from hotcold.offline.text.corpus import Window, read_documents
 from hotcold.text.tokenizer import Tokenizer
 
 MAIN = "text"  # the name of the user's text, on which every point is scored
@@ -36,8 +34,7 @@ HALF = WINDOW // 2
 def own_windows(name: str, tokenizer: Tokenizer) -> list[Window]:
     """The start of each document of "code" or "chat"."""
     source = Path(__file__).parent / "texts" / f"{name}.toml"
-    documents = tomllib.loads(source.read_text("utf-8"))["document"]
-    windows = [corpus._encode(d.get("turns") or [d["text"]], tokenizer) for d in documents]
+    windows = read_documents(source, tokenizer)
     if min(map(len, windows)) < WINDOW:
         raise SystemExit(f"a document of {source} has fewer than {WINDOW} of this model's tokens")
     return [window[:WINDOW] for window in windows]

@@ -21,7 +21,7 @@ import hotcold
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import encode_rotated
 from hotcold.offline.profiling.skew import skew
-from hotcold.offline.quantizing.quantize import wide_rows
+from hotcold.offline.quantizing.widths import wide_rows
 from hotcold.offline.selectors.predictors.judge import RECALL, threshold_for
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor

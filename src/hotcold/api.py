@@ -12,8 +12,8 @@ from hotcold.engine.options import LoadOptions
 from hotcold.errors import ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.llm import Model
-from hotcold.offline.recipe import make_recipe
-from hotcold.text.files import read_text
+from hotcold.offline.recipe import make_recipe, without_mixed_rows
+from hotcold.offline.text.user_text import read_user_text
 
 __all__ = ["DEFAULT_MODEL", "Model", "load", "load_model", "open_packed", "prepare"]
 
@@ -25,7 +25,7 @@ Location = str | os.PathLike[str]
 def prepare(
     source: Location,
     output: Location | None = None,
-    weights: str = "q4",
+    weights: str = "auto",
     effort: str = "quick",
     *,
     bits: float | None = None,
@@ -46,12 +46,20 @@ def prepare(
     from hotcold.offline.prepare import Preparation  # a start that prepares nothing need not wait
 
     files = [text] if isinstance(text, str | os.PathLike) else text or ()
-    texts, threads = {str(file): read_text(file) for file in files}, thread_count(threads)
-    choices = selector, activation, calibrate, hot_weights
-    recipe = make_recipe(weights, bits, effort, list(texts.values()), *choices)
+    own_text, threads = read_user_text(files), thread_count(threads)
+    recipe = make_recipe(
+        weights,
+        bits,
+        effort,
+        text=own_text.digest if own_text else None,
+        selector=selector,
+        activation=activation,
+        calibrate=calibrate,
+        hot_weights=hot_weights,
+    )
     brought = None if predictors is None else os.fspath(_checked(predictors))
     found = locate(_checked(source))
-    work = Preparation(found, recipe, texts, brought, threads, quiet)
+    work = Preparation(found, recipe, own_text, brought, threads, quiet)
     recipe = work.recipe
     path = store.path_for(found.name, found.revision, recipe) if output is None else Path(output)
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
@@ -107,18 +115,27 @@ def load_model(model: Location, options: LoadOptions) -> Model:
 
 def open_packed(model: Location, threads: int | None, quiet: bool) -> PackedFile:
     """The packed file for MODEL. One that is in the cache is found without the network."""
-    name, recipe = os.fspath(_checked(model)), make_recipe()
+    name = os.fspath(_checked(model))
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
         return PackedFile(path)
     if isinstance(model, str) and is_hub_id(model):
-        cached = store.newest(model, recipe)
+        cached = _cached_default(model)
     elif not (cached := None if os.path.lexists(path) else store.named(name)):
         source = locate(model)
-        cached = store.path_for(source.name, source.revision, recipe)
-    if cached is None or not cached.exists():
-        cached = prepare(model, threads=threads, quiet=quiet)
-    return PackedFile(cached)
+        cached = _cached_default(source.name, source.revision)
+    return PackedFile(cached or prepare(model, threads=threads, quiet=quiet))
+
+
+def _cached_default(source: str, revision: str | None = None) -> Path | None:
+    """The file that default settings made of this revision, or else of the one prepared last."""
+    if mixed := store.find(source, make_recipe(), revision):
+        return mixed
+    if q4 := store.find(source, without_mixed_rows(make_recipe()), revision):
+        packed = PackedFile(q4, check=False)
+        if packed.version == 1 or next(packed.layers()).neurons:
+            return q4
+    return None
 
 
 def _other_file(path: Path) -> bool:

@@ -32,8 +32,11 @@ def path_for(source: str, revision: str, recipe: Recipe) -> Path:
     return folder() / f"{_stem(source, recipe)}-{revision[:_REVISION]}{SUFFIX}"
 
 
-def newest(source: str, recipe: Recipe) -> Path | None:
-    """The revision that was prepared last."""
+def find(source: str, recipe: Recipe, revision: str | None = None) -> Path | None:
+    """The file of this revision, or without one, of the revision that was prepared last."""
+    if revision is not None:
+        path = path_for(source, revision, recipe)
+        return path if path.exists() else None
     stem = _stem(source, recipe)
     revisions = (path for path in paths() if path.name.startswith(f"{stem}-"))
     return max(revisions, key=lambda path: path.stat().st_mtime_ns, default=None)

@@ -4,7 +4,7 @@ from scipy.linalg import block_diag
 from scipy.linalg import hadamard as sylvester
 
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated, hadamard
-from hotcold.offline.quantizing.quantize import wide_rows
+from hotcold.offline.quantizing.widths import wide_rows
 
 
 def error(rows, matrix):

@@ -16,6 +16,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import SETTINGS
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.text import corpus
+from hotcold.offline.text.user_text import UserText
 from hotcold.placement.demand import demand_of
 from hotcold.text.tokenizer import Tokenizer
 
@@ -31,12 +32,12 @@ def tokenizer(packed):
 
 
 def test_stored_quality_is_what_logits_give_against_transformers(packed, tokenizer, tiny_folder):
-    _, check = corpus.calibration({}, tokenizer, 2048, "quick")
-    truths = [transformers_logits(tiny_folder, window)[128:-1] for window in check]
+    _, check = corpus.calibration(None, tokenizer, 2048, "quick")
+    truths = [transformers_logits(tiny_folder, window)[64:-1] for window in check]
     for level in packed.manifest.levels[::3]:
         llm = hotcold.load(packed.path, sparsity=level.sparsity)
-        ours = np.concatenate([llm.logits(window, 128)[128:-1] for window in check])
-        truth, targets = np.concatenate(truths), np.concatenate([w[129:] for w in check])
+        ours = np.concatenate([llm.logits(window, 64)[64:-1] for window in check])
+        truth, targets = np.concatenate(truths), np.concatenate([w[65:] for w in check])
         surprise = np.log(np.exp(ours).sum(axis=1)) - ours[np.arange(len(ours)), targets]
         assert level.kl == pytest.approx(kl(truth, ours).mean(), rel=1e-3)
         assert level.perplexity == pytest.approx(np.exp(surprise.mean()), rel=1e-3)
@@ -68,9 +69,11 @@ def test_the_sites_shares_add_up_to_the_layers(packed):
     ("kls", "auto"),
     [((0.1, 0.12, 0.139, 0.2), 0.3), ((0.1, 0.141, 0.2, 0.3), 0), ((0, 0, 0, 0), 0.4)],
 )
-def test_auto_is_the_highest_level_within_the_allowance(packed, kls, auto):
+def test_without_a_recorded_choice_auto_is_the_highest_within_the_allowance(
+    packed, kls, auto
+):
     levels = [Quality(s, s, k, 1, 1) for s, k in zip((0, 0.2, 0.3, 0.4), kls, strict=True)]
-    assert replace(packed.manifest, levels=tuple(levels)).auto_sparsity == auto
+    assert replace(packed.manifest, levels=tuple(levels), auto=None).auto_sparsity == auto
 
 
 def test_a_sparse_8_bit_file_reads_low_bits_as_it_records(tiny_folder):
@@ -97,9 +100,9 @@ def test_more_bits_cost_bytes_and_buy_quality(tiny_folder):
 @pytest.mark.parametrize("effort", ["quick", "full"])
 def test_fitting_checking_and_evaluating_share_no_text(tokenizer, effort):
     numbers = " ".join(map(str, range(1000, 9000)))
-    for texts in ({}, {"numbers": numbers}):
+    for text in (None, UserText(("numbers",), "", numbers)):
         parts = [
-            *corpus.calibration(texts, tokenizer, 2048, effort),
+            *corpus.calibration(text, tokenizer, 2048, effort),
             corpus.built_in("eval", tokenizer),
         ]
         runs = [{tuple(w[i : i + 64]) for w in part for i in range(len(w) - 63)} for part in parts]

@@ -35,7 +35,7 @@ def packed(folder):
 
 @pytest.fixture(scope="module")
 def windows(packed):
-    return corpus.calibration({}, Tokenizer(packed.tokenizer_files()), 2048, "quick", True)
+    return corpus.calibration(None, Tokenizer(packed.tokenizer_files()), 2048, "quick", True)
 
 
 @pytest.fixture

@@ -22,9 +22,11 @@ def prepare(
     output: Annotated[
         Path | None, Option("-o", "--output", help="By default, a file in the cache.")
     ] = None,
-    weights: Annotated[str, Option(help="q4, q8 or f16.")] = "q4",
+    weights: Annotated[
+        str, Option(help="auto (5.6 bits, or q4 for a ReLU model), q4, q8 or f16.")
+    ] = "auto",
     bits: Annotated[
-        float | None, Option(help="For q4: from 4 to 8 bits a weight; 4.25 by default.")
+        float | None, Option(help="Mix 4- and 8-bit rows to this many bits a weight; q4 has 4.25.")
     ] = None,
     text: Annotated[
         list[Path] | None, Option(metavar="FILE...", help="Calibrate on these files.")

@@ -11,7 +11,7 @@ from hotcold.errors import InputError
 from hotcold.formats.weights import SETTINGS
 from hotcold.layer_spec import Routing
 
-AUTO_KL = 0.04  # nats that "auto" may add to the dense packed model's KL
+AUTO_KL = 0.04  # nats that "auto" may at most add to the dense packed model's KL
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,15 @@ class Manifest:
     own_predictors: bool = False  # they came with the model, and keep their own threshold
     hot_kl: float | None = None  # at sparsity 0, with every 16-bit copy of a hot neuron in use
     sampling: SamplingDefaults = SamplingDefaults()
+    auto: float | None = None  # the level that `prepare` chose, where it weighed speed too
 
     @property
     def auto_sparsity(self) -> float | None:
         """None for a file that runs on its own predictors, unmeasured."""
         if not self.levels:
             return None
+        if self.auto is not None:
+            return self.auto
         # Predictors that rule nothing out have no level of their own.
         limit = self.levels[: 1 + self.own_predictors][-1].kl + AUTO_KL
         return max(level.sparsity for level in self.levels if level.kl <= limit)

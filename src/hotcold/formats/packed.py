@@ -164,6 +164,7 @@ class PackedFile:
                 f"{path} has format version {version}; this hotcold reads up to {VERSION}: "
                 "upgrade it"
             )
+        self.version = int(version)
         if check:
             verify(file)
         self._names = set(file.names)

@@ -79,7 +79,7 @@ class Calibration:
         """Before the first layer is packed. Calls `advance` `survey_steps` times."""
         if self.survey_steps:
             sites = survey(self._model, self._states.windows, advance)
-            self._allotments = allot(self._config, sites, self._recipe.bits)
+            self._allotments = allot(self._config, sites, self._recipe)
 
     def hidden(self) -> np.ndarray:
         """What the last packed layer's source gave, for all but each window's first token."""
@@ -141,7 +141,7 @@ class Calibration:
         thresholds, shares = fit_thresholds(profile, wanted, rectified)
         stated = shares.astype(np.float32) if allotted else None
         site = replace(site, thresholds=thresholds, shares=stated)
-        if site.rows.wide:
+        if site.rows.refined:
             site = replace(site, fine=fit_fine(site, x[np.flatnonzero(seen.later)[::16]]))
         return site, shares
 

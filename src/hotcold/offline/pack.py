@@ -13,7 +13,8 @@ from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed import PackedWriter
 from hotcold.formats.weights import SETTINGS
 from hotcold.offline.calibrate import Calibration
-from hotcold.offline.quality.levels import LEVELS, LevelMeter
+from hotcold.offline.quality.auto import TokenTime, choose_level
+from hotcold.offline.quality.levels import LEVELS, MIXED_LEVELS, LevelMeter
 from hotcold.offline.quantizing.quantize import quantize_outer
 from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.selectors import recall
@@ -56,7 +57,7 @@ def pack_calibrated(
         settings, meter = _settings(manifest, calibration.by_neuron), None
         if check:
             meter = LevelMeter(model, outer, check, cpu.threads, settings, bool(recipe.hot_weights))
-        shares = np.zeros(len(SETTINGS))
+        shares, time = np.zeros(len(SETTINGS)), TokenTime()
         predictions: list[Prediction | None] = [None] * config.layers
         advance()
         for index in range(config.layers):
@@ -64,6 +65,7 @@ def pack_calibrated(
             weights, skipped, order = calibration.pack(index, source)
             writer.add_layer(index, weights)
             shares += skipped * config.layer(index).weights / config.block_weights
+            time.add_layer(config.layer(index), weights)
             predictor = weights.neurons and weights.neurons.predictor
             if meter:
                 seen = meter.advance(
@@ -89,12 +91,17 @@ def pack_calibrated(
                 predictions=tuple(predictions) if any(predictions) else (),
                 hot_kl=hot_kl,
             )
+            if not calibration.by_neuron:
+                time.add_head(meter.outer)
+                manifest = replace(manifest, auto=choose_level(manifest, time))
         writer.finish(manifest)
         advance()
 
 
 def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
     """Those to measure. The lowest above 0 has a model's own predictors, and little else."""
+    if manifest.recipe.weights == "mixed" and not manifest.config.mixture:
+        return list(MIXED_LEVELS)
     lowest = [float(SETTINGS[1])] if manifest.own_predictors else [0.1] * by_neuron
     # Many 8-bit rows lose their low bits along with the first rows skipped.
     finer = [0.1, 0.15] if 5 <= manifest.recipe.bits <= 8 else []

@@ -1,6 +1,6 @@
 """From a source model to a packed file: decides what work is needed, and has it done."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,11 +17,12 @@ from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
-from hotcold.offline.recipe import make_recipe
+from hotcold.offline.recipe import make_recipe, without_mixed_rows
 from hotcold.offline.resources import check_resources
 from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.offline.text import corpus, more_text
+from hotcold.offline.text.user_text import UserText
 from hotcold.progress import say
 from hotcold.text.tokenizer import Tokenizer
 
@@ -33,18 +34,18 @@ class Preparation:
         self,
         source: Source,
         recipe: Recipe,
-        texts: Mapping[str, str],
+        text: UserText | None,
         predictors: str | None,
         threads: int,
         quiet: bool,
     ) -> None:
-        """`texts` are the user's calibration texts, by the names of their files."""
         self._model = model = open_model(source, recipe.activation)
-        self._texts, self._threads, self._quiet = texts, threads, quiet
+        self._text, self._threads, self._quiet = text, threads, quiet
         repository = None if predictors is None else PredictorRepository(predictors, model.config)
         if repository:
             recipe = replace(recipe, predictors=f"{repository.name}@{repository.revision}")
-        self.recipe, self._selectors = recipe, _selectors(model, recipe, repository)
+        self._selectors = _selectors(model, recipe, repository)
+        self.recipe = without_mixed_rows(recipe) if self._selectors.neurons else recipe
 
     def write(self, path: Path) -> None:
         """Unless `path` already holds this source and recipe."""
@@ -85,7 +86,7 @@ class Preparation:
             )
         check_resources(source.name, config, recipe.bits, path, floats=True)
         fit, check = corpus.calibration(
-            self._texts, tokenizer, config.context, recipe.effort, selectors.fits_predictors
+            self._text, tokenizer, config.context, recipe.effort, selectors.fits_predictors
         )
         resume, generated = Resume(path, manifest), []
         trains, compensates = selectors.fits_predictors, recipe.bits < 8 and not selectors.neurons
@@ -104,7 +105,7 @@ class Preparation:
         self, manifest: Manifest, fit: Sequence[corpus.Window], count: int, resume: Resume
     ) -> Arrays:
         """Generating needs the whole model at once, so a plain 4-bit one is packed first."""
-        model, recipe, path = self._model, make_recipe(), resume.path(f"draft{SUFFIX}")
+        model, recipe, path = self._model, make_recipe("q4"), resume.path(f"draft{SUFFIX}")
         plain, short = Selectors(False, False, None), [window[:128] for window in fit[:8]]
         calibration = Calibration(model, recipe, plain, short, [], self._threads, resume)
         pack_calibrated(model, path, replace(manifest, recipe=recipe), calibration, [], self._quiet)
@@ -153,7 +154,8 @@ def _selectors(
     if recipe.hot_weights and not selectors.neurons:
         raise InputError("--hot-weights needs FFNs stored by neuron: add --selector predictor")
     if stored and selectors.own:
-        finer = recipe.hot_weights or recipe.bits not in (make_recipe().bits, 16)
+        bits = without_mixed_rows(recipe).bits
+        finer = recipe.hot_weights or bits not in (make_recipe("q4").bits, 16)
         if finer and _is_q4_0(model):
             raise InputError(
                 f"{name} keeps its Q4_0 rows: --weights, --bits and --hot-weights cannot apply"

@@ -16,7 +16,7 @@ from hotcold.model.tally import Tally
 from hotcold.offline.profiling.layerwise import States
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
-_SCORED_TOKENS = 1024  # enough for a quantile over all channels
+_SCORED_TOKENS = 400  # at least: enough for a quantile over all channels
 
 
 @dataclass(frozen=True)

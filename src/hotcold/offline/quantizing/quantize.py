@@ -8,18 +8,12 @@ import numpy as np
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import GROUP, Rows, encode_f16, encode_rotated
+from hotcold.formats.rows import Rows, encode_f16, encode_rotated
 from hotcold.formats.weights import OuterWeights, Site
 from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
+from hotcold.offline.quantizing.widths import row_widths, wide_rows
 from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
-
-
-def wide_rows(count: int, bits: float) -> int:
-    """How many of `count` rows get 8 bits: whole groups, and one at least above 4 bits."""
-    if bits in (4, 8):
-        return count if bits == 8 else 0
-    return min(count, GROUP * max(1, round(count * (bits - 4) / 4 / GROUP)))
 
 
 def encode(
@@ -32,12 +26,13 @@ def encode(
 ) -> Rows:
     if recipe.weights == "f16":
         return encode_f16(matrix)
-    wide = allotted.wide if allotted else wide_rows(len(matrix), recipe.bits)
-    return encode_rotated(matrix, wide, inputs, clipped_from, allotted and allotted.sizes, feedback)
+    wide, six, five = allotted.widths if allotted else row_widths(len(matrix), recipe)
+    sizes = allotted.sizes if allotted else None
+    return encode_rotated(matrix, wide, inputs, clipped_from, sizes, feedback, six=six, five=five)
 
 
 def by_importance(profile: SiteProfile) -> np.ndarray:
-    """In this order the 8-bit rows lead, and a group's multipliers are of like size."""
+    """In this order the widest rows lead, and a group's multipliers are of like size."""
     return np.argsort(-profile.importance, kind="stable").astype(np.int32)
 
 
@@ -80,7 +75,9 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
         parts = (rows.data[first : first + 1024] for first in range(0, rows.count, 1024))
         if not all(np.isfinite(part).all() for part in parts):
             raise ModelError(f"the {name} of {model.source.name} holds NaN or infinity")
-        return encode(rows.data, replace(recipe, bits=8))
+        if recipe.weights == "f16":
+            return encode_f16(rows.data)
+        return encode_rotated(rows.data, wide=rows.count)
 
     outer = model.outer()
     embedding = table("embedding", outer.embedding)

@@ -9,8 +9,8 @@ from hotcold.offline.profiling.profile import SiteProfile
 # The odds of skipping a row at a site that does not follow a norm, relative to the others'. Its
 # inputs are peaked at zero, and dropping their small values costs far less KL.
 _INNER_ODDS = 2.5
-# Without its low 4 bits a row is off by about an eighth, so an input this many times the threshold
-# loses as much for the bytes saved as one at the threshold does by being skipped.
+# With only its high 4 bits a row is off by about an eighth. So an input this many times the
+# threshold loses about as much for the bytes saved as one at the threshold does by being skipped.
 _FINE = 8
 
 
@@ -39,9 +39,9 @@ def fit_thresholds(
 
 
 def fit_fine(site: Site, x: np.ndarray) -> np.ndarray:
-    """`Site.fine`, for a site with thresholds and 8-bit rows. x is a sample of its inputs."""
-    wide = slice(site.rows.wide)
-    scores = np.abs(x[:, site.order[wide]] - site.centre[wide]) * site.norms[wide]
+    """`Site.fine`, from some inputs of a site with thresholds and rows of over 4 bits."""
+    rows = slice(site.rows.refined)
+    scores = np.abs(x[:, site.order[rows]] - site.centre[rows]) * site.norms[rows]
     thresholds = _FINE * site.thresholds
     below = np.searchsorted(np.sort(scores, axis=None), thresholds) / scores.size
     return np.array([thresholds, 1 - below], np.float32)

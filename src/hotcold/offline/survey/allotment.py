@@ -1,4 +1,4 @@
-"""Shares skipping and 8-bit rows among all sites, so that a byte costs the same KL at each."""
+"""Shares skipping and wide rows among all sites, so that a byte costs the same KL at each."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.config import ModelConfig
+from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import GROUP
 from hotcold.formats.weights import SETTINGS
+from hotcold.offline.quantizing.widths import MIXED_WIDE_SHARE, Widths
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.survey.sensitivity import QUANTILES, Survey
 
@@ -24,23 +26,40 @@ class Allotment(NamedTuple):
 
     sizes: np.ndarray  # (outputs,): of each column's rounding error
     importance: np.ndarray  # (inputs,)
-    wide: int  # the number of 8-bit rows
-    leading: int  # the same at LEADING_BITS
+    widths: Widths
+    leading: int  # the number of 8-bit rows at LEADING_BITS
     shares: np.ndarray  # of its rows, to skip at each of SETTINGS
 
 
-def allot(config: ModelConfig, sites: Survey, bits: float) -> dict[tuple[int, str], Allotment]:
+def allot(config: ModelConfig, sites: Survey, recipe: Recipe) -> dict[tuple[int, str], Allotment]:
     if not sites:
         return {}
     lengths = [config.layer(index).site(name).outputs for index, name in sites]
     rounding = [site.rounding for site in sites.values()]
-    wide, leading = (share_wide_rows(rounding, lengths, b) for b in (min(bits, 8), LEADING_BITS))
+    widths = share_widths(rounding, lengths, recipe)
+    leading = share_wide_rows(rounding, lengths, LEADING_BITS)
     skipping = np.array([site.skipping for site in sites.values()])
     shares = share_skipping(config, list(sites), skipping)
     return {
-        key: Allotment(site.sizes, site.rounding, wide[i], leading[i], shares[i])
+        key: Allotment(site.sizes, site.rounding, widths[i], leading[i], shares[i])
         for i, (key, site) in enumerate(sites.items())
     }
+
+
+def share_widths(
+    costs: Sequence[np.ndarray], lengths: Sequence[int], recipe: Recipe
+) -> list[Widths]:
+    """Each site's, from what each of its rows costs with 4 bits."""
+    if recipe.weights != "mixed":
+        return [Widths(wide) for wide in share_wide_rows(costs, lengths, min(recipe.bits, 8))]
+    # `share_wide_rows` picks the costliest share s of all weights when it is asked for 4 + 4s bits.
+    wide = share_wide_rows(costs, lengths, 4 + 4 * MIXED_WIDE_SHARE)
+    wide_share = np.dot(wide, lengths) / np.dot([len(rows) for rows in costs], lengths)
+    over_five = share_wide_rows(costs, lengths, 4 + 4 * max(recipe.bits - 5 - 2 * wide_share, 0.01))
+    return [
+        Widths(eight, max(0, finer - eight), len(rows) - max(finer, eight))
+        for rows, eight, finer in zip(costs, wide, over_five, strict=True)
+    ]
 
 
 def share_wide_rows(costs: Sequence[np.ndarray], lengths: Sequence[int], bits: float) -> list[int]:

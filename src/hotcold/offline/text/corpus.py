@@ -1,7 +1,7 @@
 """Calibration and evaluation text, cut into windows of tokens."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
@@ -9,17 +9,23 @@ import numpy as np
 
 from hotcold.chat.prompt import Chat
 from hotcold.errors import Error, InputError
+from hotcold.offline.text.user_text import UserText
 from hotcold.text.tokenizer import Tokenizer
 
 Window = list[int]  # its first half is treated as a prompt, and the rest as generated
 
 _WINDOW = 256
+_BRIEF_FIT = 64  # tokens of each document
 _LEAST_TOKENS = 512  # below this, a channel's median and a site's quantiles are mostly noise
 
 
 def built_in(name: str, tokenizer: Tokenizer) -> list[Window]:
     """The documents of "fit", "check" or "eval"; any first few of them are a fair mix of kinds."""
-    source = Path(__file__).parent / "texts" / f"{name}.toml"
+    return read_documents(Path(__file__).parent / "texts" / f"{name}.toml", tokenizer)
+
+
+def read_documents(source: Path, tokenizer: Tokenizer) -> list[Window]:
+    """From a TOML file, in which each `document` has a `text` or the `turns` of a chat."""
     documents = tomllib.loads(source.read_text("utf-8"))["document"]
     chat = Chat(tokenizer)
     return [_encode(each.get("turns") or [each["text"]], tokenizer, chat) for each in documents]
@@ -43,33 +49,32 @@ def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[W
 
 
 def calibration(
-    texts: Mapping[str, str],
+    text: UserText | None,
     tokenizer: Tokenizer,
     context: int,
     effort: str,
     predictors: bool = False,
 ) -> tuple[list[Window], list[Window]]:
-    """Windows to fit on, and others to measure on, from the user's texts or else from ours.
+    """Windows to fit on, and others to measure on, from the user's text or else from ours.
 
     Fitting predictors takes more text than fitting thresholds, whatever the effort.
     """
     quick = effort == "quick"
-    if not texts:
+    brief = quick and not predictors  # many short windows fit as well as fewer long ones
+    size = min(context, _WINDOW // 2 if brief else _WINDOW)
+    if not text:
         fit, check = built_in("fit", tokenizer), built_in("check", tokenizer)
-        if quick and not predictors:  # more documents matter more than longer ones
-            fit = [window[:192] for window in fit[:16]]
-        if quick:
-            check = [window[:_WINDOW] for window in check[:8]]
-        size = min(context, 2 * _WINDOW)
-        return [window[:size] for window in fit], [window[:size] for window in check]
+        longest = min(context, 2 * _WINDOW)
+        fit = [window[:longest][: _BRIEF_FIT if brief else None] for window in fit]
+        return fit, [w[:size] for w in check[:8]] if quick else [w[:longest] for w in check]
 
-    tokens = tokenizer.encode_plain("\n\n".join(texts.values()))
+    tokens = tokenizer.encode_plain(text.sample)
     if len(tokens) < _LEAST_TOKENS:
         raise InputError(
-            f"the calibration text ({', '.join(texts)}) has {len(tokens)} tokens; "
+            f"the calibration text ({', '.join(text.names)}) has {len(tokens)} tokens; "
             f"it needs at least {_LEAST_TOKENS}"
         )
-    windows = cut(tokens, min(context, _WINDOW, len(tokens) // 4), tokenizer.start_tokens)
+    windows = cut(tokens, min(size, len(tokens) // 4), tokenizer.start_tokens)
     # Evenly spaced, so that every file and every part of a long one has a say.
     checked, fitted = (8, 40 if predictors else 12) if quick else (20, 128 if predictors else 30)
     count = min(len(windows), checked + fitted)

@@ -1,0 +1,56 @@
+"""Chooses the sparsity level of `auto`, from each level's KL and the time that it should save."""
+
+import numpy as np
+
+from hotcold.formats.manifest import AUTO_KL, Manifest
+from hotcold.formats.weights import SETTINGS, LayerWeights, OuterWeights, Site
+from hotcold.layer_spec import LayerSpec
+from hotcold.offline.selectors.thresholds import site_shares
+
+LEAST_SAVING = 0.05  # of a token's time: for less, skipping is not worth any KL
+# What `auto` may add to the KL of a file of mixed rows, in units of its dense KL. Both follow how
+# sensitive the model is, as the KL of any other quantization does.
+MIXED_ALLOWANCE = 0.75
+# Times, as the bytes that could be read in them. They are constants, and not timings, so that a
+# model gets the same level on every machine.
+_GAP = 1500  # to start reading again after a skipped row, which the prefetcher did not foresee
+_SITE = 300_000  # what a site costs whatever it reads
+
+
+class TokenTime:
+    """Predicts a generated token's time on a CPU at each of SETTINGS, from the rows' lengths."""
+
+    def __init__(self) -> None:
+        self._bytes = np.zeros(len(SETTINGS))
+
+    def add_layer(self, spec: LayerSpec, layer: LayerWeights) -> None:
+        unsurveyed = site_shares(spec)
+        for name, site in layer.sites.items():
+            self.add_site(site, unsurveyed[name] if site.shares is None else site.shares)
+
+    def add_site(self, site: Site, skipped: np.ndarray) -> None:
+        """`skipped` is the share of its rows at each setting."""
+        rows, read = site.rows, 1 - skipped
+        low = rows.low_bytes().sum() if rows.format == "rotated" else 0
+        reaching = read if site.fine is None else np.minimum(site.fine[1], read)
+        gaps = rows.count * read * skipped
+        self._bytes += (rows.nbytes - low) * read + low * reaching + _GAP * gaps + _SITE
+
+    def add_head(self, outer: OuterWeights) -> None:
+        whole = sparse = outer.head.nbytes
+        if outer.sketch:  # the high 4 bits, and the low 4 of some rows
+            sparse = whole // 2 + outer.sketch.rescored * (outer.head.length // 2 + _GAP)
+        self._bytes += np.where(SETTINGS > 0, sparse, whole)
+
+    def saving(self, setting: float) -> float:
+        """As a share of a dense token's time."""
+        return float(1 - np.interp(setting, SETTINGS, self._bytes) / self._bytes[0])
+
+
+def choose_level(manifest: Manifest, time: TokenTime) -> float:
+    """For a model that skips by input thresholds alone."""
+    dense, allowance = manifest.levels[0].kl, AUTO_KL
+    if manifest.recipe.weights == "mixed":
+        allowance = min(allowance, MIXED_ALLOWANCE * dense)
+    level = [level for level in manifest.levels if level.kl <= dense + allowance][-1]
+    return level.sparsity if time.saving(level.setting) >= LEAST_SAVING else 0.0

@@ -1,0 +1,37 @@
+"""How many of a matrix's rows get 8, 6, 5 and 4 bits. The most important come first."""
+
+from typing import NamedTuple
+
+from hotcold.formats.manifest import Recipe
+from hotcold.formats.rows import GROUP
+
+# Mixed rows have no 4-bit ones: the error quadruples with each bit less, and few rows matter so
+# little. 8-bit rows take twice as long to prefill, so they are only for the largest inputs.
+MIXED_WIDE_SHARE = 1 / 32
+
+
+class Widths(NamedTuple):
+    """Numbers of rows, which end with whole groups. Any others have 4 bits."""
+
+    wide: int  # 8 bits
+    six: int = 0
+    five: int = 0
+
+
+def row_widths(count: int, recipe: Recipe) -> Widths:
+    if recipe.weights != "mixed":
+        return Widths(wide_rows(count, recipe.bits))
+    wide = min(count, max(GROUP, _whole_groups(count * MIXED_WIDE_SHARE)))
+    six = min(count - wide, max(0, _whole_groups(count * (recipe.bits - 5) - 3 * wide)))
+    return Widths(wide, six, count - wide - six)
+
+
+def wide_rows(count: int, bits: float) -> int:
+    """Where the others have 4 bits. Above 4 bits in all, it is one group at least."""
+    if bits in (4, 8):
+        return count if bits == 8 else 0
+    return min(count, max(GROUP, _whole_groups(count * (bits - 4) / 4)))
+
+
+def _whole_groups(rows: float) -> int:
+    return GROUP * round(rows / GROUP)
