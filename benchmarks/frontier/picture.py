@@ -1,4 +1,4 @@
-"""The README's picture: decode rate against KL."""
+"""A picture of decode rate against KL."""
 
 from itertools import cycle
 from pathlib import Path

@@ -28,7 +28,8 @@ from hotcold.offline.text.corpus import Window, read_documents
 from hotcold.text.tokenizer import Tokenizer
 
 MAIN = "text"  # the name of the user's text, on which every point is scored
-HALF = WINDOW // 2
+HALF = WINDOW // 2  # the tokens at the end of a window that count as generated, and are scored
+LONG_PROMPT = 4096
 
 
 def own_windows(name: str, tokenizer: Tokenizer) -> list[Window]:
@@ -81,26 +82,26 @@ class Scorer:
                 note(f"source: layer {index + 1} of {model.config.layers}")
             head = Head(ReferenceBackend(), model.config, outer)
             for index, window in enumerate(windows):
-                logits = head.logits(states.of(index)[HALF:]).astype(np.float32)
+                logits = head.logits(states.of(index)[-HALF:]).astype(np.float32)
                 self._ledger.write(self._source_path(window), logits.tobytes())
 
     def run_theirs(self, point: Point) -> None:
         if missing := [window for window in self._windows() if self._lacks(point, window)]:
             self.run_source()
-            vocabulary = self._model.config.vocab_size
-            rival = LlamaCpp(point.path, vocabulary, self._threads, WINDOW, all_logits=True)
+            vocabulary, context = self._model.config.vocab_size, max(map(len, missing))
+            rival = LlamaCpp(point.path, vocabulary, self._threads, context, all_logits=True)
             for window in missing:
-                self._score(point, window, rival.logits(window)[HALF:])
+                self._score(point, window, rival.logits(window)[-HALF:])
 
     def run_ours(self, points: Sequence[Point]) -> None:
         self.run_source()
-        backend = CpuBackend(self._threads)
+        backend, context = CpuBackend(self._threads), max(map(len, self._windows()))
         for path, group in groupby(points, lambda point: point.path):
             packed = PackedFile(path)
             engines = {
                 point: LoadedModel(
                     packed,
-                    LoadOptions(context=WINDOW, sparsity=point.sparsity, device="cpu"),
+                    LoadOptions(context=context, sparsity=point.sparsity, device="cpu"),
                     backend,
                 )
                 for point in group
@@ -124,7 +125,7 @@ class Scorer:
     def _score(self, point: Point, window: Window, logits: np.ndarray) -> None:
         source = np.fromfile(self._source_path(window), np.float32).reshape(logits.shape)
         score = Score()
-        score.add(Truth(window, source), logits)
+        score.add(Truth(window[-WINDOW:], source), logits)
         quality = score.quality()
         self._ledger.put(self._key(point, window), {"kl": quality.kl, "top1": quality.top1})
         note(f"{point.name}: KL {quality.kl:.4f} on window {self._windows().index(window) + 1}")
@@ -142,7 +143,7 @@ class Scorer:
 
 def generated_logits(engines: Sequence[LoadedModel], window: Window) -> Iterator[np.ndarray]:
     """`logits(window, half)[half:]` for levels of one file, which share a dense prompt."""
-    half, cache = len(window) // 2, None
+    half, cache = max(len(window) // 2, len(window) - HALF), None
     for engine in engines:
         if cache is None or engine.transformer.sparse_tokens.prompts:
             cache = engine.transformer.new_state(len(window))

@@ -17,7 +17,7 @@ from benchmarks.common.baseline_gguf import make_gguf
 from benchmarks.common.ledger import Ledger, engine_version, prepare_version
 from benchmarks.frontier.picture import draw
 from benchmarks.frontier.points import BASELINES, MATRIX, OURS, Point, our_points, their_point
-from benchmarks.frontier.quality import MAIN, Scorer, note, own_windows
+from benchmarks.frontier.quality import HALF, LONG_PROMPT, MAIN, Scorer, note, own_windows
 from benchmarks.frontier.table import compare, table
 from hotcold.backends.cpu import CpuBackend
 from hotcold.checkpoint.opening import open_model
@@ -28,6 +28,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW, _windows
 from hotcold.measure.speed import _Ours
+from hotcold.offline.text.corpus import cut
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 
@@ -39,12 +40,18 @@ class Frontier:
         self._options, self._ledger = options, Ledger(options.work / "ledger")
         self._model = open_model(locate(options.model))
         self._tokenizer = tokenizer = Tokenizer(self._model.tokenizer_files)
-        main = _windows(tokenizer, read_text(options.text), WINDOW)[: options.windows]
+        text = read_text(options.text)
+        main = _windows(tokenizer, text, WINDOW)[: options.windows]
         if len(main) < options.windows or len(main[0]) < WINDOW:
             raise SystemExit(f"{options.text} is too short for {options.windows} windows")
         texts = {MAIN: main}
         for name in ("code", "chat") if options.other_windows else ():
             texts[name] = own_windows(name, tokenizer)[: options.other_windows]
+        if options.long_windows:
+            long = cut(tokenizer.encode_plain(text), LONG_PROMPT + HALF, tokenizer.start_tokens)
+            if len(long) < options.long_windows:
+                raise SystemExit(f"{options.text} is too short for the long windows")
+            texts["long"] = long[: options.long_windows]
         self.scorer = Scorer(self._model, texts, options.all_texts, self._ledger, options.threads)
 
     def theirs(self, make: bool) -> list[Point]:
@@ -62,10 +69,12 @@ class Frontier:
 
     def ours(self, make: bool) -> list[Point]:
         options, paths = self._options, list(self._options.packed)
-        for bits in () if paths else options.bits:
-            path = options.work / f"{Path(options.model).name}-{bits:g}-{prepare_version()}.hotcold"
+        for weights in () if paths else options.weights:
+            path = (
+                options.work / f"{Path(options.model).name}-{weights}-{prepare_version()}.hotcold"
+            )
             if make:
-                hotcold.prepare(options.model, path, bits=bits, threads=options.threads)
+                hotcold.prepare(options.model, path, weights, threads=options.threads)
             if path.exists():
                 paths.append(path)
         for path in paths:
@@ -144,9 +153,10 @@ def parse() -> argparse.Namespace:
     add("--text", type=Path, help="the text on which every point is scored")
     add("--windows", type=positive, default=8, help="of --text")
     add("--other-windows", type=int, default=4, choices=range(5), help="of code, and of chat")
+    add("--long-windows", type=int, default=0, help=f"of --text, after {LONG_PROMPT} tokens each")
     add("--all-texts", action="store_true", help="score every point on code and chat too")
-    add("--bits", type=float, nargs="*", default=[4.25, 8])
-    add("--packed", type=Path, nargs="+", default=[], help="ready files, in place of --bits")
+    add("--weights", nargs="*", default=["auto", "q4", "q8"], help="a packed file for each")
+    add("--packed", type=Path, nargs="+", default=[], help="ready files, in place of --weights")
     add(
         "--levels",
         type=float,
@@ -161,7 +171,7 @@ def parse() -> argparse.Namespace:
     add("--retime", action="store_true", help="forget the rounds already timed")
     add("--only", nargs="+", choices=STAGES, default=STAGES)
     add("--work", type=Path, default=Path("build/benchmark"))
-    add("--picture", type=Path, default=Path("docs/frontier.png"))
+    add("--picture", type=Path, default=Path("build/benchmark/frontier.png"))
     options = parser.parse_args()
     if not options.text and set(options.only) != {"draw"}:
         parser.error("--text is needed: `make frontier TEXT=wiki.test.raw`")

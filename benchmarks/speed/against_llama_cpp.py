@@ -1,4 +1,4 @@
-"""Measures every headline figure beside a natively built llama.cpp running Q4_0. Linux only.
+"""Measures every headline figure beside a natively built llama.cpp running Q4_K_M. Linux only.
 
 Run it as `make benchmark TEXT=wiki.test.raw`, with nothing else running.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import hotcold
-from benchmarks.common.baseline_gguf import make_q4_0
+from benchmarks.common.baseline_gguf import make_gguf
 from benchmarks.common.processes import first_output_seconds, report, watch
 from hotcold.api import DEFAULT_MODEL
 from hotcold.checkpoint.source import locate
@@ -71,7 +71,7 @@ def main() -> None:
     model, threads = options.model, options.threads
 
     options.work.mkdir(parents=True, exist_ok=True)
-    gguf = make_q4_0(model, options.work)
+    gguf = make_gguf(model, options.work, "Q4_K_M", importance=True)
     both = ["--against", gguf, "-t", threads]
     text = ["--windows", options.windows, *(["--text", options.text] if options.text else [])]
     results = {}

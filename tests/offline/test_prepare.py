@@ -69,9 +69,7 @@ def test_the_sites_shares_add_up_to_the_layers(packed):
     ("kls", "auto"),
     [((0.1, 0.12, 0.139, 0.2), 0.3), ((0.1, 0.141, 0.2, 0.3), 0), ((0, 0, 0, 0), 0.4)],
 )
-def test_without_a_recorded_choice_auto_is_the_highest_within_the_allowance(
-    packed, kls, auto
-):
+def test_without_a_recorded_choice_auto_is_the_highest_within_the_allowance(packed, kls, auto):
     levels = [Quality(s, s, k, 1, 1) for s, k in zip((0, 0.2, 0.3, 0.4), kls, strict=True)]
     assert replace(packed.manifest, levels=tuple(levels), auto=None).auto_sparsity == auto
 
