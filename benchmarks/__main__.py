@@ -15,6 +15,7 @@ BENCHMARKS = {
     "gpu-check": ("speed.gpu_check", "The hybrid engine against other uses of the same VRAM"),
     "answers": ("quality.answers", "Right answers, beside llama.cpp's or those of sparsity 0"),
     "gguf-fidelity": ("quality.gguf_fidelity", "GGUF files against their original"),
+    "mixture-fidelity": ("quality.mixture_fidelity", "A mixture of experts against transformers"),
     "t5-predictors": ("quality.t5_predictors", "Predictors fitted to real ReLU weights"),
     "train-relu": ("quality.train_relu", "A small ReLU model, trained and then prepared"),
     "serving": ("serving.run", "The server's rates, latencies and soak test"),

@@ -282,11 +282,11 @@ def test_a_powerinfer_repository_gives_its_q4_file_and_counts(hub):
         (["a.gguf", "b.gguf"], "", "several GGUF files.*a.gguf, b.gguf"),
         (PARTS[:1], "", "missing the part"),
         (NEEDED, ":Q4_0", "has no GGUF file: leave out ':Q4_0'"),
-        (GGUF_FILES, "", "architecture 'qwen3moe' is not supported"),
+        (GGUF_FILES, "", "architecture 'phimoe' is not supported"),
     ],
 )
 def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
-    hub.files, hub.gguf = dict.fromkeys(files, "weights"), {"architecture": "qwen3moe"}
+    hub.files, hub.gguf = dict.fromkeys(files, "weights"), {"architecture": "phimoe"}
     with pytest.raises(ModelError, match=message):
         locate(REPO + suffix)
     assert not hub.fetched
@@ -294,12 +294,15 @@ def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
 
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [({"llama.expert_count": 8}, "mixture of experts"), ({"general.type": "adapter"}, "LoRA")],
+    [
+        ({"llama.expert_count": 8, "llama.expert_gating_func": 2}, "llama.expert_gating_func = 2"),
+        ({"general.type": "adapter"}, "is a LoRA"),
+    ],
 )
 def test_the_start_of_a_gguf_file_shows_what_its_architecture_hides(hub, tmp_path, keys, message):
     write_ordinary(path := tmp_path / "m.gguf", metadata=keys | {"long": "x" * 100_000})
     hub.files, hub.gguf = {"m.gguf": path.read_bytes()}, {"architecture": "llama"}
-    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf is a {message}"):
+    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
         locate(REPO)
     assert not hub.fetched
 

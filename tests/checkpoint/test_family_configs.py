@@ -123,10 +123,8 @@ def test_other_names_for_a_rectifier():
     assert (plain.activation, plain.relu_threshold) == ("relu", 0)
 
 
-@pytest.mark.parametrize(
-    "kind", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4", "phimoe"]
-)
-def test_mixtures_of_experts_are_refused_as_such(kind):
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "llama4", "phimoe"])
+def test_other_mixtures_of_experts_are_refused_as_such(kind):
     with pytest.raises(ModelError, match=f"'{kind}' with .* is a mixture of experts"):
         config_of(AutoConfig.for_model(kind).to_dict())
 

@@ -139,8 +139,12 @@ def test_a_linked_file_keeps_its_name_and_follows_its_target(tmp_path):
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "gemma3"}, {}, "architecture 'gemma3' is not supported"),
-        ({"general.architecture": "qwen3moe"}, {}, "architecture 'qwen3moe' is not supported"),
-        ({"llama.expert_count": 8}, {}, "is a mixture of experts"),
+        ({"general.architecture": "phimoe"}, {}, "architecture 'phimoe' is not supported"),
+        (
+            {"general.architecture": "mistral3", "mistral3.expert_count": 8},
+            {},
+            "is a mixture of experts",
+        ),
         ({"general.type": "adapter"}, {}, "is a LoRA adapter"),
         ({"llama.attention.temperature_scale": 0.1}, {}, "attention.temperature_scale = 0.1"),
         ({"llama.attention.causal": False}, {}, "attention.causal = False"),

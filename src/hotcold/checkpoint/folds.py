@@ -37,10 +37,20 @@ def scale_scores(
         if (scale := factor(layer)) == 1:
             return
         if "query_norm.weight" in arrays:  # it would undo a scale in the matrix
-            arrays["query_norm.weight"][:leading] *= scale
+            arrays["query_norm.weight"].reshape(-1, config.head_dim)[:, :leading] *= scale
             return
         for heads in _heads(arrays, config, config.heads):
             heads[:, :leading] *= scale
+
+    return fold
+
+
+def scale_outputs(factor: float) -> Fold:
+    """Multiplies what attention and the FFN add to the residual."""
+
+    def fold(arrays: Arrays, layer: int) -> None:
+        for name in arrays.keys() & {"out.weight", "out.bias", "down.weight", "down.bias"}:
+            arrays[name] *= factor
 
     return fold
 
@@ -58,6 +68,8 @@ def spread_rotary(config: ModelConfig, turned: int) -> Fold:
         for heads in _heads(arrays, config, config.heads + config.kv_heads):
             for head in heads:
                 head[:] = head[order]
+        for name in arrays.keys() & {"query_norm.weight", "key_norm.weight"}:
+            arrays[name] = arrays[name][order]
 
     return fold
 

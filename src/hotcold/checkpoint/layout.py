@@ -1,7 +1,7 @@
 """What a family says about a checkpoint: its config, and where each weight is stored."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,23 @@ Arrays = dict[str, np.ndarray]
 # Changes the arrays of the numbered layer, in place, into what the one transformer expects. It is
 # given the layer's norms with either all of its biases or one of its matrices.
 Fold = Callable[[Arrays, int], None]
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """One way to spell a routed layer's FFN. "*" in a name stands for an expert's number. Without
+    it, one tensor holds all the experts' (outputs, inputs) matrices."""
+
+    router: str
+    gate_up: tuple[str, ...]  # the gate's and the up projection's, or one name for both
+    down: str
+    shared: dict[str, Parts] = field(default_factory=dict)  # the shared expert's, by our name
+    shared_gate: str | None = None
+    preference: str | None = None
+
+    @property
+    def stacked(self) -> bool:
+        return "*" not in self.down
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,8 @@ class Layout:
     table_width: int | None = None  # if the embedding and the head are stored in another width,
     projections: tuple[str, ...] = ()  # the matrices that lead from it and back to it
     predictor: tuple[str, ...] = ()  # its two matrices, which a checkpoint may leave out
+    experts: tuple[ExpertNames, ...] = ()  # in routed layers, one of them replaces `layer`'s FFN
+    logit_scale: float = 1  # folded into the final norm
     # A pattern for the names of stored tensors that change nothing.
     unused: str = r"\.rotary_emb\.inv_freq$"
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from hotcold.checkpoint import families, files, vocabulary
 from hotcold.checkpoint.deferred import deferred_sites
+from hotcold.checkpoint.experts import RoutedLayer
 from hotcold.checkpoint.layout import Arrays, Parts
 from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.settings import Settings
@@ -17,7 +19,7 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
-from hotcold.layer_spec import ACTIVATIONS
+from hotcold.layer_spec import ACTIVATIONS, ExpertsSpec
 
 
 class Checkpoint:
@@ -41,6 +43,11 @@ class Checkpoint:
         if config.tied_head:
             tables = [name for name in tables if name in shards] or tables
         masked = any(self._name(name) in shards for name in layout.predictor)
+        self._routed = {
+            index: RoutedLayer(shards, spec.ffn, layout.experts, partial(self._name, layer=index))
+            for index, spec in enumerate(config.layer_specs)
+            if isinstance(spec.ffn, ExpertsSpec)
+        }
         self._check(tables, masked)
         self._embedding, self._head = shards.view(tables[0]), shards.view(tables[-1])
         # Like transformers, believe two different matrices over a config that calls them one.
@@ -73,6 +80,8 @@ class Checkpoint:
             rows = self._shards.stack(self._name(layout.positions))[layout.position_offset :]
             positions = Rows("plain", self.config.width, rows)
         final_norm = self._norms(self._read(layout.final_norm)).get("final_norm")
+        if final_norm:
+            final_norm.weight[:] *= layout.logit_scale
         head = embedding if self.config.tied_head else head
         return OuterWeights(embedding, final_norm, head, positions)
 
@@ -81,7 +90,7 @@ class Checkpoint:
             raise IndexError(f"no layer {layer} in a model of {self.config.layers}")
         spec = self.config.layer(layer)
         matrices = {f"{site.name}.weight" for site in spec.sites}
-        vectors = [name for name in self._layout.layer if name not in matrices]
+        vectors = [name for name in self._modules(layer) if name not in matrices]
         of_norms = [name for name in vectors if name.endswith("_norm.weight")]
 
         def read(site: str) -> np.ndarray:
@@ -92,7 +101,9 @@ class Checkpoint:
         biases = {site.name: arrays.get(f"{site.name}.bias") for site in spec.sites}
         sites, norms = deferred_sites(spec, read, biases), self._norms(arrays)
         first, second = norms.pop("attention_norm"), norms.pop("ffn_norm")
-        return LayerWeights(first, second, sites, more_norms=norms)
+        routed = self._routed.get(layer)
+        experts = routed.read(self._layout.folds, layer) if routed else None
+        return LayerWeights(first, second, sites, more_norms=norms, experts=experts)
 
     def predictor(self, layer: int) -> Predictor | None:
         if not self.config.masked:
@@ -105,8 +116,17 @@ class Checkpoint:
     def _name(self, name: str, layer: int = 0) -> str:
         return self._prefix + name.format(layer)
 
+    def _modules(self, layer: int) -> dict[str, Parts]:
+        """All of a layer's but its router and routed experts."""
+        modules = self._layout.layer
+        if layer not in self._routed:
+            return modules
+        kept = [name for name in modules if not name.startswith(("gate_up.", "down."))]
+        return {name: modules[name] for name in kept} | self._routed[layer].names.shared
+
     def _folded(self, names: Sequence[str], layer: int) -> Arrays:
-        arrays = self._read({name: self._layout.layer[name] for name in names}, layer)
+        modules = self._modules(layer)
+        arrays = self._read({name: modules[name] for name in names}, layer)
         for fold in self._layout.folds:
             fold(arrays, layer)
         return arrays
@@ -140,8 +160,10 @@ class Checkpoint:
         for parts in layout.final_norm.values():
             expect(parts)
         for layer in range(config.layers):
-            for parts in layout.layer.values():
+            for parts in self._modules(layer).values():
                 expect(parts, layer)
+            if layer in self._routed:
+                self._routed[layer].check()
             if masked:  # the config does not give a predictor's width
                 first, second = layout.predictor
                 rank = max(1, shards.view(self._name(first, layer)).size // width)

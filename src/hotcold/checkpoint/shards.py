@@ -60,9 +60,9 @@ class Shards:
             raise ModelError(f"{self._model} is missing the tensor {name!r}")
         return self._holders[name].array(name)
 
-    def stack(self, *names: str) -> np.ndarray:
-        """Converts the tensors to float32 straight into one new array."""
-        arrays = [self.view(name) for name in names]
+    def stack(self, *names: str, index: int | None = None) -> np.ndarray:
+        """Converts the tensors, or one matrix of each, to float32 straight into one new array."""
+        arrays = [self.view(name) if index is None else self.view(name)[index] for name in names]
         stacked = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), np.float32)
         start = 0
         for name, array in zip(names, arrays, strict=True):

@@ -1,15 +1,18 @@
 """The architectures, chosen by config.json's `model_type`, and what all of them refuse."""
 
 from hotcold.checkpoint import files
-from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, opt
+from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, mixtures, opt
 from hotcold.checkpoint.families.common import Family, require_full_attention
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
 
-FAMILIES = llama.FAMILIES | gemma.FAMILIES | falcon.FAMILIES | opt.FAMILIES | gpt2.FAMILIES
+FAMILIES = {
+    kind: family
+    for module in (llama, gemma, falcon, opt, gpt2, mixtures)
+    for kind, family in module.FAMILIES.items()
+}
 
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 # Settings that relatives of these families add, each with the value that changes nothing.
 _NEUTRAL: dict[str, object] = {
     "partial_rotary_factor": 1,
@@ -57,11 +60,12 @@ def describe(settings: Settings) -> Layout:
 
 
 def _refuse_experts(settings: Settings, kind: str) -> None:
-    for key in _EXPERTS:
-        if settings.values.get(key):
+    known = [name for name, family in FAMILIES.items() if mixtures.COUNTS[0] in family.follows]
+    for key in mixtures.COUNTS:
+        if settings.values.get(key) and kind not in known:
             raise ModelError(
-                f"{settings.where}: {kind[:40]!r} with {key} is a mixture of experts, "
-                "which is not supported: use a dense model"
+                f"{settings.where}: {kind[:40]!r} with {key} is a mixture of experts "
+                f"of a kind that is not supported (only {', '.join(known)})"
             )
 
 

@@ -14,13 +14,26 @@ class Architecture(NamedTuple):
     block: str = "serial"
     learned_positions: bool = False
     head_norms: bool = False
+    whole_qk_norms: bool = False
+    multipliers: bool = False  # Granite's: of the embedding, scores, residual and logits
+    experts: bool = False  # whether it may have them; their router scores by softmax
+    renormalize: bool = True  # the picked scores
+    shared_gate: bool = False
 
 
 ORDINARY = {
-    "llama": Architecture("silu", paired=True),  # most Mistral files say this too
+    "llama": Architecture("silu", paired=True, experts=True),  # Mistral and Mixtral say this too
     "mistral3": Architecture("silu", paired=True),
     "qwen2": Architecture("silu"),
     "qwen3": Architecture("silu", head_norms=True),
+    "qwen2moe": Architecture("silu", experts=True, renormalize=False, shared_gate=True),
+    "qwen3moe": Architecture("silu", head_norms=True, experts=True),
+    "olmoe": Architecture(
+        "silu", head_norms=True, whole_qk_norms=True, experts=True, renormalize=False
+    ),
+    **dict.fromkeys(
+        ("granite", "granitemoe"), Architecture("silu", paired=True, multipliers=True, experts=True)
+    ),
 }
 POWERINFER = {
     "llama": Architecture("relu", paired=True),
@@ -42,7 +55,7 @@ def architecture(model: str, name: str, powerinfer: bool) -> Architecture:
 
 
 def refuse_variants(metadata: Settings) -> None:
-    """Files that name a dense model's architecture but hold none. The first few keys tell."""
+    """Files that name an architecture but hold something else. The first few keys tell."""
     values, model = metadata.values, metadata.where
     if values.get("general.type") == "adapter":
         raise ModelError(f"{model} is a LoRA adapter: merge it into its base model first")
@@ -51,7 +64,23 @@ def refuse_variants(metadata: Settings) -> None:
             f"{model} has prism.hadamard.* keys: its weights are stored rotated, "
             "which is not supported; use another file of this model"
         )
-    if values.get(f"{values.get('general.architecture')}.expert_count"):
+    name = values.get("general.architecture")
+    if not values.get(f"{name}.expert_count"):
+        return
+    known = [other for other, kind in ORDINARY.items() if kind.experts]
+    if name not in known:
         raise ModelError(
-            f"{model} is a mixture of experts, which is not supported: use a dense model"
+            f"{model} is a mixture of experts of the architecture {str(name)[:40]!r}, "
+            f"which is not supported (only {', '.join(known)})"
         )
+    # llama.cpp passes over these keys in such files. One that differs describes another model.
+    ways = {
+        "expert_gating_func": (1, "1, the softmax"),
+        "expert_weights_norm": (ORDINARY[name].renormalize, f"{ORDINARY[name].renormalize}"),
+        "expert_weights_scale": (1, "1"),
+        "expert_group_count": (1, "1"),
+    }
+    for key, (usual, described) in ways.items():
+        value = values.get(f"{name}.{key}", usual)
+        if value != usual and (value != 0 or key == "expert_weights_norm"):  # 0 stands for unset
+            raise metadata.unsupported(f"{name}.{key}", described)

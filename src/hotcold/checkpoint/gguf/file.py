@@ -47,6 +47,10 @@ class GgufFile:
         self._unused.discard(name)
         return found
 
+    def dimensions(self, name: str) -> int:
+        """1 if there is no such tensor."""
+        return len(Tensor.at(self._holders[name], name).shape) if name in self else 1
+
     def optional(self, name: str, *shape: int | None) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None
 

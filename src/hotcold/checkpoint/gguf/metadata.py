@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from hotcold.checkpoint.families import rotary
 from hotcold.checkpoint.gguf.architectures import Architecture
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.settings import Settings
-from hotcold.config import ModelConfig
+from hotcold.config import Mixture, ModelConfig
 from hotcold.errors import ModelError
+from hotcold.layer_spec import Routing
 
 POSITION_OFFSET = 2  # OPT's table begins with two rows that no position uses
 _MAX_HEAD_DIM = 4096
@@ -28,6 +30,13 @@ _KNOWN = {
     *("rope.dimension_count", "rope.freq_base", "rope.scale_linear"),
     *(f"rope.scaling.{key}" for key in ("type", "factor", "finetuned", *_YARN)),
 }
+_MULTIPLIERS = {"embedding_scale", "attention.scale", "residual_scale", "logit_scale"}
+_EXPERTS = {  # `refuse_variants` checks those of the last two lines
+    *("expert_count", "expert_used_count"),
+    *("expert_feed_forward_length", "expert_shared_feed_forward_length"),
+    *("expert_gating_func", "expert_weights_norm", "expert_weights_scale"),
+    *("expert_group_count", "expert_group_used_count"),
+}
 _NEUTRAL = {
     "expert_count": 0,
     "expert_used_count": 0,
@@ -37,21 +46,56 @@ _NEUTRAL = {
 }
 
 
-def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig, float]:
-    """The config, as yet without end tokens, and the factor that YaRN puts on attention scores."""
+class Scales(NamedTuple):
+    """Factors that are folded into the weights."""
+
+    scores: float = 1  # of attention
+    outputs: float = 1  # what attention and the FFN add to the residual
+    logits: float = 1
+
+
+def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig, Scales]:
+    """The config is as yet without end tokens."""
     values = file.metadata.values
     own = {k.removeprefix(f"{name}."): v for k, v in values.items() if k.startswith(f"{name}.")}
     keys = Settings(own, str(file.path))
+    known = _KNOWN | (_EXPERTS if kind.experts else set())
+    known |= _MULTIPLIERS if kind.multipliers else set()
     for key, value in own.items():
-        if key not in _KNOWN and value != _NEUTRAL.get(key):
+        if key not in known and value != _NEUTRAL.get(key):
             raise keys.unsupported(key)
     config = _sizes(file, keys, kind)
     if kind.learned_positions:
         rows = file.tensor("position_embd.weight", None, config.width).shape[0] - POSITION_OFFSET
-        return keys.build(partial(replace, config), context=min(config.context, rows)), 1
+        return keys.build(partial(replace, config), context=min(config.context, rows)), Scales()
     rope = _rope(file, keys, config)
     frequencies, context = tuple(rope.frequencies.tolist()), max(config.context, rope.context)
-    return replace(config, rope_frequencies=frequencies, context=context), rope.gain**2
+    config = replace(config, rope_frequencies=frequencies, context=context)
+    if not kind.multipliers:
+        return config, Scales(scores=rope.gain**2)
+    if not keys.flag("rope.scaling.finetuned", True):  # Granite's mark for having no positions
+        raise keys.unsupported("rope.scaling.finetuned")
+    usual = config.head_dim**-0.5
+    scales = Scales(
+        scores=rope.gain**2 * keys.number("attention.scale", usual) / usual,
+        outputs=keys.number("residual_scale", 1),
+        logits=1 / keys.number("logit_scale"),
+    )
+    return replace(config, embedding_scale=keys.number("embedding_scale", 1)), scales
+
+
+def _mixture(keys: Settings, kind: Architecture) -> Mixture | None:
+    if not (experts := keys.count("expert_count", 0, zero=True)):
+        return None
+    picks = keys.count("expert_used_count")
+    routing = keys.build(Routing, experts=experts, picks=picks, renormalize=kind.renormalize)
+    usual = keys.count("feed_forward_length")
+    shared = keys.count("expert_shared_feed_forward_length", 0, zero=True)
+    if kind.shared_gate:  # then there is always a shared expert
+        shared = shared or usual
+    return Mixture(
+        routing, keys.count("expert_feed_forward_length", usual), shared, kind.shared_gate
+    )
 
 
 def _sizes(file: GgufFile, keys: Settings, kind: Architecture) -> ModelConfig:
@@ -85,6 +129,8 @@ def _sizes(file: GgufFile, keys: Settings, kind: Architecture) -> ModelConfig:
         gated=kind.gated,
         block=kind.block,
         windows=(window,) * layers if 0 < window < context else (),
+        mixture=_mixture(keys, kind),
+        whole_qk_norms=kind.whole_qk_norms,
     )
 
 

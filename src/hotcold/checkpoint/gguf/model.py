@@ -8,6 +8,7 @@ import numpy as np
 
 from hotcold.checkpoint.deferred import deferred_sites
 from hotcold.checkpoint.gguf.architectures import architecture, refuse_variants
+from hotcold.checkpoint.gguf.experts import RoutedBlock
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
 from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
@@ -16,6 +17,7 @@ from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.source import Source
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor
+from hotcold.layer_spec import ExpertsSpec, FfnSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Block:
     ffn_norm: Norm
     more_norms: dict[str, Norm]
     sites: dict[str, list[Linear]]
+    routed: RoutedBlock | None
 
 
 def bias_of(parts: Sequence[Linear]) -> np.ndarray:
@@ -52,7 +55,7 @@ class GgufModel:
         refuse_variants(file.metadata)
         name = file.metadata.text("general.architecture")
         self._kind = kind = architecture(str(file.path), name, file.is_powerinfer)
-        config, self._score_scale = describe(file, name, kind)
+        config, self._scales = describe(file, name, kind)
         self._tokenizer = EmbeddedTokenizer(file.metadata, name, config.vocab_size)
         config = config if activation is None else replace(config, activation=activation)
         self.config = replace(config, end_tokens=self._tokenizer.end_tokens)
@@ -61,11 +64,12 @@ class GgufModel:
         self._embedding = file.tensor("token_embd.weight", config.vocab_size, config.width)
         self._head = file.optional("output.weight", config.vocab_size, config.width)
         self._final_norm = self._norm("output_norm", config.width)
+        self._final_norm.weight[:] *= self._scales.logits
         self._positions = None
         if kind.learned_positions:
             table = file.tensor("position_embd.weight", None, config.width)
             self._positions = table.take(slice(POSITION_OFFSET, POSITION_OFFSET + config.context))
-        self._blocks = [self._block(f"blk.{index}") for index in range(config.layers)]
+        self._blocks = [self._block(index) for index in range(config.layers)]
         self.notes: list[str] = []  # for the user, before the work starts
         self._finish_opening()
         file.refuse_unused()
@@ -86,14 +90,19 @@ class GgufModel:
 
         sites = deferred_sites(self.config.layer(layer), read, biases)
         return LayerWeights(
-            block.attention_norm, block.ffn_norm, sites, more_norms=block.more_norms
+            block.attention_norm,
+            block.ffn_norm,
+            sites,
+            more_norms=block.more_norms,
+            experts=block.routed.read(self._scales.outputs) if block.routed else None,
         )
 
     def predictor(self, layer: int) -> Predictor | None:
         return None
 
     def _finish_opening(self) -> None:
-        matrices = (p.weight for b in self._blocks for parts in b.sites.values() for p in parts)
+        matrices = [p.weight for b in self._blocks for parts in b.sites.values() for p in parts]
+        matrices += [matrix for b in self._blocks if b.routed for matrix in b.routed.matrices]
         if kinds := sorted({matrix.kind.name for matrix in matrices}.difference(FLOATS)):
             self.notes.append(
                 f"{self._file.path.name} is already quantized ({', '.join(kinds)}): quantizing it "
@@ -116,12 +125,15 @@ class GgufModel:
         return stack([part.arranged() for part in parts])
 
     def _scaled(self, site: str, array: np.ndarray) -> np.ndarray:
-        """A site's matrix or bias, with any scale of attention's scores in the queries."""
-        if site == "qkv" and self._score_scale != 1 and not self._kind.head_norms:
-            array[: self.config.heads * self.config.head_dim] *= self._score_scale
+        """A site's matrix or bias, with the file's scales folded in."""
+        if site == "qkv" and self._scales.scores != 1 and not self._kind.head_norms:
+            array[: self.config.heads * self.config.head_dim] *= self._scales.scores
+        if site in ("out", "down") and self._scales.outputs != 1:
+            array *= self._scales.outputs
         return array
 
-    def _block(self, layer: str) -> Block:
+    def _block(self, index: int) -> Block:
+        layer, spec = f"blk.{index}", self.config.layer(index).ffn
         config, kind, width = self.config, self._kind, self.config.width
         if kind.block == "parallel":  # Falcon, whose second norm, if it has one, is attention's
             attention = ffn = self._norm(f"{layer}.attn_norm", width)
@@ -132,16 +144,23 @@ class GgufModel:
         more = {}
         if kind.head_norms:
             for ours, theirs in zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True):
-                more[ours] = self._norm(f"{layer}.{theirs}", config.head_dim)
-            more["query_norm"].weight[:] *= self._score_scale  # it would undo a scaled matrix
-        first = ("ffn_gate", "ffn_up") if config.gated else ("ffn_up",)
+                more[ours] = self._norm(f"{layer}.{theirs}", config.norm_size(ours))
+            more["query_norm"].weight[:] *= self._scales.scores  # it would undo a scaled matrix
         sites = {
             "qkv": self._qkv(layer),
             "out": [self._linear(f"{layer}.attn_output", width, config.heads * config.head_dim)],
-            "gate_up": [self._linear(f"{layer}.{name}", config.ffn_width, width) for name in first],
-            "down": [self._down(layer)],
         }
-        return Block(attention, ffn, more, sites)
+        if not isinstance(spec, ExpertsSpec):
+            sites |= {"gate_up": self._gate_up(layer, spec), "down": [self._down(layer)]}
+            return Block(attention, ffn, more, sites, routed=None)
+        if spec.shared:
+            sites["gate_up"] = self._gate_up(layer, spec.shared, suffix="_shexp")
+            sites["down"] = [self._linear(f"{layer}.ffn_down_shexp", width, spec.shared.neurons)]
+        return Block(attention, ffn, more, sites, RoutedBlock(self._file, layer, spec))
+
+    def _gate_up(self, layer: str, spec: FfnSpec, suffix: str = "") -> list[Linear]:
+        halves = ("gate", "up") if spec.gated else ("up",)
+        return [self._linear(f"{layer}.ffn_{h}{suffix}", spec.neurons, spec.width) for h in halves]
 
     def _qkv(self, layer: str) -> list[Linear]:
         config, size = self.config, self.config.head_dim

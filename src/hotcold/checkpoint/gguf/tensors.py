@@ -59,7 +59,7 @@ class Tensor:
     def take(self, rows: np.ndarray | slice) -> "Tensor":
         """Some rows of a matrix, still in their type."""
         data = self.data[rows]
-        return replace(self, shape=(len(data), self.shape[1]), data=data)
+        return replace(self, shape=(len(data), self.shape[-1]), data=data)
 
     def vector(self) -> np.ndarray:
         return np.array(self[:][0])

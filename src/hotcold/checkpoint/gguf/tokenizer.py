@@ -12,6 +12,7 @@ from hotcold.text.settings import CONFIG, TEMPLATE, VOCABULARY
 # By tokenizer.ggml.pre.
 _STYLES = {
     "gpt-2": "gpt2",
+    "olmo": "gpt2",
     "smollm": "digits",
     "starcoder": "digits",
     "refact": "digits",

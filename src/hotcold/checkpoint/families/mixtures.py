@@ -1,0 +1,257 @@
+"""Mixtures of experts with Llama's attention, and Granite, dense or not.
+
+Defaults are those of transformers' configs.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from hotcold.checkpoint import folds
+from hotcold.checkpoint.families import common, llama, rotary
+from hotcold.checkpoint.families.common import Family
+from hotcold.checkpoint.layout import ExpertNames, Layout, Parts, norm
+from hotcold.checkpoint.settings import Settings
+from hotcold.config import Mixture
+from hotcold.errors import ModelError
+from hotcold.formats.weights import HEAD_NORMS
+from hotcold.layer_spec import Routing
+
+# The spellings of a layer's number of experts. transformers has changed some families' own.
+COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_MOST_EXPERTS = 1 << 14  # far above any real model's
+_MLP, _MOE = f"{llama.LAYER}.mlp", f"{llama.LAYER}.block_sparse_moe"
+# Settings of other mixtures' routers, each with the values that change nothing.
+_NEUTRAL = {
+    "n_group": (0, 1),
+    "topk_method": ("greedy", "noaux_tc"),
+    "routed_scaling_factor": (1,),
+    "n_shared_experts": (0,),
+}
+
+
+def _routing(settings: Settings, usual: tuple[int, int], **way: object) -> Routing:
+    """`usual` is the family's number of experts and of picks, and `way` has other fields."""
+    counts = {key: settings.count(key) for key in COUNTS if key in settings}
+    if len(set(counts.values())) > 1:
+        raise ModelError(f"{settings.where}: {' and '.join(counts)} disagree")
+    key, experts = counts.popitem() if counts else (COUNTS[0], usual[0])
+    if experts > _MOST_EXPERTS:
+        raise settings.unsupported(key, f"up to {_MOST_EXPERTS}")
+    picks = settings.count("num_experts_per_tok", usual[1])
+    return settings.build(Routing, experts=experts, picks=picks, **way)
+
+
+def _with_experts(
+    layout: Layout,
+    settings: Settings,
+    mixture: Mixture,
+    names: tuple[ExpertNames, ...],
+    follows: Collection[str] = (),
+) -> Layout:
+    scoring = mixture.routing.scoring
+    for key, neutral in (_NEUTRAL | {"scoring_func": (scoring,), "score_func": (scoring,)}).items():
+        if key in settings and key not in follows and settings.values[key] not in neutral:
+            raise settings.unsupported(key, " or ".join(map(str, neutral)))
+    config = settings.build(lambda: replace(layout.config, mixture=mixture))
+    return replace(layout, config=config, experts=names)
+
+
+def _usual_names(
+    shared: dict[str, Parts] | None = None,
+    shared_gate: str | None = None,
+    preference: str | None = None,
+) -> tuple[ExpertNames, ...]:
+    """One by one, as most are published, or stacked, as transformers holds them."""
+    each = f"{_MLP}.experts.*"
+    separate = ExpertNames(
+        router=f"{_MLP}.gate.weight",
+        gate_up=(f"{each}.gate_proj.weight", f"{each}.up_proj.weight"),
+        down=f"{each}.down_proj.weight",
+        shared=shared or {},
+        shared_gate=shared_gate,
+        preference=preference,
+    )
+    return separate, _stacked(separate, _MLP)
+
+
+def _stacked(names: ExpertNames, module: str) -> ExpertNames:
+    experts = f"{module}.experts"
+    return replace(names, gate_up=(f"{experts}.gate_up_proj",), down=f"{experts}.down_proj")
+
+
+def _shared(module: str, width: int, neurons: int) -> dict[str, Parts]:
+    halves = {f"{module}.{half}_proj.weight": (neurons, width) for half in ("gate", "up")}
+    down: Parts = {f"{module}.down_proj.weight": (width, neurons)}
+    return {"gate_up.weight": dict(halves), "down.weight": down}
+
+
+def _mixtral(settings: Settings) -> Layout:
+    layout = rotary.with_rope(llama.base(settings), settings)
+    layout = common.with_windows(layout, settings, lambda layer: True)
+    each = f"{_MOE}.experts.*"
+    published = ExpertNames(
+        router=f"{_MOE}.gate.weight",
+        gate_up=(f"{each}.w1.weight", f"{each}.w3.weight"),
+        down=f"{each}.w2.weight",
+    )
+    names = (published, _stacked(published, _MOE), *_usual_names())
+    mixture = Mixture(_routing(settings, (8, 2)), layout.config.ffn_width)
+    return _with_experts(layout, settings, mixture, names)
+
+
+def _olmoe(settings: Settings) -> Layout:
+    layout = llama.base(settings, biased=["attention_bias"])
+    config, layer = replace(layout.config, whole_qk_norms=True), dict(layout.layer)
+    for ours, theirs in zip(HEAD_NORMS, ("q_norm", "k_norm"), strict=True):
+        layer |= norm(ours, f"{llama.LAYER}.self_attn.{theirs}", config.norm_size(ours))
+    layout = rotary.with_rope(replace(layout, config=config, layer=layer), settings)
+    routing = _routing(settings, (64, 8), renormalize=settings.flag("norm_topk_prob"))
+    return _with_experts(layout, settings, Mixture(routing, config.ffn_width), _usual_names())
+
+
+def _qwen_mixture(settings: Settings, layers: int, usual: tuple[int, int]) -> Mixture:
+    listed, step = (
+        settings.several("mlp_only_layers", int),
+        settings.count("decoder_sparse_step", 1),
+    )
+    return Mixture(
+        _routing(settings, usual, renormalize=settings.flag("norm_topk_prob")),
+        neurons=settings.count("moe_intermediate_size"),
+        dense_layers=tuple(i for i in range(layers) if i in listed or (i + 1) % step),
+    )
+
+
+def _qwen3_moe(settings: Settings) -> Layout:
+    layout = llama.base(settings, biased=["attention_bias"], head_norms=True)
+    layout = rotary.with_rope(layout, settings)
+    common.require_full_attention(settings)
+    if settings.flag("use_sliding_window"):
+        layout = common.with_windows(layout, settings, lambda layer: True)
+    mixture = _qwen_mixture(settings, layout.config.layers, (128, 8))
+    return _with_experts(layout, settings, mixture, _usual_names())
+
+
+def _qwen2_moe(settings: Settings) -> Layout:
+    layout = llama.base(settings, biased=["qkv"] if settings.flag("qkv_bias", True) else [])
+    layout = rotary.with_rope(layout, settings)
+    config, neurons = layout.config, settings.count("shared_expert_intermediate_size")
+    mixture = _qwen_mixture(settings, config.layers, (60, 4))
+    mixture = replace(mixture, shared_neurons=neurons, shared_gate=True)
+    shared = _shared(f"{_MLP}.shared_expert", config.width, neurons)
+    names = _usual_names(shared, shared_gate=f"{_MLP}.shared_expert_gate.weight")
+    return _with_experts(layout, settings, mixture, names)
+
+
+def _glm4_moe(settings: Settings) -> Layout:
+    biased = ["qkv"] if settings.flag("attention_bias") else []
+    layout = llama.base(settings, biased=biased, head_norms=settings.flag("use_qk_norm"))
+    layout = rotary.with_rope(layout, settings, partial=True)
+    config, neurons = layout.config, settings.count("moe_intermediate_size")
+    routing = _routing(
+        settings,
+        (128, 8),
+        scoring="sigmoid",
+        renormalize=settings.flag("norm_topk_prob", True),
+        scale=settings.number("routed_scaling_factor", 1),
+    )
+    dense = min(settings.count("first_k_dense_replace", 1, zero=True), config.layers)
+    shared_neurons = neurons * settings.count("n_shared_experts", 1)
+    mixture = Mixture(routing, neurons, shared_neurons, dense_layers=tuple(range(dense)))
+    shared = _shared(f"{_MLP}.shared_experts", config.width, shared_neurons)
+    names = _usual_names(shared, preference=f"{_MLP}.gate.e_score_correction_bias")
+    # One more layer drafts tokens, and has no part in the logits.
+    layout = replace(layout, unused=rf"{layout.unused}|^model\.layers\.{config.layers}\.")
+    follows = ("routed_scaling_factor", "n_shared_experts")
+    return _with_experts(layout, settings, mixture, names, follows)
+
+
+def _granite(settings: Settings) -> Layout:
+    """Llama, with four multipliers that fold into the weights."""
+    layout = llama.base(settings, biased=["attention_bias", "mlp_bias"])
+    layout = rotary.with_rope(layout, settings)
+    config = replace(layout.config, embedding_scale=settings.number("embedding_multiplier", 1))
+    scores = settings.number("attention_multiplier", 1) * config.head_dim**0.5
+    more = (
+        folds.scale_scores(config, lambda layer: scores),
+        folds.scale_outputs(settings.number("residual_multiplier", 1)),
+    )
+    logit_scale = 1 / settings.number("logits_scaling", 1)
+    return replace(layout, config=config, folds=(*layout.folds, *more), logit_scale=logit_scale)
+
+
+def _granite_moe(settings: Settings) -> Layout:
+    layout = _granite(settings)
+    width, neurons = layout.config.width, settings.count("shared_intermediate_size", 0, zero=True)
+    module = f"{llama.LAYER}.shared_mlp"
+    shared: dict[str, Parts] = {
+        "gate_up.weight": {f"{module}.input_linear.weight": (2 * neurons, width)},
+        "down.weight": {f"{module}.output_linear.weight": (width, neurons)},
+    }
+    published = ExpertNames(
+        router=f"{_MOE}.router.layer.weight",
+        gate_up=(f"{_MOE}.input_linear.weight",),
+        down=f"{_MOE}.output_linear.weight",
+        shared=shared if neurons else {},
+    )
+    held = replace(_stacked(published, _MOE), router=f"{_MOE}.router.weight")
+    mixture = Mixture(_routing(settings, (8, 2)), layout.config.ffn_width, neurons)
+    return _with_experts(layout, settings, mixture, (published, held))
+
+
+def _family(
+    describe: Callable[[Settings], Layout], name: str, follows: tuple[str, ...] = (), **more: object
+) -> Family:
+    """`more` holds the defaults."""
+    return Family(describe, (f"{name}ForCausalLM",), more, (*follows, *COUNTS))
+
+
+_MULTIPLIERS = (
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+)
+_WINDOWS = ("sliding_window", "layer_types")
+FAMILIES = {
+    "granite": Family(_granite, ("GraniteForCausalLM",), follows=_MULTIPLIERS),
+    "granitemoe": _family(_granite_moe, "GraniteMoe", _MULTIPLIERS),
+    "granitemoeshared": _family(_granite_moe, "GraniteMoeShared", _MULTIPLIERS),
+    "mixtral": _family(
+        _mixtral,
+        "Mixtral",
+        _WINDOWS,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        rms_norm_eps=1e-5,
+        rope_theta=1e6,
+    ),
+    "olmoe": _family(_olmoe, "Olmoe", max_position_embeddings=4096, rms_norm_eps=1e-5),
+    "qwen2_moe": _family(
+        _qwen2_moe,
+        "Qwen2Moe",
+        num_key_value_heads=16,
+        max_position_embeddings=32768,
+        moe_intermediate_size=1408,
+        shared_expert_intermediate_size=5632,
+        use_sliding_window=False,
+    ),
+    "qwen3_moe": _family(
+        _qwen3_moe,
+        "Qwen3Moe",
+        _WINDOWS,
+        num_key_value_heads=4,
+        max_position_embeddings=32768,
+        moe_intermediate_size=768,
+        sliding_window=4096,
+    ),
+    "glm4_moe": _family(
+        _glm4_moe,
+        "Glm4Moe",
+        ("partial_rotary_factor", "use_qk_norm"),
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        rms_norm_eps=1e-5,
+        moe_intermediate_size=1408,
+        partial_rotary_factor=0.5,
+    ),
+}

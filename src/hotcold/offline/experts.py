@@ -1,0 +1,129 @@
+"""Calibrates and quantizes a layer's experts, holding one source expert at a time.
+
+An expert is fitted to the tokens that picked it, each counted by the router's weight, and to a
+few of the whole layer's. Those hardly matter to a hot expert. They are all that an expert has if
+calibration never reached it, and they keep a rare one from fitting its few tokens alone.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.backends.reference import ReferenceBackend
+from hotcold.formats.manifest import Recipe
+from hotcold.formats.rows import encode_f16
+from hotcold.formats.weights import SETTINGS, Expert, Experts, Router, Site
+from hotcold.layer_spec import ExpertsSpec, SiteSpec
+from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profile_site
+from hotcold.offline.quantizing.quantize import quantize_site
+from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
+
+_POOLED = 64  # of the layer's tokens, which every expert is also fitted to
+_MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
+_SCORED = 4096  # of a layer's picks, which are enough for its thresholds
+
+
+class _Sample(NamedTuple):
+    """What meets one site of one expert."""
+
+    x: np.ndarray  # (tokens, inputs)
+    weights: np.ndarray  # (tokens, 1): the router's
+    scored: np.ndarray  # the tokens that stand for this expert in its layer's thresholds
+
+
+class _Routed:
+    """A layer's calibration tokens, and the experts that they picked."""
+
+    def __init__(self, recordings: Sequence[Recording], most_own: int) -> None:
+        self._x, self._experts, self._weights = (
+            np.concatenate([seen.inputs.pop(name) for seen in recordings]) for name in ROUTED
+        )
+        later = np.concatenate([seen.later for seen in recordings])
+        self._most_own, self._random = most_own, np.random.default_rng(0)
+        self._pooled = self._random.permutation(np.flatnonzero(later))[:_POOLED]
+        scored = self._random.permutation(np.flatnonzero(later))
+        self._scored = np.isin(np.arange(len(later)), scored[: -(-_SCORED // self.picks)])
+        self._first = ~later
+
+    @property
+    def picks(self) -> int:
+        return int(self._experts.shape[1])
+
+    def sample(self, expert: int) -> _Sample:
+        tokens, places = np.nonzero(self._experts == expert)
+        # A sequence's first token has huge activations, whose rows need the most bits.
+        needed = self._scored[tokens] | self._first[tokens]
+        ranks = np.where(needed, 0, self._random.random(len(tokens)))
+        kept = np.argsort(ranks)[: max(self._most_own, np.count_nonzero(needed))]
+        tokens, places = tokens[kept], places[kept]
+        # An expert that only just makes it into a token's picks is the last of them.
+        weights = np.concatenate([self._weights[tokens, places], self._weights[self._pooled, -1]])
+        x = self._x[np.concatenate([tokens, self._pooled])]
+        return _Sample(x, weights[:, None], np.flatnonzero(self._scored[tokens]))
+
+
+def pack_experts(
+    spec: ExpertsSpec,
+    source: Experts,
+    recordings: Sequence[Recording],
+    recipe: Recipe,
+    shares: Mapping[SiteSpec, np.ndarray] | None,
+) -> tuple[Experts, np.ndarray]:
+    """And the number of weights that a token skips in them at each of SETTINGS.
+
+    `shares` has the rows to skip at each of an expert's sites, or is None for no thresholds.
+    """
+    routed, thresholded = _Routed(recordings, _MOST_OWN[recipe.effort]), shares is not None
+    firsts: list[tuple[Site, np.ndarray]] = []
+    seconds: list[tuple[Site, np.ndarray]] = []
+    for number in range(spec.routing.experts):
+        (gate_up, down), sample = source.each[number], routed.sample(number)
+        firsts.append(_quantize(gate_up, sample, recipe, thresholded))
+        halves = sample.x @ gate_up.rows.decode() + gate_up.bias
+        values = ReferenceBackend().activate_halves(halves, spec.expert)
+        seconds.append(_quantize(down, sample._replace(x=values), recipe, thresholded))
+
+    skipped, by_site = np.zeros(len(SETTINGS)), []
+    for site_spec, fitted in zip(spec.expert.sites, (firsts, seconds), strict=True):
+        sites = [site for site, _ in fitted]
+        if shares:
+            rectified = spec.expert.rectified and not site_spec.normed
+            sites, reached = _with_thresholds(fitted, shares[site_spec], rectified)
+            skipped += reached * site_spec.weights * spec.routing.picks
+        by_site.append(sites)
+    each = [Expert(gate_up, down) for gate_up, down in zip(*by_site, strict=True)]
+    gate = source.shared_gate and _in_f16(source.shared_gate)
+    return Experts(_in_f16(source.router), each, gate), skipped
+
+
+def _quantize(
+    source: Site, sample: _Sample, recipe: Recipe, thresholded: bool
+) -> tuple[Site, np.ndarray]:
+    """And the sample's scored inputs, moved towards the centre by their weights: a site without a
+    router gives those the scores that an expert gives to the real ones."""
+    centre = medians(sample.x)
+    weighted = centre + (sample.x - centre) * sample.weights
+    profile = profile_site(source, weighted, centre=centre)
+    inputs = [weighted] if recipe.effort == "full" else []
+    site = quantize_site(source, profile, recipe, thresholded, inputs=inputs)
+    return site, weighted[sample.scored]
+
+
+def _with_thresholds(
+    fitted: Sequence[tuple[Site, np.ndarray]], shares: np.ndarray, rectified: bool
+) -> tuple[list[Site], np.ndarray]:
+    """One site of every expert, with thresholds that they share, and the shares that they skip."""
+    reached = [(site, x) for site, x in fitted if len(x)]
+    parts = [np.abs(x[:, site.order] - site.centre) * site.norms for site, x in reached]
+    thresholds, shares = fit_thresholds(np.sort(np.concatenate(parts), axis=None), shares, rectified)
+    fine = None
+    if fitted[0][0].rows.refined:
+        each = [fit_fine(replace(site, thresholds=thresholds), x) for site, x in reached]
+        fine = np.average(each, axis=0, weights=[len(x) for _, x in reached]).astype(np.float32)
+    return [replace(site, thresholds=thresholds, fine=fine) for site, _ in fitted], shares
+
+
+def _in_f16(router: Router) -> Router:
+    return router._replace(rows=encode_f16(router.rows.decode()))
