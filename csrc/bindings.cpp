@@ -1,161 +1,13 @@
 // The Python module. Every shape and index is checked here, and all work runs without the GIL.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include "bindings.h"
 
-#include <algorithm>
-#include <cmath>
-#include <optional>
-#include <stdexcept>
-#include <string>
+#include "bind_experts.h"
+#include "layer.h"
 
-#include "operators.h"
-
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace hotcold {
 namespace {
-
-template <class T, size_t Dims>
-using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
-using Vector = Array<const float, 1>;
-using Input = Array<const float, 2>;
-using Strided = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
-using Bytes = Array<const uint8_t, 2>;
-using Output = Array<float, 2>;
-
-// Limits that keep every count of tasks, rows and positions within an int.
-constexpr size_t kMostSize = 1 << 22, kMostElements = 1 << 30;
-
-void require(bool holds, const char* message) {
-    if (!holds) throw std::invalid_argument(message);
-}
-
-int size_of(size_t size) {
-    require(size >= 1 && size <= kMostSize, "a size is zero or too large");
-    return int(size);
-}
-
-// The member of an enum whose members have these names, in order.
-template <class Enum>
-Enum named(const std::string& name, std::initializer_list<const char*> names, const char* message) {
-    const auto found = std::find(names.begin(), names.end(), name);
-    require(found != names.end(), message);
-    return Enum(found - names.begin());
-}
-
-// The largest magnitude among `count` float16s that lie `stride` bytes apart.
-float largest_half(const uint8_t* first, size_t count, size_t stride) {
-    int bits = 0;
-    for (size_t i = 0; i < count; ++i, first += stride)
-        bits = std::max(bits, first[0] | (first[1] & 0x7F) << 8);
-    if (bits >= 0x7C00) return NAN;
-    return bits < 0x400 ? std::ldexp(float(bits), -24)
-                        : std::ldexp(float(0x400 | (bits & 0x3FF)), (bits >> 10) - 25);
-}
-
-// Checks that x is (tokens, inputs) and out is (tokens, outputs). Returns tokens.
-template <class Tokens>
-int tokens_of(const Tokens& x, size_t inputs, const Output& out, size_t outputs) {
-    require(x.shape(1) == inputs, "the input has the wrong width");
-    require(out.shape(0) == x.shape(0) && out.shape(1) == outputs,
-            "the output has the wrong shape");
-    require(x.shape(0) <= kMostSize && x.size() + out.size() <= kMostElements, "too many tokens");
-    return int(x.shape(0));
-}
-
-// The view, with the arrays that it points into kept alive.
-struct OwnedRows : Rows {
-    OwnedRows(const std::string& name, size_t row_length, Bytes bytes, Vector row_scales,
-              Vector column_scales, Bytes low_of_six, Bytes low_of_five)
-        : Rows(),
-          bytes_(bytes),
-          thin6_(low_of_six),
-          thin5_(low_of_five),
-          scales_(row_scales),
-          columns_(column_scales) {
-        format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated"}, "unknown row format");
-        const bool rotated = format == Format::rotated, transposed = format == Format::q4_0_t;
-        length = size_of(row_length);
-        padded = round_up(length, nibbles() ? 64 : 32);
-        row_bytes = padded / 32 * (nibbles() ? 16 : format == Format::f16 ? 64 : 18);
-        require(bytes.shape(1) == row_bytes,
-                "the rows do not have the bytes that their length needs");
-        const int stored = size_of(bytes.shape(0));
-        require(!transposed || stored % (kGroup + 4) == 0, "q4_0_t rows come in whole groups");
-        count = rotated      ? size_of(row_scales.size())
-                : transposed ? stored / (kGroup + 4) * kGroup
-                             : stored;
-        wide = rotated ? stored - count : 0;
-        six = thin_rows(low_of_six, 2), five = thin_rows(low_of_five, 1);
-        thin6 = low_of_six.data(), thin5 = low_of_five.data();
-        for (const int end : {wide, wide + six, refined()})
-            require(end == count || (end >= 0 && end < count && end % kGroup == 0),
-                    "rows of each width must end with whole groups, or with the matrix");
-        require(!rotated || column_scales.size() == size_t(padded),
-                "wrong number of column scales");
-        require(format == Format::f16 || padded / kGroup <= kMostWeight, "the rows are too long");
-        data = bytes.data(), scales = rotated ? row_scales.data() : nullptr,
-        columns = column_scales.data();
-        if (format == Format::q4_0) top = largest_half(data, bytes.size() / 18, 18);
-        if (transposed) top = largest_half(row(count), size_t(count / kGroup) * padded, 2);
-    }
-
-    void require_summable() const {
-        require(!nibbles() || ceil_div(count, kGroup) + 16 * ceil_div(wide, kGroup) <= kMostWeight,
-                "too many rows for an exact sum");
-    }
-
-private:
-    int thin_rows(const Bytes& plane, int bits) const {
-        if (plane.shape(0) == 0) return 0;
-        require(format == Format::rotated, "only rotated rows have thin planes");
-        require(plane.shape(1) == plane_bytes(bits),
-                "a thin plane does not have the bytes that its length needs");
-        return size_of(plane.shape(0));
-    }
-
-    Bytes bytes_, thin6_, thin5_;
-    Vector scales_, columns_;
-};
-
-struct Site {
-    Site(const OwnedRows& matrix, Array<const int32_t, 1> inputs, Vector centres, Vector row_norms,
-         Vector biases)
-        : rows(matrix),
-          order(inputs.data(), inputs.data() + inputs.size()),
-          centre(centres),
-          norms(row_norms),
-          bias(biases) {
-        const size_t count = rows.count;
-        rows.require_summable();
-        require(order.size() == count && centre.size() == count && norms.size() == count,
-                "order, centre and norms need one entry a row");
-        require(bias.size() == size_t(rows.length), "the bias needs one entry a column");
-        for (int32_t input : order)
-            require(input >= 0 && input < rows.count, "an input index is out of range");
-    }
-
-    // A cutoff is a threshold, a limit and a fine threshold.
-    Selector selector(const std::array<float, 3>& cutoff, const bool* sparse) const {
-        return {order.data(), centre.data(), norms.data(), cutoff[0], cutoff[1], sparse, cutoff[2]};
-    }
-
-    OwnedRows rows;
-    std::vector<int32_t> order;  // a copy, so that it cannot change after the check
-    Vector centre, norms, bias;
-};
-
-struct Running {
-    explicit Running(Cpu& cpu) : lock(cpu.mutex) {}
-    nb::gil_scoped_release release;
-    std::lock_guard<std::mutex> lock;
-};
 
 void make_cpu(Cpu* self, int threads, const std::string& name) {
     require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
@@ -244,12 +96,6 @@ void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float ep
     normalize(cpu, view, x.data(), tokens, out.data());
 }
 
-Gates gates_of(const std::string& name, float threshold, size_t size) {
-    const auto activation = named<Activation>(
-        name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu"}, "unknown activation");
-    return {activation, threshold, size_of(size)};
-}
-
 void activate_gates(Cpu& cpu, Strided gate, std::optional<Strided> up, const std::string& name,
                     float threshold, Output out) {
     const Gates gates = gates_of(name, threshold, out.shape(1));
@@ -268,31 +114,56 @@ using NormArrays = std::pair<Vector, std::optional<Vector>>;
 struct OwnedLayer : Layer {
     OwnedLayer(std::vector<NormArrays> norm_arrays, float eps, std::vector<Site> matrices,
                std::array<std::array<float, 3>, 4> cutoffs, Vector frequencies, size_t keys,
-               size_t window, float cap, const std::string& activation, float threshold)
+               size_t window, float cap, const std::string& activation, float threshold,
+               const OwnedRouter* routing, const OwnedExperts* routed,
+               std::optional<Array<int32_t, 2>> picks)
         : Layer(),
           norms_(std::move(norm_arrays)),
           sites_(std::move(matrices)),
-          frequencies_(frequencies) {
-        require(norms_.size() == 2 && sites_.size() == 4, "a layer has two norms and four sites");
-        for (int i = 0; i < 2; ++i) norms[i] = norm_of(norms_[i].first, norms_[i].second, eps);
-        for (int i = 0; i < 4; ++i)
+          frequencies_(frequencies),
+          picks_(picks) {
+        router = routing, experts = routed;
+        require(!router == !experts, "a router and its experts come together");
+        require(sites_.size() == (experts ? 2 : 4), "a layer has four sites, or two and experts");
+        require(norms_.size() == 2 || norms_.size() == 4,
+                "a layer has two norms, and perhaps those of queries and keys");
+        for (size_t i = 0; i < norms_.size(); ++i)
+            norms[i] = norm_of(norms_[i].first, norms_[i].second, eps);
+        for (size_t i = 0; i < sites_.size(); ++i)
             sites[i] = {&sites_[i].rows, sites_[i].selector(cutoffs[i], nullptr),
                         sites_[i].bias.data()};
-        const Rows &qkv = sites_[0].rows, &out = sites_[1].rows, &up = sites_[2].rows,
-                   &down = sites_[3].rows;
+        const Rows &qkv = sites_[0].rows, &out = sites_[1].rows;
         heads = heads_of(frequencies, keys, out.count, window, cap);
-        gates = gates_of(activation, threshold, down.count);
-        for (int width : {norms[1].size, qkv.count, out.length, up.count, down.length})
-            require(width == norms[0].size, "the layer's widths differ");
+        require_widths({norms[1].size, qkv.count, out.length});
         require(size_t(qkv.length) == qkv_width(heads), "QKV does not fit the heads");
+        require(norms_.size() == 2 || (heads.queries * heads.size % norms[2].size == 0 &&
+                                       heads.keys * heads.size % norms[3].size == 0),
+                "the norms do not fit the heads");
+        if (experts) {
+            expert_cutoffs = cutoffs_of_experts({cutoffs[2], cutoffs[3]});
+            require_widths({router->rows->length, experts->width});
+            require(picks && picks->size() == size_t(router->picks), "the picks need their room");
+            picked = picks->data();
+            require(size_t(router->rows->count) == experts->each.size(),
+                    "the router needs one row an expert");
+            return;
+        }
+        const Rows &up = sites_[2].rows, &down = sites_[3].rows;
+        gates = gates_of(activation, threshold, down.count);
+        require_widths({up.count, down.length});
         require(up.length == down.count || up.length == 2 * down.count, "the FFN's halves differ");
     }
     OwnedLayer(const OwnedLayer&) = delete;
 
 private:
+    void require_widths(std::initializer_list<int> widths) const {
+        for (int width : widths) require(width == norms[0].size, "the layer's widths differ");
+    }
+
     std::vector<NormArrays> norms_;
     std::vector<Site> sites_;
     Vector frequencies_;
+    std::optional<Array<int32_t, 2>> picks_;
 };
 
 // Returns the number of weights skipped.
@@ -338,11 +209,17 @@ NB_MODULE(_native, module) {
     nb::class_<OwnedLayer>(module, "Layer")
         .def(nb::init<std::vector<NormArrays>, float, std::vector<Site>,
                       std::array<std::array<float, 3>, 4>, Vector, size_t, size_t, float,
-                      const std::string&, float>());
+                      const std::string&, float, const OwnedRouter*, const OwnedExperts*,
+                      std::optional<Array<int32_t, 2>>>(),
+             "norms"_a, "eps"_a, "sites"_a, "cutoffs"_a, "frequencies"_a, "keys"_a, "window"_a,
+             "cap"_a, "activation"_a, "threshold"_a, "router"_a = nb::none(),
+             "experts"_a = nb::none(), "picked"_a.noconvert() = nb::none(), nb::keep_alive<1, 12>(),
+             nb::keep_alive<1, 13>());
     // An output that was converted would be a copy, and its results lost.
     const auto out = "out"_a.noconvert();
-    nb::class_<Cpu>(module, "Cpu")
-        .def("__init__", make_cpu)
+    nb::class_<Cpu> cpu_class(module, "Cpu");
+    bind_experts(module, cpu_class);
+    cpu_class.def("__init__", make_cpu)
         .def_prop_ro("weights_skipped", [](const Cpu& cpu) { return cpu.weights_skipped.load(); })
         .def_prop_ro("bytes_read", [](const Cpu& cpu) { return cpu.bytes_read.load(); })
         .def("use",

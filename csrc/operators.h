@@ -137,6 +137,9 @@ struct Cpu {
     Scratch<uint8_t> nibbles;
     Scratch<Scaling> scalings;
     Scratch<int32_t> sums;
+    Scratch<float> expert_values, expert_outputs;
+    // One a thread, each with no threads of its own: a task can call operators on its thread's.
+    std::vector<std::unique_ptr<Cpu>> lanes;
     // Running totals, each token counted by itself.
     std::atomic<int64_t> weights_skipped{0}, bytes_read{0};
     StageTime stage_times[std::size(kStageNames)];
@@ -203,21 +206,5 @@ struct Values {
 
 // out (tokens, size) = the activation of `gate`, times `up` unless its data is null.
 void activate(Cpu& cpu, const Gates& gates, Values gate, Values up, int tokens, float* out);
-
-// Attention and then a thresholded FFN, each after a norm and added to the residual.
-struct Layer {
-    Norm norms[2];
-    struct {
-        const Rows* rows;
-        Selector selector;
-        const float* bias;
-    } sites[4];  // QKV, attention output, gate and up, down
-    Heads heads;
-    Gates gates;
-};
-
-// Updates one token's `hidden` with the same bits as the operators called one by one.
-void run_layer(Cpu& cpu, const Layer& layer, float* hidden, bool sparse, int position,
-               const Cache& cache);
 
 }  // namespace hotcold

@@ -5,9 +5,9 @@
 
 namespace hotcold {
 
-enum class Stage { selection, products, adding_up, attention, vectors };
-constexpr const char* kStageNames[] = {"selection", "products", "adding up", "attention",
-                                       "norms and activations"};
+enum class Stage { selection, products, adding_up, attention, vectors, experts };
+constexpr const char* kStageNames[] = {
+    "selection", "products", "adding up", "attention", "norms and activations", "experts"};
 
 // Running totals in nanoseconds, which grow only while the pool is timing.
 struct StageTime {

@@ -109,6 +109,14 @@ class ExpertsSpec:
         return self.shared.sites if self.shared else ()
 
     @property
+    def picked_sites(self) -> tuple[SiteSpec, ...]:
+        """Each of an expert's sites, with as many rows as one token meets in all its picks."""
+        return tuple(
+            site._replace(name=f"experts.{site.name}", inputs=self.routing.picks * site.inputs)
+            for site in self.expert.sites
+        )
+
+    @property
     def expert_weights(self) -> int:
         return sum(site.weights for site in self.expert.sites)
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from families import create, edit_json, edit_tensors, truth_of
 from gguf_files import NEURONS, VOCABULARY, WIDTH, open_gguf
-from mixture_families import MIXTURES, MULTIPLIERS, create_mixture, write_mixture
+from gguf_mixtures import write_mixture
+from mixture_families import MIXTURES, MULTIPLIERS, create_mixture
 from safetensors.torch import load_file, save_file
 from tiny import DEFAULTS, save_model
 

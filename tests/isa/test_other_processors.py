@@ -27,7 +27,7 @@ def build(folder: Path, compiler: str, table: str, flags: list[str], define: str
     command, kernels, program = [compiler, *FLAGS, f"-D{define}"], folder / "o", folder / "compare"
     source = CSRC / f"isa/{table}.cpp"
     subprocess.run([*command, *WARNINGS, *flags, "-c", source, "-o", kernels], check=True)
-    rest = [path for path in sorted(CSRC.glob("*.cpp")) if path.name != "bindings.cpp"]
+    rest = [path for path in sorted(CSRC.glob("*.cpp")) if not path.name.startswith("bind")]
     rest += [CSRC / "isa/choose.cpp", CSRC / "isa/portable.cpp", HERE / "compare.cpp", kernels]
     subprocess.run([*command, "-Og", *rest, "-pthread", "-static", "-o", program], check=True)
     return program

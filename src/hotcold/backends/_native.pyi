@@ -22,6 +22,22 @@ class Site:
         self, rows: Rows, order: ndarray, centre: ndarray, norms: ndarray, bias: ndarray, /
     ) -> None: ...
 
+class Router:
+    def __init__(
+        self,
+        rows: Rows,
+        preference: ndarray | None,
+        picks: int,
+        scoring: str,
+        renormalize: bool,
+        scale: float,
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self, count: int, width: int, neurons: int, gated: bool, activation: str, threshold: float
+    ) -> None: ...
+
 class Layer:
     def __init__(
         self,
@@ -35,7 +51,9 @@ class Layer:
         cap: float,
         activation: str,
         threshold: float,
-        /,
+        router: Router | None = None,
+        experts: Experts | None = None,
+        picked: ndarray | None = None,
     ) -> None: ...
 
 class Cpu:
@@ -81,6 +99,19 @@ class Cpu:
     ) -> None: ...
     def activate(
         self, gate: ndarray, up: ndarray | None, activation: str, threshold: float, out: ndarray
+    ) -> None: ...
+    def route(self, router: Router, x: ndarray, experts: ndarray, weights: ndarray) -> None: ...
+    def place(self, experts: Experts, number: int, sites: tuple[Site, Site] | None) -> None: ...
+    def mix(
+        self,
+        experts: Experts,
+        x: ndarray,
+        picked: ndarray,
+        weights: ndarray,
+        cutoffs: Sequence[tuple[float, float, float]],
+        sparse: ndarray,
+        out: ndarray,
+        add: bool,
     ) -> None: ...
     def decode(
         self, layer: Layer, out: ndarray, sparse: bool, cache: ndarray, position: int

@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from hotcold.backends import _native
-from hotcold.backends.protocol import checked_kv_cache
+from hotcold.backends.protocol import Picks, checked_kv_cache
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import AttentionSpec, FfnSpec, LayerSpec
+from hotcold.formats.weights import Cutoff, Expert, Norm, Router, Site
+from hotcold.layer_spec import AttentionSpec, ExpertsSpec, FfnSpec, LayerSpec, Routing
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
@@ -22,6 +22,7 @@ _FLOAT = np.dtype(np.float32)
 
 CpuRows = tuple[_native.Rows, Rows]
 CpuSite = tuple[_native.Site, int]  # and its number of outputs
+CpuRouter = tuple[_native.Router, int]  # and its number of picks
 # Takes hidden, whether it is sparse, the cache and the position. Returns the weights skipped.
 FusedLayer = Callable[[np.ndarray, bool, np.ndarray, int], int]
 
@@ -81,9 +82,16 @@ class CpuBackend:
         eps: float,
         sites: Sequence[CpuSite],
         cutoffs: Sequence[Cutoff],
+        router: CpuRouter | None = None,
+        experts: _native.Experts | None = None,
+        picked: np.ndarray | None = None,
     ) -> FusedLayer:
-        """A serial layer with a thresholded FFN, as one call for one token."""
-        assert isinstance(spec.ffn, FfnSpec)
+        """A serial layer with a thresholded FFN or with experts, as one call for one token.
+
+        `norms` are those of attention and of the FFN, then any of queries and keys. With experts,
+        each call leaves its picks in `picked`, (1, picks) int32.
+        """
+        ffn = spec.ffn.expert if isinstance(spec.ffn, ExpertsSpec) else spec.ffn
         layer = _native.Layer(
             norms,
             eps,
@@ -93,8 +101,11 @@ class CpuBackend:
             spec.mixer.kv_heads,
             spec.mixer.window,
             spec.mixer.cap,
-            spec.ffn.activation,
-            spec.ffn.relu_threshold,
+            ffn.activation,
+            ffn.relu_threshold,
+            router=router[0] if router else None,
+            experts=experts,
+            picked=picked,
         )
         return partial(self.native.decode, layer)
 
@@ -154,4 +165,54 @@ class CpuBackend:
         native, stored = rows
         out = np.empty((len(x), stored.count), _FLOAT)
         self.native.dot(native, x, selected, out, bias)
+        return out
+
+    def load_router(self, router: Router, routing: Routing) -> CpuRouter:
+        rows, _ = self.load_rows(router.rows)
+        native = _native.Router(
+            rows,
+            router.preference,
+            picks=routing.picks,
+            scoring=routing.scoring,
+            renormalize=routing.renormalize,
+            scale=routing.scale,
+        )
+        return native, routing.picks
+
+    def load_experts(self, experts: Sequence[Expert | None], spec: FfnSpec) -> _native.Experts:
+        """One that is None must be placed before `mix` meets it."""
+        loaded = _native.Experts(
+            count=len(experts),
+            width=spec.width,
+            neurons=spec.neurons,
+            gated=spec.gated,
+            activation=spec.activation,
+            threshold=spec.relu_threshold,
+        )
+        for number, expert in enumerate(experts):
+            self.place_expert(loaded, number, expert)
+        return loaded
+
+    def place_expert(self, experts: _native.Experts, number: int, expert: Expert | None) -> None:
+        """Says where an expert lies from now on, or that it is not in memory. No row is copied."""
+        sites = expert and (self.load_site(expert.gate_up)[0], self.load_site(expert.down)[0])
+        self.native.place(experts, number, sites)
+
+    def route(self, router: CpuRouter, x: np.ndarray) -> Picks:
+        native, count = router
+        picks = Picks(np.empty((len(x), count), np.int32), np.empty((len(x), count), _FLOAT))
+        self.native.route(native, x, picks.experts, picks.weights)
+        return picks
+
+    def mix(
+        self,
+        experts: _native.Experts,
+        x: np.ndarray,
+        picks: Picks,
+        cutoffs: tuple[Cutoff, Cutoff],
+        sparse: np.ndarray,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        out, add = np.empty(x.shape, _FLOAT) if add_to is None else add_to, add_to is not None
+        self.native.mix(experts, x, picks.experts, picks.weights, cutoffs, sparse, out, add)
         return out

@@ -9,6 +9,7 @@ from typer import Option
 from hotcold.api import open_packed
 from hotcold.cli import options
 from hotcold.cli.output import print_json, printable, quality_table, table
+from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.layers import LayerReport, layer_reports
 from hotcold.measure.plots import plot_skew
@@ -21,7 +22,7 @@ def inspect(
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE.png", help="Draw firings against neurons.")
+        Path | None, Option(metavar="FILE.png", help="Draw firings against neurons or experts.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -33,9 +34,19 @@ def inspect(
         print_json(facts(packed))
     else:
         config, source = packed.config, packed.manifest.source
-        shape = f"{config.layers} layers of {config.ffn_width} {config.activation} neurons"
-        print(printable(f"{source}: {shape}, {packed.size / 1e6:,.0f} MB"))
+        print(printable(f"{source}: {_shape(config)}, {packed.size / 1e6:,.0f} MB"))
         print(report(packed, every_layer=True))
+
+
+def _shape(config: ModelConfig) -> str:
+    if not (mixture := config.mixture):
+        return f"{config.layers} layers of {config.ffn_width} {config.activation} neurons"
+    active = config.parameters - sum(s.stored_weights - s.weights for s in config.layer_specs)
+    return (
+        f"{config.layers} layers that pick {mixture.routing.picks} of {mixture.routing.experts} "
+        f"experts of {mixture.neurons} {config.activation} neurons, "
+        f"{active / 1e6:,.0f} of {config.parameters / 1e6:,.0f} million weights a token"
+    )
 
 
 def facts(packed: PackedFile) -> dict[str, object]:
@@ -56,7 +67,12 @@ def report(packed: PackedFile, every_layer: bool) -> str:
     """The layers' table is left out where it has no predictor to show, unless it is asked for."""
     manifest, layers, lines = packed.manifest, layer_reports(packed), []
     scored = bool(manifest.predictions)
-    if every_layer or scored:
+    if every_layer and packed.config.mixture:
+        header = ["layer", "sparsity", "skew", "selector", "MB an expert", "unreached"]
+        lines += [table(header, (_routed_row(i, layer) for i, layer in enumerate(layers)))]
+        lines += ["Skew is the share of experts that gives 80% of picks."]
+        lines += ["Calibration never picked the unreached ones."]
+    elif every_layer or scored:
         header = ["layer", "sparsity", "skew", "selector", "width", "MB", *_SCORES * scored]
         lines += [table(header, (_row(i, layer)[: len(header)] for i, layer in enumerate(layers)))]
         lines += ["Skew is the share of neurons that gives 80% of firings."]
@@ -65,6 +81,8 @@ def report(packed: PackedFile, every_layer: bool) -> str:
     elif scored and not manifest.own_predictors:
         sparsity = manifest.shares[round(100 * reported_setting(packed.config))]
         lines += [f"Predictors are scored on held-out text, at sparsity {sparsity:.3g}."]
+    if packed.config.mixture and not manifest.levels:
+        return "\n".join([*lines, "The model is synthetic, and its quality is unmeasured."])
     if not manifest.levels:
         lines += ["It runs on its own predictors, at their own threshold. Quality is unmeasured."]
         return "\n".join(lines)
@@ -77,12 +95,19 @@ def report(packed: PackedFile, every_layer: bool) -> str:
     return "\n".join(lines)
 
 
-def _row(index: int, layer: LayerReport) -> list[str]:
-    def share(value: float | None) -> str:
-        return "" if value is None else f"{value:.1%}"
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.1%}"
 
+
+def _routed_row(index: int, layer: LayerReport) -> list[str]:
+    size = "" if layer.expert_bytes is None else f"{layer.expert_bytes / 1e6:.2f}"
+    unreached = "" if layer.unreached_experts is None else str(layer.unreached_experts)
+    return [str(index), _share(layer.sparsity), _share(layer.skew), layer.selector, size, unreached]
+
+
+def _row(index: int, layer: LayerReport) -> list[str]:
     size = "" if layer.predictor_bytes is None else f"{layer.predictor_bytes / 1e6:.2f}"
     scores = layer.accuracy, layer.accuracy_never_firing, layer.recall, layer.precision
     predictor = [layer.selector, str(layer.predictor_width or ""), size]
-    profile = [str(index), share(layer.sparsity), share(layer.skew)]
-    return [*profile, *predictor, *map(share, (*scores, layer.predicted))]
+    profile = [str(index), _share(layer.sparsity), _share(layer.skew)]
+    return [*profile, *predictor, *map(_share, (*scores, layer.predicted))]

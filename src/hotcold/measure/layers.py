@@ -1,6 +1,6 @@
 """`inspect`: each layer's sparsity, skew and predictor, as stored in a packed file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from hotcold.offline.profiling.skew import skew
 class LayerReport:
     """None stands for what the layer lacks, or what was not measured."""
 
-    sparsity: float | None  # the share of neurons that do not fire for a token
-    skew: float | None  # the share of neurons that gives 80% of firings
-    selector: str  # "threshold", "predictor" or "exact gate"
+    sparsity: float | None  # the share of neurons that do not fire for a token, or of experts
+    skew: float | None  # the share of neurons that gives 80% of firings, or of experts and picks
+    selector: str  # "threshold", "predictor", "exact gate" or "router"
     predictor_width: int | None
     predictor_bytes: int | None
     accuracy: float | None
@@ -25,21 +25,27 @@ class LayerReport:
     precision: float | None
     predicted: float | None  # the share of neurons
     hot_bytes: int  # the VRAM that 16-bit copies take beyond the rows that they replace
+    expert_bytes: int | None  # of one expert's rows
+    unreached_experts: int | None  # those that calibration never picked
 
 
 def layer_reports(packed: PackedFile) -> list[LayerReport]:
     manifest = packed.manifest
     predictions = manifest.predictions or (None,) * packed.config.layers
-    pairs = zip(packed.layers(), predictions, strict=True)
+    layers = list(packed.layers())
+    if packed.config.mixture:  # its dense layers are not profiled
+        layers = [layer if layer.experts else replace(layer, counts=None) for layer in layers]
+    pairs = zip(layers, predictions, strict=True)
     return [_report(layer, prediction, manifest.profiled_tokens) for layer, prediction in pairs]
 
 
 def _report(layer: LayerWeights, found: Prediction | None, tokens: int) -> LayerReport:
     counts, predictor = layer.counts, layer.neurons.predictor if layer.neurons else None
+    experts = layer.experts
     return LayerReport(
         sparsity=1 - float(counts.mean()) / tokens if counts is not None and tokens else None,
         skew=None if counts is None else skew(counts),
-        selector="predictor" if predictor else "exact gate" if layer.neurons else "threshold",
+        selector=_selector(layer),
         predictor_width=predictor.width if predictor else None,
         predictor_bytes=predictor.nbytes if predictor else None,
         accuracy=found.accuracy if found else None,
@@ -48,7 +54,17 @@ def _report(layer: LayerWeights, found: Prediction | None, tokens: int) -> Layer
         precision=found.precision if found else None,
         predicted=found.predicted if found else None,
         hot_bytes=_hot_bytes(layer),
+        expert_bytes=sum(site.rows.nbytes for site in experts.each[0]) if experts else None,
+        unreached_experts=int(np.sum(counts == 0)) if experts and counts is not None else None,
     )
+
+
+def _selector(layer: LayerWeights) -> str:
+    if layer.experts:
+        return "router"
+    if layer.neurons:
+        return "predictor" if layer.neurons.predictor else "exact gate"
+    return "threshold"
 
 
 def _hot_bytes(layer: LayerWeights) -> int:

@@ -1,4 +1,4 @@
-"""The paper's picture: the share of firings against the share of neurons."""
+"""The paper's picture: the share of firings against the share of neurons, or of experts."""
 
 import io
 from pathlib import Path
@@ -16,8 +16,13 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def plot_skew(packed: PackedFile, path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
-    counts = [layer.counts for layer in packed.layers() if layer.counts is not None]
-    if not any(layer.any() for layer in counts):
+    units, events = ("experts", "picks") if packed.config.mixture else ("neurons", "firings")
+    counts = {
+        index: layer.counts
+        for index, layer in enumerate(packed.layers())
+        if layer.counts is not None and (layer.experts or not packed.config.mixture)
+    }
+    if not any(layer.any() for layer in counts.values()):
         raise InputError(f"{packed.path} has no firing counts: `prepare --calibrate` makes them")
     try:
         from matplotlib import colormaps, colors, ticker
@@ -28,14 +33,14 @@ def plot_skew(packed: PackedFile, path: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4.4), layout="constrained")
     axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1.005))
-    shades = ScalarMappable(colors.Normalize(0, max(1, len(counts) - 1)), colormaps["viridis"])
-    for layer, shade in zip(counts, shades.to_rgba(np.arange(len(counts))), strict=True):
+    shades = ScalarMappable(colors.Normalize(0, max(1, *counts)), colormaps["viridis"])
+    for layer, shade in zip(counts.values(), shades.to_rgba(np.array(list(counts))), strict=True):
         axes.plot(*_curve(layer), color=shade, linewidth=0.8)
-    whole = np.concatenate(counts)
-    label = f"all layers: {skew(whole):.0%} of neurons give 80% of firings"
+    whole = np.concatenate(list(counts.values()))
+    label = f"all layers: {skew(whole):.0%} of {units} give 80% of {events}"
     axes.plot(*_curve(whole), color="black", linewidth=2, label=label)
     axes.plot([0, skew(whole), skew(whole)], [0.8, 0.8, 0], color="black", linestyle=":")
-    axes.set(xlabel="Share of neurons, hottest first", ylabel="Share of firings")
+    axes.set(xlabel=f"Share of {units}, hottest first", ylabel=f"Share of {events}")
     axes.set_title(Path(packed.manifest.source).name, parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ticker.PercentFormatter(1))

@@ -34,14 +34,18 @@ class Layer:
         self._after_mixer, self._after_ffn = (n and load_norm(backend, n) for n in after)
         self.mixer = Attention(backend, self.spec.mixer, weights, setting)
         self.ffn = ffn or self._load_ffn(weights, setting)
-        self.fused = None if weights.more_norms else self._fuse()
+        self.fused = self._fuse()
 
     def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
         """Updates hidden, (tokens, width), in place, and the state of each sequence."""
         self.tally.tokens += len(hidden)
-        if self.fused and len(hidden) == len(batch.spans) == 1 and not self.tally.counting:
+        routed = self.ffn if isinstance(self.ffn, ExpertFfn) else None
+        counts_neurons = self.tally.counting and not routed  # the fused call does not show them
+        if self.fused and len(hidden) == len(batch.spans) == 1 and not counts_neurons:
             sparse, position = bool(batch.sparse[0]), batch.spans[0].start
             self.tally.skipped += self.fused(hidden, sparse, next(iter(states)), position)
+            if routed:
+                self.tally.add_picks(routed.fused_picks)
             return
         norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
         first, second = self.norms
@@ -81,9 +85,24 @@ class Layer:
         """Weights push Python out of the caches, so each return to it is slow. Decoding the usual
         kind of layer therefore takes one native call, which gives the same bits."""
         cpu, mixer, ffn = self.backend, self.mixer, self.ffn
-        if not isinstance(cpu, CpuBackend) or not isinstance(ffn, ThresholdFfn):
+        if not isinstance(cpu, CpuBackend) or self.config.block != "serial":
             return None
-        if self.config.block != "serial":
+        if self._after_mixer or self._after_ffn:
             return None
-        sites, cutoffs = mixer.sites + ffn.sites, mixer.cutoffs + ffn.cutoffs
-        return cpu.fuse(self.spec, self.norms, self.config.norm_eps, sites, cutoffs)
+        norms, eps = [*self.norms, *mixer.head_norms], self.config.norm_eps
+        if isinstance(ffn, ThresholdFfn):
+            sites, cutoffs = mixer.sites + ffn.sites, mixer.cutoffs + ffn.cutoffs
+            return cpu.fuse(self.spec, norms, eps, sites, cutoffs)
+        if isinstance(ffn, ExpertFfn) and not ffn.shared:
+            cutoffs = [*mixer.cutoffs, *ffn.cutoffs]
+            return cpu.fuse(
+                self.spec,
+                norms,
+                eps,
+                mixer.sites,
+                cutoffs,
+                ffn.router,
+                ffn.experts,
+                ffn.fused_picks,
+            )
+        return None

@@ -10,9 +10,10 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
-from hotcold.layer_spec import SiteSpec
+from hotcold.layer_spec import ExpertsSpec, SiteSpec
+from hotcold.offline.experts import pack_experts
 from hotcold.offline.profiling.layerwise import States
-from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site, record
+from hotcold.offline.profiling.profile import RESIDUAL, ROUTED, Recording, profile_site, record
 from hotcold.offline.quantizing.neurons import quantize_neurons
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site
 from hotcold.offline.resume import Arrays, Resume
@@ -90,10 +91,12 @@ class Calibration:
         layer = config.layer(index)
         by_input = layer.mixer.sites if by_neuron else layer.sites
         wanted = {site.name for site in layer.sites}
-        seen = record(self._model, index, source, self._states, {*wanted, *self.ffn_inputs})
+        seen = record(
+            self._model, index, source, self._states, {*wanted, *self.ffn_inputs, *ROUTED}
+        )
         more = None
         if self._generated:
-            wanted = {*(site.name for site in by_input), "gate_up"}
+            wanted = {*(site.name for site in by_input), "gate_up", *ROUTED}
             more = record(self._model, index, source, self._generated, wanted)
         stored = None
         if isinstance(self._model, StoredModel) and by_neuron:
@@ -110,6 +113,14 @@ class Calibration:
             ffn, shares, order = self._by_neuron(index, source, stored, seen, more)
             weights = replace(ffn, sites={**sites, **ffn.sites})
             skipped += shares * sum(site.weights for site in layer.ffn.sites)
+        if isinstance(layer.ffn, ExpertsSpec) and source.experts:
+            planned = site_shares(layer) if self._selectors.thresholds else None
+            passes = [seen, more] if more else [seen]
+            experts, in_experts = pack_experts(
+                layer.ffn, source.experts, passes, self._recipe, planned
+            )
+            weights = replace(weights, experts=experts)
+            skipped += in_experts
         weights = replace(weights, counts=seen.counts[order])
         return PackedLayer(weights, skipped / layer.weights, order)
 
@@ -137,8 +148,8 @@ class Calibration:
             return site, np.zeros(len(SETTINGS))
 
         wanted = allotted.shares if allotted else site_shares(layer)[spec.name]
-        rectified = layer.ffn.rectified and spec in layer.ffn.sites and not spec.normed
-        thresholds, shares = fit_thresholds(profile, wanted, rectified)
+        rectified = self._config.rectified and spec in layer.ffn.sites and not spec.normed
+        thresholds, shares = fit_thresholds(profile.scores, wanted, rectified)
         stated = shares.astype(np.float32) if allotted else None
         site = replace(site, thresholds=thresholds, shares=stated)
         if site.rows.refined:

@@ -15,7 +15,7 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, Expert, Experts, Router, Site
-from hotcold.layer_spec import ExpertsSpec, SiteSpec
+from hotcold.layer_spec import ExpertsSpec
 from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profile_site
 from hotcold.offline.quantizing.quantize import quantize_site
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
@@ -69,11 +69,11 @@ def pack_experts(
     source: Experts,
     recordings: Sequence[Recording],
     recipe: Recipe,
-    shares: Mapping[SiteSpec, np.ndarray] | None,
+    shares: Mapping[str, np.ndarray] | None,
 ) -> tuple[Experts, np.ndarray]:
     """And the number of weights that a token skips in them at each of SETTINGS.
 
-    `shares` has the rows to skip at each of an expert's sites, or is None for no thresholds.
+    `shares` is the layer's `site_shares`, or None for no thresholds.
     """
     routed, thresholded = _Routed(recordings, _MOST_OWN[recipe.effort]), shares is not None
     firsts: list[tuple[Site, np.ndarray]] = []
@@ -86,12 +86,12 @@ def pack_experts(
         seconds.append(_quantize(down, sample._replace(x=values), recipe, thresholded))
 
     skipped, by_site = np.zeros(len(SETTINGS)), []
-    for site_spec, fitted in zip(spec.expert.sites, (firsts, seconds), strict=True):
+    for site_spec, fitted in zip(spec.picked_sites, (firsts, seconds), strict=True):
         sites = [site for site, _ in fitted]
         if shares:
             rectified = spec.expert.rectified and not site_spec.normed
-            sites, reached = _with_thresholds(fitted, shares[site_spec], rectified)
-            skipped += reached * site_spec.weights * spec.routing.picks
+            sites, reached = _with_thresholds(fitted, shares[site_spec.name], rectified)
+            skipped += reached * site_spec.weights
         by_site.append(sites)
     each = [Expert(gate_up, down) for gate_up, down in zip(*by_site, strict=True)]
     gate = source.shared_gate and _in_f16(source.shared_gate)
@@ -117,7 +117,9 @@ def _with_thresholds(
     """One site of every expert, with thresholds that they share, and the shares that they skip."""
     reached = [(site, x) for site, x in fitted if len(x)]
     parts = [np.abs(x[:, site.order] - site.centre) * site.norms for site, x in reached]
-    thresholds, shares = fit_thresholds(np.sort(np.concatenate(parts), axis=None), shares, rectified)
+    thresholds, shares = fit_thresholds(
+        np.sort(np.concatenate(parts), axis=None), shares, rectified
+    )
     fine = None
     if fitted[0][0].rows.refined:
         each = [fit_fine(replace(site, thresholds=thresholds), x) for site, x in reached]

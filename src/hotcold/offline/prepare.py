@@ -26,6 +26,8 @@ from hotcold.offline.text.user_text import UserText
 from hotcold.progress import say
 from hotcold.text.tokenizer import Tokenizer
 
+_ROUTED = "{} is a mixture of experts, whose routers are its predictors: {} cannot apply"
+
 
 class Preparation:
     """Making one checks the source and the settings against each other, and writes nothing."""
@@ -41,6 +43,9 @@ class Preparation:
     ) -> None:
         self._model = model = open_model(source, recipe.activation)
         self._text, self._threads, self._quiet = text, threads, quiet
+        if model.config.mixture and (predictors or recipe.hot_weights):
+            flag = "--predictors" if predictors else "--hot-weights"
+            raise InputError(_ROUTED.format(source.name, flag))
         repository = None if predictors is None else PredictorRepository(predictors, model.config)
         if repository:
             recipe = replace(recipe, predictors=f"{repository.name}@{repository.revision}")
@@ -140,7 +145,9 @@ def _selectors(
     if repository and (brought or recipe.selector == "threshold"):
         cause = f"{name} has its own" if brought else "the threshold selector uses none"
         raise InputError(f"--predictors cannot be used: {cause}")
-    if recipe.selector == "threshold":
+    if model.config.mixture and recipe.selector == "predictor":
+        raise InputError(_ROUTED.format(name, "--selector predictor"))
+    if recipe.selector == "threshold" or model.config.mixture:
         if model.config.masked:
             raise InputError(f"{name} was trained with its predictors, and needs them")
         selectors = Selectors(True, False, None)

@@ -1,5 +1,7 @@
 """A mixture of experts: the router is an exact predictor, and rows are skipped inside its picks."""
 
+import numpy as np
+
 from hotcold.backends.protocol import Array, Backend, ExpertBackend, Picks
 from hotcold.formats.weights import LayerWeights
 from hotcold.layer_spec import ExpertsSpec, Routing
@@ -47,6 +49,7 @@ class ExpertFfn:
         self.experts = backend.load_experts(weights.experts.each, spec.expert)
         self.cutoffs = weights.experts.cutoffs(setting)
         self.shared = SharedExpert(backend, spec, weights, setting) if spec.shared else None
+        self.fused_picks = np.zeros((1, spec.routing.picks), np.int32)  # a fused layer's latest
 
     def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
         picks = self.route(x)

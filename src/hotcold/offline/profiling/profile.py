@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hotcold.backends.protocol import Handle, Picks
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
@@ -16,7 +17,9 @@ from hotcold.model.tally import Tally
 from hotcold.offline.profiling.layerwise import States
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
+ROUTED = ("routed inputs", "picks", "weights of picks")  # what experts meet, recorded likewise
 _SCORED_TOKENS = 400  # at least: enough for a quantile over all channels
+_ROUTED_BATCH = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Recording:
     """One layer's pass over some windows."""
 
     inputs: dict[str, np.ndarray]  # (tokens, channels), by site
-    counts: np.ndarray  # (neurons,): the tokens for which each one fired
+    counts: np.ndarray  # (ffn_units,): the tokens that fired each neuron, or picked each expert
     windows: np.ndarray  # (tokens,): the window that each is in
     # (tokens,) bool: all but a sequence's first token, which has huge activations. Its rows need
     # 8 bits, but it is never generated, so it has no say in the selectors.
@@ -57,6 +60,19 @@ class Recorder(ReferenceBackend):
     ) -> np.ndarray:
         self.keep(self._names[site], x)
         return super().project(site, x, cutoff, sparse, add_to)
+
+    def mix(
+        self,
+        experts: Handle,
+        x: np.ndarray,
+        picks: Picks,
+        cutoffs: tuple[Cutoff, Cutoff],
+        sparse: np.ndarray,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        for name, values in zip(ROUTED, (x, picks.experts, picks.weights), strict=True):
+            self.keep(name, values)
+        return super().mix(experts, x, picks, cutoffs, sparse, add_to)
 
     def keep(self, name: str, x: np.ndarray) -> None:
         if name in self._parts:
@@ -101,11 +117,14 @@ def record(
     config, recorder, ffn = model.config, Recorder(source, wanted), None
     if config.masked or RESIDUAL in wanted:
         mask = model.predictor(index) if config.masked else None
-        ffn = _PredictedFfn(recorder, config.layer(index).ffn, source, mask)
+        ffn = _PredictedFfn(recorder, config.dense_ffn, source, mask)
     layer = Layer(recorder, config, index, source, ffn=ffn)
     tally = ffn.tally if ffn else layer.tally
-    tally.count_firings(True, config.ffn_width)
-    states.advance(layer)
+    tally.count_firings(True, config.ffn_units)
+    if source.experts:  # every pass reads them again
+        states.advance(layer, tokens=_ROUTED_BATCH)
+    else:
+        states.advance(layer)
     windows = np.repeat(np.arange(len(states.windows)), np.diff(states.offsets))
     counts = tally.firings.astype(np.float32)
     return Recording(recorder.take_inputs(), counts, windows, states.positions > 0)

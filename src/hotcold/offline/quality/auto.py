@@ -4,7 +4,7 @@ import numpy as np
 
 from hotcold.formats.manifest import AUTO_KL, Manifest
 from hotcold.formats.weights import SETTINGS, LayerWeights, OuterWeights, Site
-from hotcold.layer_spec import LayerSpec
+from hotcold.layer_spec import ExpertsSpec, LayerSpec
 from hotcold.offline.selectors.thresholds import site_shares
 
 LEAST_SAVING = 0.05  # of a token's time: for less, skipping is not worth any KL
@@ -27,14 +27,18 @@ class TokenTime:
         unsurveyed = site_shares(spec)
         for name, site in layer.sites.items():
             self.add_site(site, unsurveyed[name] if site.shares is None else site.shares)
+        if isinstance(spec.ffn, ExpertsSpec) and layer.experts:
+            for picked, site in zip(spec.ffn.picked_sites, layer.experts.each[0], strict=True):
+                self.add_site(site, unsurveyed[picked.name], spec.ffn.routing.picks)
 
-    def add_site(self, site: Site, skipped: np.ndarray) -> None:
-        """`skipped` is the share of its rows at each setting."""
+    def add_site(self, site: Site, skipped: np.ndarray, copies: int = 1) -> None:
+        """`skipped` is the share of its rows at each setting. Picked experts are `copies` of a
+        site, which run together."""
         rows, read = site.rows, 1 - skipped
         low = rows.low_bytes().sum() if rows.format == "rotated" else 0
         reaching = read if site.fine is None else np.minimum(site.fine[1], read)
         gaps = rows.count * read * skipped
-        self._bytes += (rows.nbytes - low) * read + low * reaching + _GAP * gaps + _SITE
+        self._bytes += copies * ((rows.nbytes - low) * read + low * reaching + _GAP * gaps) + _SITE
 
     def add_head(self, outer: OuterWeights) -> None:
         whole = sparse = outer.head.nbytes

@@ -3,12 +3,14 @@
 import numpy as np
 
 from hotcold.formats.weights import SETTINGS, Site
-from hotcold.layer_spec import LayerSpec
-from hotcold.offline.profiling.profile import SiteProfile
+from hotcold.layer_spec import ExpertsSpec, LayerSpec
 
 # The odds of skipping a row at a site that does not follow a norm, relative to the others'. Its
 # inputs are peaked at zero, and dropping their small values costs far less KL.
 _INNER_ODDS = 2.5
+# Those of an expert's sites, over those of like sites in its layer. Each is one of several that
+# add up, and the lightest lose the most rows.
+_EXPERT_ODDS = 1.5
 # With only its high 4 bits a row is off by about an eighth. So an input this many times the
 # threshold loses about as much for the bytes saved as one at the threshold does by being skipped.
 _FINE = 8
@@ -16,22 +18,25 @@ _FINE = 8
 
 def site_shares(layer: LayerSpec) -> dict[str, np.ndarray]:
     """The share of each site's rows to skip, for each share of the layer in SETTINGS, in a
-    model that was not surveyed."""
-    normed = np.linspace(0, 1, 1001)
-    inner = _INNER_ODDS * normed / (1 - normed + _INNER_ODDS * normed)
-    shares = {site.name: normed if site.normed else inner for site in layer.sites}
-    whole = sum(shares[site.name] * site.weights for site in layer.sites) / layer.weights
+    model that was not surveyed. Routed experts' sites are named as in `picked_sites`."""
+    base = np.linspace(0, 1, 1001)
+    picked = layer.ffn.picked_sites if isinstance(layer.ffn, ExpertsSpec) else ()
+    shares, whole = {}, np.zeros(len(base))
+    for site in (*layer.sites, *picked):
+        odds = (1 if site.normed else _INNER_ODDS) * (_EXPERT_ODDS if site in picked else 1)
+        shares[site.name] = odds * base / (1 - base + odds * base)
+        whole += shares[site.name] * site.weights / layer.weights
     return {name: np.interp(SETTINGS, whole, share) for name, share in shares.items()}
 
 
 def fit_thresholds(
-    profile: SiteProfile, shares: np.ndarray, rectified: bool = False
+    scores: np.ndarray, shares: np.ndarray, rectified: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each of `shares`, the site's threshold and the share of its rows that it does skip.
 
-    `rectified` says that the inputs come from a ReLU, whose zeros go first, and all at once.
+    `scores` is a sorted sample. `rectified` says that the inputs come from a ReLU, whose zeros go
+    first, and all at once.
     """
-    scores = profile.scores
     thresholds = np.maximum(scores[(shares * len(scores)).astype(int)], np.finfo(np.float32).tiny)
     if rectified:
         shares = np.where(shares > 0, np.maximum(shares, np.mean(scores == 0)), 0)

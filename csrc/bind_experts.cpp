@@ -1,0 +1,108 @@
+#include "bind_experts.h"
+
+namespace hotcold {
+namespace {
+
+enum class Scoring { softmax, sigmoid };
+
+void route_tokens(Cpu& cpu, const OwnedRouter& router, Input x, Array<int32_t, 2> experts,
+                  Output weights) {
+    const int tokens = tokens_of(x, router.rows->length, weights, router.picks);
+    require(experts.shape(0) == weights.shape(0) && experts.shape(1) == weights.shape(1),
+            "the experts must have the weights' shape");
+    require(size_t(tokens) * router.rows->count <= kMostElements, "too many tokens");
+    Running running(cpu);
+    route(cpu, router, x.data(), tokens, experts.data(), weights.data());
+}
+
+void mix_experts(Cpu& cpu, const OwnedExperts& experts, Input x, Array<const int32_t, 2> picked,
+                 Input weights, std::array<std::array<float, 3>, 2> cutoffs,
+                 Array<const bool, 1> sparse, Output out, bool add) {
+    const int tokens = tokens_of(x, experts.width, out, experts.width);
+    require(sparse.size() == size_t(tokens), "sparse needs one flag a token");
+    require(picked.shape(0) == size_t(tokens) && weights.shape(0) == size_t(tokens) &&
+                picked.shape(1) == weights.shape(1),
+            "the picks and their weights need one row a token, of one length");
+    const int count = size_of(picked.shape(1));
+    require(picked.size() * experts.width <= kMostElements, "too many picks");
+    // A copy, so that it cannot change after the check.
+    const std::vector<int32_t> numbers(picked.data(), picked.data() + picked.size());
+    for (int32_t number : numbers)
+        require(number >= -1 && number < int(experts.each.size()), "there is no such expert");
+    Running running(cpu);
+    mix(cpu, experts, cutoffs_of_experts(cutoffs), x.data(), tokens,
+        {numbers.data(), weights.data(), count}, sparse.data(), add, out.data());
+}
+
+void place_expert(Cpu& cpu, OwnedExperts& experts, size_t number,
+                  std::optional<std::pair<Site, Site>> sites) {
+    // Declared before the lock, so that the old arrays are let go of with the GIL held.
+    OwnedExperts::Sites held;
+    if (sites) held = std::make_unique<std::pair<Site, Site>>(std::move(*sites));
+    Running running(cpu);
+    experts.exchange(number, held);
+}
+
+}  // namespace
+
+OwnedRouter::OwnedRouter(const OwnedRows& matrix, std::optional<Vector> preferences,
+                         size_t pick_count, const std::string& scoring, bool renormalized,
+                         float weight_scale)
+    : Router(), rows_(matrix), preference_(preferences) {
+    require(rows_.format == Format::f16, "a router's rows must be f16");
+    require(size_of(pick_count) <= rows_.count, "a token cannot pick more experts than there are");
+    require(!preference_ || preference_->size() == size_t(rows_.count),
+            "the preference needs one entry an expert");
+    rows = &rows_;
+    preference = preference_ ? preference_->data() : nullptr;
+    picks = int(pick_count);
+    sigmoid =
+        named<Scoring>(scoring, {"softmax", "sigmoid"}, "unknown scoring") == Scoring::sigmoid;
+    renormalize = renormalized;
+    scale = weight_scale;
+}
+
+OwnedExperts::OwnedExperts(size_t count, size_t model_width, size_t neurons, bool gated,
+                           const std::string& activation, float threshold)
+    : Experts(), sites_(size_of(count)) {
+    each.resize(count);
+    width = size_of(model_width);
+    gates = gates_of(activation, threshold, neurons);
+    halves = gated ? 2 * gates.size : gates.size;
+}
+
+void OwnedExperts::exchange(size_t number, Sites& sites) {
+    require(number < each.size(), "there is no such expert");
+    const auto view = [](const Site& site, int inputs, int outputs) {
+        require(site.rows.count == inputs && site.rows.length == outputs,
+                "an expert does not have its layer's shape");
+        return ExpertSite{&site.rows, site.selector({}, nullptr), site.bias.data()};
+    };
+    std::array<ExpertSite, 2> views = {};
+    if (sites) views = {view(sites->first, width, halves), view(sites->second, gates.size, width)};
+    each[number] = views;
+    sites_[number].swap(sites);
+}
+
+std::array<ExpertCutoff, 2> cutoffs_of_experts(const std::array<std::array<float, 3>, 2>& cutoffs) {
+    return {{{cutoffs[0][0], cutoffs[0][2]}, {cutoffs[1][0], cutoffs[1][2]}}};
+}
+
+void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
+    using namespace nb::literals;
+    nb::class_<OwnedRouter>(module, "Router")
+        .def(nb::init<const OwnedRows&, std::optional<Vector>, size_t, const std::string&, bool,
+                      float>(),
+             "rows"_a, "preference"_a.none(), "picks"_a, "scoring"_a, "renormalize"_a, "scale"_a);
+    nb::class_<OwnedExperts>(module, "Experts")
+        .def(nb::init<size_t, size_t, size_t, bool, const std::string&, float>(), "count"_a,
+             "width"_a, "neurons"_a, "gated"_a, "activation"_a, "threshold"_a);
+    cpu.def("place", place_expert, "experts"_a, "number"_a, "sites"_a.none());
+    // An output that was converted would be a copy, and its results lost.
+    cpu.def("route", route_tokens, "router"_a, "x"_a, "experts"_a.noconvert(),
+            "weights"_a.noconvert());
+    cpu.def("mix", mix_experts, "experts"_a, "x"_a, "picked"_a, "weights"_a, "cutoffs"_a,
+            "sparse"_a, "out"_a.noconvert(), "add"_a);
+}
+
+}  // namespace hotcold

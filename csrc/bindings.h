@@ -1,0 +1,166 @@
+// What the bindings share: checks, and the views of matrices that Python holds.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "operators.h"
+
+namespace nb = nanobind;
+
+namespace hotcold {
+
+template <class T, size_t Dims>
+using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+using Input = Array<const float, 2>;
+using Strided = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using Bytes = Array<const uint8_t, 2>;
+using Output = Array<float, 2>;
+
+// Limits that keep every count of tasks, rows and positions within an int.
+constexpr size_t kMostSize = 1 << 22, kMostElements = 1 << 30;
+
+inline void require(bool holds, const char* message) {
+    if (!holds) throw std::invalid_argument(message);
+}
+
+inline int size_of(size_t size) {
+    require(size >= 1 && size <= kMostSize, "a size is zero or too large");
+    return int(size);
+}
+
+// The member of an enum whose members have these names, in order.
+template <class Enum>
+Enum named(const std::string& name, std::initializer_list<const char*> names, const char* message) {
+    const auto found = std::find(names.begin(), names.end(), name);
+    require(found != names.end(), message);
+    return Enum(found - names.begin());
+}
+
+// The largest magnitude among `count` float16s that lie `stride` bytes apart.
+inline float largest_half(const uint8_t* first, size_t count, size_t stride) {
+    int bits = 0;
+    for (size_t i = 0; i < count; ++i, first += stride)
+        bits = std::max(bits, first[0] | (first[1] & 0x7F) << 8);
+    if (bits >= 0x7C00) return NAN;
+    return bits < 0x400 ? std::ldexp(float(bits), -24)
+                        : std::ldexp(float(0x400 | (bits & 0x3FF)), (bits >> 10) - 25);
+}
+
+// Checks that x is (tokens, inputs) and out is (tokens, outputs). Returns tokens.
+template <class Tokens>
+int tokens_of(const Tokens& x, size_t inputs, const Output& out, size_t outputs) {
+    require(x.shape(1) == inputs, "the input has the wrong width");
+    require(out.shape(0) == x.shape(0) && out.shape(1) == outputs,
+            "the output has the wrong shape");
+    require(x.shape(0) <= kMostSize && x.size() + out.size() <= kMostElements, "too many tokens");
+    return int(x.shape(0));
+}
+
+// The view, with the arrays that it points into kept alive.
+struct OwnedRows : Rows {
+    OwnedRows(const std::string& name, size_t row_length, Bytes bytes, Vector row_scales,
+              Vector column_scales, Bytes low_of_six, Bytes low_of_five)
+        : Rows(),
+          bytes_(bytes),
+          thin6_(low_of_six),
+          thin5_(low_of_five),
+          scales_(row_scales),
+          columns_(column_scales) {
+        format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated"}, "unknown row format");
+        const bool rotated = format == Format::rotated, transposed = format == Format::q4_0_t;
+        length = size_of(row_length);
+        padded = round_up(length, nibbles() ? 64 : 32);
+        row_bytes = padded / 32 * (nibbles() ? 16 : format == Format::f16 ? 64 : 18);
+        require(bytes.shape(1) == row_bytes,
+                "the rows do not have the bytes that their length needs");
+        const int stored = size_of(bytes.shape(0));
+        require(!transposed || stored % (kGroup + 4) == 0, "q4_0_t rows come in whole groups");
+        count = rotated      ? size_of(row_scales.size())
+                : transposed ? stored / (kGroup + 4) * kGroup
+                             : stored;
+        wide = rotated ? stored - count : 0;
+        six = thin_rows(low_of_six, 2), five = thin_rows(low_of_five, 1);
+        thin6 = low_of_six.data(), thin5 = low_of_five.data();
+        for (const int end : {wide, wide + six, refined()})
+            require(end == count || (end >= 0 && end < count && end % kGroup == 0),
+                    "rows of each width must end with whole groups, or with the matrix");
+        require(!rotated || column_scales.size() == size_t(padded),
+                "wrong number of column scales");
+        require(format == Format::f16 || padded / kGroup <= kMostWeight, "the rows are too long");
+        data = bytes.data(), scales = rotated ? row_scales.data() : nullptr,
+        columns = column_scales.data();
+        if (format == Format::q4_0) top = largest_half(data, bytes.size() / 18, 18);
+        if (transposed) top = largest_half(row(count), size_t(count / kGroup) * padded, 2);
+    }
+
+    void require_summable() const {
+        require(!nibbles() || ceil_div(count, kGroup) + 16 * ceil_div(wide, kGroup) <= kMostWeight,
+                "too many rows for an exact sum");
+    }
+
+private:
+    int thin_rows(const Bytes& plane, int bits) const {
+        if (plane.shape(0) == 0) return 0;
+        require(format == Format::rotated, "only rotated rows have thin planes");
+        require(plane.shape(1) == plane_bytes(bits),
+                "a thin plane does not have the bytes that its length needs");
+        return size_of(plane.shape(0));
+    }
+
+    Bytes bytes_, thin6_, thin5_;
+    Vector scales_, columns_;
+};
+
+struct Site {
+    Site(const OwnedRows& matrix, Array<const int32_t, 1> inputs, Vector centres, Vector row_norms,
+         Vector biases)
+        : rows(matrix),
+          order(inputs.data(), inputs.data() + inputs.size()),
+          centre(centres),
+          norms(row_norms),
+          bias(biases) {
+        const size_t count = rows.count;
+        rows.require_summable();
+        require(order.size() == count && centre.size() == count && norms.size() == count,
+                "order, centre and norms need one entry a row");
+        require(bias.size() == size_t(rows.length), "the bias needs one entry a column");
+        for (int32_t input : order)
+            require(input >= 0 && input < rows.count, "an input index is out of range");
+    }
+
+    // A cutoff is a threshold, a limit and a fine threshold.
+    Selector selector(const std::array<float, 3>& cutoff, const bool* sparse) const {
+        return {order.data(), centre.data(), norms.data(), cutoff[0], cutoff[1], sparse, cutoff[2]};
+    }
+
+    OwnedRows rows;
+    std::vector<int32_t> order;  // a copy, so that it cannot change after the check
+    Vector centre, norms, bias;
+};
+
+struct Running {
+    explicit Running(Cpu& cpu) : lock(cpu.mutex) {}
+    nb::gil_scoped_release release;
+    std::lock_guard<std::mutex> lock;
+};
+
+inline Gates gates_of(const std::string& name, float threshold, size_t size) {
+    const auto activation = named<Activation>(
+        name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu"}, "unknown activation");
+    return {activation, threshold, size_of(size)};
+}
+
+}  // namespace hotcold
