@@ -18,23 +18,26 @@ TEXTS = [
     "ID3 tags, in bold: t\bt\n",
     '<meta charset="latin-1"> é',
 ]
-TOO_SHORT_TO_TELL = ["a", "Привет"]  # in UTF-16 with no byte order mark
+WIDE_ENCODINGS = ["utf-16-le", "utf-16-be", "utf-32-le"]
 
 
 @pytest.mark.parametrize("text", TEXTS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-32-be", *WIDE_ENCODINGS])
 def test_saved_forms_read_as_clean_utf8(text, encoding):
-    for mark in ("", "\ufeff"):
+    needs_mark = encoding in WIDE_ENCODINGS and not text[:1].isascii()
+    for mark in ("\ufeff",) if needs_mark else ("", "\ufeff"):
         for newline in ("\n", "\r\n", "\r"):
-            data = (mark + text.replace("\n", newline)).encode(encoding)
-            if text in TOO_SHORT_TO_TELL and encoding != "utf-8" and not mark:
-                with pytest.raises(InputError, match="saved as UTF-8"):
-                    decode_text(data, "f")
-            else:
-                assert decode_text(data, "f") == text
+            assert decode_text((mark + text.replace("\n", newline)).encode(encoding), "f") == text
 
 
-def test_a_character_may_straddle_the_end_of_the_sample():
+@pytest.mark.parametrize("text", ["你好，世界。\n", "こんにちは 世界", "Привет, как дела?\n"])
+@pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
+def test_without_a_mark_wide_text_that_begins_in_another_script_is_refused(text, encoding):
+    with pytest.raises(InputError, match="saved as UTF-8"):
+        decode_text(text.encode(encoding), "f")
+
+
+def test_a_character_may_straddle_the_end_of_a_piece():
     for text in ("🙂" * 20_000, "x" + "🙂" * 20_000, "x" * 80_000 + "é"):
         assert decode_text(text.encode(), "f") == text
 

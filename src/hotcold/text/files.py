@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,21 +11,7 @@ from typing import BinaryIO
 
 from hotcold.errors import InputError
 
-# Old encodings cannot be told apart with certainty, so they are refused.
-_ENCODINGS = (
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-)
-# chardet sees a copy in small letters and without a terminal's codes, or it would call a coloured
-# log binary, and likewise text that begins as some format does, such as "ID3".
-_TERMINAL_CODES_TO_SPACES = bytes.maketrans(b"\a\b\x1a\x1b", b"    ")
-_SAMPLE = 1 << 16  # bytes that it sees, and that are decoded at a time
+_PIECE = 1 << 16  # bytes that are decoded at a time
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -62,27 +49,22 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def _decoded(file: BinaryIO, name: str) -> Iterator[str]:
-    import chardet  # slow to import, and most starts read no file
-
-    data = file.read(_SAMPLE)
-    sample = data.translate(_TERMINAL_CODES_TO_SPACES).lower()
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    binary = InputError(f"{name} is a binary file, or text that must first be saved as UTF-8")
-    if not (encoding := found["encoding"]):
-        raise binary
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    done = 0  # bytes
+    data, done = file.read(_PIECE), 0
+    # JSON allows the same three encodings as we do. Statistical detectors read no more of what
+    # editors save, and take some UTF-8, such as a coloured log, for binary.
+    characters = codecs.getincrementaldecoder(json.detect_encoding(data))()
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     while data:
-        following = file.read(_SAMPLE)
+        following = file.read(_PIECE)
         try:
             text = decoder.decode(data, final=not following)
         except UnicodeDecodeError as error:
             place = done + len(data) - len(error.object) + error.start
             raise InputError(
-                f"{name} is not valid {encoding.upper()} at byte {place}: it is damaged or "
-                "in an old encoding such as Windows-1252; save it as UTF-8"
+                f"{name} is not valid {error.encoding.upper()} at byte {place}: it is binary, "
+                "damaged or in an old encoding such as Windows-1252; text must be saved as UTF-8"
             ) from None
         if "\0" in text:
-            raise binary
+            raise InputError(f"{name} is a binary file, or text that must first be saved as UTF-8")
         yield text if done else text.lstrip("\ufeff")
         done, data = done + len(data), following
