@@ -16,6 +16,7 @@ from hotcold.offline.quality import auto
 from hotcold.offline.quantizing.widths import row_widths
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.survey.allotment import share_widths
+from hotcold.offline.text.corpus import without_long_preamble
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,15 @@ def test_the_default_has_under_half_the_kl_of_q4_at_the_same_prefill_cost(packed
     ours, theirs = (next(file.layers()).sites["down"].rows for file in (packed, q4))
     assert ours.wide == theirs.wide and ours.refined == ours.count and theirs.refined == theirs.wide
     assert packed.manifest.levels[0].kl < 0.5 * q4.manifest.levels[0].kl
+
+
+def test_a_chat_templates_long_preamble_leaves_room_for_the_chat():
+    preamble, prose = list(range(1000, 1250)), list(range(200))
+    first, kept, second = without_long_preamble([[*preamble, 1, 2], prose, [*preamble, 3]])
+    ends = preamble[:12] + preamble[-12:]
+    assert (first, kept, second) == ([*ends, 1, 2], prose, [*ends, 3])
+    brief = [[*preamble[:24], 1], [*preamble[:24], 2]]
+    assert without_long_preamble(brief) == brief
 
 
 def test_bits_and_q4_mean_rows_of_4_and_8_bits():

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from itertools import cycle
+from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ Window = list[int]  # its first half is treated as a prompt, and the rest as gen
 
 _WINDOW = 256
 _BRIEF_FIT = 64  # tokens of each document
+_PREAMBLE_END = 12  # tokens that are kept at each end of a chat template's own system message
 _LEAST_TOKENS = 512  # below this, a channel's median and a site's quantiles are mostly noise
 
 
@@ -42,6 +44,20 @@ def _encode(turns: Sequence[str], tokenizer: Tokenizer, chat: Chat) -> Window:
     return tokenizer.start_tokens + tokenizer.encode_plain("\n\n".join(turns))
 
 
+def without_long_preamble(windows: Sequence[Window]) -> list[Window]:
+    """Some chat templates open with hundreds of tokens of their own, today's date among them.
+    Short windows would hold nothing else, so the middle of what several share is cut out."""
+    shortened = []
+    for window in windows:
+        alike = [other for other in windows if other[:_PREAMBLE_END] == window[:_PREAMBLE_END]]
+        shared = len(commonprefix(alike)) if len(alike) > 1 else 0
+        if shared > 2 * _PREAMBLE_END:
+            shortened.append(window[:_PREAMBLE_END] + window[shared - _PREAMBLE_END :])
+        else:
+            shortened.append(window)
+    return shortened
+
+
 def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[Window]:
     """Whole windows of `size`, each opening with the tokens that every prompt opens with."""
     step = size - len(start_tokens)
@@ -63,7 +79,7 @@ def calibration(
     brief = quick and not predictors  # many short windows fit as well as fewer long ones
     size = min(context, _WINDOW // 2 if brief else _WINDOW)
     if not text:
-        fit, check = built_in("fit", tokenizer), built_in("check", tokenizer)
+        fit, check = (without_long_preamble(built_in(name, tokenizer)) for name in ("fit", "check"))
         longest = min(context, 2 * _WINDOW)
         fit = [window[:longest][: _BRIEF_FIT if brief else None] for window in fit]
         return fit, [w[:size] for w in check[:8]] if quick else [w[:longest] for w in check]
