@@ -33,12 +33,10 @@ LONG_PROMPT = 4096
 
 
 def own_windows(name: str, tokenizer: Tokenizer) -> list[Window]:
-    """The start of each document of "code" or "chat"."""
+    """The start of each document of "code" or "chat" that fills a window of this model's tokens."""
     source = Path(__file__).parent / "texts" / f"{name}.toml"
     windows = read_documents(source, tokenizer)
-    if min(map(len, windows)) < WINDOW:
-        raise SystemExit(f"a document of {source} has fewer than {WINDOW} of this model's tokens")
-    return [window[:WINDOW] for window in windows]
+    return [window[:WINDOW] for window in windows if len(window) >= WINDOW]
 
 
 class Scorer:
