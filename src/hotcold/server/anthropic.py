@@ -137,7 +137,7 @@ class Message(BlockReply):
         fields = MessageFields.parse(body)
         super().__init__(service, fields, fields.conversation(), fields.max_tokens)
 
-    def body(self) -> Json:
+    def so_far(self) -> Json:
         return {
             "id": f"msg_{self.id}",
             "type": "message",
@@ -149,7 +149,7 @@ class Message(BlockReply):
         }
 
     def opening(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.body()}
+        yield {"type": "message_start", "message": self.so_far()}
 
     def block_begins(self, index: int, block: Block) -> Iterator[Json]:
         empty = _content(block, whole=False)

@@ -48,7 +48,7 @@ class BlockReply(Reply):
         self.finish_reason: str | None = None
 
     @abstractmethod
-    def body(self) -> Json:
+    def so_far(self) -> Json:
         """The whole reply, as far as it has come."""
 
     @abstractmethod
@@ -65,7 +65,7 @@ class BlockReply(Reply):
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         self.blocks, self.finish_reason = blocks_of(pieces[0]), pieces[0].finish_reason
-        return self.body()
+        return self.so_far()
 
     def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
         if first:

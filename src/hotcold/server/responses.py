@@ -20,7 +20,7 @@ class ModelResponse(BlockReply):
         super().__init__(service, fields, fields.to_conversation(), fields.max_output_tokens)
         self._created, self._numbers = int(time.time()), count()
 
-    def body(self) -> Json:
+    def so_far(self) -> Json:
         fields, is_cut = self._fields, self.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
         return {
@@ -42,8 +42,8 @@ class ModelResponse(BlockReply):
         }
 
     def opening(self) -> Iterator[Json]:
-        yield self._event("created", response=self.body())
-        yield self._event("in_progress", response=self.body())
+        yield self._event("created", response=self.so_far())
+        yield self._event("in_progress", response=self.so_far())
 
     def block_begins(self, index: int, block: Block) -> Iterator[Json]:
         item = self._item(block, whole=False)
@@ -66,12 +66,14 @@ class ModelResponse(BlockReply):
         yield self._event("output_item.done", output_index=index, item=item)
 
     def closing(self) -> Iterator[Json]:
-        response = self.body()
+        response = self.so_far()
         yield self._event(response["status"], response=response)
 
     def failure(self, error: Exception) -> Json:
         details = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
-        return self._event("failed", response=self.body() | {"status": "failed", "error": details})
+        return self._event(
+            "failed", response=self.so_far() | {"status": "failed", "error": details}
+        )
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
