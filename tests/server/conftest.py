@@ -1,6 +1,7 @@
 import pytest
 from commands import save_scripted
 from servers import LOG_LINE, process
+from small_mixtures import EVERY_OPTION, small_mixture
 
 import hotcold
 
@@ -26,3 +27,9 @@ def scripted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripted")
     source = save_scripted(folder / "model", "\n<img src=q>🙂<|im_end|>", "tuvwxyz<|im_end|>")
     return hotcold.prepare(source, folder / "model.hotcold", quiet=True)
+
+
+@pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    """A dense layer, then two of 12 experts, of which a token picks 3."""
+    return small_mixture(EVERY_OPTION).save(tmp_path_factory.mktemp("mixture") / "model.hotcold")

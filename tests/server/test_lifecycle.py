@@ -167,3 +167,19 @@ def test_activity_counts_the_weights_of_decoding(server, library):
     assert (gpu, cpu + skipped) == (0, 10 * 2 * library.loaded.config.layer_weights)
     usage = library.generate("Hi", 11, ignore_eos=True).usage
     assert skipped / (cpu + skipped) == pytest.approx(usage.skipped)
+
+
+def test_a_mixtures_picks_are_counted_without_a_profile(mixture):
+    llm = hotcold.load(mixture, threads=1, device="cpu")
+    model, tokens = llm.loaded.transformer, list(range(70, 90))
+    model.count_firings(True)
+    model.step([Chunk(model.new_state(20), tokens, 20)])
+    truth = np.stack([tally.firings for tally in model.tallies()])
+    with stepped(mixture) as server:
+        server.stepper.let_go()
+        server.complete(tokens, max_tokens=1)
+        experts = server.json("/activity")["experts"]
+        assert experts == {"picks": truth.tolist(), "on_gpu": [[0] * 12] * 3}
+        assert server.metric("firings_total") == 20 * 2 * 3
+        assert server.metric("experts_used", "2") == np.count_nonzero(truth[2])
+        assert server.metric("busiest_experts_share", "1") == sum(sorted(truth[1])[-3:]) / 60

@@ -8,6 +8,8 @@ from browsers import chromium, puppeted, send
 from playwright.sync_api import expect
 from servers import eventually, stepped
 
+import hotcold
+
 MARKDOWN = """Steps:
 
 1. one
@@ -301,3 +303,41 @@ def test_the_strips_show_each_layers_work(page, puppet, shared):
     strip = page.locator("#layers li").first
     expect(strip).to_have_attribute("title", re.compile("gpu 60%, cpu 30%, skipped 10%"))
     expect(strip.locator(".gpu")).to_have_css("flex-grow", "60")
+    expect(page.locator("#experts")).to_be_hidden()
+
+
+def short_reply(page, server, tokens):
+    """From the real engine. Returns the server's activity afterwards."""
+
+    def shorten(route):
+        limit = {"max_tokens": tokens, "ignore_eos": True}
+        route.continue_(post_data=route.request.post_data_json | limit)
+
+    server.stepper.let_go()
+    visit(page, server)
+    page.route("**/completions", shorten)
+    send(page, "Hi")
+    expect(page.locator(".ending")).to_have_text("The reply reached its limit.")
+    return server.json("/activity")
+
+
+def test_the_strips_show_the_emulated_gpus_share(page, scripted):
+    pytest.importorskip("triton", reason="Triton has wheels only for Linux")
+    with stepped(hotcold.load(scripted, 1, sparsity=0, device="emulated", quiet=True)) as server:
+        layers = short_reply(page, server, 2)["layers"]
+        share = sum(layer["gpu"] for layer in layers) / sum(sum(n.values()) for n in layers)
+        assert share > 0
+        expect(page.locator("#gpu")).to_have_text(f"{share:.0%}")
+        expect(page.locator("#layers .gpu").last).to_be_visible()
+
+
+def test_the_map_shows_the_experts_that_were_picked(page, mixture):
+    with stepped(mixture) as server:
+        picks = short_reply(page, server, 1)["experts"]["picks"]
+        used = [count > 0 for layer in picks for count in layer]
+        expect(page.locator("#used")).to_have_text(f"{sum(used)} of 36")
+        pixels = "(map) => [...map.getContext('2d').getImageData(0, 0, 12, 3).data]"
+        assert [alpha > 0 for alpha in page.locator("#picks").evaluate(pixels)[3::4]] == used
+        page.locator("#picks").hover()
+        title = f"Layer 1, expert 6: picked by {picks[1][6]} tokens"
+        expect(page.locator("#picks")).to_have_attribute("title", title)

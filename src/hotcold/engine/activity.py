@@ -17,6 +17,7 @@ _STALE = 0.1  # seconds
 class Firings(NamedTuple):
     profile: Profile
     on_gpu: int  # of the profile's firings, those of neurons on the GPU
+    hot: np.ndarray  # bool, in the shape of the counts: the neurons or experts on the GPU now
 
 
 class Activity:
@@ -59,10 +60,11 @@ class Activity:
         tallies = self._transformer.tallies()
         if self.counting:
             counts, tokens = np.stack([t.firings for t in tallies]), tallies[0].counted_tokens
-            pairs = zip(counts, tallies, strict=True)
-            on_gpu = sum(int(row[t.hot].sum()) for row, t in pairs if t.hot is not None)
+            cold = np.zeros(counts.shape[1], bool)
+            hot = np.stack([cold if t.hot is None else t.hot for t in tallies])
             # A step that failed may have counted firings but not its tokens.
-            self.firings = Firings(Profile(np.minimum(counts, tokens), tokens), on_gpu)
+            profile = Profile(np.minimum(counts, tokens), tokens)
+            self.firings = Firings(profile, int(profile.counts[hot].sum()), hot)
         return np.array(
             [
                 (t.on_gpu, t.tokens * size - t.on_gpu - t.skipped, t.skipped)

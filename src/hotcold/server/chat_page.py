@@ -40,15 +40,19 @@ def add_page(app: FastAPI, service: Service) -> list[str]:
     recommended = asdict(service.model.packed.manifest.sampling)
 
     @app.get("/activity")
-    async def activity() -> Json:
-        layers = service.batcher.engine.activity.layers.tolist()
-        return {
+    async def activity() -> Response:
+        done = service.batcher.engine.activity
+        report: Json = {
             "model": service.name,
             "chat": service.tokenizer.has_chat_template,
             "context": service.model.context,
             "sampling": {name: value for name, value in recommended.items() if value is not None},
-            "layers": [dict(zip(UNITS, layer, strict=True)) for layer in layers],
+            "layers": [dict(zip(UNITS, layer, strict=True)) for layer in done.layers.tolist()],
         }
+        if service.model.config.mixture and (firings := done.firings):
+            picks, hot = firings.profile.counts, firings.hot.astype(int)
+            report["experts"] = {"picks": picks.tolist(), "on_gpu": hot.tolist()}
+        return JSONResponse(report)  # FastAPI's own encoder is slow for thousands of numbers
 
     paths = []
     for file in (files("hotcold.server") / "page").iterdir():

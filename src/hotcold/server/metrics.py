@@ -1,12 +1,15 @@
 """Prometheus metrics. The engine's are read when scraped, and cost a step nothing."""
 
+import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hotcold.engine.activity import Firings
 from hotcold.engine.batcher import Batcher
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -50,13 +53,32 @@ class Metrics(Collector):
         weights = dict(zip(UNITS, activity.layers.sum(axis=0).tolist(), strict=True))
         yield _labelled(CounterMetricFamily, "decode_weights", "Block weights.", "unit", weights)
         if activity.firings:
-            profile, on_gpu = activity.firings
-            firings = int(profile.counts.sum())
-            yield CounterMetricFamily("hotcold_profiled_tokens", "Counted.", profile.tokens)
-            yield CounterMetricFamily("hotcold_firings", "Of all neurons.", firings)
-            yield CounterMetricFamily("hotcold_gpu_firings", "Of hot neurons.", on_gpu)
-            share = on_gpu / max(firings, 1)
-            yield GaugeMetricFamily("hotcold_gpu_firing_share", "Since the start.", share)
+            yield from _of_firings(activity.firings)
+            if self._batcher.engine.model.config.mixture:
+                yield from _of_experts(activity.firings)
+
+
+def _of_firings(firings: Firings) -> Iterator[Metric]:
+    total = int(firings.profile.counts.sum())
+    yield CounterMetricFamily("hotcold_profiled_tokens", "Counted.", firings.profile.tokens)
+    yield CounterMetricFamily("hotcold_firings", "Of neurons, or picks of experts.", total)
+    yield CounterMetricFamily("hotcold_gpu_firings", "Of those on the GPU.", firings.on_gpu)
+    share = firings.on_gpu / max(total, 1)
+    yield GaugeMetricFamily("hotcold_gpu_firing_share", "Since the start.", share)
+
+
+def _of_experts(firings: Firings) -> Iterator[Metric]:
+    """By layer. A series for each expert would make tens of thousands."""
+    counts = firings.profile.counts  # (layers, experts); a dense layer's are all 0
+    busiest = np.sort(counts)[:, -math.ceil(counts.shape[1] / 4) :].sum(axis=1)
+    totals = counts.sum(axis=1)
+    for name, meaning, values in (
+        ("experts_used", "Picked since the start.", np.count_nonzero(counts, axis=1)),
+        ("experts_on_gpu", "In VRAM.", firings.hot.sum(axis=1)),
+        ("busiest_experts_share", "The top quarter's, of picks.", busiest / totals.clip(1)),
+    ):
+        by_layer = {str(layer): values[layer].item() for layer in np.flatnonzero(totals)}
+        yield _labelled(GaugeMetricFamily, name, meaning, "layer", by_layer)
 
 
 def _labelled(
@@ -64,7 +86,7 @@ def _labelled(
     name: str,
     meaning: str,
     label: str,
-    values: Mapping[str, int],
+    values: Mapping[str, float],
 ) -> Metric:
     family = kind(f"hotcold_{name}", meaning, labels=[label])
     for key, value in values.items():

@@ -54,7 +54,8 @@ class Service:
             parallel=settings.parallel,
             kv_tokens=kv_tokens,
             estimate=estimate,
-            count_firings=self.profile is not None,
+            # Counting a mixture's picks costs next to nothing, unlike a neuron's firings.
+            count_firings=self.profile is not None or self.model.config.mixture is not None,
         )
         self.batcher = Batcher(Engine(self.model, batching))
         self.metrics = Metrics(self.batcher)

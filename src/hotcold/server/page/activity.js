@@ -1,5 +1,6 @@
 // The panel: the rate, and what the server has lately decoded, for all of its clients.
 import { $, element } from "./dom.js";
+import { showExperts } from "./experts.js";
 import { json } from "./server.js";
 
 const UNITS = ["gpu", "cpu", "skipped"];
@@ -16,8 +17,9 @@ function perUnit(value) {
   return Object.fromEntries(UNITS.map((unit) => [unit, value(unit)]));
 }
 
-function startFrom({ layers }) {
+function startFrom({ layers, experts }) {
   totals = layers;
+  showExperts(experts);
   if ($("layers").children.length === layers.length) return;
   const strip = () => element("li", {}, ...UNITS.map((className) => element("i", { className })));
   $("layers").replaceChildren(...layers.map(strip));

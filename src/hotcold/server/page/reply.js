@@ -21,16 +21,17 @@ export async function streamReply(chat, signal, changed, needsRoom) {
       return;
     } catch (error) {
       const tooLong = error.code === "context_length_exceeded" || error.status === 413;
-      if (!tooLong || first === chat.exchanges.length - 1) throw error;
+      if (!tooLong || laterStart(chat, first) === first) throw error;
       first = laterStart(chat, first);
     }
   }
 }
 
-// Drops the older half of the text at once, since each drop makes the server read the rest again.
+// Drops a third of the text at once, since each drop makes the server read the rest again.
 function laterStart(chat, first) {
-  const sizes = chat.exchanges.slice(first, -1).map((e) => e.question.length + e.answer.length);
-  let excess = sizes.reduce((sum, size) => sum + size, 0) / 2;
+  const sizeOf = (e) => (e.end === "refused" ? 0 : e.question.length + e.answer.length);
+  const sizes = chat.exchanges.slice(first, -1).map(sizeOf);
+  let excess = sizes.reduce((sum, size) => sum + size, 0) / 3;
   let count = 0;
   while (excess > 0) excess -= sizes[count++];
   return first + count;
