@@ -18,7 +18,8 @@ BENCHMARKS = {
     "mixture-fidelity": ("quality.mixture_fidelity", "A mixture of experts against transformers"),
     "t5-predictors": ("quality.t5_predictors", "Predictors fitted to real ReLU weights"),
     "train-relu": ("quality.train_relu", "A small ReLU model, trained and then prepared"),
-    "serving": ("serving.run", "The server's rates, latencies and soak test"),
+    "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
+    "fuzz": ("serving.fuzz", "The server's parsers under atheris"),
     "harness": ("serving.harness", "lm-evaluation-harness through the server"),
 }
 

@@ -5,6 +5,7 @@
 single: one stream, against the library. streams: 1 to 8 at once, against llama.cpp's batches.
 turn: the first token of a conversation's second turn. batching: look-ahead against first-come.
 synthetic: the same on random ReLU weights. soak: 500 mixed requests, meant for a small model.
+limits: inputs past each limit, under a cap of 2 GB, beside a stream and a poll of /health.
 """
 
 import argparse
@@ -19,8 +20,9 @@ from statistics import mean, median
 import numpy as np
 
 import hotcold
+from benchmarks.serving.limits import cap_memory, limits
 from benchmarks.serving.served import CHAT, TEXT, Server
-from benchmarks.serving.soak import soak
+from benchmarks.serving.soak import OPTIONS, soak
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in
 from hotcold.progress import say
@@ -56,8 +58,8 @@ class Bench:
         self.prompts = [self.tokens[at : at + 8] for at in range(0, 800, 100)]
         self.llm.generate(self.prompts[0], 2)  # brings the weights into memory
 
-    def serve(self, *more: object, model: Path | None = None) -> Server:
-        server = Server(model or self.options.model, "-t", self.options.threads, *more)
+    def serve(self, *more: object, model: Path | None = None, **popen: object) -> Server:
+        server = Server(model or self.options.model, "-t", self.options.threads, *more, **popen)
         server.stream(TEXT, prompt=[5], max_tokens=2)
         server.settle()
         return server
@@ -165,8 +167,12 @@ class Bench:
             return {"shape": self.options.synthetic_shape} | self.batching(rounds, path)
 
     def soak(self) -> dict:
-        with self.serve() as server:
+        with self.serve(*OPTIONS) as server:
             return soak(server, self.tokenizer.decode(self.tokens).split())
+
+    def limits(self) -> dict:
+        with self.serve(preexec_fn=cap_memory) as server:
+            return limits(server)
 
 
 def mixed(server: Server, tokens: list[int], spacing: float, turn: int) -> dict:
@@ -201,7 +207,7 @@ def main() -> None:
     )
     parser.add_argument("model", type=Path, help="a packed file")
     parser.add_argument("--against", type=Path, help="the same model as Q4_0 GGUF")
-    parser.add_argument("--rows", nargs="+", choices=[*timed, "soak"], default=timed)
+    parser.add_argument("--rows", nargs="+", choices=[*timed, "soak", "limits"], default=timed)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, help="in place of each row's own number")
     parser.add_argument(

@@ -3,8 +3,10 @@
 import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,7 +14,11 @@ from dataclasses import dataclass, field
 from benchmarks.common.processes import HOTCOLD
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 PATIENCE = 600  # seconds of silence that count as a hang
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+HALF_REQUESTS = (b"", HEAD[:35], HEAD % 9 + b"{")
+_REQUEST_LINE = re.compile(r"\S+ \S+ (GET|POST) /")
 
 
 @dataclass
@@ -28,12 +34,16 @@ class Streamed:
 
 
 class Server:
-    def __init__(self, model: object, *options: object) -> None:
+    def __init__(self, model: object, *options: object, **popen: object) -> None:
         command = [*HOTCOLD, "serve", *map(str, (model, "--port", 0, *options))]
-        self._child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self._child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen)
+        self.pid = self._child.pid
+        self.complaints: list[str] = []  # all that it logs, apart from its requests
+        self._reader = threading.Thread(target=self._read_log)
         for line in self._child.stderr:
             if found := re.match(r"Serving .* at http://127\.0\.0\.1:(\d+)", line):
                 self.port = int(found[1])
+                self._reader.start()
                 return
             sys.stderr.write(line)
         raise SystemExit("hotcold serve failed")
@@ -42,14 +52,39 @@ class Server:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.stop()
+        sys.stderr.writelines(self.complaints)
+
+    def stop(self) -> int:
+        """Sends SIGTERM, and returns the exit status."""
         self._child.terminate()
-        sys.stderr.write(self._child.communicate()[1])
+        self._reader.join()
+        return self._child.wait()
+
+    def _read_log(self) -> None:
+        with self._child.stderr as log:
+            self.complaints += [line for line in log if not _REQUEST_LINE.match(line)]
+
+    def connect(self, data: bytes) -> socket.socket:
+        """A client that has sent `data`, and takes little of an answer unless it is read."""
+        client = socket.socket()
+        client.settimeout(PATIENCE)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(("127.0.0.1", self.port))
+        client.sendall(data)
+        return client
 
     def begin(self, path: str, body: dict | bytes | None = None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data)
         return connection
+
+    def status(self, path: str, body: dict | bytes | None = None) -> int:
+        with closing(self.begin(path, body)) as connection:
+            response = connection.getresponse()
+            response.read()
+        return response.status
 
     def stream(self, path: str, **fields: object) -> Streamed:
         """A reply of exactly `max_tokens`."""

@@ -185,13 +185,20 @@ def test_the_log_has_a_line_a_request_and_shutdown_waits_for_no_stalled_client(t
         server.child.send_signal(signal.SIGTERM)
         assert server.child.wait(PATIENCE) == 0
         log = server.child.stderr.read()
-    lines = [line for line in log.splitlines() if not line.startswith("Finishing")]
+    lines = [line for line in log.splitlines() if "Finishing" not in line]
     assert len(lines) == 5 and all(map(LOG_LINE.fullmatch, lines)) and "private" not in log
     assert f"POST {CHAT} 200" in lines[0] and lines[0].endswith("cached=0 generated=3")
     assert lines[1].endswith("invalid_request_error field=logit_bias")
     assert "GET /absent?? 404" in lines[2]
 
 
-def test_a_log_that_nobody_reads_stops_nothing(server):
-    for _ in range(600):  # more than a pipe holds
-        assert server.request("/" + "a" * 80).status == 404
+def test_a_log_that_nobody_reads_stops_nothing(tiny_packed):
+    with process(tiny_packed, "--drain", 0) as server:
+        for _ in range(600):  # more than a pipe holds
+            assert server.request("/" + "a" * 80).status == 404
+        with connect(server, b"not HTTP\r\n\r\n") as client:
+            assert until_closed(client).startswith(b"HTTP/1.1 400")
+        with stalled_reader(server):
+            eventually(lambda: server.metric("sequences", "running"))
+            server.child.terminate()
+            assert server.child.wait(PATIENCE) == 0

@@ -22,7 +22,7 @@ from hotcold.server.service import Service
 
 Handler = Callable[[Service, bytes], Response]
 
-_POSTS: dict[str, Handler] = {
+POSTS: dict[str, Handler] = {
     "/v1/chat/completions": chat_completions.ChatCompletion,
     "/v1/completions": openai.Completion,
     "/v1/responses": responses.ModelResponse,
@@ -33,7 +33,7 @@ _POSTS: dict[str, Handler] = {
     "/detokenize": upstream.detokenize,
     "/markdown": chat_page.markdown,
 }
-_ROUTES = f"POST {', '.join(_POSTS)}, and GET /v1/models, /health and /metrics"
+_ROUTES = f"POST {', '.join(POSTS)}, and GET /v1/models, /health and /metrics"
 _POLLED = ("/health", "/metrics", "/activity", "/markdown")
 _SAVE_EVERY = 60  # seconds
 
@@ -56,7 +56,7 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     bodies = Bodies(service.settings)
-    for path, handler in _POSTS.items():
+    for path, handler in POSTS.items():
         _add_post(app, service, bodies, path, handler)
     page_files = chat_page.add_page(app, service)
     _add_reports(app, service)

@@ -29,6 +29,7 @@ from hotcold.server.service import Service
 # waits this long each time for a thread that is parsing a request. Python's default is 5 ms.
 _SWITCH_SECONDS = 0.0002
 _GRACE = 1  # second, for a client to be told why its connection is about to be dropped
+_log = logging.getLogger("hotcold")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -64,6 +65,7 @@ def listen(service: Service, bound: socket.socket, drain: int) -> None:
         http=Connection,
         backlog=Connection.most // 4,
         ws="none",
+        log_config=None,
         log_level="warning",
         access_log=False,
         server_header=False,
@@ -77,14 +79,13 @@ def listen(service: Service, bound: socket.socket, drain: int) -> None:
     if not (is_loopback(bound) or service.settings.api_key):
         say("Anyone who can reach this machine can use the model: consider --api-key.")
     say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
-    log = logging.getLogger("hotcold")
     with closing(StandardErrorLog()) as handler:
-        log.setLevel(logging.INFO)
-        log.addHandler(handler)
+        _log.setLevel(logging.INFO)
+        logging.root.addHandler(handler)  # also for uvicorn's and asyncio's warnings
         try:
             server.run([bound])
         finally:
-            log.removeHandler(handler)
+            logging.root.removeHandler(handler)
 
 
 class _Server(uvicorn.Server):
@@ -101,7 +102,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Sequences that outlast the drain end with an error that their clients can read."""
         if load := self._batcher.load:
-            say(f"Finishing {load} sequence{'s' * (load > 1)}; Ctrl-C stops at once.")
+            _log.info(f"Finishing {load} sequence{'s' * (load > 1)}; Ctrl-C stops at once.")
         drop_unfinished_requests(self.server_state.connections)
         asyncio.get_running_loop().call_later(self._drain, self._abort)
         await super().shutdown(sockets)

@@ -17,7 +17,7 @@ from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice, Piece
 from hotcold.errors import Error
 from hotcold.server.refusal import describe, error_response
-from hotcold.server.request_log import CHOICES
+from hotcold.server.request_log import CHOICES, FAILED
 from hotcold.server.service import Service
 
 Json = dict[str, Any]
@@ -79,6 +79,8 @@ class Reply(Response, ABC):
 
         def arrive(choice: Choice, piece: Piece) -> None:
             queue.put_nowait((choice, piece))
+            if piece.error:
+                scope[FAILED] = True
             if queue.qsize() >= _MOST_UNSENT and not self._paused:
                 self._paused = True
                 service.batcher.pause(list(unfinished))

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hotcold.engine.choice import Choice
 
 CHOICES = "hotcold.choices"  # the key under which a reply leaves its sequences in the ASGI scope
+FAILED = "hotcold.failed"  # and the one that it sets if an error ends it, as a stream's 200 hides
 _BACKLOG = 1000  # lines
 _log = logging.getLogger("hotcold.requests")
 
@@ -51,7 +52,7 @@ class LogRequests:
                     str(status or "-"),
                     f"{time.monotonic() - started:.2f}s",
                     _tokens(scope.get(CHOICES, ())),
-                    note,
+                    note or ("failed" if scope.get(FAILED) else ""),
                 ]
                 _log.info(" ".join(filter(None, words)))
 
