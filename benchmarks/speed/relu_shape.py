@@ -13,6 +13,7 @@ import numpy as np
 import hotcold
 from benchmarks.common import turns
 from benchmarks.common.processes import watch
+from benchmarks.common.synthetic_gguf import begin_gguf
 from benchmarks.speed.attention_thresholds import Thresholded, WatchedBackend
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.options import LoadOptions
@@ -58,26 +59,7 @@ def write_gguf(model: SyntheticModel, path: Path, sparse: bool) -> Path:
     if path.exists():
         return path
     config, partial = model.config, path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.ffn_width)
-    writer.add_block_count(config.layers)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
-    kinds = gguf.TokenType
-    fillers = [f"▁{number}" for number in range(config.vocab_size - 260)]
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(
-        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "▁", *fillers]
-    )
-    writer.add_token_scores([0.0] * config.vocab_size)
-    types = [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256]
-    writer.add_token_types(types + [kinds.NORMAL] * (config.vocab_size - len(types)))
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
+    writer = begin_gguf(partial, "llama", config)
     for name, data, kind in tensors(model, sparse):
         writer.add_tensor_info(f"{name}.weight", data.shape, data.dtype, data.nbytes, kind)
     writer.write_header_to_file()

@@ -21,7 +21,7 @@ from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.rows import encode_f16
+from hotcold.formats.rows import Rows, encode_f16
 from hotcold.formats.weights import (
     HEAD_NORMS,
     SETTINGS,
@@ -44,6 +44,7 @@ from hotcold.offline.selectors.thresholds import fit_fine
 _CONSTANT = 8  # channels
 _GROWTH = 0.05  # roughly what all layers add to the residual's variance
 _TOKENS = 4096  # behind the planted counts
+_DISTINCT = 4096  # rows of the embedding and of the head
 _SAMPLE = 64  # tokens behind the thresholds
 # Of queries and keys. Attention then picks about one position, and its output has much the same
 # size at any length of context, as fixed thresholds need.
@@ -82,6 +83,21 @@ def mixture_config(
     )
 
 
+def qwen3_30b(layers: int = 48) -> ModelConfig:
+    """Qwen3-30B-A3B's shape, which also has `head_norms`."""
+    return mixture_config(
+        width=2048,
+        layers=layers,
+        experts=128,
+        picks=8,
+        neurons=768,
+        heads=32,
+        kv_heads=4,
+        head_dim=128,
+        vocab_size=151936,
+    )
+
+
 @dataclass(frozen=True)
 class SyntheticMixture:
     """At a setting, each of its sites skips about that share of its rows."""
@@ -101,7 +117,7 @@ class SyntheticMixture:
             raise InputError(f"this mixture's skew can be from {least:.2g} to {HOT_FIRINGS}")
 
     def save(self, path: Path) -> Path:
-        """Writes a packed file, holding one layer at a time."""
+        """Writes a packed file, in memory that does not grow with the layers or the experts."""
         config, routing = self.config, self._routing
         manifest = Manifest(
             f"synthetic mixture {config.width}x{routing.experts}x{config.layers}",
@@ -121,8 +137,9 @@ class SyntheticMixture:
         return path
 
     def embedding(self) -> np.ndarray:
-        """(vocabulary, width)."""
-        return self._inputs(np.random.default_rng([self.seed, 0]), self.config.vocab_size)
+        """(tokens, width). A larger vocabulary repeats these rows."""
+        tokens = min(self.config.vocab_size, _DISTINCT)
+        return self._inputs(np.random.default_rng([self.seed, 0]), tokens)
 
     def router(self, index: int) -> np.ndarray:
         """(experts, width). An expert's logit is its offset plus noise of size 1."""
@@ -133,55 +150,83 @@ class SyntheticMixture:
 
     def outer(self) -> OuterWeights:
         config, random = self.config, np.random.default_rng([self.seed, 2])
-        recipe = replace(self.recipe, bits=8)
-        embedding = head = encode(self.embedding(), recipe)
+        recipe = make_recipe("f16" if self.recipe.weights == "f16" else "q8")
+        distinct = self.embedding()
+        embedding = head = _repeated(encode(distinct, recipe), config.vocab_size)
         if not config.tied_head:
-            size = 2 * config.width**-0.5
-            head = encode(_normal(random, config.vocab_size, config.width, size), recipe)
+            matrix = _normal(random, *distinct.shape, 2 * config.width**-0.5)
+            head = _repeated(encode(matrix, recipe), config.vocab_size)
+            head.scales[len(matrix) :] *= random.random(len(head.scales[len(matrix) :]))  # no ties
         outer = OuterWeights(embedding, Norm(np.ones(config.width, np.float32)), head)
         hidden = self._inputs(random, _SAMPLE)
         return replace(outer, sketch=fit_sketch(CpuBackend(1), outer, config.norm_eps, hidden))
 
     def layer(self, index: int) -> LayerWeights:
+        """Quantizing takes long, so all sites of one kind have the same rows. Each feeds them its
+        inputs in an order of its own."""
         config, random = self.config, np.random.default_rng([self.seed, 3, index])
-        spec, x = config.layer(index), self._inputs(random, _SAMPLE)
-        first, second = spec.mixer.sites
-        qkv = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
-        qkv[:, : -config.kv_heads * config.head_dim] *= _SHARPNESS
-        mixed = _normal(random, _SAMPLE, second.inputs, 0.9)
-        sites = {"qkv": self._site(qkv, x), "out": self._site(self._output(random, second), mixed)}
-        sharp = {n: Norm(np.full(config.norm_size(n), _SHARPNESS, np.float32)) for n in HEAD_NORMS}
-        norm, counts = Norm(np.ones(config.width, np.float32)), np.zeros(config.ffn_units, int)
-        experts = None
-        if isinstance(spec.ffn, ExpertsSpec):
-            experts = self._experts(random, index, spec.ffn)
-            picks, _ = _route(experts.router, spec.ffn.routing, self._inputs(random, _TOKENS))
+
+        def shuffled(site: Site) -> Site:
+            return replace(site, order=random.permutation(site.order))
+
+        spec, experts = config.layer(index).ffn, None
+        sites, counts = dict(self._attention), np.zeros(config.ffn_units, int)
+        if isinstance(spec, ExpertsSpec):
+            router, width = Router(encode_f16(self.router(index))), config.width
+            each = [Expert(*map(shuffled, self._expert)) for _ in range(spec.routing.experts)]
+            gate = Router(encode_f16(_normal(random, 1, width, width**-0.5)))
+            experts = Experts(router, each, gate if spec.shared_gate else None)
+            picks, _ = _route(router, spec.routing, self._tokens)
             counts = np.bincount(picks.ravel(), minlength=config.ffn_units)
-        if ordinary := spec.ffn.shared if isinstance(spec.ffn, ExpertsSpec) else spec.ffn:
-            sites |= self._ffn(random, ordinary, x, np.ones((_SAMPLE, 1), np.float32))._asdict()
+        if ordinary := spec.shared if isinstance(spec, ExpertsSpec) else spec:
+            sites |= self._ordinary[ordinary]._asdict()
+        sharp = {n: Norm(np.full(config.norm_size(n), _SHARPNESS, np.float32)) for n in HEAD_NORMS}
+        norm = Norm(np.ones(config.width, np.float32))
         return LayerWeights(
             attention_norm=norm,
             ffn_norm=norm,
-            sites=sites,
+            sites={name: shuffled(site) for name, site in sites.items()},
             counts=counts.astype(np.float32),
             more_norms=sharp if self.head_norms else {},
             experts=experts,
         )
 
-    def _experts(self, random: np.random.Generator, index: int, spec: ExpertsSpec) -> Experts:
-        """Quantizing takes long, so all have the same rows, each in an order of its own."""
-        router, width = Router(encode_f16(self.router(index))), self.config.width
-        x = self._inputs(random, _SAMPLE)
-        _, weights = _route(router, spec.routing, x)
-        x = np.repeat(x, spec.routing.picks, axis=0)
-        model = self._ffn(random, spec.expert, x, weights.reshape(-1, 1))
+    def output_size(self, inputs: int) -> float:
+        """The RMS of a matrix that adds to the residual."""
+        return float((_GROWTH / self.config.layers / inputs) ** 0.5)
 
-        def shuffled(site: Site) -> Site:
-            return replace(site, order=random.permutation(site.order))
+    @cached_property
+    def _tokens(self) -> np.ndarray:
+        return self._inputs(np.random.default_rng([self.seed, 4]), _TOKENS)
 
-        each = [Expert(*map(shuffled, model)) for _ in range(spec.routing.experts)]
-        gate = Router(encode_f16(_normal(random, 1, width, width**-0.5)))
-        return Experts(router, each, gate if spec.shared_gate else None)
+    @cached_property
+    def _attention(self) -> dict[str, Site]:
+        config, random = self.config, np.random.default_rng([self.seed, 5])
+        first, second = config.layer(0).mixer.sites
+        qkv = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
+        qkv[:, : -config.kv_heads * config.head_dim] *= _SHARPNESS
+        mixed = _normal(random, _SAMPLE, second.inputs, 0.9)
+        return {
+            "qkv": self._site(qkv, self._tokens[:_SAMPLE]),
+            "out": self._site(self._output(random, second), mixed),
+        }
+
+    @cached_property
+    def _expert(self) -> Expert:
+        ffns = (layer.ffn for layer in self.config.layer_specs)
+        spec, x = next(f for f in ffns if isinstance(f, ExpertsSpec)), self._tokens[:_SAMPLE]
+        _, weights = _route(Router(encode_f16(self.router(0))), spec.routing, x)
+        x, random = np.repeat(x, spec.routing.picks, axis=0), np.random.default_rng([self.seed, 6])
+        return self._ffn(random, spec.expert, x, weights.reshape(-1, 1))
+
+    @cached_property
+    def _ordinary(self) -> dict[FfnSpec, Expert]:
+        """Any dense layers' FFN, and any shared expert."""
+        ffns = (layer.ffn for layer in self.config.layer_specs)
+        specs = dict.fromkeys(f.shared if isinstance(f, ExpertsSpec) else f for f in ffns)
+        random, x = np.random.default_rng([self.seed, 7]), self._tokens[:_SAMPLE]
+        weights = np.ones((_SAMPLE, 1), np.float32)
+        return {spec: self._ffn(random, spec, x, weights) for spec in specs if spec}
 
     def _ffn(
         self, random: np.random.Generator, spec: FfnSpec, x: np.ndarray, weights: np.ndarray
@@ -201,8 +246,7 @@ class SyntheticMixture:
 
     def _output(self, random: np.random.Generator, spec: SiteSpec) -> np.ndarray:
         """A matrix that adds to the residual, but not to its constant channels."""
-        size = (_GROWTH / self.config.layers / spec.inputs) ** 0.5
-        matrix = _normal(random, spec.inputs, spec.outputs, size)
+        matrix = _normal(random, spec.inputs, spec.outputs, self.output_size(spec.inputs))
         matrix[:, :_CONSTANT] = 0
         return matrix
 
@@ -234,6 +278,11 @@ class SyntheticMixture:
 
 def _route(router: Router, routing: Routing, x: np.ndarray) -> Sequence[np.ndarray]:
     return ReferenceBackend().route((router, routing), x)
+
+
+def _repeated(rows: Rows, count: int) -> Rows:
+    which = np.arange(count) % rows.count
+    return rows.take(which) if rows.format == "rotated" else replace(rows, data=rows.data[which])
 
 
 def _normal(random: np.random.Generator, rows: int, length: int, rms: float) -> np.ndarray:

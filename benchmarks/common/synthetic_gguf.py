@@ -1,0 +1,137 @@
+"""GGUF files of synthetic models, for llama.cpp to be timed on."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.measure.mixtures import SyntheticMixture
+
+Kind = gguf.GGMLQuantizationType
+_RMS_OF_CODES = {Kind.Q4_K: (255 / 12) ** 0.5, Kind.Q6_K: (4095 / 12) ** 0.5}  # evenly spread
+_SHARPNESS = 3  # of the norms of queries and keys, as in the packed file
+
+
+class _Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    make: Callable[[], np.ndarray]  # its bytes
+
+
+def begin_gguf(path: Path, architecture: str, config: ModelConfig) -> gguf.GGUFWriter:
+    """With the sizes that every architecture has, and a vocabulary of bytes and fillers."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.ffn_width)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    kinds = gguf.TokenType
+    fillers = [f"▁{number}" for number in range(config.vocab_size - 260)]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(
+        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "▁", *fillers]
+    )
+    writer.add_token_scores([0.0] * config.vocab_size)
+    types = [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256]
+    writer.add_token_types(types + [kinds.NORMAL] * (config.vocab_size - len(types)))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return writer
+
+
+def write_twin(model: SyntheticMixture, path: Path) -> Path:
+    """A Qwen3-MoE file with the types of Q4_K_M, written a tensor at a time.
+
+    It has the model's embedding and routers, and so picks nearly the same experts for the same
+    token ids. Its other weights are random codes. Widths must be multiples of 256.
+    """
+    config, unfinished = model.config, path.with_suffix(".partial")
+    writer = begin_gguf(unfinished, "qwen3moe", config)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_freq_base(1e6)
+    writer.add_expert_count(config.mixture.routing.experts)
+    writer.add_expert_used_count(config.mixture.routing.picks)
+    writer.add_expert_feed_forward_length(config.mixture.neurons)
+    tensors = list(_tensors(model))
+    for name, shape, kind, _ in tensors:
+        stored = gguf.quant_shape_to_byte_shape(shape, kind)
+        size = int(np.prod(stored))
+        writer.add_tensor_info(f"{name}.weight", stored, np.dtype(np.uint8), size, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in tensors:
+        writer.write_tensor_data(tensor.make())
+    writer.close()
+    return unfinished.replace(path)
+
+
+def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
+    config, random = model.config, np.random.default_rng(model.seed)
+    width, neurons, experts = config.width, config.mixture.neurons, config.mixture.routing.experts
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+    def matrix(name: str, *shape: int, kind: Kind = Kind.Q4_K, rms: float = width**-0.5) -> _Tensor:
+        return _Tensor(name, shape, kind, partial(_blocks, random, shape, kind, rms))
+
+    def norm(name: str, size: int, value: float = 1) -> _Tensor:
+        return _Tensor(name, (size,), Kind.F32, partial(np.full, size, value, np.float32))
+
+    def embedding() -> np.ndarray:
+        rows = gguf.quantize(model.embedding(), Kind.Q8_0)
+        return np.resize(rows, (config.vocab_size, rows.shape[1]))
+
+    # A token reads one row of it, so its type has no bearing on speed.
+    yield _Tensor("token_embd", (config.vocab_size, width), Kind.Q8_0, embedding)
+    yield norm("output_norm", width)
+    yield matrix("output", config.vocab_size, width, kind=Kind.Q6_K, rms=2 * width**-0.5)
+    for index in range(config.layers):
+        layer, finer = f"blk.{index}", _finer_kind(index, config.layers)
+        yield norm(f"{layer}.attn_norm", width)
+        yield matrix(f"{layer}.attn_q", queries, width)
+        yield matrix(f"{layer}.attn_k", keys, width)
+        yield matrix(f"{layer}.attn_v", keys, width, kind=finer)
+        yield norm(f"{layer}.attn_q_norm", config.head_dim, _SHARPNESS)
+        yield norm(f"{layer}.attn_k_norm", config.head_dim, _SHARPNESS)
+        yield matrix(f"{layer}.attn_output", width, queries, rms=model.output_size(queries))
+        yield norm(f"{layer}.ffn_norm", width)
+        router = partial(model.router, index)
+        yield _Tensor(f"{layer}.ffn_gate_inp", (experts, width), Kind.F32, router)
+        yield matrix(f"{layer}.ffn_gate_exps", experts, neurons, width)
+        yield matrix(f"{layer}.ffn_up_exps", experts, neurons, width)
+        size = model.output_size(neurons)
+        yield matrix(f"{layer}.ffn_down_exps", experts, width, neurons, kind=finer, rms=size)
+
+
+def _finer_kind(index: int, layers: int) -> Kind:
+    """Q4_K_M gives 6 bits to the values and to down in the first and the last eighth of the layers,
+    and in every third between them."""
+    first = layers // 8
+    finer = index < first or index >= 7 * layers // 8 or (index - first) % 3 == 2
+    return Kind.Q6_K if finer else Kind.Q4_K
+
+
+def _blocks(
+    random: np.random.Generator, shape: tuple[int, ...], kind: Kind, rms: float
+) -> np.ndarray:
+    """Random codes, under scales that centre them and give them this RMS."""
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    count, step = int(np.prod(shape)) // values, rms / _RMS_OF_CODES[kind]
+    raw = random.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)
+    blocks = raw[: count * size].reshape(count, size)
+    if kind == Kind.Q4_K:  # two float16s, then eight scales and eight offsets of 6 bits, all 1
+        halves = np.array([step, 7.5 * step], np.float16)
+        blocks[:, :16] = [*halves.view(np.uint8), *[1] * 8, *[0x11] * 4]
+    else:  # sixteen int8 scales, here 1 and -1 in turn, then a float16
+        blocks[:, -18:] = [*[1, 255] * 8, *np.array([step], np.float16).view(np.uint8)]
+    return blocks
