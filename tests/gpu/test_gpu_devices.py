@@ -60,7 +60,7 @@ def budget(path, ffn_share, layers=None):
     size = memory.scratch_bytes(packed.config, CONTEXT) + memory.head_bytes(packed.outer())
     for layer in list(zip(packed.config.layer_specs, packed.layers(), strict=True))[:layers]:
         size += memory.attention_bytes(*layer) + memory.kv_bytes(packed.config, CONTEXT)
-        size += ffn_share * (memory.ffn_fixed_bytes(*layer) + memory.neuron_bytes(*layer).sum())
+        size += ffn_share * (memory.ffn_fixed_bytes(*layer) + memory.unit_bytes(*layer).sum())
     return (int(size) + new_device().overhead) / 2**30
 
 

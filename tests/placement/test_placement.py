@@ -35,7 +35,7 @@ def vram(demand, placement):
             )
         if len(placed.hot):
             total += memory.ffn_fixed_bytes(layer.spec, layer.weights)
-            total += memory.neuron_bytes(layer.spec, layer.weights)[placed.hot].sum()
+            total += memory.unit_bytes(layer.spec, layer.weights)[placed.hot].sum()
     return total and total + memory.scratch_bytes(demand.config, TOKENS)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -14,7 +15,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.placement import hardware, memory, timings
+from hotcold.placement import cache, hardware, memory, timings
 from hotcold.placement.blank import blank_rows
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
@@ -27,6 +28,7 @@ FIELDS = {"layers": 2, "width": 256, "ffn_width": 1024, "heads": 4, "kv_heads": 
 FIELDS |= {"vocab_size": 500, "skew": 0.8}
 DEMAND = Shape(**FIELDS).demand("f16")
 PC = Hardware("pc", 10, ram=1, vram=1, gpu_bandwidth=100, link_bandwidth=5, sync_microseconds=3)
+PC = replace(PC, launch_microseconds=0)
 MODEL = CostModel(DEMAND, PC, position=10)
 ATTENTION, MATRIX, HEAD, KV = 2 * 4 * 256**2, 2 * 256 * 1024, 2 * 500 * 256, 4 * 256 * 10
 PREDICTOR = sum(read.bytes for read in DEMAND.layers[0].predictor)
@@ -47,6 +49,7 @@ def quick_probe(monkeypatch):
     monkeypatch.setattr(timings, "SIDES", (64, 128))
     monkeypatch.setattr(timings, "SLOT", 1 << 20)
     monkeypatch.setattr(timings, "ROUNDS", 1)
+    monkeypatch.setattr(timings, "MOST_WAITING", 1)  # other tests run beside these
 
 
 def test_the_cpu_alone_reads_predicted_gates_and_fired_downs():
@@ -108,7 +111,7 @@ def test_the_probe_measures_once_for_each_machine(quick_probe):
 
         def measure(self):
             self.measured += 1
-            return GpuRates(500, 12, 15)
+            return GpuRates(500, 12, 15, 2, 8, True)
 
     cpu, card = CpuBackend(1), Card()
     first = hardware.probe(cpu, card)
@@ -117,6 +120,21 @@ def test_the_probe_measures_once_for_each_machine(quick_probe):
     assert hardware.probe(cpu, card) == first and card.measured == 1
     assert hardware.probe(cpu).timings == first.timings != hardware.probe(CpuBackend(2)).timings
     assert hardware.probe(cpu, card, reset=True).timings != first.timings and card.measured == 2
+
+
+def test_a_noisy_probe_is_noticed_and_not_kept(quick_probe, monkeypatch, capsys):
+    calm = np.ones((5, 9))
+    calm[0], calm[:, 0] = 3, np.arange(1, 6)  # one slow round, and one measurement that wavers
+    assert timings.is_steady(calm, 0.02)
+    assert not timings.is_steady(calm * np.array([[1], [1], [1], [2], [2]]), 0.02)
+
+    monkeypatch.setattr(timings, "MOST_WAITING", 0.15)
+    monkeypatch.setattr(timings.time, "thread_time", lambda: timings.time.perf_counter() / 2)
+    card = Mock(total_bytes=8 << 30, measure=lambda: GpuRates(500, 12, 15, 2, 8, False))
+    assert hardware.probe(CpuBackend(1), card).gpu_bandwidth == 500
+    warnings = capsys.readouterr().err
+    assert "the CPU is busy" in warnings and "the GPU is busy" in warnings
+    assert not cache.folder("hardware").exists()
 
 
 def test_plan_for_this_machine(capsys, tiny_packed, quick_probe, monkeypatch):

@@ -43,7 +43,7 @@ def plan(
         int | None, Option(min=1, help=f"Tokens before the one predicted; {_POSITION} by default.")
     ] = None,
     sparsity: options.Sparsity = "auto",
-    weights: Annotated[str | None, Option(help="For a shape: q4 (default), q8 or f16.")] = None,
+    weights: Annotated[str | None, Option(help="For a shape: auto, q4, q8 or f16.")] = None,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Place by these firing counts.")
     ] = None,
@@ -87,12 +87,12 @@ def _demand(
     name: str, weights: str | None, level: float | str, profile: Path | None, threads: int | None
 ) -> Demand:
     shape = None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         shape = shapes.read_shape(Path(name))
     if shape:
         if profile:
             raise InputError("--profile needs the packed model that it was recorded with")
-        return shape.demand("q4" if weights is None else weights, level)
+        return shape.demand("auto" if weights is None else weights, level)
     if weights is not None:
         raise InputError("--weights is for shapes: `prepare --weights` sets a packed model's")
     packed = open_packed(name, threads, quiet=False)
@@ -117,14 +117,18 @@ def _describe(name: str, machine: Hardware, report: Plan) -> str:
     if machine.vram:
         speeds += f", the GPU's at {machine.gpu_bandwidth:.0f} and the link at "
         speeds += f"{machine.link_bandwidth:.1f}; a round trip takes "
-        speeds += f"{machine.sync_microseconds:.0f} microseconds"
+        speeds += f"{machine.sync_microseconds:.0f} microseconds and a launch "
+        speeds += f"{machine.launch_microseconds:.1f}"
     parts = [(part.name, part.gpu_bytes, part.cpu_bytes) for part in report.parts]
     parts.append(("total", report.gpu_bytes, report.cpu_bytes))
     rates = (
-        [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes)]
-        for way, rate, *sizes in map(astuple, report.strategies)
+        [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes), _whole(launches)]
+        for way, rate, *sizes, launches in map(astuple, report.strategies)
     )
     count, resident = len(report.layers), sum(layer.attention_on_gpu for layer in report.layers)
+    units, work, share = "neurons", "activations", report.gpu_neurons
+    if report.gpu_experts is not None:
+        units, work, share = "experts", "picks", report.gpu_experts
     lines = [
         f"{name} on {machine.name}",
         speeds,
@@ -134,19 +138,20 @@ def _describe(name: str, machine: Hardware, report: Plan) -> str:
             ["MiB", "GPU", "CPU"], ([n, *(_amount(s / 2**20) for s in pair)] for n, *pair in parts)
         ),
         "",
-        f"On the GPU: the attention of {resident} of {count} layers, and "
-        f"{report.gpu_neurons:.1%} of neurons",
-        f"Predicted: {report.predicted_gpu_activations:.1%} of activations on the GPU, and "
+        f"On the GPU: the attention of {resident} of {count} layers, and {share:.1%} of {units}",
+        f"Predicted: {report.predicted_gpu_activations:.1%} of {work} on the GPU, and "
         f"{report.predicted_skipped:.1%} of block weights skipped",
         "",
         f"Predictions, not measurements, for one token after {report.position}:",
-        table(["", "tokens/s", "MB read by CPU", "by GPU", "over the link"], rates),
+        table(["", "tokens/s", "MB read by CPU", "by GPU", "over the link", "launches"], rates),
     ]
+    if report.limit and report.budget_bytes:
+        lines.append(report.limit)
     if not machine.timings:
         lines.append("These take every read to run at the full bandwidth, so expect less.")
     if report.gpu_bytes and report.profiled_layers < count:
         missing = count - report.profiled_layers
-        lines.append(f"{missing} layers have no firing counts, so their neurons count as equal.")
+        lines.append(f"{missing} layers have no firing counts, so their {units} count as equal.")
     if 0 < machine.ram * GIB < report.cpu_bytes:
         lines.append(f"The CPU's part exceeds {machine.ram:.0f} GiB of RAM; paging is left out.")
     return "\n".join(lines)
@@ -154,3 +159,7 @@ def _describe(name: str, machine: Hardware, report: Plan) -> str:
 
 def _amount(size: float) -> str:
     return f"{size:,.1f}" if size else "-"
+
+
+def _whole(count: float) -> str:
+    return f"{count:,.0f}" if count else "-"

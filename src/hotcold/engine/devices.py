@@ -44,8 +44,11 @@ def build(
         device = gpu.open_device("cuda" if auto else wish.device)
         tokens = wish.kv_tokens or context
         placement = _place(packed, cpu, device, tokens, sparsity, counts, wish)
+        if placement.limit:
+            say(placement.limit)
         if not placement.layers[-1].attention:
-            say("The VRAM budget is too small for one layer, so the model runs on the CPU.")
+            if not placement.limit:
+                say("The VRAM budget is too small for one layer, so the model runs on the CPU.")
             return on_cpu, "cpu"
         from hotcold.model.gpu.check import check_layer
         from hotcold.model.gpu.placed import PlacedTransformer
@@ -96,7 +99,7 @@ class _Probed(NamedTuple):
         from hotcold.backends.gpu.rates import measure
         from hotcold.placement.hardware import GpuRates
 
-        return GpuRates(*measure(self.device))
+        return GpuRates(*measure(self.device), 2.5, 0, True)
 
 
 def _place(

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import GROUP, Rows
+from hotcold.formats.rows import GROUP, Rows, plane_bytes
 from hotcold.formats.weights import SETTINGS, Neurons, Predictor, Projection, Site
+
+MIXED_BITS = 5.6
 
 
 def blank_rows(layout: str, count: int, length: int, wide: int = 0) -> Rows:
@@ -32,8 +34,20 @@ def blank_matrix(count: int, length: int, bits: float) -> Rows:
     return blank_rows("rotated", count, length, wide)
 
 
+def blank_mixed(count: int, length: int) -> Rows:
+    """As `prepare`'s default: 1/32 of the rows have 8 bits, half have 6, and the others 5."""
+    wide, six = (GROUP * round(count * share / GROUP) for share in (1 / 32, 1 / 2))
+    thin6, thin5 = (
+        np.broadcast_to(np.uint8(0), (rows, plane_bytes(length, bits)))
+        for rows, bits in ((six, 2), (count - wide - six, 1))
+    )
+    return replace(blank_rows("rotated", count, length, wide), thin6=thin6, thin5=thin5)
+
+
 def blank_site(inputs: int, outputs: int, bits: float) -> Site:
-    return replace(Site.of(blank_matrix(inputs, outputs, bits)), thresholds=SETTINGS)
+    mixed = bits == MIXED_BITS
+    rows = blank_mixed(inputs, outputs) if mixed else blank_matrix(inputs, outputs, bits)
+    return replace(Site.of(rows), thresholds=SETTINGS)
 
 
 def blank_neurons(config: ModelConfig, predictor_width: int, bits: float) -> Neurons:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.placement import memory
+from hotcold.placement import launches, memory
 from hotcold.placement.demand import Demand, LayerDemand, Read
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import last_layers
@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     cpu_bytes: float = 0  # read from host memory
     gpu_bytes: float = 0
     link_bytes: float = 0  # of weights and KV cache
+    launches: float = 0  # operations on the GPU
 
 
 def in_turn(costs: Iterable[Cost]) -> Cost:
@@ -42,7 +43,7 @@ class CostModel:
         for index, placed in enumerate(placement.layers):
             layer = self.demand.layers[index]
             if placed.attention:
-                costs += [self._on_gpu(index, layer.predictor), self._split(layer, placed)]
+                costs += [self._on_gpu(index), self._split(layer, placed)]
             else:
                 costs.append(self._on_cpu(index, layer.predictor + layer.ffn))
         return in_turn(costs)
@@ -54,18 +55,23 @@ class CostModel:
     def layer_offloading(self, budget: int, kv_tokens: int) -> Cost:
         """Dense, as llama.cpp's -ngl: the last layers that fit run on the GPU."""
         kv, layers = memory.kv_bytes(self.demand.config, kv_tokens), self.demand.layers
-        sizes = [kv + _stored(layer.attention + layer.ffn) for layer in layers]
+        sizes = [kv + _stored(layer.attention + layer.router + layer.ffn) for layer in layers]
         first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
         costs = [self._head(head, crossed=vram > 0, dense=True)]
         for index, layer in enumerate(layers):
-            run = self._on_cpu if index < first else self._on_gpu
-            costs.append(run(index, _dense(layer.ffn), dense=True))
+            if index < first:
+                costs.append(self._on_cpu(index, _dense(layer.ffn), dense=True))
+            else:
+                costs += [self._on_gpu(index, dense=True), self._dense_ffn(layer)]
         return in_turn(costs)
 
     def ffn_offloading(self, budget: int, kv_tokens: int) -> Cost:
-        """Dense, with attention on the GPU and FFNs on the CPU, but for those that also fit."""
+        """Dense, with attention on the GPU and FFNs on the CPU, but for those that also fit.
+
+        For a mixture, this is llama.cpp's --n-cpu-moe: a layer's experts stay together.
+        """
         kv, layers = memory.kv_bytes(self.demand.config, kv_tokens), self.demand.layers
-        sizes = [kv + _stored(layer.attention) for layer in layers]
+        sizes = [kv + _stored(layer.attention + layer.router) for layer in layers]
         first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
         costs = [self._head(head, crossed=vram > 0, dense=True)]
         for index, layer in enumerate(layers):
@@ -74,18 +80,28 @@ class CostModel:
                 costs.append(self._on_cpu(index, ffn, dense=True))
             elif vram + _stored(ffn) <= budget:
                 vram += _stored(ffn)
-                costs.append(self._on_gpu(index, ffn, dense=True))
+                costs += [self._on_gpu(index, dense=True), self._dense_ffn(layer)]
             else:
-                costs += [self._on_gpu(index, (), dense=True), self._sync(), self._cpu(ffn)]
+                costs += [self._on_gpu(index, dense=True), self._gpu(0, launches.EXCHANGE)]
+                costs += [self._sync(), self._cpu(ffn)]
         return in_turn(costs)
 
     def weight_streaming(self, budget: int, kv_tokens: int) -> Cost:
-        """As FlexGen: dense and all on the GPU, while what does not fit crosses the link."""
-        reads = [read for layer in self.demand.layers for read in layer.attention + layer.ffn]
-        weights = _stored(reads) + self.demand.outer.head.nbytes
+        """As FlexGen: dense and all on the GPU, while what does not fit crosses the link.
+
+        Experts get the room that is left, without a profile, and only picked ones cross.
+        """
+        layers, head = self.demand.layers, self.demand.outer.head
+        reads = [read for layer in layers for read in layer.attention + layer.router + layer.ffn]
+        experts = [read for read in reads if read.copies > 1]
         kv, room = self._kv_first(budget, kv_tokens)
-        compute = self._gpu(weights + sum(map(self._kv, range(len(self.demand.layers)))))
-        return in_turn([at_once(compute, self._link(kv + max(0, weights - room))), self._sync()])
+        room -= _stored(reads) - _stored(experts) + head.nbytes
+        absent = 1 - min(1, max(0, room) / (_stored(experts) or 1))
+        crossing = kv + max(0, -room) + absent * _read(_dense(experts))
+        compute = [self._gpu(head.nbytes, launches.STEP + launches.head(head))]
+        for index, layer in enumerate(layers):
+            compute += [self._on_gpu(index, dense=True), self._dense_ffn(layer)]
+        return in_turn([at_once(in_turn(compute), self._link(crossing)), self._sync()])
 
     def neuron_streaming(self, budget: int, kv_tokens: int) -> Cost:
         """As DejaVu, offloaded: predicted neurons cross the link once their predictor has run.
@@ -97,62 +113,79 @@ class CostModel:
         kv, room = self._kv_first(budget, kv_tokens)
         ffns = [_stored(layer.ffn) for layer in layers]
         absent = 1 - min(1, max(0, room - always) / sum(ffns))
-        costs = [self._link(kv + max(0, always - room)), self._gpu(head), self._sync()]
+        costs = [self._link(kv + max(0, always - room)), self._head(True, crossed=True)]
         for index, (layer, size) in enumerate(zip(layers, ffns, strict=True)):
             predicted = size * (
                 layer.ffn[0].bytes / _stored(layer.ffn[:1]) if layer.predictor else 1
             )
-            costs += [self._on_gpu(index, layer.predictor, dense=True), self._gpu(predicted)]
+            scoring = self._gpu(_read(layer.predictor), launches.SITE * len(layer.predictor))
+            ffn = self._gpu(predicted, launches.dense_ffn(layer))
+            costs += [self._on_gpu(index, dense=True), scoring, ffn]
             costs += [self._sync(), self._link(absent * predicted)] if absent else []
         return in_turn(costs)
 
     def _split(self, layer: LayerDemand, placed: LayerPlacement) -> Cost:
-        cold = np.ones(len(layer.fired))
+        """A layer's neurons or experts."""
+        cold, reads = np.ones(len(layer.fired)), layer.ffn
         cold[placed.hot] = 0
-        if layer.weights.neurons:  # the GPU's copy of a neuron may have more bits
+        if layer.routed:
+            size = float(layer.impact[placed.hot].sum())
+            reads = tuple(read._replace(times=float(layer.fired @ cold)) for read in reads)
+        elif layer.weights.neurons:  # the GPU's copy of a neuron may have more bits
             chance = layer.impact / np.sum([r.row_bytes for r in _dense(layer.ffn)], axis=0)
-            gpu = self._gpu(
-                float(memory.neuron_bytes(layer.spec, layer.weights) @ (chance * (1 - cold)))
-            )
+            size = float(memory.unit_bytes(layer.spec, layer.weights) @ (chance * (1 - cold)))
+            if len(placed.hot):
+                reads = tuple(read._replace(chance=read.chance * cold) for read in reads)
         else:
-            gpu = self._gpu(_read(layer.ffn) if len(placed.hot) else 0)
+            size = _read(layer.ffn) if len(placed.hot) else 0
+        count = launches.units(layer, len(placed.hot))
         if not cold.any():
-            return gpu
-        reads = layer.ffn
-        if len(placed.hot):
-            reads = tuple(read._replace(chance=read.chance * cold) for read in reads)
-        return in_turn([at_once(gpu, self._cpu(reads)), self._sync()])
+            return self._gpu(size, count)
+        exchange = launches.units(layer, 0)  # before and after the two units' work
+        both = at_once(self._gpu(size, count - exchange), self._cpu(reads))
+        return in_turn([both, self._gpu(0, exchange), self._sync()])
 
-    def _on_gpu(self, index: int, more: Sequence[Read], dense: bool = False) -> Cost:
-        """A layer's attention, and these matrices."""
-        attention = self.demand.layers[index].attention
-        return self._gpu((_stored if dense else _read)(attention) + _read(more) + self._kv(index))
+    def _on_gpu(self, index: int, dense: bool = False) -> Cost:
+        """A layer without its neurons or experts."""
+        layer = self.demand.layers[index]
+        reads = _dense(layer.attention) if dense else [*layer.attention, *layer.predictor]
+        count = launches.resident(self.demand.config, layer, dense)
+        return self._gpu(_read([*reads, *layer.router]) + self._kv(index), count)
+
+    def _dense_ffn(self, layer: LayerDemand) -> Cost:
+        return self._gpu(_read(_dense(layer.ffn)), launches.dense_ffn(layer))
 
     def _on_cpu(self, index: int, more: Sequence[Read], dense: bool = False) -> Cost:
         config, timings = self.demand.config, self.hardware.timings
-        attention, kv = self.demand.layers[index].attention, self._kv(index)
+        layer, kv = self.demand.layers[index], self._kv(index)
         seconds = kv / (1e9 * self.hardware.cpu_bandwidth)
         if timings:  # query heads that share keys multiply the arithmetic, not the bytes
             products = self._seen(index) * config.heads * config.head_dim
             seconds = timings.layer + max(seconds, products * timings.attention)
-        reads = [*(_dense(attention) if dense else attention), *more]
+        reads = [*(_dense(layer.attention) if dense else layer.attention), *layer.router, *more]
         return in_turn([Cost(seconds, cpu_bytes=kv), self._cpu(reads)])
 
     def _head(self, on_gpu: bool, crossed: bool, dense: bool = False) -> Cost:
         """With the one trip that a token makes to the GPU's layers and back."""
         reads = self.demand.head(dense or on_gpu)
-        cost = self._gpu(_read(reads)) if on_gpu else self._cpu(reads)
-        return in_turn([cost, self._sync()]) if crossed else cost
+        cost = self._gpu(_read(reads), launches.head(reads[0].rows)) if on_gpu else self._cpu(reads)
+        return in_turn([cost, self._gpu(0, launches.STEP), self._sync()]) if crossed else cost
 
     def _cpu(self, reads: Sequence[Read]) -> Cost:
         size, timings = sum(read.cpu_bytes for read in reads), self.hardware.timings
         if not timings:
             return Cost(size / (1e9 * self.hardware.cpu_bandwidth), cpu_bytes=size)
-        times = (timings.seconds(r.operator, r.rows, r.cpu_bytes / r.rows.nbytes) for r in reads)
-        return Cost(sum(times), size)
+        seconds = 0.0
+        for read in reads:
+            share = read._replace(times=1).cpu_bytes / read.rows.nbytes
+            seconds += read.times * timings.seconds(read.operator, read.rows, share)
+        return Cost(seconds, size)
 
-    def _gpu(self, size: float) -> Cost:
-        return Cost(size / (1e9 * self.hardware.gpu_bandwidth), gpu_bytes=size)
+    def _gpu(self, size: float, count: int) -> Cost:
+        """`count` operations that read `size` bytes in all."""
+        reading = size / (1e9 * self.hardware.gpu_bandwidth)
+        seconds = reading + 1e-6 * count * self.hardware.launch_microseconds
+        return Cost(seconds, gpu_bytes=size, launches=count)
 
     def _link(self, size: float) -> Cost:
         slower = min(self.hardware.link_bandwidth, self.hardware.cpu_bandwidth)
@@ -188,4 +221,4 @@ def _read(reads: Iterable[Read]) -> float:
 
 
 def _stored(reads: Iterable[Read]) -> int:
-    return sum(read.rows.nbytes for read in reads)
+    return sum(read.copies * read.rows.nbytes for read in reads)

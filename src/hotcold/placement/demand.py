@@ -11,8 +11,8 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.profile import Profile
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.layer_spec import FfnSpec, LayerSpec
+from hotcold.formats.weights import LayerWeights, OuterWeights, Site
+from hotcold.layer_spec import ExpertsSpec, LayerSpec
 from hotcold.placement import memory
 
 # Where a file records nothing: the share of neurons that fire, and the share that a predictor
@@ -28,13 +28,15 @@ class Read(NamedTuple):
     rows: Rows
     chance: np.ndarray | float = 1.0  # that a row is read: one for all, or one for each
     low: float | None = None  # that the CPU reads a row's low bits, if not `chance`
+    times: float = 1  # how many such matrices a token meets: for an expert's, the picks
+    copies: int = 1  # how many are stored
 
     @property
     def cpu_bytes(self) -> float:
         if self.low is None:
             return self.bytes
         low = float(self.rows.low_bytes().sum())
-        return self.share * (self.rows.nbytes - low) + self.low * low
+        return self.times * (self.share * (self.rows.nbytes - low) + self.low * low)
 
     @property
     def share(self) -> float:
@@ -44,7 +46,7 @@ class Read(NamedTuple):
     def bytes(self) -> float:
         if isinstance(self.chance, np.ndarray):
             return float(self.row_bytes.sum())
-        return self.chance * self.rows.nbytes
+        return self.times * self.chance * self.rows.nbytes
 
     @property
     def row_bytes(self) -> np.ndarray:
@@ -52,27 +54,39 @@ class Read(NamedTuple):
         rows = self.rows
         sizes = np.full(rows.count, rows.data.nbytes / (rows.count + rows.wide))
         sizes[: rows.refined] += rows.low_bytes()
-        sizes *= self.chance
+        sizes *= self.times * self.chance
         return sizes
 
     @property
-    def weights(self) -> int:
-        return self.rows.count * self.rows.length
+    def weights(self) -> float:
+        """That a token meets, whether it reads them or not."""
+        return self.times * self.rows.count * self.rows.length
 
 
 @dataclass(frozen=True, eq=False)
 class LayerDemand:
     spec: LayerSpec
     weights: LayerWeights
-    attention: tuple[Read, ...]
+    attention: tuple[Read, ...]  # the mixer's, and any shared expert's, which lies with it
     predictor: tuple[Read, ...]
     ffn: tuple[Read, ...]
-    fired: np.ndarray  # (neurons,): the share of tokens for which each one fires
+    fired: np.ndarray  # (units,): the share of tokens for which each neuron fires or expert runs
     profiled: bool  # if not, `fired` is assumed
+    router: tuple[Read, ...] = ()
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        return self.attention + self.router + self.predictor + self.ffn
+
+    @property
+    def routed(self) -> bool:
+        return isinstance(self.spec.ffn, ExpertsSpec)
 
     @property
     def impact(self) -> np.ndarray:
-        """(neurons,): the bytes of each that a token reads, if the FFN is stored by neuron."""
+        """(units,): the bytes of each that a token reads, for experts or rows stored by neuron."""
+        if self.routed:
+            return np.asarray(self.fired * sum(read.bytes / read.times for read in self.ffn))
         return np.asarray(np.sum([read.row_bytes for read in self.ffn], axis=0))
 
 
@@ -112,7 +126,7 @@ def demand_of(
     sparsity: float | str | None = "auto",
     counts: Profile | np.ndarray | None = None,
 ) -> Demand:
-    """`counts`, (layers, neurons), replace the layers' own wherever they are not all zero."""
+    """`counts`, (layers, units), replace the layers' own wherever they are not all zero."""
     config = manifest.config
     level = manifest.auto_sparsity if sparsity in ("auto", None) else float(sparsity or 0)
     setting = manifest.setting(level)
@@ -144,7 +158,7 @@ def _firing_rates(
     sources: list[tuple[Sequence[np.ndarray | None], int]] = []
     if counts is not None:
         profile = counts if isinstance(counts, Profile) else Profile(counts, 0)
-        if profile.counts.shape != (len(layers), manifest.config.ffn_width):
+        if profile.counts.shape != (len(layers), manifest.config.ffn_units):
             raise InputError(f"counts of the shape {profile.counts.shape} do not fit this model")
         sources.append((list(profile.counts), profile.tokens))
     sources.append(([layer.counts for layer in layers], manifest.profiled_tokens))
@@ -194,14 +208,13 @@ def _layer(
     rates: np.ndarray | None,
     predicted: float,
 ) -> LayerDemand:
-    assert isinstance(spec.ffn, FfnSpec)
+    if isinstance(spec.ffn, ExpertsSpec):
+        return _routed_layer(spec, weights, setting, rates)
     fired = np.full(spec.ffn.neurons, min(ASSUMED_FIRED, predicted)) if rates is None else rates
     sites, predictor = weights.sites, None
 
     def read(name: str, chance: float = 1.0) -> Read:
-        threshold, share = sites[name].fine_at(setting)
-        chance = min(chance, 1 - (sites[name].share_at(setting) or 0))
-        return Read("axpy", sites[name].rows, chance, share if threshold else None)
+        return _read(sites[name], setting, chance)
 
     ffn: list[Read]
     if neurons := weights.neurons:
@@ -223,6 +236,28 @@ def _layer(
     return LayerDemand(spec, weights, attention, scoring, tuple(ffn), fired, rates is not None)
 
 
+def _routed_layer(
+    spec: LayerSpec, weights: LayerWeights, setting: float, rates: np.ndarray | None
+) -> LayerDemand:
+    assert isinstance(spec.ffn, ExpertsSpec) and weights.experts
+    experts, picks = spec.ffn.routing.experts, spec.ffn.routing.picks
+    fired = with_mean(np.ones(experts) if rates is None else rates, picks / experts)
+    resident = tuple(_read(weights.sites[site.name], setting) for site in spec.sites)
+    ffn = tuple(
+        _read(site, setting)._replace(times=picks, copies=experts)
+        for site in weights.experts.each[0]
+    )
+    routers = weights.experts.router, weights.experts.shared_gate
+    router = tuple(Read("dot", found.rows) for found in routers if found)
+    return LayerDemand(spec, weights, resident, (), ffn, fired, rates is not None, router)
+
+
+def _read(site: Site, setting: float, chance: float = 1.0) -> Read:
+    threshold, share = site.fine_at(setting)
+    chance = min(chance, 1 - (site.share_at(setting) or 0))
+    return Read("axpy", site.rows, chance, share if threshold else None)
+
+
 def _with_thresholds(demand: Demand, sparsity: float) -> Demand:
     """Spreads what neurons leave of the sparsity evenly over the sites that have thresholds."""
     thinned = {
@@ -231,6 +266,7 @@ def _with_thresholds(demand: Demand, sparsity: float) -> Demand:
         for name, site in layer.weights.sites.items()
         if site.thresholds.any() and not (name == "down" and layer.weights.neurons)
     }
+    thinned |= {read.rows for layer in demand.layers if layer.routed for read in layer.ffn}
     reads = [read for layer in demand.layers for read in layer.attention + layer.ffn]
     open_to = sum(read.share * read.weights for read in reads if read.rows in thinned)
     missing = (sparsity - demand.skipped) * sum(read.weights for read in reads)

@@ -12,10 +12,11 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import InputError
 from hotcold.placement import cache
 from hotcold.placement.timings import CpuTimings, time_cpu
+from hotcold.progress import say
 
 GIB = 1 << 30
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
-_VERSION = 1  # of the probe, in the cache's keys
+_VERSION = 2  # of the probe, in the cache's keys
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Hardware:
     gpu_bandwidth: float = 0
     link_bandwidth: float = 0  # from host to GPU
     sync_microseconds: float = 20  # a vector to the host and one back; assumed unless measured
+    launch_microseconds: float = 2.5  # what an operation in a CUDA graph takes beside its reads
+    staging_bandwidth: float = 0  # from ordinary memory to the GPU; 0 if unknown
     timings: CpuTimings | None = None  # without them, every operator reads at `cpu_bandwidth`
 
     def __post_init__(self) -> None:
@@ -59,6 +62,9 @@ class GpuRates(NamedTuple):
     bandwidth: float  # GB/s
     link_bandwidth: float  # GB/s
     sync_microseconds: float
+    launch_microseconds: float
+    staging_bandwidth: float  # GB/s
+    steady: bool  # whether repeats agreed, as they do on a card that nothing else is using
 
 
 class Gpu(Protocol):
@@ -74,14 +80,17 @@ class Gpu(Protocol):
 
 
 def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardware:
-    """This machine, with the backend's threads and kernels. `reset` measures it again."""
+    """This machine, with the backend's threads and kernels. `reset` measures it again.
+
+    Figures from a busy machine serve this once, with a warning, and are not kept.
+    """
     host = _VERSION, platform.node(), platform.machine(), os.cpu_count(), _ram()
     key = repr((host, cpu.threads, cpu.kernels)).encode()
     if not reset and (stored := cache.load("hardware", key)):
         timings = CpuTimings(**json.loads(stored))
     else:
         timings = time_cpu(cpu)
-        cache.save("hardware", key, json.dumps(asdict(timings)).encode())
+        _keep(key, asdict(timings), timings.steady, "CPU")
     name = f"this machine ({cpu.threads} threads, {cpu.kernels} kernels, "
     hardware = Hardware(name + "no GPU)", timings.bandwidth, _ram() / GIB, timings=timings)
     if gpu is None:
@@ -90,8 +99,8 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
     if not reset and (stored := cache.load("hardware", key)):
         rates = GpuRates(*json.loads(stored))
     else:
-        rates = GpuRates(*map(float, gpu.measure()))
-        cache.save("hardware", key, json.dumps(rates).encode())
+        rates = gpu.measure()
+        _keep(key, rates, rates.steady, "GPU")
     return replace(
         hardware,
         name=f"{name}{gpu.name})",
@@ -99,7 +108,16 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
         gpu_bandwidth=rates.bandwidth,
         link_bandwidth=rates.link_bandwidth,
         sync_microseconds=rates.sync_microseconds,
+        launch_microseconds=rates.launch_microseconds,
+        staging_bandwidth=rates.staging_bandwidth,
     )
+
+
+def _keep(key: bytes, figures: object, steady: bool, unit: str) -> None:
+    if steady:
+        cache.save("hardware", key, json.dumps(figures).encode())
+    else:
+        say(f"Warning: the {unit} is busy, so its measured speeds may be low. They are not kept.")
 
 
 def named_or_read(name: str) -> Hardware:

@@ -1,18 +1,20 @@
 """From a model, a machine and a budget to a placement: attention first, then the solver."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.placement import cache, memory, solver
+from hotcold.placement import cache, memory, solver, support
 from hotcold.placement.demand import Demand, LayerDemand, demand_of
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.placement.solver import Groups
 
 _VERSION = 2  # of the program, in the cache's keys
+_LEAST_STREAMED = 17  # tokens: more than a draft has, so that no weight moves in decode
 _NONE = np.empty(0, np.int32)
 
 
@@ -44,6 +46,8 @@ def place_demand(
 ) -> Placement:
     count = len(demand.layers)
     sizes = [demand.resident_bytes(index, kv_tokens) for index in range(count)]
+    earliest, limit = support.first_layer(demand.config, [d.weights for d in demand.layers])
+    sizes[:earliest] = [budget_bytes + 1] * earliest  # so that they never fit
     first, head, vram = last_layers(demand, sizes, budget_bytes, kv_tokens)
     hot = [_NONE] * count
     if ffn and first < count:
@@ -54,7 +58,18 @@ def place_demand(
         vram += solver.total_size(layers, answer)
         pairs = zip(answer, membership, strict=True)
         hot[first:] = (np.flatnonzero(on[group]).astype(np.int32) for on, group in pairs)
-    return Placement(tuple(LayerPlacement(i >= first, hot[i]) for i in range(count)), head, vram)
+    placed = tuple(LayerPlacement(i >= first, hot[i]) for i in range(count))
+    return Placement(placed, head, vram, _stream_from(demand, hardware), limit)
+
+
+def _stream_from(demand: Demand, hardware: Hardware) -> int:
+    """The number of tokens that take the CPU as long as their weights take to reach the GPU."""
+    if not (hardware.timings and hardware.staging_bandwidth):
+        return Placement.stream_from
+    rows = demand.layers[-1].ffn[0].rows
+    crossing = rows.nbytes / (1e9 * hardware.staging_bandwidth)
+    computing = rows.count * rows.length * hardware.timings.product
+    return max(_LEAST_STREAMED, math.ceil(crossing / computing))
 
 
 def last_layers(
@@ -75,12 +90,18 @@ def last_layers(
 
 
 def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]:
-    """Each neuron's group, and the groups. An FFN that is not stored by neuron is one group."""
+    """Each unit's group, and the groups.
+
+    An expert is a group by itself, and so is a whole FFN that is not stored by neuron.
+    """
     width, fixed = len(layer.fired), memory.ffn_fixed_bytes(layer.spec, layer.weights)
+    if layer.routed:  # a layer waits for the CPU with or without them, so a single one pays
+        each = layer.impact, memory.unit_bytes(layer.spec, layer.weights), np.ones(width, np.int64)
+        return np.arange(width), Groups(*each, least=1, fixed=fixed)
     if not layer.weights.neurons:
         impact = np.array([sum(read.bytes for read in layer.ffn)])
         return np.zeros(width, np.int32), Groups(impact, np.array([fixed]), np.array([width]), 0, 0)
-    impact, sizes = layer.impact, memory.neuron_bytes(layer.spec, layer.weights)
+    impact, sizes = layer.impact, memory.unit_bytes(layer.spec, layer.weights)
     group = solver.group_neurons(impact / sizes)  # per byte, since some rows have more bits
     size = np.bincount(group, sizes).astype(np.int64)
     stored = sum(read.rows.nbytes for read in layer.ffn) / width

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from hotcold.backends.gpu import ALIGNMENT, PARTIAL_SUMS, SLOT_STEP, aligned
+from hotcold.backends.gpu.layout import Layout
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Site
@@ -15,11 +16,11 @@ DECODE_TOKENS = 32  # the largest batch that runs as a graph, and the most logit
 
 
 def rows_bytes(rows: Rows) -> int:
-    return _bytes([rows.data, rows.thin6, rows.thin5, rows.scales, rows.columns])
+    return Layout.of(rows).nbytes
 
 
 def site_bytes(site: Site) -> int:
-    return rows_bytes(site.rows) + _bytes([site.order, site.centre, site.norms, site.bias])
+    return Layout.of(site.rows, site=True).nbytes + 2 * ALIGNMENT
 
 
 def units(spec: LayerSpec) -> int:
@@ -27,8 +28,10 @@ def units(spec: LayerSpec) -> int:
     return spec.ffn.routing.experts if isinstance(spec.ffn, ExpertsSpec) else spec.ffn.neurons
 
 
-def neuron_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
-    """(neurons,) int64: rows, biases and table entries. Zeros for a threshold layer."""
+def unit_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
+    """(units,) int64: rows, biases and table entries. Zeros for a threshold layer."""
+    if layer.experts:
+        return np.full(units(spec), sum(map(site_bytes, layer.experts.each[0])), np.int64)
     if not (neurons := layer.neurons):
         return np.zeros(units(spec), np.int64)
     down = layer.sites["down"].rows
@@ -43,6 +46,8 @@ def neuron_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
 
 def ffn_fixed_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
     """What any GPU share of the FFN costs beside its neurons; for a threshold layer, all of it."""
+    if layer.experts:
+        return 0
     if not (neurons := layer.neurons):
         return sum(site_bytes(layer.sites[site.name]) for site in spec.ffn.sites)
     parts = (neurons.gate, neurons.up, layer.sites["down"])
@@ -51,14 +56,25 @@ def ffn_fixed_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
 
 
 def attention_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
-    """A GPU layer without its FFN's rows and KV cache: attention, norms, predictor and counters."""
-    sites = [layer.sites[site.name] for site in spec.mixer.sites]
-    if layer.neurons and (predictor := layer.neurons.predictor):
-        sites += [predictor.first, predictor.second]
+    """A GPU layer without its units and KV cache: its mixer, norms, counters, and its predictor,
+    or its router and shared expert."""
+    resident = spec.sites if layer.experts else spec.mixer.sites
+    sites = [layer.sites[site.name] for site in resident]
     norms = [layer.attention_norm, layer.ffn_norm, *layer.more_norms.values()]
     counters = aligned(8 * units(spec)) + ALIGNMENT
     bias = aligned(4 * spec.mixer.width)  # of a split FFN
-    return sum(map(site_bytes, sites)) + _norm_bytes(norms) + bias + counters
+    return (
+        sum(map(site_bytes, sites)) + _norm_bytes(norms) + predictor_bytes(layer) + bias + counters
+    )
+
+
+def predictor_bytes(layer: LayerWeights) -> int:
+    """Of the predictor, or of the routers, each with two numbers for each of its experts."""
+    if experts := layer.experts:
+        routers = [router.rows for router in (experts.router, experts.shared_gate) if router]
+        return sum(rows_bytes(rows) + 2 * aligned(4 * rows.count) for rows in routers)
+    predictor = layer.neurons and layer.neurons.predictor
+    return site_bytes(predictor.first) + site_bytes(predictor.second) if predictor else 0
 
 
 def head_bytes(outer: OuterWeights) -> int:
@@ -130,7 +146,7 @@ def placed_bytes(
         if placed.attention:
             total += attention_bytes(spec, layer) + kv_bytes(config, context)
         if len(placed.hot):
-            total += ffn_fixed_bytes(spec, layer) + int(neuron_bytes(spec, layer)[placed.hot].sum())
+            total += ffn_fixed_bytes(spec, layer) + int(unit_bytes(spec, layer)[placed.hot].sum())
     return total
 
 

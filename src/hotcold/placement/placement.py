@@ -8,8 +8,8 @@ import numpy as np
 @dataclass(frozen=True, eq=False)
 class LayerPlacement:
     attention: bool  # with the predictor and the KV cache; if not, the CPU runs the whole layer
-    # The neurons on the GPU: int32, in rising order. An FFN that is not stored by neuron is
-    # placed whole, with none or all.
+    # The neurons on the GPU, or in a mixture the experts: int32, in rising order. An FFN that is
+    # not stored by neuron is placed whole, with none or all of its neurons.
     hot: np.ndarray
 
 
@@ -18,3 +18,7 @@ class Placement:
     layers: tuple[LayerPlacement, ...]
     head: bool
     vram: int  # bytes, with the KV cache and scratch; 0 if the GPU has nothing to do
+    # A prompt of this many tokens has the cold weights come to the GPU. Where the rates are not
+    # measured, this is where the paper finds the bus faster than the CPU.
+    stream_from: int = 32
+    limit: str | None = None  # why some layers could not go on the GPU at any budget

@@ -1,7 +1,9 @@
 """What `hotcold plan` shows: a placement's bytes, and the cost model's predictions for it."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
+from hotcold.layer_spec import ExpertsSpec
 from hotcold.placement import memory
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, LayerDemand
@@ -20,7 +22,8 @@ class Part:
 class LayerPlan:
     attention_on_gpu: bool
     gpu_neurons: int
-    predicted_gpu_activations: float  # a share
+    predicted_gpu_activations: float  # a share: of firings, or of a router's picks
+    gpu_experts: int | None = None  # in a layer that has experts
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Strategy:
     predicted_cpu_bytes: float
     predicted_gpu_bytes: float
     predicted_link_bytes: float
+    predicted_launches: float  # operations on the GPU
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,13 @@ class Plan:
     parts: list[Part]
     head_on_gpu: bool
     gpu_neurons: float  # a share
+    gpu_experts: float | None  # a share, in a mixture
     profiled_layers: int  # in the others, all neurons are taken to fire alike
-    predicted_gpu_activations: float  # a share
+    predicted_gpu_activations: float  # a share: of firings, or in a mixture of picks
     predicted_skipped: float  # the share of block weights
     strategies: list[Strategy]  # ours first
     layers: list[LayerPlan]
+    limit: str | None  # why some layers cannot go on the GPU at any budget
 
 
 def make_plan(
@@ -67,12 +73,16 @@ def make_plan(
         costs["dense, CPU only"] = model.layer_offloading(0, context)
     else:
         costs["layer offloading, dense"] = model.layer_offloading(budget, context)
-        costs["FFNs on the CPU, dense"] = model.ffn_offloading(budget, context)
+        units = "experts" if demand.config.mixture else "FFNs"
+        costs[f"{units} on the CPU, dense"] = model.ffn_offloading(budget, context)
         costs["FlexGen-style streaming"] = model.weight_streaming(budget, context)
         if any(layer.predictor for layer in demand.layers):
             costs["DejaVu-style streaming"] = model.neuron_streaming(budget, context)
     pairs = list(zip(demand.layers, placement.layers, strict=True))
-    firings = [(float(d.fired[placed.hot].sum()), float(d.fired.sum())) for d, placed in pairs]
+    layers = [_layer_plan(layer, placed) for layer, placed in pairs]
+    routed = [(layer, placed) for layer, placed in pairs if layer.routed]
+    firings = [(float(d.fired[p.hot].sum()), float(d.fired.sum())) for d, p in routed or pairs]
+    neurons = sum(len(layer.fired) * _neurons_a_unit(layer) for layer in demand.layers)
     parts = _parts(demand, placement, context)
     return Plan(
         budget,
@@ -82,32 +92,42 @@ def make_plan(
         cpu_bytes=sum(part.cpu_bytes for part in parts),
         parts=parts,
         head_on_gpu=placement.head,
-        gpu_neurons=sum(len(p.hot) for _, p in pairs) / sum(len(d.fired) for d, _ in pairs),
-        profiled_layers=sum(layer.profiled for layer in demand.layers),
+        gpu_neurons=sum(layer.gpu_neurons for layer in layers) / neurons,
+        gpu_experts=fmean(len(p.hot) / len(d.fired) for d, p in routed) if routed else None,
+        profiled_layers=len(pairs) - sum(not layer.profiled for layer, _ in routed or pairs),
         predicted_gpu_activations=sum(hot for hot, _ in firings) / sum(n for _, n in firings),
         predicted_skipped=demand.skipped,
         strategies=[Strategy(name, 1 / cost.seconds, *cost[1:]) for name, cost in costs.items()],
-        layers=[
-            LayerPlan(placed.attention, len(placed.hot), hot / total)
-            for placed, (hot, total) in zip(placement.layers, firings, strict=True)
-        ],
+        layers=layers,
+        limit=placement.limit,
     )
 
 
+def _layer_plan(layer: LayerDemand, placed: LayerPlacement) -> LayerPlan:
+    share, hot = float(layer.fired[placed.hot].sum() / layer.fired.sum()), len(placed.hot)
+    experts = hot if layer.routed else None
+    return LayerPlan(placed.attention, hot * _neurons_a_unit(layer), share, experts)
+
+
+def _neurons_a_unit(layer: LayerDemand) -> int:
+    return layer.spec.ffn.expert.neurons if isinstance(layer.spec.ffn, ExpertsSpec) else 1
+
+
 def _parts(demand: Demand, placement: Placement, context: int) -> list[Part]:
-    names = "attention", "predictors", "FFNs", "KV cache", "head", "embedding", "scratch"
+    names = ["attention", "predictors", "routers", "shared experts", "FFNs", "experts"]
+    names += ["KV cache", "head", "embedding", "scratch"]
     sizes = {name: [0, 0] for name in names}  # on the GPU, and on the CPU
     for layer, placed in zip(demand.layers, placement.layers, strict=True):
-        unit, neurons, scoring = int(not placed.attention), layer.weights.neurons, 0
-        if neurons and neurons.predictor:
-            scoring = sum(
-                map(memory.site_bytes, (neurons.predictor.first, neurons.predictor.second))
-            )
-        sizes["attention"][unit] += memory.attention_bytes(layer.spec, layer.weights) - scoring
-        sizes["predictors"][unit] += scoring
-        sizes["KV cache"][unit] += memory.kv_bytes(demand.config, context)
-        for unit, size in enumerate(_ffn_bytes(layer, placed)):
-            sizes["FFNs"][unit] += size
+        side, weights = int(not placed.attention), layer.weights
+        scoring, shared = memory.predictor_bytes(weights), 0
+        if layer.routed:
+            shared = sum(memory.site_bytes(weights.sites[s.name]) for s in layer.spec.ffn.sites)
+        sizes["attention"][side] += memory.attention_bytes(layer.spec, weights) - scoring - shared
+        sizes["routers" if layer.routed else "predictors"][side] += scoring
+        sizes["shared experts"][side] += shared
+        sizes["KV cache"][side] += memory.kv_bytes(demand.config, context)
+        for side, size in enumerate(_ffn_bytes(layer, placed)):
+            sizes["experts" if layer.routed else "FFNs"][side] += size
     outer = demand.outer
     sizes["head"][not placement.head] = memory.head_bytes(outer)
     if placement.head or not demand.config.tied_head:
@@ -118,9 +138,9 @@ def _parts(demand: Demand, placement: Placement, context: int) -> list[Part]:
 
 
 def _ffn_bytes(layer: LayerDemand, placed: LayerPlacement) -> tuple[int, int]:
-    stored = sum(read.rows.nbytes for read in layer.ffn)
+    stored = sum(read.copies * read.rows.nbytes for read in layer.ffn)
     if not len(placed.hot):
         return 0, stored
-    hot = int(memory.neuron_bytes(layer.spec, layer.weights)[placed.hot].sum())
+    hot = int(memory.unit_bytes(layer.spec, layer.weights)[placed.hot].sum())
     cold = stored - stored * len(placed.hot) // len(layer.fired)
     return memory.ffn_fixed_bytes(layer.spec, layer.weights) + hot, cold

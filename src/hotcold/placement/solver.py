@@ -1,4 +1,4 @@
-"""The paper's integer program, over groups g of neurons in layers l.
+"""The paper's integer program, over groups g of neurons in layers l. An expert is such a group.
 
     maximise   sum of impact[g] * on_gpu[g]
     such that  sum of size[g] * on_gpu[g] + sum of fixed[l] * used[l] <= capacity
@@ -51,6 +51,8 @@ def solve(
 ) -> list[np.ndarray]:
     """For each layer, which groups go on the GPU: the best feasible answer found in the time."""
     first = greedy(layers, capacity)
+    if _all_alike(layers):
+        return first
     variables, merged = zip(*map(_merge_far_groups, layers, first), strict=True)
     total, reached = sum(layer.impact.sum() for layer in layers), total_impact(layers, first)
     gap = GAP * max(0, total - reached) / (_upper_bound(layers, capacity) or 1)
@@ -96,6 +98,12 @@ def greedy(layers: Sequence[Groups], capacity: int) -> list[np.ndarray]:
             answer[index][groups], capacity = True, capacity - size
             used.add(index)
     return answer
+
+
+def _all_alike(layers: Sequence[Groups]) -> bool:
+    """Whether the groups differ only in impact, as experts do. The greedy answer is then best."""
+    size = layers[0].size[0]
+    return all((g.size == size).all() and g.least <= 1 and not g.fixed for g in layers)
 
 
 def _upper_bound(layers: Sequence[Groups], capacity: int) -> float:

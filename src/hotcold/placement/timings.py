@@ -6,7 +6,7 @@ the prefetcher, and small matrices pay for each call.
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, product
 
@@ -25,6 +25,11 @@ SHARES = (0.05, 0.25, 0.6, 1.0)  # of rows read
 SLOT = 32 << 20  # bytes of matrices in one measurement: the largest of them, in f16
 SLOTS = 16  # together more than any desktop processor's cache
 ROUNDS = 5
+# A probe is noisy if its thread spent more than this share of the time off its core, or if
+# the upper and lower quartiles of a typical measurement's rounds differ by more than this factor.
+MOST_WAITING = 0.15
+MOST_SPREAD = 1.3
+_PROMPT = 64  # tokens in the timed product
 _LAYER = ModelConfig(1, 2048, 8192, 1, 16, 4, 128, 512, 1e-5, "silu", (0.1,) * 64, True, ())
 
 
@@ -34,6 +39,8 @@ class CpuTimings:
     kernels: dict[str, list[list[float]]]  # seconds per stored byte, for each of SIDES and SHARES
     layer: float  # seconds for a layer's norms, rotation and activation
     attention: float  # seconds for each element of a query and position in the KV cache
+    product: float = 0  # seconds for each weight and token of a prompt
+    steady: bool = True  # False if other work disturbed the probe
 
     def seconds(self, operator: str, rows: Rows, share: float) -> float:
         """Costs that grow with a matrix's edges, not its area, are linear in 1 / side."""
@@ -44,7 +51,7 @@ class CpuTimings:
             below = np.subtract(by_side, np.multiply(slopes, SHARES[0] - share))
             by_side = list(np.maximum(below, np.multiply(by_side, share / SHARES[0])))
         edges = (1 / (rows.count + rows.wide) + 1 / rows.length) / 2
-        return rows.data.nbytes * float(np.interp(-edges, -1 / np.array(SIDES), by_side))
+        return rows.nbytes * float(np.interp(-edges, -1 / np.array(SIDES), by_side))
 
 
 def time_cpu(cpu: CpuBackend) -> CpuTimings:
@@ -54,10 +61,20 @@ def time_cpu(cpu: CpuBackend) -> CpuTimings:
     cells = product(KERNELS, SIDES, SHARES)
     runs = [_kernel(cpu, next(slots), *cell) for cell in cells]
     runs += [_attention(cpu, next(slots)), _layer(cpu, buffer), _read(cpu, buffer)]
-    *kernels, attention, layer, read = np.median([[r() for r in runs] for _ in range(ROUNDS)], 0)
+    runs.append(_product(cpu, next(slots)))
+    began, worked = time.perf_counter(), time.thread_time()
+    rounds = np.array([[run() for run in runs] for _ in range(ROUNDS)])
+    waiting = 1 - (time.thread_time() - worked) / (time.perf_counter() - began)
+    *kernels, attention, layer, read, many = np.median(rounds, axis=0).tolist()
     tables = np.reshape(kernels, (len(KERNELS), len(SIDES), len(SHARES))).tolist()
     found = dict(zip(KERNELS, tables, strict=True))
-    return CpuTimings(float(1e-9 / read), found, float(layer), float(attention))
+    return CpuTimings(1e-9 / read, found, layer, attention, many, is_steady(rounds, waiting))
+
+
+def is_steady(rounds: np.ndarray, waiting: float) -> bool:
+    """`rounds` is (rounds, measurements), and `waiting` the share of time spent off the core."""
+    low, high = np.quantile(rounds, [0.25, 0.75], axis=0)
+    return bool(waiting <= MOST_WAITING and np.median(high / low) <= MOST_SPREAD)
 
 
 def _timer(calls: list[Callable[[], object]], units: int) -> Callable[[], float]:
@@ -91,6 +108,15 @@ def _kernel(
             site = cpu.load_site(Site.of(rows))
             calls.append(partial(cpu.project, site, x, Cutoff(0.5), sparse))
     return _timer(calls, len(calls) * blank.data.nbytes)
+
+
+def _product(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
+    side = SIDES[-1] // 2
+    blank = blank_rows("rotated", side, side)
+    rows = replace(blank, data=slot[: blank.data.nbytes].reshape(blank.data.shape))
+    site, x = cpu.load_site(Site.of(rows)), np.ones((_PROMPT, side), np.float32)
+    call = partial(cpu.project, site, x, Cutoff(0), np.zeros(_PROMPT, bool))
+    return _timer([call], _PROMPT * side * side)
 
 
 def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
