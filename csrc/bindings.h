@@ -158,8 +158,9 @@ struct Running {
 };
 
 inline Gates gates_of(const std::string& name, float threshold, size_t size) {
-    const auto activation = named<Activation>(
-        name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu"}, "unknown activation");
+    const auto activation =
+        named<Activation>(name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu", "sigmoid"},
+                          "unknown activation");
     return {activation, threshold, size_of(size)};
 }
 

@@ -64,7 +64,7 @@ struct Operand {
 // Four rows times one token. rows[4] to rows[7] are only prefetched.
 using DotKernel = void (*)(const uint8_t* const* rows, int columns, const Operand& x, float* out);
 
-enum class Activation { silu, gelu, gelu_tanh, relu, relu2, drelu };
+enum class Activation { silu, gelu, gelu_tanh, relu, relu2, drelu, sigmoid };
 
 // Rows that are decoded to floats, 32 columns at a time.
 struct FloatKernels {
@@ -129,6 +129,26 @@ struct AttendKernels {
                   float* scratch);
 };
 
+// One token, as one value head of a Gated DeltaNet sees it.
+struct DeltaToken {
+    const float *query, *key, *value;
+    float* out;
+    float decay, strength;
+    float overlap;  // the query times the key
+};
+
+// Every size is a multiple of 8.
+struct DeltaKernels {
+    // out = SiLU of the sum of each tap's input times its weights.
+    void (*convolve)(const float* const* inputs, const float* weights, size_t weight_stride,
+                     int taps, int size, float* out);
+    float (*inner_product)(const float* a, const float* b, int size);
+    // Takes a head's matrix through the tokens, from `source` to `target`, which may be the same.
+    // It lies in strips of 32 columns, one whole strip after another.
+    void (*rule)(const DeltaToken* tokens, int count, int rows, int columns, const float* source,
+                 float* target);
+};
+
 struct Kernels {
     const char* name;
     FloatKernels f16, q4_0;
@@ -163,6 +183,7 @@ struct Kernels {
     float (*exponentiate)(float* scores, int first, int length, int padded, float cap);
     // Reads `size` floats, a multiple of 64, as fast as it can.
     float (*read)(const float* x, size_t size);
+    DeltaKernels delta;
 };
 
 extern const Kernels kPortable, kAvx2, kNeon;

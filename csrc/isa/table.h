@@ -2,6 +2,7 @@
 #pragma once
 
 #include "isa/attend.h"
+#include "isa/delta.h"
 #include "isa/float_rows.h"
 #include "isa/vectors.h"
 
@@ -26,7 +27,8 @@ constexpr Kernels make_table(const char* name,
             {score<uint16_t>, weigh<uint16_t>},
             {score<int8_t>, weigh<int8_t>},
             exponentiate,
-            read_floats};
+            read_floats,
+            {convolve, inner_product, delta_rule}};
 }
 
 }  // namespace

@@ -155,6 +155,8 @@ void activate(const float* gate, const float* up, int size, Activation activatio
     };
     if (activation == Activation::silu)
         apply([](float x) { return x / (1.0f + exponential(-x)); });
+    else if (activation == Activation::sigmoid)
+        apply([](float x) { return 1.0f / (1.0f + exponential(-x)); });
     else if (activation == Activation::gelu)
         apply([](float x) { return x * cumulative(x); });
     else if (activation == Activation::gelu_tanh)

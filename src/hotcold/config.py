@@ -8,6 +8,7 @@ from hotcold.layer_spec import (
     ACTIVATIONS,
     RECTIFIERS,
     AttentionSpec,
+    DeltaSpec,
     ExpertsSpec,
     FfnSpec,
     LayerSpec,
@@ -31,6 +32,14 @@ class Mixture:
     shared_neurons: int = 0  # of the expert that every token runs, if there is one
     shared_gate: bool = False  # as in `ExpertsSpec`
     dense_layers: tuple[int, ...] = ()  # those with an ordinary FFN, of `ModelConfig.ffn_width`
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The layers that have a Gated DeltaNet in place of attention. All are alike."""
+
+    mixer: DeltaSpec
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,8 @@ class ModelConfig:
     without_positions: tuple[int, ...] = ()  # the layers that have no rotary positions (NoPE)
     mixture: Mixture | None = None
     whole_qk_norms: bool = False  # the norms of queries and keys span all heads, and not each
+    gated_attention: bool = False  # as `AttentionSpec.gated`
+    recurrence: Recurrence | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -94,6 +105,8 @@ class ModelConfig:
             raise ModelError(f"layers of the kind {self.block!r} are not supported")
         if self.mixture and not set(self.mixture.dense_layers) < set(range(self.layers)):
             raise ModelError(f"the layers without experts do not fit {self.layers} layers")
+        if self.recurrence and not set(self.recurrence.layers) <= set(range(self.layers)):
+            raise ModelError(f"the recurrent layers do not fit {self.layers} layers")
 
     @property
     def rectified(self) -> bool:
@@ -106,14 +119,15 @@ class ModelConfig:
             return replace(self, rope_frequencies=self.long_frequencies)
         return self
 
-    def layer(self, index: int) -> LayerSpec:
+    def attention(self, index: int) -> AttentionSpec:
+        """What the layer has, unless it is recurrent."""
         window = self.windows[index] if self.windows else 0
         frequencies = self.rope_frequencies
         if index in self.without_positions:
             frequencies = (0.0,) * len(frequencies)
         elif window and self.window_frequencies:
             frequencies = self.window_frequencies
-        mixer = AttentionSpec(
+        return AttentionSpec(
             self.width,
             self.heads,
             self.kv_heads,
@@ -122,7 +136,13 @@ class ModelConfig:
             window=window,
             cap=self.attention_cap,
             norm_eps=self.norm_eps,
+            gated=self.gated_attention,
         )
+
+    def layer(self, index: int) -> LayerSpec:
+        mixer: AttentionSpec | DeltaSpec = self.attention(index)
+        if self.recurrence and index in self.recurrence.layers:
+            mixer = self.recurrence.mixer
         mixture = self.mixture
         if mixture is None or index in mixture.dense_layers:
             return LayerSpec(mixer, self.dense_ffn)
@@ -133,6 +153,12 @@ class ModelConfig:
             shared_gate=mixture.shared_gate,
         )
         return LayerSpec(mixer, experts)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """What all recurrent layers together keep of one position of a sequence."""
+        recurrence = self.recurrence
+        return recurrence.mixer.snapshot_bytes * len(recurrence.layers) if recurrence else 0
 
     @property
     def dense_ffn(self) -> FfnSpec:

@@ -16,6 +16,7 @@ from hotcold.errors import ModelError
 RECTIFIERS = ("relu", "relu2", "drelu")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
 SCORINGS = ("softmax", "sigmoid")
+_MOST_TAPS = 16  # kMostTaps in csrc/delta.h
 
 
 class SiteSpec(NamedTuple):
@@ -39,6 +40,7 @@ class AttentionSpec:
     window: int = 0  # the positions that a token sees, or 0 for all
     cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
     norm_eps: float = 1e-6  # for the norms of query and key heads, in families that have them
+    gated: bool = False  # whether the sigmoid of a gate multiplies each of the heads' outputs
 
     @cached_property
     def frequency_array(self) -> np.ndarray:
@@ -46,11 +48,62 @@ class AttentionSpec:
 
     @property
     def sites(self) -> tuple[SiteSpec, SiteSpec]:
-        """The first one's outputs are the queries, then the keys, then the values."""
+        """The first one's outputs are the queries, the keys, the values and any gates."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        gates = queries if self.gated else 0
         return (
-            SiteSpec("qkv", self.width, queries + 2 * keys, normed=True),
+            SiteSpec("qkv", self.width, queries + 2 * keys + gates, normed=True),
             SiteSpec("out", queries, self.width, normed=False),
+        )
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A Gated DeltaNet, the recurrent mixer. `backends/reference_delta.py` has its arithmetic."""
+
+    width: int
+    key_heads: int  # and query heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # the tokens that its convolution spans
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ModelError(
+                f"{self.value_heads} recurrent value heads cannot share {self.key_heads} key heads"
+            )
+        for size in (self.key_dim, self.value_dim):
+            if size % 8:
+                raise ModelError(f"head size {size} is not supported: use a multiple of 8")
+        if self.taps > _MOST_TAPS:
+            raise ModelError(f"a convolution can span {_MOST_TAPS} tokens, not {self.taps}")
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, the keys and the values."""
+        return 2 * self.keys + self.values
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """Of its state: a matrix for each value head, and the convolution's last inputs."""
+        return 4 * (self.values * self.key_dim + (self.taps - 1) * self.channels)
+
+    @property
+    def sites(self) -> tuple[SiteSpec, SiteSpec]:
+        """The first one's outputs are the queries, the keys, the values and the gates."""
+        return (
+            SiteSpec("qkv", self.width, self.channels + self.values, normed=True),
+            SiteSpec("out", self.values, self.width, normed=False),
         )
 
 
@@ -123,7 +176,7 @@ class ExpertsSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: AttentionSpec | DeltaSpec
     ffn: FfnSpec | ExpertsSpec
 
     @property

@@ -18,7 +18,7 @@ def write_mixture(path, model, architecture, keys, experts="stacked", changes=No
             tensors[known] = values
         else:
             _, _, layer, rest = name.split(".", 3)
-            parts = _ffn_tensors(rest, values, experts)
+            parts = ffn_tensors(rest, values, experts)
             tensors |= {f"blk.{layer}.ffn_{part}.weight": array for part, array in parts.items()}
     config = model.config
     sizes = {"context_length": 2048, "feed_forward_length": config.intermediate_size}
@@ -27,7 +27,7 @@ def write_mixture(path, model, architecture, keys, experts="stacked", changes=No
     return path
 
 
-def _ffn_tensors(name, values, experts):
+def ffn_tensors(name, values, experts):
     if name.endswith("shared_expert_gate.weight"):
         return {"gate_inp_shexp": values[0]}
     if name.endswith((".gate.weight", ".router.weight")):

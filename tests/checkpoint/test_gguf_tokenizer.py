@@ -4,7 +4,7 @@ from gguf_files import VOCABULARY, sentencepiece_metadata
 from sentencepiece import SentencePieceProcessor
 from tiny import CHATML
 from tokenizers import pre_tokenizers
-from transformers import GPT2Tokenizer, Qwen2Tokenizer
+from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from vocabularies import TEXTS, byte_pairs, sentencepiece_model
 
@@ -38,7 +38,7 @@ def pair_metadata(pre, **more):
 def original(style):
     """The same vocabulary, cut as that model's own tokenizer cuts text."""
     words, merges = byte_pairs(*CONTROLS)
-    kind = Qwen2Tokenizer if style == "qwen2" else GPT2Tokenizer
+    kind = {"qwen2": Qwen2Tokenizer, "qwen35": Qwen3_5Tokenizer}.get(style, GPT2Tokenizer)
     backend = kind(vocab=words, merges=[tuple(m.split()) for m in merges]).backend_tokenizer
     usual, split = backend.pre_tokenizer, pre_tokenizers.Split
     if style == "smollm":
@@ -63,6 +63,7 @@ def original(style):
         ("llama", "dbrx", "cl100k", []),
         ("llama", "smollm", "smollm", []),
         ("qwen3", "qwen2", "qwen2", []),
+        ("qwen35", "qwen35", "qwen35", []),
         ("falcon", None, "falcon", []),
         ("opt", None, "gpt2", [1]),
     ],
@@ -72,6 +73,12 @@ def test_byte_level_kinds_match_their_originals(architecture, pre, style, start)
     for text in TEXTS:
         assert ours.encode(text) == start + theirs.encode(text).ids, text
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text).ids)
+
+
+def test_qwen35_keeps_combining_marks_in_their_words():
+    files = embedded(pair_metadata("qwen35")).files()
+    splitter = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).pre_tokenizer
+    assert [span for _, span in splitter.pre_tokenize_str("हिन्दी भाषा")] == [(0, 6), (6, 11)]
 
 
 def test_tekken_cuts_at_capitals_and_single_digits():

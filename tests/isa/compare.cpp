@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <functional>
 
+#include "delta.h"
 #include "inputs.h"
 
 namespace hotcold {
@@ -129,6 +130,28 @@ void check_attention(int queries, int keys, int size, int window, float cap, flo
         });
 }
 
+void check_delta(int key_heads, int value_heads, int key_dim, int value_dim, int taps) {
+    constexpr int kTokens = 20, kFirst = 18;  // then one at a time
+    snprintf(label, sizeof label, "%d heads of %d by %d", value_heads, key_dim, value_dim);
+    Delta delta = {key_heads, value_heads, key_dim, value_dim, taps, nullptr, nullptr, nullptr, {}};
+    const int width = delta.values(), x_width = delta.channels() + width;
+    const Floats filters = uniform(taps * delta.channels()), weight = uniform(value_dim);
+    const Floats biases = uniform(value_heads), scales = uniform(value_heads, -1, 0);
+    const Floats x = uniform(kTokens * x_width), rates = uniform(kTokens * 2 * value_heads);
+    delta.convolution = filters.data();
+    delta.decay_bias = biases.data(), delta.decay_scale = scales.data();
+    delta.norm = {weight.data(), nullptr, value_dim, 1e-4f};
+    check("delta rule", width, kRounding, false, [&](Cpu& cpu, Method) {
+        Floats before(delta.snapshot_floats()), after = before, out(kTokens * width);
+        for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1) {
+            recur(cpu, delta, &x[start * x_width], &rates[start * 2 * value_heads], tokens,
+                  start ? before.data() : nullptr, after.data(), &out[start * width]);
+            before.swap(after);
+        }
+        return out;
+    });
+}
+
 // These kernels take one vector, and run on one thread.
 void check_vectors(int size) {
     snprintf(label, sizeof label, "%d values", size);
@@ -148,7 +171,7 @@ void check_vectors(int size) {
     });
     const float extremes[] = {-100, 100, -1e30f, INFINITY, NAN};
     std::copy_n(extremes, std::min(size - 1, 5), x.begin());
-    for (int activation = 0; activation <= int(Activation::drelu); ++activation)
+    for (int activation = 0; activation <= int(Activation::sigmoid); ++activation)
         for (const float* up : {y.data(), static_cast<const float*>(nullptr)})
             both("activate", kExact, [&](const Kernels& kernels, float* out) {
                 kernels.activate(x.data(), up, size, Activation(activation), 0.5f, out);
@@ -185,6 +208,7 @@ void check_large_cases() {
     check_attention(2, 2, 64, 3, 0);
     check_attention(5, 1, 80, 33, 1.5f);
     check_attention(4, 1, 16, 1000, 0);
+    check_delta(2, 4, 16, 56, 4);
 }
 
 }  // namespace

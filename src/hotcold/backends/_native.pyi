@@ -38,6 +38,19 @@ class Experts:
         self, count: int, width: int, neurons: int, gated: bool, activation: str, threshold: float
     ) -> None: ...
 
+class Delta:
+    def __init__(
+        self,
+        key_heads: int,
+        convolution: ndarray,
+        decay_bias: ndarray,
+        decay_scale: ndarray,
+        norm: ndarray,
+        eps: float,
+    ) -> None: ...
+    @property
+    def snapshot_floats(self) -> int: ...
+
 class Layer:
     def __init__(
         self,
@@ -93,6 +106,15 @@ class Cpu:
         out: ndarray,
         window: int = 0,
         cap: float = 0,
+    ) -> None: ...
+    def recur(
+        self,
+        delta: Delta,
+        x: ndarray,
+        rates: ndarray,
+        before: ndarray | None,
+        after: ndarray,
+        out: ndarray,
     ) -> None: ...
     def norm(
         self, x: ndarray, weight: ndarray, bias: ndarray | None, eps: float, out: ndarray

@@ -12,8 +12,8 @@ from hotcold.backends import _native
 from hotcold.backends.protocol import Picks, checked_kv_cache
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Expert, Norm, Router, Site
-from hotcold.layer_spec import AttentionSpec, ExpertsSpec, FfnSpec, LayerSpec, Routing
+from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
+from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, LayerSpec, Routing
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
@@ -91,6 +91,7 @@ class CpuBackend:
         `norms` are those of attention and of the FFN, then any of queries and keys. With experts,
         each call leaves its picks in `picked`, (1, picks) int32.
         """
+        assert isinstance(spec.mixer, AttentionSpec)
         ffn = spec.ffn.expert if isinstance(spec.ffn, ExpertsSpec) else spec.ffn
         layer = _native.Layer(
             norms,
@@ -147,6 +148,28 @@ class CpuBackend:
         self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
     ) -> None:
         self.native.attend(qkv, spec.frequency_array, cache, start, out, spec.window, spec.cap)
+
+    def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> _native.Delta:
+        return _native.Delta(
+            key_heads=spec.key_heads,
+            convolution=weights.convolution,
+            decay_bias=weights.decay_bias,
+            decay_scale=weights.decay_scale,
+            norm=weights.norm,
+            eps=spec.norm_eps,
+        )
+
+    def recur(
+        self,
+        delta: _native.Delta,
+        x: np.ndarray,
+        rates: np.ndarray,
+        before: np.ndarray | None,
+        out: np.ndarray,
+    ) -> np.ndarray:
+        after = np.empty(delta.snapshot_floats, _FLOAT)
+        self.native.recur(delta, x, rates, before, after, out)
+        return after
 
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0

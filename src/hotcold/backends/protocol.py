@@ -7,8 +7,8 @@ import numpy as np
 
 from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Expert, Norm, Router, Site
-from hotcold.layer_spec import AttentionSpec, FfnSpec, Routing
+from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
+from hotcold.layer_spec import AttentionSpec, DeltaSpec, FfnSpec, Routing
 
 Handle = Any  # something that a backend made, and that only it can use
 Array = Any  # NumPy's on the host and PyTorch's on a GPU: shared code uses what both have
@@ -108,6 +108,23 @@ class ExpertBackend(Backend, Protocol):
 
         For the tokens that `sparse` flags, an expert's sites have the thresholds of `cutoffs`
         over its weight.
+        """
+
+
+@runtime_checkable
+class DeltaBackend(Backend, Protocol):
+    """A backend that also runs Gated DeltaNets."""
+
+    def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> Handle: ...
+
+    def recur(
+        self, delta: Handle, x: Array, rates: Array, before: Handle | None, out: Array
+    ) -> Handle:
+        """Runs some tokens of one sequence, and returns a snapshot of the state after them.
+
+        `before` is an earlier result, which stays as it is, or None at the sequence's start. x is
+        what the "qkv" site gave, and `rates` what the rows of that name gave. `out`, (tokens,
+        values), gets the input of the "out" site.
         """
 
 

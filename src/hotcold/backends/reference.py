@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hotcold.backends import reference_delta
 from hotcold.backends.protocol import Picks, checked_kv_cache
 from hotcold.formats.rows import GROUP, Rows, hadamard, pad, sylvester
-from hotcold.formats.weights import Cutoff, Expert, Norm, Router, Site
-from hotcold.layer_spec import RECTIFIERS, AttentionSpec, FfnSpec, Routing
+from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
+from hotcold.layer_spec import RECTIFIERS, AttentionSpec, DeltaSpec, FfnSpec, Routing
 
 _LARGEST_HALF = 65504
 # By the rows' bits, what the sizes of a group's multipliers may add up to before they are rounded.
@@ -182,6 +183,19 @@ class ReferenceBackend:
             np.exp(scores, out=scores)
             by_head[:, head] = (scores @ values / scores.sum(axis=2, keepdims=True)).swapaxes(0, 1)
 
+    def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> tuple[DeltaSpec, DeltaWeights]:
+        return spec, weights
+
+    def recur(
+        self,
+        delta: tuple[DeltaSpec, DeltaWeights],
+        x: np.ndarray,
+        rates: np.ndarray,
+        before: reference_delta.Snapshot | None,
+        out: np.ndarray,
+    ) -> reference_delta.Snapshot:
+        return reference_delta.recur(*delta, x, rates, before, out)
+
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
     ) -> np.ndarray:
@@ -190,6 +204,8 @@ class ReferenceBackend:
             values = gate * (gate > threshold)
             if activation == "relu2":
                 values *= values
+        elif activation == "sigmoid":  # of gated attention
+            values = reference_delta.sigmoid(gate)
         elif activation == "gelu":
             from scipy.special import ndtr  # slow to import
 

@@ -55,14 +55,19 @@ def scale_outputs(factor: float) -> Fold:
     return fold
 
 
-def spread_rotary(config: ModelConfig, turned: int) -> Fold:
+def rotary_order(head_dim: int, turned: int) -> np.ndarray:
     """For heads in which only the first `turned` dimensions turn, half with the other half.
 
     The transformer pairs j with j + head_dim / 2, so the partners move there. The same
     permutation of queries and keys leaves their products as they were.
     """
-    still = np.arange(turned, config.head_dim).reshape(2, -1)
-    order = np.hstack([np.arange(turned).reshape(2, -1), still]).ravel()
+    still = np.arange(turned, head_dim).reshape(2, -1)
+    return np.hstack([np.arange(turned).reshape(2, -1), still]).ravel()
+
+
+def spread_rotary(config: ModelConfig, turned: int) -> Fold:
+    """Puts each head of queries and keys in `rotary_order`."""
+    order = rotary_order(config.head_dim, turned)
 
     def fold(arrays: Arrays, layer: int) -> None:
         for heads in _heads(arrays, config, config.heads + config.kv_heads):

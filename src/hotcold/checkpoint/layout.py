@@ -54,6 +54,9 @@ class Layout:
     projections: tuple[str, ...] = ()  # the matrices that lead from it and back to it
     predictor: tuple[str, ...] = ()  # its two matrices, which a checkpoint may leave out
     experts: tuple[ExpertNames, ...] = ()  # in routed layers, one of them replaces `layer`'s FFN
+    # In recurrent layers, these replace `layer`'s attention, and `folds`.
+    recurrent: dict[str, Parts] = field(default_factory=dict)
+    recurrent_folds: tuple[Fold, ...] = ()
     logit_scale: float = 1  # folded into the final norm
     # A pattern for the names of stored tensors that change nothing.
     unused: str = r"\.rotary_emb\.inv_freq$"

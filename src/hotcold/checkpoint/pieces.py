@@ -22,6 +22,12 @@ STYLES = {
     "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2),
     **dict.fromkeys(("llama3", "cl100k"), (_WORDS + r"|\p{N}{1,3}" + _REST,)),
     "qwen2": (_WORDS + r"|\p{N}" + _REST,),
+    # Qwen2's, but combining marks count as letters.
+    "qwen35": (
+        _WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+        + r"|\p{N}"
+        + _REST.replace(r"\p{L}", r"\p{L}\p{M}"),
+    ),
     "tekken": (_CASED + r"|\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),),
 }
 
@@ -47,7 +53,7 @@ def byte_level(
             raise ValueError(f"the merge {' '.join(pair)[:60]!r} does not fit the vocabulary")
     whole_words = style in ("llama3", "tekken")  # from tiktoken, which looks a word up first
     backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=whole_words))
-    if style == "qwen2":
+    if style in ("qwen2", "qwen35"):
         backend.normalizer = normalizers.NFC()
     plain = style == "gpt2"  # the library's own pattern, which comes after the prefix
     cuts: list[splitters.PreTokenizer] = []

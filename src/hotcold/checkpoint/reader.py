@@ -10,6 +10,7 @@ from hotcold.checkpoint import families, files, vocabulary
 from hotcold.checkpoint.deferred import deferred_sites
 from hotcold.checkpoint.experts import RoutedLayer
 from hotcold.checkpoint.layout import Arrays, Parts
+from hotcold.checkpoint.recurrent import delta_weights
 from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.settings import Settings
 from hotcold.checkpoint.shards import Shards
@@ -19,7 +20,7 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
-from hotcold.layer_spec import ACTIVATIONS, ExpertsSpec
+from hotcold.layer_spec import ACTIVATIONS, DeltaSpec, ExpertsSpec
 
 
 class Checkpoint:
@@ -36,7 +37,7 @@ class Checkpoint:
         self._shards = shards = Shards(source, names, layout.unused)
         self.tokenizer_files = vocabulary.read(folder, present)
 
-        probe = next(iter(layout.layer["qkv.weight"])).format(0)
+        probe = next(iter(self._unrouted(0)["qkv.weight"])).format(0)
         self._prefix = max(layout.prefixes, key=lambda prefix: prefix + probe in shards)
         # A tied matrix may be stored under either name, or under both.
         tables = [self._name(layout.embedding), max(layout.heads, key=shards.__contains__)]
@@ -103,7 +104,8 @@ class Checkpoint:
         first, second = norms.pop("attention_norm"), norms.pop("ffn_norm")
         routed = self._routed.get(layer)
         experts = routed.read(self._layout.folds, layer) if routed else None
-        return LayerWeights(first, second, sites, more_norms=norms, experts=experts)
+        delta = delta_weights(arrays) if self._is_recurrent(layer) else None
+        return LayerWeights(first, second, sites, more_norms=norms, experts=experts, delta=delta)
 
     def predictor(self, layer: int) -> Predictor | None:
         if not self.config.masked:
@@ -116,9 +118,21 @@ class Checkpoint:
     def _name(self, name: str, layer: int = 0) -> str:
         return self._prefix + name.format(layer)
 
+    def _is_recurrent(self, layer: int) -> bool:
+        return isinstance(self._layout.config.layer(layer).mixer, DeltaSpec)
+
+    def _unrouted(self, layer: int) -> dict[str, Parts]:
+        """A layer's modules, if it had an ordinary FFN."""
+        modules = self._layout.layer
+        if not self._is_recurrent(layer):
+            return modules
+        of_attention = ("qkv.", "out.", "query_norm.", "key_norm.")
+        kept = [name for name in modules if not name.startswith(of_attention)]
+        return {name: modules[name] for name in kept} | self._layout.recurrent
+
     def _modules(self, layer: int) -> dict[str, Parts]:
         """All of a layer's but its router and routed experts."""
-        modules = self._layout.layer
+        modules = self._unrouted(layer)
         if layer not in self._routed:
             return modules
         kept = [name for name in modules if not name.startswith(("gate_up.", "down."))]
@@ -127,7 +141,8 @@ class Checkpoint:
     def _folded(self, names: Sequence[str], layer: int) -> Arrays:
         modules = self._modules(layer)
         arrays = self._read({name: modules[name] for name in names}, layer)
-        for fold in self._layout.folds:
+        layout = self._layout
+        for fold in layout.recurrent_folds if self._is_recurrent(layer) else layout.folds:
             fold(arrays, layer)
         return arrays
 

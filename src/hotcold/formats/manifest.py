@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hotcold.config import Mixture, ModelConfig
+from hotcold.config import Mixture, ModelConfig, Recurrence
 from hotcold.errors import InputError
 from hotcold.formats.weights import SETTINGS
-from hotcold.layer_spec import Routing
+from hotcold.layer_spec import DeltaSpec, Routing
 
 AUTO_KL = 0.04  # nats that "auto" may at most add to the dense packed model's KL
 
@@ -142,6 +142,9 @@ def _config(fields: dict[str, Any]) -> ModelConfig:
     if mixture := fields.get("mixture"):
         mixture["routing"] = Routing(**mixture["routing"])
         fields["mixture"] = Mixture(**_with_tuples(mixture))
+    if recurrence := fields.get("recurrence"):
+        mixer = DeltaSpec(**recurrence["mixer"])
+        fields["recurrence"] = Recurrence(mixer, tuple(recurrence["layers"]))
     return ModelConfig(**fields)
 
 

@@ -20,6 +20,7 @@ from hotcold.formats.weights import (
     HEAD_NORMS,
     OUTPUT_NORMS,
     SETTINGS,
+    DeltaWeights,
     Experts,
     HotRows,
     LayerWeights,
@@ -32,7 +33,7 @@ from hotcold.formats.weights import (
     Site,
     Sketch,
 )
-from hotcold.layer_spec import ExpertsSpec
+from hotcold.layer_spec import DeltaSpec, ExpertsSpec
 
 VERSION = 2
 _READABLE = ("1", "2")  # version 2 only adds to version 1, so one reader serves both
@@ -40,6 +41,7 @@ SUFFIX = ".hotcold"
 
 _THIN_PLANES = ("thin6", "thin5")
 _SITE_VECTORS = ("order", "centre", "norms", "bias")
+_DELTA_VECTORS = ("convolution", "decay_bias", "decay_scale", "norm")
 
 
 class PackedWriter:
@@ -77,6 +79,11 @@ class PackedWriter:
             self._tensors.add(f"layers.{index}.counts", layer.counts)
         for name, site in layer.sites.items():
             self._add_site(f"layers.{index}.{name}", site)
+        if layer.delta:
+            self._add_rows(f"layers.{index}.delta.rates", layer.delta.rates)
+            for name in _DELTA_VECTORS:
+                values = getattr(layer.delta, name).ravel()
+                self._tensors.add(f"layers.{index}.delta.{name}", values)
         if layer.experts:
             self._add_experts(f"layers.{index}", layer.experts)
         if neurons := layer.neurons:
@@ -215,7 +222,19 @@ class PackedFile:
                     if f"{name}.{norm}" in self._names
                 },
                 self._experts(name, spec.ffn) if isinstance(spec.ffn, ExpertsSpec) else None,
+                self._delta(name, spec.mixer) if isinstance(spec.mixer, DeltaSpec) else None,
             )
+
+    def _delta(self, layer: str, spec: DeltaSpec) -> DeltaWeights:
+        name = f"{layer}.delta"
+        taps = self._vector(f"{name}.convolution", spec.taps * spec.channels)
+        return DeltaWeights(
+            rates=self._rows(f"{name}.rates", 2 * spec.value_heads, spec.width),
+            convolution=taps.reshape(spec.taps, spec.channels),
+            decay_bias=self._vector(f"{name}.decay_bias", spec.value_heads),
+            decay_scale=self._vector(f"{name}.decay_scale", spec.value_heads),
+            norm=self._vector(f"{name}.norm", spec.value_dim),
+        )
 
     def _experts(self, layer: str, spec: ExpertsSpec) -> Experts:
         count, width, name = spec.routing.experts, self.config.width, f"{layer}.experts"

@@ -158,6 +158,19 @@ class Experts:
         return gate_up.cutoff(setting), down.cutoff(setting)
 
 
+class DeltaWeights(NamedTuple):
+    """What a Gated DeltaNet has beside its two sites."""
+
+    # (2 * value_heads, width): how strongly a token writes to each head, then how far each decays.
+    # They are never quantized or skipped: they are few, and an error would outlast its token.
+    rates: Rows
+    convolution: np.ndarray  # (taps, channels), the oldest token's first
+    # Both (value_heads,): a matrix decays by exp(scale * softplus(rate + bias)).
+    decay_bias: np.ndarray
+    decay_scale: np.ndarray
+    norm: np.ndarray  # (value_dim,): the weight of the RMSNorm of each head's output
+
+
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
     attention_norm: Norm
@@ -168,6 +181,7 @@ class LayerWeights:
     counts: np.ndarray | None = None
     more_norms: Mapping[str, Norm] = field(default_factory=dict)  # HEAD_NORMS and OUTPUT_NORMS
     experts: Experts | None = None  # with them, gate_up and down in `sites` are the shared expert's
+    delta: DeltaWeights | None = None  # in a recurrent layer
 
     def cutoff(self, spec: SiteSpec, setting: float) -> Cutoff:
         site = self.sites[spec.name]

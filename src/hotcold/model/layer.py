@@ -6,13 +6,14 @@ from hotcold.backends.cpu import CpuBackend, FusedLayer
 from hotcold.backends.protocol import Array, Backend, Handle, load_norm
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights
-from hotcold.layer_spec import ExpertsSpec
+from hotcold.layer_spec import DeltaSpec, ExpertsSpec
 from hotcold.model.batch import Batch
 from hotcold.model.ffns import Ffn
 from hotcold.model.ffns.experts import ExpertFfn
 from hotcold.model.ffns.neuron import NeuronFfn
 from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.mixers.attention import Attention
+from hotcold.model.mixers.delta import DeltaNet
 from hotcold.model.tally import Tally
 
 
@@ -32,7 +33,7 @@ class Layer:
         self.norms = [load_norm(backend, n) for n in (weights.attention_norm, weights.ffn_norm)]
         after = (weights.more_norms.get(name) for name in OUTPUT_NORMS)
         self._after_mixer, self._after_ffn = (n and load_norm(backend, n) for n in after)
-        self.mixer = Attention(backend, self.spec.mixer, weights, setting)
+        self.mixer = self._load_mixer(weights, setting)
         self.ffn = ffn or self._load_ffn(weights, setting)
         self.fused = self._fuse()
 
@@ -64,6 +65,12 @@ class Layer:
             hidden[:] = norm(hidden, second, eps)
         self.tally.skipped += self.backend.weights_skipped - skipped
 
+    def _load_mixer(self, weights: LayerWeights, setting: float) -> Attention | DeltaNet:
+        spec = self.spec.mixer
+        if isinstance(spec, DeltaSpec):
+            return DeltaNet(self.backend, spec, weights, setting)
+        return Attention(self.backend, spec, weights, setting)
+
     def _load_ffn(self, weights: LayerWeights, setting: float) -> Ffn:
         spec = self.spec.ffn
         if isinstance(spec, ExpertsSpec):
@@ -88,6 +95,8 @@ class Layer:
         if not isinstance(cpu, CpuBackend) or self.config.block != "serial":
             return None
         if self._after_mixer or self._after_ffn:
+            return None
+        if not isinstance(mixer, Attention) or mixer.spec.gated:
             return None
         norms, eps = [*self.norms, *mixer.head_norms], self.config.norm_eps
         if isinstance(ffn, ThresholdFfn):

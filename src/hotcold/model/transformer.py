@@ -81,6 +81,8 @@ class Transformer:
         """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
         values, batch = self._embed(chunks)
         states = [chunk.state for chunk in chunks]
+        for chunk, state in zip(chunks, states, strict=True):
+            state.checkpoints.plan(len(state.tokens), chunk.tokens, chunk.prompt_length)
         for stage in self.stages:  # from hidden states to hidden states, and at last to logits
             values = stage.run(values, batch, states)
         # Last, so that an interrupted step leaves each state as it was.

@@ -9,6 +9,7 @@ import numpy as np
 from hotcold.backends.cpu import CpuBackend
 from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.formats.manifest import Recipe
+from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.layer_spec import ExpertsSpec, SiteSpec
 from hotcold.offline.experts import pack_experts
@@ -121,6 +122,9 @@ class Calibration:
             )
             weights = replace(weights, experts=experts)
             skipped += in_experts
+        if source.delta:
+            rates = encode_f16(source.delta.rates.decode())
+            weights = replace(weights, delta=source.delta._replace(rates=rates))
         weights = replace(weights, counts=seen.counts[order])
         return PackedLayer(weights, skipped / layer.weights, order)
 

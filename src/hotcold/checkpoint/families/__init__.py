@@ -1,7 +1,7 @@
 """The architectures, chosen by config.json's `model_type`, and what all of them refuse."""
 
 from hotcold.checkpoint import files
-from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, mixtures, opt
+from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, mixtures, opt, qwen3_5
 from hotcold.checkpoint.families.common import Family, require_full_attention
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
@@ -9,7 +9,7 @@ from hotcold.errors import ModelError
 
 FAMILIES = {
     kind: family
-    for module in (llama, gemma, falcon, opt, gpt2, mixtures)
+    for module in (llama, gemma, falcon, opt, gpt2, mixtures, qwen3_5)
     for kind, family in module.FAMILIES.items()
 }
 
@@ -38,6 +38,9 @@ _NEUTRAL: dict[str, object] = {
 def describe(settings: Settings) -> Layout:
     """The layout that a config.json implies, or a refusal that names the unsupported setting."""
     kind, text = settings.text("model_type"), settings.section("text_config")
+    if kind in qwen3_5.WRAPPERS:
+        _refuse_quantized(settings)
+        return describe(qwen3_5.text_settings(settings))
     _refuse_experts(settings, kind)
     _refuse_experts(text, kind)
     _refuse_quantized(settings)
@@ -47,7 +50,8 @@ def describe(settings: Settings) -> Layout:
         values = text.values | outer | {"model_type": "gemma3_text"}
         return gemma.text_part(describe(Settings(values, text.where)))
     if kind not in FAMILIES:
-        raise settings.unsupported("model_type", ", ".join(sorted([*FAMILIES, "gemma3"])))
+        known = sorted([*FAMILIES, "gemma3", *qwen3_5.WRAPPERS])
+        raise settings.unsupported("model_type", ", ".join(known))
     family = FAMILIES[kind]
     settings = settings.under(family.defaults)
     _refuse_variants(settings, family)

@@ -134,8 +134,13 @@ def _qwen3_moe(settings: Settings) -> Layout:
 def _qwen2_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=["qkv"] if settings.flag("qkv_bias", True) else [])
     layout = rotary.with_rope(layout, settings)
+    return with_gated_shared_expert(layout, settings, (60, 4))
+
+
+def with_gated_shared_expert(layout: Layout, settings: Settings, usual: tuple[int, int]) -> Layout:
+    """Qwen2-MoE's FFNs. `usual` is the family's number of experts and of picks."""
     config, neurons = layout.config, settings.count("shared_expert_intermediate_size")
-    mixture = _qwen_mixture(settings, config.layers, (60, 4))
+    mixture = _qwen_mixture(settings, config.layers, usual)
     mixture = replace(mixture, shared_neurons=neurons, shared_gate=True)
     shared = _shared(f"{_MLP}.shared_expert", config.width, neurons)
     names = _usual_names(shared, shared_gate=f"{_MLP}.shared_expert_gate.weight")

@@ -62,7 +62,10 @@ def with_rope(
     return replace(layout, config=config, folds=(*layout.folds, *more))
 
 
-def read(settings: Settings, rope: Settings, config: ModelConfig, partial: bool = False) -> Rope:
+def read(
+    settings: Settings, rope: Settings, config: ModelConfig, partial: bool = False, turned: int = 0
+) -> Rope:
+    """`turned` counts a head's dimensions that turn, if the settings have no share for that."""
     type_key = "rope_type" if rope.values.get("rope_type") else "type"
     kind = rope.text(type_key, "default")
     if kind not in _KEYS:
@@ -72,7 +75,7 @@ def read(settings: Settings, rope: Settings, config: ModelConfig, partial: bool 
             raise rope.unsupported(key)
     owner = rope if _SHARE in rope else settings
     share = owner.number(_SHARE, 1)
-    turned = int(config.head_dim * min(share, 1))
+    turned = turned or int(config.head_dim * min(share, 1))
     if share > 1 or (share < 1 and not partial) or turned % 2 or not turned:
         raise owner.unsupported(_SHARE)
 

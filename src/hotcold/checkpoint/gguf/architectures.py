@@ -19,7 +19,12 @@ class Architecture(NamedTuple):
     experts: bool = False  # whether it may have them; their router scores by softmax
     renormalize: bool = True  # the picked scores
     shared_gate: bool = False
+    ffn_norm: str = "ffn_norm"  # the name of the norm before the FFN
+    recurrent: bool = False  # Gated DeltaNets, and gated attention whose heads turn only in part
+    tiled_heads: bool = False  # as in `RecurrentBlock`
 
+
+_QWEN3_NEXT = Architecture("silu", head_norms=True, ffn_norm="post_attention_norm", recurrent=True)
 
 ORDINARY = {
     "llama": Architecture("silu", paired=True, experts=True),  # Mistral and Mixtral say this too
@@ -28,6 +33,9 @@ ORDINARY = {
     "qwen3": Architecture("silu", head_norms=True),
     "qwen2moe": Architecture("silu", experts=True, renormalize=False, shared_gate=True),
     "qwen3moe": Architecture("silu", head_norms=True, experts=True),
+    "qwen3next": _QWEN3_NEXT._replace(experts=True, shared_gate=True),
+    "qwen35": _QWEN3_NEXT._replace(tiled_heads=True),
+    "qwen35moe": _QWEN3_NEXT._replace(experts=True, shared_gate=True, tiled_heads=True),
     "olmoe": Architecture(
         "silu", head_norms=True, whole_qk_norms=True, experts=True, renormalize=False
     ),

@@ -54,6 +54,10 @@ class GgufFile:
     def optional(self, name: str, *shape: int | None) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None
 
+    def pass_over(self, prefixes: tuple[str, ...]) -> None:
+        """The tensors whose names begin so have no part in the logits."""
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+
     def refuse_unused(self) -> None:
         if self._unused:
             more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hotcold.checkpoint.families import rotary
+from hotcold.checkpoint.gguf import recurrent
 from hotcold.checkpoint.gguf.architectures import Architecture
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.settings import Settings
@@ -52,6 +53,7 @@ class Scales(NamedTuple):
     scores: float = 1  # of attention
     outputs: float = 1  # what attention and the FFN add to the residual
     logits: float = 1
+    turned: int | None = None  # if only a head's first dimensions turn; `scores` is only theirs
 
 
 def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig, Scales]:
@@ -61,18 +63,22 @@ def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig
     keys = Settings(own, str(file.path))
     known = _KNOWN | (_EXPERTS if kind.experts else set())
     known |= _MULTIPLIERS if kind.multipliers else set()
+    known |= recurrent.KEYS if kind.recurrent else set()
     for key, value in own.items():
         if key not in known and value != _NEUTRAL.get(key):
             raise keys.unsupported(key)
     config = _sizes(file, keys, kind)
+    if kind.recurrent:
+        config = recurrent.with_recurrence(file, keys, config)
     if kind.learned_positions:
         rows = file.tensor("position_embd.weight", None, config.width).shape[0] - POSITION_OFFSET
         return keys.build(partial(replace, config), context=min(config.context, rows)), Scales()
     rope = _rope(file, keys, config)
     frequencies, context = tuple(rope.frequencies.tolist()), max(config.context, rope.context)
-    config = replace(config, rope_frequencies=frequencies, context=context)
+    still = (0.0,) * (config.head_dim // 2 - len(frequencies))
+    config = replace(config, rope_frequencies=frequencies + still, context=context)
     if not kind.multipliers:
-        return config, Scales(scores=rope.gain**2)
+        return config, Scales(scores=rope.gain**2, turned=2 * len(frequencies) if still else None)
     if not keys.flag("rope.scaling.finetuned", True):  # Granite's mark for having no positions
         raise keys.unsupported("rope.scaling.finetuned")
     usual = config.head_dim**-0.5
@@ -89,7 +95,7 @@ def _mixture(keys: Settings, kind: Architecture) -> Mixture | None:
         return None
     picks = keys.count("expert_used_count")
     routing = keys.build(Routing, experts=experts, picks=picks, renormalize=kind.renormalize)
-    usual = keys.count("feed_forward_length")
+    usual = _ffn_width(keys)
     shared = keys.count("expert_shared_feed_forward_length", 0, zero=True)
     if kind.shared_gate:  # then there is always a shared expert
         shared = shared or usual
@@ -98,12 +104,20 @@ def _mixture(keys: Settings, kind: Architecture) -> Mixture | None:
     )
 
 
+def _ffn_width(keys: Settings) -> int:
+    """Some mixtures give only their experts'."""
+    key = "feed_forward_length"
+    return keys.count(f"expert_{key}" if key not in keys and f"expert_{key}" in keys else key)
+
+
 def _sizes(file: GgufFile, keys: Settings, kind: Architecture) -> ModelConfig:
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_dim = keys.count("attention.key_length", width // heads)
     if head_dim > _MAX_HEAD_DIM:
         raise keys.unsupported("attention.key_length", f"up to {_MAX_HEAD_DIM}")
-    for key in ("attention.value_length", "rope.dimension_count"):
+    turned = keys.count("rope.dimension_count", head_dim)
+    partly = kind.recurrent and turned < head_dim and turned % 2 == 0
+    for key in ("attention.value_length", *([] if partly else ["rope.dimension_count"])):
         if keys.count(key, head_dim) != head_dim:
             raise keys.unsupported(key, f"the head size, {head_dim}")
     layers, context = keys.count("block_count"), keys.count("context_length")
@@ -115,7 +129,7 @@ def _sizes(file: GgufFile, keys: Settings, kind: Architecture) -> ModelConfig:
         ModelConfig,
         vocab_size=file.tensor("token_embd.weight", None, width).shape[0],
         width=width,
-        ffn_width=keys.count("feed_forward_length"),
+        ffn_width=_ffn_width(keys),
         layers=layers,
         heads=heads,
         kv_heads=keys.count("attention.head_count_kv", heads),
@@ -152,8 +166,8 @@ def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
         if keys.number("rope.scaling.yarn_attn_factor", 1) < 1:
             values["attn_factor"] = values.pop("attention_factor")
     scaling = Settings(values, keys.where)
-    rope = rotary.read(scaling, scaling, config)
-    if table := file.optional("rope_freqs.weight", config.head_dim // 2):  # Llama 3's scaling
+    rope = rotary.read(scaling, scaling, config, turned=keys.count("rope.dimension_count", 0))
+    if table := file.optional("rope_freqs.weight", len(rope.frequencies)):  # Llama 3's scaling
         divisors = table.vector()
         if divisors.min() < 1e-3:
             raise ModelError(f"{table.where} holds a factor of {divisors.min():g}")

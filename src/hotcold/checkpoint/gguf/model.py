@@ -7,29 +7,27 @@ from functools import cached_property
 import numpy as np
 
 from hotcold.checkpoint.deferred import deferred_sites
+from hotcold.checkpoint.folds import rotary_order
 from hotcold.checkpoint.gguf.architectures import architecture, refuse_variants
 from hotcold.checkpoint.gguf.experts import RoutedBlock
 from hotcold.checkpoint.gguf.file import GgufFile
+from hotcold.checkpoint.gguf.linear import Linear, bias_of, read_bias, read_linear
 from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
+from hotcold.checkpoint.gguf.recurrent import RecurrentBlock, gated_qkv
 from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.source import Source
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import HEAD_NORMS, LayerWeights, Norm, OuterWeights, Predictor
-from hotcold.layer_spec import ExpertsSpec, FfnSpec
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """A matrix of the file, with a row for each output."""
-
-    weight: Tensor
-    bias: np.ndarray
-    order: np.ndarray | None = None  # the file's row for each of ours
-
-    def arranged(self) -> Tensor:
-        return self.weight if self.order is None else self.weight.take(self.order)
+from hotcold.formats.weights import (
+    HEAD_NORMS,
+    DeltaWeights,
+    LayerWeights,
+    Norm,
+    OuterWeights,
+    Predictor,
+)
+from hotcold.layer_spec import DeltaSpec, ExpertsSpec, FfnSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +39,7 @@ class Block:
     more_norms: dict[str, Norm]
     sites: dict[str, list[Linear]]
     routed: RoutedBlock | None
-
-
-def bias_of(parts: Sequence[Linear]) -> np.ndarray:
-    return np.concatenate([p.bias if p.order is None else p.bias[p.order] for p in parts])
+    delta: DeltaWeights | None
 
 
 class GgufModel:
@@ -95,6 +90,7 @@ class GgufModel:
             sites,
             more_norms=block.more_norms,
             experts=block.routed.read(self._scales.outputs) if block.routed else None,
+            delta=block.delta,
         )
 
     def predictor(self, layer: int) -> Predictor | None:
@@ -122,7 +118,8 @@ class GgufModel:
 
     def _matrix(self, site: str, parts: Sequence[Linear]) -> np.ndarray:
         """Float32 (outputs, inputs)."""
-        return stack([part.arranged() for part in parts])
+        matrix, inputs = stack([part.arranged() for part in parts]), parts[0].inputs
+        return matrix if inputs is None else matrix.take(inputs, axis=1)
 
     def _scaled(self, site: str, array: np.ndarray) -> np.ndarray:
         """A site's matrix or bias, with the file's scales folded in."""
@@ -133,30 +130,43 @@ class GgufModel:
         return array
 
     def _block(self, index: int) -> Block:
-        layer, spec = f"blk.{index}", self.config.layer(index).ffn
         config, kind, width = self.config, self._kind, self.config.width
+        layer, mixer, spec = f"blk.{index}", config.layer(index).mixer, config.layer(index).ffn
         if kind.block == "parallel":  # Falcon, whose second norm, if it has one, is attention's
             attention = ffn = self._norm(f"{layer}.attn_norm", width)
             if f"{layer}.attn_norm_2.weight" in self._file:
                 attention = self._norm(f"{layer}.attn_norm_2", width)
         else:
-            attention, ffn = (self._norm(f"{layer}.{n}_norm", width) for n in ("attn", "ffn"))
-        more = {}
-        if kind.head_norms:
-            for ours, theirs in zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True):
-                more[ours] = self._norm(f"{layer}.{theirs}", config.norm_size(ours))
-            more["query_norm"].weight[:] *= self._scales.scores  # it would undo a scaled matrix
-        sites = {
-            "qkv": self._qkv(layer),
-            "out": [self._linear(f"{layer}.attn_output", width, config.heads * config.head_dim)],
-        }
+            attention, ffn = (
+                self._norm(f"{layer}.{n}", width) for n in ("attn_norm", kind.ffn_norm)
+            )
+        more, delta = {}, None
+        if isinstance(mixer, DeltaSpec):
+            recurrent = RecurrentBlock(self._file, layer, mixer, kind.tiled_heads)
+            sites, delta = recurrent.sites, recurrent.weights
+        else:
+            more = self._head_norms(layer) if kind.head_norms else {}
+            out = self._linear(f"{layer}.attn_output", width, config.heads * config.head_dim)
+            sites = {"qkv": self._qkv(layer), "out": [out]}
         if not isinstance(spec, ExpertsSpec):
             sites |= {"gate_up": self._gate_up(layer, spec), "down": [self._down(layer)]}
-            return Block(attention, ffn, more, sites, routed=None)
+            return Block(attention, ffn, more, sites, routed=None, delta=delta)
         if spec.shared:
             sites["gate_up"] = self._gate_up(layer, spec.shared, suffix="_shexp")
             sites["down"] = [self._linear(f"{layer}.ffn_down_shexp", width, spec.shared.neurons)]
-        return Block(attention, ffn, more, sites, RoutedBlock(self._file, layer, spec))
+        return Block(attention, ffn, more, sites, RoutedBlock(self._file, layer, spec), delta)
+
+    def _head_norms(self, layer: str) -> dict[str, Norm]:
+        names, turned = ("attn_q_norm", "attn_k_norm"), self._scales.turned
+        norms = {
+            ours: self._norm(f"{layer}.{theirs}", self.config.norm_size(ours))
+            for ours, theirs in zip(HEAD_NORMS, names, strict=True)
+        }
+        norms["query_norm"].weight[:turned] *= self._scales.scores  # it would undo a scaled matrix
+        if turned:
+            for norm in norms.values():
+                norm.weight[:] = norm.weight[rotary_order(self.config.head_dim, turned)]
+        return norms
 
     def _gate_up(self, layer: str, spec: FfnSpec, suffix: str = "") -> list[Linear]:
         halves = ("gate", "up") if spec.gated else ("up",)
@@ -164,6 +174,9 @@ class GgufModel:
 
     def _qkv(self, layer: str) -> list[Linear]:
         config, size = self.config, self.config.head_dim
+        if config.gated_attention:
+            head = rotary_order(size, self._scales.turned or size)
+            return gated_qkv(self._file, layer, config, head)
         if f"{layer}.attn_qkv.weight" in self._file and not self._kind.paired:
             outputs = (config.heads + 2 * config.kv_heads) * size
             return [self._linear(f"{layer}.attn_qkv", outputs, config.width)]
@@ -180,12 +193,10 @@ class GgufModel:
         return self._linear(f"{layer}.ffn_down", self.config.width, self.config.ffn_width)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        weight = self._file.tensor(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self._bias(name, outputs))
+        return read_linear(self._file, name, outputs, inputs)
 
     def _bias(self, name: str, size: int) -> np.ndarray:
-        bias = self._file.optional(f"{name}.bias", size)
-        return bias.vector() if bias else np.zeros(size, np.float32)
+        return read_bias(self._file, name, size)
 
     def _norm(self, name: str, size: int) -> Norm:
         parts = ("weight", "bias") if self._kind.layer_norm else ("weight",)

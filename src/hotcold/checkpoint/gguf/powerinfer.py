@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from hotcold.checkpoint import files, pickles, predictors
-from hotcold.checkpoint.gguf.model import GgufModel, Linear, bias_of
+from hotcold.checkpoint.gguf.linear import Linear, bias_of
+from hotcold.checkpoint.gguf.model import GgufModel
 from hotcold.checkpoint.gguf.names import COUNTS
 from hotcold.checkpoint.gguf.tensors import Tensor, by_input
 from hotcold.errors import ModelError

@@ -24,6 +24,7 @@ _STYLES = {
     "dbrx": "cl100k",  # Phi-4's too
     "qwen2": "qwen2",
     "deepseek-r1-qwen": "qwen2",
+    "qwen35": "qwen35",
     "tekken": "tekken",
     "pixtral": "tekken",
 }

@@ -33,7 +33,9 @@ class Attention:
             for part, norm in zip(parts, self.head_norms, strict=True):
                 heads = ops.norm(part.reshape(-1, len(norm.weight)), norm, spec.norm_eps)
                 part[:] = heads.reshape(part.shape)
-        mixed = self.arrays.empty((len(x), queries))
+        mixed, gates = self.arrays.empty((len(x), queries)), queries + 2 * keys
         for (rows, start), cache in zip(batch.spans, states, strict=True):
-            ops.attend(spec, x[rows], cache, start, mixed[rows])
+            ops.attend(spec, x[rows, :gates], cache, start, mixed[rows])
+        if spec.gated:
+            mixed = ops.activate(x[:, gates:], mixed, "sigmoid")
         return ops.project(self.sites[1], mixed, self.cutoffs[1], batch.sparse, add_to)

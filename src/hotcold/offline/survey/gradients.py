@@ -30,7 +30,8 @@ class SiteFlow(NamedTuple):
 def has_gradients(layer: LayerSpec) -> bool:
     """Whether `Tape` can go back through it. Any other kind of mixer or FFN stops the gradient for
     the layers before it too, so a model that has one is packed without a survey."""
-    return type(layer.mixer) is AttentionSpec and type(layer.ffn) is FfnSpec
+    plain = type(layer.mixer) is AttentionSpec and not layer.mixer.gated
+    return plain and type(layer.ffn) is FfnSpec
 
 
 def through_head(
@@ -65,7 +66,8 @@ class Tape(ReferenceBackend):
         self._inputs: dict[Site, np.ndarray] = {}
         self._attended: list[np.ndarray] = []
         layer = Layer(self, config, index, weights)
-        self._frequencies, self._window = layer.spec.mixer.frequency_array, layer.spec.mixer.window
+        attention = config.attention(index)
+        self._frequencies, self._window = attention.frequency_array, attention.window
         states.advance(layer, tokens=len(states.hidden))
 
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:

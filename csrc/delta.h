@@ -1,0 +1,31 @@
+// Gated DeltaNet, between its two projections. backends/reference_delta.py is the specification.
+#pragma once
+
+#include "operators.h"
+
+namespace hotcold {
+
+constexpr int kMostTaps = 16;
+
+struct Delta {
+    int key_heads, value_heads, key_dim, value_dim, taps;
+    const float* convolution;               // (taps, channels), the oldest token's first
+    const float *decay_bias, *decay_scale;  // (value_heads)
+    Norm norm;                              // of each head's output
+
+    int keys() const { return key_heads * key_dim; }
+    int values() const { return value_heads * value_dim; }
+    int channels() const { return 2 * keys() + values(); }  // queries, keys and values
+    // A snapshot has each value head's matrix, in the kernels' order, and then the convolution's
+    // last inputs, (taps - 1, channels).
+    size_t matrix_floats() const { return size_t(values()) * key_dim; }
+    size_t snapshot_floats() const { return matrix_floats() + size_t(taps - 1) * channels(); }
+};
+
+// Runs some tokens of one sequence from the snapshot `before`, which is null at its start, and
+// writes the snapshot `after`. x is (tokens, channels + values), rates (tokens, 2 * value_heads),
+// and out (tokens, values). Tokens go one at a time, so no bit depends on where calls divide them.
+void recur(Cpu& cpu, const Delta& delta, const float* x, const float* rates, int tokens,
+           const float* before, float* after, float* out);
+
+}  // namespace hotcold

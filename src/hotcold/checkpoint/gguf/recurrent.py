@@ -1,0 +1,123 @@
+"""Gated DeltaNets and gated attention in a GGUF file: Qwen3.5 and Qwen3-Next."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hotcold.checkpoint.gguf.file import GgufFile
+from hotcold.checkpoint.gguf.linear import Linear, read_linear, read_parts
+from hotcold.checkpoint.gguf.tensors import stack
+from hotcold.checkpoint.recurrent import next_qkv_order, next_rates_order, ungrouped
+from hotcold.checkpoint.settings import Settings
+from hotcold.config import ModelConfig, Recurrence
+from hotcold.errors import ModelError
+from hotcold.formats.rows import Rows
+from hotcold.formats.weights import DeltaWeights
+from hotcold.layer_spec import DeltaSpec
+
+_FLAGS, _DRAFTS = "attention.recurrent_layers", "nextn_predict_layers"
+KEYS = {  # under the architecture's name
+    *(f"ssm.{key}" for key in ("conv_kernel", "state_size", "inner_size")),
+    *("ssm.group_count", "ssm.time_step_rank", "full_attention_interval", _FLAGS, _DRAFTS),
+    "rope.dimension_sections",  # text has the same position on all the axes
+}
+
+
+def with_recurrence(file: GgufFile, keys: Settings, config: ModelConfig) -> ModelConfig:
+    """The file's last blocks may only draft tokens. They are passed over."""
+    blocks, drafts = config.layers, keys.count(_DRAFTS, 0, zero=True)
+    if drafts >= blocks:
+        raise keys.unsupported(_DRAFTS, f"fewer than the {blocks} blocks")
+    file.pass_over(tuple(f"blk.{index}." for index in range(blocks - drafts, blocks)))
+    every = keys.count("full_attention_interval", 4)
+    flags = keys.several(_FLAGS, bool) or [(index + 1) % every > 0 for index in range(blocks)]
+    if len(flags) != blocks:
+        raise keys.unsupported(_FLAGS, f"a flag for each of the {blocks} blocks")
+    heads, values = keys.count("ssm.time_step_rank"), keys.count("ssm.inner_size")
+    if values % heads:
+        raise keys.unsupported("ssm.inner_size", f"a multiple of the {heads} heads")
+    spec = keys.build(
+        DeltaSpec,
+        width=config.width,
+        key_heads=keys.count("ssm.group_count"),
+        value_heads=heads,
+        key_dim=keys.count("ssm.state_size"),
+        value_dim=values // heads,
+        taps=keys.count("ssm.conv_kernel"),
+        norm_eps=config.norm_eps,
+    )
+    layers = tuple(index for index in range(blocks - drafts) if flags[index])
+    return replace(
+        config,
+        layers=blocks - drafts,
+        windows=config.windows[drafts:],
+        gated_attention=True,
+        recurrence=Recurrence(spec, layers) if layers else None,
+    )
+
+
+def gated_qkv(file: GgufFile, layer: str, config: ModelConfig, head: np.ndarray) -> list[Linear]:
+    """In the file, each head's gates follow its queries. `head` is the order within a head of
+    queries or keys."""
+    size, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    outputs = {f"{layer}.attn_q": 2 * size, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
+    both, key, value = read_parts(file, f"{layer}.attn_qkv", outputs, config.width)
+    queries, gates = ungrouped(config.heads, (size, size))
+    return [
+        replace(both, order=queries.reshape(config.heads, -1)[:, head].ravel()),
+        replace(key, order=np.arange(keys).reshape(config.kv_heads, -1)[:, head].ravel()),
+        value,
+        replace(both, order=gates),
+    ]
+
+
+class RecurrentBlock:
+    """Making one checks the names and shapes of one DeltaNet's tensors."""
+
+    def __init__(self, file: GgufFile, layer: str, spec: DeltaSpec, tiled: bool) -> None:
+        """If `tiled`, the file has each key head's first value head, then each one's second, and
+        so on. Otherwise the value heads that share a key head lie together, as ours do."""
+        self._file, self._layer, self._spec = file, layer, spec
+        # The small tensors come first, since their shapes vouch for the sizes of the orders.
+        convolution = file.tensor(f"{layer}.ssm_conv1d.weight", spec.channels, spec.taps)
+        bias, scale = (file.tensor(f"{layer}.ssm_{n}", spec.value_heads) for n in ("dt.bias", "a"))
+        if scale.vector().max() > 0:
+            raise ModelError(f"{scale.where} has positive values: the state would grow, not decay")
+
+        heads = np.arange(spec.value_heads)
+        if tiled:
+            heads = heads.reshape(-1, spec.key_heads).T.ravel()
+        values = np.arange(spec.values).reshape(spec.value_heads, -1)[heads].ravel()
+        channels = np.concatenate([np.arange(2 * spec.keys), 2 * spec.keys + values])
+        out = read_linear(file, f"{layer}.ssm_out", spec.width, spec.values)
+        self.sites = {"qkv": self._qkv(channels, values), "out": [replace(out, inputs=values)]}
+        rates = stack([part.arranged() for part in self._rates(heads)])
+        self.weights = DeltaWeights(
+            rates=Rows("plain", spec.width, rates),
+            convolution=np.ascontiguousarray(convolution[:][channels].T),
+            decay_bias=bias.vector()[heads],
+            decay_scale=scale.vector()[heads],
+            norm=file.tensor(f"{layer}.ssm_norm.weight", spec.value_dim).vector(),
+        )
+
+    def _qkv(self, channels: np.ndarray, values: np.ndarray) -> list[Linear]:
+        file, layer, spec = self._file, self._layer, self._spec
+        if f"{layer}.ssm_in.weight" in file:  # early files of Qwen3-Next keep the checkpoint's
+            whole = read_linear(file, f"{layer}.ssm_in", spec.channels + spec.values, spec.width)
+            return [replace(whole, order=next_qkv_order(spec))]
+        outputs = {f"{layer}.attn_qkv": spec.channels, f"{layer}.attn_gate": spec.values}
+        qkv, gates = read_parts(file, f"{layer}.attn_qkv_gate", outputs, spec.width)
+        return [replace(qkv, order=channels), replace(gates, order=values)]
+
+    def _rates(self, heads: np.ndarray) -> list[Linear]:
+        file, layer, spec = self._file, self._layer, self._spec
+        if f"{layer}.ssm_ba.weight" in file:  # Qwen3-Next's
+            whole = read_linear(file, f"{layer}.ssm_ba", 2 * spec.value_heads, spec.width)
+            parts = [replace(whole, order=next_rates_order(spec))]
+        else:
+            outputs = dict.fromkeys((f"{layer}.ssm_beta", f"{layer}.ssm_alpha"), spec.value_heads)
+            parts = read_parts(file, f"{layer}.ssm_beta_alpha", outputs, spec.width)
+            parts = [replace(part, order=heads) for part in parts]
+        if any(part.bias.any() for part in parts):
+            raise ModelError(f"{file.path}: the rates of {layer} have a bias, which is unsupported")
+        return parts
