@@ -24,9 +24,17 @@ class State:
         held = (*rig.pool.busy, *rig.pool.idle)
         assert capacity + sum(slot.capacity for slot in held) <= rig.size
 
+    def reach(self, length):
+        return length - length % self.rig.stride if length < len(self.tokens) else len(self.tokens)
+
+    def mark(self, position):
+        """It has its checkpoints anyway."""
+
+    def settle(self):
+        """It has nothing to free."""
+
     def rewind(self, length):
-        if length < len(self.tokens):
-            length -= length % self.rig.stride
+        length = self.reach(length)
         del self.tokens[length:], self.keys[length:]
         return len(self.tokens)
 

@@ -17,6 +17,7 @@ from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.scheduler import HEADROOM, LEAST_CHUNK, Estimate, Job, Part, Scheduler
+from hotcold.engine.snapshot_budget import SnapshotBudget
 from hotcold.errors import Error
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
@@ -35,6 +36,7 @@ class Batching:
     # The size of the KV pool. Without one, each sequence gets a whole context's room at once, which
     # takes memory only as it fills, and is never copied to grow.
     kv_tokens: int | None = None
+    snapshots: int | None = None  # of a recurrent model's state; by default, as memory allows
     estimate: Estimate | None = None  # for the scheduler to look ahead with
     count_firings: bool = False
 
@@ -45,7 +47,10 @@ class Engine:
     def __init__(self, model: LoadedModel, batching: Batching) -> None:
         self.model, transformer = model, model.transformer
         self._bounded = batching.kv_tokens is not None
-        pool = KVPool(transformer.new_state, batching.kv_tokens or sys.maxsize, model.keep_replies)
+        recurrent = model.config.recurrence is not None
+        self._snapshots = SnapshotBudget(model, batching.snapshots) if recurrent else None
+        new_state = (self._snapshots or transformer).new_state
+        pool = KVPool(new_state, batching.kv_tokens or sys.maxsize, model.keep_replies)
         chunk = None
         if model.device != "cpu":  # which streams the cold weights for any prompt, however short
             chunk = max(transformer.chunk_tokens - batching.parallel, LEAST_CHUNK)
@@ -104,6 +109,8 @@ class Engine:
             self.idle = not parts
             if parts:
                 self._run(parts, events)
+            if self._snapshots:
+                self._snapshots.enforce(self.scheduler.pool)
         except Exception as error:  # such as a failed allocation: nobody may be left waiting
             self.idle, pool = False, self.scheduler.pool
             if not (isinstance(error, CacheFull) and pool.idle):

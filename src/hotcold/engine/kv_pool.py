@@ -14,9 +14,15 @@ class State(Protocol):
     tokens: list[int]
     capacity: int
 
+    def reach(self, length: int) -> int: ...
+
     def rewind(self, length: int) -> int: ...
 
     def fork(self, length: int, capacity: int) -> Self: ...
+
+    def mark(self, position: int) -> None: ...
+
+    def settle(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -56,13 +62,10 @@ class KVPool:
         return self.size - sum(slot.capacity for slot in self.busy)
 
     def find(self, prefix: Sequence[int]) -> tuple[Slot | None, int]:
-        """The slot that holds most of `prefix` as prefill would write it, and how much."""
+        """The slot that can give most of `prefix` as prefill would write it, and how much."""
         best, most = None, 0
         for slot in (*reversed(self.idle), *self.busy):
-            length = shared_length(slot.tokens, prefix)
-            if slot in self.busy and not self.keep_replies:
-                length = min(length, slot.prompt_length)
-            if length > most:
+            if (length := slot.state.reach(self._shared(slot, prefix))) > most:
                 best, most = slot, length
         return best, most
 
@@ -70,6 +73,18 @@ class KVPool:
         """A slot with what is known of `prefix`. It has `capacity`, for which there must be room,
         or else `least`, if only that saves the prefix."""
         source, length = self.find(prefix)
+        shared = max((self._shared(slot, prefix) for slot in (*self.idle, *self.busy)), default=0)
+        slot = self._claim(source, length, least, capacity)
+        if shared >= length + LEAST_COPY:  # two prompts part here, and a third may too
+            slot.state.mark(shared)
+        return slot
+
+    def _shared(self, slot: Slot, prefix: Sequence[int]) -> int:
+        length = shared_length(slot.tokens, prefix)
+        decoded = slot in self.busy and not self.keep_replies
+        return min(length, slot.prompt_length) if decoded else length
+
+    def _claim(self, source: Slot | None, length: int, least: int, capacity: int) -> Slot:
         # The new conversation will need a place in the prefix cache.
         displaced = self.idle[0] if len(self.idle) >= self.most_idle else None
         spent = False
@@ -134,6 +149,7 @@ class KVPool:
         for other in self.idle[:]:
             if shared_length(other.tokens, slot.tokens) >= other.prompt_length:
                 self.drop(other)
+        slot.state.settle()
         self.busy.remove(slot)
         self.idle.append(slot)
         while len(self.idle) > self.most_idle:

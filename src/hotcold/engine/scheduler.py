@@ -128,6 +128,8 @@ class Scheduler:
         job, slot, _, tokens, _ = part
         if job is None:
             del slot.pending[: len(tokens)]
+            if not slot.pending:
+                slot.state.settle()
             return
         job.first_output = max(job.first_output, len(slot.tokens))
         if len(tokens) > 1:
@@ -221,13 +223,20 @@ class Scheduler:
             job.due = self._clock + self._left(job)
 
     def _is_coming(self, prefix: list[int]) -> bool:
-        """Whether a running job is about to prefill much more of this than is cached."""
-        lengths = [
-            min(shared_length(job.tokens, prefix), job.prompt_length)
-            for job in self._active()
-            if len(self.running[job].tokens) < job.prompt_length
-        ]
-        return bool(lengths) and max(lengths) >= self.pool.find(prefix)[1] + LEAST_COPY
+        """Whether a running job is about to prefill much more of this than is cached. If so, it
+        is asked to keep a checkpoint where the two part."""
+        lengths = {}
+        for job in self._active():
+            slot = self.running[job]
+            if len(slot.tokens) < job.prompt_length:
+                length = min(shared_length(job.tokens, prefix), job.prompt_length)
+                if length > len(slot.tokens):
+                    lengths[slot] = length
+        if not lengths or max(lengths.values()) < self.pool.find(prefix)[1] + LEAST_COPY:
+            return False
+        slot = max(lengths, key=lengths.__getitem__)
+        slot.state.mark(lengths[slot])
+        return True
 
     def _active(self) -> list[Job]:
         """The jobs that have a slot and are not paused, in order of arrival."""

@@ -75,6 +75,7 @@ class _Ours:
         if self._cache.tokens[: len(tokens)] != tokens:
             self._depth = 0
             self.prefill(tokens)
+            self._cache.mark(len(tokens))
         self._depth = len(tokens)
 
     def prefill(self, tokens: Sequence[int]) -> None:

@@ -70,13 +70,10 @@ class SequenceState:
         for layer in self._recurrent:
             layer.settle(len(self.tokens))
 
-    def shed(self) -> bool:
-        """Gives up the least useful checkpoint. False if there is none."""
-        if not self.checkpoints.positions:
-            return False
+    def shed(self) -> None:
+        """Gives up the least useful checkpoint."""
         self.checkpoints.shed(len(self.tokens))
         self._prune()
-        return True
 
     def snapshots(self) -> set[int]:
         """A number for each position that takes memory. Forks that share one have the same."""
