@@ -70,7 +70,7 @@ def test_packed_files_match_at_f16_and_decode_with_sparsity(tmp_path, kind, gguf
     text.write_text(" ".join(map(str, TOKENS[:160])))
     packed = PackedFile(hotcold.prepare(source, weights="f16", text=text, threads=1, quiet=True))
     exact = Transformer(NotingCpu(1), packed.config, packed.outer(), packed.layers())
-    assert_matches(exact, model, 0.05)
+    assert_matches(exact, model, 0.02)
 
     path = hotcold.prepare(source, text=text, threads=1, quiet=True)
     llm = hotcold.load(path, threads=1, sparsity=0.3)

@@ -10,7 +10,7 @@ from hotcold.engine import snapshot_budget
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
-from hotcold.engine.sampler import Sampling, Steering
+from hotcold.engine.sampler import Sampling
 from hotcold.errors import ModelError
 from hotcold.model.checkpoints import INTERVAL, MOST_CHECKPOINTS, CheckpointRule, Checkpoints
 from hotcold.model.snapshots import REPLAYABLE
@@ -37,7 +37,7 @@ def packed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(packed):
-    return hotcold.load(packed, threads=1, sparsity=0.3, speculate="off").loaded
+    return hotcold.load(packed, threads=1, sparsity=0.3).loaded
 
 
 def request(prompt, tokens=6, seed=0, **more):
@@ -109,16 +109,6 @@ def test_a_cancelled_prompt_keeps_what_it_had_run(model):
     engine.step()
     engine.cancel(choice)
     assert prefilled(engine, long) == [400 - model.transformer.chunk_tokens]
-
-
-def test_speculation_changes_no_reply(packed, model, monkeypatch):
-    monkeypatch.setattr("hotcold.engine.speculation.Speculator.cost", lambda *_: 1)
-    few = Steering(logit_bias=dict.fromkeys([70, 71, 72], 12))  # so that it repeats itself
-    repetitive = request([70, 71, 72] * 3, 60, steering=few)
-    drafting = hotcold.load(packed, threads=1, sparsity=0.3).loaded
-    [(pieces, usage)] = finish(Engine(drafting, Batching()), repetitive)
-    assert pieces == finish(Engine(model, Batching()), repetitive)[0][0]
-    assert usage.drafted_tokens > usage.accepted_tokens > 0
 
 
 def test_the_pool_bounds_its_snapshots_and_spares_the_latest_conversation(model):

@@ -53,4 +53,7 @@ def create_recurrent(kind, sizes=SIZES, **settings):
             tensor.add_(1)
         elif tensor.ndim == 3:  # experts' matrices, and the convolution
             tensor.normal_(0, tensor.shape[2] ** -0.5, generator=generator)
+        # As in a published model, f16 loses nothing. A head's norm would magnify the rounding at
+        # the few tokens for which the head reads next to nothing.
+        tensor.copy_(tensor.half())
     return model

@@ -37,6 +37,9 @@ def build(
         if auto and wish.vram_budget:
             say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
         return on_cpu, "cpu"
+    if config.recurrence or config.gated_attention:
+        say("A GPU cannot run recurrent layers yet, so the model runs on the CPU.")
+        return on_cpu, "cpu"
     if cpu.kv_cache != "f16":
         say(f"A GPU has no {cpu.kv_cache} KV cache, so the model runs on the CPU.")
         return on_cpu, "cpu"
