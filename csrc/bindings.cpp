@@ -4,6 +4,7 @@
 #include "bind_delta.h"
 #include "bind_experts.h"
 #include "layer.h"
+#include "mapping_guard.h"
 
 using namespace nb::literals;
 
@@ -203,6 +204,14 @@ NB_MODULE(_native, module) {
         for (auto table = available_kernels(); *table; ++table) names.push_back((*table)->name);
         return names;
     });
+    nb::class_<MappingGuard>(module, "MappingGuard")
+        .def(
+            "__init__",
+            [](MappingGuard* self, Array<const uint8_t, 1> mapping) {
+                new (self) MappingGuard(mapping.data(), mapping.size());
+            },
+            "mapping"_a.noconvert(), nb::keep_alive<1, 2>())
+        .def_prop_ro("faulted", &MappingGuard::faulted);
     nb::class_<OwnedRows>(module, "Rows")
         .def(nb::init<const std::string&, size_t, Bytes, Vector, Vector, Bytes, Bytes>());
     nb::class_<Site>(module, "Site")

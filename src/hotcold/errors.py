@@ -17,5 +17,9 @@ class ModelError(Error):
     """A model that is missing, damaged or unsupported."""
 
 
+class WeightsLost(ModelError):
+    """A loaded model that can never run again, because its file changed or cannot be read."""
+
+
 class StorageError(Error):
     """A file that could not be written or removed."""

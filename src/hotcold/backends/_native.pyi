@@ -4,6 +4,11 @@ from numpy import ndarray
 
 def instruction_sets() -> list[str]: ...
 
+class MappingGuard:
+    def __init__(self, mapping: ndarray) -> None: ...
+    @property
+    def faulted(self) -> bool: ...
+
 class Rows:
     def __init__(
         self,

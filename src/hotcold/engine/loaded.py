@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.file_watch import FileWatch
 from hotcold.chat.prompt import Chat
 from hotcold.config import ModelConfig
 from hotcold.engine.devices import build
 from hotcold.engine.options import LoadOptions
 from hotcold.engine.sampler import check_number
 from hotcold.engine.usage import Reads
-from hotcold.errors import InputError, ModelError
+from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, SparseTokens
@@ -39,8 +40,12 @@ class LoadedModel:
     ) -> None:
         """Give a `backend` to share its threads with other models."""
         self.packed, self.options, manifest = packed, options, packed.manifest
+        self._watch = FileWatch(packed.file)
+        self.failure: WeightsLost | None = None  # once set, no step runs again
         self.backend = backend or CpuBackend(options.threads, kv_cache=options.kv_cache)
-        self.context = options.context or default_context(packed.config)
+        self.context = (
+            default_context(packed.config) if options.context is None else options.context
+        )
         check_number("context", self.context, 2, packed.config.context, whole=True)
         self.config = config = packed.config.for_context(self.context)
         auto = options.sparsity == "auto"
@@ -100,7 +105,22 @@ class LoadedModel:
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """The logits that each chunk asks for, one after another."""
-        return self.transformer.step(chunks)
+        self.check_weights()
+        try:
+            return self.transformer.step(chunks)
+        except WeightsLost as error:
+            self.failure = self.failure or WeightsLost(str(error))
+            raise
+        finally:
+            # If the file changed meanwhile, that is the cause of any error, and spoils any result.
+            self.check_weights()
+
+    def check_weights(self) -> None:
+        """Raises if the model can never run again, as after `cp` over its file."""
+        if self.failure is None and (fault := self._watch.fault()):
+            self.failure = WeightsLost(f"{self.packed.path.name} {fault}: load the model again")
+        if self.failure:
+            raise WeightsLost(str(self.failure))  # a new one, so that no traceback is kept
 
     def decode(self, chunks: Sequence[Chunk], number: int) -> tuple[np.ndarray, Reads | None]:
         """A step of generated tokens, and their mean reads if those were counted. `number` is

@@ -184,6 +184,10 @@ class PackedFile:
         self.config = self.manifest.config
         self.size = len(file.mapping)
 
+    @property
+    def file(self) -> TensorFile:
+        return self._file
+
     def tokenizer_files(self) -> dict[str, bytes]:
         names = [name for name in self._file.names if name.startswith("tokenizer/")]
         return {name.removeprefix("tokenizer/"): self._file.array(name).tobytes() for name in names}

@@ -109,6 +109,7 @@ def _add_reports(app: FastAPI, service: Service) -> None:
 
     @app.get("/health")
     async def health() -> Json:
+        await asyncio.to_thread(service.model.check_weights)  # requests may fill the other pool
         return {"status": "ok"}
 
     @app.get("/metrics")

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from hotcold.errors import Error, InputError, PromptTooLong
+from hotcold.errors import Error, InputError, PromptTooLong, WeightsLost
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -33,6 +33,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, param, code = error.status, error.param, error.code
     elif isinstance(error, PromptTooLong):
         code = "context_length_exceeded"
+    elif isinstance(error, WeightsLost):
+        status, code = 503, "weights_lost"
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")

@@ -61,6 +61,8 @@ class Service:
         self.metrics = Metrics(self.batcher)
 
     def check_room(self, sequences: int = 1) -> None:
+        if failure := self.model.failure:
+            raise Refusal(str(failure), None, 503, "weights_lost")
         room = self.settings.parallel + self.settings.queue
         if sequences > (most := min(room, MOST_SEQUENCES)):
             raise Refusal(f"a request may ask for {most} sequences, not {sequences}", "n")
