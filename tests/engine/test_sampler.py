@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hotcold
-from hotcold.engine.sampler import Sampler, Sampling
+from hotcold.engine.sampler import Sampler, Sampling, likeliest
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7
@@ -47,6 +47,28 @@ def test_draws_follow_the_chances_of_the_tokens_that_are_kept(settings, kept):
     shares = np.bincount(draws(1500, **settings), minlength=len(CHANCES)) / 1500
     assert list(np.flatnonzero(shares)) == kept
     np.testing.assert_allclose(shares, expected / expected.sum(), atol=0.04)
+
+
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_k": 40}, {"top_k": 900}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str
+)
+def test_a_large_vocabulary_draws_as_the_definition_does(filters):
+    logits = np.random.default_rng(1).normal(0, 3, 5000).astype(np.float32)
+    logits[600:1700] = -np.inf  # whole blocks, as a grammar masks them
+    order = np.argsort(-logits)[: filters.get("top_k")]
+    weights = np.exp(logits[order].astype(np.float64) - logits.max())
+    before = (np.cumsum(weights) - weights) / weights.sum()
+    kept = np.sort(order[(before < filters.get("top_p", 2)) & (weights >= filters.get("min_p", 0))])
+    mass = np.cumsum(np.exp(logits[kept].astype(np.float64) / 1.5))
+    expected = kept[np.searchsorted(mass, np.random.default_rng(0).random(100) * mass[-1])]
+    assert draws(100, logits, temperature=1.5, **filters) == list(expected)
+
+
+@pytest.mark.parametrize("count", [1, 20, 512, 513])
+def test_the_likeliest_are_found_wherever_they_lie(count):
+    rising = np.arange(2100, dtype=np.float32)
+    for logits in (rising, -rising, rising % 512 + rising / 4096):
+        assert list(likeliest(logits, count)) == sorted(np.argsort(-logits)[:count])
 
 
 def test_a_seed_repeats_its_draws_and_no_seed_does_not():

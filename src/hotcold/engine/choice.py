@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotcold.chat.tools import ToolCall
+from hotcold.engine.drafter import Drafter
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.request import Request
-from hotcold.engine.sampler import Sampler, log_probabilities
+from hotcold.engine.sampler import Sampler, likeliest, log_probabilities
 from hotcold.engine.transcript import Transcript
 from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.text.stream import StreamDecoder
@@ -141,6 +142,6 @@ class Choice:
         if logprobs is None:
             return Score(token, offset, None, [])
         count = min(self.request.logprobs or 0, len(logprobs))
-        best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+        best = likeliest(logprobs, count).tolist() if count else []
         top = sorted(((i, float(logprobs[i])) for i in best), key=lambda pair: (-pair[1], pair[0]))
         return Score(token, offset, float(logprobs[token]), top)

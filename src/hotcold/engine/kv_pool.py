@@ -6,6 +6,7 @@ from typing import Protocol, Self
 
 MOST_IDLE = 32  # conversations in the prefix cache
 LEAST_COPY = 16  # tokens: a shorter prefix does not justify holding on to its slot
+_BLOCK = 128  # tokens
 
 
 class State(Protocol):
@@ -42,8 +43,12 @@ class Slot:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+    """Of their common beginning. Whole blocks are compared first, since a loop in Python over
+    every cached conversation would hold up the next step."""
+    most, start = min(len(first), len(second)), 0
+    while start < most and first[start : start + _BLOCK] == second[start : start + _BLOCK]:
+        start += _BLOCK
+    return next((i for i in range(start, most) if first[i] != second[i]), most)
 
 
 class KVPool:

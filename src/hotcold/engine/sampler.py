@@ -11,6 +11,8 @@ import numpy as np
 from hotcold.errors import InputError
 
 _REMEMBERED = 64  # the last tokens that the repeat penalty sees
+_BLOCK = 512  # logits, where a pass over a whole vocabulary can be spared
+_BELOW_ONE = math.nextafter(1, 0)
 
 
 def check_number(
@@ -78,7 +80,8 @@ class Sampler:
     ) -> int:
         """Changes `logits`. `allowed` is a grammar's mask."""
         if steering := self._steering:
-            logits[list(steering.logit_bias)] += list(steering.logit_bias.values())
+            if steering.logit_bias:
+                logits[list(steering.logit_bias)] += list(steering.logit_bias.values())
             if steering.presence_penalty or steering.frequency_penalty:
                 penalties = steering.frequency_penalty * np.array(list(self._picked.values()))
                 logits[list(self._picked)] -= penalties + steering.presence_penalty
@@ -90,24 +93,72 @@ class Sampler:
 
     def _draw(self, logits: np.ndarray, history: Sequence[int]) -> int:
         settings = self._settings
-        logits[self._banned] = -np.inf
+        if self._banned:
+            logits[self._banned] = -np.inf
         if settings.repeat_penalty != 1:
             seen, penalty = list(set(history[-_REMEMBERED:])), settings.repeat_penalty
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         if settings.temperature == 0:
             return int(logits.argmax())
 
-        tokens = np.arange(len(logits))
-        if 0 < settings.top_k < len(logits):
-            tokens = np.sort(np.argpartition(logits, -settings.top_k)[-settings.top_k :])
-        gaps = logits[tokens].astype(np.float64) - logits.max()
-        weights = np.exp(gaps)  # the likeliest token's is 1
-        least = settings.min_p
-        if settings.top_p < 1:
-            falling = np.sort(weights)[::-1]
-            mass = np.cumsum(falling)
-            least = max(least, falling[np.searchsorted(mass, settings.top_p * mass[-1])])
-        kept = weights >= least
-        with np.errstate(over="ignore"):  # a tiny temperature
-            mass = np.cumsum(np.exp(gaps[kept] / settings.temperature))
-        return int(tokens[kept][np.searchsorted(mass, self._random.random() * mass[-1], "right")])
+        tokens = _candidates(logits, settings)
+        values = logits if tokens is None else logits[tokens]
+        weights = values - values.max()
+        # Bounded, so that neither 0 nor an infinity turns a product into NaN.
+        coldness = min(max(1 / settings.temperature, 1e-37), 1e38)
+        with np.errstate(over="ignore"):
+            weights *= coldness
+        index = _pick_index(np.exp(weights, out=weights), self._random.random())
+        return index if tokens is None else int(tokens[index])
+
+
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """The tokens of the `count` greatest logits, in rising order of id."""
+    floor = -np.inf
+    if count <= _BLOCK <= len(logits):
+        # The greatest values of `count` columns are that many logits, so none below them is needed.
+        columns = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
+        floor = np.partition(columns, -count)[-count]
+    tokens = np.flatnonzero(logits >= floor)
+    return np.sort(tokens[np.argpartition(logits[tokens], -count)[-count:]])
+
+
+def _candidates(logits: np.ndarray, settings: Sampling) -> np.ndarray | None:
+    """The tokens that the filters leave, in rising order of id. None stands for all."""
+    tokens = likeliest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
+    if settings.top_p == 1 and settings.min_p == 0:
+        return tokens
+    values = logits if tokens is None else logits[tokens]
+    weights = np.exp(values - values.max())  # the likeliest token's is 1
+    least = settings.min_p
+    if settings.top_p < 1:
+        total = float(weights.sum())
+        # Tokens that all together weigh less than what top_p leaves out need no sorting.
+        floor = (1 - settings.top_p) * total / len(weights)
+        falling = np.sort(weights[weights >= min(floor, 1)])[::-1]
+        crossing = np.searchsorted(np.cumsum(falling, dtype=np.float64), settings.top_p * total)
+        least = max(least, falling[min(int(crossing), len(falling) - 1)])
+    kept = np.flatnonzero(weights >= least)
+    return kept if tokens is None else tokens[kept]
+
+
+def _pick_index(weights: np.ndarray, share: float) -> int:
+    """Where the running sum of the weights passes this share of their total, from 0 to below 1.
+
+    A running sum is slow, so it is taken over the sums of blocks, and then inside one block.
+    """
+    first = 0
+    if len(weights) > _BLOCK:
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        block, share = _locate(sums, share)
+        first = block * _BLOCK
+    return first + _locate(weights[first : first + _BLOCK], share)[0]
+
+
+def _locate(weights: np.ndarray, share: float) -> tuple[int, float]:
+    """The index at that share of the total, and the share of its own weight that lies before."""
+    mass = np.cumsum(weights, dtype=np.float64)
+    target = share * mass[-1]
+    index = int(np.searchsorted(mass, target, "right"))
+    before = mass[index - 1] if index else 0
+    return index, min(float((target - before) / (mass[index] - before)), _BELOW_ONE)
