@@ -82,12 +82,14 @@ def load(
     kv_tokens: int | None = None,
     quiet: bool = False,
     kv_cache: str = "f16",
+    speculate: str = "auto",
 ) -> Model:
     """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use.
 
     `vram_budget` is in GiB. It counts a KV cache of `kv_tokens`, by default the context, which all
     sequences share. `profile` is a file of firing counts to place neurons by. `kv_cache` is "f16",
-    or "q8" for about half the bytes, on the CPU only.
+    or "q8" for about half the bytes, on the CPU only. `speculate` is "auto" or "off", and changes
+    only the speed.
     """
     options = LoadOptions(
         threads=threads,
@@ -102,6 +104,7 @@ def load(
         kv_tokens=kv_tokens,
         quiet=quiet,
         kv_cache=kv_cache,
+        speculate=speculate,
     )
     return load_model(model, options)
 

@@ -10,7 +10,8 @@ from hotcold.engine import snapshot_budget
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
-from hotcold.engine.sampler import Sampling
+from hotcold.engine.sampler import Sampling, Steering
+from hotcold.engine.speculation import Speculator
 from hotcold.errors import ModelError
 from hotcold.model.checkpoints import INTERVAL, MOST_CHECKPOINTS, CheckpointRule, Checkpoints
 from hotcold.model.snapshots import REPLAYABLE
@@ -101,6 +102,24 @@ def test_preemption_changes_no_reply(model):
     engine = Engine(model, Batching(kv_tokens=700))
     prefilled(engine, *(request(words(seed, 30), 290) for seed in (1, 2)))
     assert engine.scheduler.preemptions
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.3])
+def test_wrong_guesses_are_taken_back_without_running_a_token_again(packed, sparsity, monkeypatch):
+    monkeypatch.setattr(Speculator, "cost", lambda *_: 1)  # so that the clock plays no part
+    few = Steering(logit_bias=dict.fromkeys([70, 71, 72], 12))
+    firsts = [request([70, END, 71, 72] * 3, 50, seed, steering=few) for seed in (1, 2)]
+    replies, turns = {}, {}
+    for mode in ("off", "auto"):
+        loaded = hotcold.load(packed, 1, sparsity=sparsity, speculate=mode).loaded
+        engine = Engine(loaded, Batching(kv_tokens=4000))
+        replies[mode] = [pieces for pieces, _ in finish(engine, *firsts)]
+        assert engine.activity.tokens["decode"] == 2 * 49
+        reply = [score.token for piece in replies[mode][0] for score in piece.scores]
+        [(pieces, usage)] = finish(engine, request([*firsts[0].prompt, *reply, 5]))
+        turns[mode] = pieces, usage.cached_tokens
+    assert engine.activity.drafted_tokens > engine.activity.accepted_tokens > 0
+    assert replies["auto"] == replies["off"] and turns["auto"] == turns["off"]
 
 
 def test_a_cancelled_prompt_keeps_what_it_had_run(model):

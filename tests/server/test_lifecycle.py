@@ -161,11 +161,12 @@ def test_activity_counts_the_weights_of_decoding(server, library):
 
     server.settle()
     before = totals()
-    server.complete("Hi", temperature=0, max_tokens=11, extra_body={"ignore_eos": True})
+    settings = {"ignore_eos": True, "repeat_penalty": 100}  # nothing recurs, so nothing is guessed
+    server.complete("Hi", temperature=0, max_tokens=11, extra_body=settings)
     server.settle()
     gpu, cpu, skipped = (after - start for start, after in zip(before, totals(), strict=True))
-    assert (gpu, cpu + skipped) == (0, 10 * 2 * library.loaded.config.layer_weights)
-    usage = library.generate("Hi", 11, ignore_eos=True).usage
+    assert (gpu, cpu + skipped) == (0, 10 * library.loaded.config.block_weights)
+    usage = library.generate("Hi", 11, **settings).usage
     assert skipped / (cpu + skipped) == pytest.approx(usage.skipped)
 
 

@@ -28,6 +28,9 @@ SparsePrefill = Annotated[
     bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
 ]
 KvCache = Annotated[str, Option(help="f16, or q8: about half the bytes, on the CPU only.")]
+Speculate = Annotated[
+    str, Option(help="auto guesses tokens ahead where that is faster, for the same text; or off.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")]
 VramBudget = Annotated[
     float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")

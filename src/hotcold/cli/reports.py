@@ -39,6 +39,9 @@ def bench(
     without_flash: Annotated[
         bool, Option("--without-flash", help="Also time llama.cpp without flash attention.")
     ] = False,
+    speculate: Annotated[
+        str, Option(help="auto also times speculation, on quoting a passage; or off.")
+    ] = "off",
 ) -> None:
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
     loading = LoadOptions(
@@ -49,6 +52,7 @@ def bench(
         reset_gpu_index=reset_gpu_index,
         disable_gpu_index=disable_gpu_index,
         kv_cache=kv_cache,
+        speculate=speculate,
     )
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
     report = speed.benchmark(
@@ -75,6 +79,14 @@ def bench(
     rows = [_row(f"prefill {prefill}", rate, report.bandwidth) for rate in report.prefill]
     rows += [_row(f"decode {decode}", rate, report.bandwidth) for rate in report.decode]
     print(table([*header, "vs llama.cpp" if against else ""], rows))
+    if quoted := report.speculation:
+        print(
+            f"Quoting a passage, speculation gives {quoted.tokens / quoted.speculated_seconds:.1f} "
+            f"tokens/s, {quoted.ratio:.2f}x plain decoding, "
+            f"with {quoted.accepted_tokens} of {quoted.drafted_tokens} guesses right"
+        )
+    elif speculate != "off":
+        print("Speculation is timed only on the CPU: add --device cpu")
 
 
 def _row(phase: str, rate: speed.Rate, bandwidth: float) -> list[str]:

@@ -47,6 +47,7 @@ def run(
     reset_gpu_index: options.ResetGpuIndex = False,
     disable_gpu_index: options.DisableGpuIndex = False,
     kv_cache: options.KvCache = "f16",
+    speculate: options.Speculate = "auto",
 ) -> None:
     """Answer a prompt from -p, -f or stdin. With none, on a terminal, start a chat."""
     name = options.chosen_model(model, model_option, required=False)
@@ -60,6 +61,7 @@ def run(
         reset_gpu_index=reset_gpu_index,
         disable_gpu_index=disable_gpu_index,
         kv_cache=kv_cache,
+        speculate=speculate,
         keep_replies=True,  # nothing else runs on this model, so no other result can change
     )
     sampling = Sampling(temp, top_k, top_p, min_p, repeat_penalty, None if seed < 0 else seed)

@@ -48,6 +48,7 @@ def serve(
     reset_gpu_index: options.ResetGpuIndex = False,
     disable_gpu_index: options.DisableGpuIndex = False,
     kv_cache: options.KvCache = "f16",
+    speculate: options.Speculate = "auto",
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     name = options.chosen_model(model, model_option, required=False)
@@ -75,6 +76,7 @@ def serve(
         reset_gpu_index=reset_gpu_index,
         disable_gpu_index=disable_gpu_index,
         kv_cache=kv_cache,
+        speculate=speculate,
         profile=profile if profile and os.path.lexists(profile) else None,
         kv_tokens=kv_tokens,
     )

@@ -25,6 +25,7 @@ class Activity:
         self.counting, self._transformer = counting, transformer
         self.steps = 0
         self.tokens = Counter({"prefill": 0, "decode": 0, "replay": 0, "cached": 0})
+        self.drafted_tokens = self.accepted_tokens = 0
         # (layers, 3): block weights on the GPU, on the CPU and skipped, in steps that only decode.
         self.layers = np.zeros((transformer.config.layers, 3), np.int64)
         self.firings: Firings | None = None  # since the start, if counting
@@ -48,6 +49,11 @@ class Activity:
         self.steps += 1
         for part in parts:
             self.tokens[part.kind] += len(part.tokens)
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self.drafted_tokens += drafted
+        self.accepted_tokens += accepted
+        self.tokens["decode"] += accepted
 
     def settle(self) -> None:
         """Brings `layers` and `firings` up to date, which on a GPU is too slow for every step."""

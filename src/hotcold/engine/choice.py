@@ -74,6 +74,7 @@ class Choice:
         self.reasoning_tokens = 0  # the reply's tokens as far as the last of its reasoning
         self.usage = Usage(prompt_tokens=len(request.prompt))
         self.reads = ReadMeter(self.usage)
+        self.drafter = Drafter(request.prompt) if model.speculates else None
         # By time.perf_counter, or 0 until then.
         self.submitted = self.started = self.first_token = self.last_token = 0.0
 
@@ -134,6 +135,8 @@ class Choice:
         allowed = self._grammar.allowed() if self._grammar else None
         token = self._sampler.pick(logits, history, allowed)
         self.tokens.append(token)
+        if self.drafter:
+            self.drafter.push(token)
         if logprobs is not None:
             self._scores.append(self._score(token, self.transcript.length, logprobs))
         return token

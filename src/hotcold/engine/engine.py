@@ -14,10 +14,12 @@ import numpy as np
 
 from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
+from hotcold.engine.drafter import Guess
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.scheduler import HEADROOM, LEAST_CHUNK, Estimate, Job, Part, Scheduler
 from hotcold.engine.snapshot_budget import SnapshotBudget
+from hotcold.engine.speculation import Speculator
 from hotcold.errors import Error
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
@@ -39,6 +41,7 @@ class Batching:
     snapshots: int | None = None  # of a recurrent model's state; by default, as memory allows
     estimate: Estimate | None = None  # for the scheduler to look ahead with
     count_firings: bool = False
+    may_draft: bool = True  # if the model was loaded to speculate
 
 
 class Engine:
@@ -58,6 +61,7 @@ class Engine:
         self.scheduler = Scheduler(pool, batching.parallel, batching.estimate, chunk, headroom)
         self.activity = Activity(transformer, batching.count_firings)
         self.idle = True  # whether the last step found nothing to do
+        self._speculator = Speculator() if model.speculates and batching.may_draft else None
         self._jobs: dict[Choice, Job] = {}
         self._choices: dict[Job, Choice] = {}
 
@@ -119,25 +123,34 @@ class Engine:
             pool.drop_idle()
         return events
 
-    def _run(self, parts: list[Part], events: list[Event]) -> None:
+    def _run(self, parts: list[Part], events: list[Event], may_draft: bool = True) -> None:
         start = time.perf_counter()
         choices = [self._choices[part.job] for part in parts if part.job]
         for part, choice in zip(parts, choices, strict=False):  # a replay runs alone
             if not choice.started:
                 choice.started, choice.usage.cached_tokens = start, part.start
                 self.activity.tokens["cached"] += part.start
+        speculator = self._speculator if may_draft and all(map(_decodes_one, parts)) else None
+        drafts: list[list[int]] = [[] for _ in parts]
+        if speculator:
+            guesses = list(map(_guesses, parts, choices))
+            drafts = speculator.choose([choice.key for choice in choices], guesses)
         try:
-            logits = self._forward(parts, choices)
+            logits = self._forward(parts, drafts, choices)
         except Error as error:
-            self._find_fault(parts, error, events)
+            self._find_fault(parts, any(drafts), error, events)
             return
+        if speculator:
+            speculator.record(sum(map(len, drafts)), time.perf_counter() - start)
         reading = [choice for choice in choices if not choice.tokens]
         first = 0
-        for part in parts:
-            self.scheduler.record(part)
+        for part, draft in zip(parts, drafts, strict=True):
+            rows = logits[first : first + part.outputs + len(draft)]
+            first += len(rows)
             if part.job and part.outputs:
-                self._take(part.job, part, logits[first : first + part.outputs], events)
-            first += part.outputs
+                self._take(part.job, part, draft, rows, events)
+            else:
+                self.scheduler.record(part)
         seconds = time.perf_counter() - start
         for choice in choices:
             if choice in reading:
@@ -145,11 +158,14 @@ class Engine:
             else:
                 choice.usage.decode_seconds += seconds
 
-    def _forward(self, parts: list[Part], choices: list[Choice]) -> np.ndarray:
+    def _forward(
+        self, parts: list[Part], drafts: list[list[int]], choices: list[Choice]
+    ) -> np.ndarray:
         chunks = []
-        for job, slot, _, tokens, outputs in parts:
+        for (job, slot, _, tokens, outputs), draft in zip(parts, drafts, strict=True):
+            state = cast(SequenceState, slot.state)
             prompt_length = job.prompt_length if job else slot.capacity
-            chunks.append(Chunk(cast(SequenceState, slot.state), tokens, prompt_length, outputs))
+            chunks.append(Chunk(state, tokens + draft, prompt_length, outputs + len(draft)))
         if self.activity.begin(parts):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:
@@ -160,43 +176,75 @@ class Engine:
         self.activity.end(parts)
         return logits
 
-    def _find_fault(self, parts: list[Part], error: Error, events: list[Event]) -> None:
-        """A step that fails leaves every state as it was, so its parts can be tried alone."""
+    def _find_fault(
+        self, parts: list[Part], drafted: bool, error: Error, events: list[Event]
+    ) -> None:
+        """A step that fails leaves every state as it was, so its parts can be tried alone, and
+        without the guesses, which may be to blame."""
         pool = self.scheduler.pool
         if isinstance(error, CacheFull) and pool.idle:
             pool.drop_idle()  # the next step tries again
-        elif len(parts) > 1:
+        elif len(parts) > 1 or drafted:
             for part in parts:
-                self._run([part], events)
+                self._run([part], events, may_draft=False)
         elif job := parts[0].job:
             events.append(self._fail(self._choices[job], error))
         else:
             pool.drop(parts[0].slot)
 
-    def _take(self, job: Job, part: Part, logits: np.ndarray, events: list[Event]) -> None:
-        """Hands a part's logits to its sequence."""
+    def _take(
+        self, job: Job, part: Part, draft: list[int], logits: np.ndarray, events: list[Event]
+    ) -> None:
+        """Hands a part's logits to its sequence, as far as its draft proves right."""
         choice = self._choices[job]
         caught_up = part.start + len(part.tokens) >= len(job.tokens)
         if choice.request.score_prompt and not choice.tokens:
             choice.score_prompt(logits[:-1] if caught_up else logits)
-        if not caught_up:
-            return
+        pieces: list[Piece] = []
+        if caught_up:
+            # The token that a row gives is compared with the guess that the next row assumed.
+            for row, guess in zip(logits[-1 - len(draft) :], [*draft, None], strict=True):
+                pieces.append(self._advance(job, choice, row))
+                if pieces[-1].last or job.tokens[-1] != guess:
+                    break
+        if draft:
+            accepted = len(pieces) - 1
+            part.slot.state.rewind(part.start + len(part.tokens) + accepted)
+            choice.usage.drafted_tokens += len(draft)
+            choice.usage.accepted_tokens += accepted
+            self.activity.count_draft(len(draft), accepted)
+        self.scheduler.record(part)
+        if pieces and pieces[-1].last:
+            self.activity.settle()
+            self.cancel(choice)
+        events += (Event(choice, piece) for piece in pieces)
+
+    def _advance(self, job: Job, choice: Choice, logits: np.ndarray) -> Piece:
         try:
-            piece = choice.advance(logits[-1], job.tokens)
+            piece = choice.advance(logits, job.tokens)
         except Error as error:  # a schema that proved too complex
-            events.append(self._fail(choice, error))
-            return
+            return Piece(error=error)
+        job.first_output = len(job.tokens)
         job.tokens += choice.tokens[-1:]
         choice.last_token = time.perf_counter()
         if choice.first_token:
             choice.usage.decode_steps += 1
         else:
             choice.first_token = choice.last_token
-        if piece.last:
-            self.activity.settle()
-            self.cancel(choice)
-        events.append(Event(choice, piece))
+        return piece
 
     def _fail(self, choice: Choice, error: Exception) -> Event:
         self.cancel(choice)
         return Event(choice, Piece(error=error))
+
+
+def _decodes_one(part: Part) -> bool:
+    """Whether it is a sequence's newest token, and no prompt or preempted reply."""
+    return part.kind == "decode" and len(part.tokens) == part.outputs == 1
+
+
+def _guesses(part: Part, choice: Choice) -> list[Guess]:
+    """No more than its slot has room for, and than could still be used."""
+    room = part.slot.capacity - part.start - 1
+    wanted = choice.max_tokens - len(choice.tokens) - 1
+    return choice.drafter.guesses(min(room, wanted)) if choice.drafter else []

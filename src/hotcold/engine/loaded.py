@@ -65,6 +65,7 @@ class LoadedModel:
         untouched = manifest.own_predictors and not manifest.recipe.calibrate
         first_sparse = 0 if untouched or config.masked else 1
         self.transformer.sparse_tokens = SparseTokens(sparse_prefill, first_sparse)
+        self.speculates = options.speculate == "auto"
         self._block_weights = config.block_weights
 
     @cached_property

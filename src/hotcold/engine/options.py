@@ -10,6 +10,7 @@ from hotcold.errors import InputError
 from hotcold.formats.weights import SETTINGS
 
 DEVICES = ("auto", "cpu", "cuda", "emulated")
+SPECULATE = ("auto", "off")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,7 @@ class LoadOptions:
     profile: str | os.PathLike[str] | None = None  # firing counts to place neurons by
     kv_tokens: int | None = None
     kv_cache: str = "f16"
+    speculate: str = "auto"
     quiet: bool = False
     # Sparse decoding writes other keys and values than prefill would. Keeping them saves reading a
     # reply again in the next turn, but makes a result depend on what ran before.
@@ -40,6 +42,8 @@ class LoadOptions:
             check_number("context", self.context, 2, whole=True)
         if self.device not in DEVICES:
             raise InputError(f"device {self.device!r} is not one of: {', '.join(DEVICES)}")
+        if self.speculate not in SPECULATE:
+            raise InputError(f"speculate must be {' or '.join(SPECULATE)}, not {self.speculate!r}")
         if self.vram_budget is not None:
             check_number("vram_budget", self.vram_budget, 0)
         if self.kv_tokens is not None:

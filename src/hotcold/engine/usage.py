@@ -22,6 +22,8 @@ class Usage:
     decode_seconds: float = 0
     skipped: float = 0  # the share of block weights that decoding skipped
     bytes_per_step: float = 0  # of weights and KV cache, read for each decoded token
+    drafted_tokens: int = 0  # guesses that ran in its steps
+    accepted_tokens: int = 0  # those of them that were right, each of which saved a step
 
 
 class ReadMeter:

@@ -13,10 +13,12 @@ import numpy as np
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.options import LoadOptions
+from hotcold.engine.request import Request
 from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
+from hotcold.measure.speculation import Comparison, Rivals
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk
 from hotcold.offline.text.corpus import built_in
@@ -53,6 +55,7 @@ class SpeedReport:
     llama_cpp: str | None
     depth: int = 0  # tokens in the KV cache before each run
     kv_cache: str = "f16"
+    speculation: Comparison | None = None  # on a passage that the model is led to repeat
 
 
 class _Runner(Protocol):
@@ -102,7 +105,8 @@ def benchmark(
 ) -> SpeedReport:
     """Every engine is fed the same real text, since what is skipped depends on the text.
 
-    Every run starts after `depth` tokens of it. `without_flash` adds a row for llama.cpp.
+    Every run starts after `depth` tokens of it. `without_flash` adds a row for llama.cpp. No rate
+    uses speculation, which is measured apart if the options allow it.
     """
     if without_flash and not against:
         raise InputError("--without-flash is a setting of llama.cpp's, so it needs --against")
@@ -159,6 +163,7 @@ def benchmark(
                 bandwidths.append(_bandwidth(backend, probe))
                 decodes[name].append(_decode_rate(runner, text[: _LEAD + decode_tokens]))
                 advance()
+    quotes = model.speculates and model.device == "cpu"  # a VRAM budget holds only one engine
     return SpeedReport(
         model=packed.manifest.source,
         threads=backend.threads,
@@ -172,7 +177,16 @@ def benchmark(
         llama_cpp=f"{rival.version}; {rival.build}" if rival else None,
         depth=depth,
         kv_cache=options.kv_cache,
+        speculation=_quoting(model, decode_tokens) if quotes else None,
     )
+
+
+def _quoting(model: LoadedModel, tokens: int) -> Comparison:
+    """The prompt is a passage and then its beginning, which a trained model goes on to repeat."""
+    length = min(tokens + _LEAD, model.packed.config.context // 2)
+    passage = _real_text(model.tokenizer, length)
+    request = Request(passage + passage[: min(_LEAD, length // 2)], ignore_eos=True)
+    return Rivals(model, context=2 * length).compare(request)
 
 
 def _rivals(path: Path, vocab_size: int, ours: CpuBackend, context: int) -> dict[str, LlamaCpp]:

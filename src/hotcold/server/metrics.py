@@ -50,6 +50,8 @@ class Metrics(Collector):
         yield _labelled(CounterMetricFamily, "tokens", "Run or cached.", "kind", activity.tokens)
         steps = {"automatic": activity.steps}  # each matrix chooses its own kernel
         yield _labelled(CounterMetricFamily, "steps", "Batches run.", "kernel", steps)
+        yield CounterMetricFamily("hotcold_drafted_tokens", "Guessed.", activity.drafted_tokens)
+        yield CounterMetricFamily("hotcold_accepted_tokens", "Rightly.", activity.accepted_tokens)
         weights = dict(zip(UNITS, activity.layers.sum(axis=0).tolist(), strict=True))
         yield _labelled(CounterMetricFamily, "decode_weights", "Block weights.", "unit", weights)
         if activity.firings:

@@ -34,6 +34,7 @@ class Arguments(BaseModel):
     queue: int = Settings.queue
     kv_tokens: int | None = None
     kv_cache: Literal["f16", "q8"] = "f16"
+    speculate: Literal["auto", "off"] = "auto"
     max_body: int = Settings.max_body
     allow_origin: str = ""  # separated by commas
     local: bool = True  # false once Ray's proxy listens beyond loopback
@@ -47,6 +48,7 @@ class Arguments(BaseModel):
             vram_budget=self.vram_budget,
             kv_tokens=self.kv_tokens,
             kv_cache=self.kv_cache,
+            speculate=self.speculate,
         )
 
     def settings(self, api_key: str | None) -> Settings:

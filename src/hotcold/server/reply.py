@@ -198,6 +198,8 @@ def timings(choice: Choice) -> Json:
         "predicted_n": len(choice.tokens),
         "predicted_ms": 1000 * decode,
         "predicted_per_second": steps / decode if decode else 0,
+        "draft_n": choice.usage.drafted_tokens,
+        "draft_n_accepted": choice.usage.accepted_tokens,
     }
 
 
