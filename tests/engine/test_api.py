@@ -2,12 +2,15 @@
 
 import gc
 import math
+import os
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import edit_json, save_scripted, save_small, user
+from commands import PATIENCE, edit_json, save_scripted, save_small, user
 from tiny import TRAINING_TEXT
 from tokenizers import Tokenizer, processors
 
@@ -29,6 +32,7 @@ def scripted(tmp_path_factory):
         tmp_path_factory.mktemp("scripted"),
         "\nabcdef<|im_end|>",
         "123<|endoftext|>",
+        "xy<|im_start|>z",
         "(🙂)<|im_end|>",
     )
     edit_json(folder / "generation_config.json", eos_token_id=[2, 0])
@@ -112,6 +116,12 @@ def test_chat_renders_the_template(llm):
         ("a", {"stop": "efg"}, "b c d ef", "stop"),
         ("a", {"stop": "cde", "max_tokens": 3}, "b cd", "length"),
         ("a", {"stop": "ab"}, "b c d e f", "stop"),  # the prompt is no part of a match
+        ("a", {"max_tokens": -1}, "b c d e f", "stop"),
+        ("x", {"max_tokens": 3}, "y z", "length"),  # a control token has no text
+        ("x", {"stop": "<|im_start|>"}, "y", "stop"),
+        ("x", {"stop": "y<|im_start|>z"}, "", "stop"),
+        ("x", {"stop": "y<|im_start|>q", "max_tokens": 3}, "yz", "length"),
+        ("x", {"stop_token_ids": [1]}, "y", "stop"),
         ("1", {}, "2 3", "stop"),  # the end token that only generation_config.json lists
         ("(", {}, "🙂 )", "stop"),
         ("(", {"max_tokens": 2}, "\ufffd", "length"),
@@ -187,7 +197,9 @@ def test_open_and_abandoned_streams_do_not_disturb_each_other(llm):
     assert [stream.finish().text for stream in streams[:2]] == expected
 
 
-def test_several_threads_get_what_each_would_get_alone(llm):
+def test_several_threads_get_what_each_would_get_alone(tiny_packed):
+    llm = hotcold.load(tiny_packed, sparsity=0.3, speculate="off")  # guesses count in `skipped`
+
     def work(length):
         out = llm.generate(TRAINING_TEXT[:length], **SAMPLED)
         return out.token_ids, out.usage.skipped, llm.logits(out.token_ids, 5).tobytes()
@@ -196,6 +208,79 @@ def test_several_threads_get_what_each_would_get_alone(llm):
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(work, lengths))
     assert together == list(map(work, lengths))
+
+
+def test_many_prompts_get_what_each_would_get_alone(llm):
+    prompts = [TRAINING_TEXT[:length] for length in range(10, 120, 10)]  # more than one batch
+    settings = SAMPLED | {"max_tokens": 8, "logprobs": 2, "stop": "e"}
+
+    def essentials(results):
+        return [(out.text, out.token_ids, out.finish_reason, out.logprobs) for out in results]
+
+    alone = [llm.generate(prompt, **settings) for prompt in prompts]
+    assert essentials(llm.generate_many(iter(prompts), **settings)) == essentials(alone)
+    chats = [[user(prompt)] for prompt in prompts[:3]]
+    alone = [llm.chat(chat, **settings) for chat in chats]
+    assert essentials(llm.chat_many(chats, **settings)) == essentials(alone)
+    assert llm.generate_many([]) == []
+    assert [out.finish_reason for out in llm.generate_many(["a", "b"], 0)] == ["length"] * 2
+
+
+def test_many_prompts_share_their_steps(llm):
+    transformer, widths = llm.loaded.transformer, []
+    step = transformer.step
+    transformer.step = lambda chunks: widths.append(len(chunks)) or step(chunks)
+    llm.generate_many([[token] for token in range(5, 13)], 2, ignore_eos=True)
+    assert widths == [8, 8]
+
+
+def test_logprobs_are_those_of_the_logits(llm):
+    prompt = llm.tokenize("The user")
+    out = llm.generate(prompt, **SAMPLED, top_k=5, repeat_penalty=2, logprobs=3)
+    logits = llm.logits(prompt + out.token_ids, len(prompt))[len(prompt) - 1 : -1]
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    assert [score.token for score in out.logprobs] == out.token_ids
+    for score, row in zip(out.logprobs, expected, strict=True):
+        assert score.logprob == pytest.approx(row[score.token], abs=1e-4)
+        assert [token for token, _ in score.top] == list(np.argsort(-row)[:3])
+    assert llm.generate(prompt, 1).logprobs is None
+
+
+def test_detokenize_undoes_tokenize(scripted):
+    assert scripted.detokenize(scripted.tokenize("a (🙂)\n")) == "a (🙂)\n"
+    assert scripted.detokenize(np.array(scripted.tokenize("🙂")[:-1])) == "\ufffd"
+    assert scripted.detokenize([]) == ""
+
+
+@pytest.mark.parametrize("method", ["generate", "stream", "chat", "generate_many", "chat_many"])
+def test_an_unknown_argument_is_blamed_on_the_method_that_was_called(llm, method):
+    with pytest.raises(TypeError, match=rf"^Model\.{method}\(\) .*'typo'"):
+        getattr(llm, method)([user("a")], typo=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_a_thread_generates_can_generate(llm):
+    expected, done = llm.generate("The user", **SAMPLED).text, threading.Event()
+
+    def keep_generating():
+        while not done.is_set():
+            assert llm.generate("The user", **SAMPLED).text == expected
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_generating)
+        try:
+            for _ in range(3):
+                if (child := os.fork()) == 0:
+                    status = 1
+                    try:
+                        signal.alarm(PATIENCE)
+                        status = int(llm.generate("The user", **SAMPLED).text != expected)
+                    finally:
+                        os._exit(status)
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            done.set()
+        busy.result()
 
 
 def test_a_closed_model_refuses_new_work_but_lets_a_stream_finish(tiny_packed):
@@ -228,6 +313,7 @@ def test_closing_frees_the_file_and_the_threads(tiny_packed, tmp_path):
         (hotcold.load, "context", [0, 2.5, "big"]),
         (hotcold.load, "sparsity", [-0.1, 1, 30, math.nan, "high", None]),
         (hotcold.load, "device", ["tpu", None]),
+        (hotcold.load, "speculate", ["on", True, None]),
         (hotcold.load, "vram_budget", [-1, "8GB"]),
         (hotcold.prepare, "weights", ["q3", None]),
         (hotcold.prepare, "effort", ["great"]),
@@ -271,6 +357,11 @@ def test_a_bad_model_is_an_error(model):
         ("chat", ["Hello"], "messages"),
         ("chat", [[]], "messages"),
         ("chat", [[{"role": "user"}]], "content"),
+        ("generate_many", ["one prompt"], "prompts must be a list"),
+        ("generate_many", [["a", ""]], "empty"),
+        ("chat_many", [[user("a")]], "messages"),
+        ("detokenize", [[300]], "token id"),
+        ("detokenize", ["text"], "token ids"),
         ("logits", ["text", 1], "token ids"),
         ("logits", [[5, 6], 3], "prompt_length"),
         ("logits", [[5] * 2049, 1], "2049 tokens.* 2048"),
