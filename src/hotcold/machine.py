@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,42 @@ def memory_bytes(root: Path = Path("/")) -> int | None:
     with suppress(ValueError, OSError):
         found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(found, default=None)
+
+
+def free_memory_bytes(root: Path = Path("/")) -> int | None:
+    """What this process could still take without swapping: the least that the machine and its
+    cgroups have left. The page cache counts as free, since the system gives it up."""
+    found = [_cgroup_free(group) for group in _groups(root, "memory")]
+    if (available := _figures(root / "proc/meminfo").get("MemAvailable")) is not None:
+        found.append(1024 * available)
+    elif total := memory_bytes(root):  # macOS compresses other programs' memory to make room
+        found.append(total * 3 // 4)
+    return min((free for free in found if free is not None), default=None)
+
+
+def own_memory_bytes(root: Path = Path("/")) -> int:
+    """This process's resident memory."""
+    if (resident := _figures(root / "proc/self/status").get("VmRSS")) is not None:
+        return 1024 * resident
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # on macOS: its peak, in bytes
+
+
+def _cgroup_free(group: Path) -> int | None:
+    stat = _figures(group / "memory.stat")
+    for limit_file, used_file, prefix in (
+        ("memory.max", "memory.current", ""),  # v2
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),  # v1
+    ):
+        limit, used = _read(group / limit_file), _read(group / used_file)
+        if limit.isdecimal():
+            cached = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
+            return max(0, int(limit) - max(0, int(used if used.isdecimal() else 0) - cached))
+    return None
+
+
+def _figures(path: Path) -> dict[str, int]:
+    """Of a file whose lines each have a name and a number."""
+    return {name: int(n) for name, n in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
 
 
 def _affinity() -> set[int]:

@@ -130,13 +130,13 @@ def test_an_expert_can_leave_memory_and_come_back_elsewhere(experts):
     number, cutoffs = int(picks.experts[0, 0]), experts.cutoffs(0.4)
     handle = cpu.load_experts(experts.each, SPEC.expert)
     before = cpu.mix(handle, X, picks, cutoffs, SPARSE)
-    cpu.place_expert(handle, number, None)
+    cpu.native.place(handle, number, None)
     with pytest.raises(ValueError, match="not in memory"):
         cpu.mix(handle, X, picks, cutoffs, SPARSE)
-    cpu.place_expert(handle, number, deepcopy(experts.each[number]))
+    cpu.native.place(handle, number, cpu.load_expert(deepcopy(experts.each[number])))
     assert np.array_equal(cpu.mix(handle, X, picks, cutoffs, SPARSE), before)
     with pytest.raises(ValueError, match="no such expert"):
-        cpu.place_expert(handle, 12, experts.each[0])
+        cpu.native.place(handle, 12, cpu.load_expert(experts.each[0]))
 
 
 def test_nan_goes_on_and_picks_real_experts(experts):

@@ -22,6 +22,7 @@ _FLOAT = np.dtype(np.float32)
 
 CpuRows = tuple[_native.Rows, Rows]
 CpuSite = tuple[_native.Site, int]  # and its number of outputs
+CpuExpert = tuple[_native.Site, _native.Site]
 CpuRouter = tuple[_native.Router, int]  # and its number of picks
 # Takes hidden, whether it is sparse, the cache and the position. Returns the weights skipped.
 FusedLayer = Callable[[np.ndarray, bool, np.ndarray, int], int]
@@ -110,13 +111,20 @@ class CpuBackend:
         )
         return partial(self.native.decode, layer)
 
-    def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
+    def cache_bytes(self, spec: AttentionSpec, capacity: int) -> int:
+        cell, shape = self._cache_layout(spec, capacity)
+        return cell.itemsize * math.prod(shape)
+
+    def _cache_layout(self, spec: AttentionSpec, capacity: int) -> tuple[np.dtype, tuple[int, ...]]:
         # A float32 scale takes the room of four 8-bit cells.
         cell, scale = (np.dtype(np.int8), 4) if self.kv_cache == "q8" else (np.dtype(np.uint16), 0)
-        shape = (-(-capacity // _PAGE), spec.kv_heads, 2, _PAGE * (spec.head_dim + scale))
+        return cell, (-(-capacity // _PAGE), spec.kv_heads, 2, _PAGE * (spec.head_dim + scale))
+
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
+        cell, shape = self._cache_layout(spec, capacity)
         try:
             # Pages cost nothing until they are written, and go back to the system when freed.
-            memory = mmap.mmap(-1, cell.itemsize * math.prod(shape), access=mmap.ACCESS_COPY)
+            memory = mmap.mmap(-1, self.cache_bytes(spec, capacity), access=mmap.ACCESS_COPY)
         except OSError as error:
             raise InputError(f"no memory for a context of {capacity} tokens") from error
         return np.frombuffer(memory, cell).reshape(shape)
@@ -202,8 +210,15 @@ class CpuBackend:
         )
         return native, routing.picks
 
-    def load_experts(self, experts: Sequence[Expert | None], spec: FfnSpec) -> _native.Experts:
-        """One that is None must be placed before `mix` meets it."""
+    def load_experts(self, experts: Sequence[Expert], spec: FfnSpec) -> _native.Experts:
+        return self.group_experts([self.load_expert(expert) for expert in experts], spec)
+
+    def load_expert(self, expert: Expert) -> CpuExpert:
+        """No row is copied. It does not wait for the pool, so I/O threads can call it."""
+        return self.load_site(expert.gate_up)[0], self.load_site(expert.down)[0]
+
+    def group_experts(self, experts: Sequence[CpuExpert], spec: FfnSpec) -> _native.Experts:
+        """What `mix` takes. Picks name the experts by their places here."""
         loaded = _native.Experts(
             count=len(experts),
             width=spec.width,
@@ -213,13 +228,8 @@ class CpuBackend:
             threshold=spec.relu_threshold,
         )
         for number, expert in enumerate(experts):
-            self.place_expert(loaded, number, expert)
+            self.native.place(loaded, number, expert)
         return loaded
-
-    def place_expert(self, experts: _native.Experts, number: int, expert: Expert | None) -> None:
-        """Says where an expert lies from now on, or that it is not in memory. No row is copied."""
-        sites = expert and (self.load_site(expert.gate_up)[0], self.load_site(expert.down)[0])
-        self.native.place(experts, number, sites)
 
     def route(self, router: CpuRouter, x: np.ndarray) -> Picks:
         native, count = router

@@ -1,38 +1,22 @@
 """A source model's experts, read one at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import overload
 
 import numpy as np
 
 from hotcold.checkpoint.layout import Arrays, ExpertNames, Fold, Parts
 from hotcold.checkpoint.shards import Shards
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Expert, Experts, Router, Site
+from hotcold.formats.weights import Expert, Experts, LazyExperts, Router, Site
 from hotcold.layer_spec import ExpertsSpec
 
 
-class SourceExperts(Sequence[Expert]):
+class SourceExperts(LazyExperts):
     """Keeps none of them, since a layer's experts in float32 can outgrow memory."""
 
     def __init__(self, count: int, read: Callable[[int], tuple[np.ndarray, np.ndarray]]) -> None:
         """`read` gives an expert's gate_up and down, each float32 (outputs, inputs)."""
-        self._count, self._read = count, read
-
-    def __len__(self) -> int:
-        return self._count
-
-    @overload
-    def __getitem__(self, index: int) -> Expert: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Expert]: ...
-
-    def __getitem__(self, index: int | slice) -> Expert | list[Expert]:
-        if isinstance(index, slice):
-            return [self[number] for number in range(self._count)[index]]
-        gate_up, down = self._read(range(self._count)[index])
-        return Expert(Site.unquantized(gate_up), Site.unquantized(down))
+        super().__init__(count, lambda number: Expert(*map(Site.unquantized, read(number))))
 
 
 def plain_router(matrix: np.ndarray, preference: np.ndarray | None = None) -> Router:

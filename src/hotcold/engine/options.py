@@ -23,6 +23,7 @@ class LoadOptions:
     sparse_prefill: bool = False
     device: str = "auto"
     vram_budget: float | None = None  # GiB
+    ram_budget: float | None = None  # GiB, for the whole process; by default what is free
     reset_gpu_index: bool = False
     disable_gpu_index: bool = False
     profile: str | os.PathLike[str] | None = None  # firing counts to place neurons by
@@ -46,6 +47,8 @@ class LoadOptions:
             raise InputError(f"speculate must be {' or '.join(SPECULATE)}, not {self.speculate!r}")
         if self.vram_budget is not None:
             check_number("vram_budget", self.vram_budget, 0)
+        if self.ram_budget is not None:
+            check_number("ram_budget", self.ram_budget, 0, 2**30)
         if self.kv_tokens is not None:
             check_number("kv_tokens", self.kv_tokens, 2, 2**31 - 1, whole=True)
         if not isinstance(self.profile, str | os.PathLike | None):

@@ -7,7 +7,7 @@ stacked tensor. A unit can then be checked without reading the others.
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -25,32 +25,64 @@ def checksum(array: np.ndarray) -> bytes:
     return xxhash.xxh3_64_digest(array.data)
 
 
+class Checksums:
+    """Those of one file. Where it has units, making this checks its header and their table."""
+
+    def __init__(self, file: TensorFile) -> None:
+        self._file, self.by_unit = file, TABLE in file.names
+        self._header, self._last = file.mapping[: file.data_start], file.mapping[-SIZE:]
+        self._firsts: dict[str, int] = {}  # each tensor's first place in the table
+        self._sound: set[int] = set()  # the places of the units that have been checked
+        if not self.by_unit:
+            return
+        self._table = file.array(TABLE).tobytes()
+        self._check_last(xxhash.xxh3_64(self._table))
+        self._stacked, place = set(json.loads(file.metadata[STACKED])), 0
+        for name in file.names:  # the table is in the order of the header
+            if name not in (LAST, TABLE):
+                self._firsts[name] = place
+                place += len(file.array(name)) if name in self._stacked else 1
+
+    def check(self, name: str, unit: np.ndarray, row: int = 0) -> None:
+        """Checks a tensor, or a row of a stacked one, the first time that it is given."""
+        if not self.by_unit or (place := self._firsts[name] + row) in self._sound:
+            return
+        if checksum(unit) != self._table[place * SIZE : (place + 1) * SIZE]:
+            shown = f"{name}[{row}]" if name in self._stacked else name
+            raise _damaged(self._file, f"the checksum of {shown[:80]!r}")
+        self._sound.add(place)
+
+    def check_units(self) -> None:
+        for name in self._firsts:
+            array = self._file.array(name)
+            for row, unit in enumerate(array if name in self._stacked else [array]):
+                self.check(name, unit, row)
+
+    def check_whole(self, pieces: Iterable[memoryview]) -> None:
+        """For a file without units. `pieces` are all its bytes, in order."""
+        digest, offset = xxhash.xxh3_64(), 0
+        start, end = self._file.data_start, len(self._file.mapping) - SIZE
+        for piece in pieces:
+            digest.update(piece[max(0, start - offset) : max(0, end - offset)])
+            offset += len(piece)
+        self._check_last(digest)
+
+    def _check_last(self, digest: xxhash.xxh3_64) -> None:
+        digest.update(self._header)
+        if digest.digest() != self._last:
+            raise _damaged(self._file, "its checksum")
+
+
 def verify(file: TensorFile) -> None:
     """Reads the whole file, which also maps its pages before the first token needs them."""
     if advice := getattr(mmap, "MADV_HUGEPAGE", None):
         with suppress(OSError):  # only a hint, and not every kernel takes it
             file.mapping.madvise(advice)
-    data, has_units = memoryview(file.mapping), TABLE in file.names
-    digest = xxhash.xxh3_64(file.array(TABLE).data if has_units else data[file.data_start : -SIZE])
-    digest.update(data[: file.data_start])
-    if digest.digest() != data[-SIZE:]:
-        raise _damaged(file, "its checksum")
-    if has_units:
-        table = file.array(TABLE).tobytes()
-        for index, (name, unit) in enumerate(_units(file)):
-            if checksum(unit) != table[index * SIZE : (index + 1) * SIZE]:
-                raise _damaged(file, f"the checksum of {name[:80]!r}")
-
-
-def _units(file: TensorFile) -> Iterator[tuple[str, np.ndarray]]:
-    """In the order of the header, which is that of the table."""
-    stacked = json.loads(file.metadata[STACKED])
-    for name in file.names:
-        if name in stacked:
-            for index, row in enumerate(file.array(name)):
-                yield f"{name}[{index}]", row
-        elif name not in (LAST, TABLE):
-            yield name, file.array(name)
+    checksums = Checksums(file)
+    if checksums.by_unit:
+        checksums.check_units()
+    else:
+        checksums.check_whole([memoryview(file.mapping)])
 
 
 def _damaged(file: TensorFile, what: str) -> ModelError:

@@ -6,13 +6,14 @@ All the experts of a layer have one layout, so the header describes it once.
 import math
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hotcold.formats.rows import Rows
 from hotcold.formats.tensor_writer import LINE, PAGE
-from hotcold.formats.weights import Expert, Site
+from hotcold.formats.weights import Expert, LazyExperts, Site
 
 # By site: its rows' "format" and "length", and under "arrays" each one's offset, type and shape.
 UnitLayout = dict[str, dict[str, Any]]
@@ -58,6 +59,22 @@ def read_unit(
         rows = Rows(layout[name]["format"], layout[name]["length"], **arrays)
         sites[name] = Site(rows, **vectors, **selectors[name])
     return Expert(**sites)
+
+
+class StoredExperts(LazyExperts):
+    """The rows of a packed file's stacked tensor."""
+
+    def __init__(
+        self,
+        name: str,
+        units: np.ndarray,
+        layout: UnitLayout,
+        selectors: Mapping[str, Mapping[str, Any]],
+    ) -> None:
+        view = partial(read_unit, layout=layout, selectors=selectors)
+        super().__init__(len(units), lambda number: view(units[number]))
+        self.name, self.unit_bytes = name, units.shape[1]
+        self.view = view  # of a unit that lies anywhere
 
 
 def _arrays(site: Site) -> dict[str, np.ndarray]:

@@ -1,8 +1,9 @@
 """The packed file: the only contract between preparing a model and running it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,8 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.checksums import verify
-from hotcold.formats.expert_units import UnitLayout, pack_unit, read_unit, unit_layout
+from hotcold.formats.checksums import TABLE, Checksums, verify
+from hotcold.formats.expert_units import StoredExperts, UnitLayout, pack_unit, unit_layout
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.rows import Rows
 from hotcold.formats.tensor_writer import TensorWriter
@@ -159,7 +160,7 @@ class PackedWriter:
 
 
 class PackedFile:
-    """Weights are views of the mapped file. `check=False` skips the checksum, for listings."""
+    """Weights are views of the mapped file. `check=False` leaves the checksums to `verify`."""
 
     def __init__(self, path: Path, check: bool = True) -> None:
         self.path = path
@@ -172,8 +173,12 @@ class PackedFile:
                 "upgrade it"
             )
         self.version = int(version)
+        self._array: Callable[[str], np.ndarray] = file.array
+        self._verified = False
         if check:
-            verify(file)
+            self.verify()
+        elif TABLE in file.names:
+            Checksums(file)  # checks the header, which is about to be believed
         self._names = set(file.names)
         with self._parsing():
             self._row_formats = dict(json.loads(file.metadata["rows"]))
@@ -188,9 +193,29 @@ class PackedFile:
     def file(self) -> TensorFile:
         return self._file
 
+    def verify(self) -> None:
+        """Reads and checks the whole file, unless that has been done."""
+        if not self._verified:
+            verify(self._file)
+            self._verified = True
+
+    def with_arrays(self, array: Callable[[str], np.ndarray]) -> "PackedFile":
+        """The same model, whose tensors come by name from `array` and not from the mapping."""
+        other = copy(self)
+        other._array = array
+        return other
+
+    def stored_experts(self) -> dict[int, StoredExperts]:
+        """By layer, of those that have experts."""
+        return {
+            index: self._stored_experts(f"layers.{index}.experts", spec.ffn)
+            for index, spec in enumerate(self.config.layer_specs)
+            if isinstance(spec.ffn, ExpertsSpec)
+        }
+
     def tokenizer_files(self) -> dict[str, bytes]:
         names = [name for name in self._file.names if name.startswith("tokenizer/")]
-        return {name.removeprefix("tokenizer/"): self._file.array(name).tobytes() for name in names}
+        return {name.removeprefix("tokenizer/"): self._array(name).tobytes() for name in names}
 
     def outer(self) -> OuterWeights:
         config = self.config
@@ -241,29 +266,32 @@ class PackedFile:
         )
 
     def _experts(self, layer: str, spec: ExpertsSpec) -> Experts:
-        count, width, name = spec.routing.experts, self.config.width, f"{layer}.experts"
+        count, width = spec.routing.experts, self.config.width
         preference = f"{layer}.router.preference"
         router = Router(
             self._rows(f"{layer}.router", count, width),
             self._vector(preference, count) if preference in self._names else None,
         )
         gate = Router(self._rows(f"{layer}.shared_gate", 1, width)) if spec.shared_gate else None
+        return Experts(router, self._stored_experts(f"{layer}.experts", spec), gate)
+
+    def _stored_experts(self, name: str, spec: ExpertsSpec) -> StoredExperts:
         selectors = {s.name: self._selector(f"{name}.{s.name}") for s in spec.expert.sites}
         with self._parsing():
-            units, layout = self._file.array(name), self._expert_layouts[name]
-            if len(units) != count:
-                raise ValueError(f"{name} does not have {count} experts")
-            each = [read_unit(unit, layout, selectors) for unit in units]
+            units, layout = self._array(name), self._expert_layouts[name]
+            if len(units) != spec.routing.experts:
+                raise ValueError(f"{name} does not have {spec.routing.experts} experts")
+            each = StoredExperts(name, units, layout, selectors)
             for site, wanted in zip(each[0], spec.expert.sites, strict=True):
                 sizes = site.rows.count, len(site.order), len(site.centre), len(site.norms)
                 lengths = site.rows.length, len(site.bias)
                 if set(sizes) != {wanted.inputs} or set(lengths) != {wanted.outputs}:
                     raise ValueError(f"{name}.{wanted.name} has the wrong shape")
-        return Experts(router, each, gate)
+        return each
 
     def _sketch(self, head: Rows) -> Sketch:
         with self._parsing():
-            rank = len(self._file.array("sketch.first.rows"))
+            rank = len(self._array("sketch.first.rows"))
             if head.wide != head.count:
                 raise ValueError("only an 8-bit head has a sketch")
         first = self._rows("sketch.first", rank, head.length)
@@ -291,7 +319,7 @@ class PackedFile:
     def _hot(self, name: str) -> HotRows | None:
         if name not in self._names:
             return None
-        neurons = self._file.array(name)
+        neurons = self._array(name)
         shape = neurons.size, self.config.width
         with self._parsing():
             if np.diff(neurons, prepend=-1, append=self.config.ffn_width).min() < 1:
@@ -324,15 +352,15 @@ class PackedFile:
         with self._parsing():
             kind, stored_length = self._row_formats[name]
             parts = ("rows", "scales", "columns") if kind == "rotated" else ("rows",)
-            rows = Rows(kind, stored_length, *(self._file.array(f"{name}.{p}") for p in parts))
+            rows = Rows(kind, stored_length, *(self._array(f"{name}.{p}") for p in parts))
             thin = [plane for plane in _THIN_PLANES if f"{name}.{plane}" in self._names]
-            rows = replace(rows, **{plane: self._file.array(f"{name}.{plane}") for plane in thin})
+            rows = replace(rows, **{plane: self._array(f"{name}.{plane}") for plane in thin})
             if (rows.count, rows.length) != (count, length) or rows.refined > count:
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows
 
     def _vector(self, name: str, size: int) -> np.ndarray:
-        vector = self._file.array(name)
+        vector = self._array(name)
         if vector.shape != (size,):
             raise ModelError(f"{self.path} is damaged: {name} does not have {size} values")
         return vector

@@ -59,14 +59,23 @@ class TensorFile:
 
     def array(self, name: str) -> np.ndarray:
         """A read-only view of one tensor."""
-        entry = self._entries.get(name)
-        if entry is None:
+        start, _ = self.span(name)
+        return self.view(name, self.mapping, start)
+
+    def span(self, name: str) -> tuple[int, int]:
+        """Where in the file a tensor starts and ends."""
+        if name not in self._entries:
             raise ModelError(f"{self.path} has no tensor {name!r}")
+        start, end = self._entries[name]["data_offsets"]
+        return self.data_start + start, self.data_start + end
+
+    def view(self, name: str, data: mmap.mmap | memoryview, offset: int) -> np.ndarray:
+        """Of a tensor whose bytes lie at `offset` in `data`."""
+        entry = self._entries[name]
         dtype = bfloat16() if entry["dtype"] == "BF16" else _DTYPES.get(entry["dtype"])
         if dtype is None:
             raise ModelError(f"{self.path}: {name!r} has the unsupported type {entry['dtype']}")
-        offset = self.data_start + entry["data_offsets"][0]
-        flat: np.ndarray = np.frombuffer(self.mapping, dtype, math.prod(entry["shape"]), offset)
+        flat: np.ndarray = np.frombuffer(data, dtype, math.prod(entry["shape"]), offset)
         try:
             return flat.reshape(entry["shape"])
         except ValueError as error:  # too many dimensions, or a huge one beside an empty one

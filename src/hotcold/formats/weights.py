@@ -1,8 +1,8 @@
 """A model's weights as plain arrays, the same for every family and backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
@@ -139,6 +139,27 @@ class Router(NamedTuple):
 class Expert(NamedTuple):
     gate_up: Site
     down: Site
+
+
+class LazyExperts(Sequence[Expert]):
+    """Makes an expert whenever it is indexed, and keeps none."""
+
+    def __init__(self, count: int, read: Callable[[int], Expert]) -> None:
+        self._count, self._read = count, read
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> Expert: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Expert]: ...
+
+    def __getitem__(self, index: int | slice) -> Expert | list[Expert]:
+        if isinstance(index, slice):
+            return [self._read(number) for number in range(self._count)[index]]
+        return self._read(range(self._count)[index])
 
 
 @dataclass(frozen=True, eq=False)

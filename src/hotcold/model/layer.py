@@ -102,7 +102,7 @@ class Layer:
         if isinstance(ffn, ThresholdFfn):
             sites, cutoffs = mixer.sites + ffn.sites, mixer.cutoffs + ffn.cutoffs
             return cpu.fuse(self.spec, norms, eps, sites, cutoffs)
-        if isinstance(ffn, ExpertFfn) and not ffn.shared:
+        if isinstance(ffn, ExpertFfn) and not (ffn.shared or ffn.on_disk):
             cutoffs = [*mixer.cutoffs, *ffn.cutoffs]
             return cpu.fuse(
                 self.spec,

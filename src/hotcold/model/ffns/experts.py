@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.protocol import Array, Backend, ExpertBackend, Picks
 from hotcold.formats.weights import LayerWeights
 from hotcold.layer_spec import ExpertsSpec, Routing
 from hotcold.model.batch import Batch
+from hotcold.model.ffns.disk_experts import mix_from_disk
 from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.tally import Tally
+from hotcold.weights.store import DiskExperts
 
 # The shared expert's gate is a router with nothing to choose from.
 _GATE = Routing(experts=1, picks=1, scoring="sigmoid", renormalize=False)
@@ -46,7 +49,9 @@ class ExpertFfn:
         assert weights.experts
         self.backend, self.spec, self.tally = backend, spec, tally
         self.router = backend.load_router(weights.experts.router, spec.routing)
-        self.experts = backend.load_experts(weights.experts.each, spec.expert)
+        each = weights.experts.each
+        self.on_disk = each if isinstance(each, DiskExperts) else None
+        self.experts = None if self.on_disk else backend.load_experts(each, spec.expert)
         self.cutoffs = weights.experts.cutoffs(setting)
         self.shared = SharedExpert(backend, spec, weights, setting) if spec.shared else None
         self.fused_picks = np.zeros((1, spec.routing.picks), np.int32)  # a fused layer's latest
@@ -67,4 +72,9 @@ class ExpertFfn:
 
     def mix(self, x: Array, picks: Picks, sparse: Array, add_to: Array | None) -> Array:
         """The routed experts' part. `picks` may leave some to another device."""
-        return self.backend.mix(self.experts, x, picks, self.cutoffs, sparse, add_to)
+        if not self.on_disk:
+            return self.backend.mix(self.experts, x, picks, self.cutoffs, sparse, add_to)
+        assert isinstance(self.backend, CpuBackend)
+        spec = self.spec.expert
+        out = mix_from_disk(self.backend, self.on_disk, spec, x, picks, self.cutoffs, sparse)
+        return out if add_to is None else np.add(add_to, out, out=add_to)

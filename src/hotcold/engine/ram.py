@@ -1,0 +1,110 @@
+"""From the user's RAM budget to the weights that a model is built from, and its KV cache's size."""
+
+import sys
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.engine.options import LoadOptions
+from hotcold.errors import InputError
+from hotcold.formats.packed import PackedFile
+from hotcold.layer_spec import AttentionSpec
+from hotcold.machine import free_memory_bytes, own_memory_bytes
+from hotcold.progress import progress, say
+from hotcold.weights.budget import GIB, MIB, divide, gib_above, most_tokens, working_bytes
+from hotcold.weights.contents import Contents, OnGpu
+from hotcold.weights.store import WeightStore
+
+Weights = PackedFile | WeightStore
+
+# Under a budget that binds, a recurrent model runs this many sequences at once, each with two
+# snapshots, and keeps this many more snapshots as checkpoints.
+RECURRENT_SEQUENCES, CHECKPOINTS = 4, 6
+# Of the free memory, the default budget leaves this share to other programs, within these bounds.
+_MARGIN, _LEAST_MARGIN, _MOST_MARGIN = 0.1, 256 * MIB, 2 * GIB
+# A cache takes memory only as it fills. Unless the user sets a budget, weights that fit beside
+# this many tokens stay in RAM: the disk would slow every token for a cache that may never be used.
+_USUAL_TOKENS = 4096
+
+
+def default_budget() -> int | None:
+    """In bytes, with what the process has already. None where the system does not say."""
+    if (free := free_memory_bytes()) is None:
+        return None
+    margin = min(max(int(_MARGIN * free), _LEAST_MARGIN), _MOST_MARGIN)
+    return own_memory_bytes() + free - margin
+
+
+class Ram:
+    """The budget of one load."""
+
+    def __init__(self, packed: PackedFile, cpu: CpuBackend, options: LoadOptions) -> None:
+        self._packed, self._cpu, self._options = packed, cpu, options
+        self._contents, self._given = Contents(packed), options.ram_budget is not None
+        budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
+        self._process = own_memory_bytes() + working_bytes(packed.config)
+        self._room = (sys.maxsize if budget is None else int(budget)) - self._process
+        # These two are set by `open`.
+        self.store: WeightStore | None = None  # unless the whole model fits
+        self.kv_tokens = 0  # what the budget leaves room for, over all sequences
+
+    @property
+    def binds(self) -> bool:
+        """Whether the sequences must keep to `kv_tokens`."""
+        return self._given or self.store is not None
+
+    def allows_context(self, tokens: int) -> bool:
+        """Whether its cache fits beside all weights, or else is small beside them."""
+        cache, spare = self._state_bytes(tokens), self._room - self._packed.size
+        return cache <= (spare if spare > self._state_bytes(_USUAL_TOKENS) else self._room // 10)
+
+    def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
+        """The mapped file, checked, if all of it fits. Otherwise a store, which `fill` finishes."""
+        self.store, self.kv_tokens = None, kv_tokens
+        gpu = gpu or OnGpu()
+        sizes, cache = self._contents.sizes(gpu), self._state_bytes(kv_tokens, gpu.first_layer)
+        spare = self._room - self._packed.size
+        usual = self._state_bytes(min(kv_tokens, _USUAL_TOKENS), gpu.first_layer)
+        if spare >= (cache if self._given else usual):
+            if gpu.first_layer is None:  # a GPU's pool has been sized already
+                self.kv_tokens = max(kv_tokens, most_tokens(self._state_bytes, spare))
+        elif self._room - cache >= sizes.least:
+            tiers, load = divide(sizes, self._room - cache), self._cpu.load_expert
+            self.store = WeightStore(self._packed, self._contents, tiers, load, gpu.whole_layers)
+            return self.store
+        else:
+            self._fall_short(min(sizes.least, self._packed.size), cache, kv_tokens)
+        self._packed.verify()
+        return self._packed
+
+    def fill(self, shares: np.ndarray, on_gpu: np.ndarray) -> None:
+        """Says what lies where, and reads the likeliest experts that are not on a GPU.
+
+        Both arrays are (layers, units). `shares` is of the tokens that picked each unit.
+        """
+        if not self.store:
+            return
+        tiers = self.store.tiers
+        title = f"The model is larger than the RAM budget: {tiers}."
+        with progress(title, tiers.slots, self._options.quiet or not tiers.on_disk) as advance:
+            for _ in self.store.fill(shares, on_gpu):
+                advance()
+
+    def _fall_short(self, weights: int, cache: int, kv_tokens: int) -> None:
+        needs = (
+            f"this model needs at least {gib_above(self._process + cache + weights):g} GiB, "
+            f"of which {cache / GIB:.2f} are for a KV cache of {kv_tokens} tokens"
+        )
+        if (budget := self._options.ram_budget) is not None:
+            raise InputError(f"a RAM budget of {budget:g} GiB is too small: {needs}")
+        say(f"Warning: too little memory is free, so it may be very slow: {needs}.")
+
+    def _state_bytes(self, tokens: int, layers: int | None = None) -> int:
+        """What the first layers, or all, keep of sequences with this many tokens in all."""
+        total = 0
+        for spec in self._packed.config.layer_specs[:layers]:
+            if isinstance(spec.mixer, AttentionSpec):
+                total += self._cpu.cache_bytes(spec.mixer, tokens)
+            else:
+                total += spec.mixer.snapshot_bytes * (2 * RECURRENT_SEQUENCES + CHECKPOINTS)
+        return total

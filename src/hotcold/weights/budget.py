@@ -1,0 +1,116 @@
+"""Divides a RAM budget: what stays in memory, and what is read from disk. Only sizes, in bytes."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from hotcold.config import ModelConfig
+from hotcold.layer_spec import ExpertsSpec
+from hotcold.weights.layer_stream import BUFFERS
+
+GIB, MIB = 1 << 30, 1 << 20
+# In a step while weights are on disk. Each step reads them anew, so longer ones share the cost.
+PROMPT_TOKENS = 528
+MOST_OUTPUTS = 32  # rows of logits that one sequence may ask of a step under a tight budget
+_LEAST_SLOTS = 2  # for experts: one is read while the other is computed
+_LATER = 64 * MIB  # modules that load after the model, threads, and the allocator's slack
+_VIEWS = 16 << 10
+_TOKEN = 1024  # of the tokenizer and the grammars' trie, for each token of the vocabulary
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a model's weights."""
+
+    resident: int  # those that never leave RAM
+    layers: Mapping[int, int] = field(default_factory=dict)  # those that can be streamed
+    experts: int = 0  # how many, in all layers
+    expert: int = 0  # each, on disk
+    slot: int = 0  # each, in the cache
+
+    @property
+    def total(self) -> int:
+        return self.resident + sum(self.layers.values()) + self.experts * self.expert
+
+    @property
+    def least(self) -> int:
+        """The room that they need, with as much as possible on disk."""
+        return self.resident + self.buffers + min(self.experts, _LEAST_SLOTS) * self.slot
+
+    @property
+    def buffers(self) -> int:
+        return min(BUFFERS, len(self.layers)) * max(self.layers.values(), default=0)
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """Where the weights of a model that does not fit lie."""
+
+    sizes: Sizes
+    slots: int  # experts in the cache
+    streamed: tuple[int, ...]  # the layers that every step reads
+
+    @property
+    def on_disk(self) -> int:
+        layers = sum(self.sizes.layers[index] for index in self.streamed)
+        return layers + (self.sizes.experts - self.slots) * self.sizes.expert
+
+    @property
+    def in_ram(self) -> int:
+        return self.sizes.total - self.on_disk
+
+    def __str__(self) -> str:
+        sizes = self.sizes
+        if sizes.experts:
+            held = f"{self.slots:,} of {sizes.experts:,} experts and all other weights"
+        else:
+            held = f"{len(sizes.layers) - len(self.streamed)} of {len(sizes.layers)} layers"
+        return (
+            f"{held} are in RAM ({self.in_ram / GIB:.2f} GiB), "
+            f"and the rest ({self.on_disk / GIB:.2f} GiB) is read from disk"
+        )
+
+
+def divide(sizes: Sizes, room: int) -> Tiers:
+    """`room` is for weights alone. Below `sizes.least`, it counts as that much."""
+    spare = max(room, sizes.least) - sizes.resident
+    if sizes.slot:
+        return Tiers(sizes, min(sizes.experts, spare // sizes.slot), ())
+    layers = sorted(sizes.layers)
+    for count in range(len(layers) + 1):
+        # Evenly spaced, so that the disk works while the layers in between are computed.
+        streamed = tuple(layers[k * len(layers) // count] for k in range(count))
+        pinned = sum(size for index, size in sizes.layers.items() if index not in streamed)
+        if pinned + (sizes.buffers if streamed else 0) <= spare:
+            break
+    return Tiers(sizes, 0, streamed)
+
+
+def slot_bytes(config: ModelConfig, unit: int) -> int:
+    """Beside an expert's unit, the kernels keep a copy of its rows' order, and Python its views."""
+    assert config.mixture
+    return unit + 4 * (config.width + config.mixture.neurons) + _VIEWS
+
+
+def working_bytes(config: ModelConfig) -> int:
+    """What the process will take beside its weights, its KV cache and what it has already."""
+    floats = 0  # alive at once for each token of a step, in the widest layer
+    for layer in config.layer_specs:
+        # The kernels keep scratch of their own, about as large as their inputs and outputs.
+        own = 3 * max(site.inputs + site.outputs for site in layer.sites)
+        if isinstance(layer.ffn, ExpertsSpec):  # each pick's input, and three copies of its output
+            own += 4 * layer.ffn.routing.picks * config.width
+        floats = max(floats, own + 4 * config.width)
+    logits = 3 * MOST_OUTPUTS * config.vocab_size
+    return _LATER + _TOKEN * config.vocab_size + 4 * (PROMPT_TOKENS * floats + logits)
+
+
+def most_tokens(kv_bytes: Callable[[int], int], room: int) -> int:
+    """How many tokens' keys and values fit in `room`."""
+    return bisect_right(range(1, 2**31), room, key=kv_bytes)
+
+
+def gib_above(size: float) -> float:
+    """Rounded up for a message, with room for the next start to take a little more."""
+    return math.ceil(100 * (size + 8 * MIB) / GIB) / 100

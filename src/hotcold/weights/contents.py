@@ -1,0 +1,55 @@
+"""Sorts a packed file's tensors by the tier that may hold them. Only the header is read."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from hotcold.formats.checksums import LAST, TABLE
+from hotcold.formats.expert_units import StoredExperts
+from hotcold.formats.packed import PackedFile
+from hotcold.weights.blocks import Block
+from hotcold.weights.budget import Sizes, slot_bytes
+
+# Padding, and the second copies of hot neurons, which only a GPU reads.
+_UNUSED = re.compile(r"pad\.|layers\.\d+\.hot\b")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+
+
+class OnGpu(NamedTuple):
+    """What a GPU holds, and RAM therefore need not."""
+
+    first_layer: int | None = None  # it runs the layers from this one on
+    whole_layers: tuple[int, ...] = ()  # those of them that leave the CPU nothing to compute
+    experts: int = 0
+
+
+class Contents:
+    def __init__(self, packed: PackedFile) -> None:
+        self.config, file = packed.config, packed.file
+        self.experts: dict[int, StoredExperts] = packed.stored_experts()
+        left_out = {LAST, TABLE, *(stored.name for stored in self.experts.values())}
+        names: dict[int | None, list[str]] = defaultdict(list)
+        for name in file.names:
+            if name not in left_out and not _UNUSED.match(name):
+                layer = _LAYER.match(name)
+                names[int(layer[1]) if layer else None].append(name)
+        self.outer = Block(file, names[None])
+        # Without their routed experts.
+        self.layers = {index: Block(file, names[index]) for index in range(self.config.layers)}
+
+    def sizes(self, gpu: OnGpu | None = None) -> Sizes:
+        """A mixture's layers all stay in RAM, and so do those that the CPU shares with a GPU."""
+        first, whole, gpu_experts = gpu or OnGpu()
+        layers = {index: block.size for index, block in self.layers.items()}
+        passing = max((layers.pop(index) for index in whole), default=0)  # one buffer serves all
+        streamable = {} if self.experts else {i: layers.pop(i) for i in list(layers)[:first]}
+        resident = self.outer.size + passing + sum(layers.values())
+        if not self.experts:
+            return Sizes(resident, streamable)
+        unit = max(stored.unit_bytes for stored in self.experts.values())
+        return Sizes(
+            resident,
+            experts=sum(map(len, self.experts.values())) - gpu_experts,
+            expert=unit,
+            slot=slot_bytes(self.config, unit),
+        )
