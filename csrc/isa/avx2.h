@@ -236,6 +236,15 @@ struct Spread {
     alignas(32) int32_t pairs[kPairs];
     int32_t start;
     Scale scale;
+
+    // For codes with `thin_bits` joined.
+    void set(const Group& group, int thin_bits, int weight) {
+        const Ints halves = _mm256_permute4x64_epi64(load_ints(group.values), 0xD8);
+        store_ints(pairs, _mm256_unpacklo_epi16(halves, halves));
+        store_ints(pairs + 8, _mm256_unpackhi_epi16(halves, halves));
+        start = int32_t(uint16_t(group.start * (1 << thin_bits)) * 0x10001u);
+        scale = both_halves(group.scale * weight);
+    }
 };
 
 // 32 columns of one plane for up to six tokens: twelve sums stay in registers. Inlined, they
@@ -248,7 +257,7 @@ __attribute__((noinline)) void multiply(const Ints (*nibbles)[2], const F32 (*fa
 #pragma GCC unroll 6
     for (int t = 0; t < Tokens; ++t)
         narrow[t][0] = narrow[t][1] = _mm256_set1_epi32(spread[t].start);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int p = 0; p < kPairs; ++p) {
         const Ints left = nibbles[p][0], right = nibbles[p][1];
 #pragma GCC unroll 6
@@ -314,17 +323,12 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
                                 columns / 2};
         in_tiles<6>(tokens, [&](int token, auto size) {
             Spread spread[kPlanes][size];
-            for (int g = 0; g < chunk; ++g)
-                for (int t = 0; t < size; ++t) {
-                    const Plane& plane = planes[first + g];
-                    const Group& group = groups[(token + t) * group_stride + plane.group];
-                    const Ints pairs = _mm256_permute4x64_epi64(load_ints(group.values), 0xD8);
-                    store_ints(spread[g][t].pairs, _mm256_unpacklo_epi16(pairs, pairs));
-                    store_ints(spread[g][t].pairs + 8, _mm256_unpackhi_epi16(pairs, pairs));
-                    spread[g][t].start =
-                        int32_t(uint16_t(group.start * (1 << plane.thin_bits)) * 0x10001u);
-                    spread[g][t].scale = both_halves(group.scale * plane.weight);
-                }
+            for (int g = 0; g < chunk; ++g) {
+                const Plane plane = planes[first + g];
+                const Group* group = groups + token * group_stride + plane.group;
+                for (int t = 0; t < size; ++t, group += group_stride)
+                    spread[g][t].set(*group, plane.thin_bits, plane.weight);
+            }
             for (int s = 0; s < columns / 32; ++s)
                 for (int g = 0; g < chunk; ++g) {
                     fetcher.fetch(2);

@@ -9,6 +9,9 @@
 namespace hotcold {
 namespace {
 
+// Bytes by which rows move from the L2 cache to the nearest before they are read.
+constexpr int kNear = 256, kThinNear = 128;
+
 // Bit r is set if row r's multiplier is not zero.
 inline uint32_t rows_used(const Group& group) {
     return ~uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(load_ints(group.values), Ints{})));
@@ -51,6 +54,8 @@ struct Union {
             used |= own, fine |= own_fine;
             saved += __builtin_popcount(own_fine) - __builtin_popcount(own & ~own_fine);
         }
+        // A few unused rows add no pass, and with them the multipliers are in order already.
+        if (plane.count == kGroup && __builtin_popcount(used) > kGroup - 4) used = ~0u;
         count = list_bits(used, numbers);
         for (int i = 0; i < 4 * passes(); ++i)
             rows[i] = plane.rows + numbers[i] * all.row_bytes + all.offset;
@@ -74,32 +79,45 @@ struct Union {
 };
 
 // Rows `first` to `first + 3` of a union, for all tokens. narrow is (columns / 64, Tokens, 4). The
-// same places of the union `ahead` are prefetched.
+// same places of the union `ahead` are fetched into the L2 cache. The wait for even that cache is
+// too long to hide, so lines move on to the nearest a little early, and at the end those `after`.
 template <int Tokens, bool First, int Bits>
 __attribute__((noinline)) void shared_pass(const Union& now, const Union& ahead, int first,
-                                           int bytes, const int32_t (*__restrict pairs)[3],
+                                           const uint8_t* const* after, int bytes,
+                                           const Spread* __restrict spread,
                                            Ints* __restrict narrow) {
-    const uint8_t *rows[4], *thin[4] = {}, *far[4], *far_thin[4] = {};
+    const uint8_t *rows[4], *thin[4] = {}, *near[4], *far[4], *far_thin[4] = {};
     for (int r = 0; r < 4; ++r) {
         rows[r] = now.rows[first + r], far[r] = ahead.rows[first + r];
+        near[r] = rows[r] + kNear;
         if (Bits)
             thin[r] = now.thin[first + r],
             far_thin[r] = (ahead.joined ? ahead : now).thin[first + r];
     }
+    const int32_t* pairs = spread->pairs + first / 2;
+    constexpr int kStride = sizeof(Spread) / sizeof(int32_t);
+    const ptrdiff_t turn = bytes > kNear ? (bytes - kNear) & -(kBlock / 2) : 0;
     for (ptrdiff_t j = 0; j < bytes; j += kBlock / 2) {
         const ptrdiff_t low = size_t(j) * Bits / 4;
+        if (j == turn)
+            for (int r = 0; r < 4; ++r) near[r] = after[r] - turn;
         each_step(bytes - j, [&](auto step) __attribute__((always_inline)) {
-            for (int r = 0; r < 2; ++r) fetch_far(far[step % 2 * 2 + r] + j + step / 2 * 64);
-            if (Bits) fetch_far(far_thin[step] + low);
+            for (int r = step % 2 * 2; r < step % 2 * 2 + 2; ++r) {
+                __builtin_prefetch(near[r] + j + step / 2 * 64);
+                fetch_far(far[r] + j + step / 2 * 64);
+            }
+            if (Bits)
+                __builtin_prefetch(thin[step] + low + kThinNear), fetch_far(far_thin[step] + low);
             Ints front[4], back[4];
             interleave<Bits, step>(rows[0] + j, rows[1] + j, thin[0] + low, thin[1] + low, front);
             interleave<Bits, step>(rows[2] + j, rows[3] + j, thin[2] + low, thin[3] + low, back);
 #pragma GCC unroll 4
             for (int t = 0; t < Tokens; ++t, narrow += 4) {
-                const Ints ab = _mm256_set1_epi32(pairs[t][0]), cd = _mm256_set1_epi32(pairs[t][1]);
+                const int32_t* own = pairs + t * kStride;
+                const Ints ab = _mm256_set1_epi32(own[0]), cd = _mm256_set1_epi32(own[1]);
 #pragma GCC unroll 4
                 for (int v = 0; v < 4; ++v) {
-                    const Ints before = First ? _mm256_set1_epi32(pairs[t][2]) : narrow[v];
+                    const Ints before = First ? _mm256_set1_epi32(own[kPairs]) : narrow[v];
                     narrow[v] = add_products(add_products(before, front[v], ab), back[v], cd);
                 }
                 asm("" : "+r"(pairs));  // broadcasts are free, but held in registers they spill
@@ -141,6 +159,7 @@ __attribute__((noinline)) void finish_token(const ThinPair* pairs, int count, in
         const ptrdiff_t at = thin_byte(c / 2, Bits);
         const __m128i shift = _mm_cvtsi32_si128(thin_shift(c / 2, Bits));
         for (const ThinPair* pair = pairs; Bits && pair < pairs + count; ++pair) {
+            __builtin_prefetch((c & 128 ? pair->first : pair->second) + at + kThinNear);
             const Ints a = load_ints(pair->first + at), b = load_ints(pair->second + at);
             const Ints values = _mm256_set1_epi32(pair->values);
 #pragma GCC unroll 2
@@ -196,34 +215,34 @@ template <int Tokens>
 void share_plane(const Plane& plane, const Union& now, const Union& next, const Shared& all,
                  int first, Ints* narrow, int32_t* sums, size_t sums_stride) {
     const int joined_bits = now.joined ? plane.thin_bits : 0;
-    for (int r = 0; r < now.count; r += 4) {
-        int32_t pairs[Tokens][3];  // two of multipliers, and the start
-        for (int t = 0; t < Tokens; ++t) {
-            const Group& group = all.group(first + t, plane.group);
-            int8_t values[4];
-            for (int i = 0; i < 4; ++i)
-                values[i] = r + i < now.count ? group.values[now.numbers[r + i]] : 0;
-            pairs[t][0] = pair_of(values[0], values[1]);
-            pairs[t][1] = pair_of(values[2], values[3]);
-            pairs[t][2] = int32_t(uint16_t(group.start * (1 << joined_bits)) * 0x10001u);
+    Spread spread[Tokens];
+    for (int t = 0; t < Tokens; ++t) {
+        const Group& own = all.group(first + t, plane.group);
+        Group listed = own;
+        if (now.count < kGroup) {
+            store_ints(listed.values, Ints{});
+            for (int i = 0; i < now.count; ++i) listed.values[i] = own.values[now.numbers[i]];
         }
+        spread[t].set(listed, joined_bits, plane.weight);
+    }
+    for (int r = 0; r < now.count; r += 4) {
+        const auto* after = r + 4 < now.count ? now.rows + r + 4 : (next.count ? next : now).rows;
         with_bits(joined_bits, [&](auto bits) {
             const auto pass =
                 r == 0 ? shared_pass<Tokens, true, bits> : shared_pass<Tokens, false, bits>;
-            pass(now, r < next.count ? next : now, r, all.columns / 2, pairs, narrow);
+            pass(now, r < next.count ? next : now, r, after, all.columns / 2, spread, narrow);
         });
     }
     const int strips = Tokens * ((all.columns + 127) / 128);
     const int lines = next.thin_count * ((next.thin_bytes + 63) / 64);
     ThinFetcher fetcher = {next, now.joined && next.joined ? 0 : lines / strips + 1};
     for (int t = 0; t < Tokens; ++t) {
-        const Scale scale = both_halves(all.group(first + t, plane.group).scale * plane.weight);
         ThinPair pairs[kPairs];
         const int count =
             plane.thin_bits ? list_pairs(plane, now.joined, all, first + t, pairs) : 0;
         with_bits(plane.thin_bits, [&](auto bits) {
             finish_token<bits>(pairs, count, all.columns, narrow + 4 * t, 4 * Tokens,
-                               bits - joined_bits, scale, fetcher,
+                               bits - joined_bits, spread[t].scale, fetcher,
                                sums + (first + t) * sums_stride);
         });
     }

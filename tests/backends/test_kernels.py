@@ -331,6 +331,18 @@ def test_the_8_bit_cache_matches_the_reference_however_it_is_chunked(cpu, q8, he
     assert np.array_equal(whole, attend(alone, qkv, *heads, range(1, 101), **limits))
 
 
+@pytest.mark.parametrize("kv_cache", ["f16", "q8"])
+@pytest.mark.parametrize("limits", [{}, {"window": 270, "cap": 1.5}], ids=str)
+@pytest.mark.parametrize("heads", [(1, 1, 24), (3, 1, 128), (14, 2, 64)], ids=str)
+def test_threads_that_split_a_long_context_give_the_bits_of_one(cpu, kv_cache, limits, heads):
+    """From position 256 on, so few heads are split over positions and channels."""
+    qkv, cuts = normal(420, (heads[0] + 2 * heads[1]) * heads[2]), [383, 384, 385, 387, 416, 419]
+    alone = attend(CpuBackend(1, cpu.kernels, kv_cache), qkv, *heads, [], **limits)
+    for threads in (3, 5):
+        split = attend(CpuBackend(threads, cpu.kernels, kv_cache), qkv, *heads, cuts, **limits)
+        assert np.array_equal(split, alone)
+
+
 def test_a_key_outlier_costs_the_8_bit_cache_little(cpu, q8):
     qkv = normal(60, 3 * 64)
     qkv[:, [31, 63]], qkv[:, 64 + 31] = (
