@@ -10,6 +10,7 @@ BENCHMARKS = {
     "headline": ("frontier.headline", "The README's picture, from kept reports"),
     "speculation": ("speed.speculation", "Speculation on code edits, quoting and prose"),
     "many-prompts": ("speed.many_prompts", "`chat_many` against one `chat` after another"),
+    "steps": ("speed.steps", "Steps of a few tokens, and the serial share of a token"),
     "sparse-operator": ("speed.sparse_operator", "The sparse operators against the dense ones"),
     "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),
     "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),

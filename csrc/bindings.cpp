@@ -1,6 +1,8 @@
 // The Python module. Every shape and index is checked here, and all work runs without the GIL.
 #include "bindings.h"
 
+#include <nanobind/stl/tuple.h>
+
 #include "bind_delta.h"
 #include "bind_experts.h"
 #include "layer.h"
@@ -10,6 +12,8 @@ using namespace nb::literals;
 
 namespace hotcold {
 namespace {
+
+constexpr int kMostFusedTokens = 32;  // FUSED_TOKENS in cpu.py
 
 void make_cpu(Cpu* self, int threads, const std::string& name) {
     require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
@@ -168,17 +172,45 @@ private:
     std::optional<Array<int32_t, 2>> picks_;
 };
 
-// Returns the number of weights skipped.
+// Runs a few tokens of one sequence through the layers. Returns the weights that each skipped.
 template <class Cell>
-int64_t decode(Cpu& cpu, const OwnedLayer& layer, Output hidden, bool sparse, Array<Cell, 4> cache,
-               size_t position) {
-    require(hidden.shape(0) == 1 && hidden.shape(1) == size_t(layer.norms[0].size),
-            "the hidden state must be one token of the layer's width");
-    const Cache view = cache_of(cache, layer.heads, position, 1);
+std::vector<int64_t> decode(Cpu& cpu, const std::vector<const OwnedLayer*>& layers, Output hidden,
+                            Array<const bool, 1> sparse, const std::vector<Array<Cell, 4>>& caches,
+                            size_t position) {
+    const int tokens = size_of(hidden.shape(0));
+    require(tokens <= kMostFusedTokens, "too many tokens");
+    require(sparse.size() == size_t(tokens), "sparse needs one flag a token");
+    require(caches.size() == layers.size(), "each layer needs its cache");
+    std::vector<Cache> views;
+    for (size_t i = 0; i < layers.size(); ++i) {
+        require(layers[i] && hidden.shape(1) == size_t(layers[i]->norms[0].size),
+                "the hidden states must have each layer's width");
+        views.push_back(cache_of(caches[i], layers[i]->heads, position, tokens));
+    }
+    std::vector<int64_t> skipped(layers.size());
     Running running(cpu);
-    const int64_t before = cpu.weights_skipped;
-    run_layer(cpu, layer, hidden.data(), sparse, int(position), view);
-    return cpu.weights_skipped - before;
+    for (size_t i = 0; i < layers.size(); ++i) {
+        const int64_t before = cpu.weights_skipped;
+        run_layer(cpu, *layers[i], hidden.data(), tokens, sparse.data(), int(position), views[i]);
+        skipped[i] = cpu.weights_skipped - before;
+    }
+    return skipped;
+}
+
+void start_timing(Cpu& cpu) {
+    Running running(cpu);
+    for (StageTime& time : cpu.stage_times) time = {};
+    cpu.pool.set_timing(true);
+}
+
+// Each stage's name and seconds, and the seconds that all threads together spent in shared tasks.
+std::vector<std::tuple<std::string, double, double>> stop_timing(Cpu& cpu) {
+    Running running(cpu);
+    cpu.pool.set_timing(false);
+    std::vector<std::tuple<std::string, double, double>> stages;
+    for (const StageTime& time : cpu.stage_times)
+        stages.emplace_back(kStageNames[stages.size()], time.wall / 1e9, time.busy / 1e9);
+    return stages;
 }
 
 double read(Cpu& cpu, Input x) {
@@ -250,9 +282,11 @@ NB_MODULE(_native, module) {
         .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)
         .def("activate", activate_gates, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a,
              out)
-        .def("decode", decode<uint16_t>, "layer"_a, out, "sparse"_a, "cache"_a.noconvert(),
+        .def("decode", decode<uint16_t>, "layers"_a, out, "sparse"_a, "caches"_a.noconvert(),
              "position"_a)
-        .def("decode", decode<int8_t>, "layer"_a, out, "sparse"_a, "cache"_a.noconvert(),
+        .def("decode", decode<int8_t>, "layers"_a, out, "sparse"_a, "caches"_a.noconvert(),
              "position"_a)
+        .def("start_timing", start_timing)
+        .def("stop_timing", stop_timing)
         .def("read", hotcold::read, "x"_a);
 }

@@ -20,11 +20,12 @@ struct Layer {
     const Router* router;  // unless these are null, they take the place of the last two sites
     const Experts* experts;
     std::array<ExpertCutoff, 2> expert_cutoffs;
-    int32_t* picked;  // (picks): each call leaves its token's experts here
+    int32_t* picked;  // (picks): each call leaves its first token's experts here
 };
 
-// Updates one token's `hidden` with the same bits as the operators called one by one.
-void run_layer(Cpu& cpu, const Layer& layer, float* hidden, bool sparse, int position,
-               const Cache& cache);
+// Updates `hidden`, (tokens, width), for one sequence's tokens from `position` on, with the same
+// bits as the operators called one by one. `sparse` has a flag for each token.
+void run_layer(Cpu& cpu, const Layer& layer, float* hidden, int tokens, const bool* sparse,
+               int position, const Cache& cache);
 
 }  // namespace hotcold

@@ -68,14 +68,7 @@ void Selection::select_alone(const float* x) {
     const auto select_all = [&](bool sparse) {
         cpu_.pool.run(int(parts.size()), [&](int task, int) {
             const Range run = {task * step, std::min(step, groups - task * step)};
-            fetch(x, rows_.count);
-            for (int r = run.first * kGroup;
-                 selector_ && r < std::min(run.end() * kGroup, rows_.count); r += 16) {
-                // None of these is in the cache.
-                fetch(selector_->order + r, 1), fetch(selector_->centre + r, 1);
-                fetch(selector_->norms + r, 1);
-                if (rows_.scales) fetch(rows_.scales + r, 1);
-            }
+            fetch_inputs(x, run);
             parts[task] = select(x, 0, sparse, run, work_in(0));
         });
         Counts all;
@@ -100,6 +93,7 @@ void Selection::select_each(const float* x, int tokens) {
     cpu_.pool.run(tokens, [&](int t, int thread) {
         const float* input = x + size_t(t) * rows_.count;
         const Work work = work_in(rows_.nibbles() ? thread : t);
+        fetch_inputs(input, t < cpu_.pool.threads() ? all : Range{});
         sparse[t] = selector_ && selector_->sparse[t];
         counts[t] = select(input, t, sparse[t], all, work);
         if (skips_too_much(counts[t]))
@@ -109,6 +103,18 @@ void Selection::select_each(const float* x, int tokens) {
         scalings_[t].total = round(t, all, work);
     });
     for (int t = 0; t < tokens; ++t) record(t, sparse[t], counts[t]);
+}
+
+// Asks for a token's inputs, which other cores wrote, and for what the selector keeps about a run
+// of groups, which the weights have pushed out of the caches.
+void Selection::fetch_inputs(const float* x, Range run) const {
+    fetch(x, rows_.count);
+    const int end = std::min(run.end() * kGroup, rows_.count);
+    for (int r = run.first * kGroup; selector_ && r < end; r += 16) {
+        fetch(selector_->order + r, 1), fetch(selector_->centre + r, 1);
+        fetch(selector_->norms + r, 1);
+        if (rows_.scales) fetch(rows_.scales + r, 1);
+    }
 }
 
 // Centres the inputs of a run of groups, and zeroes the small ones. For rows of nibbles, also flags

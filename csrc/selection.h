@@ -42,6 +42,7 @@ private:
     Work work_in(int place) const;
     void select_alone(const float* x);
     void select_each(const float* x, int tokens);
+    void fetch_inputs(const float* x, Range run) const;
     Counts select(const float* x, int token, bool sparse, Range run, const Work& work) const;
     bool skips_too_much(const Counts& counts) const;
     void record(int token, bool sparse, const Counts& counts);

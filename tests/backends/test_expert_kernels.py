@@ -123,6 +123,9 @@ def test_a_model_decodes_the_bits_of_one_long_step(config):
     assert sum(tally.skipped for tally in model.tallies()) == 2 * before
     assert picked.sum() == 90 and np.array_equal(model.tallies()[1].firings, 2 * picked)
     assert before / 20 / config.block_weights == pytest.approx(0.4, abs=0.05)
+    model.count_firings(False)  # then a step of several tokens is fused too
+    assert np.array_equal(model.step([Chunk(model.new_state(30), tokens, 10, 20)]), whole)
+    assert sum(tally.skipped for tally in model.tallies()) == 3 * before
 
 
 def test_an_expert_can_leave_memory_and_come_back_elsewhere(experts):

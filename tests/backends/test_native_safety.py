@@ -66,6 +66,17 @@ def test_a_layer_whose_parts_do_not_fit_is_refused(wrong):
         _native.Layer(*layer_arguments(widths, norm))
 
 
+def decode_one_layer(hidden, sparse, cache, position):
+    return CPU.native.decode([_native.Layer(*layer_arguments())], hidden, sparse, [cache], position)
+
+
+def test_layers_that_cannot_be_decoded_together_are_refused():
+    layer, cache = _native.Layer(*layer_arguments()), ones(2, 1, 2, 32 * 8, dtype=np.uint16)
+    for layers, tokens, caches in (([layer] * 2, 1, [cache]), ([layer], 33, [cache])):
+        with pytest.raises(ValueError, match="its cache|too many"):
+            CPU.native.decode(layers, ones(tokens, 8), ones(tokens, dtype=bool), caches, 0)
+
+
 def calls():
     """Each entry point with arguments that it accepts."""
     native, rows, site = CPU.native, new_rows(), _native.Site(*site_arguments())
@@ -84,7 +95,7 @@ def calls():
         "attend": (native.attend, [ones(3, 32), ones(4), cache, 61, ones(3, 16)]),
         "attend, q8": (native.attend, [ones(3, 32), ones(4), narrow, 61, ones(3, 16)]),
         "Layer": (_native.Layer, layer_arguments()),
-        "decode": (native.decode, [_native.Layer(*layer_arguments()), ones(1, 8), True, cache, 63]),
+        "decode": (decode_one_layer, [ones(3, 8), ones(3, dtype=bool), cache, 61]),
         "norm": (native.norm, [ones(3, 9), ones(9), ones(9), 0.1, ones(3, 9)]),
         "activate": (native.activate, [ones(3, 9), ones(3, 9), "relu", 0.0, ones(3, 9)]),
     }

@@ -42,11 +42,14 @@ def kernels(request, monkeypatch):
     monkeypatch.setenv("HOTCOLD_KERNELS", request.param)
 
 
-def test_decoding_makes_one_native_call_a_layer(packed, monkeypatch):
-    model = transformer(packed, CpuBackend(2))
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_step_of_a_few_tokens_is_one_native_call_for_all_layers(packed, monkeypatch, tokens):
+    model, calls, decode = transformer(packed, CpuBackend(2)), [], CpuBackend.decode
     monkeypatch.setattr(CpuBackend, "project", None)
-    in_chunks(model, TOKENS[:2], [1], 1)
-    assert all(tally.tokens == 2 and tally.skipped > 0 for tally in model.tallies())
+    monkeypatch.setattr(CpuBackend, "decode", lambda *given: calls.append(1) or decode(*given))
+    in_chunks(model, TOKENS[: 1 + tokens], [1], 1)
+    assert len(calls) == 2 and len(model.layers) > 1
+    assert all(tally.tokens == 1 + tokens and tally.skipped > 0 for tally in model.tallies())
 
 
 def test_the_native_backend_follows_the_reference(packed, kernels):

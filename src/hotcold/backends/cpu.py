@@ -3,8 +3,7 @@
 import math
 import mmap
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, L
 from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
+FUSED_TOKENS = 32  # the most that `decode` takes: kMostFusedTokens in csrc/bindings.cpp
 _PAGE = 32  # positions in a page of the KV cache: kPage in csrc/kernels.h
 _FLOAT = np.dtype(np.float32)
 
@@ -24,8 +24,7 @@ CpuRows = tuple[_native.Rows, Rows]
 CpuSite = tuple[_native.Site, int]  # and its number of outputs
 CpuExpert = tuple[_native.Site, _native.Site]
 CpuRouter = tuple[_native.Router, int]  # and its number of picks
-# Takes hidden, whether it is sparse, the cache and the position. Returns the weights skipped.
-FusedLayer = Callable[[np.ndarray, bool, np.ndarray, int], int]
+FusedLayer = _native.Layer
 
 
 def thread_count(threads: int | None) -> int:
@@ -87,14 +86,14 @@ class CpuBackend:
         experts: _native.Experts | None = None,
         picked: np.ndarray | None = None,
     ) -> FusedLayer:
-        """A serial layer with a thresholded FFN or with experts, as one call for one token.
+        """A serial layer with a thresholded FFN or with experts, for `decode`.
 
         `norms` are those of attention and of the FFN, then any of queries and keys. With experts,
-        each call leaves its picks in `picked`, (1, picks) int32.
+        each call leaves its first token's picks in `picked`, (1, picks) int32.
         """
         assert isinstance(spec.mixer, AttentionSpec)
         ffn = spec.ffn.expert if isinstance(spec.ffn, ExpertsSpec) else spec.ffn
-        layer = _native.Layer(
+        return _native.Layer(
             norms,
             eps,
             [native for native, _ in sites],
@@ -109,7 +108,18 @@ class CpuBackend:
             experts=experts,
             picked=picked,
         )
-        return partial(self.native.decode, layer)
+
+    def decode(
+        self,
+        layers: Sequence[FusedLayer],
+        hidden: np.ndarray,
+        sparse: np.ndarray,
+        caches: Sequence[np.ndarray],
+        start: int,
+    ) -> list[int]:
+        """Updates `hidden`, a few tokens of one sequence from position `start`, through all the
+        layers in one call. Returns the number of weights that each layer skipped."""
+        return self.native.decode(layers, hidden, sparse, caches, start)
 
     def cache_bytes(self, spec: AttentionSpec, capacity: int) -> int:
         cell, shape = self._cache_layout(spec, capacity)

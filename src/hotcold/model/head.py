@@ -54,5 +54,6 @@ class HostHead(Head):
         logits = ops.project(self._second, ops.dot(self._first, x), Cutoff(0), sparse)
         logits += high
         likeliest = logits >= np.partition(logits, place)[:, place, None]
-        np.add(high, ops.dot(self._low, x, likeliest), out=logits, where=likeliest)
+        low, places = ops.dot(self._low, x, likeliest), np.flatnonzero(likeliest)
+        logits.put(places, high.take(places) + low.take(places))  # far faster than a mask
         return self.capped(logits)

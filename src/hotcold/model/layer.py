@@ -40,14 +40,6 @@ class Layer:
     def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
         """Updates hidden, (tokens, width), in place, and the state of each sequence."""
         self.tally.tokens += len(hidden)
-        routed = self.ffn if isinstance(self.ffn, ExpertFfn) else None
-        counts_neurons = self.tally.counting and not routed  # the fused call does not show them
-        if self.fused and len(hidden) == len(batch.spans) == 1 and not counts_neurons:
-            sparse, position = bool(batch.sparse[0]), batch.spans[0].start
-            self.tally.skipped += self.fused(hidden, sparse, next(iter(states)), position)
-            if routed:
-                self.tally.add_picks(routed.fused_picks)
-            return
         norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
         first, second = self.norms
         skipped = self.backend.weights_skipped
@@ -64,6 +56,20 @@ class Layer:
             self._feed(hidden, batch, hidden)
             hidden[:] = norm(hidden, second, eps)
         self.tally.skipped += self.backend.weights_skipped - skipped
+
+    def fused_for(self, tokens: int) -> FusedLayer | None:
+        """What can take the place of `run` for a few tokens of one sequence, with the same bits."""
+        # A fused layer shows no neuron's firing, and the experts of only one token.
+        if self.tally.counting and not (tokens == 1 and isinstance(self.ffn, ExpertFfn)):
+            return None
+        return self.fused
+
+    def count_fused(self, tokens: int, skipped: int) -> None:
+        """Adds a fused run to the tally."""
+        self.tally.tokens += tokens
+        self.tally.skipped += skipped
+        if self.tally.counting and isinstance(self.ffn, ExpertFfn):
+            self.tally.add_picks(self.ffn.fused_picks)
 
     def _load_mixer(self, weights: LayerWeights, setting: float) -> Attention | DeltaNet:
         spec = self.spec.mixer
@@ -89,8 +95,7 @@ class Layer:
             hidden += self.backend.norm(x, self._after_ffn, self.config.norm_eps)
 
     def _fuse(self) -> FusedLayer | None:
-        """Weights push Python out of the caches, so each return to it is slow. Decoding the usual
-        kind of layer therefore takes one native call, which gives the same bits."""
+        """The usual kinds of layer, as the CPU's `decode` takes them."""
         cpu, mixer, ffn = self.backend, self.mixer, self.ffn
         if not isinstance(cpu, CpuBackend) or self.config.block != "serial":
             return None

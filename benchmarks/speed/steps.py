@@ -1,0 +1,105 @@
+"""What a step of a few generated tokens costs, and how much of a token more threads cannot shrink.
+
+A stage's serial time is its wall time less the threads' mean time in tasks that they shared out.
+So it includes work on one thread, the start and end of each round, and waiting for the last task.
+"""
+
+import argparse
+import time
+from itertools import chain, cycle, islice
+from pathlib import Path
+from statistics import median
+
+import hotcold
+from hotcold.engine.loaded import LoadedModel
+from hotcold.model.transformer import Chunk
+from hotcold.offline.text.corpus import built_in
+
+STEP_SIZES = (1, 2, 4, 8, 16)
+PROMPT = 128  # tokens
+GENERATED = 16  # tokens timed in each round
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # llama.cpp's defaults
+DESKTOP_CORES, DESKTOP_BANDWIDTH = 8, 70e9  # bytes a second
+OUTSIDE = "Python and sampling"
+
+
+def step_seconds(model: LoadedModel, text: list[int], rounds: int) -> list[dict[int, float]]:
+    """For each round, the time of a step of each size, whose tokens all get their logits."""
+    state = model.transformer.new_state(len(text))
+    model.prefill(state, text[:PROMPT])
+    results = []
+    for number in range(rounds):
+        start, seconds = len(state.tokens), {}
+        for size in sorted(STEP_SIZES, reverse=number % 2 == 1):
+            state.rewind(start)
+            began = time.perf_counter()
+            model.step([Chunk(state, text[start : start + size], PROMPT, outputs=size)])
+            seconds[size] = time.perf_counter() - began
+        state.rewind(start + 1)
+        results.append(seconds)
+    return results
+
+
+def token_seconds(llm: hotcold.Model, prompt: list[int], seed: int) -> dict[str, float]:
+    """One reply's means for a token: its time, its bytes, and each stage's serial time."""
+    cpu = llm.loaded.backend
+    stream = llm.stream(prompt, 2 * GENERATED, seed=seed, ignore_eos=True, **SAMPLING)
+    next(stream)  # past the prompt
+    first, bytes_before = len(stream.result.token_ids), cpu.bytes_read
+    cpu.native.start_timing()
+    began = time.perf_counter()
+    while len(stream.result.token_ids) < first + GENERATED:
+        next(stream)
+    wall = time.perf_counter() - began
+    stages = cpu.native.stop_timing()
+    tokens = len(stream.result.token_ids) - first
+    stream.close()
+
+    totals = {name: seconds - busy / cpu.threads for name, seconds, busy in stages}
+    totals[OUTSIDE] = wall - sum(seconds for _, seconds, _ in stages)
+    totals |= {"serial": sum(totals.values()), "wall": wall, "bytes": cpu.bytes_read - bytes_before}
+    return {name: total / tokens for name, total in totals.items()}
+
+
+def print_steps(rounds: list[dict[int, float]]) -> None:
+    print("| Tokens in a step | ms | In single steps |\n|---|---|---|")
+    for size in STEP_SIZES:
+        milliseconds = 1e3 * median(seconds[size] for seconds in rounds)
+        ratio = median(seconds[size] / seconds[1] for seconds in rounds)
+        print(f"| {size} | {milliseconds:.1f} | {ratio:.2f} |")
+
+
+def print_serial(rounds: list[dict[str, float]], threads: int) -> None:
+    token = {name: median(figures[name] for figures in rounds) for name in rounds[0]}
+    wall, read, serial = token.pop("wall"), token.pop("bytes"), token["serial"]
+    print(f"A token takes {1e3 * wall:.1f} ms on {threads} threads and reads {read / 1e6:.0f} MB.")
+    print("\n| Serial time | Microseconds | Of a token |\n|---|---|---|")
+    for name, seconds in token.items():
+        share = median(figures[name] / figures["wall"] for figures in rounds)
+        print(f"| {'all' if name == 'serial' else name} | {1e6 * seconds:.0f} | {share:.1%} |")
+    # The shared work shrinks with the cores until the memory's bandwidth stops it.
+    shared = max((wall - serial) * threads / DESKTOP_CORES, read / DESKTOP_BANDWIDTH)
+    print(
+        f"\nPredicted, not measured, for {DESKTOP_CORES} cores at {DESKTOP_BANDWIDTH / 1e9:.0f} "
+        f"GB/s: {1 / (serial + shared):.0f} tokens/s, if the serial time stays the same."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a packed file")
+    parser.add_argument("--threads", type=int, default=2, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--sparsity", type=float, help="by default the file's own level")
+    options = parser.parse_args()
+    if options.threads < 2 or options.rounds < 1:
+        parser.error("it takes at least 2 threads and 1 round")
+    sparsity = "auto" if options.sparsity is None else options.sparsity
+    llm = hotcold.load(options.model, options.threads, sparsity=sparsity, device="cpu")
+    windows = chain.from_iterable(built_in("eval", llm.loaded.tokenizer))
+    text = list(islice(cycle(windows), PROMPT + options.rounds + max(STEP_SIZES)))
+    print(f"{options.model.name} at sparsity {llm.sparsity:g}, after {PROMPT} tokens.\n")
+    print_steps(step_seconds(llm.loaded, text, options.rounds))
+    print()
+    replies = [token_seconds(llm, text[:PROMPT], seed) for seed in range(options.rounds)]
+    print_serial(replies, options.threads)
