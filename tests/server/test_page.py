@@ -127,6 +127,7 @@ def test_markdown_is_rendered_as_it_comes_and_can_be_copied(page, puppet):
     puppet.say("", "stop")
     expect(page.get_by_role("link")).to_have_attribute("href", "https://site.example/notes")
     expect(page.locator(".assistant ol li")).to_have_text(["one", "two"])
+    expect(page.locator(".code")).to_have_attribute("data-language", "python")
     expect(page.locator("td").first).to_have_css("text-align", re.compile("right"))
     for name, text in (("Copy", 'if a < b:\n    print("🙂")\n'), ("Copy reply", MARKDOWN)):
         button(page, name).click()
@@ -280,6 +281,15 @@ def test_the_panel_folds_away_on_a_phone_and_nothing_overflows(page, puppet):
         assert page.locator("#scroller").evaluate("(box) => box.scrollWidth") <= width
     button(page, "Activity").click()
     expect(page.locator("#layers")).to_be_in_viewport()
+
+
+def test_on_a_touch_screen_enter_starts_a_line(browser, shared):
+    with browser.new_context(has_touch=True, is_mobile=True) as phone:
+        visit(page := phone.new_page(), shared)
+        send(page, "One")
+        page.keyboard.type("two")
+        button(page, "Send").tap()
+        assert shared.puppet.answer("Three") == "user\nOne\ntwo\nassistant\n"
 
 
 def test_thinking_is_folded(page, puppet):

@@ -17,7 +17,13 @@ _CLEANER = nh3.Cleaner(
         *("p", "br", "hr", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "pre", "code"),
         *("a", "em", "strong", "s", "ul", "ol", "li", "table", "thead", "tbody", "tr", "th", "td"),
     },
-    attributes={"a": {"href"}, "ol": {"start"}, "th": {"align"}, "td": {"align"}},
+    attributes={
+        "a": {"href"},
+        "code": {"class"},  # "language-" and the word after a fence
+        "ol": {"start"},
+        "th": {"align"},
+        "td": {"align"},
+    },
     set_tag_attribute_values={"a": {"target": "_blank"}},
     url_schemes={"http", "https", "mailto"},
 )

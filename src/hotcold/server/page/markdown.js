@@ -49,7 +49,9 @@ export class MarkdownView {
   #draw(html, plainText) {
     const { content } = element("template", { innerHTML: html });
     for (const block of content.querySelectorAll("pre")) {
-      wrap(block, "code").append(element("button", { className: "copy-code" }, "Copy"));
+      const wrapper = wrap(block, "code");
+      wrapper.dataset.language = block.firstChild.className.replace("language-", "");
+      wrapper.append(element("button", { className: "copy-code" }, "Copy"));
     }
     for (const table of content.querySelectorAll("table")) wrap(table, "table");
     if (plainText) content.append(element("p", { className: "plain" }, plainText));

@@ -137,6 +137,7 @@ $("prompt").addEventListener("keydown", (event) => {
   if (event.isComposing) return;
   if (event.key === "Escape") stop();
   if (event.key !== "Enter" || event.shiftKey) return;
+  if (matchMedia("(pointer: coarse)").matches) return; // a phone has no other way to start a line
   event.preventDefault();
   send();
 });
