@@ -20,6 +20,11 @@ def write_mixture(path, model, architecture, keys, experts="stacked", changes=No
             _, _, layer, rest = name.split(".", 3)
             parts = ffn_tensors(rest, values, experts)
             tensors |= {f"blk.{layer}.ffn_{part}.weight": array for part, array in parts.items()}
+    for name, preference in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            tensors[f"blk.{name.split('.')[2]}.exp_probs_b.bias"] = preference.numpy()
+    if architecture == "glm4moe":
+        tensors = {n.replace("ffn_norm", "post_attention_norm"): v for n, v in tensors.items()}
     config = model.config
     sizes = {"context_length": 2048, "feed_forward_length": config.intermediate_size}
     sizes["rope.freq_base"] = config.rope_parameters["rope_theta"]

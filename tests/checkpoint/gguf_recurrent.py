@@ -1,4 +1,4 @@
-"""GGUF files of Qwen3.5 and Qwen3-Next. `python -m benchmarks recurrent-fidelity` reads those of
+"""GGUF files of Qwen3.5 and Qwen3-Next. test_llama_cpp_files.py reads those of
 llama.cpp's own converter."""
 
 import numpy as np

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -297,11 +298,36 @@ def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
     [
         ({"llama.expert_count": 8, "llama.expert_gating_func": 2}, "llama.expert_gating_func = 2"),
         ({"general.type": "adapter"}, "is a LoRA"),
+        ({"general.architecture": "mamba"}, "architecture 'mamba' is not supported"),
+        ({"llama.attention.max_alibi_bias": 8.0}, "attention.max_alibi_bias = 8.0"),
+        ({"llama.rope.scaling.type": "longrope"}, "rope.scaling.type = 'longrope'"),
+        ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model = 't5'"),
+        (
+            {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "odd"},
+            "tokenizer.ggml.pre = 'odd'",
+        ),
     ],
 )
 def test_the_start_of_a_gguf_file_shows_what_its_architecture_hides(hub, tmp_path, keys, message):
     write_ordinary(path := tmp_path / "m.gguf", metadata=keys | {"long": "x" * 100_000})
     hub.files, hub.gguf = {"m.gguf": path.read_bytes()}, {"architecture": "llama"}
+    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
+        locate(REPO)
+    assert not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"GGUF\3\0\0\0", b"GGUF\0\0\0\3", "is big-endian"),
+        (b"GGUF", b"tjgg", "the format before GGUF"),
+        (struct.pack("<QQI", 64, 160, 1), struct.pack("<QQI", 64, 160, 139), "unknown type 139"),
+    ],
+)
+def test_a_header_that_cannot_be_read_costs_no_download(hub, tmp_path, old, new, message):
+    """The tensors' types come after more metadata than the first look takes in."""
+    write_ordinary(path := tmp_path / "m.gguf", metadata={"long": "x" * 100_000})
+    hub.files = {"m.gguf": path.read_bytes().replace(old, new, 1)}
     with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
         locate(REPO)
     assert not hub.fetched

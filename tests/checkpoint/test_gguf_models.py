@@ -138,7 +138,7 @@ def test_a_linked_file_keeps_its_name_and_follows_its_target(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, "architecture 'gemma3' is not supported"),
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported"),
         ({"general.architecture": "phimoe"}, {}, "architecture 'phimoe' is not supported"),
         (
             {"general.architecture": "mistral3", "mistral3.expert_count": 8},

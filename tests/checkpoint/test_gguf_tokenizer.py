@@ -1,10 +1,12 @@
+import json
+
 import pytest
 import tokenizers
 from gguf_files import VOCABULARY, sentencepiece_metadata
 from sentencepiece import SentencePieceProcessor
 from tiny import CHATML
 from tokenizers import pre_tokenizers
-from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import GemmaTokenizer, GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from vocabularies import TEXTS, byte_pairs, sentencepiece_model
 
@@ -86,6 +88,48 @@ def test_tekken_cuts_at_capitals_and_single_digits():
     splitter = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).pre_tokenizer
     words = [word for word, _ in splitter.pre_tokenize_str("camelCase HTTP it's 42.\n/x")]
     assert words == ["camel", "Case", "ĠHTTP", "Ġit", "'s", "Ġ", "4", "2", ".Ċ/", "x"]
+
+
+def test_o200k_keeps_endings_with_their_words_and_digits_in_threes():
+    files = embedded(pair_metadata("gpt-4o")).files()
+    splitter = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).pre_tokenizer
+    words = [word for word, _ in splitter.pre_tokenize_str("camelCase IT'S 12345.\n/x")]
+    assert words == ["camel", "Case", "ĠIT'S", "Ġ", "123", "45", ".Ċ/", "x"]
+
+
+def with_tokens(metadata, added):
+    """`added` gives the kind of each token to append."""
+    more = {"tokens": list(added), "token_type": list(added.values()), "scores": [0.0] * len(added)}
+    keys = {f"tokenizer.ggml.{key}": values for key, values in more.items()}
+    return metadata | {key: metadata[key] + keys[key] for key in keys.keys() & metadata.keys()}
+
+
+def test_gpt_oss_does_not_stop_where_a_channel_ends():
+    phi = with_tokens(pair_metadata("gpt-4o"), {"<|end|>": 3})
+    assert embedded(phi).end_tokens == (0, 2, 643)
+    harmony = with_tokens(phi, {"<|return|>": 3, "<|call|>": 3})
+    assert embedded(harmony).end_tokens == (0, 2, 644, 645)
+
+
+def test_gemma_4_matches_its_original_and_keeps_its_control_tokens():
+    scored = sentencepiece_metadata()
+    model = json.loads(embedded(scored).files()["tokenizer.json"])["model"]
+    merges = [tuple(pair) for pair in model["merges"][::-1]]  # so that the scores would mislead
+    keys = {"model": "gemma4", "merges": list(map(" ".join, merges)), "bos_token_id": 1}
+    metadata = scored | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    found = embedded(with_tokens(metadata, {"<turn|>": 3, "<|tool_response>": 4}), "gemma4")
+    ours, theirs = Tokenizer(found.files()), GemmaTokenizer(vocab=model["vocab"], merges=merges)
+    for text in TEXTS:
+        assert ours.encode(text) == [1, *theirs.encode(text, add_special_tokens=False)]
+        assert ours.decode(ours.encode(text)) == text
+    assert found.end_tokens == (640, 641) and 641 not in ours.encode_plain("<|tool_response>")
+
+
+def test_phi_3_puts_a_space_for_the_line_break_after_a_control_token():
+    metadata = with_tokens(sentencepiece_metadata(), {"<|user|>": 3, "<|end|>": 4})
+    ours = Tokenizer(embedded(metadata, "phi3").files())
+    words = SentencePieceProcessor(model_proto=sentencepiece_model()).encode("Hello")
+    assert ours.encode("<|user|>\nHello<|end|>\n") == [1, 640, *words, 641]
 
 
 @pytest.mark.parametrize("scored", [True, False])

@@ -36,6 +36,14 @@ GGUF = {
     "granitemoeshared": ({}, "granitemoe", COUNTS | SCALES | SHARED, "fused"),
     "mixtral": ({}, "llama", COUNTS | WIDE_HEADS, "separate"),
     "olmoe": ({}, "olmoe", COUNTS, "stacked"),
+    "glm4_moe": (
+        {},
+        "glm4moe",
+        QWEN
+        | {"attention.key_length": 32, "rope.dimension_count": 16, "leading_dense_block_count": 1}
+        | {"expert_shared_count": 1, "expert_weights_scale": 1.5, "expert_weights_norm": True},
+        "stacked",
+    ),
     "qwen2_moe": ({"decoder_sparse_step": 1}, "qwen2moe", QWEN | SHARED, "stacked"),
     "qwen3_moe": (
         {"mlp_only_layers": [], "rope_parameters": None},

@@ -136,7 +136,7 @@ def _write_out_bamboo(layer, predictor):
     mlp.forward = forward
 
 
-def _longrope(pairs, **more):
+def longrope(pairs, **more):
     short, long = (torch.linspace(1, top, pairs).tolist() for top in (1.5, 9))
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": short, "long_factor": long}
     return {"rope_parameters": rope | more, "original_max_position_embeddings": 256}
@@ -189,7 +189,9 @@ FAMILIES = {
     "arcee": saved("arcee", rope_parameters=YARN, **BIASES),
     "llama2": saved("llama", num_key_value_heads=4, rope_parameters=LINEAR),
     "llama3": saved("llama", rope_parameters=LLAMA3, tie_word_embeddings=True, **BIASES),
-    "smollm3": saved("smollm3", no_rope_layer_interval=2, tie_word_embeddings=True),
+    "smollm3": saved(
+        "smollm3", no_rope_layer_interval=2, tie_word_embeddings=True, rope_parameters=YARN
+    ),
     "smollm3-sliding": saved(
         "smollm3", no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=WINDOW, **BIASES
     ),
@@ -204,9 +206,7 @@ FAMILIES = {
     "qwen3": saved("qwen3", head_dim=32, attention_bias=True, rope_parameters=YARN, **_SLIDING),
     "phi3": saved("phi3", sliding_window=WINDOW),
     # The truth changes frequencies above 256 tokens; hotcold changes them with its context.
-    "phi4-mini": saved(
-        "phi3", tie_word_embeddings=True, **_longrope(9, partial_rotary_factor=0.75)
-    ),
+    "phi4-mini": saved("phi3", tie_word_embeddings=True, **longrope(9, partial_rotary_factor=0.75)),
     "gemma2": saved(
         "gemma2",
         attention_bias=True,

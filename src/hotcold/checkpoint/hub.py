@@ -66,17 +66,15 @@ class Repository:
         assert self.snapshot
         return self.snapshot
 
+    def lacks(self, name: str) -> bool:
+        """Whether fetching this file would download it."""
+        return not (self.failure or (self._cache / "snapshots" / str(self._commit) / name).exists())
+
     def peek(self, name: str, size: int) -> bytes:
         """The start of a file, without downloading the rest. Empty if it cannot be had."""
         import huggingface_hub as hub
 
-        if self.failure:
-            return b""
-        cached = self._cache / "snapshots" / str(self._commit) / name
         try:
-            if cached.exists():
-                with cached.open("rb") as file:
-                    return file.read(size)
             path = f"{self.name}@{self._commit}/{name}"
             with hub.HfFileSystem().open(path, "rb", block_size=0) as stream:  # 0: no read-ahead
                 return bytes(stream.read(size))

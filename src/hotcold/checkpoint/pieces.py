@@ -1,6 +1,6 @@
 """Builds a tokenizer from a list of pieces, as SentencePiece, GPT-2 and GGUF files keep them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import IntEnum
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
@@ -13,6 +13,7 @@ _ENDINGS = r"'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = f"(?i:{_ENDINGS})" + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SLASHED_REST = _REST.replace(r"[\r\n]*", r"[\r\n/]*")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 # How each style of byte-level vocabulary cuts text before merging: one pattern after another.
@@ -28,7 +29,12 @@ STYLES = {
         + r"|\p{N}"
         + _REST.replace(r"\p{L}", r"\p{L}\p{M}"),
     ),
-    "tekken": (_CASED + r"|\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),),
+    "tekken": (_CASED + r"|\p{N}" + _SLASHED_REST,),
+    "o200k": (_CASED + f"(?i:{_ENDINGS})?" + r"|\p{N}{1,3}" + _SLASHED_REST,),
+    "deepseek-coder": (
+        *(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"),
+        *("[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
+    ),
 }
 
 
@@ -47,11 +53,8 @@ def byte_level(
     vocabulary: dict[str, int], merges: Iterable[str], style: str, prefix: bool = False
 ) -> Tokenizer:
     """GPT-2's kind of BPE. A merge is two pieces with a space between; `prefix` adds a space."""
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    for pair in pairs:  # the library would panic, and print its own report
-        if not all(piece in vocabulary for piece in (*pair, "".join(pair))):
-            raise ValueError(f"the merge {' '.join(pair)[:60]!r} does not fit the vocabulary")
-    whole_words = style in ("llama3", "tekken")  # from tiktoken, which looks a word up first
+    pairs = _pairs(vocabulary, merges)
+    whole_words = style in ("llama3", "tekken", "o200k")  # tiktoken looks a word up first
     backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=whole_words))
     if style in ("qwen2", "qwen35"):
         backend.normalizer = normalizers.NFC()
@@ -74,8 +77,13 @@ def sentence_pieces(
     prefix: bool = True,
     unigram: bool = False,
     cleaning: Sequence[normalizers.Normalizer] = (),
+    merges: Sequence[str] = (),
+    stripping: Collection[str] = (),
 ) -> Tokenizer:
-    """SentencePiece's BPE or unigram model. `cleaning` is what it does to text first."""
+    """SentencePiece's BPE or unigram model. `cleaning` is what it does to text first.
+
+    `merges` take the place of the scores. `stripping` is as in `add_marked`.
+    """
     unknown = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None
     fallback = Kind.BYTE in kinds
     if unigram:
@@ -85,9 +93,10 @@ def sentence_pieces(
         entries = [(p, least if k == Kind.BYTE else score) for p, score, k in scored]
         backend = Tokenizer(models.Unigram(entries, unknown, fallback))
     else:
+        ids = numbered(pieces)
         model = models.BPE(
-            numbered(pieces),
-            _merges(pieces, scores, kinds),
+            ids,
+            _pairs(ids, merges) or _merges(pieces, scores, kinds),
             unk_token=None if unknown is None else pieces[unknown],
             fuse_unk=True,
             byte_fallback=fallback,
@@ -101,7 +110,7 @@ def sentence_pieces(
     backend.normalizer = normalizers.Sequence(steps)
     undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*undo, *[decoders.Strip(" ", left=1)] * prefix])
-    add_marked(backend, pieces, kinds)
+    add_marked(backend, pieces, kinds, stripping)
     return backend
 
 
@@ -115,12 +124,22 @@ def numbered(pieces: Sequence[str]) -> dict[str, int]:
     return ids
 
 
-def add_marked(backend: Tokenizer, pieces: Iterable[str], kinds: Iterable[int]) -> None:
-    """Make the control and user-defined pieces match whole, before anything is merged."""
+def add_marked(
+    backend: Tokenizer, pieces: Iterable[str], kinds: Iterable[int], stripping: Collection[str] = ()
+) -> None:
+    """Make the control and user-defined pieces match whole, before anything is merged.
+
+    Those in `stripping` swallow the white space after them.
+    """
     marked = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
     backend.add_tokens(
         [
-            AddedToken(piece, special=kind != Kind.USER_DEFINED, normalized=False)
+            AddedToken(
+                piece,
+                special=kind != Kind.USER_DEFINED,
+                normalized=False,
+                rstrip=piece in stripping,
+            )
             for piece, kind in zip(pieces, kinds, strict=True)
             if kind in marked and piece
         ]
@@ -134,6 +153,14 @@ def start_with(backend: Tokenizer, token: str) -> None:
         raise ValueError(f"the start token {token!r} is not in the vocabulary")
     start = {"id": "start", "ids": [index], "tokens": [token]}
     backend.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
+
+
+def _pairs(vocabulary: dict[str, int], merges: Iterable[str]) -> list[tuple[str, str]]:
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    for left, right in pairs:  # the library would panic, and print its own report
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise ValueError(f"the merge {f'{left} {right}'[:60]!r} does not fit the vocabulary")
+    return pairs
 
 
 def _merges(

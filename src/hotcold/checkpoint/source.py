@@ -10,15 +10,14 @@ from pathlib import Path
 
 from hotcold.checkpoint import families, files, hub, pickles
 from hotcold.checkpoint.gguf import names
-from hotcold.checkpoint.gguf.architectures import POWERINFER, architecture, refuse_variants
-from hotcold.checkpoint.gguf.header import MAGICS, leading_metadata
+from hotcold.checkpoint.gguf.architectures import POWERINFER, architecture
+from hotcold.checkpoint.gguf.header import MAGICS
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.tensorfile import map_file
 
 _NAME = r"\w([\w.-]{0,94}\w)?"
 _FILE_SUFFIXES = (".hotcold", ".safetensors", ".gguf", ".bin", ".json")
-_GGUF_START = 1 << 16  # bytes; converters put the few kB about the model before its vocabulary
 
 
 @dataclass(frozen=True)
@@ -118,8 +117,11 @@ def _fetch(repository: hub.Repository, wanted: str) -> tuple[str, ...]:
         counts = names.count_files(present, parts[0])
         if repository.architecture not in (None, *POWERINFER):  # only the file can tell for those
             architecture(repo, str(repository.architecture), powerinfer=False)
-        start = leading_metadata(repository.peek(parts[0], _GGUF_START))
-        refuse_variants(Settings(start, f"{repo}/{parts[0]}"))
+        for part in filter(repository.lacks, parts):
+            # Deferred, because the gguf package takes a third of a second to import.
+            from hotcold.checkpoint.gguf.preview import refuse_by_header
+
+            refuse_by_header(f"{repo}/{part}", partial(repository.peek, part))
         repository.fetch([*counts, *parts])
         return parts
     files.require_config(repo, present)

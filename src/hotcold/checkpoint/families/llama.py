@@ -90,7 +90,7 @@ def _qwen(settings: Settings) -> Layout:
 
 
 def _smollm3(settings: Settings) -> Layout:
-    layout = _llama(settings)
+    layout = base(settings, biased=_BIASES)
     layers, every = range(layout.config.layers), settings.count("no_rope_layer_interval", 4)
     # Despite the key's name, 1 marks a layer that has rotary positions.
     flags = settings.several("no_rope_layers", int) or [(i + 1) % every for i in layers]
@@ -98,6 +98,7 @@ def _smollm3(settings: Settings) -> Layout:
         raise settings.unsupported("no_rope_layers", "0 or 1 for each layer")
     without = tuple(layer for layer in layers if not flags[layer])
     layout = replace(layout, config=replace(layout.config, without_positions=without))
+    layout = rotary.with_rope(layout, settings)
     if not settings.flag("use_sliding_window"):
         common.require_full_attention(settings)
         return layout

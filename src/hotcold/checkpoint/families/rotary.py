@@ -56,7 +56,8 @@ def with_rope(
         long_frequencies=() if long is None else (*long.tolist(), *still),
         short_context=found.short_context,
     )
-    more = [folds.scale_scores(config, lambda layer: found.gain**2, turned)]
+    gains = [1 if i in config.without_positions else found.gain**2 for i in range(config.layers)]
+    more = [folds.scale_scores(config, gains.__getitem__, turned)]
     if still:
         more.append(folds.spread_rotary(config, turned))
     return replace(layout, config=config, folds=(*layout.folds, *more))

@@ -13,22 +13,65 @@ class Architecture(NamedTuple):
     layer_norm: bool = False
     block: str = "serial"
     learned_positions: bool = False
+    position_offset: int = 0  # rows at the start of their table that no position uses
+    turns_in_part: bool = False  # whether some dimensions of a head may have no rotary position
+    still_period: int = 0  # unless 0 or the file lists them, every such layer has no positions
+    window_period: int = 0  # unless 0 or the file lists them, every such layer has no window
+    local_base: float = 0  # of sliding layers' frequencies, if they have their own
     head_norms: bool = False
+    optional_head_norms: bool = False
     whole_qk_norms: bool = False
     multipliers: bool = False  # Granite's: of the embedding, scores, residual and logits
     experts: bool = False  # whether it may have them; their router scores by softmax
     renormalize: bool = True  # the picked scores
     shared_gate: bool = False
+    sigmoid_router: bool = False  # with a preference for each expert; the keys give the rest
     ffn_norm: str = "ffn_norm"  # the name of the norm before the FFN
-    recurrent: bool = False  # Gated DeltaNets, and gated attention whose heads turn only in part
+    output_norms: bool = False  # on what attention and the FFN add to the residual
+    fused_gate_up: bool = False  # `ffn_up` holds the gate's rows, and then its own
+    scaled_embedding: bool = False  # by the root of the width
+    # The model with this many layers divides scores by the root of width / heads, not of head_dim.
+    # No key says so.
+    wide_scores_depth: int = 0
+    recurrent: bool = False  # Gated DeltaNets, and gated attention
     tiled_heads: bool = False  # as in `RecurrentBlock`
+    keys: tuple[str, ...] = ()  # those that only it may have
 
 
-_QWEN3_NEXT = Architecture("silu", head_norms=True, ffn_norm="post_attention_norm", recurrent=True)
+_QWEN3_NEXT = Architecture(
+    "silu", head_norms=True, turns_in_part=True, ffn_norm="post_attention_norm", recurrent=True
+)
+_GEMMA = Architecture(
+    "gelu_tanh",
+    output_norms=True,
+    scaled_embedding=True,
+    keys=("attn_logit_softcapping", "final_logit_softcapping"),
+)
 
 ORDINARY = {
     "llama": Architecture("silu", paired=True, experts=True),  # Mistral and Mixtral say this too
     "mistral3": Architecture("silu", paired=True),
+    "smollm3": Architecture("silu", paired=True, still_period=4),
+    "arcee": Architecture("relu2", gated=False, paired=True),
+    "nemotron": Architecture("relu2", gated=False, layer_norm=True, turns_in_part=True),
+    "falcon": Architecture("gelu", gated=False, layer_norm=True, block="parallel"),
+    "gpt2": Architecture("gelu_tanh", gated=False, layer_norm=True, learned_positions=True),
+    "gemma2": _GEMMA._replace(window_period=2, wide_scores_depth=46),
+    "gemma3": _GEMMA._replace(
+        head_norms=True, window_period=6, local_base=10_000, wide_scores_depth=62
+    ),
+    "phi3": Architecture(
+        "silu", turns_in_part=True, fused_gate_up=True, keys=("rope.scaling.attn_factor",)
+    ),
+    "glm4moe": Architecture(
+        "silu",
+        turns_in_part=True,
+        optional_head_norms=True,
+        experts=True,
+        sigmoid_router=True,
+        ffn_norm="post_attention_norm",
+        keys=("expert_shared_count", "leading_dense_block_count", "rope.dimension_sections"),
+    ),
     "qwen2": Architecture("silu"),
     "qwen3": Architecture("silu", head_norms=True),
     "qwen2moe": Architecture("silu", experts=True, renormalize=False, shared_gate=True),
@@ -47,7 +90,9 @@ POWERINFER = {
     "llama": Architecture("relu", paired=True),
     "bamboo": Architecture("drelu", paired=True),
     "falcon": Architecture("relu", gated=False, layer_norm=True, block="parallel"),
-    "opt": Architecture("relu", gated=False, layer_norm=True, learned_positions=True),
+    "opt": Architecture(
+        "relu", gated=False, layer_norm=True, learned_positions=True, position_offset=2
+    ),
 }
 
 
@@ -88,6 +133,8 @@ def refuse_variants(metadata: Settings) -> None:
         "expert_weights_scale": (1, "1"),
         "expert_group_count": (1, "1"),
     }
+    if ORDINARY[name].sigmoid_router:
+        ways = {"expert_gating_func": (2, "2, the sigmoid"), "expert_group_count": (1, "1")}
     for key, (usual, described) in ways.items():
         value = values.get(f"{name}.{key}", usual)
         if value != usual and (value != 0 or key == "expert_weights_norm"):  # 0 stands for unset

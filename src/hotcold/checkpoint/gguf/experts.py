@@ -16,6 +16,9 @@ class RoutedBlock:
         self._file, self._layer, self._count = file, layer, spec.routing.experts
         width, neurons = spec.expert.width, spec.expert.neurons
         self._router = file.tensor(f"{layer}.ffn_gate_inp.weight", self._count, width)
+        self._preference = None
+        if spec.routing.scoring == "sigmoid":
+            self._preference = file.tensor(f"{layer}.exp_probs_b.bias", self._count).vector()
         self._shared_gate = None
         if spec.shared_gate:
             name = f"{layer}.ffn_gate_inp_shexp.weight"  # a vector, or a matrix of one row
@@ -38,9 +41,8 @@ class RoutedBlock:
             return stack(self._gate_up[number]), down
 
         gate = plain_router(np.array(self._shared_gate[:])) if self._shared_gate else None
-        return Experts(
-            plain_router(stack([self._router])), SourceExperts(self._count, expert), gate
-        )
+        router = plain_router(stack([self._router]), self._preference)
+        return Experts(router, SourceExperts(self._count, expert), gate)
 
     def _each(self, part: str, outputs: int, inputs: int) -> list[Tensor]:
         file, name, numbers = self._file, f"{self._layer}.ffn_{part}", range(self._count)

@@ -14,6 +14,7 @@ from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import lookalike, map_file
 
 MAGICS = (b"GGUF", b"PWRI")
+_OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 # Far above any real file's, and small enough that a wrong number costs little time or memory.
 _MOST_BYTES, _MOST_ENTRIES, _MOST_ITEMS = 1 << 27, 1 << 16, 1 << 21
 _STRING, _ARRAY = 8, 9
@@ -26,16 +27,20 @@ class Entry(NamedTuple):
     offset: int  # from the start of the data
 
 
+class _CutShort(ModelError):
+    pass
+
+
 class _Reader:
     """Reads from the start of `mapping`, which need not hold the whole file."""
 
-    def __init__(self, path: Path, mapping: mmap.mmap | bytes) -> None:
+    def __init__(self, path: Path | str, mapping: mmap.mmap | bytes) -> None:
         self.path, self.mapping, self.magic = path, mapping, mapping[:4]
         self.metadata: dict[str, Any] = {}
+        self.entries: dict[str, Entry] = {}
         self._at = len(self.magic)
 
-    def read_metadata(self) -> int:
-        """Returns the number of tensors."""
+    def _read(self) -> None:
         path = self.path
         if self.magic not in MAGICS:
             raise ModelError(f"{path} is {lookalike(self.mapping[:256]) or _stranger(self.magic)}")
@@ -46,7 +51,10 @@ class _Reader:
         for _ in range(keys):
             key = self._new_name(self.metadata)
             self.metadata[key] = self._value(self._number("I"))
-        return tensors
+        for _ in range(tensors):
+            name = self._new_name(self.entries)
+            shape = self._numbers("Q", self._count(4, "I"))[::-1]
+            self.entries[name] = Entry(shape, self._number("I"), self._number("Q"))
 
     def _value(self, kind: int) -> Any:
         count = None
@@ -87,7 +95,7 @@ class _Reader:
             raise self._damaged("its header is impossibly long")
         if self._at > len(self.mapping):
             size = len(self.mapping)
-            raise ModelError(f"{self.path} is cut short within its header, at {size:,} bytes")
+            raise _CutShort(f"{self.path} is cut short within its header, at {size:,} bytes")
         return self.mapping[start : self._at]
 
     def _damaged(self, cause: str) -> ModelError:
@@ -99,12 +107,7 @@ class Header(_Reader):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, map_file(path))
-        tensors = self.read_metadata()
-        self.entries: dict[str, Entry] = {}
-        for _ in range(tensors):
-            name = self._new_name(self.entries)
-            shape = self._numbers("Q", self._count(4, "I"))[::-1]
-            self.entries[name] = Entry(shape, self._number("I"), self._number("Q"))
+        self._read()
         alignment = self.metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment % 8:
             raise self._damaged("its alignment is not a multiple of 8")
@@ -113,14 +116,18 @@ class Header(_Reader):
         self.data_start = self._at + -self._at % alignment
 
 
-def leading_metadata(start: bytes) -> dict[str, Any]:
-    """The keys that lie whole in a file's first bytes. Damage is left for `Header` to report."""
-    reader = _Reader(Path(), start)
-    with suppress(ModelError):
-        reader.read_metadata()
-    return reader.metadata
+class PartialHeader(_Reader):
+    """The keys and tensors that lie whole in a file's first bytes."""
+
+    def __init__(self, where: str, start: bytes) -> None:
+        super().__init__(where, start)
+        self.is_whole = False
+        if self.magic in (*MAGICS, *_OLDER_MAGICS):  # opening says what any other file is
+            with suppress(_CutShort):
+                self._read()
+                self.is_whole = True
 
 
 def _stranger(magic: bytes) -> str:
-    older = magic in (b"lmgg", b"fmgg", b"tjgg")
+    older = magic in _OLDER_MAGICS
     return "in GGML, the format before GGUF: get a newer file" if older else "not a GGUF file"

@@ -11,8 +11,8 @@ from hotcold.checkpoint.folds import rotary_order
 from hotcold.checkpoint.gguf.architectures import architecture, refuse_variants
 from hotcold.checkpoint.gguf.experts import RoutedBlock
 from hotcold.checkpoint.gguf.file import GgufFile
-from hotcold.checkpoint.gguf.linear import Linear, bias_of, read_bias, read_linear
-from hotcold.checkpoint.gguf.metadata import POSITION_OFFSET, describe
+from hotcold.checkpoint.gguf.linear import Linear, bias_of, read_bias, read_linear, read_parts
+from hotcold.checkpoint.gguf.metadata import describe
 from hotcold.checkpoint.gguf.recurrent import RecurrentBlock, gated_qkv
 from hotcold.checkpoint.gguf.tensors import FLOATS, Tensor, stack
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
@@ -63,7 +63,8 @@ class GgufModel:
         self._positions = None
         if kind.learned_positions:
             table = file.tensor("position_embd.weight", None, config.width)
-            self._positions = table.take(slice(POSITION_OFFSET, POSITION_OFFSET + config.context))
+            first = kind.position_offset
+            self._positions = table.take(slice(first, first + config.context))
         self._blocks = [self._block(index) for index in range(config.layers)]
         self.notes: list[str] = []  # for the user, before the work starts
         self._finish_opening()
@@ -78,10 +79,12 @@ class GgufModel:
 
     def weights(self, layer: int) -> LayerWeights:
         block = self._blocks[layer]
-        biases = {name: self._scaled(name, bias_of(parts)) for name, parts in block.sites.items()}
+        biases = {
+            site: self._scaled(layer, site, bias_of(parts)) for site, parts in block.sites.items()
+        }
 
         def read(site: str) -> np.ndarray:
-            return self._scaled(site, self._matrix(site, block.sites[site]))
+            return self._scaled(layer, site, self._matrix(site, block.sites[site]))
 
         sites = deferred_sites(self.config.layer(layer), read, biases)
         return LayerWeights(
@@ -121,13 +124,31 @@ class GgufModel:
         matrix, inputs = stack([part.arranged() for part in parts]), parts[0].inputs
         return matrix if inputs is None else matrix.take(inputs, axis=1)
 
-    def _scaled(self, site: str, array: np.ndarray) -> np.ndarray:
+    def _scaled(self, index: int, site: str, array: np.ndarray) -> np.ndarray:
         """A site's matrix or bias, with the file's scales folded in."""
-        if site == "qkv" and self._scales.scores != 1 and not self._kind.head_norms:
-            array[: self.config.heads * self.config.head_dim] *= self._scales.scores
+        block = self._blocks[index]
+        if site == "qkv" and not block.delta and "query_norm" not in block.more_norms:
+            gains = np.tile(self._query_gains(index), self.config.heads)
+            if (gains != 1).any():
+                queries = array[: len(gains)].T
+                queries *= gains
         if site in ("out", "down") and self._scales.outputs != 1:
             array *= self._scales.outputs
         return array
+
+    def _query_gains(self, index: int) -> np.ndarray:
+        """(head_dim,), in our order: what multiplies a head of this layer's queries."""
+        config, scales = self.config, self._scales
+        gains = np.full(config.head_dim, scales.scores, np.float32)
+        local = config.window_frequencies and config.windows[index]
+        if not local and index not in config.without_positions:
+            gains[: scales.turned or None] *= scales.turned_scores
+        return gains[self._spread]
+
+    @cached_property
+    def _spread(self) -> np.ndarray:
+        """Our order of a head's dimensions, if the file has those that turn first."""
+        return rotary_order(self.config.head_dim, self._scales.turned or self.config.head_dim)
 
     def _block(self, index: int) -> Block:
         config, kind, width = self.config, self._kind, self.config.width
@@ -145,9 +166,13 @@ class GgufModel:
             recurrent = RecurrentBlock(self._file, layer, mixer, kind.tiled_heads)
             sites, delta = recurrent.sites, recurrent.weights
         else:
-            more = self._head_norms(layer) if kind.head_norms else {}
+            optional = kind.optional_head_norms and f"{layer}.attn_q_norm.weight" in self._file
+            more = self._head_norms(index) if kind.head_norms or optional else {}
             out = self._linear(f"{layer}.attn_output", width, config.heads * config.head_dim)
             sites = {"qkv": self._qkv(layer), "out": [out]}
+        if kind.output_norms:
+            more["attention_output_norm"] = self._norm(f"{layer}.post_attention_norm", width)
+            more["ffn_output_norm"] = self._norm(f"{layer}.post_ffw_norm", width)
         if not isinstance(spec, ExpertsSpec):
             sites |= {"gate_up": self._gate_up(layer, spec), "down": [self._down(layer)]}
             return Block(attention, ffn, more, sites, routed=None, delta=delta)
@@ -156,38 +181,38 @@ class GgufModel:
             sites["down"] = [self._linear(f"{layer}.ffn_down_shexp", width, spec.shared.neurons)]
         return Block(attention, ffn, more, sites, RoutedBlock(self._file, layer, spec), delta)
 
-    def _head_norms(self, layer: str) -> dict[str, Norm]:
-        names, turned = ("attn_q_norm", "attn_k_norm"), self._scales.turned
+    def _head_norms(self, index: int) -> dict[str, Norm]:
         norms = {
-            ours: self._norm(f"{layer}.{theirs}", self.config.norm_size(ours))
-            for ours, theirs in zip(HEAD_NORMS, names, strict=True)
+            ours: self._norm(f"blk.{index}.{theirs}", self.config.norm_size(ours))
+            for ours, theirs in zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True)
         }
-        norms["query_norm"].weight[:turned] *= self._scales.scores  # it would undo a scaled matrix
-        if turned:
-            for norm in norms.values():
-                norm.weight[:] = norm.weight[rotary_order(self.config.head_dim, turned)]
+        for name, norm in norms.items():
+            heads = norm.weight.reshape(-1, self.config.head_dim)
+            heads[:] = heads[:, self._spread]
+            if name == "query_norm":  # it would undo a scaled matrix
+                heads *= self._query_gains(index)
         return norms
 
     def _gate_up(self, layer: str, spec: FfnSpec, suffix: str = "") -> list[Linear]:
+        if self._kind.fused_gate_up:
+            return [self._linear(f"{layer}.ffn_up", 2 * spec.neurons, spec.width)]
         halves = ("gate", "up") if spec.gated else ("up",)
         return [self._linear(f"{layer}.ffn_{h}{suffix}", spec.neurons, spec.width) for h in halves]
 
     def _qkv(self, layer: str) -> list[Linear]:
         config, size = self.config, self.config.head_dim
         if config.gated_attention:
-            head = rotary_order(size, self._scales.turned or size)
-            return gated_qkv(self._file, layer, config, head)
-        if f"{layer}.attn_qkv.weight" in self._file and not self._kind.paired:
-            outputs = (config.heads + 2 * config.kv_heads) * size
-            return [self._linear(f"{layer}.attn_qkv", outputs, config.width)]
-        parts = []
-        for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads)):
-            part = self._linear(f"{layer}.attn_{name}", heads * size, config.width)
-            if self._kind.paired and name != "v":
-                pairs = np.arange(heads * size).reshape(heads, size // 2, 2)
-                part = replace(part, order=pairs.swapaxes(1, 2).ravel())
-            parts.append(part)
-        return parts
+            return gated_qkv(self._file, layer, config, self._spread)
+        heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
+        outputs = {f"{layer}.attn_{name}": count * size for name, count in heads.items()}
+        *turning, values = read_parts(self._file, f"{layer}.attn_qkv", outputs, config.width)
+        if self._kind.paired or self._scales.turned:
+            head = np.arange(size).reshape(-1, 2).T.ravel() if self._kind.paired else self._spread
+            turning = [
+                replace(part, order=np.arange(len(part.bias)).reshape(-1, size)[:, head].ravel())
+                for part in turning
+            ]
+        return [*turning, values]
 
     def _down(self, layer: str) -> Linear:
         return self._linear(f"{layer}.ffn_down", self.config.width, self.config.ffn_width)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.checkpoint.gguf.file import GgufFile
+from hotcold.checkpoint.gguf.keys import RECURRENT_LAYERS
 from hotcold.checkpoint.gguf.linear import Linear, read_linear, read_parts
 from hotcold.checkpoint.gguf.tensors import stack
 from hotcold.checkpoint.recurrent import next_qkv_order, next_rates_order, ungrouped
@@ -15,24 +16,12 @@ from hotcold.formats.rows import Rows
 from hotcold.formats.weights import DeltaWeights
 from hotcold.layer_spec import DeltaSpec
 
-_FLAGS, _DRAFTS = "attention.recurrent_layers", "nextn_predict_layers"
-KEYS = {  # under the architecture's name
-    *(f"ssm.{key}" for key in ("conv_kernel", "state_size", "inner_size")),
-    *("ssm.group_count", "ssm.time_step_rank", "full_attention_interval", _FLAGS, _DRAFTS),
-    "rope.dimension_sections",  # text has the same position on all the axes
-}
 
-
-def with_recurrence(file: GgufFile, keys: Settings, config: ModelConfig) -> ModelConfig:
-    """The file's last blocks may only draft tokens. They are passed over."""
-    blocks, drafts = config.layers, keys.count(_DRAFTS, 0, zero=True)
-    if drafts >= blocks:
-        raise keys.unsupported(_DRAFTS, f"fewer than the {blocks} blocks")
-    file.pass_over(tuple(f"blk.{index}." for index in range(blocks - drafts, blocks)))
-    every = keys.count("full_attention_interval", 4)
-    flags = keys.several(_FLAGS, bool) or [(index + 1) % every > 0 for index in range(blocks)]
+def with_recurrence(keys: Settings, config: ModelConfig) -> ModelConfig:
+    blocks, every = keys.count("block_count"), keys.count("full_attention_interval", 4)
+    flags = keys.several(RECURRENT_LAYERS, bool) or [(i + 1) % every > 0 for i in range(blocks)]
     if len(flags) != blocks:
-        raise keys.unsupported(_FLAGS, f"a flag for each of the {blocks} blocks")
+        raise keys.unsupported(RECURRENT_LAYERS, f"a flag for each of the {blocks} blocks")
     heads, values = keys.count("ssm.time_step_rank"), keys.count("ssm.inner_size")
     if values % heads:
         raise keys.unsupported("ssm.inner_size", f"a multiple of the {heads} heads")
@@ -46,14 +35,9 @@ def with_recurrence(file: GgufFile, keys: Settings, config: ModelConfig) -> Mode
         taps=keys.count("ssm.conv_kernel"),
         norm_eps=config.norm_eps,
     )
-    layers = tuple(index for index in range(blocks - drafts) if flags[index])
-    return replace(
-        config,
-        layers=blocks - drafts,
-        windows=config.windows[drafts:],
-        gated_attention=True,
-        recurrence=Recurrence(spec, layers) if layers else None,
-    )
+    layers = tuple(index for index in range(config.layers) if flags[index])
+    recurrence = Recurrence(spec, layers) if layers else None
+    return replace(config, gated_attention=True, recurrence=recurrence)
 
 
 def gated_qkv(file: GgufFile, layer: str, config: ModelConfig, head: np.ndarray) -> list[Linear]:

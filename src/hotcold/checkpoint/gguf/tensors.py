@@ -30,15 +30,8 @@ class Tensor:
     def at(cls, header: Header, name: str) -> "Tensor":
         """A view of the file, once its type and extent are checked."""
         (shape, number, offset), where = header.entries[name], f"{header.path}: {name!r}"
-        try:
-            kind = gguf.GGMLQuantizationType(number)
-        except ValueError:
-            raise ModelError(f"{where} has the unknown type {number}") from None
+        kind = readable_type(where, number)
         values, size = gguf.GGML_QUANT_SIZES[kind]  # of a block
-        try:
-            gguf.dequantize(np.zeros((1, size), np.uint8), kind)
-        except NotImplementedError:
-            raise ModelError(f"{where} has the unsupported type {kind.name}") from None
         if not shape or 0 in shape or shape[-1] % values:
             raise ModelError(f"{where} cannot have the shape {shape} in {kind.name}")
         start, count = header.data_start + offset, math.prod(shape) // values * size
@@ -103,6 +96,19 @@ class Tensor:
     def _require(self, finite: bool | np.bool_) -> None:
         if not finite:
             raise ModelError(f"{self.where} holds NaN, infinity or a value too large for 16 bits")
+
+
+def readable_type(where: str, number: int) -> gguf.GGMLQuantizationType:
+    """The type with this number, if the gguf package can dequantize it."""
+    try:
+        kind = gguf.GGMLQuantizationType(number)
+    except ValueError:
+        raise ModelError(f"{where} has the unknown type {number}") from None
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        raise ModelError(f"{where} has the unsupported type {kind.name}") from None
+    return kind
 
 
 def stack(parts: Sequence[Tensor]) -> np.ndarray:
