@@ -19,9 +19,6 @@ from hotcold.layer_spec import (
 # post_norm: both read the residual as it is, and each norm replaces it afterwards.
 BLOCKS = ("serial", "parallel", "post_norm")
 
-# The four places in a layer where a vector meets a matrix, in the order in which they run.
-SITES = ("qkv", "out", "gate_up", "down")
-
 
 @dataclass(frozen=True)
 class Mixture:
@@ -184,16 +181,6 @@ class ModelConfig:
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(map(self.layer, range(self.layers)))
-
-    def site_shape(self, site: str) -> tuple[int, int]:
-        """(inputs, outputs) of a site's matrix in the first layer."""
-        found = self.layer(0).site(site)
-        return found.inputs, found.outputs
-
-    @property
-    def layer_weights(self) -> int:
-        """The number of weights in the first layer's sites."""
-        return self.layer(0).weights
 
     @cached_property
     def block_weights(self) -> int:

@@ -1,14 +1,11 @@
 """The scheduler and the KV pool, on integers alone."""
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotcold.config import ModelConfig
 from hotcold.engine.kv_pool import KVPool
-from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Job, Scheduler, Work
-from hotcold.engine.step_cost import StepCost, firing_rates
+from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Job, Scheduler
 
 
 def linear(work):
@@ -249,27 +246,3 @@ def test_prompts_and_decoding_take_turns_where_sharing_a_step_costs_more():
     for _ in range(4):
         rig.step()
     assert [list(step) for step in rig.steps[1:]] == [[decoding], [reading]] * 2
-
-
-def cost_model(fired=None, sparsity=0.3):
-    activation = "silu" if fired is None else "relu"
-    sizes = 32000, 2048, 8192, 24, 32, 32, 64, 2048
-    config = ModelConfig(*sizes, 1e-5, activation, (0.0,) * 32, True, (2,))
-    return StepCost(config, sparsity, fired).estimate
-
-
-def test_a_larger_step_costs_less_for_each_token():
-    estimate = cost_model()
-    each = [estimate(Work(sparse=n, outputs=n)) / n for n in (1, 2, 4, 8)]
-    assert each == sorted(each, reverse=True)
-
-
-def test_a_skewed_profile_has_a_narrower_union_than_a_flat_one():
-    flat = firing_rates([np.full(640, 100)], 1000)
-    skewed = firing_rates([np.repeat([910, 10], [64, 576])], 1000)
-    assert flat.mean() == pytest.approx(0.1) == skewed.mean()
-    growth = {}
-    for name, fired in (("flat", flat), ("skewed", skewed)):
-        one, eight = (cost_model(fired, None)(Work(sparse=n)) for n in (1, 8))
-        growth[name] = eight - one
-    assert growth["skewed"] < 0.95 * growth["flat"]

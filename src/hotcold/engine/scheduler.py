@@ -7,21 +7,13 @@ from itertools import count
 from typing import NamedTuple
 
 from hotcold.engine.kv_pool import LEAST_COPY, KVPool, Slot, shared_length
+from hotcold.placement.steps import Work
 
 STEP_TOKENS = 264  # of prompts in a step: two panels of the matrix product, and little memory
 IDLE_TOKENS = 32  # in a step that prefills a reply again, which a new request must wait out
 LEAST_CHUNK = 16  # fewer prompt tokens would not repay reading every row
 PATIENCE = 24  # prompts may delay a token by the cost of this many lone decoding steps
 HEADROOM = 256  # tokens that a slot has beyond the prompt, before it must grow
-
-
-class Work(NamedTuple):
-    """All that the cost of a step depends on."""
-
-    sparse: int = 0  # tokens that skip rows
-    dense: int = 0
-    outputs: int = 0  # tokens that need logits
-    positions: int = 0  # that all the tokens together attend to
 
 
 Estimate = Callable[[Work], float]  # a step's cost, in any unit

@@ -144,7 +144,7 @@ class SyntheticModel:
         out = _random(random, width, mixed, share * mixed**-0.5)
         down = _random(random, neurons, width, share * (self.active * neurons) ** -0.5)
         out[:GROUP], down[:, 0] = 0, 0  # nothing writes to the constant channels
-        qkv = _random(random, config.site_shape("qkv")[1], width, width**-0.5)
+        qkv = _random(random, config.layer(0).site("qkv").outputs, width, width**-0.5)
         up = _random(random, neurons, width, width**-0.5)
         matrices = {"qkv": qkv, "out": out, "gate": gate, "up": up, "down": down}
         return matrices | {"fc1": fc1, "fc2": fc2}, ndtr(offsets / np.hypot(1, _NOISE))

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from hotcold.api import Model
 from hotcold.chat.messages import Conversation, read_response_format
 from hotcold.chat.prompt import ChatPrompt
@@ -16,9 +14,10 @@ from hotcold.engine.chat_request import chat_request
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
-from hotcold.engine.step_cost import StepCost, firing_rates
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
+from hotcold.placement.demand import demand_of
+from hotcold.placement.steps import StepCost
 from hotcold.server.fields import Generating
 from hotcold.server.live_profile import LiveProfile
 from hotcold.server.metrics import Metrics
@@ -175,11 +174,6 @@ class Service:
         self.save_profile()
 
     def _step_cost(self, packed: PackedFile) -> StepCost:
-        layers, fired = list(packed.layers()), None
-        if layers[0].neurons:
-            counts: list[np.ndarray] = [w.counts for w in layers if w.counts is not None]
-            tokens = packed.manifest.profiled_tokens
-            if self.profile and self.profile.earlier.tokens:
-                counts, tokens = list(self.profile.earlier.counts), self.profile.earlier.tokens
-            fired = firing_rates(counts, tokens)
-        return StepCost(self.model.config, self.model.sparsity, fired)
+        counts = self.profile.earlier if self.profile else None
+        layers, sparsity = list(packed.layers()), self.model.sparsity
+        return StepCost(demand_of(packed.manifest, packed.outer(), layers, sparsity, counts))

@@ -7,7 +7,6 @@ from hotcold.checkpoint.families import common, rotary
 from hotcold.checkpoint.families.common import Family
 from hotcold.checkpoint.layout import Layout, norm, separate_qkv, site
 from hotcold.checkpoint.settings import Settings
-from hotcold.config import SITES
 from hotcold.formats.weights import HEAD_NORMS
 
 LAYER = "layers.{}"
@@ -46,8 +45,8 @@ def base(
     }
     layer = norm("attention_norm", f"{LAYER}.input_layernorm", config.width, layer_norm)
     layer |= norm("ffn_norm", f"{LAYER}.post_attention_layernorm", config.width, layer_norm)
-    for name in SITES:
-        layer |= site(config, name, modules[name], name in biased)
+    for name, module in modules.items():
+        layer |= site(config, name, module, name in biased)
     if head_norms:
         for ours, theirs in zip(HEAD_NORMS, ("q_norm", "k_norm"), strict=True):
             layer |= norm(ours, f"{_ATTENTION}.{theirs}", config.head_dim)
