@@ -1,4 +1,5 @@
 import pytest
+from chat_templates import byte_tokenizer, shown
 from toy_tokenizers import oracle, toy, toy_files, user
 
 from hotcold.chat.prompt import Chat
@@ -62,6 +63,17 @@ def test_a_broken_or_unsafe_template_stops_only_chat(source):
     assert tokenizer.encode("Good") == toy().encode("Good")
     with pytest.raises(ModelError, match=r"\A.* chat_template.jinja is broken: .*\Z"):
         Chat(tokenizer).encode(CHAT)
+
+
+def test_a_template_that_is_only_a_name_is_that_format_or_refused():
+    def rendered(name):
+        tokenizer = byte_tokenizer(name, ["[INST]", "[/INST]"], bos_token="<|im_start|>")
+        return shown(tokenizer, Chat(tokenizer).encode([user("Hi")]))
+
+    assert rendered("chatml") == "⟦<|im_start|>⟧user\nHi⟦<|im_end|>⟧\n⟦<|im_start|>⟧assistant\n"
+    assert rendered("mistral-v7-tekken\n") == "⟦<|im_start|>⟧⟦[INST]⟧Hi⟦[/INST]⟧"
+    with pytest.raises(ModelError, match="only the name zephyr"):
+        rendered("zephyr")
 
 
 def test_a_template_that_is_not_text():

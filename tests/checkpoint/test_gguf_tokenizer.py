@@ -154,6 +154,12 @@ def test_the_chat_template_and_control_tokens():
     assert (found.end_tokens, ours.start_tokens, ours.eos_token_id) == ((0, 2), [], 2)
 
 
+def test_a_turn_mark_that_is_typed_user_defined_is_an_end():
+    metadata = pair_metadata("qwen2", eos_token_id=0)
+    metadata["tokenizer.ggml.token_type"][1:3] = 4, 4
+    assert embedded(metadata).end_tokens == (0, 2)
+
+
 @pytest.mark.parametrize(("merges", "cause"), [([], "no merges"), (["a odd"], "merge 'a odd'")])
 def test_bad_merges_are_named(merges, cause):
     with pytest.raises(ModelError, match=f"the tokenizer in m.gguf is damaged.*{cause}"):

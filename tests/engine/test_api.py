@@ -234,6 +234,14 @@ def test_many_prompts_share_their_steps(llm):
     assert widths == [8, 8]
 
 
+def test_the_developer_role_is_the_system(llm):
+    developer, system = (
+        llm.chat([{"role": role, "content": "Be brief."}, user("Hi")], 1, logprobs=1).logprobs
+        for role in ("developer", "system")
+    )
+    assert developer == system
+
+
 def test_logprobs_are_those_of_the_logits(llm):
     prompt = llm.tokenize("The user")
     out = llm.generate(prompt, **SAMPLED, top_k=5, repeat_penalty=2, logprobs=3)
@@ -357,6 +365,7 @@ def test_a_bad_model_is_an_error(model):
         ("chat", ["Hello"], "messages"),
         ("chat", [[]], "messages"),
         ("chat", [[{"role": "user"}]], "content"),
+        ("chat", [[{"role": "usr", "content": "Hi"}]], "role must be one of"),
         ("generate_many", ["one prompt"], "prompts must be a list"),
         ("generate_many", [["a", ""]], "empty"),
         ("chat_many", [[user("a")]], "messages"),

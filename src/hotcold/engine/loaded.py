@@ -79,7 +79,8 @@ class LoadedModel:
     @cached_property
     def ends(self) -> list[int]:
         """The tokens that end a reply."""
-        listed = (*self.config.end_tokens, self.tokenizer.eos_token_id)
+        tokenizer = self.tokenizer
+        listed = (*self.config.end_tokens, tokenizer.eos_token_id, *tokenizer.turn_end_ids)
         return sorted({end for end in listed if end is not None and end < self.config.vocab_size})
 
     @cached_property

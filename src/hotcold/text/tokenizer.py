@@ -19,6 +19,7 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)
 }
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 
 
 class Tokenizer:
@@ -38,6 +39,9 @@ class Tokenizer:
         eos = self.settings.tokens.get("eos_token")
         self.eos_token_id: int | None = backend.token_to_id(eos) if eos else None
         self.has_chat_template = bool(self.settings.template)
+        # A fine-tune may end its turns with a mark that none of its settings names as an end.
+        marks = {mark for mark in _TURN_ENDS if mark in str(self.settings.template)}
+        self.turn_end_ids = [index for index, token in added.items() if token.content in marks]
         try:
             probe = backend.encode("a")
         except Exception as error:  # the library raises nothing more specific

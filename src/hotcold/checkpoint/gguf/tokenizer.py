@@ -95,7 +95,8 @@ class EmbeddedTokenizer:
     @property
     def end_tokens(self) -> tuple[int, ...]:
         marked = enumerate(zip(self._tokens, self._kinds, strict=True))
-        known = {text: index for index, (text, kind) in marked if kind == Kind.CONTROL}
+        added = Kind.CONTROL, Kind.USER_DEFINED  # a fine-tune's marks often have the second type
+        known = {text: index for index, (text, kind) in marked if kind in added}
         ends = {known[text] for text in _ENDS if text in known}
         ends.update(index for name, index in self._ids.items() if name != "bos")
         if "<|return|>" in known:  # gpt-oss goes on after "<|end|>", which closes one channel
