@@ -83,13 +83,15 @@ def load(
     quiet: bool = False,
     kv_cache: str = "f16",
     speculate: str = "auto",
+    ram_budget: float | None = None,
 ) -> Model:
     """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use.
 
     `vram_budget` is in GiB. It counts a KV cache of `kv_tokens`, by default the context, which all
     sequences share. `profile` is a file of firing counts to place neurons by. `kv_cache` is "f16",
     or "q8" for about half the bytes, on the CPU only. `speculate` is "auto" or "off", and changes
-    only the speed.
+    only the speed. `ram_budget` is in GiB, for the whole process, and by default what the machine
+    has free: weights that do not fit are read from disk.
     """
     options = LoadOptions(
         threads=threads,
@@ -105,6 +107,7 @@ def load(
         quiet=quiet,
         kv_cache=kv_cache,
         speculate=speculate,
+        ram_budget=ram_budget,
     )
     return load_model(model, options)
 
@@ -112,22 +115,27 @@ def load(
 def load_model(model: Location, options: LoadOptions) -> Model:
     """`load`, for the commands and the server's replicas."""
     backend = CpuBackend(options.threads, kv_cache=options.kv_cache)  # fails before a long prepare
-    packed = open_packed(model, options.threads, options.quiet)
+    packed = open_packed(model, options.threads, options.quiet, check=False)
     return Model(LoadedModel(packed, options, backend))
 
 
-def open_packed(model: Location, threads: int | None, quiet: bool) -> PackedFile:
-    """The packed file for MODEL. One that is in the cache is found without the network."""
+def open_packed(
+    model: Location, threads: int | None, quiet: bool, check: bool = True
+) -> PackedFile:
+    """The packed file for MODEL. One that is in the cache is found without the network.
+
+    `check` reads all of it. Loading needs none, since it checks whatever it reads.
+    """
     name = os.fspath(_checked(model))
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
-        return PackedFile(path)
+        return PackedFile(path, check)
     if isinstance(model, str) and is_hub_id(model):
         cached = _cached_default(model)
     elif not (cached := None if os.path.lexists(path) else store.named(name)):
         source = locate(model)
         cached = _cached_default(source.name, source.revision)
-    return PackedFile(cached or prepare(model, threads=threads, quiet=quiet))
+    return PackedFile(cached or prepare(model, threads=threads, quiet=quiet), check)
 
 
 def _cached_default(source: str, revision: str | None = None) -> Path | None:

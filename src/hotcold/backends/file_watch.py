@@ -32,23 +32,26 @@ class FileWatch:
         self._guard = _native.MappingGuard(np.frombuffer(file.mapping, np.uint8))
         self._stamp, self._checksum = self._read_stamp(), file.mapping[-SIZE:]
 
-    def fault(self) -> str | None:
+    def fault(self, recheck: bool = True) -> str | None:
         """What has happened to the file, if the weights may no longer be those that were loaded.
-        It takes one system call, unless the file has been touched."""
+        It takes one system call, unless the file has been touched. It is then read again, or
+        without `recheck` it counts as overwritten."""
         try:
             stamp = self._read_stamp()
         except OSError as error:
             return f"can no longer be read ({error.strerror})"
         if stamp != self._stamp:
-            if not self._is_unchanged(stamp):
+            if not self._is_unchanged(stamp, recheck):
                 return "was overwritten while in use"
             self._stamp = stamp
         return "was overwritten while in use, or cannot be read" if self._guard.faulted else None
 
-    def _is_unchanged(self, stamp: _Stamp) -> bool:
+    def _is_unchanged(self, stamp: _Stamp, recheck: bool) -> bool:
         if stamp.size != len(self._file.mapping) or self._file.mapping[-SIZE:] != self._checksum:
             return False
         if stamp.written != self._stamp.written:
+            if not recheck:
+                return False
             try:
                 verify(self._file)
             except ModelError:

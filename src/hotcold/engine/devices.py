@@ -7,6 +7,7 @@ from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.config import ModelConfig
 from hotcold.engine.options import LoadOptions
+from hotcold.engine.ram import Ram
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, read_profile
 from hotcold.model.transformer import Transformer
@@ -21,8 +22,15 @@ _GIB = 1 << 30
 _BUDGET_STEP = 64 << 20  # free memory wavers, and each new budget is solved anew
 
 
+def may_use_gpu(wish: LoadOptions) -> bool:
+    if wish.device == "cpu" or wish.vram_budget == 0:
+        return False
+    return wish.device != "auto" or gpu.has_driver()
+
+
 def build(
     packed: PackedFile,
+    ram: Ram,
     cpu: CpuBackend,
     config: ModelConfig,
     context: int,
@@ -32,27 +40,34 @@ def build(
     """The transformer, and its device: "cpu" if no layer is anywhere else."""
     setting, auto = packed.manifest.setting(sparsity), wish.device == "auto"
     counts = None if wish.profile is None else read_profile(Path(wish.profile), packed)
-    on_cpu = Transformer(cpu, config, packed.outer(), packed.layers(), setting)  # checks the file
-    if wish.device == "cpu" or wish.vram_budget == 0 or (auto and not gpu.has_driver()):
+    tokens = wish.kv_tokens or context
+
+    def on_cpu() -> tuple[Transformer, str]:
+        weights = ram.open(tokens)
+        model = Transformer(cpu, config, weights.outer(), weights.layers(), setting)
+        ram.finish(model, counts)
+        return model, "cpu"
+
+    if not may_use_gpu(wish):
         if auto and wish.vram_budget:
             say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
-        return on_cpu, "cpu"
+        return on_cpu()
     if config.recurrence or config.gated_attention:
         say("A GPU cannot run recurrent layers yet, so the model runs on the CPU.")
-        return on_cpu, "cpu"
+        return on_cpu()
     if cpu.kv_cache != "f16":
         say(f"A GPU has no {cpu.kv_cache} KV cache, so the model runs on the CPU.")
-        return on_cpu, "cpu"
+        return on_cpu()
+    packed.verify()
     try:
         device = gpu.open_device("cuda" if auto else wish.device)
-        tokens = wish.kv_tokens or context
         placement = _place(packed, cpu, device, tokens, sparsity, counts, wish)
         if placement.limit:
             say(placement.limit)
         if not placement.layers[-1].attention:
             if not placement.limit:
                 say("The VRAM budget is too small for one layer, so the model runs on the CPU.")
-            return on_cpu, "cpu"
+            return on_cpu()
         from hotcold.model.gpu.check import check_layer
         from hotcold.model.gpu.placed import PlacedTransformer
 
@@ -65,7 +80,7 @@ def build(
         if not auto:
             raise gpu.DeviceError(f"the GPU cannot be used: {cause(error)}") from error
         say(f"Warning: the GPU cannot be used, so the model runs on the CPU: {cause(error)}")
-        return on_cpu, "cpu"
+        return on_cpu()
     on_gpu = len(model.gpu_layers)
     if not wish.quiet or on_gpu < config.layers:
         hot = sum(len(layer.hot) for layer in placement.layers) / config.ffn_width / config.layers

@@ -7,7 +7,7 @@ the server on a thread (`batcher.py`).
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -17,6 +17,7 @@ from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.drafter import Guess
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.loaded import LoadedModel
+from hotcold.engine.ram import CHECKPOINTS, RECURRENT_SEQUENCES
 from hotcold.engine.scheduler import HEADROOM, LEAST_CHUNK, Estimate, Job, Part, Scheduler
 from hotcold.engine.snapshot_budget import SnapshotBudget
 from hotcold.engine.speculation import Speculator
@@ -49,16 +50,20 @@ class Engine:
 
     def __init__(self, model: LoadedModel, batching: Batching) -> None:
         self.model, transformer = model, model.transformer
+        batching = _within_budget(batching, model)
         self._bounded = batching.kv_tokens is not None
         recurrent = model.config.recurrence is not None
         self._snapshots = SnapshotBudget(model, batching.snapshots) if recurrent else None
         new_state = (self._snapshots or transformer).new_state
         pool = KVPool(new_state, batching.kv_tokens or sys.maxsize, model.keep_replies)
         chunk = None
-        if model.device != "cpu":  # which streams the cold weights for any prompt, however short
+        # Both bring in the cold weights for any prompt, however short.
+        if model.device != "cpu" or model.ram.store:
             chunk = max(transformer.chunk_tokens - batching.parallel, LEAST_CHUNK)
         headroom = HEADROOM if self._bounded else model.context
-        self.scheduler = Scheduler(pool, batching.parallel, batching.estimate, chunk, headroom)
+        self.scheduler = Scheduler(
+            pool, batching.parallel, batching.estimate, chunk, headroom, model.most_outputs
+        )
         self.activity = Activity(transformer, batching.count_firings)
         self.idle = True  # whether the last step found nothing to do
         self._speculator = Speculator() if model.speculates and batching.may_draft else None
@@ -166,7 +171,8 @@ class Engine:
             state = cast(SequenceState, slot.state)
             prompt_length = job.prompt_length if job else slot.capacity
             chunks.append(Chunk(state, tokens + draft, prompt_length, outputs + len(draft)))
-        if self.activity.begin(parts):
+        before = self.model.ram.traffic()
+        if decoding := self.activity.begin(parts):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:
                 for choice in choices:
@@ -174,6 +180,10 @@ class Engine:
         else:
             logits = self.model.step(chunks)
         self.activity.end(parts)
+        if self.model.ram.store:
+            traffic = self.model.ram.traffic().since(before)
+            for choice in choices:
+                choice.reads.add_traffic(traffic, decoding, sharers=len(choices))
         return logits
 
     def _find_fault(
@@ -236,6 +246,18 @@ class Engine:
     def _fail(self, choice: Choice, error: Exception) -> Event:
         self.cancel(choice)
         return Event(choice, Piece(error=error))
+
+
+def _within_budget(batching: Batching, model: LoadedModel) -> Batching:
+    """Keeps the sequences' states to what the RAM budget has set aside for them."""
+    ram = model.ram
+    if not ram.binds:
+        return batching
+    batching = replace(batching, kv_tokens=min(batching.kv_tokens or ram.kv_tokens, ram.kv_tokens))
+    if model.config.recurrence:
+        parallel = min(batching.parallel, RECURRENT_SEQUENCES)
+        return replace(batching, parallel=parallel, snapshots=CHECKPOINTS)
+    return batching
 
 
 def _decodes_one(part: Part) -> bool:

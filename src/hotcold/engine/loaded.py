@@ -1,6 +1,6 @@
 """A packed file, loaded on its devices. It runs steps, and knows nothing of requests."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,8 +10,9 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.file_watch import FileWatch
 from hotcold.chat.prompt import Chat
 from hotcold.config import ModelConfig
-from hotcold.engine.devices import build
+from hotcold.engine.devices import build, may_use_gpu
 from hotcold.engine.options import LoadOptions
+from hotcold.engine.ram import Ram
 from hotcold.engine.sampler import check_number
 from hotcold.engine.usage import Reads
 from hotcold.errors import InputError, ModelError, WeightsLost
@@ -20,16 +21,22 @@ from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, SparseTokens
 from hotcold.text.length import too_long
 from hotcold.text.tokenizer import Tokenizer
+from hotcold.weights.budget import MOST_OUTPUTS
 
 if TYPE_CHECKING:
     from hotcold.engine.grammar import Grammars
 
-_DEFAULT_CONTEXT = 8192  # or the model's own, if that is less
+# Each is cut to the model's own. The longer ones need room in RAM, and no GPU, where a cache is set
+# aside in full and would displace weights.
+_DEFAULT_CONTEXT, _LONG_CONTEXTS = 8192, (32768, 16384)
 _GPU_COUNTS_EVERY = 16  # decoding steps, since reading a GPU's counters means waiting for it
 
 
-def default_context(config: ModelConfig) -> int:
-    return min(config.short_context or config.context, _DEFAULT_CONTEXT)
+def default_context(config: ModelConfig, allows: Callable[[int], bool] = lambda _: False) -> int:
+    """`allows` says whether there is room for a context of so many tokens."""
+    own = config.short_context or config.context
+    longer = (min(own, tokens) for tokens in _LONG_CONTEXTS)
+    return next(filter(allows, longer), min(own, _DEFAULT_CONTEXT))
 
 
 class LoadedModel:
@@ -43,9 +50,8 @@ class LoadedModel:
         self._watch = FileWatch(packed.file)
         self.failure: WeightsLost | None = None  # once set, no step runs again
         self.backend = backend or CpuBackend(options.threads, kv_cache=options.kv_cache)
-        self.context = (
-            default_context(packed.config) if options.context is None else options.context
-        )
+        self.ram = Ram(packed, self.backend, options)
+        self.context = options.context or default_context(packed.config, self._allows_context)
         check_number("context", self.context, 2, packed.config.context, whole=True)
         self.config = config = packed.config.for_context(self.context)
         auto = options.sparsity == "auto"
@@ -55,7 +61,7 @@ class LoadedModel:
         self.keep_replies = decodes_like_prefill or options.keep_replies
         try:
             self.transformer, self.device = build(
-                packed, self.backend, config, self.context, self.sparsity, options
+                packed, self.ram, self.backend, config, self.context, self.sparsity, options
             )
         except InputError:
             raise
@@ -67,10 +73,12 @@ class LoadedModel:
         self.transformer.sparse_tokens = SparseTokens(sparse_prefill, first_sparse)
         self.speculates = options.speculate == "auto"
         self._block_weights = config.block_weights
+        # Rows of logits that one sequence may ask of a step.
+        self.most_outputs = MOST_OUTPUTS if self.ram.binds else self.transformer.chunk_tokens
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.packed.tokenizer_files())
+        return Tokenizer((self.ram.store or self.packed).tokenizer_files())
 
     @cached_property
     def chat(self) -> Chat:
@@ -119,7 +127,8 @@ class LoadedModel:
 
     def check_weights(self) -> None:
         """Raises if the model can never run again, as after `cp` over its file."""
-        if self.failure is None and (fault := self._watch.fault()):
+        # Checking a touched file again would pull all of it into the page cache.
+        if self.failure is None and (fault := self._watch.fault(recheck=not self.ram.store)):
             self.failure = WeightsLost(f"{self.packed.path.name} {fault}: load the model again")
         if self.failure:
             raise WeightsLost(str(self.failure))  # a new one, so that no traceback is kept
@@ -150,12 +159,18 @@ class LoadedModel:
     def _steps(
         self, state: SequenceState, tokens: Sequence[int], prompt_length: int, first_output: int
     ) -> Iterator[np.ndarray]:
-        size = self.transformer.chunk_tokens
-        for first in range(0, len(tokens), size):
-            part = tokens[first : first + size]
+        first = 0
+        while first < len(tokens):
+            silent = max(0, first_output - len(state.tokens))  # tokens before the first output
+            size = min(self.transformer.chunk_tokens, silent + self.most_outputs)
+            part, first = tokens[first : first + size], first + size
             wanted = len(state.tokens) + len(part) - first_output
             outputs = min(len(part), max(0, wanted))
             yield self.step([Chunk(state, part, prompt_length, outputs)])
+
+    def _allows_context(self, tokens: int) -> bool:
+        pool = self.options.kv_tokens or tokens
+        return tokens <= pool and self.ram.allows_context(pool) and not may_use_gpu(self.options)
 
     def _totals(self) -> tuple[int, int]:
         skipped = sum(tally.skipped for tally in self.transformer.tallies())

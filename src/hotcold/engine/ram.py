@@ -8,12 +8,23 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.options import LoadOptions
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile
 from hotcold.layer_spec import AttentionSpec
 from hotcold.machine import free_memory_bytes, own_memory_bytes
+from hotcold.model.streamed import StreamedLayers
+from hotcold.model.transformer import Transformer
 from hotcold.progress import progress, say
-from hotcold.weights.budget import GIB, MIB, divide, gib_above, most_tokens, working_bytes
+from hotcold.weights.budget import (
+    GIB,
+    MIB,
+    PROMPT_TOKENS,
+    divide,
+    gib_above,
+    most_tokens,
+    working_bytes,
+)
 from hotcold.weights.contents import Contents, OnGpu
-from hotcold.weights.store import WeightStore
+from hotcold.weights.store import Traffic, WeightStore
 
 Weights = PackedFile | WeightStore
 
@@ -44,7 +55,8 @@ class Ram:
         budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
         self._process = own_memory_bytes() + working_bytes(packed.config)
         self._room = (sys.maxsize if budget is None else int(budget)) - self._process
-        # These two are set by `open`.
+        # These are set by `open`.
+        self._with_gpu = False
         self.store: WeightStore | None = None  # unless the whole model fits
         self.kv_tokens = 0  # what the budget leaves room for, over all sequences
 
@@ -53,14 +65,18 @@ class Ram:
         """Whether the sequences must keep to `kv_tokens`."""
         return self._given or self.store is not None
 
+    def traffic(self) -> Traffic:
+        """Running totals, which stay 0 if the model fits. Any thread may ask."""
+        return self.store.traffic() if self.store else Traffic()
+
     def allows_context(self, tokens: int) -> bool:
         """Whether its cache fits beside all weights, or else is small beside them."""
         cache, spare = self._state_bytes(tokens), self._room - self._packed.size
         return cache <= (spare if spare > self._state_bytes(_USUAL_TOKENS) else self._room // 10)
 
     def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
-        """The mapped file, checked, if all of it fits. Otherwise a store, which `fill` finishes."""
-        self.store, self.kv_tokens = None, kv_tokens
+        """The mapped file, checked, if all of it fits. Otherwise a store, which `finish` fills."""
+        self.store, self.kv_tokens, self._with_gpu = None, kv_tokens, gpu is not None
         gpu = gpu or OnGpu()
         sizes, cache = self._contents.sizes(gpu), self._state_bytes(kv_tokens, gpu.first_layer)
         spare = self._room - self._packed.size
@@ -77,17 +93,21 @@ class Ram:
         self._packed.verify()
         return self._packed
 
-    def fill(self, shares: np.ndarray, on_gpu: np.ndarray) -> None:
-        """Says what lies where, and reads the likeliest experts that are not on a GPU.
-
-        Both arrays are (layers, units). `shares` is of the tokens that picked each unit.
-        """
-        if not self.store:
+    def finish(
+        self, model: Transformer, profile: Profile | None, on_gpu: np.ndarray | None = None
+    ) -> None:
+        """Takes the model that was built from what `open` gave. Says what lies where, and reads
+        the likeliest experts, except those that `on_gpu`, (layers, experts) bool, flags."""
+        if not (store := self.store):
             return
-        tiers = self.store.tiers
+        tiers = store.tiers
+        if not self._with_gpu:  # whose buffers have been sized already
+            model.chunk_tokens = PROMPT_TOKENS
+        if tiers.sizes.layers:
+            model.stages[0] = StreamedLayers(model.layers, store.stream)
         title = f"The model is larger than the RAM budget: {tiers}."
         with progress(title, tiers.slots, self._options.quiet or not tiers.on_disk) as advance:
-            for _ in self.store.fill(shares, on_gpu):
+            for _ in store.fill(profile, on_gpu):
                 advance()
 
     def _fall_short(self, weights: int, cache: int, kv_tokens: int) -> None:

@@ -1,5 +1,6 @@
 """Continuous batching: which tokens of which sequences run in the next step. Only integers."""
 
+import sys
 from bisect import bisect_right, insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -71,8 +72,11 @@ class Scheduler:
         estimate: Estimate | None = None,
         chunk: int | None = None,
         headroom: int = HEADROOM,
+        most_outputs: int = sys.maxsize,
     ) -> None:
-        """`chunk` fixes the prompt tokens in a step, for a device on which fewer cost as much."""
+        """`chunk` fixes the prompt tokens in a step, for a device on which fewer cost as much.
+        `most_outputs` bounds the rows of logits that one sequence asks of a step."""
+        self._most_outputs = most_outputs
         self.pool, self.parallel, self._estimate = pool, parallel, estimate
         self._most, self._least = chunk or STEP_TOKENS, chunk or LEAST_CHUNK
         self._idle, self._headroom = chunk or IDLE_TOKENS, headroom
@@ -243,7 +247,8 @@ class Scheduler:
     def _part(self, job: Job, size: int) -> Part:
         slot = self.running[job]
         start = len(slot.tokens)
-        tokens = job.tokens[start : start + size]
+        end = min(start + size, max(start, job.first_output) + self._most_outputs)
+        tokens = job.tokens[start:end]
         return Part(job, slot, start, tokens, max(0, start + len(tokens) - job.first_output))
 
     def _capacity(self, job: Job) -> int:

@@ -39,6 +39,8 @@ class Rate:
     skipped: float | None = None
     bytes_per_token: float | None = None
     gb_per_second: float | None = None
+    disk_bytes_per_token: float | None = None  # these two: if some weights lie on disk
+    hit_rate: float | None = None
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,13 @@ class _Ours:
         self._model.prefill(self._cache, tokens)
 
     def decode(self, token: int) -> None:
+        before = self._model.ram.traffic()
         _, reads = self._model.decode([Chunk(self._cache, [token])], self.usage.decode_steps)
         self.usage.decode_steps += 1
         if reads:
             self._reads.add(reads)
+        if self._model.ram.store:
+            self._reads.add_traffic(self._model.ram.traffic().since(before), decoding=True)
 
 
 def benchmark(
@@ -118,10 +123,13 @@ def benchmark(
             f"{flags} need {context} tokens, but the model's context is {packed.config.context}"
         )
     options = replace(options, context=context)
+    # Once before loading, since the probe may not fit in the RAM budget beside the model.
+    bandwidths = [_bandwidth(backend, _probe())]
     model = LoadedModel(packed, options, backend)
     text, chosen = _real_text(model.tokenizer, context), _Ours(model)
-    # The VRAM budget holds one model with one cache, so a GPU decodes at one level only.
-    both = model.device == "cpu" and model.sparsity != 0
+    # A budget holds one model with one cache, so under it we decode at one level only.
+    roomy = model.device == "cpu" and not model.ram.binds
+    both = roomy and model.sparsity != 0
     dense = chosen
     if both:
         unskipped = replace(options, sparsity=0, device="cpu")
@@ -149,8 +157,7 @@ def benchmark(
     for runner in decoders.values():
         runner.prefill(text[:_LEAD])  # brings the weights into memory
 
-    probe = np.ones((_PROBE_MIB, 1 << 18), np.float32)
-    bandwidths: list[float] = []
+    probe = None if model.ram.binds else _probe()
     prefills: dict[str, list[float]] = {name: [] for name in prefillers}
     decodes: dict[str, list[float]] = {name: [] for name in decoders}
     with progress("Measuring", rounds * (len(prefillers) + len(decoders))) as advance:
@@ -160,10 +167,11 @@ def benchmark(
                 prefills[name].append(_prefill_rate(runner, text[:prefill_tokens]))
                 advance()
             for name, runner in list(decoders.items())[::order]:
-                bandwidths.append(_bandwidth(backend, probe))
+                if probe is not None:
+                    bandwidths.append(_bandwidth(backend, probe))
                 decodes[name].append(_decode_rate(runner, text[: _LEAD + decode_tokens]))
                 advance()
-    quotes = model.speculates and model.device == "cpu"  # a VRAM budget holds only one engine
+    quotes = model.speculates and roomy
     return SpeedReport(
         model=packed.manifest.source,
         threads=backend.threads,
@@ -221,6 +229,10 @@ def _decode_rate(runner: _Runner, tokens: Sequence[int]) -> float:
     return (len(tokens) - _LEAD) / (time.perf_counter() - start)
 
 
+def _probe() -> np.ndarray:
+    return np.ones((_PROBE_MIB, 1 << 18), np.float32)
+
+
 def _bandwidth(backend: CpuBackend, probe: np.ndarray, passes: int = 8) -> float:
     time.sleep(_SETTLE)
     start = time.perf_counter()
@@ -234,7 +246,17 @@ def _summary(name: str, rates: dict[str, list[float]], decoder: _Runner | None) 
     ratio = median(a / b for a, b in zip(runs, baseline, strict=True)) if baseline else None
     if not isinstance(decoder, _Ours):
         return Rate(name, median(runs), runs, ratio)
-    read = decoder.usage.bytes_per_step
+    usage, rate = decoder.usage, median(runs)
     return Rate(
-        name, median(runs), runs, ratio, decoder.usage.skipped, read, read * median(runs) / 1e9
+        name,
+        rate,
+        runs,
+        ratio,
+        skipped=usage.skipped,
+        bytes_per_token=usage.bytes_per_step,
+        gb_per_second=usage.bytes_per_step * rate / 1e9,
+        disk_bytes_per_token=None
+        if usage.hit_rate is None
+        else usage.disk_bytes / usage.decode_steps,
+        hit_rate=usage.hit_rate,
     )

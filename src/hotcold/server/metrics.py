@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotcold.engine.activity import Firings
 from hotcold.engine.batcher import Batcher
+from hotcold.weights.store import WeightStore
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 UNITS = ("gpu", "cpu", "skipped")
@@ -54,10 +55,22 @@ class Metrics(Collector):
         yield CounterMetricFamily("hotcold_accepted_tokens", "Rightly.", activity.accepted_tokens)
         weights = dict(zip(UNITS, activity.layers.sum(axis=0).tolist(), strict=True))
         yield _labelled(CounterMetricFamily, "decode_weights", "Block weights.", "unit", weights)
+        if store := self._batcher.engine.model.ram.store:
+            yield from _of_disk(store)
         if activity.firings:
             yield from _of_firings(activity.firings)
             if self._batcher.engine.model.config.mixture:
                 yield from _of_experts(activity.firings)
+
+
+def _of_disk(store: WeightStore) -> Iterator[Metric]:
+    traffic, tiers = store.traffic(), store.tiers
+    yield CounterMetricFamily("hotcold_disk_bytes", "Of weights, since loading.", traffic.bytes)
+    found = {"hit": traffic.hits, "miss": traffic.misses}
+    meaning = "Experts or layers that steps needed."
+    yield _labelled(CounterMetricFamily, "weight_lookups", meaning, "result", found)
+    held = {"ram": tiers.in_ram, "disk": tiers.on_disk}
+    yield _labelled(GaugeMetricFamily, "weight_bytes", "By where they lie.", "tier", held)
 
 
 def _of_firings(firings: Firings) -> Iterator[Metric]:

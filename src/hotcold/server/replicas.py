@@ -27,6 +27,7 @@ class Arguments(BaseModel):
     threads: int = Field(2, ge=1)  # of each replica, and the CPUs that Ray reserves for it
     gpus: float = Field(0, ge=0, le=1)
     vram_budget: float | None = None
+    ram_budget: float | None = None
     context: int | None = None
     sparsity: float | None = None
     alias: str | None = None
@@ -46,6 +47,7 @@ class Arguments(BaseModel):
             sparsity="auto" if self.sparsity is None else self.sparsity,
             device="auto" if self.gpus else "cpu",
             vram_budget=self.vram_budget,
+            ram_budget=self.ram_budget,
             kv_tokens=self.kv_tokens,
             kv_cache=self.kv_cache,
             speculate=self.speculate,

@@ -200,6 +200,8 @@ def timings(choice: Choice) -> Json:
         "predicted_per_second": steps / decode if decode else 0,
         "draft_n": choice.usage.drafted_tokens,
         "draft_n_accepted": choice.usage.accepted_tokens,
+        "disk_bytes": choice.usage.disk_bytes,
+        "hit_rate": choice.usage.hit_rate,
     }
 
 

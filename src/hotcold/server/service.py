@@ -44,7 +44,8 @@ class Service:
         self.created = int(model.path.stat().st_mtime)
         # On a GPU, `load` has set aside this much, and more would displace neurons.
         contexts = _CONTEXTS if self.model.device == "cpu" else 1
-        kv_tokens = settings.kv_tokens or contexts * model.context
+        affordable = max(self.model.ram.kv_tokens, model.context)
+        kv_tokens = settings.kv_tokens or min(contexts * model.context, affordable)
         if kv_tokens < model.context:
             raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
         self.profile = LiveProfile(settings.profile, packed) if settings.profile else None

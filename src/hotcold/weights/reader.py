@@ -1,5 +1,6 @@
 """Reads a packed file's units into memory of our own, and checks each the first time."""
 
+import mmap
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ from hotcold.weights.disk import PIECE, THREADS, Disk, pages
 
 class Reader:
     def __init__(self, file: TensorFile) -> None:
+        file.mapping.madvise(mmap.MADV_RANDOM)  # what is read through it must bring in no more
         self.disk, self._file, self._checksums = Disk(file.path), file, Checksums(file)
         if not self._checksums.by_unit:  # version 1
             self._checksums.check_whole(self._pieces())

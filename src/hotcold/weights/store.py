@@ -13,6 +13,7 @@ import numpy as np
 
 from hotcold.backends.protocol import Handle
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile
 from hotcold.formats.weights import Expert, LayerWeights, LazyExperts, OuterWeights
 from hotcold.weights.budget import Tiers
 from hotcold.weights.contents import Contents
@@ -57,6 +58,7 @@ class WeightStore:
         and take RAM only while they are loaded."""
         self.tiers, self._packed, self._contents = tiers, packed, contents
         self._reader = reader = Reader(packed.file)
+        self.direct = reader.disk.direct  # whether reads go around the page cache
         self.stream = LayerStream(reader.disk, contents.layers, tiers.streamed, passing)
         self._pinned = reader.block(contents.outer)
         self._streamed: dict[str, int] = {}  # each tensor's layer
@@ -89,18 +91,26 @@ class WeightStore:
                 layer = replace(layer, experts=replace(layer.experts, each=each))
             yield layer
 
-    def fill(self, shares: np.ndarray, on_gpu: np.ndarray) -> Iterator[None]:
-        """See `ExpertCache.fill`. Traffic counts from its end."""
+    def fill(self, profile: Profile | None, on_gpu: np.ndarray | None) -> Iterator[None]:
+        """Reads the experts that `profile`, or else the file's own, counts most often, and yields
+        for each. `on_gpu` is (layers, experts) bool. Traffic counts from the end of this."""
         if routed := list(self._contents.experts):
-            wanted = np.zeros_like(on_gpu)
-            wanted[routed] = ~on_gpu[routed]
-            yield from self.cache.fill(shares, wanted)
+            profile = profile or self._own_profile()
+            wanted = np.zeros(profile.counts.shape, bool)
+            wanted[routed] = True if on_gpu is None else ~on_gpu[routed]
+            yield from self.cache.fill(profile.counts / max(profile.tokens, 1), wanted)
         self._at_start = self._reader.disk.bytes_read
 
     def traffic(self) -> Traffic:
         """Running totals. Any thread may ask."""
         counted = self.cache if self._contents.experts else self.stream
         return Traffic(self._reader.disk.bytes_read - self._at_start, counted.hits, counted.misses)
+
+    def _own_profile(self) -> Profile:
+        unknown = np.zeros(self._packed.config.ffn_units, np.float32)
+        layers = self._packed.with_arrays(self._array).layers()
+        counts = [unknown if layer.counts is None else layer.counts for layer in layers]
+        return Profile(np.stack(counts), self._packed.manifest.profiled_tokens)
 
     def _array(self, name: str) -> np.ndarray:
         if name in self._pinned:

@@ -62,6 +62,10 @@ export function showUsage(usage, timings) {
   $("rate").value = timings.predicted_per_second.toFixed(1);
   $("usage").textContent =
     `${usage.prompt_tokens} in (${timings.cache_n} cached), ${usage.completion_tokens} out`;
+  if (timings.hit_rate === null) return; // the whole model is in RAM
+  const hits = Math.round(100 * timings.hit_rate);
+  const megabytes = Math.round(timings.disk_bytes / 1e6);
+  $("usage").textContent += `, ${hits}% RAM hits, ${megabytes} MB from disk`;
 }
 
 function fold(folded) {

@@ -1,0 +1,23 @@
+"""RAM budgets that leave a chosen share of a small model's weights on disk."""
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.engine import ram
+from hotcold.engine.options import LoadOptions
+from hotcold.formats.packed import PackedFile
+from hotcold.weights.budget import GIB
+from hotcold.weights.contents import Contents
+
+
+def count_only_the_model(patch):
+    """The rest of a test's process is far larger than its model, and changes all the time."""
+    patch.setattr(ram, "own_memory_bytes", lambda: 0)
+    patch.setattr(ram, "working_bytes", lambda config: 0)
+
+
+def budget_for(path, share, context, gpu=None):
+    """In GiB. A share of 0 is the least that runs, and 1 would hold all the weights."""
+    packed = PackedFile(path, check=False)
+    sizes = Contents(packed).sizes(gpu)
+    layers = gpu and gpu.first_layer
+    state = ram.Ram(packed, CpuBackend(1), LoadOptions())._state_bytes(context, layers)
+    return (state + sizes.least + share * max(0, sizes.total - sizes.least)) / GIB
