@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.*)
 
-.PHONY: run test lint benchmark frontier gpu-check
+.PHONY: run test lint benchmark frontier gpu-check environment
 
 run: .venv/base
 	@$(BIN)/hotcold run --temp 0 -n 200 -p "Explain in two sentences why the sky is blue."
@@ -37,14 +37,20 @@ gpu-check:
 		--ignore tests/gpu/test_gpu_server.py
 	$(PYTHON) -m benchmarks gpu-check --device $(DEVICE) --json "$(or $(JSON),$(CHECKED)/results.json)" $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# Keeps a .venv that can install hotcold, and otherwise makes one, if $(PYTHON) is new enough.
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+environment:
+	@if ! { test -x $(BIN)/pip && $(BIN)/python $(NEW_ENOUGH); } 2>/dev/null; then \
+		$(PYTHON) $(NEW_ENOUGH) || { \
+			echo "hotcold needs Python 3.11 or later: try make PYTHON=python3.12" >&2; exit 1; }; \
+		$(PYTHON) -m venv --clear .venv; \
+	fi
 
 # Each stamp stands for an editable install, which a change to the C++ outdates.
-.venv/base: $(BUILD_INPUTS) | $(BIN)/python
+.venv/base: $(BUILD_INPUTS) | environment
 	$(BIN)/pip install --quiet --editable . >&2
 	@touch $@
 
-.venv/test .venv/bench: .venv/%: $(BUILD_INPUTS) | $(BIN)/python
+.venv/test .venv/bench: .venv/%: $(BUILD_INPUTS) | environment
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	@touch $@ .venv/base

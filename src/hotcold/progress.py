@@ -1,5 +1,6 @@
-"""Progress on stderr: a bar on a terminal, a few plain lines in a log."""
+"""Notes and progress on stderr: a bar on a terminal, a few plain lines in a log."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from datetime import timedelta
 from typing import Protocol
 
 _LOG_EVERY = 15  # seconds
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Advance(Protocol):
@@ -15,8 +17,14 @@ class Advance(Protocol):
         """Reports this much of a step."""
 
 
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return _CONTROL.sub(lambda found: "" if found[0] == "\r" else "\ufffd", text)
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Messages quote the names of files and models, which may hold anything."""
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager

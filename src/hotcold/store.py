@@ -47,8 +47,13 @@ def paths() -> list[Path]:
 
 
 def named(name: str) -> Path | None:
-    """The file that `hotcold list` shows under this name."""
-    return next((path for path in paths() if path.stem == name), None)
+    """The file that `hotcold list` shows under this name, or the only one that begins with it."""
+    found = [path for path in paths() if path.stem == name]
+    if name and not found:
+        found = [path for path in paths() if path.stem.casefold().startswith(name.casefold())]
+    if len(found) > 1:
+        raise ModelError(f"{name} could be {' or '.join(path.stem for path in found)}")
+    return found[0] if found else None
 
 
 def manifest_of(path: Path) -> Manifest | None:
@@ -60,13 +65,16 @@ def manifest_of(path: Path) -> Manifest | None:
 
 
 def matching(model: str) -> list[Path]:
-    """The cached files that have this name or path, or that were made from this source."""
+    """The cached files that have this name or path, or that were made from this source. Failing
+    those, the one that `named` finds."""
     spellings = {model, os.path.realpath(os.path.expanduser(model))}  # noqa: PTH111
     found = []
     for path in paths():
         manifest = manifest_of(path)
         if spellings & {path.stem, str(path.resolve()), manifest and manifest.source}:
             found.append(path)
+    if not found and not os.path.lexists(model) and (begun := named(model)):
+        return [begun]
     return found
 
 

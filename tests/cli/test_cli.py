@@ -21,6 +21,7 @@ from commands import (
     edit_json,
     save_scripted,
     save_small,
+    save_thinker,
     spawn,
     token_counts,
     user,
@@ -86,6 +87,95 @@ def test_every_way_to_give_a_prompt_gives_the_librarys_answer(
         assert call(capsys, *command, "-f", tmp_path / "prompt.txt")[:2] == (0, expected)
         feed(monkeypatch, data)
         assert call(capsys, *command)[:2] == (0, expected)
+
+
+def test_piped_text_and_a_file_come_before_the_question(llm, tmp_path, capsys, monkeypatch):
+    (tmp_path / "notes.txt").write_text("More notes\n")
+    expected = llm.chat([user("Notes\n\nMore notes\n\nsum them up")], 16).text + "\n"
+    for question in (["-p", "sum them up"], ["sum", "them", "up"]):
+        reader, writer = os.pipe()
+        os.write(writer, b"Notes\n")
+        os.close(writer)
+        with os.fdopen(reader) as pipe:
+            monkeypatch.setattr(sys, "stdin", pipe)
+            done = call(capsys, "run", llm.path, *question, "-f", tmp_path / "notes.txt", *GREEDY)
+        assert done.out == expected
+
+
+def test_an_idle_pipe_is_left_out_with_a_note(llm, capsys, monkeypatch):
+    monkeypatch.setattr("hotcold.cli.prompt._PATIENCE", 0.01)
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe, os.fdopen(writer, "w"):
+        monkeypatch.setattr(sys, "stdin", pipe)
+        _, out, err = call(capsys, "run", llm.path, "-p", PROMPT, *GREEDY)
+    assert out == llm.chat([user(PROMPT)], 16).text + "\n" and "`-f -` waits" in err
+
+
+def test_llama_cpps_flags_are_translated_but_not_inside_a_value(llm, capsys):
+    expected = llm.chat([{"role": "system", "content": "-ngl"}, user("-cnv")], 16).text + "\n"
+    flags = ["-ngl", 99, "-cnv", "-sys", "-ngl", "-p", "-cnv", *GREEDY]
+    status, out, err = call(capsys, "run", "-hf", llm.path, *flags)
+    assert (status, out) == (0, expected) and "-ngl is not needed" in err
+
+
+def test_a_schema_binds_the_answer(llm, tmp_path, capsys):
+    schema = '{"properties": {"a": {"enum": [7]}}, "required": ["a"], "type": "object"}'
+    (tmp_path / "schema.json").write_text(schema, "utf-16")
+    for given in (tmp_path / "schema.json", schema):
+        assert call(capsys, "run", llm.path, "Hi", "--json-schema", given).json() == {"a": 7}
+
+
+def test_thinking_goes_to_stderr_and_can_be_turned_off(tmp_path, capsys):
+    folder = save_thinker(tmp_path / "model")
+    command = ["run", folder, "Hi", "--temp", 0]
+    _, out, err = call(capsys, *command, "--think")
+    assert out == "A!\n" and "Um\n\n[prefill" in err
+    _, out, err = call(capsys, *command, "--no-think")
+    assert out == "A!\n" and "Um" not in err
+    assert "still thinking" in call(capsys, *command, "-n", 1).err
+
+
+def test_the_models_own_sampling_applies_where_no_flag_is_given(tmp_path, capsys):
+    folder = save_small(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
+    greedy = call(capsys, "run", folder, "Hi", *GREEDY).out
+    command = ["run", folder, "Hi", "-n", 16, "-s", 1, "--temp", 5]
+    assert call(capsys, *command).out == greedy != call(capsys, *command, "--top-k", 40).out
+
+
+def test_ctrl_c_during_the_imports_exits_quietly():
+    interrupt_at_numpy = (
+        "import runpy, signal, sys;"
+        "sys.addaudithook(lambda event, details: event == 'import' and details[0] == 'numpy'"
+        " and signal.raise_signal(signal.SIGINT));"
+        "runpy.run_module('hotcold', run_name='__main__')"
+    )
+    done = subprocess.run([sys.executable, "-c", interrupt_at_numpy, "list"], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")
+
+
+def test_an_escape_sequence_in_a_folders_name_stays_text(folder, capsys):
+    renamed = folder.rename(folder.with_name("a\x1b[2Jb"))
+    shown = call(capsys, "run", renamed, "Hi").err + call(capsys, "list").out
+    assert "a\ufffd[2Jb" in shown and "\x1b" not in shown
+
+
+def test_make_checks_pythons_version_and_replaces_an_unusable_environment(tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "Makefile", tmp_path)
+    (tmp_path / ".venv" / "bin").mkdir(parents=True)
+    for name, script in {"old": "exit 1", "new": 'echo "$@" >> calls'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    for name in ("python", "pip"):
+        shutil.copy(tmp_path / "old", tmp_path / ".venv" / "bin" / name)
+
+    def make(python):
+        command = ["make", "environment", f"PYTHON={python}"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert "needs Python 3.11" in make("./old").stderr
+    assert make("./new").returncode == 0
+    assert "-m venv --clear .venv" in (tmp_path / "calls").read_text()
 
 
 def test_blank_lines_that_end_a_file_count_only_in_raw_text(llm, tmp_path, capsys):
@@ -183,9 +273,15 @@ def test_ctrl_c_ends_the_line_and_exits_with_130(tmp_path):
         ("run owner/absent -p Hi", "owner/absent .*check the network"),
         ("run empty.txt -p Hi", "empty.txt is empty"),
         ("run . -p Hi", "no config.json"),
-        ("run {} Hi", "extra argument.*Hi"),
+        ("run {} Hi -p there", "unexpected argument 'Hi'"),
         ("run {} -m other -p Hi", "two models"),
-        ("run {} -p Hi -f empty.txt", "not both"),
+        ("run {} Hi --raw --no-think", "--no-think needs the chat template"),
+        ("run {} Hi --json-schema long.txt", "long.txt is not JSON"),
+        ("run {} Hi --json-schema absent.json", "absent.json: No such file"),
+        ("run {} Hi -ctk q8_0", "-ctk .*use --kv-cache"),
+        ("run {} Hi -ngl all-of-them", "-ngl takes a number"),
+        ("run {} Hi -seed 1", "no flag -seed: use --seed"),
+        ("run -hf owner/absent -p Hi", "owner/absent .*check the network"),
         ("run {}", "prompt is empty"),
         ("run {} -f empty.txt", "empty.txt is empty"),
         ("run {} -f absent.txt", "absent.txt: No such file"),
@@ -256,9 +352,12 @@ def test_prepare_list_and_rm(folder, home, capsys):
     assert [(row[0], row[-1]) for row in rows] == [(n, str(folder)) for n in (q4.stem, q8["name"])]
     assert [row[3] for row in rows] == ["4.25", "8"]  # bits
     assert call(capsys, "run", q8["name"], "-p", "Hi").out == "H🙂!\n"
+    assert call(capsys, "run", "Model-q8", "-p", "Hi").out == "H🙂!\n"
+    for command in ("run", "rm"):
+        assert f"could be {q4.stem} or {q8['name']}" in call(capsys, command, "mod").error()
 
     assert "absent" in call(capsys, "rm", q4.stem, "absent").error() and q4.exists()
-    assert call(capsys, "rm", q8["name"]).status == 0
+    assert call(capsys, "rm", "model-q8").status == 0
     assert list(q4.parent.iterdir()) == [q4]
     assert call(capsys, "rm", f"{folder}/").status == 0
     assert not list(q4.parent.iterdir()) and (folder / "model.safetensors").exists()

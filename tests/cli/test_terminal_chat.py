@@ -10,13 +10,15 @@ import time
 from contextlib import ExitStack, suppress
 
 import pytest
-from commands import PATIENCE, save_scripted, save_speller, token_counts, user
+from commands import PATIENCE, save_scripted, save_speller, save_thinker, token_counts, user
 from tiny import CHATML
 
 import hotcold
 
 CONTEXT = 1 << 17  # more than a test could ever fill
 CTRL_C, CTRL_D = "\x03", "\x04"
+# The line editor asks the terminal to mark pastes for as long as it reads a message.
+EDITING, EDITED = r"\x1b\[\?2004h", r"\x1b\[\?2004l"
 # Ctrl-C becomes a signal only on a process's controlling terminal.
 LAUNCH = (
     "import fcntl, runpy, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0);"
@@ -33,7 +35,7 @@ class Terminal:
             stdout=stdout or line,
             stderr=line,
             start_new_session=True,
-            env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull, "LC_ALL": "C.UTF-8"},
+            env=os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8"},
         )
         os.close(line)
         self.unread = b""
@@ -54,11 +56,12 @@ class Terminal:
         return shown.decode()
 
     def prompt(self):
-        return self.until(r"(?m)^(\x1b\[\?\d+[hl])*> ")
+        """What is shown before the next prompt, without the line editor's own switches."""
+        return re.sub(r"\x1b\[\?\d+[hl]", "", self.until(EDITING))
 
     def send(self, text):
-        self.type(text + "\n")
-        self.until("\n")  # its echo
+        self.type(text + "\r")
+        self.until(EDITED)
 
     def ask(self, text):
         self.send(text)
@@ -109,11 +112,36 @@ def test_each_turn_answers_the_whole_conversation(start, llm):
         assert reply_in(terminal.ask(text)) == expected
         messages.append({"role": "assistant", "content": expected})
 
-    assert terminal.ask("") == terminal.ask("/clear") == "> "
-    terminal.send("two\\")
-    terminal.until(r"\. ")
-    assert reply_in(terminal.ask("lines")) == llm.chat([messages[0], user("two\nlines")], 12).text
-    terminal.leave("/exit\n")
+    assert terminal.ask("") == ""
+    assert "/bye" in terminal.ask("/help") and "no command /hlep" in terminal.ask("/hlep")
+    expected = llm.chat([messages[0], user("a\nb\nc")], 12).text
+    marked_paste, plain_paste, typed = "\x1b[200~a\rb\rc\x1b[201~", "a\rb\rc", "a\\\rb\x1b\rc"
+    for keys in (marked_paste, plain_paste, typed):
+        assert "new conversation" in terminal.ask("/clear")
+        assert reply_in(terminal.ask(keys)) == expected
+    terminal.leave("/bye\r")
+
+    later = start(llm.path, "-n", 12, "--sparsity", 0, "--system", "Rules")
+    later.type("\x12b")  # Ctrl-R searches the history
+    later.until("search.*b")
+    later.type("\r")
+    later.until("> ")
+    assert reply_in(later.ask("")) == expected
+    later.leave("/exit\r")
+
+
+def test_a_full_context_drops_the_oldest_turns_with_a_note(start, llm):
+    terminal = start(llm.path, "-c", 160, "-n", 4, "--sparsity", 0, "--system", "Rules")
+    shown = [terminal.ask(f"turn {number}") for number in range(5)]
+    assert ["dropped" in text for text in shown] == [False, False, False, True, False]
+    messages = [{"role": "system", "content": "Rules"}, user("turn 3")]
+    assert shown[3].splitlines()[1] == llm.chat(messages, 4).text
+
+
+def test_thinking_is_dimmed_and_a_first_prompt_can_go_on_to_a_chat(start, tmp_path):
+    terminal = start(hotcold.prepare(save_thinker(tmp_path / "model"), quiet=True), "-cnv", "Hi")
+    assert "\x1b[2mU\x1b[22m\x1b[2mm\x1b[22m\n\nA!\n" in terminal.opening
+    terminal.leave(CTRL_D)
 
 
 def test_earlier_turns_stay_in_the_cache_even_when_decoded_sparse(start, llm):
@@ -164,10 +192,9 @@ def test_a_dropped_line_and_an_over_long_one_leave_no_trace(start, llm):
     terminal = start(llm.path, "-c", 64, "-n", 12, "--sparsity", 0)
     terminal.type("half a thought")
     terminal.until("thought")
-    time.sleep(0.2)  # readline sees a signal only while it waits for a key
     terminal.type(CTRL_C)
     assert "[interrupted]" in terminal.prompt()
-    assert re.search("119 tokens.* 64.*/clear", terminal.ask("#"))
+    assert re.search("not sent.* 119 tokens.* 64", terminal.ask("#"))
     assert reply_in(terminal.ask("Hello")) == llm.chat([user("Hello")], 12).text
     terminal.leave(CTRL_D)
 

@@ -99,7 +99,10 @@ def attributes(packed):
 
 
 def commands():
-    from hotcold.cli.main import app
+    try:
+        from hotcold.cli.commands import app
+    except ModuleNotFoundError:  # in the release
+        from hotcold.cli.main import app
 
     group = typer.main.get_command(app)
     return {name: _command(command) for name, command in {"": group, **group.commands}.items()}

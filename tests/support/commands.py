@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tiny import save_llama
+from tiny import CHATML, byte_pair_tokenizer, save_llama
 from tokenizers import Tokenizer
 
 from hotcold.cli.main import main
@@ -78,10 +78,14 @@ def save_speller(folder, **config):
     return folder
 
 
-def save_scripted(folder, *scripts):
-    """A model that follows each token of a script with the next one, whatever came before."""
-    save_small(folder, vocab_size=BYTES_ONLY)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+def save_scripted(folder, *scripts, words=()):
+    """A model that follows each token of a script with the next one, whatever came before.
+
+    Each of `words` is one more token."""
+    save_small(folder, vocab_size=BYTES_ONLY + len(words))
+    tokenizer = byte_pair_tokenizer(BYTES_ONLY).backend_tokenizer
+    tokenizer.add_tokens(list(words))
+    tokenizer.save(str(folder / "tokenizer.json"))
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():
         if "o_proj" in name or "down_proj" in name or "lm_head" in name:
@@ -92,6 +96,14 @@ def save_scripted(folder, *scripts):
         for token, successor in zip(ids, ids[1:], strict=False):
             weights["lm_head.weight"][successor] += weights["model.embed_tokens.weight"][token]
     save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def save_thinker(folder):
+    """A model that thinks "Um", unless that is turned off, and answers "A!"."""
+    save_scripted(folder, "\n<think>Um</think>A!<|im_end|>", words=["<think>", "</think>"])
+    switch = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    (folder / "chat_template.jinja").write_text(CHATML + switch)
     return folder
 
 

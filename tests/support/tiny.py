@@ -58,11 +58,11 @@ def save_model(model, folder, dtype="float32", shard=False):
     """Save any model of transformers, with a tokenizer that fits it."""
     model.to(getattr(torch, dtype))
     model.save_pretrained(folder, max_shard_size="150KB" if shard else "10GB")
-    _tokenizer(model.config.get_text_config().vocab_size).save_pretrained(folder)
+    byte_pair_tokenizer(model.config.get_text_config().vocab_size).save_pretrained(folder)
     return Path(folder)
 
 
-def _tokenizer(vocab_size):
+def byte_pair_tokenizer(vocab_size):
     """Byte-level BPE: the control tokens, all 256 bytes, then merges while there is room."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,82 +1,106 @@
-"""Turns of a conversation, and the terminal loop around them."""
+"""The chat at a terminal: its line editor and its commands."""
 
-import importlib
+import os
+import re
 import sys
 from contextlib import suppress
-from typing import Any
 
-from hotcold.api import Model
-from hotcold.cli.output import closing_line, print_stream
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.output import create_output
+from prompt_toolkit.output.vt100 import Vt100_Output
+
+from hotcold import store
+from hotcold.cli.conversation import Conversation
 from hotcold.errors import InputError
 from hotcold.progress import say
 
-
-class Conversation:
-    """With `raw`, each turn is continued by itself, as plain text."""
-
-    def __init__(self, llm: Model, settings: dict[str, Any], raw: bool, system: str | None) -> None:
-        self._llm, self._settings, self._raw = llm, settings, raw
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self.clear()
-
-    def clear(self) -> None:
-        self._messages = self._opening
-
-    def answer(self, text: str) -> None:
-        """Prints the reply. What was shown before an interruption stays in the conversation."""
-        asked = [*self._messages, {"role": "user", "content": text}]
-        if self._raw:
-            stream = self._llm.stream(text, **self._settings)
-        else:
-            stream = self._llm.chat(asked, stream=True, **self._settings)
-        result = stream.result
-        try:
-            print_stream(stream)
-        except KeyboardInterrupt:
-            if result.token_ids:
-                say(closing_line(result.usage))
-            raise
-        finally:
-            if result.text or result.finish_reason:
-                self._messages = [*asked, {"role": "assistant", "content": result.text}]
-        if result.usage.prompt_tokens + len(result.token_ids) == self._llm.context:
-            say(f"The context of {self._llm.context} tokens is full.")
-        say(closing_line(result.usage))
+_LEAVE, _CLEAR, _HELP = ("/bye", "/exit", "/quit"), ("/clear",), ("/help", "/?")
+_COMMANDS = (*_LEAVE, *_CLEAR, *_HELP)
+_HELP_TEXT = """\
+  /clear       Start a new conversation
+  /bye         Leave, as do /exit and Ctrl-D
+  Ctrl-C       Stop a reply, or drop what you have typed
+  Alt-Enter    Start a new line, as does Enter after \\. Pasted lines stay one message
+  Up, Ctrl-R   Recall or search earlier messages"""
 
 
-def converse(conversation: Conversation) -> None:
-    say("Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.")
-    say("End a line with \\ to go on in the next.")
-    if sys.stdout.isatty():
-        with suppress(ImportError):
-            importlib.import_module("readline")  # gives input() editing and history
+def converse(conversation: Conversation, first: str | None) -> None:
+    editor = _editor()
+    say("Type a message, or /help. Ctrl-C stops a reply, and /bye or Ctrl-D leaves.")
     while True:
         try:
-            line = _ask()
-            if line.strip() == "/exit":
+            if first is not None:
+                message, first = first, None
+                conversation.answer(message)
+            message = editor.prompt()
+            command = message.strip().lower()
+            if command in _LEAVE:
                 return
-            if line.strip() == "/clear":
+            if command in _CLEAR:
                 conversation.clear()
-            elif line.strip():
-                conversation.answer(line)
+                say("This is a new conversation.")
+            elif command in _HELP:
+                say(_HELP_TEXT)
+            elif re.fullmatch("/[a-z]+", command):
+                say(f"There is no command {command}: see /help.")
+            elif command:
+                conversation.answer(message)
         except EOFError:
-            say("")
             return
         except KeyboardInterrupt:
             say("[interrupted]")
-        except (InputError, UnicodeDecodeError) as error:
-            say(f"{error} (/clear starts again)")
+        except InputError as error:
+            say(f"That was not sent: {error}")
 
 
-def _ask() -> str:
-    text = _line("> ")
-    while text.endswith("\\"):
-        text = text[:-1] + "\n" + _line(". ")
-    return text
+def _editor() -> PromptSession[str]:
+    keys = KeyBindings()
+    keys.add("enter")(_on_enter)
+    keys.add("c-j")(_on_enter)  # Enter, if it was pressed while a reply was running
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    output = create_output(sys.stderr)  # only generated text goes to stdout
+    if isinstance(output, Vt100_Output):
+        output.enable_cpr = False  # only menus need the cursor's place, and not all terminals tell
+    return PromptSession(
+        "> ",
+        multiline=True,
+        prompt_continuation=". ",
+        key_bindings=keys,
+        history=_history(),
+        enable_suspend=True,
+        output=output,
+    )
 
 
-def _line(prompt: str) -> str:
-    if sys.stdout.isatty():
-        return input(prompt)
-    print(prompt, end="", file=sys.stderr, flush=True)  # only generated text goes to stdout
-    return input()
+def _on_enter(event: KeyPressEvent) -> None:
+    buffer = event.current_buffer
+    if buffer.document.text_before_cursor.endswith("\\") and buffer.document.is_cursor_at_the_end:
+        buffer.delete_before_cursor()
+        buffer.insert_text("\n")
+    elif _inside_paste(event):
+        buffer.insert_text("\n")
+    else:
+        buffer.validate_and_handle()
+
+
+def _inside_paste(event: KeyPressEvent) -> bool:
+    """For terminals that do not mark a paste: more text has arrived along with this Enter."""
+    waiting = event.app.key_processor.input_queue
+    if any(press.key == Keys.ControlD for press in waiting):
+        return False
+    following = "".join(press.data for press in waiting).strip().splitlines()
+    lines = [event.current_buffer.text, *following[:1]]
+    return bool(following) and not any(line.strip() in _COMMANDS for line in lines)
+
+
+def _history() -> History:
+    if os.environ.get("HOTCOLD_HISTORY") != "0":
+        path = store.folder().parent / "history"
+        with suppress(OSError):  # a cache that cannot be written does not prevent a chat
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+            return FileHistory(path)
+    return InMemoryHistory()

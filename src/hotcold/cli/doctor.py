@@ -9,9 +9,10 @@ import typer
 from hotcold.backends import _native, gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
-from hotcold.cli.output import print_json, printable
+from hotcold.cli.output import print_json
 from hotcold.engine.devices import cause
 from hotcold.engine.options import LoadOptions
+from hotcold.progress import printable
 
 
 def doctor(

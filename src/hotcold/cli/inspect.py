@@ -8,12 +8,13 @@ from typer import Option
 
 from hotcold.api import open_packed
 from hotcold.cli import options
-from hotcold.cli.output import print_json, printable, quality_table, table
+from hotcold.cli.output import print_json, quality_table, table
 from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.layers import LayerReport, layer_reports
 from hotcold.measure.plots import plot_skew
 from hotcold.offline.selectors.recall import reported_setting
+from hotcold.progress import printable
 
 _SCORES = ["accuracy", "never firing", "recall", "precision", "predicted"]
 

@@ -1,68 +1,39 @@
-"""The `hotcold` command: its subcommands, and one line for every mistake."""
+"""The `hotcold` process: its signals, its streams, and one line for every mistake.
+
+Until `main` runs, Ctrl-C gives a traceback, so this module imports nothing slow.
+"""
 
 import io
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from hotcold.cli import doctor, inspect, models, plan, reports, run, serve
-from hotcold.cli.output import printable
 from hotcold.errors import Error
 from hotcold.progress import say
 
-app = typer.Typer(
-    help="Run large language models on an ordinary PC, reading only the weights they need.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command("run", short_help="Answer a prompt, or chat.")(run.run)
-app.command("serve", short_help="Serve an OpenAI-compatible API and a chat page.")(serve.serve)
-app.command("prepare", short_help="Pack a model and measure its sparsity levels.")(models.prepare)
-app.command("plan", short_help="Show what goes on the GPU, and predict the speed.")(plan.plan)
-app.command("bench", short_help="Time prefill and decode.")(reports.bench)
-app.command("eval", short_help="Measure quality against the source model.")(reports.evaluate)
-app.command("inspect", short_help="Show each layer's sparsity and predictor.")(inspect.inspect)
-app.command("list")(models.list_models)
-app.command("rm")(models.remove)
-app.command("doctor", short_help="Report the CPU and the GPU, and check the GPU.")(doctor.doctor)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version  # slow to import
-
-        print(f"hotcold {version('hotcold')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    _set_up_streams()
+    # There is nothing to clean up yet, and an import can turn KeyboardInterrupt into other errors.
+    with _on_signal(signal.SIGINT, lambda: os._exit(_INTERRUPTED)):
+        import typer
+
+        from hotcold.cli.commands import app
+
+        arguments = sys.argv[1:] if arguments is None else arguments
+        _set_up_streams()
     try:
-        with _unwinding_on_sigterm():
+        # `kill` and `timeout` then leave no partial file, as Ctrl-C leaves none.
+        with _on_signal(signal.SIGTERM, lambda: sys.exit(128 + signal.SIGTERM)):
             status = app(list(arguments) or ["--help"], prog_name="hotcold", standalone_mode=False)
         sys.stdout.flush()  # here, where a failure can still be reported
         return status or 0
     except (KeyboardInterrupt, typer.Abort):
-        return 130
+        return _INTERRUPTED
     except Error as error:
         return _fail(str(error))
     except MemoryError:
@@ -71,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _drop_unwritable_output()
         return 1 if isinstance(error, BrokenPipeError) else _fail(str(error))
     except Exception as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            return _INTERRUPTED  # in a late import, such as that of a compiled module
         # Typer's usage errors have no public base class.
         if not hasattr(error, "format_message"):
             raise
@@ -81,7 +54,7 @@ def _set_up_streams() -> None:
     # Python has None for a closed stream, and would print stderr's lines to stdout instead.
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
-            setattr(sys, name, Path(os.devnull).open("w", errors="replace"))  # noqa: SIM115
+            setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115, PTH123
     if isinstance(sys.stdout, io.TextIOWrapper):
         if sys.stdout.isatty():
             sys.stdout.reconfigure(errors="replace")  # whatever the terminal can show
@@ -90,16 +63,17 @@ def _set_up_streams() -> None:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """`kill` and `timeout` then leave no partial file, as Ctrl-C leaves none."""
-    if threading.current_thread() is not threading.main_thread():  # only it may set handlers
+def _on_signal(number: int, action: Callable[[], object]) -> Iterator[None]:
+    """A signal that the parent has chosen to ignore, as for a background job, stays ignored."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    if not may_handle or signal.getsignal(number) is signal.SIG_IGN:
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous = signal.signal(number, lambda *_: action())
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(number, previous)
 
 
 def _drop_unwritable_output() -> None:
@@ -111,5 +85,5 @@ def _drop_unwritable_output() -> None:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    say("hotcold: " + printable(" ".join(message.splitlines())))
+    say("hotcold: " + " ".join(message.splitlines()))
     return status

@@ -1,5 +1,6 @@
 """`hotcold prepare`, `list` and `rm`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from hotcold.cli import inspect, options
 from hotcold.cli.output import print_json, table
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
-from hotcold.progress import say
+from hotcold.progress import printable, say
 
 
 def prepare(
@@ -79,7 +80,7 @@ def prepare(
         print_json(_describe(path))
     else:
         say(inspect.report(PackedFile(path, check=False), every_layer=False))
-        print(path)
+        print(printable(str(path)) if sys.stdout.isatty() else path)  # a script needs it exact
 
 
 def list_models(as_json: options.Json = False) -> None:
@@ -95,7 +96,8 @@ def list_models(as_json: options.Json = False) -> None:
 
 def remove(
     models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="A name from `list`, or a source.")
+        list[str],
+        Argument(metavar="MODEL...", help="A name from `list`, its beginning, or a source."),
     ],
 ) -> None:
     """Remove packed models from the cache. Source checkpoints stay."""

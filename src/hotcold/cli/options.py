@@ -9,7 +9,7 @@ from hotcold.api import DEFAULT_MODEL
 from hotcold.engine.options import check_sparsity
 from hotcold.errors import InputError
 
-_MODEL = "A Hugging Face id, a folder, a GGUF file, a packed file or a name from `hotcold list`."
+_MODEL = "A Hugging Face id, a folder, a GGUF or packed file, or the start of a name in `list`."
 
 ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help=_MODEL, show_default=False)]
 ModelOption = Annotated[str | None, Option("-m", "--model", help="Another way to give MODEL.")]

@@ -1,20 +1,14 @@
 """Tables and JSON on stdout, and generated text as it arrives."""
 
 import json
-import re
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
 from hotcold.engine.generation import Stream
 from hotcold.engine.usage import Usage
 from hotcold.formats.manifest import Quality
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return _CONTROL.sub(lambda found: "" if found[0] == "\r" else "\ufffd", text)
+from hotcold.progress import printable, say
 
 
 def print_json(report: object) -> None:
@@ -46,14 +40,31 @@ def quality_table(
 
 
 def print_stream(stream: Stream) -> None:
-    """Ends the line even when interrupted."""
-    terminal = sys.stdout.isatty()
+    """The answer goes to stdout, and any thinking to stderr. Lines end even when interrupted."""
+    terminal, is_thinking = sys.stdout.isatty(), False
     try:
-        for piece in stream:
+        for kind, piece in stream.with_reasoning():
+            if kind == "reasoning":
+                is_thinking = True
+                _print_dimmed(piece)
+                continue
+            if is_thinking:
+                is_thinking = False
+                say("\n")
             print(printable(piece) if terminal else piece, end="", flush=True)
     finally:
         stream.close()
+        if is_thinking:
+            say("")
         print(flush=True)
+
+
+def _print_dimmed(text: str) -> None:
+    """Each piece restores the brightness, so that no way of ending leaves the terminal dim."""
+    text = printable(text)
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        text = f"\x1b[2m{text}\x1b[22m"
+    print(text, end="", file=sys.stderr, flush=True)
 
 
 def closing_line(usage: Usage) -> str:

@@ -11,7 +11,7 @@ from hotcold.api import open_packed
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
-from hotcold.cli.output import print_json, printable, table
+from hotcold.cli.output import print_json, table
 from hotcold.engine.devices import cause, hardware_of
 from hotcold.engine.loaded import default_context
 from hotcold.engine.sampler import check_number
@@ -22,7 +22,7 @@ from hotcold.placement.demand import Demand, demand_of
 from hotcold.placement.hardware import GIB, VRAM_MARGIN, Hardware
 from hotcold.placement.index import place_demand
 from hotcold.placement.report import Plan, make_plan
-from hotcold.progress import say
+from hotcold.progress import printable, say
 
 _MODEL = f"A model as for `run`, a shape's .json file, or one of: {', '.join(shapes.NAMED)}."
 _HARDWARE = f"{', '.join(hardware.NAMED)} or a JSON file. By default, this machine."

@@ -10,9 +10,10 @@ from hotcold.api import open_packed
 from hotcold.backends.cpu import thread_count
 from hotcold.backends.protocol import checked_kv_cache
 from hotcold.cli import options
-from hotcold.cli.output import print_json, printable, quality_table, table
+from hotcold.cli.output import print_json, quality_table, table
 from hotcold.engine.options import LoadOptions
 from hotcold.measure import quality, speed
+from hotcold.progress import printable
 from hotcold.text.files import read_text
 
 

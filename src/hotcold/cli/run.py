@@ -1,30 +1,49 @@
 """`hotcold run`: one answer, or a chat."""
 
-import sys
+import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Context, Option
 
 from hotcold import api
 from hotcold.cli import options
-from hotcold.cli.chat import Conversation, converse
+from hotcold.cli.conversation import Conversation
+from hotcold.cli.prompt import at_terminal, gather, read_document
 from hotcold.engine.options import LoadOptions
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError
 from hotcold.progress import say
-from hotcold.text.files import decode_text, read_text
 from hotcold.text.stops import StopFilter
 
 
 def run(
+    invocation: Context,
     model: options.ModelArgument = None,
+    words: Annotated[
+        list[str] | None, Argument(metavar="PROMPT...", help="The prompt.", show_default=False)
+    ] = None,
     model_option: options.ModelOption = None,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="A file with the prompt.")] = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt too.")] = None,
+    file: Annotated[
+        Path | None,
+        Option("-f", "--file", help="A file with text for the prompt; - waits for stdin."),
+    ] = None,
+    go_on: Annotated[
+        bool, Option("--conversation", help="Go on to a chat after the prompt.")
+    ] = False,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
+    think: Annotated[
+        bool | None,
+        Option("--think/--no-think", help="For a model that can think first.", show_default=False),
+    ] = None,
+    json_schema: Annotated[
+        str | None,
+        Option("-j", "--json-schema", metavar="FILE", help="Hold the answer to this JSON schema."),
+    ] = None,
     tokens: Annotated[
         int, Option("-n", "--n-predict", min=-1, help="The most tokens to generate; -1: no limit.")
     ] = -1,
@@ -49,8 +68,11 @@ def run(
     kv_cache: options.KvCache = "f16",
     speculate: options.Speculate = "auto",
 ) -> None:
-    """Answer a prompt from -p, -f or stdin. With none, on a terminal, start a chat."""
-    name = options.chosen_model(model, model_option, required=False)
+    """Answer a prompt, which follows any text from stdin and -f. With none, start a chat.
+
+    Sampling flags that are not given follow the model's own recommendations, if it has any.
+    """
+    name, typed = _model_and_prompt(model, model_option, words or [], prompt)
     loading = LoadOptions(
         threads=threads,
         context=context or None,
@@ -68,38 +90,68 @@ def run(
     StopFilter(stop or ())  # checked before any long work
     settings: dict[str, Any] = asdict(sampling)
     settings.update(max_tokens=None if tokens < 0 else tokens, stop=stop, ignore_eos=ignore_eos)
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw turns off")
-    text = _prompt(prompt, file)
+    chat_flags = {"--system": system, "--think or --no-think": think, "--json-schema": json_schema}
+    chat_flag = next((flag for flag, value in chat_flags.items() if value is not None), None)
+    if raw and chat_flag:
+        raise InputError(f"{chat_flag} needs the chat template, which --raw turns off")
+    if think is not None:
+        settings["think"] = think
+    if json_schema is not None:
+        settings["response_format"] = {"type": "json_object", "schema": _schema(json_schema)}
+    parts = gather(typed, file)
 
     with api.load_model(name, loading) as llm:
         if not raw and not llm.has_chat_template:
-            if system is not None:
-                raise InputError(f"--system needs a chat template, and {name} has none")
+            if chat_flag:
+                raise InputError(f"{chat_flag} needs a chat template, and {name} has none")
             say("This model has no chat template, so it continues your text.")
             raw = True
-        conversation = Conversation(llm, settings, raw, system)
-        if text is None:
-            converse(conversation)
+        text = None if parts is None else parts.joined(raw)
+        conversation = Conversation(llm, settings | _recommended(llm, invocation), raw, system)
+        if text is None or (go_on and at_terminal()):
+            from hotcold.cli.chat import converse  # its line editor is slow to import
+
+            converse(conversation, text)
         else:
-            # Blank lines at a file's end are no part of a message, but raw text keeps them.
-            conversation.answer(text if raw or prompt is not None else text.rstrip())
+            conversation.answer(text)
 
 
-def _prompt(prompt: str | None, file: Path | None) -> str | None:
-    """None for a chat."""
-    if prompt is not None and file is not None:
-        raise InputError("give the prompt with -p or with -f, not both")
-    if prompt is None:
-        if file is None and sys.stdin and sys.stdin.isatty():
-            return None
-        if file is not None:
-            prompt = read_text(file)
-        else:
-            prompt = decode_text(sys.stdin.buffer.read(), "standard input") if sys.stdin else ""
-        prompt = prompt.removesuffix("\n")  # the one that editors and `echo` add
-        if file is not None and not prompt.strip():
-            raise InputError(f"the prompt in {file} is empty")
-    if not prompt:
-        raise InputError("the prompt is empty: give one with -p, -f or standard input")
-    return prompt
+def _model_and_prompt(
+    argument: str | None, option: str | None, words: list[str], prompt: str | None
+) -> tuple[str, str | None]:
+    if words and prompt is not None:
+        raise InputError(f"unexpected argument {words[0]!r}: put all of -p's prompt in quotes")
+    if argument is not None and option is not None and prompt is None:
+        return option, " ".join([argument, *words])
+    if argument and " " in argument and "/" not in argument and not os.path.lexists(argument):
+        raise InputError(
+            f"there is no model {argument!r}: name one first, or give a prompt with -p"
+        )
+    name = options.chosen_model(argument, option, required=False)
+    return name, " ".join(words) if words else prompt
+
+
+def _schema(given: str) -> dict[str, Any]:
+    """From a file, or written in place, as llama.cpp takes it."""
+    in_place = given.lstrip().startswith("{")
+    name = "--json-schema" if in_place else given
+    try:
+        schema = json.loads(given if in_place else read_document(Path(given)))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InputError(f"{name} must hold a JSON object")
+    return schema
+
+
+def _recommended(llm: api.Model, invocation: Context) -> dict[str, Any]:
+    """The model's own sampling settings, for those flags that were not given."""
+
+    def is_given(setting: str) -> bool:
+        source = invocation.get_parameter_source("temp" if setting == "temperature" else setting)
+        return source is not None and source.name != "DEFAULT"
+
+    settings = asdict(llm.loaded.packed.manifest.sampling)
+    return {name: own for name, own in settings.items() if own is not None and not is_given(name)}

@@ -1,0 +1,77 @@
+"""The turns of a conversation, and what is dropped when they outgrow the context."""
+
+from contextlib import suppress
+from typing import Any
+
+from hotcold.api import Model
+from hotcold.cli.output import closing_line, print_stream
+from hotcold.engine.generation import Stream
+from hotcold.errors import PromptTooLong
+from hotcold.progress import say
+
+Message = dict[str, str]
+
+
+class Conversation:
+    """With `raw`, each turn is continued by itself, as plain text."""
+
+    def __init__(self, llm: Model, settings: dict[str, Any], raw: bool, system: str | None) -> None:
+        self._llm, self._settings, self._raw = llm, settings, raw
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[tuple[Message, Message]] = []  # each question with its reply
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def answer(self, text: str) -> None:
+        """Prints the reply. What was shown before an interruption stays in the conversation."""
+        question = {"role": "user", "content": text}
+        stream = self._llm.stream(text, **self._settings) if self._raw else self._reply(question)
+        result = stream.result
+        try:
+            print_stream(stream)
+        except KeyboardInterrupt:
+            if result.token_ids:
+                say(closing_line(result.usage))
+            raise
+        finally:
+            if result.text or result.finish_reason:
+                reply = {"role": "assistant", "content": result.text}
+                if result.reasoning:
+                    reply["reasoning_content"] = result.reasoning
+                self._turns.append((question, reply))
+        if result.usage.prompt_tokens + len(result.token_ids) == self._llm.context:
+            say(f"The context of {self._llm.context} tokens is full.")
+        elif result.finish_reason == "length" and result.reasoning and not result.text:
+            say("The model was still thinking at the limit: raise -n, or use --no-think.")
+        say(closing_line(result.usage))
+
+    def _reply(self, question: Message) -> Stream:
+        """Drops the oldest turns if the reply lacks room, and none for a question that is too
+        long by itself."""
+        context, limit = self._llm.context, self._settings["max_tokens"]
+        room = context // 4 if limit is None else min(limit, context // 4)
+        for dropped in range(len(self._turns)):
+            # What is kept must be read again, so drop enough for several turns to come.
+            most = context // 2 if dropped else context - room
+            with suppress(PromptTooLong):
+                stream = self._start(self._turns[dropped:], question)
+                if stream.result.usage.prompt_tokens <= most:
+                    self._drop(dropped)
+                    return stream
+            if not dropped:
+                self._start([], question)  # raises now, before every other length is tried
+        stream = self._start([], question)
+        self._drop(len(self._turns))
+        return stream
+
+    def _start(self, turns: list[tuple[Message, Message]], question: Message) -> Stream:
+        """Nothing is computed until the stream is read."""
+        messages = [*self._opening, *(message for turn in turns for message in turn), question]
+        return self._llm.chat(messages, stream=True, **self._settings)
+
+    def _drop(self, count: int) -> None:
+        if count:
+            del self._turns[:count]
+            oldest = "oldest turn is" if count == 1 else f"{count} oldest turns are"
+            say(f"The {oldest} dropped, to fit the context of {self._llm.context} tokens.")
