@@ -15,6 +15,8 @@ BENCHMARKS = {
     "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),
     "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),
     "mixture-shape": ("speed.mixture_shape", "Decode and prepare at Qwen3-30B-A3B's shape"),
+    "ram-budget": ("speed.ram_budget", "A mixture with half of its experts on disk"),
+    "beyond-memory": ("speed.beyond_memory", "A synthetic mixture larger than this machine's RAM"),
     "cost-model": ("speed.cost_model", "Predicted decode rates against measured ones"),
     "gpu-check": ("speed.gpu_check", "The hybrid engine against other uses of the same VRAM"),
     "answers": ("quality.answers", "Right answers, beside llama.cpp's or those of sparsity 0"),

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hotcold.machine import default_threads, memory_bytes
+from hotcold.machine import default_threads, free_memory_bytes, memory_bytes
 
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1_MOUNT = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
@@ -160,3 +160,12 @@ def test_other_systems(tmp_path, monkeypatch, system, sysctl, expected):
 
 def test_this_machine():
     assert 1 <= default_threads() <= os.cpu_count()
+
+
+def test_free_memory_is_the_least_of_the_machine_s_and_the_cgroup_s(tmp_path):
+    write(tmp_path, {"proc/meminfo": "MemTotal:  9000 kB\nMemAvailable:  4000 kB"})
+    assert free_memory_bytes(tmp_path) == 4000 * 1024
+    group = {"max": 3000, "current": 2500, "stat": "active_file 300\ninactive_file 200"}
+    files = {f"sys/fs/cgroup/memory.{name}": text for name, text in group.items()}
+    write(tmp_path, files | v2("/", {}))
+    assert free_memory_bytes(tmp_path) == 1000  # the page cache counts as free

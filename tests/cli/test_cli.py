@@ -132,7 +132,7 @@ def test_thinking_goes_to_stderr_and_can_be_turned_off(tmp_path, capsys):
     assert out == "A!\n" and "Um\n\n[prefill" in err
     _, out, err = call(capsys, *command, "--no-think")
     assert out == "A!\n" and "Um" not in err
-    assert "still thinking" in call(capsys, *command, "-n", 1).err
+    assert "still thinking" in call(capsys, *command, "-n", 2).err
 
 
 def test_the_models_own_sampling_applies_where_no_flag_is_given(tmp_path, capsys):
@@ -350,7 +350,7 @@ def test_prepare_list_and_rm(folder, home, capsys):
     assert call(capsys, "list", "--json").json()[1] == q8
     rows = [line.split() for line in call(capsys, "list").out.splitlines()[1:]]
     assert [(row[0], row[-1]) for row in rows] == [(n, str(folder)) for n in (q4.stem, q8["name"])]
-    assert [row[3] for row in rows] == ["4.25", "8"]  # bits
+    assert [row[3] for row in rows] == ["5.6", "8"]  # bits
     assert call(capsys, "run", q8["name"], "-p", "Hi").out == "H🙂!\n"
     assert call(capsys, "run", "Model-q8", "-p", "Hi").out == "H🙂!\n"
     for command in ("run", "rm"):

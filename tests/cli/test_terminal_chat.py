@@ -125,17 +125,18 @@ def test_each_turn_answers_the_whole_conversation(start, llm):
     later.type("\x12b")  # Ctrl-R searches the history
     later.until("search.*b")
     later.type("\r")
-    later.until("> ")
+    later.until(r"\x1b\[A")  # the search's own line goes
     assert reply_in(later.ask("")) == expected
     later.leave("/exit\r")
 
 
 def test_a_full_context_drops_the_oldest_turns_with_a_note(start, llm):
     terminal = start(llm.path, "-c", 160, "-n", 4, "--sparsity", 0, "--system", "Rules")
-    shown = [terminal.ask(f"turn {number}") for number in range(5)]
-    assert ["dropped" in text for text in shown] == [False, False, False, True, False]
+    shown = [terminal.ask(f"turn {number}") for number in range(6)]
+    assert ["dropped" in text for text in shown] == [False] * 4 + [True, False]
     messages = [{"role": "system", "content": "Rules"}, user("turn 3")]
-    assert shown[3].splitlines()[1] == llm.chat(messages, 4).text
+    messages += [{"role": "assistant", "content": reply_in(shown[3])}, user("turn 4")]
+    assert shown[4].splitlines()[1] == llm.chat(messages, 4).text
 
 
 def test_thinking_is_dimmed_and_a_first_prompt_can_go_on_to_a_chat(start, tmp_path):

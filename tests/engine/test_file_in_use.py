@@ -1,5 +1,6 @@
 """What may happen to a packed file while a model runs on it."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,8 +9,10 @@ import subprocess
 import sys
 
 import pytest
+from budgets import budget_for, count_only_the_model
 from commands import PATIENCE
 from servers import stepped
+from small_mixtures import small_mixture
 
 import hotcold
 
@@ -105,3 +108,24 @@ with open(sys.argv[2], "w+b") as file:
 """
     command = [sys.executable, "-c", program, path, tmp_path / "other"]
     assert subprocess.run(command, timeout=PATIENCE).returncode == -signal.SIGBUS
+
+
+def test_health_tells_of_a_failed_read_under_a_ram_budget(path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    count_only_the_model(monkeypatch)
+    small_mixture().save(path)
+    llm = hotcold.load(path, 1, 64, device="cpu", ram_budget=budget_for(path, 0, 64))
+    with stepped(llm) as server:
+        server.stepper.let_go()
+        request = "/v1/completions", {"prompt": [5, 6], "max_tokens": 4, "ignore_eos": True}
+        timings = server.json(*request)["timings"]
+        assert 0 < timings["disk_bytes"] <= server.metric("disk_bytes_total")
+        assert server.metric("weight_lookups_total", "miss") and server.metric(
+            "weight_bytes", "disk"
+        )
+        monkeypatch.setattr(os, "preadv", fail)
+        status, message = server.refusal(*request)
+        assert status == 503 and f"{path.name} cannot be read" in message
+        assert server.refusal("/health") == (503, message)

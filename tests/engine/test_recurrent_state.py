@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from budgets import budget_for, count_only_the_model
 from recurrent_families import create_recurrent
 from tiny import save_model
 
@@ -186,3 +187,13 @@ def test_a_long_conversation_keeps_its_system_prompt_its_last_turns_and_its_end(
     # Going back some way costs no more again than going back did, and an interval.
     for back in (10, 300, 1000, 3000, 8000):
         assert end - back - max(p for p in kept if p <= end - back) <= back + INTERVAL
+
+
+def test_a_ram_budget_changes_no_reply(packed, model, monkeypatch):
+    count_only_the_model(monkeypatch)
+    budget = budget_for(packed, 0, 128)
+    tiered = hotcold.load(packed, 1, 128, sparsity=0.3, ram_budget=budget, quiet=True).loaded
+    requests = [request(words(seed, 30), seed=seed) for seed in range(6)]
+    expected, found = (finish(Engine(one, Batching()), *requests) for one in (model, tiered))
+    assert [pieces for pieces, _ in found] == [pieces for pieces, _ in expected]
+    assert all(usage.disk_bytes for _, usage in found)

@@ -7,6 +7,7 @@ are compared wherever that holds, and values everywhere.
 
 import numpy as np
 import pytest
+from budgets import budget_for, count_only_the_model
 from huggingface_hub import constants
 from released import (
     FOLDER,
@@ -106,3 +107,11 @@ def test_a_model_left_in_the_cache_is_found_offline(variable, below, tmp_path, m
     for name in (f"{OWNER}/thresholds", path.stem):
         assert hotcold.load(name, device="cpu").path == path
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_released_file_runs_under_the_least_ram_budget(paths, name, monkeypatch):
+    count_only_the_model(monkeypatch)
+    options = {"context": len(TOKENS), "quiet": True}
+    least = options | {"ram_budget": budget_for(paths[name], 0, len(TOKENS))}
+    assert np.array_equal(logits_of(paths[name], least), logits_of(paths[name], options))

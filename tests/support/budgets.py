@@ -19,5 +19,5 @@ def budget_for(path, share, context, gpu=None):
     packed = PackedFile(path, check=False)
     sizes = Contents(packed).sizes(gpu)
     layers = gpu and gpu.first_layer
-    state = ram.Ram(packed, CpuBackend(1), LoadOptions())._state_bytes(context, layers)
+    state = ram.Ram(packed, CpuBackend(1), LoadOptions()).state_bytes(context, layers)
     return (state + sizes.least + share * max(0, sizes.total - sizes.least)) / GIB

@@ -33,7 +33,7 @@ def test_saved_forms_read_as_clean_utf8(text, encoding):
 @pytest.mark.parametrize("text", ["你好，世界。\n", "こんにちは 世界", "Привет, как дела?\n"])
 @pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
 def test_without_a_mark_wide_text_that_begins_in_another_script_is_refused(text, encoding):
-    with pytest.raises(InputError, match="saved as UTF-8"):
+    with pytest.raises(InputError, match="save it as UTF-8"):
         decode_text(text.encode(encoding), "f")
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
+from commands import call
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 import hotcold
@@ -205,3 +206,37 @@ def test_a_file_that_fails_in_use_is_named(copied, monkeypatch, name, fault):
     with pytest.raises(WeightsLost, match=f"{name}.hotcold"):
         reply(llm, TOKENS[30:])
     assert llm.loaded.failure
+
+
+def test_the_commands_report_the_disk(files, capsys):
+    budget = "--ram-budget", budget_for(files["mixture"], 0.5, CONTEXT)
+    common = files["mixture"], *budget, "--device", "cpu"
+    result = call(capsys, "run", *common, "-c", CONTEXT, "--raw", "-p", "abc", "-n", 8)
+    assert result.status == 0 and re.search(r"\d+% RAM hits, \d+ MB from disk\]", result.err)
+    report = call(capsys, "bench", *common, "-p", 8, "-n", 24, "-r", 1, "--json").json()
+    (decode,) = report["decode"]
+    assert decode["disk_bytes_per_token"] > 0 and 0 < decode["hit_rate"] < 1
+    assert "too small" in call(capsys, "run", files["relu"], "--ram-budget", 0, "-p", "a").error()
+
+
+@pytest.mark.parametrize("name", ["mixture", "relu"])
+def test_plan_predicts_what_loading_leaves_on_disk(files, capsys, tmp_path, name):
+    machine = tmp_path / "pc.json"
+    machine.write_text('{"cpu_bandwidth": 10, "disk_bandwidth": 0.001}')
+    common = "plan", files[name], "--hardware", machine, "-c", CONTEXT
+    assert call(capsys, *common, "--json").json()["disk"] is None
+    budget = "--ram-budget", budget_for(files[name], 0.3, CONTEXT)
+    report = call(capsys, *common, *budget, "--json").json()
+    llm, disk = load(files[name], 0.3), report["disk"]
+    # Pages pad these tiny experts and layers, which the plan does not count.
+    assert disk["stored_bytes"] == pytest.approx(llm.loaded.ram.store.tiers.on_disk, rel=0.6)
+    rate = disk["predicted_tokens_per_second"]
+    assert rate == pytest.approx(1e6 / disk["predicted_disk_bytes"], rel=0.01)
+    assert re.search(r"GPU +RAM +disk.*moved to disk", call(capsys, *common, *budget).out, re.S)
+
+
+@pytest.mark.parametrize("model", ["mixture", "qwen3-30b-a3b"])
+def test_plan_measures_a_disk_that_it_is_not_told_of(files, capsys, model):
+    given = files.get(model, model), "--hardware", "pc-low", "--vram-budget", 0, "--ram-budget", 0
+    disk = call(capsys, "plan", *given, "--json").json()["disk"]
+    assert disk["disk_bandwidth"] > 0 and not disk["runs"]

@@ -22,7 +22,8 @@ Against = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Context = Annotated[
-    int, Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 8192.")
+    int,
+    Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 32768 if RAM allows."),
 ]
 SparsePrefill = Annotated[
     bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
@@ -34,6 +35,12 @@ Speculate = Annotated[
 Device = Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")]
 VramBudget = Annotated[
     float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")
+]
+RamBudget = Annotated[
+    float | None,
+    Option(
+        metavar="GIB", help="For the whole process; the rest stays on disk. By default, free RAM."
+    ),
 ]
 ResetGpuIndex = Annotated[
     bool, Option("--reset-gpu-index", help="Measure this machine and solve again.")

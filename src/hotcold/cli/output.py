@@ -78,4 +78,8 @@ def closing_line(usage: Usage) -> str:
         rate = usage.decode_steps / usage.decode_seconds
         line += f", decode {usage.decode_steps} tokens at {rate:.1f}/s"
         line += f", {usage.skipped:.0%} of block weights skipped"
+    if usage.hit_rate is not None:
+        line += f", {usage.hit_rate:.0%} RAM hits"
+    if usage.disk_bytes or usage.hit_rate is not None:
+        line += f", {usage.disk_bytes / 1e6:,.0f} MB from disk"
     return f"[{line}]"

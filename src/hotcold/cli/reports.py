@@ -30,6 +30,7 @@ def bench(
     decode: Annotated[int, Option("-n", "--decode", min=1, help="Tokens to decode.")] = 128,
     device: options.Device = "auto",
     vram_budget: options.VramBudget = None,
+    ram_budget: options.RamBudget = None,
     reset_gpu_index: options.ResetGpuIndex = False,
     disable_gpu_index: options.DisableGpuIndex = False,
     as_json: options.Json = False,
@@ -50,12 +51,14 @@ def bench(
         sparsity=options.parsed_sparsity(sparsity),
         device=device,
         vram_budget=vram_budget,
+        ram_budget=ram_budget,
         reset_gpu_index=reset_gpu_index,
         disable_gpu_index=disable_gpu_index,
         kv_cache=kv_cache,
         speculate=speculate,
     )
-    packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
+    name = options.chosen_model(model, model_option)
+    packed = open_packed(name, threads, quiet=False, check=False)
     report = speed.benchmark(
         packed,
         loading,
@@ -80,6 +83,12 @@ def bench(
     rows = [_row(f"prefill {prefill}", rate, report.bandwidth) for rate in report.prefill]
     rows += [_row(f"decode {decode}", rate, report.bandwidth) for rate in report.decode]
     print(table([*header, "vs llama.cpp" if against else ""], rows))
+    for rate in report.decode:
+        if rate.disk_bytes_per_token is not None:
+            print(
+                f"Decoding had {rate.hit_rate:.0%} RAM hits, and read "
+                f"{rate.disk_bytes_per_token / 1e6:,.1f} MB a token from disk"
+            )
     if quoted := report.speculation:
         print(
             f"Quoting a passage, speculation gives {quoted.tokens / quoted.speculated_seconds:.1f} "
@@ -87,7 +96,7 @@ def bench(
             f"with {quoted.accepted_tokens} of {quoted.drafted_tokens} guesses right"
         )
     elif speculate != "off":
-        print("Speculation is timed only on the CPU: add --device cpu")
+        print("Speculation is timed only with --device cpu, and outside a RAM budget")
 
 
 def _row(phase: str, rate: speed.Rate, bandwidth: float) -> list[str]:

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
 from hotcold.engine.options import LoadOptions
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
@@ -42,8 +43,16 @@ def default_budget() -> int | None:
     """In bytes, with what the process has already. None where the system does not say."""
     if (free := free_memory_bytes()) is None:
         return None
-    margin = min(max(int(_MARGIN * free), _LEAST_MARGIN), _MOST_MARGIN)
-    return own_memory_bytes() + free - margin
+    return own_memory_bytes() + less_margin(free)
+
+
+def less_margin(free: int) -> int:
+    return free - min(max(int(_MARGIN * free), _LEAST_MARGIN), _MOST_MARGIN)
+
+
+def process_bytes(config: ModelConfig) -> int:
+    """The part of a budget that is neither weights nor KV cache."""
+    return own_memory_bytes() + working_bytes(config)
 
 
 class Ram:
@@ -53,8 +62,8 @@ class Ram:
         self._packed, self._cpu, self._options = packed, cpu, options
         self._contents, self._given = Contents(packed), options.ram_budget is not None
         budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
-        self._process = own_memory_bytes() + working_bytes(packed.config)
-        self._room = (sys.maxsize if budget is None else int(budget)) - self._process
+        self.process_bytes = process_bytes(packed.config)
+        self._room = (sys.maxsize if budget is None else int(budget)) - self.process_bytes
         # These are set by `open`.
         self._with_gpu = False
         self.store: WeightStore | None = None  # unless the whole model fits
@@ -71,19 +80,19 @@ class Ram:
 
     def allows_context(self, tokens: int) -> bool:
         """Whether its cache fits beside all weights, or else is small beside them."""
-        cache, spare = self._state_bytes(tokens), self._room - self._packed.size
-        return cache <= (spare if spare > self._state_bytes(_USUAL_TOKENS) else self._room // 10)
+        cache, spare = self.state_bytes(tokens), self._room - self._packed.size
+        return cache <= (spare if spare > self.state_bytes(_USUAL_TOKENS) else self._room // 10)
 
     def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
         """The mapped file, checked, if all of it fits. Otherwise a store, which `finish` fills."""
         self.store, self.kv_tokens, self._with_gpu = None, kv_tokens, gpu is not None
         gpu = gpu or OnGpu()
-        sizes, cache = self._contents.sizes(gpu), self._state_bytes(kv_tokens, gpu.first_layer)
+        sizes, cache = self._contents.sizes(gpu), self.state_bytes(kv_tokens, gpu.first_layer)
         spare = self._room - self._packed.size
-        usual = self._state_bytes(min(kv_tokens, _USUAL_TOKENS), gpu.first_layer)
+        usual = self.state_bytes(min(kv_tokens, _USUAL_TOKENS), gpu.first_layer)
         if spare >= (cache if self._given else usual):
             if gpu.first_layer is None:  # a GPU's pool has been sized already
-                self.kv_tokens = max(kv_tokens, most_tokens(self._state_bytes, spare))
+                self.kv_tokens = max(kv_tokens, most_tokens(self.state_bytes, spare))
         elif self._room - cache >= sizes.least:
             tiers, load = divide(sizes, self._room - cache), self._cpu.load_expert
             self.store = WeightStore(self._packed, self._contents, tiers, load, gpu.whole_layers)
@@ -112,14 +121,14 @@ class Ram:
 
     def _fall_short(self, weights: int, cache: int, kv_tokens: int) -> None:
         needs = (
-            f"this model needs at least {gib_above(self._process + cache + weights):g} GiB, "
+            f"this model needs at least {gib_above(self.process_bytes + cache + weights):g} GiB, "
             f"of which {cache / GIB:.2f} are for a KV cache of {kv_tokens} tokens"
         )
         if (budget := self._options.ram_budget) is not None:
             raise InputError(f"a RAM budget of {budget:g} GiB is too small: {needs}")
         say(f"Warning: too little memory is free, so it may be very slow: {needs}.")
 
-    def _state_bytes(self, tokens: int, layers: int | None = None) -> int:
+    def state_bytes(self, tokens: int, layers: int | None = None) -> int:
         """What the first layers, or all, keep of sequences with this many tokens in all."""
         total = 0
         for spec in self._packed.config.layer_specs[:layers]:

@@ -32,6 +32,7 @@ class Hardware:
     sync_microseconds: float = 20  # a vector to the host and one back; assumed unless measured
     launch_microseconds: float = 2.5  # what an operation in a CUDA graph takes beside its reads
     staging_bandwidth: float = 0  # from ordinary memory to the GPU; 0 if unknown
+    disk_bandwidth: float = 0  # 0 if unknown; this machine's disk is then measured
     timings: CpuTimings | None = None  # without them, every operator reads at `cpu_bandwidth`
 
     def __post_init__(self) -> None:

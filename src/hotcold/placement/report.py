@@ -1,6 +1,6 @@
 """What `hotcold plan` shows: a placement's bytes, and the cost model's predictions for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from hotcold.layer_spec import ExpertsSpec
@@ -8,6 +8,7 @@ from hotcold.placement import memory
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, LayerDemand
 from hotcold.placement.hardware import Hardware
+from hotcold.placement.on_disk import DiskRate, OnDisk, on_disk
 from hotcold.placement.placement import LayerPlacement, Placement
 
 
@@ -55,6 +56,7 @@ class Plan:
     strategies: list[Strategy]  # ours first
     layers: list[LayerPlan]
     limit: str | None  # why some layers cannot go on the GPU at any budget
+    disk: OnDisk | None = None  # of the CPU's bytes, if they exceed the RAM budget
 
 
 def make_plan(
@@ -101,6 +103,14 @@ def make_plan(
         layers=layers,
         limit=placement.limit,
     )
+
+
+def with_disk(plan: Plan, demand: Demand, placement: Placement, room: int, rate: DiskRate) -> Plan:
+    """`room` is the RAM for weights and KV cache. The strategies stay as if there were enough."""
+    if not (disk := on_disk(demand, placement, plan.cpu_bytes, room, rate)):
+        return plan
+    seconds = disk.token_seconds(1 / plan.strategies[0].predicted_tokens_per_second)
+    return replace(plan, disk=replace(disk, predicted_tokens_per_second=1 / seconds))
 
 
 def _layer_plan(layer: LayerDemand, placed: LayerPlacement) -> LayerPlan:

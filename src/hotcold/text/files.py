@@ -62,9 +62,9 @@ def _decoded(file: BinaryIO, name: str) -> Iterator[str]:
             place = done + len(data) - len(error.object) + error.start
             raise InputError(
                 f"{name} is not valid {error.encoding.upper()} at byte {place}: it is binary, "
-                "damaged or in an old encoding such as Windows-1252; text must be saved as UTF-8"
+                "damaged or in an old encoding such as Windows-1252; save it as UTF-8"
             ) from None
         if "\0" in text:
-            raise InputError(f"{name} is a binary file, or text that must first be saved as UTF-8")
+            raise InputError(f"{name} is a binary file, or text in another form: save it as UTF-8")
         yield text if done else text.lstrip("\ufeff")
         done, data = done + len(data), following

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import mmap
 import os
+import tempfile
 import threading
 import time
 import weakref
@@ -15,11 +16,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from hotcold.errors import InputError, ModelError, WeightsLost
+from hotcold.errors import InputError, ModelError, StorageError, WeightsLost
 from hotcold.formats.tensor_writer import PAGE
 
 THREADS = 8  # reads in flight: an SSD reaches its rate only with several
 PIECE = 4 << 20  # bytes in one read of a long run
+_PROBE_PIECES = 32
 
 Result = TypeVar("Result")
 
@@ -129,6 +131,21 @@ class Disk:
         for disk in list(cls._all):
             disk._threads.shutdown()
             disk._threads = ThreadPoolExecutor(THREADS, "disk")
+
+
+def rate_in(folder: Path, size: int) -> float:
+    """`Disk.rate` for a folder, measured on a temporary file."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            random = np.random.default_rng(0)  # some disks compress
+            for _ in range(_PROBE_PIECES):
+                file.write(random.bytes(PIECE))
+            file.flush()
+            os.fsync(file.fileno())
+            return Disk(Path(file.name)).rate(size)
+    except OSError as error:
+        raise StorageError(f"cannot measure the disk in {folder}: {error.strerror}") from error
 
 
 os.register_at_fork(before=Disk.finish_all_reads)
