@@ -18,6 +18,7 @@ struct Tile {
     Pages pages;  // without those that are behind every query's window
     // Counted from the first of those pages: the positions that each query sees.
     int firsts[kQueries], lengths[kQueries];
+    float sinks[kQueries];
 
     int longest() const { return lengths[queries.count - 1]; }
 };
@@ -151,13 +152,19 @@ private:
         std::memcpy(to + kPage * size_ + slot * sizeof scale, &scale, sizeof scale);
     }
 
+    float growth_at(int position) const {
+        if (heads_.growth == 0) return 1;
+        return 1 + heads_.growth * std::log1p(float(position / heads_.growth_span));
+    }
+
     // Rotates a head's queries, and caches its keys and values. A thread fills whole heads, since
     // neighbouring positions of a key share cache lines.
     void store(int head, int thread) const {
-        const float query_scale = 1.0f / std::sqrt(float(size_));
+        const size_t input_width = width_ + (heads_.borrows ? 0 : size_t(2) * heads_.keys * size_);
         float* x = scratch_of(thread);
         for (int t = 0; t < tokens_; ++t) {
-            const float* input = qkv_ + t * (width_ + size_t(2) * heads_.keys * size_);
+            const float* input = qkv_ + t * input_width;
+            const float query_scale = growth_at(start_ + t) / std::sqrt(float(size_));
             const int slot = (start_ + t) % kPage;
             uint8_t* keys = keys_of(head, (start_ + t) / kPage);
             for (size_t q = size_t(head) * shared_; q < size_t(head + 1) * shared_; ++q) {
@@ -165,6 +172,7 @@ private:
                 rotate(t, input + q * size_, query_scale, query);
                 if (cache_.bytes) kernels_.mix_head(query, size_);  // as the keys, so scores stay
             }
+            if (heads_.borrows) continue;
             rotate(t, input + width_ + size_t(head) * size_, 1.0f, x);
             write(x, keys, slot, slot, kPage);
             std::copy_n(input + width_ + size_t(heads_.keys + head) * size_, size_, x);
@@ -186,6 +194,7 @@ private:
             tile.queries.vectors[q] = queries_ + at, tile.queries.outputs[q] = out_ + at;
             tile.queries.scores[q] = scores + q * scores_size_;
             tile.firsts[q] = first_seen(i) - behind, tile.lengths[q] = length_of(i) - behind;
+            tile.sinks[q] = heads_.sinks ? heads_.sinks[head * shared_ + i % shared_] : -INFINITY;
         }
         const uint8_t* keys = keys_of(head, first_page);
         tile.pages = {keys, keys + block_, page_stride_, ceil_div(tile.longest(), kPage), size_};
@@ -195,7 +204,7 @@ private:
     void exponentiate(Tile& tile, int q) const {
         tile.queries.totals[q] =
             kernels_.exponentiate(tile.queries.scores[q], tile.firsts[q], tile.lengths[q],
-                                  tile.pages.count * kPage, heads_.cap);
+                                  tile.pages.count * kPage, heads_.cap, tile.sinks[q]);
     }
 
     // Undoes the transform of an 8-bit cache's values.

@@ -191,10 +191,10 @@ private:
         for (int t = tokens.first, end = t; t < tokens.end(); t = end) {  // neighbours of one kind
             while (end < tokens.end() && selection_.coarse(end) == selection_.coarse(t)) ++end;
             const std::vector<Plane>& planes = selection_.coarse(t) ? split : joined;
-            kernels_.nibbles.matmul(planes.data(), int(planes.size()), rows_.row_bytes,
-                                    block.first / 2, block.size, selection_.groups(t),
-                                    selection_.group_stride(), end - t, rows_.inverse_top(),
-                                    sums_of(t));
+            rows_.integers(kernels_).matmul(planes.data(), int(planes.size()), rows_.row_bytes,
+                                            block.first / 2, block.size, selection_.groups(t),
+                                            selection_.group_stride(), end - t, rows_.inverse_top(),
+                                            sums_of(t));
         }
         for (int t = tokens.first; t < tokens.end(); ++t) finish(t, block, sums_of(t));
     }

@@ -47,13 +47,15 @@ void place_expert(Cpu& cpu, OwnedExperts& experts, size_t number,
 
 OwnedRouter::OwnedRouter(const OwnedRows& matrix, std::optional<Vector> preferences,
                          size_t pick_count, const std::string& scoring, bool renormalized,
-                         float weight_scale)
-    : Router(), rows_(matrix), preference_(preferences) {
+                         float weight_scale, std::optional<Vector> biases)
+    : Router(), rows_(matrix), preference_(preferences), bias_(biases) {
     require(rows_.format == Format::f16, "a router's rows must be f16");
     require(size_of(pick_count) <= rows_.count, "a token cannot pick more experts than there are");
     require(!preference_ || preference_->size() == size_t(rows_.count),
             "the preference needs one entry an expert");
+    require(!bias_ || bias_->size() == size_t(rows_.count), "the bias needs one entry an expert");
     rows = &rows_;
+    bias = bias_ ? bias_->data() : nullptr;
     preference = preference_ ? preference_->data() : nullptr;
     picks = int(pick_count);
     sigmoid =
@@ -92,8 +94,9 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
     using namespace nb::literals;
     nb::class_<OwnedRouter>(module, "Router")
         .def(nb::init<const OwnedRows&, std::optional<Vector>, size_t, const std::string&, bool,
-                      float>(),
-             "rows"_a, "preference"_a.none(), "picks"_a, "scoring"_a, "renormalize"_a, "scale"_a);
+                      float, std::optional<Vector>>(),
+             "rows"_a, "preference"_a.none(), "picks"_a, "scoring"_a, "renormalize"_a, "scale"_a,
+             "bias"_a = nb::none());
     nb::class_<OwnedExperts>(module, "Experts")
         .def(nb::init<size_t, size_t, size_t, bool, const std::string&, float>(), "count"_a,
              "width"_a, "neurons"_a, "gated"_a, "activation"_a, "threshold"_a);

@@ -9,12 +9,13 @@ namespace hotcold {
 // The views, with what they point into kept alive.
 struct OwnedRouter : Router {
     OwnedRouter(const OwnedRows& matrix, std::optional<Vector> preferences, size_t pick_count,
-                const std::string& scoring, bool renormalized, float weight_scale);
+                const std::string& scoring, bool renormalized, float weight_scale,
+                std::optional<Vector> biases);
     OwnedRouter(const OwnedRouter&) = delete;
 
 private:
     OwnedRows rows_;
-    std::optional<Vector> preference_;
+    std::optional<Vector> preference_, bias_;
 };
 
 struct OwnedExperts : Experts {

@@ -44,7 +44,7 @@ void project(Cpu& cpu, const Site& site, Input x, float threshold, float limit,
 void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
               std::optional<Array<const bool, 2>> selected, Output out,
               std::optional<Vector> bias) {
-    require(rows.format != Format::q4_0_t, "q4_0_t rows can only be summed");
+    require(!rows.scale_rows(), "q4_0_t and mxfp4_t rows can only be summed");
     require(!bias || bias->size() == size_t(rows.count), "the bias needs one entry a row");
     const int tokens = tokens_of(x, rows.length, out, rows.count);
     require(!selected || (selected->shape(0) == out.shape(0) && selected->shape(1) == out.shape(1)),
@@ -54,17 +54,25 @@ void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
         selected ? selected->data() : nullptr, cpu.method, out.data());
 }
 
-Heads heads_of(const Vector& frequencies, size_t keys, size_t width, size_t window, float cap) {
+using Growth = std::pair<float, size_t>;  // of queries, and its span
+
+Heads heads_of(const Vector& frequencies, size_t keys, size_t width, size_t window, float cap,
+               Growth growth, const std::optional<Vector>& sinks) {
     const int size = size_of(2 * frequencies.size());
     require(size % 8 == 0, "the head size must be a multiple of 8");
     require(size_of(width) % (size_t(size) * size_of(keys)) == 0,
             "the query heads do not fit the cache's heads");
+    require(!sinks || sinks->size() == width / size, "each query head needs one sink");
+    require(growth.second > 0, "the span of the queries' growth is zero");
     return {int(width) / size,
             int(keys),
             size,
             frequencies.data(),
             window && window < 2 * kMostSize ? int(window) : int(2 * kMostSize),
-            cap};
+            cap,
+            growth.first,
+            int(std::min(growth.second, 2 * kMostSize)),
+            sinks ? sinks->data() : nullptr};
 }
 
 template <class Cell>
@@ -78,12 +86,15 @@ Cache cache_of(const Array<Cell, 4>& cache, const Heads& heads, size_t start, in
     return view;
 }
 
-size_t qkv_width(const Heads& heads) { return size_t(heads.queries + 2 * heads.keys) * heads.size; }
+size_t qkv_width(const Heads& heads) {
+    return size_t(heads.queries + (heads.borrows ? 0 : 2 * heads.keys)) * heads.size;
+}
 
 template <class Cell>
 void attend(Cpu& cpu, Input qkv, Vector frequencies, Array<Cell, 4> cache, size_t start, Output out,
-            size_t window, float cap) {
-    const Heads heads = heads_of(frequencies, cache.shape(1), out.shape(1), window, cap);
+            size_t window, float cap, Growth growth, std::optional<Vector> sinks, bool borrows) {
+    Heads heads = heads_of(frequencies, cache.shape(1), out.shape(1), window, cap, growth, sinks);
+    heads.borrows = borrows;
     const int tokens = tokens_of(qkv, qkv_width(heads), out, out.shape(1));
     const Cache view = cache_of(cache, heads, start, tokens);
     Running running(cpu);
@@ -122,12 +133,13 @@ struct OwnedLayer : Layer {
                std::array<std::array<float, 3>, 4> cutoffs, Vector frequencies, size_t keys,
                size_t window, float cap, const std::string& activation, float threshold,
                const OwnedRouter* routing, const OwnedExperts* routed,
-               std::optional<Array<int32_t, 2>> picks)
+               std::optional<Array<int32_t, 2>> picks, Growth growth, std::optional<Vector> sinks)
         : Layer(),
           norms_(std::move(norm_arrays)),
           sites_(std::move(matrices)),
           frequencies_(frequencies),
-          picks_(picks) {
+          picks_(picks),
+          sinks_(sinks) {
         router = routing, experts = routed;
         require(!router == !experts, "a router and its experts come together");
         require(sites_.size() == (experts ? 2 : 4), "a layer has four sites, or two and experts");
@@ -139,7 +151,7 @@ struct OwnedLayer : Layer {
             sites[i] = {&sites_[i].rows, sites_[i].selector(cutoffs[i], nullptr),
                         sites_[i].bias.data()};
         const Rows &qkv = sites_[0].rows, &out = sites_[1].rows;
-        heads = heads_of(frequencies, keys, out.count, window, cap);
+        heads = heads_of(frequencies, keys, out.count, window, cap, growth, sinks_);
         require_widths({norms[1].size, qkv.count, out.length});
         require(size_t(qkv.length) == qkv_width(heads), "QKV does not fit the heads");
         require(norms_.size() == 2 || (heads.queries * heads.size % norms[2].size == 0 &&
@@ -170,6 +182,7 @@ private:
     std::vector<Site> sites_;
     Vector frequencies_;
     std::optional<Array<int32_t, 2>> picks_;
+    std::optional<Vector> sinks_;
 };
 
 // Runs a few tokens of one sequence through the layers. Returns the weights that each skipped.
@@ -252,10 +265,11 @@ NB_MODULE(_native, module) {
         .def(nb::init<std::vector<NormArrays>, float, std::vector<Site>,
                       std::array<std::array<float, 3>, 4>, Vector, size_t, size_t, float,
                       const std::string&, float, const OwnedRouter*, const OwnedExperts*,
-                      std::optional<Array<int32_t, 2>>>(),
+                      std::optional<Array<int32_t, 2>>, Growth, std::optional<Vector>>(),
              "norms"_a, "eps"_a, "sites"_a, "cutoffs"_a, "frequencies"_a, "keys"_a, "window"_a,
              "cap"_a, "activation"_a, "threshold"_a, "router"_a = nb::none(),
-             "experts"_a = nb::none(), "picked"_a.noconvert() = nb::none(), nb::keep_alive<1, 12>(),
+             "experts"_a = nb::none(), "picked"_a.noconvert() = nb::none(),
+             "growth"_a = Growth(0, 1), "sinks"_a = nb::none(), nb::keep_alive<1, 12>(),
              nb::keep_alive<1, 13>());
     // An output that was converted would be a copy, and its results lost.
     const auto out = "out"_a.noconvert();
@@ -276,9 +290,11 @@ NB_MODULE(_native, module) {
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a, "fine"_a = 0.0f)
         .def("attend", attend<uint16_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,
-             out, "window"_a = 0, "cap"_a = 0.0f)
+             out, "window"_a = 0, "cap"_a = 0.0f, "growth"_a = Growth(0, 1), "sinks"_a = nb::none(),
+             "borrows"_a = false)
         .def("attend", attend<int8_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,
-             out, "window"_a = 0, "cap"_a = 0.0f)
+             out, "window"_a = 0, "cap"_a = 0.0f, "growth"_a = Growth(0, 1), "sinks"_a = nb::none(),
+             "borrows"_a = false)
         .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)
         .def("activate", activate_gates, "gate"_a, "up"_a.none(), "activation"_a, "threshold"_a,
              out)

@@ -79,17 +79,19 @@ struct OwnedRows : Rows {
           thin5_(low_of_five),
           scales_(row_scales),
           columns_(column_scales) {
-        format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated"}, "unknown row format");
-        const bool rotated = format == Format::rotated, transposed = format == Format::q4_0_t;
+        format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated", "mxfp4_t"},
+                               "unknown row format");
+        const bool rotated = format == Format::rotated, transposed = scale_rows() > 0;
         length = size_of(row_length);
         padded = round_up(length, nibbles() ? 64 : 32);
         row_bytes = padded / 32 * (nibbles() ? 16 : format == Format::f16 ? 64 : 18);
         require(bytes.shape(1) == row_bytes,
                 "the rows do not have the bytes that their length needs");
         const int stored = size_of(bytes.shape(0));
-        require(!transposed || stored % (kGroup + 4) == 0, "q4_0_t rows come in whole groups");
+        require(!transposed || stored % (kGroup + scale_rows()) == 0,
+                "q4_0_t and mxfp4_t rows come in whole groups");
         count = rotated      ? size_of(row_scales.size())
-                : transposed ? stored / (kGroup + 4) * kGroup
+                : transposed ? stored / (kGroup + scale_rows()) * kGroup
                              : stored;
         wide = rotated ? stored - count : 0;
         six = thin_rows(low_of_six, 2), five = thin_rows(low_of_five, 1);
@@ -97,13 +99,14 @@ struct OwnedRows : Rows {
         for (const int end : {wide, wide + six, refined()})
             require(end == count || (end >= 0 && end < count && end % kGroup == 0),
                     "rows of each width must end with whole groups, or with the matrix");
-        require(!rotated || column_scales.size() == size_t(padded),
+        require((!rotated && format != Format::mxfp4_t) || column_scales.size() == size_t(padded),
                 "wrong number of column scales");
         require(format == Format::f16 || padded / kGroup <= kMostWeight, "the rows are too long");
         data = bytes.data(), scales = rotated ? row_scales.data() : nullptr,
         columns = column_scales.data();
         if (format == Format::q4_0) top = largest_half(data, bytes.size() / 18, 18);
-        if (transposed) top = largest_half(row(count), size_t(count / kGroup) * padded, 2);
+        if (format == Format::q4_0_t)
+            top = largest_half(row(count), size_t(count / kGroup) * padded, 2);
     }
 
     void require_summable() const {
@@ -158,9 +161,9 @@ struct Running {
 };
 
 inline Gates gates_of(const std::string& name, float threshold, size_t size) {
-    const auto activation =
-        named<Activation>(name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu", "sigmoid"},
-                          "unknown activation");
+    const auto activation = named<Activation>(
+        name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu", "sigmoid", "clamped_glu"},
+        "unknown activation");
     return {activation, threshold, size_of(size)};
 }
 

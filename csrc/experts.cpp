@@ -189,7 +189,7 @@ void route(Cpu& cpu, const Router& router, const float* x, int tokens, int32_t* 
            float* weights) {
     const size_t count = router.rows->count, all = tokens * count;
     float* logits = cpu.expert_values.get(3 * all);
-    dot(cpu, *router.rows, nullptr, x, tokens, nullptr, Method::automatic, logits);
+    dot(cpu, *router.rows, router.bias, x, tokens, nullptr, Method::automatic, logits);
     cpu.pool.run(tokens, [&](int t, int) {
         float* own = logits + t * count;
         const size_t at = size_t(t) * router.picks;

@@ -14,6 +14,7 @@ struct Router {
     bool sigmoid;  // and not a softmax over all experts
     bool renormalize;
     float scale;
+    const float* bias;  // (experts): of the logits; may be null
 };
 
 // Fills `experts` and `weights`, each (tokens, picks), with each token's favourite first.

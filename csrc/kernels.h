@@ -48,8 +48,9 @@ struct Plane {
     int group;
     int low_group;  // with both, that of the multipliers which are zero where thin bits go unread
     int weight;
-    // Q4_0 only: a float16 for each column. The group's sum is multiplied by it, over the matrix's
+    // Q4_0: a float16 for each column. The group's sum is multiplied by it, over the matrix's
     // largest, and rounded. That keeps the total an integer, which no order of adding can change.
+    // MXFP4: a byte for each column, the number of bits by which the group's sum moves down.
     const uint8_t* scales;
 };
 
@@ -64,7 +65,7 @@ struct Operand {
 // Four rows times one token. rows[4] to rows[7] are only prefetched.
 using DotKernel = void (*)(const uint8_t* const* rows, int columns, const Operand& x, float* out);
 
-enum class Activation { silu, gelu, gelu_tanh, relu, relu2, drelu, sigmoid };
+enum class Activation { silu, gelu, gelu_tanh, relu, relu2, drelu, sigmoid, clamped_glu };
 
 // Rows that are decoded to floats, 32 columns at a time.
 struct FloatKernels {
@@ -179,11 +180,15 @@ struct Kernels {
     void (*mix_head)(float* x, int size);
     AttendKernels attend_halves, attend_bytes;
     // Exponentiates the scores from `first` to `length`, less their largest, and zeroes the rest.
-    // Returns their sum. Unless `cap` is 0, they first become cap * tanh(score / cap).
-    float (*exponentiate)(float* scores, int first, int length, int padded, float cap);
+    // Returns their sum. Unless `cap` is 0, they first become cap * tanh(score / cap). The sink
+    // is one more score, which only joins the sum; minus infinity stands for none.
+    float (*exponentiate)(float* scores, int first, int length, int padded, float cap, float sink);
     // Reads `size` floats, a multiple of 64, as fast as it can.
     float (*read)(const float* x, size_t size);
     DeltaKernels delta;
+    // For nibbles that are 4-bit floats. Sums are of twice their values, and lie in column order.
+    // It has neither `dot` nor `shared_axpy`.
+    NibbleKernels mxfp4;
 };
 
 extern const Kernels kPortable, kAvx2, kNeon;

@@ -35,6 +35,12 @@ void find_peaks(const Kernels& kernels, const Widths& widths, const float* scale
         peaks[g] = limited_peak(x + g * kGroup, peaks[g], widths.low_bits(g * kGroup));
 }
 
+// Its codes reach 12, so the limit of 5-bit rows serves.
+void limit_for_mxfp4(Range run, const float* x, float* peaks) {
+    for (int g = run.first; g < run.end(); ++g)
+        peaks[g] = limited_peak(x + g * kGroup, peaks[g], 1);
+}
+
 float choose_unit(const Widths& widths, const float* peaks, int groups) {
     double sum = 0, largest = 0;
     int weights = 0;

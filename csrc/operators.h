@@ -26,7 +26,7 @@ struct Range {
 // Rows are cut into Hadamard blocks of 256 while they fit, then 128, then 64.
 constexpr int block_size(int left) { return left >= kBlock ? kBlock : left >= 128 ? 128 : 64; }
 
-enum class Format { f16, q4_0, q4_0_t, rotated };
+enum class Format { f16, q4_0, q4_0_t, rotated, mxfp4_t };
 
 // The numbers of leading rows with 8, 6 and 5 bits, in that order. The others have 4.
 struct Widths {
@@ -48,7 +48,7 @@ struct Rows : Widths {
     const uint8_t* data;
     const uint8_t *thin6, *thin5;
     const float* scales;   // (count), rotated only
-    const float* columns;  // (padded), rotated only
+    const float* columns;  // (padded), rotated and MXFP4 only
     float top;             // the largest of Q4_0's scales
 
     const uint8_t* row(int r) const { return data + r * row_bytes; }
@@ -61,7 +61,14 @@ struct Rows : Widths {
         if (r < wide + six) return thin6 + (r - wide) * plane_bytes(2);
         return thin5 + (r - wide - six) * plane_bytes(1);
     }
-    bool nibbles() const { return format == Format::rotated || format == Format::q4_0_t; }
+    bool nibbles() const { return format != Format::f16 && format != Format::q4_0; }
+    // The room that a group's scales take after the last row, in rows.
+    int scale_rows() const {
+        return format == Format::q4_0_t ? 4 : format == Format::mxfp4_t ? 2 : 0;
+    }
+    const NibbleKernels& integers(const Kernels& kernels) const {
+        return format == Format::mxfp4_t ? kernels.mxfp4 : kernels.nibbles;
+    }
     float inverse_top() const { return top > 0 ? 1.0f / top : 0.0f; }
     const FloatKernels& floats(const Kernels& kernels) const {
         return format == Format::f16 ? kernels.f16 : kernels.q4_0;
@@ -167,6 +174,11 @@ struct Heads {
     const float* frequencies;  // (size / 2)
     int window;                // the most positions that a query sees
     float cap;
+    // A query at position p is multiplied by 1 + growth * ln(1 + floor(p / growth_span)).
+    float growth = 0;
+    int growth_span = 1;
+    const float* sinks = nullptr;  // (queries): a score that takes its share, but has no value
+    bool borrows = false;  // another layer has filled the cache, and the input has only queries
 };
 
 // One layer's keys and values of one sequence: (pages, key heads, 2) blocks, as in Pages.

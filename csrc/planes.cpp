@@ -11,7 +11,7 @@ Plane high_plane(const Rows& rows, int g) {
     Plane plane = {};
     plane.rows = rows.row(r), plane.count = std::min(kGroup, rows.count - r);
     plane.group = g, plane.weight = 1 << rows.low_bits(r);
-    if (rows.format == Format::q4_0_t) plane.scales = rows.row(rows.count + 4 * g);
+    if (rows.scale_rows()) plane.scales = rows.row(rows.count + rows.scale_rows() * g);
     return plane;
 }
 
@@ -114,8 +114,8 @@ void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* gro
         *end = more ? passes[0] : end[-1];
         for (int i = 0; more && i < 4; ++i)
             end->rows[i] += tile / 2, end->thin[i] += tile / 8 * end->thin_bits;
-        kernels.nibbles.axpy(passes, int(end - passes), c / 2, std::min(tile, padded - c),
-                             rows.inverse_top(), sums + c);
+        rows.integers(kernels).axpy(passes, int(end - passes), c / 2, std::min(tile, padded - c),
+                                    rows.inverse_top(), sums + c);
     }
 }
 
@@ -137,11 +137,14 @@ std::vector<Plane> list_planes(const Rows& rows, bool joined) {
 void finish_block(const Kernels& kernels, const Rows& rows, Scaling scaling, Range block,
                   const int32_t* sums, float* values) {
     const float half = 0.5f * float(scaling.total), unit = scaling.unit;
-    kernels.nibbles.to_floats(sums, block.size, values);
+    rows.integers(kernels).to_floats(sums, block.size, values);
     if (rows.format == Format::rotated) {
         const float* columns = rows.columns + block.first;
         for (int c = 0; c < block.size; ++c) values[c] += half;
         kernels.hadamard(values, block.size);
+        for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * columns[c];
+    } else if (rows.format == Format::mxfp4_t) {
+        const float* columns = rows.columns + block.first;
         for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * columns[c];
     } else {
         for (int c = 0; c < block.size; ++c) values[c] = values[c] * unit * rows.top;

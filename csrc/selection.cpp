@@ -144,6 +144,7 @@ Selection::Counts Selection::select(const float* x, int token, bool sparse, Rang
     std::fill(work.values + end, work.values + run.end() * kGroup, 0.0f);
     std::fill(work.fine + end, work.fine + run.end() * kGroup, 0);
     find_peaks(cpu_.kernels, rows_, rows_.scales, rows_.count, run, work.values, work.peaks);
+    if (rows_.format == Format::mxfp4_t) limit_for_mxfp4(run, work.values, work.peaks);
     return counts;
 }
 
@@ -156,7 +157,7 @@ void Selection::record(int token, bool sparse, const Counts& counts) {
     coarse_[token] = sparse && selector_->fine_of(token) > 0 && rows_.refined() > rows_.wide;
     reads_.rows += counts.rows, reads_.low_nibbles += wide, reads_.thin_rows += six + five;
     if (coarse_[token]) ++reads_.coarse_tokens;
-    const int scale_rows = rows_.format == Format::q4_0_t ? 4 * rows_.groups() : 0;
+    const int scale_rows = rows_.scale_rows() * rows_.groups();
     cpu_.bytes_read += (counts.rows + wide + scale_rows) * rows_.row_bytes +
                        six * rows_.plane_bytes(2) + five * rows_.plane_bytes(1);
     cpu_.weights_skipped += int64_t(counts.skipped) * rows_.length;

@@ -144,7 +144,7 @@ __attribute__((noinline)) void multiply_block(const Product<Cell>& product, int 
     }
 }
 
-float exponentiate(float* scores, int first, int length, int padded, float cap) {
+float exponentiate(float* scores, int first, int length, int padded, float cap, float sink) {
     if (cap != 0)
         for (int i = first; i < length; ++i)
             scores[i] = cap - 2 * cap / (exponential(2 * scores[i] / cap) + 1);
@@ -156,6 +156,7 @@ float exponentiate(float* scores, int first, int length, int padded, float cap) 
 #pragma GCC unroll 1
         for (int j = 0; j < 8; ++j) peaks[j] = scores[i + j] > peaks[j] ? scores[i + j] : peaks[j];
     for (float lane : peaks) peak = lane > peak ? lane : peak;
+    peak = sink > peak ? sink : peak;
     // The floor keeps products with values clear of subnormals, which are slow on some processors.
     for (int i = 0; i < padded; ++i) {
         const float gap = scores[i] - peak;
@@ -165,7 +166,7 @@ float exponentiate(float* scores, int first, int length, int padded, float cap) 
     for (int i = length; i < padded; ++i) scores[i] = 0;
     F32 sums = splat(0);
     for (int i = 0; i < padded; i += 8) sums = sums + load(scores + i);
-    return sum_lanes(sums);
+    return sum_lanes(sums) + (sink - peak < -60.0f ? 0.0f : exponential(sink - peak));
 }
 
 template <class Cell>

@@ -1,5 +1,6 @@
 #include "isa/neon.h"
 
+#include "isa/neon_mxfp4.h"
 #include "isa/neon_nibbles.h"
 // The rest is written once, over the vector types of the headers above.
 #include "isa/quads.h"

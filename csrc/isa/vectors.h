@@ -147,12 +147,23 @@ inline float cumulative(float x) {
     return x < 0 ? tail : 1.0f - tail;
 }
 
+constexpr float kGluLimit = 7;  // GLU_LIMIT in layer_spec.py
+
 // Every comparison lets NaN through.
 void activate(const float* gate, const float* up, int size, Activation activation, float threshold,
               float* out) {
     const auto apply = [&](auto function) {
         for (int i = 0; i < size; ++i) out[i] = function(gate[i]);
     };
+    if (activation == Activation::clamped_glu) {
+        apply([](float x) {
+            x = x > kGluLimit ? kGluLimit : x;
+            return x / (1.0f + exponential(-1.702f * x));
+        });
+        for (int i = 0; up && i < size; ++i)
+            out[i] *= (up[i] > kGluLimit ? kGluLimit : up[i] < -kGluLimit ? -kGluLimit : up[i]) + 1;
+        return;
+    }
     if (activation == Activation::silu)
         apply([](float x) { return x / (1.0f + exponential(-x)); });
     else if (activation == Activation::sigmoid)

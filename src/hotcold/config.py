@@ -6,6 +6,7 @@ from functools import cached_property
 from hotcold.errors import ModelError
 from hotcold.layer_spec import (
     ACTIVATIONS,
+    CLAMPED_GLU,
     RECTIFIERS,
     AttentionSpec,
     DeltaSpec,
@@ -74,24 +75,39 @@ class ModelConfig:
     whole_qk_norms: bool = False  # the norms of queries and keys span all heads, and not each
     gated_attention: bool = False  # as `AttentionSpec.gated`
     recurrence: Recurrence | None = None
+    query_growth: float = 0  # these two: as in `AttentionSpec`
+    growth_span: int = 1
+    # If sliding layers have heads of their own shape. `window_frequencies` then gives their size.
+    window_kv_heads: int | None = None
+    value_norms: bool = False  # as `AttentionSpec.value_norm`
+    keys_as_values: bool = False  # in the layers that have no window
+    # So many last layers read the keys and values of the latest layer before them of their kind.
+    borrowers: int | None = None
+    borrower_ffn_width: int | None = None  # if theirs differs
+    layer_input_size: int | None = None  # of the embedding that each layer has of its own
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is int and (type(value) is not int or value < 1):
                 raise ModelError(f"{field.name} must be a positive whole number, not {value!r}")
-        if self.heads % self.kv_heads:
-            raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
-        if self.head_dim % 8:
-            raise ModelError(f"head size {self.head_dim} is not supported: use a multiple of 8")
+        shapes = [(self.kv_heads, self.head_dim)]
+        if self.window_kv_heads is not None:
+            shapes.append((self.window_kv_heads, 2 * len(self.window_frequencies)))
+        for kv_heads, head_dim in shapes:
+            if kv_heads < 1 or self.heads % kv_heads:
+                raise ModelError(f"{self.heads} heads cannot share {kv_heads} key-value heads")
+            if head_dim % 8 or not head_dim:
+                raise ModelError(f"head size {head_dim} is not supported: use a multiple of 8")
         if len(self.windows) not in (0, self.layers) or min(self.windows, default=0) < 0:
             raise ModelError(f"the sliding windows do not fit {self.layers} layers")
         if not set(self.without_positions) <= set(range(self.layers)):
             raise ModelError(f"the layers without positions do not fit {self.layers} layers")
-        others = filter(None, (self.window_frequencies, self.long_frequencies))
+        alike = () if self.window_kv_heads else self.window_frequencies
+        others = filter(None, (alike, self.long_frequencies))
         if any(2 * len(found) != self.head_dim for found in (self.rope_frequencies, *others)):
             raise ModelError(f"the rotary frequencies do not fit a head of size {self.head_dim}")
-        if self.activation not in ACTIVATIONS:
+        if self.activation not in (*ACTIVATIONS, CLAMPED_GLU):
             known = ", ".join(ACTIVATIONS)
             raise ModelError(f"activation {self.activation!r} is not supported (only {known})")
         if self.activation == "drelu" and not self.gated:
@@ -104,6 +120,11 @@ class ModelConfig:
             raise ModelError(f"the layers without experts do not fit {self.layers} layers")
         if self.recurrence and not set(self.recurrence.layers) <= set(range(self.layers)):
             raise ModelError(f"the recurrent layers do not fit {self.layers} layers")
+        if self.borrowers is not None:
+            kinds = set(self.windows) or {0}
+            lent = set((self.windows or (0,) * self.layers)[: self.layers - self.borrowers])
+            if not 0 < self.borrowers < self.layers or lent != kinds:
+                raise ModelError(f"{self.borrowers} layers have no keys and values to borrow")
 
     @property
     def rectified(self) -> bool:
@@ -127,14 +148,36 @@ class ModelConfig:
         return AttentionSpec(
             self.width,
             self.heads,
-            self.kv_heads,
-            self.head_dim,
+            self.window_kv_heads if window and self.window_kv_heads else self.kv_heads,
+            2 * len(frequencies),
             frequencies,
             window=window,
             cap=self.attention_cap,
             norm_eps=self.norm_eps,
             gated=self.gated_attention,
+            growth=self.query_growth,
+            growth_span=self.growth_span,
+            value_norm=self.value_norms,
+            keys_as_values=self.keys_as_values and not window,
+            lender=self._lender(index),
         )
+
+    def _lender(self, index: int) -> int | None:
+        if index < (first := self.layers - (self.borrowers or 0)):
+            return None
+        windows = self.windows or (0,) * self.layers
+        return max(layer for layer in range(first) if windows[layer] == windows[index])
+
+    @cached_property
+    def lenders(self) -> set[int]:
+        """The layers whose keys and values later ones read."""
+        return {found for found in map(self._lender, range(self.layers)) if found is not None}
+
+    def ffn_neurons(self, index: int) -> int:
+        """Of the layer's ordinary FFN, if it has one."""
+        if self.borrower_ffn_width and self._lender(index) is not None:
+            return self.borrower_ffn_width
+        return self.ffn_width
 
     def layer(self, index: int) -> LayerSpec:
         mixer: AttentionSpec | DeltaSpec = self.attention(index)
@@ -142,7 +185,7 @@ class ModelConfig:
             mixer = self.recurrence.mixer
         mixture = self.mixture
         if mixture is None or index in mixture.dense_layers:
-            return LayerSpec(mixer, self.dense_ffn)
+            return LayerSpec(mixer, self._ffn(self.ffn_neurons(index)))
         experts = ExpertsSpec(
             expert=self._ffn(mixture.neurons),
             routing=mixture.routing,
@@ -165,18 +208,21 @@ class ModelConfig:
     def _ffn(self, neurons: int) -> FfnSpec:
         return FfnSpec(self.width, neurons, self.activation, self.gated, self.relu_threshold)
 
-    def norm_size(self, name: str) -> int:
-        """How many values the layers' norm of this name spans."""
-        heads = {"query_norm": self.heads, "key_norm": self.kv_heads}
+    def norm_size(self, name: str, index: int = 0) -> int:
+        """How many values the layer's norm of this name spans."""
+        spec = self.attention(index)
+        heads = {"query_norm": spec.heads, "key_norm": spec.kv_heads}
         if name not in heads:
             return self.width
-        return heads[name] * self.head_dim if self.whole_qk_norms else self.head_dim
+        return heads[name] * spec.head_dim if self.whole_qk_norms else spec.head_dim
 
     @property
     def ffn_units(self) -> int:
         """How many counts the profile has for a layer: one a neuron, or in a mixture one an
-        expert. A mixture's dense layers count nothing."""
-        return self.mixture.routing.experts if self.mixture else self.ffn_width
+        expert. A mixture's dense layers count nothing, and a narrower FFN leaves zeros."""
+        if self.mixture:
+            return self.mixture.routing.experts
+        return max(self.ffn_width, self.borrower_ffn_width or 0)
 
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
@@ -192,4 +238,5 @@ class ModelConfig:
         """The number of weights in all matrices."""
         tables = 1 if self.tied_head else 2
         blocks = sum(layer.stored_weights for layer in self.layer_specs)
+        blocks += self.layers * (self.layer_input_size or 0) * (self.vocab_size + 2 * self.width)
         return blocks + tables * self.vocab_size * self.width

@@ -15,6 +15,9 @@ from hotcold.errors import ModelError
 # relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
 RECTIFIERS = ("relu", "relu2", "drelu")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
+# gpt-oss's: (up + 1) * gate * sigmoid(GLU_SLOPE * gate), where the gate is at most GLU_LIMIT, and
+# the up projection is within that of 0. No other model can be given it.
+CLAMPED_GLU, GLU_SLOPE, GLU_LIMIT = "clamped_glu", 1.702, 7.0
 SCORINGS = ("softmax", "sigmoid")
 _MOST_TAPS = 16  # kMostTaps in csrc/delta.h
 
@@ -41,6 +44,24 @@ class AttentionSpec:
     cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
     norm_eps: float = 1e-6  # for the norms of query and key heads, in families that have them
     gated: bool = False  # whether the sigmoid of a gate multiplies each of the heads' outputs
+    # A query at position p is multiplied by 1 + growth * ln(1 + p // growth_span).
+    growth: float = 0
+    growth_span: int = 1
+    # For each query head, a score that takes its share of the softmax but has no value. They are
+    # weights, so only a loaded layer's spec has them.
+    sinks: tuple[float, ...] = ()
+    value_norm: bool = False  # whether each head of values is scaled to an RMS of 1
+    keys_as_values: bool = False  # whether one projection gives both, before their norms
+    lender: int | None = None  # the earlier layer whose keys and values it reads, having none
+
+    @property
+    def plain_qkv(self) -> bool:
+        """Whether its first site gives just the queries, keys and values that it attends with."""
+        return not (self.gated or self.value_norm or self.keys_as_values) and self.lender is None
+
+    @cached_property
+    def sink_array(self) -> np.ndarray | None:
+        return np.array(self.sinks, np.float32) if self.sinks else None
 
     @cached_property
     def frequency_array(self) -> np.ndarray:
@@ -48,11 +69,12 @@ class AttentionSpec:
 
     @property
     def sites(self) -> tuple[SiteSpec, SiteSpec]:
-        """The first one's outputs are the queries, the keys, the values and any gates."""
+        """The first one's outputs are the queries, then any keys, values and gates."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         gates = queries if self.gated else 0
+        cached = 0 if self.lender is not None else keys if self.keys_as_values else 2 * keys
         return (
-            SiteSpec("qkv", self.width, queries + 2 * keys + gates, normed=True),
+            SiteSpec("qkv", self.width, queries + cached + gates, normed=True),
             SiteSpec("out", queries, self.width, normed=False),
         )
 

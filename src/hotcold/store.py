@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shutil
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from hotcold.errors import ModelError, StorageError
@@ -24,6 +24,8 @@ def folder() -> Path:
 
 def _stem(source: str, recipe: Recipe) -> str:
     name = re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
+    if recipe.weights == "mixed":  # its bits follow from the source, which a look-up does not open
+        recipe = replace(recipe, bits=0)
     key = repr((source, *astuple(recipe)))
     return f"{name}-{recipe.weights}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
 

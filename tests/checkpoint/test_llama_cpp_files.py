@@ -14,6 +14,7 @@ import pytest
 from families import BIASES, LINEAR, LLAMA3, SIZES, WINDOW, YARN, create, longrope, truth_of
 from gguf_files import VOCABULARY, open_gguf
 from mixture_families import MULTIPLIERS, create_mixture
+from newer_families import create_newer
 from recurrent_families import create_recurrent
 from tiny import save_model
 from vocabularies import sentencepiece_model
@@ -66,6 +67,10 @@ MODELS = {
     "glm4_moe": partial(create_mixture, "glm4_moe", WIDE),
     "qwen3_5": partial(create_recurrent, "qwen3_5", WIDE),
     "qwen3_5_moe": partial(create_recurrent, "qwen3_5_moe", WIDE),
+    **{
+        name: partial(create_newer, name, WIDE)
+        for name in ("gemma4", "gemma4-experts", "gemma4-unified", "gpt-oss", "ministral3-vision")
+    },
     "qwen3_next": partial(
         create_recurrent, "qwen3_next", WIDE, mlp_only_layers=[], norm_topk_prob=True
     ),

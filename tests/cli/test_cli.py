@@ -353,8 +353,8 @@ def test_prepare_list_and_rm(folder, home, capsys):
     assert [row[3] for row in rows] == ["5.6", "8"]  # bits
     assert call(capsys, "run", q8["name"], "-p", "Hi").out == "H🙂!\n"
     assert call(capsys, "run", "Model-q8", "-p", "Hi").out == "H🙂!\n"
-    for command in ("run", "rm"):
-        assert f"could be {q4.stem} or {q8['name']}" in call(capsys, command, "mod").error()
+    for command in (["run", "mod", "Hi"], ["rm", "mod"]):
+        assert f"could be {q4.stem} or {q8['name']}" in call(capsys, *command).error()
 
     assert "absent" in call(capsys, "rm", q4.stem, "absent").error() and q4.exists()
     assert call(capsys, "rm", "model-q8").status == 0

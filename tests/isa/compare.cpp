@@ -95,8 +95,9 @@ void check_dot(const Matrix& rows, int tokens, const Floats& x, bool select) {
 }
 
 void check_rows(int count, int length, Widths widths, int tokens, Fill fill = kRandom) {
-    for (Format format : {Format::f16, Format::q4_0, Format::q4_0_t, Format::rotated}) {
-        if (kOnlyNibbles && format == Format::f16) continue;
+    for (Format format :
+         {Format::f16, Format::q4_0, Format::q4_0_t, Format::rotated, Format::mxfp4_t}) {
+        if (kOnlyNibbles && (format == Format::f16 || format == Format::mxfp4_t)) continue;
         if (widths.refined() > widths.wide && format != Format::rotated) continue;
         const Matrix rows(layout(format, count, length, widths), fill);
         snprintf(label, sizeof label, "format %d, %d by %d, fill %d, %d tokens", int(format),
@@ -107,7 +108,7 @@ void check_rows(int count, int length, Widths widths, int tokens, Fill fill = kR
         const bool select = fill == kRandom && tokens % 2;
         if (rows.nibbles() || !kOnlyNibbles)
             check_weighted_sum(rows, tokens, inputs(rows.count), select);
-        if (format != Format::q4_0_t) check_dot(rows, tokens, inputs(length), select);
+        if (!rows.scale_rows()) check_dot(rows, tokens, inputs(length), select);
     }
 }
 

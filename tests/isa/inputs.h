@@ -52,7 +52,7 @@ enum Fill { kRandom = -1, kLeast = 0x00, kMost = 0xFF };  // the last two: every
 inline Rows layout(Format format, int count, int length, Widths widths) {
     Rows rows = {};
     rows.format = format, rows.length = length;
-    rows.count = format == Format::q4_0_t ? round_up(count, kGroup) : count;
+    rows.count = rows.scale_rows() ? round_up(count, kGroup) : count;
     if (format == Format::rotated) static_cast<Widths&>(rows) = widths;
     rows.padded = round_up(length, rows.nibbles() ? 64 : 32);
     rows.row_bytes = rows.padded / 32 * (rows.nibbles() ? 16 : format == Format::f16 ? 64 : 18);
@@ -62,7 +62,7 @@ inline Rows layout(Format format, int count, int length, Widths widths) {
 struct Matrix : Rows {
     Matrix(const Rows& shape, Fill fill)
         : Rows(shape),
-          size((count + wide + (format == Format::q4_0_t ? count / 8 : 0)) * row_bytes),
+          size((count + wide + scale_rows() * groups()) * row_bytes),
           bytes(size),
           low_of_six(six * plane_bytes(2)),
           low_of_five(five * plane_bytes(1)),
@@ -79,6 +79,9 @@ struct Matrix : Rows {
             const uint16_t half = fill == kRandom ? random_bits() & 0xBFFF : 0xFBFF;
             memcpy(bytes.data + i, &half, sizeof half);
         }
+        // MXFP4's shifts are mostly small, and a few are beyond an int32's bits.
+        for (size_t i = first; format == Format::mxfp4_t && i < size; ++i)
+            bytes.data[i] = fill == kRandom ? uint8_t(random_bits() & (i % 9 ? 3 : 255)) : 0;
         top = fill == kRandom ? 2 : 65504;
         data = bytes.data, columns = column_scales.data();
         scales = format == Format::rotated ? row_scales.data() : nullptr;

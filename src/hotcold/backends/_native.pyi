@@ -36,6 +36,7 @@ class Router:
         scoring: str,
         renormalize: bool,
         scale: float,
+        bias: ndarray | None = None,
     ) -> None: ...
 
 class Experts:
@@ -72,6 +73,8 @@ class Layer:
         router: Router | None = None,
         experts: Experts | None = None,
         picked: ndarray | None = None,
+        growth: tuple[float, int] = (0, 1),
+        sinks: ndarray | None = None,
     ) -> None: ...
 
 class Cpu:
@@ -111,6 +114,9 @@ class Cpu:
         out: ndarray,
         window: int = 0,
         cap: float = 0,
+        growth: tuple[float, int] = (0, 1),
+        sinks: ndarray | None = None,
+        borrows: bool = False,
     ) -> None: ...
     def recur(
         self,

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from hotcold.machine import default_threads
 
 MOST_THREADS = 1024
 FUSED_TOKENS = 32  # the most that `decode` takes: kMostFusedTokens in csrc/bindings.cpp
-_PAGE = 32  # positions in a page of the KV cache: kPage in csrc/kernels.h
+PAGE = 32  # positions in a page of the KV cache: kPage in csrc/kernels.h
 _FLOAT = np.dtype(np.float32)
 
 CpuRows = tuple[_native.Rows, Rows]
@@ -36,6 +37,18 @@ def thread_count(threads: int | None) -> int:
             f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
         )
     return threads
+
+
+def release_pages(cache: np.ndarray, pages: np.ndarray) -> None:
+    """Gives the flagged pages of a KV cache back to the system."""
+    memory: Any = cache
+    while not isinstance(memory, mmap.mmap):
+        memory = memory.obj if isinstance(memory, memoryview) else memory.base
+    edges = np.flatnonzero(np.diff(pages, prepend=False, append=False)) * cache[0].nbytes
+    for start, end in edges.reshape(-1, 2).tolist():
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 class CpuBackend:
@@ -107,6 +120,8 @@ class CpuBackend:
             router=router[0] if router else None,
             experts=experts,
             picked=picked,
+            growth=(spec.mixer.growth, spec.mixer.growth_span),
+            sinks=spec.mixer.sink_array,
         )
 
     def decode(
@@ -128,7 +143,7 @@ class CpuBackend:
     def _cache_layout(self, spec: AttentionSpec, capacity: int) -> tuple[np.dtype, tuple[int, ...]]:
         # A float32 scale takes the room of four 8-bit cells.
         cell, scale = (np.dtype(np.int8), 4) if self.kv_cache == "q8" else (np.dtype(np.uint16), 0)
-        return cell, (-(-capacity // _PAGE), spec.kv_heads, 2, _PAGE * (spec.head_dim + scale))
+        return cell, (-(-capacity // PAGE), spec.kv_heads, 2, PAGE * (spec.head_dim + scale))
 
     def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
         cell, shape = self._cache_layout(spec, capacity)
@@ -140,7 +155,7 @@ class CpuBackend:
         return np.frombuffer(memory, cell).reshape(shape)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
-        pages = -(-length // _PAGE)
+        pages = -(-length // PAGE)
         target[:pages] = source[:pages]
 
     def norm(self, x: np.ndarray, norm: Norm, eps: float) -> np.ndarray:
@@ -165,7 +180,18 @@ class CpuBackend:
     def attend(
         self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
     ) -> None:
-        self.native.attend(qkv, spec.frequency_array, cache, start, out, spec.window, spec.cap)
+        self.native.attend(
+            qkv,
+            spec.frequency_array,
+            cache,
+            start,
+            out,
+            spec.window,
+            spec.cap,
+            (spec.growth, spec.growth_span),
+            spec.sink_array,
+            spec.lender is not None,
+        )
 
     def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> _native.Delta:
         return _native.Delta(
@@ -217,6 +243,7 @@ class CpuBackend:
             scoring=routing.scoring,
             renormalize=routing.renormalize,
             scale=routing.scale,
+            bias=router.bias,
         )
         return native, routing.picks
 

@@ -9,7 +9,16 @@ from hotcold.backends import reference_delta
 from hotcold.backends.protocol import Picks, checked_kv_cache
 from hotcold.formats.rows import GROUP, Rows, hadamard, pad, sylvester
 from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
-from hotcold.layer_spec import RECTIFIERS, AttentionSpec, DeltaSpec, FfnSpec, Routing
+from hotcold.layer_spec import (
+    CLAMPED_GLU,
+    GLU_LIMIT,
+    GLU_SLOPE,
+    RECTIFIERS,
+    AttentionSpec,
+    DeltaSpec,
+    FfnSpec,
+    Routing,
+)
 
 _LARGEST_HALF = 65504
 # By the rows' bits, what the sizes of a group's multipliers may add up to before they are rounded.
@@ -17,7 +26,9 @@ _LARGEST_HALF = 65504
 _MOST_MULTIPLIERS = {5: 2015, 6: 999}
 
 
-def round_multipliers(x: np.ndarray, bits: np.ndarray | None = None) -> np.ndarray:
+def round_multipliers(
+    x: np.ndarray, bits: np.ndarray | None = None, mxfp4: bool = False
+) -> np.ndarray:
     """Each token's values as the integer kernels see them, meeting rows of `bits`, or of 4.
 
     A value is an int8 times its group's scale. Scales are whole numbers of one unit a token,
@@ -30,6 +41,8 @@ def round_multipliers(x: np.ndarray, bits: np.ndarray | None = None) -> np.ndarr
         sizes = np.add(*np.split(sizes, 2, axis=2))
     for width, most in _MOST_MULTIPLIERS.items():
         peaks = np.where(bits == width, np.maximum(peaks, sizes * np.float32(127 / most)), peaks)
+    if mxfp4:  # its codes reach 12, so the limit of 5-bit rows serves
+        peaks = np.maximum(peaks, sizes * np.float32(127 / _MOST_MULTIPLIERS[5]))
     weights = np.where(bits == 8, 17.0, 1.0)  # an 8-bit row is summed as two, of weight 16 and 1
     by_sum = (peaks * weights).sum(axis=1, keepdims=True) / (65536 - weights.sum())
     by_peak = (peaks * np.where(bits == 8, 17.0, 2.0 ** (bits - 4))).max(axis=1, keepdims=True)
@@ -97,6 +110,8 @@ class ReferenceBackend:
 
         `coarse`, shaped as x, flags the values that meet only the high 4 bits of their row.
         """
+        if rows.format == "mxfp4_t":
+            return np.asarray(round_multipliers(x, mxfp4=True) @ rows.decode())
         if rows.format != "rotated":
             rounded = round_multipliers(x) if rows.format == "q4_0_t" else x
             return np.asarray(rounded @ rows.decode())
@@ -165,23 +180,33 @@ class ReferenceBackend:
         _, kv_heads, _, size = cache.shape
         tokens, end = len(qkv), start + len(qkv)
         heads = qkv.reshape(tokens, -1, size).transpose(1, 0, 2)  # (heads, tokens, size)
-        rotated = rope(heads[:-kv_heads], spec.frequency_array, start)
-        for part, new in enumerate((rotated[-kv_heads:], heads[-kv_heads:])):
+        rotated = rope(heads[: spec.heads + kv_heads], spec.frequency_array, start)
+        if spec.lender is None:
+            new = np.stack([rotated[-kv_heads:], heads[-kv_heads:]])
             if self.kv_cache == "q8":
-                cache[part, :, start:end] = round_heads(new)
+                cache[:, :, start:end] = round_heads(new)
             else:
-                cache[part, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
+                cache[:, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
 
-        queries = rotated[:-kv_heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
+        queries = rotated[: spec.heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
+        if spec.growth:
+            queries *= (
+                1 + spec.growth * np.log1p(np.arange(start, end) // spec.growth_span)[:, None]
+            )
+        sinks = np.array(spec.sinks or [-np.inf] * spec.heads, np.float32).reshape(
+            kv_heads, -1, 1, 1
+        )
         unseen, cap = attention_mask(start, end, spec.window), spec.cap
         by_head = out.reshape(tokens, kv_heads, -1, size)
         for head in range(kv_heads):
             keys, values = cache[:, head, :end].astype(np.float32)
             scores = queries[head] @ keys.T  # (queries of this head, tokens, end)
             scores = (cap * np.tanh(scores / cap) if cap else scores) + unseen
-            scores -= scores.max(axis=2, keepdims=True)
+            peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks[head])
+            scores -= peaks
             np.exp(scores, out=scores)
-            by_head[:, head] = (scores @ values / scores.sum(axis=2, keepdims=True)).swapaxes(0, 1)
+            totals = scores.sum(axis=2, keepdims=True) + np.exp(sinks[head] - peaks)
+            by_head[:, head] = (scores @ values / totals).swapaxes(0, 1)
 
     def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> tuple[DeltaSpec, DeltaWeights]:
         return spec, weights
@@ -206,6 +231,10 @@ class ReferenceBackend:
                 values *= values
         elif activation == "sigmoid":  # of gated attention
             values = reference_delta.sigmoid(gate)
+        elif activation == CLAMPED_GLU:
+            gate = np.minimum(gate, np.float32(GLU_LIMIT))
+            values = gate * reference_delta.sigmoid(GLU_SLOPE * gate)
+            up = None if up is None else np.clip(up, -GLU_LIMIT, GLU_LIMIT) + 1
         elif activation == "gelu":
             from scipy.special import ndtr  # slow to import
 
@@ -227,8 +256,8 @@ class ReferenceBackend:
         return experts, spec
 
     def route(self, router: tuple[Router, Routing], x: np.ndarray) -> Picks:
-        (rows, preference), routing = router
-        logits = self.dot(rows, x)
+        (rows, preference, bias), routing = router
+        logits = self.dot(rows, x, bias=bias)
         if routing.scoring == "softmax":
             scores = np.exp(logits - logits.max(axis=1, keepdims=True))
             scores /= scores.sum(axis=1, keepdims=True)

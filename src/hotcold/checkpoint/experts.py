@@ -6,9 +6,12 @@ import numpy as np
 
 from hotcold.checkpoint.layout import Arrays, ExpertNames, Fold, Parts
 from hotcold.checkpoint.shards import Shards
+from hotcold.formats.mxfp4 import Mxfp4
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Expert, Experts, LazyExperts, Router, Site
 from hotcold.layer_spec import ExpertsSpec
+
+BiasedMatrix = tuple[np.ndarray | Mxfp4, np.ndarray]  # (outputs, inputs), and its bias
 
 
 class SourceExperts(LazyExperts):
@@ -19,8 +22,44 @@ class SourceExperts(LazyExperts):
         super().__init__(count, lambda number: Expert(*map(Site.unquantized, read(number))))
 
 
-def plain_router(matrix: np.ndarray, preference: np.ndarray | None = None) -> Router:
-    return Router(Rows("plain", matrix.shape[1], matrix), preference)
+def plain_router(
+    matrix: np.ndarray, preference: np.ndarray | None = None, bias: np.ndarray | None = None
+) -> Router:
+    return Router(Rows("plain", matrix.shape[1], matrix), preference, bias)
+
+
+def biased_experts(
+    router: Router,
+    gate_up: Callable[[int], BiasedMatrix],
+    down: Callable[[int], BiasedMatrix],
+    in_mxfp4: bool,
+) -> Experts:
+    """gpt-oss's. The two functions take an expert's number."""
+
+    def plain(matrix: np.ndarray | Mxfp4, bias: np.ndarray) -> Site:
+        return Site.unquantized(matrix.decode() if isinstance(matrix, Mxfp4) else matrix, bias)
+
+    def kept(matrix: np.ndarray | Mxfp4, bias: np.ndarray) -> Site:
+        assert isinstance(matrix, Mxfp4)
+        return Site.of(matrix.by_input(), bias)
+
+    def each(site: Callable[..., Site]) -> LazyExperts:
+        return LazyExperts(router.rows.count, lambda n: Expert(site(*gate_up(n)), site(*down(n))))
+
+    return Experts(router, each(plain), stored=each(kept) if in_mxfp4 else None)
+
+
+def with_scales(
+    experts: Experts, of_router: np.ndarray, of_inputs: np.ndarray, of_outputs: np.ndarray
+) -> Experts:
+    """Folds in `ExpertNames.scales`."""
+
+    def scaled(number: int) -> tuple[np.ndarray, np.ndarray]:
+        gate_up, down = (site.rows.data.T for site in experts.each[number])
+        return gate_up * of_inputs, down * of_outputs[number]
+
+    router = experts.router.rows.data * of_router * np.float32(len(of_router) ** -0.5)
+    return Experts(plain_router(router), SourceExperts(len(experts.each), scaled))
 
 
 class RoutedLayer:
@@ -57,11 +96,12 @@ class RoutedLayer:
 
         names = self.names
         preference = vector(names.preference) if names.preference else None
-        return Experts(
+        experts = Experts(
             router=plain_router(vector(names.router), preference),
             each=SourceExperts(self._spec.routing.experts, expert),
             shared_gate=plain_router(vector(names.shared_gate)) if names.shared_gate else None,
         )
+        return with_scales(experts, *map(vector, names.scales)) if names.scales else experts
 
     def _matrix(self, parts: Sequence[str], number: int) -> np.ndarray:
         names = [self._full_name(part).replace("*", str(number)) for part in parts]
@@ -76,6 +116,7 @@ class RoutedLayer:
         first, second = self._spec.expert.sites
         others = {names.router: (count, width), names.preference: (count,)}
         others[names.shared_gate] = (1, width)
+        others |= zip(names.scales, [(width,), (width,), (count,)], strict=False)
         yield {self._full_name(name): shape for name, shape in others.items() if name}
         shapes = dict.fromkeys(names.gate_up, (first.outputs // len(names.gate_up), first.inputs))
         shapes[names.down] = (second.outputs, second.inputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class ExpertNames:
     shared: dict[str, Parts] = field(default_factory=dict)  # the shared expert's, by our name
     shared_gate: str | None = None
     preference: str | None = None
+    # Gemma 4's: of the router's input and of the experts', each (width,), and of each one's output.
+    scales: tuple[str, ...] = ()
 
     @property
     def stacked(self) -> bool:
@@ -57,6 +60,9 @@ class Layout:
     # In recurrent layers, these replace `layer`'s attention, and `folds`.
     recurrent: dict[str, Parts] = field(default_factory=dict)
     recurrent_folds: tuple[Fold, ...] = ()
+    of_layer: Callable[[int], dict[str, Parts]] | None = None  # in place of `layer`, if they differ
+    routed: Callable[..., Any] | None = None  # a kind of `RoutedLayer`, for experts of another form
+    layer_inputs: tuple[str, ...] = ()  # the per-layer embeddings' table, projection and norm
     logit_scale: float = 1  # folded into the final norm
     # A pattern for the names of stored tensors that change nothing.
     unused: str = r"\.rotary_emb\.inv_freq$"

@@ -9,6 +9,7 @@ import numpy as np
 from hotcold.checkpoint import families, files, vocabulary
 from hotcold.checkpoint.deferred import deferred_sites
 from hotcold.checkpoint.experts import RoutedLayer
+from hotcold.checkpoint.layer_inputs import FoldedTable, layer_input
 from hotcold.checkpoint.layout import Arrays, Parts
 from hotcold.checkpoint.recurrent import delta_weights
 from hotcold.checkpoint.sampling import read_sampling
@@ -34,7 +35,7 @@ class Checkpoint:
         self._layout = layout = families.describe(Settings.read(folder / files.CONFIG))
         config = layout.config if activation is None else _activated(layout.config, activation)
         names = files.weight_files(source.name, present, folder)
-        self._shards = shards = Shards(source, names, layout.unused)
+        self._shards = shards = Shards(source.name, folder, names, layout.unused)
         self.tokenizer_files = vocabulary.read(folder, present)
 
         probe = next(iter(self._unrouted(0)["qkv.weight"])).format(0)
@@ -45,7 +46,9 @@ class Checkpoint:
             tables = [name for name in tables if name in shards] or tables
         masked = any(self._name(name) in shards for name in layout.predictor)
         self._routed = {
-            index: RoutedLayer(shards, spec.ffn, layout.experts, partial(self._name, layer=index))
+            index: (layout.routed or RoutedLayer)(
+                shards, spec.ffn, layout.experts, partial(self._name, layer=index)
+            )
             for index, spec in enumerate(config.layer_specs)
             if isinstance(spec.ffn, ExpertsSpec)
         }
@@ -105,7 +108,30 @@ class Checkpoint:
         routed = self._routed.get(layer)
         experts = routed.read(self._layout.folds, layer) if routed else None
         delta = delta_weights(arrays) if self._is_recurrent(layer) else None
-        return LayerWeights(first, second, sites, more_norms=norms, experts=experts, delta=delta)
+        own = None
+        if self.config.layer_input_size:
+            parts = arrays["input.gate"], arrays["input.projection"], norms.pop("input_norm")
+            own = layer_input(self._folded_table(layer), *parts)
+        return LayerWeights(
+            first,
+            second,
+            sites,
+            more_norms=norms,
+            experts=experts,
+            delta=delta,
+            sinks=arrays.get("sinks"),
+            layer_input=own,
+            output_scale=arrays.get("output_scale"),
+        )
+
+    def _folded_table(self, layer: int) -> FoldedTable:
+        table, projection, norm = map(self._name, self._layout.layer_inputs)
+        weight = self._shards.stack(norm)
+        part = slice(layer * len(weight), (layer + 1) * len(weight))
+        own, matrix = self._shards.view(table)[:, part], self._shards.view(projection)[part]
+        return FoldedTable(
+            self.config, own.__getitem__, self._embedding, matrix.astype(np.float32), weight
+        )
 
     def predictor(self, layer: int) -> Predictor | None:
         if not self.config.masked:
@@ -123,7 +149,7 @@ class Checkpoint:
 
     def _unrouted(self, layer: int) -> dict[str, Parts]:
         """A layer's modules, if it had an ordinary FFN."""
-        modules = self._layout.layer
+        modules = self._layout.of_layer(layer) if self._layout.of_layer else self._layout.layer
         if not self._is_recurrent(layer):
             return modules
         of_attention = ("qkv.", "out.", "query_norm.", "key_norm.")
@@ -172,6 +198,9 @@ class Checkpoint:
         expect(dict(zip(layout.projections, [(width, narrow), (narrow, width)], strict=False)))
         if layout.positions:
             expect({layout.positions: (layout.position_offset + config.context, width)})
+        if size := config.layer_input_size:
+            shapes = [(config.vocab_size, config.layers * size), (config.layers * size, width)]
+            expect(dict(zip(layout.layer_inputs, [*shapes, (size,)], strict=True)))
         for parts in layout.final_norm.values():
             expect(parts)
         for layer in range(config.layers):

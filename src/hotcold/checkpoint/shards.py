@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
 from hotcold.checkpoint import files
 from hotcold.checkpoint.layout import Parts
 from hotcold.checkpoint.pickles import PickleFile
-from hotcold.checkpoint.source import Source
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import TensorFile
 
@@ -19,11 +19,11 @@ _QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"
 class Shards:
     """Keeps count of the tensors that have been expected, so that none is passed over."""
 
-    def __init__(self, source: Source, names: Iterable[str], unused: str) -> None:
-        self._model = source.name
+    def __init__(self, model: str, folder: Path, names: Iterable[str], unused: str) -> None:
+        self._model = model
         self._holders: dict[str, TensorFile | PickleFile] = {}
         for shard in names:
-            path = source.folder / shard
+            path = folder / shard
             file = PickleFile(path) if path.suffix == ".bin" else TensorFile(path)
             for name in file.names:
                 if re.search(unused, name):
@@ -37,11 +37,11 @@ class Shards:
     def __contains__(self, name: str) -> bool:
         return name in self._holders
 
-    def expect(self, parts: Parts) -> None:
+    def expect(self, parts: Parts, types: tuple[str, ...] = _FLOATS) -> None:
         for name, shape in parts.items():
             array, where = self.view(name), self._where(name)
-            if array.dtype.name not in _FLOATS:
-                raise ModelError(f"{where} is {array.dtype}, not one of {', '.join(_FLOATS)}")
+            if array.dtype.name not in types:
+                raise ModelError(f"{where} is {array.dtype}, not one of {', '.join(types)}")
             if array.shape != shape:
                 raise ModelError(f"{where} has shape {array.shape}; the config implies {shape}")
             self._unexpected.discard(name)

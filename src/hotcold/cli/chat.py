@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
@@ -58,7 +59,7 @@ def converse(conversation: Conversation, first: str | None) -> None:
 
 def _editor() -> PromptSession[str]:
     keys = KeyBindings()
-    keys.add("enter")(_on_enter)
+    keys.add("enter", filter=~is_searching)(_on_enter)
     keys.add("c-j")(_on_enter)  # Enter, if it was pressed while a reply was running
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     output = create_output(sys.stderr)  # only generated text goes to stdout

@@ -22,8 +22,10 @@ from hotcold.engine.scheduler import HEADROOM, LEAST_CHUNK, Estimate, Job, Part,
 from hotcold.engine.snapshot_budget import SnapshotBudget
 from hotcold.engine.speculation import Speculator
 from hotcold.errors import Error
+from hotcold.model.checkpoints import MOST_CHECKPOINTS, CheckpointRule
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
+from hotcold.model.windows import WINDOW_CHECKPOINTS
 
 _TURN_END = 8  # spare tokens in a slot, for what a chat template puts after the reply
 
@@ -52,9 +54,19 @@ class Engine:
         self.model, transformer = model, model.transformer
         batching = _within_budget(batching, model)
         self._bounded = batching.kv_tokens is not None
-        recurrent = model.config.recurrence is not None
-        self._snapshots = SnapshotBudget(model, batching.snapshots) if recurrent else None
-        new_state = (self._snapshots or transformer).new_state
+        self._snapshots, most = None, WINDOW_CHECKPOINTS
+        if model.config.recurrence:
+            self._snapshots = SnapshotBudget(model, batching.snapshots)
+            most = min(MOST_CHECKPOINTS, self._snapshots.most)
+        rule = None
+        if model.config.recurrence or any(model.config.windows):
+            rule = CheckpointRule(frozenset(model.ends), model.keep_replies, most=most)
+
+        def new_state(capacity: int) -> SequenceState:
+            state = transformer.new_state(capacity)
+            state.checkpoints.rule = rule
+            return state
+
         pool = KVPool(new_state, batching.kv_tokens or sys.maxsize, model.keep_replies)
         chunk = None
         # Both bring in the cold weights for any prompt, however short.

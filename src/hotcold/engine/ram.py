@@ -14,6 +14,7 @@ from hotcold.layer_spec import AttentionSpec
 from hotcold.machine import free_memory_bytes, own_memory_bytes
 from hotcold.model.streamed import StreamedLayers
 from hotcold.model.transformer import Transformer
+from hotcold.model.windows import most_held
 from hotcold.progress import progress, say
 from hotcold.weights.budget import (
     GIB,
@@ -80,8 +81,10 @@ class Ram:
 
     def allows_context(self, tokens: int) -> bool:
         """Whether its cache fits beside all weights, or else is small beside them."""
-        cache, spare = self.state_bytes(tokens), self._room - self._packed.size
-        return cache <= (spare if spare > self.state_bytes(_USUAL_TOKENS) else self._room // 10)
+        spare = self._room - self._packed.size
+        if spare <= self.state_bytes(_USUAL_TOKENS):
+            return self.state_bytes(tokens) <= self._room // 10
+        return self.state_bytes(tokens, one_sequence=not self._given) <= spare
 
     def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
         """The mapped file, checked, if all of it fits. Otherwise a store, which `finish` fills."""
@@ -128,12 +131,16 @@ class Ram:
             raise InputError(f"a RAM budget of {budget:g} GiB is too small: {needs}")
         say(f"Warning: too little memory is free, so it may be very slow: {needs}.")
 
-    def state_bytes(self, tokens: int, layers: int | None = None) -> int:
-        """What the first layers, or all, keep of sequences with this many tokens in all."""
+    def state_bytes(
+        self, tokens: int, layers: int | None = None, one_sequence: bool = False
+    ) -> int:
+        """What the first layers, or all, keep of sequences with this many tokens in all. Many short
+        ones fill sliding layers too, where one long one does not."""
         total = 0
         for spec in self._packed.config.layer_specs[:layers]:
-            if isinstance(spec.mixer, AttentionSpec):
-                total += self._cpu.cache_bytes(spec.mixer, tokens)
-            else:
-                total += spec.mixer.snapshot_bytes * (2 * RECURRENT_SEQUENCES + CHECKPOINTS)
+            if not isinstance(mixer := spec.mixer, AttentionSpec):
+                total += mixer.snapshot_bytes * (2 * RECURRENT_SEQUENCES + CHECKPOINTS)
+            elif mixer.lender is None:
+                held = most_held(mixer.window) if one_sequence and mixer.window else tokens
+                total += self._cpu.cache_bytes(mixer, min(tokens, held))
         return total

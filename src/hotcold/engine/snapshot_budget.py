@@ -5,7 +5,6 @@ from typing import cast
 from hotcold.engine.kv_pool import KVPool, Slot
 from hotcold.engine.loaded import LoadedModel
 from hotcold.machine import memory_bytes
-from hotcold.model.checkpoints import MOST_CHECKPOINTS, CheckpointRule
 from hotcold.model.state import SequenceState
 
 _MEMORY_SHARE = 1 / 16  # of the machine's
@@ -19,17 +18,6 @@ class SnapshotBudget:
         """`most` leaves out those that running sequences cannot do without."""
         fitting = int(_MEMORY_SHARE * (memory_bytes() or 0)) // model.config.snapshot_bytes
         self.most = most or min(max(fitting, _LEAST), _MOST)
-        self._transformer = model.transformer
-        self._rule = CheckpointRule(
-            turn_ends=frozenset(model.ends),
-            in_replies=model.keep_replies,
-            most=min(MOST_CHECKPOINTS, self.most),
-        )
-
-    def new_state(self, capacity: int) -> SequenceState:
-        state = self._transformer.new_state(capacity)
-        state.checkpoints.rule = self._rule
-        return state
 
     def enforce(self, pool: KVPool) -> None:
         """First it thins out checkpoints, then drops cached conversations, the least recently used

@@ -18,12 +18,14 @@ from hotcold.formats.rows import Rows
 from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.weights import (
+    EXPERT_NORMS,
     HEAD_NORMS,
     OUTPUT_NORMS,
     SETTINGS,
     DeltaWeights,
     Experts,
     HotRows,
+    LayerInputWeights,
     LayerWeights,
     Neurons,
     Norm,
@@ -80,6 +82,14 @@ class PackedWriter:
             self._tensors.add(f"layers.{index}.counts", layer.counts)
         for name, site in layer.sites.items():
             self._add_site(f"layers.{index}.{name}", site)
+        if layer.sinks is not None:
+            self._tensors.add(f"layers.{index}.sinks", layer.sinks)
+        if layer.output_scale is not None:
+            self._tensors.add(f"layers.{index}.output_scale", layer.output_scale)
+        if own := layer.layer_input:
+            self._add_norm(f"layers.{index}.input.norm", own.norm)
+            for name in ("table", "gate", "projection"):
+                self._add_rows(f"layers.{index}.input.{name}", getattr(own, name))
         if layer.delta:
             self._add_rows(f"layers.{index}.delta.rates", layer.delta.rates)
             for name in _DELTA_VECTORS:
@@ -116,6 +126,8 @@ class PackedWriter:
         self._add_rows(f"{layer}.router", experts.router.rows)
         if experts.router.preference is not None:
             self._tensors.add(f"{layer}.router.preference", experts.router.preference)
+        if experts.router.bias is not None:
+            self._tensors.add(f"{layer}.router.bias", experts.router.bias)
         if experts.shared_gate:
             self._add_rows(f"{layer}.shared_gate", experts.shared_gate.rows)
         name, first = f"{layer}.experts", experts.each[0]
@@ -246,13 +258,26 @@ class PackedFile:
                 neurons,
                 self._vector(f"{name}.counts", config.ffn_units) if profiled else None,
                 {
-                    norm: self._norm(f"{name}.{norm}", config.norm_size(norm))
-                    for norm in HEAD_NORMS + OUTPUT_NORMS
+                    norm: self._norm(f"{name}.{norm}", config.norm_size(norm, index))
+                    for norm in HEAD_NORMS + OUTPUT_NORMS + EXPERT_NORMS
                     if f"{name}.{norm}" in self._names
                 },
                 self._experts(name, spec.ffn) if isinstance(spec.ffn, ExpertsSpec) else None,
                 self._delta(name, spec.mixer) if isinstance(spec.mixer, DeltaSpec) else None,
+                sinks=self._optional(f"{name}.sinks", config.heads),
+                layer_input=self._layer_input(f"{name}.input"),
+                output_scale=self._optional(f"{name}.output_scale", 1),
             )
+
+    def _layer_input(self, name: str) -> LayerInputWeights | None:
+        if not (size := self.config.layer_input_size):
+            return None
+        return LayerInputWeights(
+            table=self._rows(f"{name}.table", self.config.vocab_size, size),
+            gate=self._rows(f"{name}.gate", size, self.config.width),
+            projection=self._rows(f"{name}.projection", self.config.width, size),
+            norm=self._norm(f"{name}.norm"),
+        )
 
     def _delta(self, layer: str, spec: DeltaSpec) -> DeltaWeights:
         name = f"{layer}.delta"
@@ -267,10 +292,10 @@ class PackedFile:
 
     def _experts(self, layer: str, spec: ExpertsSpec) -> Experts:
         count, width = spec.routing.experts, self.config.width
-        preference = f"{layer}.router.preference"
         router = Router(
             self._rows(f"{layer}.router", count, width),
-            self._vector(preference, count) if preference in self._names else None,
+            self._optional(f"{layer}.router.preference", count),
+            self._optional(f"{layer}.router.bias", count),
         )
         gate = Router(self._rows(f"{layer}.shared_gate", 1, width)) if spec.shared_gate else None
         return Experts(router, self._stored_experts(f"{layer}.experts", spec), gate)
@@ -358,6 +383,9 @@ class PackedFile:
             if (rows.count, rows.length) != (count, length) or rows.refined > count:
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows
+
+    def _optional(self, name: str, size: int) -> np.ndarray | None:
+        return self._vector(name, size) if name in self._names else None
 
     def _vector(self, name: str, size: int) -> np.ndarray:
         vector = self._array(name)

@@ -14,6 +14,8 @@ _STEPS = {4: 0.335, 5: 0.188, 6: 0.104}
 _CLIPPED_STEPS = {4: 0.335, 5: 0.182, 6: 0.096}
 _CLIP = 3.3  # of the RMS: a third less squared error at 4 bits, for a few times the tiny one at 8
 _CHUNK = 1 << 18  # elements encoded at a time, to stay in the cache
+# Twice the value of each of MXFP4's 4-bit floats.
+FP4_CODES = np.array([0, 1, 2, 3, 4, 6, 8, 12, -0.0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 
 
 def _nothing() -> np.ndarray:
@@ -32,11 +34,11 @@ class Rows:
     then the low 4 of the 8-bit rows. The low bits of the others are in two thin planes.
     """
 
-    format: str  # "f16", "q4_0", "q4_0_t" or "rotated"; or "plain", for the reference backend
+    format: str  # "f16", "q4_0", "q4_0_t", "mxfp4_t", "rotated"; or "plain", for the reference
     length: int
     data: np.ndarray  # (stored rows, bytes) uint8; for "plain", the matrix in any float type
     scales: np.ndarray = field(default_factory=_nothing)  # (count,), rotated only
-    columns: np.ndarray = field(default_factory=_nothing)  # (padded length,), rotated only
+    columns: np.ndarray = field(default_factory=_nothing)  # (padded length,), rotated and MXFP4
     thin6: np.ndarray = field(default_factory=_no_rows)  # (6-bit rows, bytes): their low 2 bits
     thin5: np.ndarray = field(default_factory=_no_rows)  # (5-bit rows, bytes): their low bit
 
@@ -44,6 +46,8 @@ class Rows:
     def count(self) -> int:
         if self.format == "q4_0_t":  # a group's scales take the room of four more rows
             return len(self.data) // (GROUP + 4) * GROUP
+        if self.format == "mxfp4_t":  # and here of two
+            return len(self.data) // (GROUP + 2) * GROUP
         return len(self.scales if self.format == "rotated" else self.data)
 
     @property
@@ -134,6 +138,10 @@ class Rows:
             scales = self.data[self.count :].reshape(self.count // GROUP, -1).view(np.float16)
             values = _unpack(self.data[which], 32) - np.float32(8)
             values *= scales.astype(np.float32)[which // GROUP]
+        elif self.format == "mxfp4_t":
+            shifts = self.data[self.count :].reshape(self.count // GROUP, -1)
+            scales = np.ldexp(self.columns, -shifts.astype(np.int32))
+            values = FP4_CODES[_unpack(self.data[which], 32)] * scales[which // GROUP]
         else:
             values = hadamard(self.levels(which)) * self.scales[which, None] * self.columns
         return np.ascontiguousarray(values[:, : self.length])

@@ -18,6 +18,7 @@ SETTINGS = np.linspace(0, 0.9, 91)
 # attention and the FFN add to the residual.
 HEAD_NORMS = ("query_norm", "key_norm")
 OUTPUT_NORMS = ("attention_output_norm", "ffn_output_norm")
+EXPERT_NORMS = ("shared_output_norm", "experts_output_norm")  # before the two are added
 
 
 class Cutoff(NamedTuple):
@@ -134,6 +135,7 @@ class Neurons:
 class Router(NamedTuple):
     rows: Rows  # one an expert; never quantized, since a small error can change the picks
     preference: np.ndarray | None = None  # (experts,): added to scores to pick, but not to weigh
+    bias: np.ndarray | None = None  # (experts,): of the logits
 
 
 class Expert(NamedTuple):
@@ -170,6 +172,7 @@ class Experts:
     router: Router
     each: Sequence[Expert]  # a checkpoint's are read one at a time, whenever they are indexed
     shared_gate: Router | None = None  # one row, whose sigmoid weighs the shared expert
+    stored: Sequence[Expert] | None = None  # a checkpoint's, in its own rows, if we can run those
 
     def cutoffs(self, setting: float) -> tuple[Cutoff, Cutoff]:
         """Of gate_up and of down, for an expert of weight 1."""
@@ -192,6 +195,15 @@ class DeltaWeights(NamedTuple):
     norm: np.ndarray  # (value_dim,): the weight of the RMSNorm of each head's output
 
 
+class LayerInputWeights(NamedTuple):
+    """A layer's own embedding: `norm(projection(activation(gate(hidden)) * table[token]))`."""
+
+    table: Rows  # (vocabulary, size)
+    gate: Rows  # (size, width); these two are small, and never quantized or skipped
+    projection: Rows  # (width, size)
+    norm: Norm
+
+
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
     attention_norm: Norm
@@ -200,9 +212,12 @@ class LayerWeights:
     neurons: Neurons | None = None
     # The profile, (ffn_units,) float32: how often each neuron fired, or each expert was picked.
     counts: np.ndarray | None = None
-    more_norms: Mapping[str, Norm] = field(default_factory=dict)  # HEAD_NORMS and OUTPUT_NORMS
+    more_norms: Mapping[str, Norm] = field(default_factory=dict)  # by the names above
     experts: Experts | None = None  # with them, gate_up and down in `sites` are the shared expert's
     delta: DeltaWeights | None = None  # in a recurrent layer
+    sinks: np.ndarray | None = None  # (heads,): see `AttentionSpec.sinks`
+    layer_input: LayerInputWeights | None = None
+    output_scale: np.ndarray | None = None  # (1,): multiplies the residual after the layer
 
     def cutoff(self, spec: SiteSpec, setting: float) -> Cutoff:
         site = self.sites[spec.name]

@@ -35,6 +35,13 @@ def layer_reports(packed: PackedFile) -> list[LayerReport]:
     layers = list(packed.layers())
     if packed.config.mixture:  # its dense layers are not profiled
         layers = [layer if layer.experts else replace(layer, counts=None) for layer in layers]
+    else:  # a profile has room for the widest layer
+        layers = [
+            replace(layer, counts=layer.counts[: packed.config.ffn_neurons(index)])
+            if layer.counts is not None
+            else layer
+            for index, layer in enumerate(layers)
+        ]
     pairs = zip(layers, predictions, strict=True)
     return [_report(layer, prediction, manifest.profiled_tokens) for layer, prediction in pairs]
 

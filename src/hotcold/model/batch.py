@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from hotcold.backends.protocol import Array
+from hotcold.formats.rows import Rows
 
 
 class Span(NamedTuple):
@@ -21,3 +24,8 @@ class Batch:
     sparse: Array  # (tokens,) bool, where the layer's backend reads it: the tokens that skip rows
     spans: Sequence[Span] = ()
     wanted: list[int] = field(default_factory=list)  # the tokens that need logits
+    tokens: Sequence[int] = ()
+
+    def rows_of(self, table: Rows) -> Array:
+        """Each token's row of a table that lies on the host."""
+        return table.decode(np.array(self.tokens))

@@ -1,17 +1,19 @@
 """One layer: a mixer and an FFN, with the norms and residual sums around them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from hotcold.backends.cpu import CpuBackend, FusedLayer
 from hotcold.backends.protocol import Array, Backend, Handle, load_norm
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights
-from hotcold.layer_spec import DeltaSpec, ExpertsSpec
+from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec
 from hotcold.model.batch import Batch
 from hotcold.model.ffns import Ffn
 from hotcold.model.ffns.experts import ExpertFfn
 from hotcold.model.ffns.neuron import NeuronFfn
 from hotcold.model.ffns.threshold import ThresholdFfn
+from hotcold.model.layer_input import LayerInput
 from hotcold.model.mixers.attention import Attention
 from hotcold.model.mixers.delta import DeltaNet
 from hotcold.model.tally import Tally
@@ -29,12 +31,20 @@ class Layer:
     ) -> None:
         """`ffn` takes the place of the one that the weights imply, as when devices share it."""
         self.backend, self.config, self.spec = backend, config, config.layer(index)
+        self.index = index
+        if weights.sinks is not None and isinstance(mixer := self.spec.mixer, AttentionSpec):
+            self.spec = replace(
+                self.spec, mixer=replace(mixer, sinks=tuple(weights.sinks.tolist()))
+            )
         self.tally = Tally(of_experts=config.mixture is not None)
         self.norms = [load_norm(backend, n) for n in (weights.attention_norm, weights.ffn_norm)]
         after = (weights.more_norms.get(name) for name in OUTPUT_NORMS)
         self._after_mixer, self._after_ffn = (n and load_norm(backend, n) for n in after)
         self.mixer = self._load_mixer(weights, setting)
         self.ffn = ffn or self._load_ffn(weights, setting)
+        own, scale = weights.layer_input, weights.output_scale
+        self._input = LayerInput(backend, config, own) if own else None
+        self._output_scale = 1.0 if scale is None else float(scale[0])
         self.fused = self._fuse()
 
     def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
@@ -55,6 +65,10 @@ class Layer:
             hidden[:] = norm(hidden, first, eps)
             self._feed(hidden, batch, hidden)
             hidden[:] = norm(hidden, second, eps)
+        if self._input:
+            self._input.run(hidden, batch)
+        if self._output_scale != 1:
+            hidden *= self._output_scale
         self.tally.skipped += self.backend.weights_skipped - skipped
 
     def fused_for(self, tokens: int) -> FusedLayer | None:
@@ -80,7 +94,7 @@ class Layer:
     def _load_ffn(self, weights: LayerWeights, setting: float) -> Ffn:
         spec = self.spec.ffn
         if isinstance(spec, ExpertsSpec):
-            return ExpertFfn(self.backend, spec, weights, setting, self.tally)
+            return ExpertFfn(self.backend, spec, weights, setting, self.tally, self.config.norm_eps)
         kind = NeuronFfn if weights.neurons else ThresholdFfn
         return kind(self.backend, spec, weights, setting, self.tally)
 
@@ -99,9 +113,9 @@ class Layer:
         cpu, mixer, ffn = self.backend, self.mixer, self.ffn
         if not isinstance(cpu, CpuBackend) or self.config.block != "serial":
             return None
-        if self._after_mixer or self._after_ffn:
+        if self._after_mixer or self._after_ffn or self._input or self._output_scale != 1:
             return None
-        if not isinstance(mixer, Attention) or mixer.spec.gated:
+        if not isinstance(mixer, Attention) or not mixer.spec.plain_qkv:
             return None
         norms, eps = [*self.norms, *mixer.head_norms], self.config.norm_eps
         if isinstance(ffn, ThresholdFfn):

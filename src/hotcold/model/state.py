@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from hotcold.backends.protocol import Handle
 from hotcold.errors import InputError
+from hotcold.layer_spec import AttentionSpec
 from hotcold.model.checkpoints import Checkpoints
 from hotcold.model.mixers import Mixer
 from hotcold.model.snapshots import Snapshots
+from hotcold.model.windows import Windows
 
 
 class CacheFull(InputError):
@@ -19,10 +21,26 @@ class SequenceState:
     def __init__(self, mixers: Sequence[Mixer], capacity: int) -> None:
         self.mixers, self.capacity = mixers, capacity
         self.layers = [mixer.new_state(capacity) for mixer in mixers]
+        sliding = {}  # by layer, its window
+        for index, mixer in enumerate(mixers):
+            if isinstance(spec := mixer.spec, AttentionSpec):
+                if spec.lender is not None:
+                    self.layers[index] = self.layers[spec.lender]
+                elif 0 < spec.window < capacity:
+                    sliding[index] = spec.window
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints()
         self._recurrent: list[Snapshots] = []
         self.track(self.layers)
+        self._windows = None
+        if sliding:
+            caches, window = [self.layers[index] for index in sliding], max(sliding.values())
+            self._windows = Windows(caches, capacity, window, self.checkpoints.positions)
+
+    def plan(self, tokens: Sequence[int], prompt_length: int) -> None:
+        """Before a step. Windows slide on only under a rule, which says where to stop instead."""
+        self.checkpoints.plan(len(self.tokens), tokens, prompt_length)
+        self._trim()
 
     def track(self, layers: Iterable[Handle]) -> None:
         """Has the recurrent ones among these layers' states follow the sequence."""
@@ -34,8 +52,11 @@ class SequenceState:
     def reach(self, length: int) -> int:
         """How many of the first `length` tokens `rewind` or `fork` would keep. Attention can go
         back to any position, but a recurrent layer only to a checkpoint or into a short last step.
+        A sliding window is like that too.
         """
         length = min(length, len(self.tokens))
+        if self._windows:
+            length = self._windows.reach(length)
         # After a step that was interrupted, the layers can differ.
         while (least := min((s.reach(length) for s in self._recurrent), default=length)) < length:
             length = least
@@ -46,6 +67,8 @@ class SequenceState:
         step starts: see `reach`."""
         del self.tokens[self.reach(length) :]
         self.checkpoints.cut(len(self.tokens))
+        if self._windows:
+            self._windows.cut(len(self.tokens))
         self._prune()
         return len(self.tokens)
 
@@ -56,19 +79,24 @@ class SequenceState:
         other.checkpoints.rule = self.checkpoints.rule
         other.checkpoints.positions.update(self.checkpoints.positions)
         other.checkpoints.cut(len(other.tokens))
+        if self._windows and other._windows:
+            other._windows.inherit(self._windows, len(other.tokens))
         for mixer, source, target in zip(self.mixers, self.layers, other.layers, strict=True):
             mixer.copy_state(source, target, len(other.tokens))
+            if other._windows:
+                other._windows.release_lost(target)
         return other
 
     def mark(self, position: int) -> None:
         """Asks for a checkpoint at a position that the sequence has yet to leave."""
-        if self._recurrent and position >= len(self.tokens):
+        if (self._recurrent or self._windows) and position >= len(self.tokens):
             self.checkpoints.mark(position)
 
     def settle(self) -> None:
         """Frees what only serves to take the last step back."""
         for layer in self._recurrent:
             layer.settle(len(self.tokens))
+        self._trim()
 
     def shed(self) -> None:
         """Gives up the least useful checkpoint."""
@@ -78,6 +106,10 @@ class SequenceState:
     def snapshots(self) -> set[int]:
         """A number for each position that takes memory. Forks that share one have the same."""
         return {id(held) for layer in self._recurrent[:1] for held in layer.held.values()}
+
+    def _trim(self) -> None:
+        if self._windows and self.checkpoints.rule:
+            self._windows.trim(len(self.tokens))
 
     def _prune(self) -> None:
         for layer in self._recurrent:

@@ -43,7 +43,7 @@ class Tally:
         if self.counting:
             self.counted_tokens += len(gate)
             if not self.of_experts:
-                self.firings += fires(spec, gate, up).sum(axis=0)
+                self.firings[: spec.neurons] += fires(spec, gate, up).sum(axis=0)
 
     def add_picks(self, experts: np.ndarray) -> None:
         """`experts` is (tokens, picks), with none left out."""

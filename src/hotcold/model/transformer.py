@@ -82,7 +82,7 @@ class Transformer:
         values, batch = self._embed(chunks)
         states = [chunk.state for chunk in chunks]
         for chunk, state in zip(chunks, states, strict=True):
-            state.checkpoints.plan(len(state.tokens), chunk.tokens, chunk.prompt_length)
+            state.plan(chunk.tokens, chunk.prompt_length)
         for stage in self.stages:  # from hidden states to hidden states, and at last to logits
             values = stage.run(values, batch, states)
         # Last, so that an interrupted step leaves each state as it was.
@@ -110,4 +110,4 @@ class Transformer:
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
         scale = self.config.embedding_scale
         hidden = self.outer.embed(np.array(tokens), np.array(positions), scale)
-        return hidden, Batch(np.array(sparse), spans, wanted)
+        return hidden, Batch(np.array(sparse), spans, wanted, tokens)

@@ -16,7 +16,7 @@ from hotcold.offline.experts import pack_experts
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import RESIDUAL, ROUTED, Recording, profile_site, record
 from hotcold.offline.quantizing.neurons import quantize_neurons
-from hotcold.offline.quantizing.quantize import centre_site, quantize_site
+from hotcold.offline.quantizing.quantize import centre_site, quantize_layer_input, quantize_site
 from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors import recall
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
@@ -125,6 +125,9 @@ class Calibration:
         if source.delta:
             rates = encode_f16(source.delta.rates.decode())
             weights = replace(weights, delta=source.delta._replace(rates=rates))
+        if source.layer_input:
+            own = quantize_layer_input(source.layer_input, self._recipe)
+            weights = replace(weights, layer_input=own)
         weights = replace(weights, counts=seen.counts[order])
         return PackedLayer(weights, skipped / layer.weights, order)
 

@@ -17,7 +17,7 @@ from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, Expert, Experts, Router, Site
 from hotcold.layer_spec import ExpertsSpec
 from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profile_site
-from hotcold.offline.quantizing.quantize import quantize_site
+from hotcold.offline.quantizing.quantize import centre_site, quantize_site
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to
@@ -80,10 +80,11 @@ def pack_experts(
     seconds: list[tuple[Site, np.ndarray]] = []
     for number in range(spec.routing.experts):
         (gate_up, down), sample = source.each[number], routed.sample(number)
-        firsts.append(_quantize(gate_up, sample, recipe, thresholded))
+        kept = source.stored[number] if source.stored and recipe.weights != "f16" else (None, None)
+        firsts.append(_quantize(gate_up, kept[0], sample, recipe, thresholded))
         halves = sample.x @ gate_up.rows.decode() + gate_up.bias
         values = ReferenceBackend().activate_halves(halves, spec.expert)
-        seconds.append(_quantize(down, sample._replace(x=values), recipe, thresholded))
+        seconds.append(_quantize(down, kept[1], sample._replace(x=values), recipe, thresholded))
 
     skipped, by_site = np.zeros(len(SETTINGS)), []
     for site_spec, fitted in zip(spec.picked_sites, (firsts, seconds), strict=True):
@@ -99,13 +100,15 @@ def pack_experts(
 
 
 def _quantize(
-    source: Site, sample: _Sample, recipe: Recipe, thresholded: bool
+    source: Site, stored: Site | None, sample: _Sample, recipe: Recipe, thresholded: bool
 ) -> tuple[Site, np.ndarray]:
     """And the sample's scored inputs, moved towards the centre by their weights: a site without a
     router gives those the scores that an expert gives to the real ones."""
     centre = medians(sample.x)
     weighted = centre + (sample.x - centre) * sample.weights
     profile = profile_site(source, weighted, centre=centre)
+    if stored:
+        return centre_site(stored, source, profile), weighted[sample.scored]
     inputs = [weighted] if recipe.effort == "full" else []
     site = quantize_site(source, profile, recipe, thresholded, inputs=inputs)
     return site, weighted[sample.scored]

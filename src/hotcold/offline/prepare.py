@@ -17,7 +17,7 @@ from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
-from hotcold.offline.recipe import make_recipe, without_mixed_rows
+from hotcold.offline.recipe import for_source, make_recipe, without_mixed_rows
 from hotcold.offline.resources import check_resources
 from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors.predictors.sizing import require_trainer
@@ -50,6 +50,7 @@ class Preparation:
         if repository:
             recipe = replace(recipe, predictors=f"{repository.name}@{repository.revision}")
         self._selectors = _selectors(model, recipe, repository)
+        recipe = for_source(recipe, getattr(model, "source_bits", 16))
         self.recipe = without_mixed_rows(recipe) if self._selectors.neurons else recipe
 
     def write(self, path: Path) -> None:
@@ -147,7 +148,9 @@ def _selectors(
         raise InputError(f"--predictors cannot be used: {cause}")
     if model.config.mixture and recipe.selector == "predictor":
         raise InputError(_ROUTED.format(name, "--selector predictor"))
-    if recipe.selector == "threshold" or model.config.mixture:
+    if model.config.value_norms and (repository or recipe.selector == "predictor"):
+        raise InputError(f"{name} has layers of a kind that runs only with the threshold selector")
+    if recipe.selector == "threshold" or model.config.mixture or model.config.value_norms:
         if model.config.masked:
             raise InputError(f"{name} was trained with its predictors, and needs them")
         selectors = Selectors(True, False, None)

@@ -8,6 +8,7 @@ from hotcold.layer_spec import ACTIVATIONS
 
 _BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
 _MIXED_BITS = 5.6
+_MORE_BITS = 1.4
 
 
 def make_recipe(
@@ -46,6 +47,17 @@ def make_recipe(
     return Recipe(
         weights, bits, effort, text, selector, activation, None, bool(calibrate), hot_weights
     )
+
+
+def for_source(recipe: Recipe, source_bits: float) -> Recipe:
+    """The default for weights that are already quantized, to this many bits each.
+
+    Our rounding error adds to theirs. With `_MORE_BITS` it is about a quarter of theirs. From 8
+    bits on, theirs is too small to matter, and the source counts as the original.
+    """
+    if recipe.weights != "mixed" or source_bits >= 8:
+        return recipe
+    return replace(recipe, bits=round(min(max(source_bits + _MORE_BITS, 5.1), 7), 1))
 
 
 def without_mixed_rows(recipe: Recipe) -> Recipe:

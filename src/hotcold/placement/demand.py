@@ -211,6 +211,7 @@ def _layer(
     if isinstance(spec.ffn, ExpertsSpec):
         return _routed_layer(spec, weights, setting, rates)
     fired = np.full(spec.ffn.neurons, min(ASSUMED_FIRED, predicted)) if rates is None else rates
+    fired = fired[: spec.ffn.neurons]  # a profile has room for the widest layer
     sites, predictor = weights.sites, None
 
     def read(name: str, chance: float = 1.0) -> Read:

@@ -1,7 +1,18 @@
 """The architectures, chosen by config.json's `model_type`, and what all of them refuse."""
 
 from hotcold.checkpoint import files
-from hotcold.checkpoint.families import falcon, gemma, gpt2, llama, mixtures, opt, qwen3_5
+from hotcold.checkpoint.families import (
+    falcon,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    llama,
+    mixtures,
+    opt,
+    qwen3_5,
+    wrappers,
+)
 from hotcold.checkpoint.families.common import Family, require_full_attention
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
@@ -9,7 +20,7 @@ from hotcold.errors import ModelError
 
 FAMILIES = {
     kind: family
-    for module in (llama, gemma, falcon, opt, gpt2, mixtures, qwen3_5)
+    for module in (llama, gemma, gemma4, falcon, opt, gpt2, mixtures, gpt_oss, qwen3_5)
     for kind, family in module.FAMILIES.items()
 }
 
@@ -38,20 +49,13 @@ _NEUTRAL: dict[str, object] = {
 def describe(settings: Settings) -> Layout:
     """The layout that a config.json implies, or a refusal that names the unsupported setting."""
     kind, text = settings.text("model_type"), settings.section("text_config")
-    if kind in qwen3_5.WRAPPERS:
-        _refuse_quantized(settings)
-        return describe(qwen3_5.text_settings(settings))
+    _refuse_quantized(settings, kind)
+    if kind in wrappers.WRAPPERS:
+        return wrappers.text_part(describe(wrappers.text_settings(settings)))
     _refuse_experts(settings, kind)
     _refuse_experts(text, kind)
-    _refuse_quantized(settings)
-    if kind == "gemma3":
-        inherited = ("architectures", "auto_map", "eos_token_id")
-        outer = {key: settings.values[key] for key in inherited if key in settings}
-        values = text.values | outer | {"model_type": "gemma3_text"}
-        return gemma.text_part(describe(Settings(values, text.where)))
     if kind not in FAMILIES:
-        known = sorted([*FAMILIES, "gemma3", *qwen3_5.WRAPPERS])
-        raise settings.unsupported("model_type", ", ".join(known))
+        raise settings.unsupported("model_type", ", ".join(sorted([*FAMILIES, *wrappers.WRAPPERS])))
     family = FAMILIES[kind]
     settings = settings.under(family.defaults)
     _refuse_variants(settings, family)
@@ -73,10 +77,12 @@ def _refuse_experts(settings: Settings, kind: str) -> None:
             )
 
 
-def _refuse_quantized(settings: Settings) -> None:
+def _refuse_quantized(settings: Settings, kind: str) -> None:
     for key in ("quantization_config", "quantization"):  # the second is MLX's spelling
         if found := settings.values.get(key):
             method = found.get("quant_method") if isinstance(found, dict) else None
+            if (kind, method) == ("gpt_oss", "mxfp4"):  # which it was trained in
+                continue
             named = f" {method[:40]!r}" if isinstance(method, str) else ""
             raise ModelError(
                 f"{settings.where}: {key}{named} says that the weights are already quantized: "

@@ -77,16 +77,6 @@ def _gemma3(settings: Settings) -> Layout:
     return replace(layout, folds=(*layout.folds, fold))
 
 
-def text_part(layout: Layout) -> Layout:
-    """The same weights inside a checkpoint that also reads images."""
-    return replace(
-        layout,
-        prefixes=("language_model.model.", "model.language_model."),
-        heads=(*layout.heads, "language_model.lm_head.weight"),
-        unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
-    )
-
-
 FAMILIES = {
     "gemma2": Family(
         _gemma2,

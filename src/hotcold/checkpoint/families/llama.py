@@ -70,6 +70,19 @@ def _mistral(settings: Settings, activation: str | None = None) -> Layout:
     return common.with_windows(layout, settings, lambda layer: True)
 
 
+def _ministral3(settings: Settings) -> Layout:
+    """Its queries grow with the position, beyond the context that it was first trained for."""
+    rope, own = rotary.section(settings), ("llama_4_scaling_beta", "max_position_embeddings")
+    usual = Settings({k: v for k, v in rope.values.items() if k not in own}, rope.where)
+    layout = rotary.with_rope(base(settings), settings, rope=usual)
+    if growth := rope.number(own[0], 0, zero=True):
+        span = rope.count("original_max_position_embeddings")
+        layout = replace(
+            layout, config=replace(layout.config, query_growth=growth, growth_span=span)
+        )
+    return common.with_windows(layout, settings, lambda layer: True)
+
+
 def _bamboo(settings: Settings) -> Layout:
     if settings.text("hidden_act") != "relu":  # it applies to the up projection too
         raise settings.unsupported("hidden_act", "relu")
@@ -122,6 +135,13 @@ def _arcee(settings: Settings) -> Layout:
 
 
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+_MINISTRAL3 = {
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+}
+_WRAPPER = "Mistral3ForConditionalGeneration"
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
 _SQUARED = {"hidden_act": "relu2", "max_position_embeddings": 4096}
 _PHI3 = {
@@ -142,7 +162,12 @@ FAMILIES = {
     ),
     **dict.fromkeys(
         ("mistral", "ministral"),
-        Family(_mistral, ("MistralForCausalLM", "MinistralForCausalLM"), _MISTRAL, _WINDOWS),
+        Family(
+            _mistral, ("MistralForCausalLM", "MinistralForCausalLM", _WRAPPER), _MISTRAL, _WINDOWS
+        ),
+    ),
+    "ministral3": Family(
+        _ministral3, ("Ministral3ForCausalLM", _WRAPPER), _MINISTRAL3, _WINDOWS[:1]
     ),
     "bamboo": Family(_bamboo, ("BambooForCausalLM",), _MISTRAL, _WINDOWS[:1], own_code=True),
     "qwen2": Family(_qwen, ("Qwen2ForCausalLM",), _QWEN, _WINDOWS),

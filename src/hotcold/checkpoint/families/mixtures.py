@@ -29,7 +29,7 @@ _NEUTRAL = {
 }
 
 
-def _routing(settings: Settings, usual: tuple[int, int], **way: object) -> Routing:
+def read_routing(settings: Settings, usual: tuple[int, int], **way: object) -> Routing:
     """`usual` is the family's number of experts and of picks, and `way` has other fields."""
     counts = {key: settings.count(key) for key in COUNTS if key in settings}
     if len(set(counts.values())) > 1:
@@ -41,7 +41,7 @@ def _routing(settings: Settings, usual: tuple[int, int], **way: object) -> Routi
     return settings.build(Routing, experts=experts, picks=picks, **way)
 
 
-def _with_experts(
+def with_experts(
     layout: Layout,
     settings: Settings,
     mixture: Mixture,
@@ -79,7 +79,7 @@ def _stacked(names: ExpertNames, module: str) -> ExpertNames:
     return replace(names, gate_up=(f"{experts}.gate_up_proj",), down=f"{experts}.down_proj")
 
 
-def _shared(module: str, width: int, neurons: int) -> dict[str, Parts]:
+def shared_names(module: str, width: int, neurons: int) -> dict[str, Parts]:
     halves = {f"{module}.{half}_proj.weight": (neurons, width) for half in ("gate", "up")}
     down: Parts = {f"{module}.down_proj.weight": (width, neurons)}
     return {"gate_up.weight": dict(halves), "down.weight": down}
@@ -95,8 +95,8 @@ def _mixtral(settings: Settings) -> Layout:
         down=f"{each}.w2.weight",
     )
     names = (published, _stacked(published, _MOE), *_usual_names())
-    mixture = Mixture(_routing(settings, (8, 2)), layout.config.ffn_width)
-    return _with_experts(layout, settings, mixture, names)
+    mixture = Mixture(read_routing(settings, (8, 2)), layout.config.ffn_width)
+    return with_experts(layout, settings, mixture, names)
 
 
 def _olmoe(settings: Settings) -> Layout:
@@ -105,8 +105,8 @@ def _olmoe(settings: Settings) -> Layout:
     for ours, theirs in zip(HEAD_NORMS, ("q_norm", "k_norm"), strict=True):
         layer |= norm(ours, f"{llama.LAYER}.self_attn.{theirs}", config.norm_size(ours))
     layout = rotary.with_rope(replace(layout, config=config, layer=layer), settings)
-    routing = _routing(settings, (64, 8), renormalize=settings.flag("norm_topk_prob"))
-    return _with_experts(layout, settings, Mixture(routing, config.ffn_width), _usual_names())
+    routing = read_routing(settings, (64, 8), renormalize=settings.flag("norm_topk_prob"))
+    return with_experts(layout, settings, Mixture(routing, config.ffn_width), _usual_names())
 
 
 def _qwen_mixture(settings: Settings, layers: int, usual: tuple[int, int]) -> Mixture:
@@ -115,7 +115,7 @@ def _qwen_mixture(settings: Settings, layers: int, usual: tuple[int, int]) -> Mi
         settings.count("decoder_sparse_step", 1),
     )
     return Mixture(
-        _routing(settings, usual, renormalize=settings.flag("norm_topk_prob")),
+        read_routing(settings, usual, renormalize=settings.flag("norm_topk_prob")),
         neurons=settings.count("moe_intermediate_size"),
         dense_layers=tuple(i for i in range(layers) if i in listed or (i + 1) % step),
     )
@@ -128,7 +128,7 @@ def _qwen3_moe(settings: Settings) -> Layout:
     if settings.flag("use_sliding_window"):
         layout = common.with_windows(layout, settings, lambda layer: True)
     mixture = _qwen_mixture(settings, layout.config.layers, (128, 8))
-    return _with_experts(layout, settings, mixture, _usual_names())
+    return with_experts(layout, settings, mixture, _usual_names())
 
 
 def _qwen2_moe(settings: Settings) -> Layout:
@@ -142,9 +142,9 @@ def with_gated_shared_expert(layout: Layout, settings: Settings, usual: tuple[in
     config, neurons = layout.config, settings.count("shared_expert_intermediate_size")
     mixture = _qwen_mixture(settings, config.layers, usual)
     mixture = replace(mixture, shared_neurons=neurons, shared_gate=True)
-    shared = _shared(f"{_MLP}.shared_expert", config.width, neurons)
+    shared = shared_names(f"{_MLP}.shared_expert", config.width, neurons)
     names = _usual_names(shared, shared_gate=f"{_MLP}.shared_expert_gate.weight")
-    return _with_experts(layout, settings, mixture, names)
+    return with_experts(layout, settings, mixture, names)
 
 
 def _glm4_moe(settings: Settings) -> Layout:
@@ -152,7 +152,7 @@ def _glm4_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=biased, head_norms=settings.flag("use_qk_norm"))
     layout = rotary.with_rope(layout, settings, partial=True)
     config, neurons = layout.config, settings.count("moe_intermediate_size")
-    routing = _routing(
+    routing = read_routing(
         settings,
         (128, 8),
         scoring="sigmoid",
@@ -162,12 +162,12 @@ def _glm4_moe(settings: Settings) -> Layout:
     dense = min(settings.count("first_k_dense_replace", 1, zero=True), config.layers)
     shared_neurons = neurons * settings.count("n_shared_experts", 1)
     mixture = Mixture(routing, neurons, shared_neurons, dense_layers=tuple(range(dense)))
-    shared = _shared(f"{_MLP}.shared_experts", config.width, shared_neurons)
+    shared = shared_names(f"{_MLP}.shared_experts", config.width, shared_neurons)
     names = _usual_names(shared, preference=f"{_MLP}.gate.e_score_correction_bias")
     # One more layer drafts tokens, and has no part in the logits.
     layout = replace(layout, unused=rf"{layout.unused}|^model\.layers\.{config.layers}\.")
     follows = ("routed_scaling_factor", "n_shared_experts")
-    return _with_experts(layout, settings, mixture, names, follows)
+    return with_experts(layout, settings, mixture, names, follows)
 
 
 def _granite(settings: Settings) -> Layout:
@@ -199,8 +199,8 @@ def _granite_moe(settings: Settings) -> Layout:
         shared=shared if neurons else {},
     )
     held = replace(_stacked(published, _MOE), router=f"{_MOE}.router.weight")
-    mixture = Mixture(_routing(settings, (8, 2)), layout.config.ffn_width, neurons)
-    return _with_experts(layout, settings, mixture, (published, held))
+    mixture = Mixture(read_routing(settings, (8, 2)), layout.config.ffn_width, neurons)
+    return with_experts(layout, settings, mixture, (published, held))
 
 
 def _family(

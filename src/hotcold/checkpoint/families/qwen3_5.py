@@ -15,21 +15,8 @@ from hotcold.checkpoint.settings import Settings
 from hotcold.config import ModelConfig, Recurrence
 from hotcold.layer_spec import DeltaSpec
 
-# Checkpoints that also read images, with the type of their `text_config`.
-WRAPPERS = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 _LINEAR = "linear_attention"
 _MODULE = f"{llama.LAYER}.linear_attn"
-
-
-def text_settings(settings: Settings) -> Settings:
-    """Those of a wrapper's language model."""
-    text = settings.section("text_config")
-    inherited = ("architectures", "auto_map", "eos_token_id")
-    outer = {key: settings.values[key] for key in inherited if key in settings}
-    # Either may say so. If the files hold two different matrices, both are used all the same.
-    outer["tie_word_embeddings"] = any(s.flag("tie_word_embeddings") for s in (settings, text))
-    outer["model_type"] = WRAPPERS[settings.text("model_type")]
-    return Settings(text.values | outer, text.where)
 
 
 def _dense(settings: Settings) -> Layout:

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
+from hotcold.layer_spec import CLAMPED_GLU
+
+GROWTH, YARN_DIVISOR = "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"
 
 
 class Architecture(NamedTuple):
@@ -35,6 +38,8 @@ class Architecture(NamedTuple):
     wide_scores_depth: int = 0
     recurrent: bool = False  # Gated DeltaNets, and gated attention
     tiled_heads: bool = False  # as in `RecurrentBlock`
+    sinks: bool = False  # and experts with biases, which may be in MXFP4: gpt-oss
+    gemma4: bool = False  # see gemma4.py
     keys: tuple[str, ...] = ()  # those that only it may have
 
 
@@ -50,7 +55,10 @@ _GEMMA = Architecture(
 
 ORDINARY = {
     "llama": Architecture("silu", paired=True, experts=True),  # Mistral and Mixtral say this too
-    "mistral3": Architecture("silu", paired=True),
+    "mistral3": Architecture("silu", paired=True, keys=(GROWTH, YARN_DIVISOR)),
+    "gpt-oss": Architecture(
+        CLAMPED_GLU, window_period=2, experts=True, ffn_norm="post_attention_norm", sinks=True
+    ),
     "smollm3": Architecture("silu", paired=True, still_period=4),
     "arcee": Architecture("relu2", gated=False, paired=True),
     "nemotron": Architecture("relu2", gated=False, layer_norm=True, turns_in_part=True),
@@ -59,6 +67,18 @@ ORDINARY = {
     "gemma2": _GEMMA._replace(window_period=2, wide_scores_depth=46),
     "gemma3": _GEMMA._replace(
         head_norms=True, window_period=6, local_base=10_000, wide_scores_depth=62
+    ),
+    "gemma4": _GEMMA._replace(
+        head_norms=True,
+        window_period=6,
+        local_base=10_000,
+        experts=True,
+        gemma4=True,
+        keys=(
+            *("final_logit_softcapping", "embedding_length_per_layer_input"),
+            *("attention.shared_kv_layers", "rope.dimension_count_swa"),
+            *("attention.key_length_swa", "attention.value_length_swa"),
+        ),
     ),
     "phi3": Architecture(
         "silu", turns_in_part=True, fused_gate_up=True, keys=("rope.scaling.attn_factor",)

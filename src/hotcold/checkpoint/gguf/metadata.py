@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from hotcold.checkpoint.gguf import positions, recurrent
+from hotcold.checkpoint.gguf import gemma4, positions, recurrent
 from hotcold.checkpoint.gguf.architectures import Architecture
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.gguf.keys import DRAFTS, own_keys
@@ -28,7 +28,9 @@ class Scales(NamedTuple):
 
 def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig, Scales]:
     """The config is as yet without end tokens."""
-    keys = own_keys(file.metadata, name, kind)
+    keys = listed = own_keys(file.metadata, name, kind)
+    if kind.gemma4:
+        keys = gemma4.with_single_sizes(keys)
     config = positions.with_windows(keys, kind, _sizes(file, keys, kind))
     if kind.recurrent:
         config = recurrent.with_recurrence(keys, config)
@@ -37,6 +39,8 @@ def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig
         context = min(config.context, rows - kind.position_offset)
         return keys.build(partial(replace, config), context=context), Scales()
     config, rope = positions.with_rope(file, keys, kind, config)
+    if kind.gemma4:
+        return gemma4.with_layers(file, listed, config), Scales()
     turned = 2 * len(rope.frequencies)
     scales = Scales(turned=turned if turned < config.head_dim else 0, turned_scores=rope.gain**2)
     if config.layers == kind.wide_scores_depth:

@@ -1,5 +1,6 @@
 """A GGUF file as a source model, read a site at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from hotcold.checkpoint.folds import rotary_order
 from hotcold.checkpoint.gguf.architectures import architecture, refuse_variants
 from hotcold.checkpoint.gguf.experts import RoutedBlock
 from hotcold.checkpoint.gguf.file import GgufFile
+from hotcold.checkpoint.gguf.gemma4 import LayerInputs
 from hotcold.checkpoint.gguf.linear import Linear, bias_of, read_bias, read_linear, read_parts
 from hotcold.checkpoint.gguf.metadata import describe
 from hotcold.checkpoint.gguf.recurrent import RecurrentBlock, gated_qkv
@@ -20,6 +22,7 @@ from hotcold.checkpoint.sampling import read_sampling
 from hotcold.checkpoint.source import Source
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import (
+    EXPERT_NORMS,
     HEAD_NORMS,
     DeltaWeights,
     LayerWeights,
@@ -27,7 +30,7 @@ from hotcold.formats.weights import (
     OuterWeights,
     Predictor,
 )
-from hotcold.layer_spec import DeltaSpec, ExpertsSpec, FfnSpec
+from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,8 @@ class Block:
     sites: dict[str, list[Linear]]
     routed: RoutedBlock | None
     delta: DeltaWeights | None
+    sinks: np.ndarray | None
+    output_scale: np.ndarray | None
 
 
 class GgufModel:
@@ -66,6 +71,8 @@ class GgufModel:
             first = kind.position_offset
             self._positions = table.take(slice(first, first + config.context))
         self._blocks = [self._block(index) for index in range(config.layers)]
+        self._inputs = LayerInputs(file, config) if config.layer_input_size else None
+        self.source_bits = 16.0  # of each weight that we quantize again, on average
         self.notes: list[str] = []  # for the user, before the work starts
         self._finish_opening()
         file.refuse_unused()
@@ -84,16 +91,25 @@ class GgufModel:
         }
 
         def read(site: str) -> np.ndarray:
-            return self._scaled(layer, site, self._matrix(site, block.sites[site]))
+            matrix = self._scaled(layer, site, self._matrix(site, block.sites[site]))
+            if site == "gate_up" and self._folds_ffn_norm:
+                matrix *= block.ffn_norm.weight
+            return matrix
 
         sites = deferred_sites(self.config.layer(layer), read, biases)
+        ffn_norm = block.ffn_norm
+        if self._folds_ffn_norm:
+            ffn_norm = Norm(np.ones_like(ffn_norm.weight))
         return LayerWeights(
             block.attention_norm,
-            block.ffn_norm,
+            ffn_norm,
             sites,
             more_norms=block.more_norms,
             experts=block.routed.read(self._scales.outputs) if block.routed else None,
             delta=block.delta,
+            sinks=block.sinks,
+            layer_input=self._inputs.read(layer, self.outer().embedding) if self._inputs else None,
+            output_scale=block.output_scale,
         )
 
     def predictor(self, layer: int) -> Predictor | None:
@@ -101,13 +117,21 @@ class GgufModel:
 
     def _finish_opening(self) -> None:
         matrices = [p.weight for b in self._blocks for parts in b.sites.values() for p in parts]
-        matrices += [matrix for b in self._blocks if b.routed for matrix in b.routed.matrices]
+        routed = [block.routed for block in self._blocks if block.routed]
+        matrices += [matrix for layer in routed if not layer.is_kept for matrix in layer.matrices]
+        weights = sum(math.prod(matrix.shape) for matrix in matrices)
+        self.source_bits = 8 * sum(matrix.data.size for matrix in matrices) / weights
         if kinds := sorted({matrix.kind.name for matrix in matrices}.difference(FLOATS)):
             self.notes.append(
-                f"{self._file.path.name} is already quantized ({', '.join(kinds)}): quantizing it "
-                "again adds our error to the file's, and the KL reported is against the file, not "
-                "the original model. Prefer the original weights."
+                f"{self._file.path.name} is already quantized ({', '.join(kinds)}). The KL "
+                "reported is what we add to the file's own error. The original weights would give "
+                "a lower total."
             )
+
+    @property
+    def _folds_ffn_norm(self) -> bool:
+        """Gemma 4's FFN, router and experts each scale the normed residual in their own way."""
+        return self._kind.gemma4 and self.config.mixture is not None
 
     @cached_property
     def _plain_outer(self) -> OuterWeights:
@@ -166,26 +190,43 @@ class GgufModel:
             recurrent = RecurrentBlock(self._file, layer, mixer, kind.tiled_heads)
             sites, delta = recurrent.sites, recurrent.weights
         else:
+            queries = mixer.heads * mixer.head_dim
             optional = kind.optional_head_norms and f"{layer}.attn_q_norm.weight" in self._file
             more = self._head_norms(index) if kind.head_norms or optional else {}
-            out = self._linear(f"{layer}.attn_output", width, config.heads * config.head_dim)
-            sites = {"qkv": self._qkv(layer), "out": [out]}
+            out = self._linear(f"{layer}.attn_output", width, queries)
+            sites = {"qkv": self._qkv(layer, mixer), "out": [out]}
         if kind.output_norms:
             more["attention_output_norm"] = self._norm(f"{layer}.post_attention_norm", width)
             more["ffn_output_norm"] = self._norm(f"{layer}.post_ffw_norm", width)
-        if not isinstance(spec, ExpertsSpec):
-            sites |= {"gate_up": self._gate_up(layer, spec), "down": [self._down(layer)]}
-            return Block(attention, ffn, more, sites, routed=None, delta=delta)
-        if spec.shared:
-            sites["gate_up"] = self._gate_up(layer, spec.shared, suffix="_shexp")
-            sites["down"] = [self._linear(f"{layer}.ffn_down_shexp", width, spec.shared.neurons)]
-        return Block(attention, ffn, more, sites, RoutedBlock(self._file, layer, spec), delta)
+        routed = None
+        if isinstance(spec, ExpertsSpec):
+            routed = RoutedBlock(self._file, layer, spec, kind)
+            if shared := spec.shared:
+                suffix = "" if kind.gemma4 else "_shexp"
+                sites["gate_up"] = self._gate_up(layer, shared, suffix)
+                sites["down"] = [self._linear(f"{layer}.ffn_down{suffix}", width, shared.neurons)]
+            for number, name in enumerate(EXPERT_NORMS if kind.gemma4 else (), 1):
+                more[name] = self._norm(f"{layer}.post_ffw_norm_{number}", width)
+        else:
+            sites |= {"gate_up": self._gate_up(layer, spec), "down": [self._down(layer, spec)]}
+        sinks = scale = None
+        if kind.sinks:
+            sinks = self._file.tensor(f"{layer}.attn_sinks.weight", config.heads).vector()
+        if kind.gemma4 and (found := self._file.optional(f"{layer}.layer_output_scale.weight", 1)):
+            scale = found.vector()
+        return Block(attention, ffn, more, sites, routed, delta, sinks, scale)
 
     def _head_norms(self, index: int) -> dict[str, Norm]:
+        names = dict(zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True))
+        if self.config.attention(index).lender is not None:
+            del names["key_norm"]
         norms = {
-            ours: self._norm(f"blk.{index}.{theirs}", self.config.norm_size(ours))
-            for ours, theirs in zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True)
+            ours: self._norm(f"blk.{index}.{theirs}", self.config.norm_size(ours, index))
+            for ours, theirs in names.items()
         }
+        if self._kind.gemma4:  # its scores are not divided by the root of the head's size
+            norms["query_norm"].weight[:] *= len(norms["query_norm"].weight) ** 0.5
+            return norms
         for name, norm in norms.items():
             heads = norm.weight.reshape(-1, self.config.head_dim)
             heads[:] = heads[:, self._spread]
@@ -199,23 +240,31 @@ class GgufModel:
         halves = ("gate", "up") if spec.gated else ("up",)
         return [self._linear(f"{layer}.ffn_{h}{suffix}", spec.neurons, spec.width) for h in halves]
 
-    def _qkv(self, layer: str) -> list[Linear]:
-        config, size = self.config, self.config.head_dim
+    def _qkv(self, layer: str, spec: AttentionSpec) -> list[Linear]:
+        config, size = self.config, spec.head_dim
         if config.gated_attention:
             return gated_qkv(self._file, layer, config, self._spread)
-        heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
+        heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
+        if spec.keys_as_values:
+            del heads["v"]
         outputs = {f"{layer}.attn_{name}": count * size for name, count in heads.items()}
-        *turning, values = read_parts(self._file, f"{layer}.attn_qkv", outputs, config.width)
+        if spec.lender is not None and f"{layer}.attn_qkv.weight" not in self._file:
+            outputs = {f"{layer}.attn_q": spec.heads * size}
+        parts = read_parts(self._file, f"{layer}.attn_qkv", outputs, config.width)
+        if spec.lender is not None:  # some files keep the weights that it has no use for
+            self._file.pass_over((f"{layer}.attn_k", f"{layer}.attn_v"))
+            return parts[:1]
+        turning, values = parts[:2], parts[2:]
         if self._kind.paired or self._scales.turned:
             head = np.arange(size).reshape(-1, 2).T.ravel() if self._kind.paired else self._spread
             turning = [
                 replace(part, order=np.arange(len(part.bias)).reshape(-1, size)[:, head].ravel())
                 for part in turning
             ]
-        return [*turning, values]
+        return [*turning, *values]
 
-    def _down(self, layer: str) -> Linear:
-        return self._linear(f"{layer}.ffn_down", self.config.width, self.config.ffn_width)
+    def _down(self, layer: str, spec: FfnSpec) -> Linear:
+        return self._linear(f"{layer}.ffn_down", spec.width, spec.neurons)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Linear:
         return read_linear(self._file, name, outputs, inputs)

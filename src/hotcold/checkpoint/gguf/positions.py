@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.checkpoint.families import rotary
-from hotcold.checkpoint.gguf.architectures import Architecture
+from hotcold.checkpoint.gguf.architectures import GROWTH, YARN_DIVISOR, Architecture
 from hotcold.checkpoint.gguf.file import GgufFile
 from hotcold.checkpoint.gguf.keys import ROPE_PATTERN, WINDOW_PATTERN, YARN
 from hotcold.checkpoint.settings import Settings
@@ -30,6 +30,11 @@ def with_rope(
     file: GgufFile, keys: Settings, kind: Architecture, config: ModelConfig
 ) -> tuple[ModelConfig, rotary.Rope]:
     """The config must have its windows. The rope is that of the layers which see everything."""
+    if kind.sinks:  # older files of gpt-oss leave it unsaid
+        keys = keys.under({"rope.scaling.yarn_truncate": False})
+    if growth := keys.number(GROWTH, 0, zero=True):
+        span = keys.count("rope.scaling.original_context_length")
+        config = replace(config, query_growth=growth, growth_span=span)
     rope = _rope(file, keys, config)
     pairs = len(rope.frequencies)
 
@@ -80,6 +85,7 @@ def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
     }
     if kind == "yarn":
         values |= {theirs: keys.values.get(f"rope.scaling.{k}") for k, theirs in YARN.items()}
+        values |= {"mscale": 1, "mscale_all_dim": keys.number(YARN_DIVISOR, 0, zero=True)}
         # The converter has one key for a gain and for a multiplier of it. Gains are 1 or more.
         if keys.number("rope.scaling.yarn_attn_factor", 1) < 1:
             values["attn_factor"] = values.pop("attention_factor")

@@ -20,6 +20,7 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
+from hotcold.layer_spec import FfnSpec
 
 
 class PowerInferModel(GgufModel):
@@ -81,7 +82,7 @@ class PowerInferModel(GgufModel):
             raise ModelError(f"{path} holds a negative count")
         return counts
 
-    def _down(self, layer: str) -> Linear:
+    def _down(self, layer: str, spec: FfnSpec) -> Linear:
         name, config = f"{layer}.ffn_down_t", self.config
         weight = self._file.tensor(f"{name}.weight", config.ffn_width, config.width)
         biased = name if f"{name}.bias" in self._file else f"{layer}.ffn_down"

@@ -10,6 +10,7 @@ import numpy as np
 
 from hotcold.checkpoint.gguf.header import Header
 from hotcold.errors import ModelError
+from hotcold.formats.mxfp4 import Mxfp4
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
 from hotcold.formats.tensorfile import bfloat16
 
@@ -120,6 +121,13 @@ def stack(parts: Sequence[Tensor]) -> np.ndarray:
             rest[rows] = part[rows]
         rest = rest[len(part.data) :]
     return whole
+
+
+def stack_mxfp4(parts: Sequence[Tensor]) -> Mxfp4:
+    """A block has an exponent, then 16 bytes: the first 16 values are their low nibbles."""
+    blocks = np.concatenate([part.data.reshape(len(part.data), -1, 17) for part in parts])
+    nibbles = np.concatenate([blocks[:, :, 1:] & 15, blocks[:, :, 1:] >> 4], axis=2)
+    return Mxfp4(nibbles, blocks[:, :, 0]).checked(parts[0].where)
 
 
 def by_input(parts: Sequence[Tensor]) -> Rows:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.protocol import Array, Backend, ExpertBackend, Picks
-from hotcold.formats.weights import LayerWeights
+from hotcold.backends.protocol import Array, Backend, ExpertBackend, Picks, load_norm
+from hotcold.formats.weights import EXPERT_NORMS, LayerWeights
 from hotcold.layer_spec import ExpertsSpec, Routing
 from hotcold.model.batch import Batch
 from hotcold.model.ffns.disk_experts import mix_from_disk
@@ -44,7 +44,9 @@ class ExpertFfn:
         weights: LayerWeights,
         setting: float,
         tally: Tally,
+        eps: float = 0,
     ) -> None:
+        """`eps` is that of any norms of the shared expert's output and of the others'."""
         assert isinstance(backend, ExpertBackend)
         assert weights.experts
         self.backend, self.spec, self.tally = backend, spec, tally
@@ -54,13 +56,21 @@ class ExpertFfn:
         self.experts = None if self.on_disk else backend.load_experts(each, spec.expert)
         self.cutoffs = weights.experts.cutoffs(setting)
         self.shared = SharedExpert(backend, spec, weights, setting) if spec.shared else None
+        norms = [weights.more_norms[name] for name in EXPERT_NORMS if name in weights.more_norms]
+        self._norms, self._eps = [load_norm(backend, norm) for norm in norms], eps
         self.fused_picks = np.zeros((1, spec.routing.picks), np.int32)  # a fused layer's latest
 
     def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
         picks = self.route(x)
         # First, since x can be the residual that the experts add to.
         shared = self.shared.run(x, residual, batch) if self.shared else None
-        out = self.mix(x, picks, batch.sparse, add_to)
+        out = self.mix(x, picks, batch, None if self._norms else add_to)
+        if self._norms:
+            pairs = zip((shared, out), self._norms, strict=True)
+            shared, out = (self.backend.norm(part, norm, self._eps) for part, norm in pairs)
+            if add_to is not None:
+                add_to += out
+                out = add_to
         if shared is not None:
             out += shared
         return out
@@ -70,8 +80,9 @@ class ExpertFfn:
         self.tally.add_picks(picks.experts)
         return picks
 
-    def mix(self, x: Array, picks: Picks, sparse: Array, add_to: Array | None) -> Array:
+    def mix(self, x: Array, picks: Picks, batch: Batch, add_to: Array | None) -> Array:
         """The routed experts' part. `picks` may leave some to another device."""
+        sparse = batch.sparse
         if not self.on_disk:
             return self.backend.mix(self.experts, x, picks, self.cutoffs, sparse, add_to)
         assert isinstance(self.backend, CpuBackend)

@@ -4,10 +4,14 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from hotcold.backends.protocol import Array, Handle
+from hotcold.layer_spec import AttentionSpec, DeltaSpec
 from hotcold.model.batch import Batch
 
 
 class Mixer(Protocol):
+    @property
+    def spec(self) -> AttentionSpec | DeltaSpec: ...
+
     def new_state(self, capacity: int) -> Handle:
         """Room for what it keeps of one sequence of up to `capacity` tokens."""
 

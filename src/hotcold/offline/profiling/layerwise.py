@@ -8,6 +8,7 @@ from hotcold.backends.protocol import Handle
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.formats.weights import OuterWeights
+from hotcold.layer_spec import AttentionSpec
 from hotcold.model.batch import Batch, Span
 from hotcold.model.layer import Layer
 from hotcold.offline.text.corpus import Window
@@ -37,6 +38,8 @@ class States:
                 f"the tokenizer gives the id {tokens.max()}, "
                 f"but the model has only {outer.embedding.count} tokens"
             )
+        self._tokens = tokens
+        self._lent: dict[int, list[Handle]] = {}  # by layer, the caches that later layers borrow
         self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
         self.hidden = outer.embed(tokens, self.positions, config.embedding_scale)
 
@@ -48,6 +51,10 @@ class States:
     ) -> None:
         """Passes through one layer, about `tokens` at a time. Generated halves need the caches
         that their prompts filled."""
+        if isinstance(spec := layer.spec.mixer, AttentionSpec) and spec.lender is not None:
+            caches = self._lent[spec.lender]
+        if lends := layer.index in layer.config.lenders:
+            caches = caches or new_caches(layer, self.windows)
         step = max(1, tokens * len(self.windows) // len(self.hidden))
         for first in range(0, len(self.windows), step):
             batch = slice(first, first + step)
@@ -58,7 +65,12 @@ class States:
                 for i, start in enumerate(self._starts[batch])
             ]
             held = new_caches(layer, self.windows[batch]) if caches is None else caches[batch]
-            layer.run(hidden, Batch(np.full(len(hidden), self._sparse), spans), held)
+            ids = self._tokens[edges[0] : edges[-1]].tolist()
+            layer.run(hidden, Batch(np.full(len(hidden), self._sparse), spans, tokens=ids), held)
+        if lends and caches:  # copies, since other levels go on to write to the same caches
+            self._lent[layer.index] = copies = new_caches(layer, self.windows)
+            for cache, copy, window in zip(caches, copies, self.windows, strict=True):
+                layer.mixer.copy_state(cache, copy, len(window))
 
 
 def new_caches(layer: Layer, windows: Sequence[Window]) -> list[Handle]:

@@ -9,7 +9,7 @@ from hotcold.checkpoint.protocol import SourceModel
 from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated
-from hotcold.formats.weights import OuterWeights, Site
+from hotcold.formats.weights import LayerInputWeights, OuterWeights, Site
 from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.quantizing.widths import row_widths, wide_rows
@@ -84,6 +84,19 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
     head = embedding if model.config.tied_head else table("head", outer.head)
     positions = outer.positions and encode_f16(outer.positions.decode())
     return OuterWeights(embedding, outer.final_norm, head, positions)
+
+
+def quantize_layer_input(source: LayerInputWeights, recipe: Recipe) -> LayerInputWeights:
+    """The tables can be a third of a model, so unlike the embedding they follow the recipe."""
+    data, count = source.table.data, source.table.count
+    if recipe.weights == "f16":
+        table = encode_f16(np.concatenate([data[i : i + 4096] for i in range(0, count, 4096)]))
+    elif recipe.weights == "q8":
+        table = encode_rotated(data, wide=count)
+    else:
+        table = encode_rotated(data, wide=0, six=count)
+    gate, projection = (encode_f16(rows.decode()) for rows in (source.gate, source.projection))
+    return LayerInputWeights(table, gate, projection, source.norm)
 
 
 def reorder(matrix: np.ndarray, order: np.ndarray, step: int = 32) -> np.ndarray:

@@ -21,8 +21,11 @@ class Widths(NamedTuple):
 def row_widths(count: int, recipe: Recipe) -> Widths:
     if recipe.weights != "mixed":
         return Widths(wide_rows(count, recipe.bits))
-    wide = min(count, max(GROUP, _whole_groups(count * MIXED_WIDE_SHARE)))
+    share = max(MIXED_WIDE_SHARE, (recipe.bits - 6) / 2)
+    wide = min(count, max(GROUP, _whole_groups(count * share)))
     six = min(count - wide, max(0, _whole_groups(count * (recipe.bits - 5) - 3 * wide)))
+    if share > MIXED_WIDE_SHARE:
+        six = count - wide
     return Widths(wide, six, count - wide - six)
 
 

@@ -30,7 +30,8 @@ class SiteFlow(NamedTuple):
 def has_gradients(layer: LayerSpec) -> bool:
     """Whether `Tape` can go back through it. Any other kind of mixer or FFN stops the gradient for
     the layers before it too, so a model that has one is packed without a survey."""
-    plain = type(layer.mixer) is AttentionSpec and not layer.mixer.gated
+    mixer = layer.mixer
+    plain = type(mixer) is AttentionSpec and mixer.plain_qkv and not mixer.growth
     return plain and type(layer.ffn) is FfnSpec
 
 

@@ -1,0 +1,68 @@
+"""Gives back the memory of keys and values that have slid out of their layers' window.
+
+A sequence can then go back only to where the window before it is still held: a little way from its
+end, or to a checkpoint. So this follows a sequence as a recurrent layer's snapshots do.
+"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from hotcold.backends.cpu import PAGE, release_pages
+
+WINDOW_CHECKPOINTS = 4  # of one sequence; each holds a window
+RECENT = 256  # tokens that can always be taken back, as a rejected draft or a stop string needs
+
+
+def most_held(window: int) -> int:
+    """The positions that one sequence holds between steps, however long it is."""
+    return (WINDOW_CHECKPOINTS + 1) * (window + 3 * PAGE) + RECENT
+
+
+class Windows:
+    def __init__(
+        self, caches: Sequence[np.ndarray], capacity: int, window: int, checkpoints: Collection[int]
+    ) -> None:
+        """`caches` are the CPU's, of all sliding layers."""
+        self._caches, self._window, self._checkpoints = caches, window, checkpoints
+        self.lost = np.zeros(-(-capacity // PAGE), bool)  # by page
+        self._trimmed = 0  # the page on which the sequence ended then
+
+    def reach(self, length: int) -> int:
+        """The last position up to `length` from which a step could start."""
+        while True:
+            pages = self._seen_from(length, length)
+            if not len(lost := np.flatnonzero(self.lost[pages])):
+                return length
+            length = (pages.start + int(lost[0])) * PAGE
+
+    def cut(self, length: int) -> None:
+        """The pages beyond the sequence's new end will be written again."""
+        self.lost[-(-length // PAGE) :] = False
+
+    def inherit(self, other: "Windows", length: int) -> None:
+        """For a fork of another sequence's first `length` tokens."""
+        pages = -(-length // PAGE)
+        self.lost[:pages] = other.lost[:pages]
+
+    def release_lost(self, cache: object) -> None:
+        """After a copy into a layer's state, which writes the lost pages too."""
+        for own in self._caches:
+            if own is cache:
+                release_pages(own, self.lost)
+
+    def trim(self, length: int) -> None:
+        if length // PAGE == self._trimmed:
+            return
+        self._trimmed, unneeded = length // PAGE, np.ones(len(self.lost), bool)
+        unneeded[self._seen_from(length - RECENT, length).start :] = False
+        for position in self._checkpoints:  # with a few more, such as a prompt's last token
+            unneeded[self._seen_from(position, position + PAGE)] = False
+        newly = unneeded & ~self.lost
+        self.lost |= newly
+        for cache in self._caches:
+            release_pages(cache, newly)
+
+    def _seen_from(self, first: int, last: int) -> slice:
+        """The earlier pages that tokens from position `first` to `last` attend to."""
+        return slice(max(0, first - self._window + 1) // PAGE, -(-last // PAGE))
