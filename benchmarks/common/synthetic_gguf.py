@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 
 from hotcold.config import ModelConfig
+from hotcold.layer_spec import DeltaSpec
 from hotcold.measure.mixtures import SyntheticMixture
 
 Kind = gguf.GGMLQuantizationType
@@ -49,24 +50,37 @@ def begin_gguf(path: Path, architecture: str, config: ModelConfig) -> gguf.GGUFW
 
 
 def write_twin(model: SyntheticMixture, path: Path) -> Path:
-    """A Qwen3-MoE file with the types of Q4_K_M, written a tensor at a time.
+    """A file of Qwen3-MoE or Qwen3.5 with the types of Q4_K_M, written a tensor at a time.
 
     It has the model's embedding and routers, and so picks nearly the same experts for the same
     token ids. Its other weights are random codes. Widths must be multiples of 256.
     """
     config, unfinished = model.config, path.with_suffix(".partial")
-    writer = begin_gguf(unfinished, "qwen3moe", config)
+    architecture = ("qwen35" if config.recurrence else "qwen3") + "moe" * bool(config.mixture)
+    writer = begin_gguf(unfinished, architecture, config)
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
     writer.add_rope_freq_base(1e6)
-    writer.add_expert_count(config.mixture.routing.experts)
-    writer.add_expert_used_count(config.mixture.routing.picks)
-    writer.add_expert_feed_forward_length(config.mixture.neurons)
+    if mixture := config.mixture:
+        writer.add_expert_count(mixture.routing.experts)
+        writer.add_expert_used_count(mixture.routing.picks)
+        writer.add_expert_feed_forward_length(mixture.neurons)
+        if mixture.shared_neurons:
+            writer.add_expert_shared_feed_forward_length(mixture.shared_neurons)
+    if config.recurrence:
+        delta = config.recurrence.mixer
+        writer.add_ssm_conv_kernel(delta.taps)
+        writer.add_ssm_state_size(delta.key_dim)
+        writer.add_ssm_group_count(delta.key_heads)
+        writer.add_ssm_time_step_rank(delta.value_heads)
+        writer.add_ssm_inner_size(delta.values)
+        writer.add_rope_dimension_sections([config.head_dim // 2, 0, 0, 0])
     tensors = list(_tensors(model))
     for name, shape, kind, _ in tensors:
         stored = gguf.quant_shape_to_byte_shape(shape, kind)
         size = int(np.prod(stored))
-        writer.add_tensor_info(f"{name}.weight", stored, np.dtype(np.uint8), size, kind)
+        full_name = name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"
+        writer.add_tensor_info(full_name, stored, np.dtype(np.uint8), size, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -78,14 +92,39 @@ def write_twin(model: SyntheticMixture, path: Path) -> Path:
 
 def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     config, random = model.config, np.random.default_rng(model.seed)
-    width, neurons, experts = config.width, config.mixture.neurons, config.mixture.routing.experts
+    width, mixture = config.width, config.mixture
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
     def matrix(name: str, *shape: int, kind: Kind = Kind.Q4_K, rms: float = width**-0.5) -> _Tensor:
         return _Tensor(name, shape, kind, partial(_blocks, random, shape, kind, rms))
 
-    def norm(name: str, size: int, value: float = 1) -> _Tensor:
-        return _Tensor(name, (size,), Kind.F32, partial(np.full, size, value, np.float32))
+    def norm(name: str, *shape: int, value: float = 1) -> _Tensor:
+        return _Tensor(name, shape, Kind.F32, partial(np.full, shape, value, np.float32))
+
+    def ffn(layer: str, suffix: str, *stacked: int, neurons: int, finer: Kind) -> Iterator[_Tensor]:
+        yield matrix(f"{layer}.ffn_gate{suffix}", *stacked, neurons, width)
+        yield matrix(f"{layer}.ffn_up{suffix}", *stacked, neurons, width)
+        size = model.output_size(neurons)
+        yield matrix(f"{layer}.ffn_down{suffix}", *stacked, width, neurons, kind=finer, rms=size)
+
+    def attention(layer: str, finer: Kind) -> Iterator[_Tensor]:
+        yield matrix(f"{layer}.attn_q", queries * (1 + config.gated_attention), width)
+        yield matrix(f"{layer}.attn_k", keys, width)
+        yield matrix(f"{layer}.attn_v", keys, width, kind=finer)
+        yield norm(f"{layer}.attn_q_norm", config.head_dim, value=_SHARPNESS)
+        yield norm(f"{layer}.attn_k_norm", config.head_dim, value=_SHARPNESS)
+        yield matrix(f"{layer}.attn_output", width, queries, rms=model.output_size(queries))
+
+    def delta_net(layer: str, spec: DeltaSpec, finer: Kind) -> Iterator[_Tensor]:
+        yield matrix(f"{layer}.attn_qkv", spec.channels, width, kind=finer)
+        yield matrix(f"{layer}.attn_gate", spec.values, width)
+        yield matrix(f"{layer}.ssm_beta", spec.value_heads, width)
+        yield matrix(f"{layer}.ssm_alpha", spec.value_heads, width)
+        yield norm(f"{layer}.ssm_conv1d", spec.channels, spec.taps, value=0.5)
+        yield norm(f"{layer}.ssm_dt.bias", spec.value_heads, value=0)
+        yield norm(f"{layer}.ssm_a", spec.value_heads, value=-0.1)
+        yield norm(f"{layer}.ssm_norm", spec.value_dim)
+        yield matrix(f"{layer}.ssm_out", width, spec.values, rms=model.output_size(spec.values))
 
     def embedding() -> np.ndarray:
         rows = gguf.quantize(model.embedding(), Kind.Q8_0)
@@ -98,19 +137,20 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     for index in range(config.layers):
         layer, finer = f"blk.{index}", _finer_kind(index, config.layers)
         yield norm(f"{layer}.attn_norm", width)
-        yield matrix(f"{layer}.attn_q", queries, width)
-        yield matrix(f"{layer}.attn_k", keys, width)
-        yield matrix(f"{layer}.attn_v", keys, width, kind=finer)
-        yield norm(f"{layer}.attn_q_norm", config.head_dim, _SHARPNESS)
-        yield norm(f"{layer}.attn_k_norm", config.head_dim, _SHARPNESS)
-        yield matrix(f"{layer}.attn_output", width, queries, rms=model.output_size(queries))
-        yield norm(f"{layer}.ffn_norm", width)
-        router = partial(model.router, index)
+        if isinstance(mixer := config.layer(index).mixer, DeltaSpec):
+            yield from delta_net(layer, mixer, finer)
+        else:
+            yield from attention(layer, finer)
+        yield norm(f"{layer}.{'post_attention' if config.recurrence else 'ffn'}_norm", width)
+        if not mixture:
+            yield from ffn(layer, "", neurons=config.ffn_width, finer=finer)
+            continue
+        experts, router = mixture.routing.experts, partial(model.router, index)
         yield _Tensor(f"{layer}.ffn_gate_inp", (experts, width), Kind.F32, router)
-        yield matrix(f"{layer}.ffn_gate_exps", experts, neurons, width)
-        yield matrix(f"{layer}.ffn_up_exps", experts, neurons, width)
-        size = model.output_size(neurons)
-        yield matrix(f"{layer}.ffn_down_exps", experts, width, neurons, kind=finer, rms=size)
+        yield from ffn(layer, "_exps", experts, neurons=mixture.neurons, finer=finer)
+        if mixture.shared_neurons:
+            yield norm(f"{layer}.ffn_gate_inp_shexp", width, value=0)
+            yield from ffn(layer, "_shexp", neurons=mixture.shared_neurons, finer=finer)
 
 
 def _finer_kind(index: int, layers: int) -> Kind:

@@ -7,11 +7,12 @@ The text is the source of Python's standard library. Every twentieth file is kep
 import argparse
 import json
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import OPTConfig, OPTForCausalLM, PreTrainedTokenizerFast
+from transformers import OPTConfig, OPTForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 from benchmarks.common.processes import report
 
@@ -23,25 +24,36 @@ def library_texts() -> list[str]:
     return [file.read_text("utf-8", "replace") for file in files]
 
 
-def train(texts: list[str], folder: Path, steps: int) -> None:
-    torch.manual_seed(0)
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts, VOCABULARY, show_progress=False, special_tokens=["</s>"])
-    tokens = torch.tensor([i for text in tokenizer.encode_batch(texts) for i in (*text.ids, 0)])
+def untrained() -> OPTForCausalLM:
     sizes = {"hidden_size": 192, "ffn_dim": 768, "num_hidden_layers": 4, "num_attention_heads": 6}
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = OPTConfig(
         vocab_size=VOCABULARY, max_position_embeddings=WINDOW, dropout=0.0, **sizes, **ids
     )
-    model = OPTForCausalLM(config)
+    return OPTForCausalLM(config)
+
+
+def train(
+    create: Callable[[], PreTrainedModel],
+    texts: list[str],
+    folder: Path,
+    steps: int,
+    batch: int = BATCH,
+    window: int = WINDOW,
+) -> None:
+    torch.manual_seed(0)
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, VOCABULARY, show_progress=False, special_tokens=["</s>"])
+    tokens = torch.tensor([i for text in tokenizer.encode_batch(texts) for i in (*text.ids, 0)])
+    model = create()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 3e-3, steps, pct_start=0.1, cycle_momentum=False
     )
     for _ in range(steps):
-        starts = torch.randint(len(tokens) - WINDOW, (BATCH, 1))
-        batch = tokens[starts + torch.arange(WINDOW)]
-        model(batch, labels=batch).loss.backward()
+        starts = torch.randint(len(tokens) - window, (batch, 1))
+        windows = tokens[starts + torch.arange(window)]
+        model(windows, labels=windows).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
@@ -58,7 +70,7 @@ def main() -> None:
     texts, folder = library_texts(), options.work / f"relu-{options.steps}"
     training = [text for index, text in enumerate(texts) if index % 20]
     if not (folder / "model.safetensors").exists():
-        train(training, folder, options.steps)
+        train(untrained, training, folder, options.steps)
     seen, unseen, packed = (folder.with_suffix(end) for end in (".seen", ".unseen", ".hotcold"))
     seen.write_text("\n".join(training), "utf-8")
     unseen.write_text("\n".join(text[:4000] for text in texts[::20]), "utf-8")

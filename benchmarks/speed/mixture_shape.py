@@ -1,7 +1,7 @@
-"""A synthetic mixture of Qwen3-30B-A3B's shape, cut to a few layers.
+"""A synthetic model of Qwen3-30B-A3B's shape or of Qwen3.5's, cut to a few layers.
 
 `speed` times it beside llama.cpp on a twin file that routes alike. `prepare` takes the time and
-memory of preparing a bfloat16 checkpoint of it. With 8 layers they need 9 and 16 GB of disk.
+memory of preparing a bfloat16 checkpoint of the first. With 8 layers they need 9 and 16 GB of disk.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import ml_dtypes
@@ -19,14 +20,15 @@ from safetensors.numpy import save_file
 
 from benchmarks.common import turns
 from benchmarks.common.processes import watch
+from benchmarks.common.shapes import SHAPES
 from benchmarks.common.synthetic_gguf import write_twin
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.baseline import LlamaCpp
-from hotcold.measure.mixtures import SyntheticMixture, qwen3_30b
-from hotcold.measure.speed import _Ours
+from hotcold.measure.mixtures import SyntheticMixture
+from hotcold.measure.speed import _Ours, _prefill_rate
 from hotcold.model.transformer import Chunk
 
 STAGES = "files", "routing", "speed", "prepare"
@@ -104,14 +106,19 @@ def speed(
     model: SyntheticMixture, path: Path, twin: Path, options: argparse.Namespace
 ) -> dict[str, Any]:
     packed, backend, runners = PackedFile(path), CpuBackend(options.threads), {}
+    context = max(TOKENS, options.prefill)
     for sparsity in (0, options.sparsity):
-        loading = LoadOptions(context=TOKENS, device="cpu", sparsity=sparsity)
+        loading = LoadOptions(context=context, device="cpu", sparsity=sparsity)
         runners[f"sparsity {sparsity:g}"] = _Ours(LoadedModel(packed, loading, backend))
-    runners["llama.cpp"] = rival = LlamaCpp(twin, model.config.vocab_size, options.threads, TOKENS)
+    runners["llama.cpp"] = rival = LlamaCpp(twin, model.config.vocab_size, options.threads, context)
     timer = turns.Turns(backend, runners, random_text(model, TOKENS))
     timer.round(0)  # untimed: it maps the experts that the text meets
     rounds = [timer.round(number) for number in range(options.rounds)]
+    prompt, pair = random_text(model, options.prefill), (runners["sparsity 0"], rival)
+    prefills = [[_prefill_rate(one, prompt) for one in pair] for _ in rounds if prompt]
     return {
+        "prefill_rates": prefills,
+        "prefill_ratio": median(ours / theirs for ours, theirs in prefills) if prefills else None,
         "kernels": backend.kernels,
         "llama_cpp": f"{rival.version}; {rival.build}",
         "bandwidth": turns.bandwidth(rounds),
@@ -200,6 +207,8 @@ def prepare(model: SyntheticMixture, work: Path, threads: int) -> dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    add("--shape", choices=SHAPES, default="qwen3-30b-a3b")
+    add("--prefill", type=int, default=0, help="tokens, also timed")
     add("--layers", type=int, default=8)
     add("--sparsity", type=float, default=0.3, help="timed beside 0; Granite's default is near it")
     add("--threads", type=int, default=2)
@@ -210,16 +219,18 @@ def main() -> None:
     if min(options.layers, options.rounds) < 1:
         parser.error("--layers and --rounds must be at least 1")
     options.work.mkdir(parents=True, exist_ok=True)
-    model = SyntheticMixture(qwen3_30b(options.layers), head_norms=True)
-    path, twin = (options.work / f"mixture-{options.layers}.{end}" for end in ("hotcold", "gguf"))
+    model = SyntheticMixture(SHAPES[options.shape](options.layers), head_norms=True)
+    path, twin = (
+        options.work / f"{options.shape}-{options.layers}.{end}" for end in ("hotcold", "gguf")
+    )
     results: dict[str, Any] = {}
     if "files" in options.only:
         files = model.save(path), write_twin(model, twin)
         results["file_mb"] = {file.name: file.stat().st_size / 1e6 for file in files}
-    if "routing" in options.only:
+    if "routing" in options.only and model.config.mixture:
         results["routing"] = routing(model, path, twin, options.sparsity)
     if "speed" in options.only:
         results["speed"] = speed(model, path, twin, options)
-    if "prepare" in options.only:
+    if "prepare" in options.only and not model.config.recurrence:
         results["prepare"] = prepare(model, options.work, options.threads)
     print(json.dumps(results, indent=2))

@@ -12,6 +12,7 @@ import torch
 
 from hotcold.backends.gpu import open_device
 from hotcold.config import ModelConfig
+from hotcold.formats.mxfp4 import Mxfp4
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
 from hotcold.formats.weights import (
     SETTINGS,
@@ -35,13 +36,12 @@ def new_device():
     return open_device(KIND)
 
 
-def new_backend(device):
+def new_backend(device, size=1 << 22):
     from hotcold.backends.gpu.backend import GpuBackend
     from hotcold.backends.gpu.products import Products
 
-    arena, slab = device.arena(1 << 20), 64 * 2 * 448
-    products = Products(device, arena.part(slab), arena.part(slab))
-    return GpuBackend(products, arena, arena.zeros([4], torch.int64))
+    arena = device.arena(size)
+    return GpuBackend(Products(arena, 64 * 448, 256), arena, arena.zeros([4], torch.int64))
 
 
 def stream_from(model, tokens):
@@ -66,6 +66,10 @@ def random_rows(random, kind, count, length, scale):
         six, five = (32 * (count >= least) for least in (96, 64))
         matrix = floats(random, count, length, scale=scale)
         return encode_rotated(matrix, wide=32, six=six, five=five)
+    if kind == "mxfp4_t":
+        shape = length, count // 32
+        nibbles = random.integers(0, 16, (*shape, 32), np.uint8)
+        return Mxfp4(nibbles, random.integers(118, 123, shape, np.uint8)).by_input()
     if kind == "q4_0_t":
         return transpose_q4_0(random_rows(random, "q4_0", length, count, scale))
     blocks = random.integers(0, 256, (count, length // 32, 18), np.uint8)

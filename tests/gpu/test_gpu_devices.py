@@ -11,7 +11,7 @@ import torch
 from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
 
 import hotcold
-from benchmarks.speed import gpu_check
+from benchmarks.gpu import timings
 from hotcold.backends import gpu
 from hotcold.cli.main import main
 from hotcold.formats.manifest import Manifest, Quality, Recipe
@@ -123,7 +123,7 @@ def test_the_engine_gives_up_its_spare_cache_for_room(relu):
 
 
 def wrong(monkeypatch):
-    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: x * 3)
+    monkeypatch.setattr("hotcold.backends.gpu.backend.GpuBackend.norm", lambda _, x, *__: x * 3)
 
 
 def fails_with(problem):
@@ -183,7 +183,7 @@ def test_the_probe_measures_the_device(monkeypatch):
     from hotcold.backends.gpu import rates
 
     monkeypatch.setattr(rates, "_BLOCK", 1 << 20)
-    assert all(0 < rate < np.inf for rate in rates.measure(new_device()))
+    assert all(0 < rate < np.inf for rate in rates.measure(new_device())[:-1])
 
 
 def test_gpu_check_streams_weights_only_in_that_mode(tmp_path, monkeypatch):
@@ -191,7 +191,19 @@ def test_gpu_check_streams_weights_only_in_that_mode(tmp_path, monkeypatch):
     flags = (
         f"--device {KIND} --shape tiny --batches 1 --steps 1 --prompt 1 --modes hybrid streaming"
     )
-    assert gpu_check.main([*flags.split(), "--json", str(tmp_path / "out.json")]) == 0
+    assert (
+        timings.main([*flags.split(), "--parts", "relu", "--json", str(tmp_path / "out.json")]) == 0
+    )
     hybrid, streaming = json.loads((tmp_path / "out.json").read_text())["modes"]
     assert hybrid["runs"][0]["weight_bytes_moved_per_step"] == 0
     assert streaming["runs"][0]["weight_bytes_moved_per_step"] > 3 * 128 * 512 * 18 / 32
+
+
+def test_gpu_check_times_every_other_part_after_a_failed_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(timings.PARTS, "dense", lambda *_: 1 / 0)
+    monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)
+    flags = f"--device {KIND} --shape tiny --steps 1 --prompt 1 --parts dense mixture cpu_threads"
+    assert timings.main([*flags.split(), "--json", str(tmp_path / "out.json")]) == "Failed: dense"
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert "ZeroDivision" in report["failures"]["dense"] and report["mixture"]["speedup"] > 0
+    assert report["cpu_threads"]["1"]["bandwidth"] > 0

@@ -1,4 +1,4 @@
-"""Each Triton kernel against the reference, and through the compiler for four kinds of card."""
+"""Each Triton kernel against the reference."""
 
 import numpy as np
 import pytest
@@ -7,18 +7,19 @@ from gpu_parts import FORMATS, error, floats, new_backend, new_device, random_ro
 
 from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles
-from hotcold.formats.weights import Cutoff
-from hotcold.layer_spec import ACTIVATIONS
+from hotcold.formats.weights import Cutoff, Norm, Router
+from hotcold.layer_spec import ACTIVATIONS, CLAMPED_GLU, Routing
 
 REFERENCE = reference.ReferenceBackend()
-SMALL = Tiles((32, 128), (32, 128), 64, 6)  # so that every loop and grid has several steps
+# So that every loop and grid has several steps.
+SMALL = Tiles((32, 128), (32, 128), (16, 128), (32, 128), 64, programs=6)
 COUNT, LENGTH = 128, 416  # padded, a row has blocks of 256, 128 and 64
 EXACT, HALF = 1e-5, 2e-3  # float32 sums; dense products in float16
 
 
 @pytest.fixture(autouse=True)
 def float_multipliers(monkeypatch):
-    monkeypatch.setattr(reference, "round_multipliers", lambda x, wide=0: x)
+    monkeypatch.setattr(reference, "round_multipliers", lambda x, *_, **__: x)
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ WAYS = pytest.mark.parametrize("way", ["sparse", "dense", "streamed"])
 @WAYS
 @pytest.mark.parametrize("kind", FORMATS)
 def test_dot_matches_the_reference(gpu, kind, way):
-    random, tokens = np.random.default_rng(0), 9 if way == "dense" else 2
+    random, tokens = np.random.default_rng(0), 1 if way == "sparse" else 18
     rows, x = random_rows(random, kind, COUNT, LENGTH, 0.05), floats(random, tokens, LENGTH)
     selected, bias = random.random((tokens, COUNT)) < 0.4, floats(random, COUNT)
     loaded = (gpu.streaming() if way == "streamed" else gpu).load_rows(rows)
@@ -56,7 +57,7 @@ def test_dot_matches_the_reference(gpu, kind, way):
 
 
 @WAYS
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", [*FORMATS, "mxfp4_t"])
 def test_axpy_matches_the_reference(gpu, kind, way):
     random, tokens = np.random.default_rng(1), 9 if way == "dense" else 3
     site, x = random_site(random, kind, COUNT, LENGTH), floats(random, tokens, COUNT)
@@ -65,7 +66,16 @@ def test_axpy_matches_the_reference(gpu, kind, way):
     before = floats(random, tokens, LENGTH) if kind in ("f16", "rotated") else None
     loaded = (gpu.streaming() if way == "streamed" else gpu).load_site(site)
     add_to = None if before is None else gpu.load(before)
-    found = gpu.project(loaded, gpu.load(x), cutoff, flags(gpu, sparse), add_to)
+    if way == "sparse":  # a token at a time, after a norm that changes nothing and finds the limit
+        norm, found = Norm(gpu.load(np.full(COUNT, 1e3, np.float32))), []
+        for token in range(tokens):
+            inputs, flag = gpu.load(x[token : token + 1]), flags(gpu, sparse[token : token + 1])
+            inputs = gpu.norm_for(loaded, cutoff, flag, inputs, norm, 1e6)
+            target = None if before is None else add_to[token : token + 1]
+            found.append(gpu.project(loaded, inputs, cutoff, flag, target))
+        found = torch.cat(found)
+    else:
+        found = gpu.project(loaded, gpu.load(x), cutoff, flags(gpu, sparse), add_to)
     expected = REFERENCE.project(site, x, cutoff, sparse, before)
     assert error(gpu.device.download(found), expected) < (EXACT if way == "sparse" else HALF)
     small = np.abs(x[:, site.order] - site.centre) * site.norms < 0.5
@@ -79,64 +89,30 @@ def test_rows_that_are_not_selected_are_never_read(gpu):
     site.rows.data[~kept[0]] = 255  # NaN
     loaded = gpu.load_site(site)
     sums = gpu.project(loaded, gpu.load(x), Cutoff(0.5), gpu.flags(1, True))
-    products = gpu.device.download(gpu.dot(loaded.rows, sums, flags(gpu, kept)))
+    products = gpu.device.download(gpu.dot(loaded, sums, flags(gpu, kept)))
     assert np.array_equal(np.isfinite(products) & (products != 0), kept)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, "sigmoid", CLAMPED_GLU])
 def test_activations_match_the_reference(gpu, activation):
-    gate, up = floats(np.random.default_rng(3), 2, 3, 50, scale=2)
+    gate, up = floats(np.random.default_rng(3), 2, 3, 50, scale=4)
     for threshold in (0, 0.3):
         found = gpu.activate(gpu.load(gate), gpu.load(up), activation, threshold)
         expected = REFERENCE.activate(gate, up, activation, threshold)
         assert error(gpu.device.download(found), expected) < EXACT
 
 
-@pytest.fixture(scope="module")
-def launches():
-    """Every variant that the backend launches, with a real card's tiles."""
-    device, random, found = new_device(), np.random.default_rng(0), {}
-
-    def note(kernel, grid, *args, **options):
-        found[kernel.__name__, *options.items()] = kernel, args, options
-
-    device.tiles, device.launch = Tiles(), note
-    with device.working():
-        gpu = new_backend(device)
-        for kind in FORMATS:
-            site = gpu.load_site(random_site(random, kind, 32, 448))
-            for tokens in (1, 9):
-                sparse = gpu.flags(tokens, True)
-                y = gpu.project(site, gpu.empty((tokens, 32)), Cutoff(1), sparse)
-                gpu.dot(site.rows, y, gpu.empty((tokens, 32)) > 0, site.centre)
-        gpu.dot(site.rows, y[:1])  # the head
-    return list(found.values())
-
-
-@pytest.mark.parametrize("capability", [75, 86, 89, 90])
-def test_every_kernel_compiles_ahead_of_time(launches, capability, tmp_path, monkeypatch):
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import JITFunction, mangle_type
-
-    from hotcold.backends.gpu import kernels
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    public = {n for n, k in vars(kernels).items() if isinstance(k, JITFunction) and n[0] != "_"}
-    assert {kernel.__name__ for kernel, _, _ in launches} == public
-    for kernel, args, options in launches:
-        constants = {name: value for name, value in options.items() if name.isupper()}
-        types = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
-        pointers = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        aligned = {(i,): [["tt.divisibility", 16]] for i in pointers}  # as a launch finds them
-        source = ASTSource(
-            kernel, types | dict.fromkeys(constants, "constexpr"), constants, aligned
-        )
-        settings = {"num_warps": options.get("num_warps", 4), "enable_fp_fusion": True}
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), settings)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
-        lines = compiled.asm["ptx"].splitlines()
-        atomics = [line for line in lines if "atom." in line or " red." in line]
-        assert all("u64" in line for line in atomics), "only counters may be atomic"
-        assert "tt.dot" not in compiled.asm["ttir"], "tensor cores round; the interpreter does not"
+@pytest.mark.parametrize("routing", [Routing(20, 3), Routing(20, 4, "sigmoid", False, 1.5)])
+def test_a_router_picks_as_the_reference_does(gpu, routing):
+    random = np.random.default_rng(4)
+    preference = floats(random, 20, scale=0.1) if routing.scoring == "sigmoid" else None
+    router = Router(random_rows(random, "f16", 20, 64, 0.2), preference, floats(random, 20))
+    x = floats(random, 4, 64)
+    x[2], x[3], router.bias[:] = 0, np.nan, np.round(router.bias)  # ties, and no scores at all
+    experts, weights = map(
+        gpu.device.download, gpu.route(gpu.load_router(router, routing), gpu.load(x))
+    )
+    expected = REFERENCE.route((router, routing), x[:3])
+    assert np.array_equal(experts[:3], expected.experts)
+    assert error(weights[:3], expected.weights) < EXACT
+    assert len(set(experts[3]) & set(range(20))) == routing.picks

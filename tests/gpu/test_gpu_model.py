@@ -12,6 +12,7 @@ from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
 import hotcold
 from hotcold.backends import reference
 from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.gpu.device import Tiles
 from hotcold.formats.weights import HEAD_NORMS, OUTPUT_NORMS
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
@@ -79,7 +80,7 @@ HOT = {"FFNs": [NONE, ALL], "split": [SOME], "offloaded": [None, SOME]}
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_feature_matches_the_reference_with_selectors_on(variant, monkeypatch):
     """With float multipliers on both sides, only float16 parts them, and few selections flip."""
-    monkeypatch.setattr(reference, "round_multipliers", lambda x, wide=0: x)
+    monkeypatch.setattr(reference, "round_multipliers", lambda x, *_, **__: x)
     changes, options, split = VARIANTS[variant]
     config, host = replace(CONFIG, **changes), reference.ReferenceBackend()
     weights = random_model(config, *options)
@@ -211,6 +212,7 @@ def test_the_largest_steps_at_a_full_context_stay_inside_the_count(changes, by_n
     hot = [SOME if by_neuron else NONE, np.arange(1024)]
     model = placed(CpuBackend(1), config, weights, hot, ON, kv_tokens=1024)
     model.device._enqueue = lambda work: None  # only the allocations matter
+    model.device.tiles = Tiles()  # a real card's
     model.count_firings(True)
     model._slots.table[-1] = -1
     caches = [model.new_state(200) for _ in range(32)]

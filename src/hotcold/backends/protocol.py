@@ -85,15 +85,18 @@ class Picks(NamedTuple):
 
 
 @runtime_checkable
-class ExpertBackend(Backend, Protocol):
-    """A backend that also runs mixtures of experts."""
-
+class RoutingBackend(Backend, Protocol):
     def load_router(self, router: Router, routing: Routing) -> Handle: ...
-
-    def load_experts(self, experts: Sequence[Expert], spec: FfnSpec) -> Handle: ...
 
     def route(self, router: Handle, x: Array) -> Picks:
         """Of two experts with equal scores, the one with the lower number goes first."""
+
+
+@runtime_checkable
+class ExpertBackend(RoutingBackend, Protocol):
+    """A backend that holds all of a layer's experts."""
+
+    def load_experts(self, experts: Sequence[Expert], spec: FfnSpec) -> Handle: ...
 
     def mix(
         self,

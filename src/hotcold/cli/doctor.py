@@ -48,7 +48,7 @@ def doctor(
 def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
     device = gpu.open_device(kind)
     from hotcold.measure.synthetic import SyntheticModel, relu_llama
-    from hotcold.model.gpu.check import check_layer
+    from hotcold.model.gpu.check import check_kinds
     from hotcold.placement.placement import LayerPlacement
 
     report["gpu"] = {
@@ -59,8 +59,8 @@ def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
     }
     model = SyntheticModel(relu_llama(128, 256, 1, vocab_size=256))
     half = LayerPlacement(True, np.arange(0, 256, 2, dtype=np.int32))
-    weights = model.outer(), model.layer(0)
-    report["layer_error"] = check_layer(cpu, device, model.config, *weights, half)
+    weights = model.outer(), [model.layer(0)]
+    report["layer_error"] = check_kinds(cpu, device, model.config, *weights, [half])
 
 
 def _lines(report: dict[str, Any], device: str) -> list[str]:

@@ -1,17 +1,25 @@
 """From the user's choice of device to a transformer: place, check, load, or fall back."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.config import ModelConfig
 from hotcold.engine.options import LoadOptions
 from hotcold.engine.ram import Ram
+from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, read_profile
+from hotcold.formats.weights import LayerWeights
+from hotcold.layer_spec import ExpertsSpec
 from hotcold.model.transformer import Transformer
 from hotcold.progress import say
+from hotcold.weights.contents import OnGpu
 
 if TYPE_CHECKING:
     from hotcold.backends.gpu.device import Device
@@ -52,13 +60,9 @@ def build(
         if auto and wish.vram_budget:
             say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
         return on_cpu()
-    if config.recurrence or config.gated_attention:
-        say("A GPU cannot run recurrent layers yet, so the model runs on the CPU.")
-        return on_cpu()
     if cpu.kv_cache != "f16":
         say(f"A GPU has no {cpu.kv_cache} KV cache, so the model runs on the CPU.")
         return on_cpu()
-    packed.verify()
     try:
         device = gpu.open_device("cuda" if auto else wish.device)
         placement = _place(packed, cpu, device, tokens, sparsity, counts, wish)
@@ -68,14 +72,24 @@ def build(
             if not placement.limit:
                 say("The VRAM budget is too small for one layer, so the model runs on the CPU.")
             return on_cpu()
-        from hotcold.model.gpu.check import check_layer
+        from hotcold.model.gpu.check import check_kinds
+        from hotcold.model.gpu.fallback import FallingBack
         from hotcold.model.gpu.placed import PlacedTransformer
+        from hotcold.placement.memory import units
 
-        outer, layers = packed.outer(), list(packed.layers())
+        held, experts = _held_by_gpu(config, placement)
+        weights = ram.open(tokens, held)
         if wish.device != "emulated":  # which tests compare in full
-            widest = max(range(len(layers)), key=lambda i: (len(placement.layers[i].hot), i))
-            check_layer(cpu, device, config, outer, layers[widest], placement.layers[widest])
-        model = PlacedTransformer(cpu, device, config, outer, layers, setting, placement, tokens)
+            check_kinds(
+                cpu, device, config, packed.outer(), list(packed.layers()), placement.layers
+            )
+        parts = config, weights.outer(), weights.layers(), setting, placement, tokens
+        model = (FallingBack if auto else PlacedTransformer)(cpu, device, *parts)
+        if isinstance(model, FallingBack):
+            model.read_layers = partial(_checked_layers, packed)
+        ram.finish(model, counts, experts)
+    except (InputError, ModelError):  # the file's or the budget's fault, on any device
+        raise
     except Exception as error:  # drivers and compilers fail in many ways
         if not auto:
             raise gpu.DeviceError(f"the GPU cannot be used: {cause(error)}") from error
@@ -83,13 +97,36 @@ def build(
         return on_cpu()
     on_gpu = len(model.gpu_layers)
     if not wish.quiet or on_gpu < config.layers:
-        hot = sum(len(layer.hot) for layer in placement.layers) / config.ffn_width / config.layers
+        hot = [
+            len(p.hot) / units(s) for p, s in zip(placement.layers, config.layer_specs, strict=True)
+        ]
         say(
-            f"{device.name}: {on_gpu} of {config.layers} layers and {hot:.0%} of the neurons, "
+            f"{device.name}: {on_gpu} of {config.layers} layers and {sum(hot) / len(hot):.0%} of "
+            f"the {'experts' if config.mixture else 'neurons'}, "
             f"in {(model.vram + device.overhead) / _GIB:.2f} GiB of VRAM"
             + ("; the other layers run on the CPU" if on_gpu < config.layers else "")
         )
     return model, device.kind
+
+
+def _held_by_gpu(config: ModelConfig, placement: "Placement") -> tuple[OnGpu, np.ndarray]:
+    """And flags for the experts there, (layers, experts)."""
+    from hotcold.placement.memory import units
+
+    experts, whole = np.zeros((config.layers, config.ffn_units), bool), []
+    for index, (spec, placed) in enumerate(zip(config.layer_specs, placement.layers, strict=True)):
+        if routed := isinstance(spec.ffn, ExpertsSpec):
+            experts[index, placed.hot] = True
+        # A layer's own embedding stays on the host, and so do the thresholds of cold experts.
+        if len(placed.hot) == units(spec) and not (routed or config.layer_input_size):
+            whole.append(index)
+    first = [placed.attention for placed in placement.layers].index(True)
+    return OnGpu(first, tuple(whole), int(experts.sum())), experts
+
+
+def _checked_layers(packed: PackedFile) -> Iterator[LayerWeights]:
+    packed.verify()
+    return packed.layers()
 
 
 def cause(error: Exception) -> str:
@@ -117,7 +154,7 @@ class _Probed(NamedTuple):
         from hotcold.backends.gpu.rates import measure
         from hotcold.placement.hardware import GpuRates
 
-        return GpuRates(*measure(self.device), 2.5, 0, True)
+        return GpuRates(*measure(self.device))
 
 
 def _place(

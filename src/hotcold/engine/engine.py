@@ -53,6 +53,8 @@ class Engine:
     def __init__(self, model: LoadedModel, batching: Batching) -> None:
         self.model, transformer = model, model.transformer
         batching = _within_budget(batching, model)
+        parallel = min(batching.parallel, transformer.most_sequences or batching.parallel)
+        batching = replace(batching, parallel=parallel)
         self._bounded = batching.kv_tokens is not None
         self._snapshots, most = None, WINDOW_CHECKPOINTS
         if model.config.recurrence:
@@ -78,6 +80,7 @@ class Engine:
         )
         self.activity = Activity(transformer, batching.count_firings)
         self.idle = True  # whether the last step found nothing to do
+        self._ended = self._unbalanced = False
         self._speculator = Speculator() if model.speculates and batching.may_draft else None
         self._jobs: dict[Choice, Job] = {}
         self._choices: dict[Job, Choice] = {}
@@ -102,6 +105,7 @@ class Engine:
         if job := self._jobs.pop(choice, None):
             self.scheduler.remove(job)
             del self._choices[job]
+            self._ended = True
 
     def pause(self, choice: Choice) -> None:
         """It sits out the steps until `resume`. Others may take its memory meanwhile, in which
@@ -127,7 +131,10 @@ class Engine:
         events: list[Event] = []
         try:
             parts = self.scheduler.plan()
-            self.idle = not parts
+            # Once after each request, and then on for as long as there is nothing else to do.
+            if self._ended or (self._unbalanced and not parts):
+                self._ended, self._unbalanced = False, self.model.transformer.rebalance()
+            self.idle = not (parts or self._unbalanced)
             if parts:
                 self._run(parts, events)
             if self._snapshots:

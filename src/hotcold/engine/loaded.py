@@ -60,7 +60,7 @@ class LoadedModel:
         decodes_like_prefill = sparse_prefill or manifest.setting(self.sparsity) == 0
         self.keep_replies = decodes_like_prefill or options.keep_replies
         try:
-            self.transformer, self.device = build(
+            self.transformer, self._device = build(
                 packed, self.ram, self.backend, config, self.context, self.sparsity, options
             )
         except InputError:
@@ -75,6 +75,10 @@ class LoadedModel:
         self._block_weights = config.block_weights
         # Rows of logits that one sequence may ask of a step.
         self.most_outputs = MOST_OUTPUTS if self.ram.binds else self.transformer.chunk_tokens
+
+    @property
+    def device(self) -> str:
+        return "cpu" if getattr(self.transformer, "on_cpu", False) else self._device
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

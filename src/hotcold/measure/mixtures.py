@@ -25,6 +25,7 @@ from hotcold.formats.rows import Rows, encode_f16
 from hotcold.formats.weights import (
     HEAD_NORMS,
     SETTINGS,
+    DeltaWeights,
     Expert,
     Experts,
     LayerWeights,
@@ -33,7 +34,7 @@ from hotcold.formats.weights import (
     Router,
     Site,
 )
-from hotcold.layer_spec import ExpertsSpec, FfnSpec, Routing, SiteSpec
+from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, Routing, SiteSpec
 from hotcold.measure.synthetic import byte_tokenizer
 from hotcold.offline.profiling.skew import HOT_FIRINGS, skew
 from hotcold.offline.quantizing.quantize import encode
@@ -100,7 +101,10 @@ def qwen3_30b(layers: int = 48) -> ModelConfig:
 
 @dataclass(frozen=True)
 class SyntheticMixture:
-    """At a setting, each of its sites skips about that share of its rows."""
+    """At a setting, each of its sites skips about that share of its rows.
+
+    A config with no experts gives a dense model, and one with a recurrence Gated DeltaNets.
+    """
 
     config: ModelConfig
     skew: float = 0.5  # the share of experts that gives 80% of picks
@@ -110,17 +114,20 @@ class SyntheticMixture:
 
     def __post_init__(self) -> None:
         config = self.config
-        if not config.mixture or config.vocab_size < 256 or config.width < 4 * _CONSTANT:
-            raise InputError("a synthetic mixture has experts, 256 tokens and 32 channels at least")
+        if config.vocab_size < 256 or config.width < 4 * _CONSTANT:
+            raise InputError("a synthetic mixture has 256 tokens and 32 channels at least")
+        if not config.mixture:
+            return
         least = np.ceil(HOT_FIRINGS * self._routing.picks) / self._routing.experts
         if not least <= self.skew <= HOT_FIRINGS:
             raise InputError(f"this mixture's skew can be from {least:.2g} to {HOT_FIRINGS}")
 
     def save(self, path: Path) -> Path:
         """Writes a packed file, in memory that does not grow with the layers or the experts."""
-        config, routing = self.config, self._routing
+        config = self.config
         manifest = Manifest(
-            f"synthetic mixture {config.width}x{routing.experts}x{config.layers}",
+            f"synthetic {'mixture' if config.mixture else 'model'} "
+            f"{config.width}x{config.ffn_units}x{config.layers}",
             f"{self.skew}-{self.head_norms}-{self.seed}",
             self.recipe,
             config,
@@ -170,7 +177,8 @@ class SyntheticMixture:
             return replace(site, order=random.permutation(site.order))
 
         spec, experts = config.layer(index).ffn, None
-        sites, counts = dict(self._attention), np.zeros(config.ffn_units, int)
+        mixer = config.layer(index).mixer
+        sites, counts = dict(self._mixers[mixer]), np.zeros(config.ffn_units, int)
         if isinstance(spec, ExpertsSpec):
             router, width = Router(encode_f16(self.router(index))), config.width
             each = [Expert(*map(shuffled, self._expert)) for _ in range(spec.routing.experts)]
@@ -187,8 +195,9 @@ class SyntheticMixture:
             ffn_norm=norm,
             sites={name: shuffled(site) for name, site in sites.items()},
             counts=counts.astype(np.float32),
-            more_norms=sharp if self.head_norms else {},
+            more_norms=sharp if self.head_norms and isinstance(mixer, AttentionSpec) else {},
             experts=experts,
+            delta=_delta(random, mixer) if isinstance(mixer, DeltaSpec) else None,
         )
 
     def output_size(self, inputs: int) -> float:
@@ -200,12 +209,23 @@ class SyntheticMixture:
         return self._inputs(np.random.default_rng([self.seed, 4]), _TOKENS)
 
     @cached_property
-    def _attention(self) -> dict[str, Site]:
-        config, random = self.config, np.random.default_rng([self.seed, 5])
-        first, second = config.layer(0).mixer.sites
+    def _mixers(self) -> dict[AttentionSpec | DeltaSpec, dict[str, Site]]:
+        random = np.random.default_rng([self.seed, 5])
+        specs = dict.fromkeys(layer.mixer for layer in self.config.layer_specs)
+        return {spec: self._mixer(random, spec) for spec in specs}
+
+    def _mixer(
+        self, random: np.random.Generator, spec: AttentionSpec | DeltaSpec
+    ) -> dict[str, Site]:
+        first, second = spec.sites
         qkv = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
-        qkv[:, : -config.kv_heads * config.head_dim] *= _SHARPNESS
         mixed = _normal(random, _SAMPLE, second.inputs, 0.9)
+        gates = _normal(random, *mixed.shape, 1) if getattr(spec, "gated", True) else None
+        if isinstance(spec, AttentionSpec):
+            qkv[:, : (spec.heads + spec.kv_heads) * spec.head_dim] *= _SHARPNESS
+        if gates is not None:
+            activation = "sigmoid" if isinstance(spec, AttentionSpec) else "silu"
+            mixed = ReferenceBackend().activate(gates, mixed, activation)
         return {
             "qkv": self._site(qkv, self._tokens[:_SAMPLE]),
             "out": self._site(self._output(random, second), mixed),
@@ -274,6 +294,17 @@ class SyntheticMixture:
         if excess(0) < 0:
             return np.zeros(experts)
         return np.asarray(bisect(excess, 0, 100, xtol=0.01) * quantiles)
+
+
+def _delta(random: np.random.Generator, spec: DeltaSpec) -> DeltaWeights:
+    heads = spec.value_heads
+    return DeltaWeights(
+        rates=encode_f16(_normal(random, 2 * heads, spec.width, spec.width**-0.5)),
+        convolution=_normal(random, spec.taps, spec.channels, spec.taps**-0.5),
+        decay_bias=np.zeros(heads, np.float32),
+        decay_scale=-np.geomspace(0.01, 1, heads, dtype=np.float32),
+        norm=np.ones(spec.value_dim, np.float32),
+    )
 
 
 def _route(router: Router, routing: Routing, x: np.ndarray) -> Sequence[np.ndarray]:

@@ -6,14 +6,15 @@ from dataclasses import replace
 from hotcold.backends.cpu import CpuBackend, FusedLayer
 from hotcold.backends.protocol import Array, Backend, Handle, load_norm
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights
+from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights, Norm
 from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec
 from hotcold.model.batch import Batch
 from hotcold.model.ffns import Ffn
-from hotcold.model.ffns.experts import ExpertFfn
+from hotcold.model.ffns.experts import ExpertFfn, RoutedExperts
 from hotcold.model.ffns.neuron import NeuronFfn
 from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.layer_input import LayerInput
+from hotcold.model.mixers import Mixer
 from hotcold.model.mixers.attention import Attention
 from hotcold.model.mixers.delta import DeltaNet
 from hotcold.model.tally import Tally
@@ -43,7 +44,7 @@ class Layer:
         self.mixer = self._load_mixer(weights, setting)
         self.ffn = ffn or self._load_ffn(weights, setting)
         own, scale = weights.layer_input, weights.output_scale
-        self._input = LayerInput(backend, config, own) if own else None
+        self.input = LayerInput(backend, config, own) if own else None
         self._output_scale = 1.0 if scale is None else float(scale[0])
         self.fused = self._fuse()
 
@@ -54,8 +55,8 @@ class Layer:
         first, second = self.norms
         skipped = self.backend.weights_skipped
         if block == "serial":
-            self._mix(norm(hidden, first, eps), batch, states, hidden)
-            self._feed(norm(hidden, second, eps), batch, hidden)
+            self._mix(self.normed(hidden, first, self.mixer, batch), batch, states, hidden)
+            self._feed(self.normed(hidden, second, self.ffn, batch), batch, hidden)
         elif block == "parallel":
             x = norm(hidden, first, eps)
             self._feed(norm(hidden, second, eps), batch, hidden)
@@ -65,11 +66,15 @@ class Layer:
             hidden[:] = norm(hidden, first, eps)
             self._feed(hidden, batch, hidden)
             hidden[:] = norm(hidden, second, eps)
-        if self._input:
-            self._input.run(hidden, batch)
+        if self.input:
+            self.input.run(hidden, batch)
         if self._output_scale != 1:
             hidden *= self._output_scale
         self.tally.skipped += self.backend.weights_skipped - skipped
+
+    def normed(self, hidden: Array, norm: Norm, part: Mixer | Ffn, batch: Batch) -> Array:
+        """The input of one of its parts. A GPU does some of that part's work along with it."""
+        return self.backend.norm(hidden, norm, self.config.norm_eps)
 
     def fused_for(self, tokens: int) -> FusedLayer | None:
         """What can take the place of `run` for a few tokens of one sequence, with the same bits."""
@@ -85,7 +90,7 @@ class Layer:
         if self.tally.counting and isinstance(self.ffn, ExpertFfn):
             self.tally.add_picks(self.ffn.fused_picks)
 
-    def _load_mixer(self, weights: LayerWeights, setting: float) -> Attention | DeltaNet:
+    def _load_mixer(self, weights: LayerWeights, setting: float) -> Mixer:
         spec = self.spec.mixer
         if isinstance(spec, DeltaSpec):
             return DeltaNet(self.backend, spec, weights, setting)
@@ -113,7 +118,7 @@ class Layer:
         cpu, mixer, ffn = self.backend, self.mixer, self.ffn
         if not isinstance(cpu, CpuBackend) or self.config.block != "serial":
             return None
-        if self._after_mixer or self._after_ffn or self._input or self._output_scale != 1:
+        if self._after_mixer or self._after_ffn or self.input or self._output_scale != 1:
             return None
         if not isinstance(mixer, Attention) or not mixer.spec.plain_qkv:
             return None
@@ -121,16 +126,11 @@ class Layer:
         if isinstance(ffn, ThresholdFfn):
             sites, cutoffs = mixer.sites + ffn.sites, mixer.cutoffs + ffn.cutoffs
             return cpu.fuse(self.spec, norms, eps, sites, cutoffs)
-        if isinstance(ffn, ExpertFfn) and not (ffn.shared or ffn.on_disk):
-            cutoffs = [*mixer.cutoffs, *ffn.cutoffs]
-            return cpu.fuse(
-                self.spec,
-                norms,
-                eps,
-                mixer.sites,
-                cutoffs,
-                ffn.router,
-                ffn.experts,
-                ffn.fused_picks,
-            )
-        return None
+        if not isinstance(ffn, ExpertFfn) or ffn.shared:
+            return None
+        if not isinstance(routed := ffn.routed, RoutedExperts) or routed.on_disk:
+            return None
+        experts = ffn.router, routed.experts, ffn.fused_picks
+        return cpu.fuse(
+            self.spec, norms, eps, mixer.sites, [*mixer.cutoffs, *routed.cutoffs], *experts
+        )

@@ -26,16 +26,16 @@ class Stage(Protocol):
 
 
 class HostLayers:
-    """The model's first layers, or all of them."""
+    """Layers on the CPU, from the one of number `first` on."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self.layers = layers
+    def __init__(self, layers: Sequence[Layer], first: int = 0) -> None:
+        self.layers, self._own = layers, slice(first, first + len(layers))
 
     def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> np.ndarray:
         if len(states) == 1 and len(hidden) <= FUSED_TOKENS:
             self._decode(hidden, batch, states[0])
             return hidden
-        by_layer = zip(*(state.layers for state in states), strict=True)
+        by_layer = zip(*(state.layers[self._own] for state in states), strict=True)
         for layer, held in zip(self.layers, by_layer, strict=True):
             layer.run(hidden, batch, held)
         return hidden
@@ -45,7 +45,7 @@ class HostLayers:
         of the usual kinds therefore run in one native call."""
         tokens, start = len(hidden), batch.spans[0].start
         forms = [layer.fused_for(tokens) for layer in self.layers]
-        parts = zip(self.layers, forms, state.layers, strict=True)
+        parts = zip(self.layers, forms, state.layers[self._own], strict=True)
         for is_fused, neighbours in groupby(parts, key=lambda part: part[1] is not None):
             layers, fused, held = zip(*neighbours, strict=True)
             if is_fused:

@@ -44,6 +44,7 @@ class Transformer:
 
     chunk_tokens = 264  # of a prompt in a step: two panels of the matrix product, little memory
     sparse_tokens = SparseTokens()
+    most_sequences: int | None = None  # that should run at once
 
     def __init__(
         self,
@@ -73,6 +74,10 @@ class Transformer:
         """Whether the steps from now on add to the tallies' firing counts, which takes time."""
         for tally in self.tallies():
             tally.count_firings(on, self.config.ffn_units)
+
+    def rebalance(self) -> bool:
+        """Moves a few weights to where recent tokens needed them. Returns whether more wait."""
+        return False
 
     def new_state(self, capacity: int) -> SequenceState:
         return SequenceState([layer.mixer for layer in self.layers], capacity)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hotcold.layer_spec import AttentionSpec
 from hotcold.placement import launches, memory
 from hotcold.placement.demand import Demand, LayerDemand, Read
 from hotcold.placement.hardware import Hardware
@@ -54,8 +55,8 @@ class CostModel:
 
     def layer_offloading(self, budget: int, kv_tokens: int) -> Cost:
         """Dense, as llama.cpp's -ngl: the last layers that fit run on the GPU."""
-        kv, layers = memory.kv_bytes(self.demand.config, kv_tokens), self.demand.layers
-        sizes = [kv + _stored(layer.attention + layer.router + layer.ffn) for layer in layers]
+        layers, caches = self.demand.layers, self._caches(kv_tokens)
+        sizes = [caches[i] + _stored(d.attention + d.router + d.ffn) for i, d in enumerate(layers)]
         first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
         costs = [self._head(head, crossed=vram > 0, dense=True)]
         for index, layer in enumerate(layers):
@@ -70,8 +71,8 @@ class CostModel:
 
         For a mixture, this is llama.cpp's --n-cpu-moe: a layer's experts stay together.
         """
-        kv, layers = memory.kv_bytes(self.demand.config, kv_tokens), self.demand.layers
-        sizes = [kv + _stored(layer.attention + layer.router) for layer in layers]
+        layers, caches = self.demand.layers, self._caches(kv_tokens)
+        sizes = [caches[i] + _stored(d.attention + d.router) for i, d in enumerate(layers)]
         first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
         costs = [self._head(head, crossed=vram > 0, dense=True)]
         for index, layer in enumerate(layers):
@@ -156,11 +157,12 @@ class CostModel:
         return self._gpu(_read(_dense(layer.ffn)), launches.dense_ffn(layer))
 
     def _on_cpu(self, index: int, more: Sequence[Read], dense: bool = False) -> Cost:
-        config, timings = self.demand.config, self.hardware.timings
-        layer, kv = self.demand.layers[index], self._kv(index)
+        layer, kv, timings = self.demand.layers[index], self._kv(index), self.hardware.timings
         seconds = kv / (1e9 * self.hardware.cpu_bandwidth)
         if timings:  # query heads that share keys multiply the arithmetic, not the bytes
-            products = self._seen(index) * config.heads * config.head_dim
+            mixer, products = layer.spec.mixer, 0
+            if isinstance(mixer, AttentionSpec):
+                products = self._seen(mixer) * mixer.heads * mixer.head_dim
             seconds = timings.layer + max(seconds, products * timings.attention)
         reads = [*(_dense(layer.attention) if dense else layer.attention), *layer.router, *more]
         return in_turn([Cost(seconds, cpu_bytes=kv), self._cpu(reads)])
@@ -194,19 +196,24 @@ class CostModel:
     def _sync(self) -> Cost:
         return Cost(1e-6 * self.hardware.sync_microseconds)
 
-    def _seen(self, index: int) -> int:
-        windows = self.demand.config.windows
-        return min(self.position, (windows and windows[index]) or self.position)
+    def _seen(self, mixer: AttentionSpec) -> int:
+        return min(self.position, mixer.window or self.position)
 
     def _kv(self, index: int) -> int:
+        """A recurrent layer reads one snapshot and writes another."""
+        if isinstance(mixer := self.demand.layers[index].spec.mixer, AttentionSpec):
+            return memory.position_bytes(mixer) * self._seen(mixer)
+        return 2 * mixer.snapshot_bytes
+
+    def _caches(self, kv_tokens: int) -> list[int]:
         config = self.demand.config
-        return 4 * config.kv_heads * config.head_dim * self._seen(index)
+        return [memory.kv_bytes(config, kv_tokens, index) for index in range(config.layers)]
 
     def _kv_first(self, budget: int, kv_tokens: int) -> tuple[int, int]:
         """The KV bytes that cross the link, and the room for weights. A cache that fits stays."""
         config = self.demand.config
         room = max(0, budget - memory.scratch_bytes(config, kv_tokens))
-        cache = config.layers * memory.kv_bytes(config, kv_tokens)
+        cache = sum(self._caches(kv_tokens))
         if cache <= room:
             return 0, room - cache
         return sum(map(self._kv, range(config.layers))), room

@@ -115,7 +115,7 @@ class Demand:
     def resident_bytes(self, index: int, kv_tokens: int) -> int:
         """What a layer takes on the GPU before any of its FFN."""
         layer = self.layers[index]
-        cache = memory.kv_bytes(self.config, kv_tokens)
+        cache = memory.kv_bytes(self.config, kv_tokens, index)
         return memory.attention_bytes(layer.spec, layer.weights) + cache
 
 

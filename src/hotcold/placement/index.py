@@ -49,6 +49,10 @@ def place_demand(
     earliest, limit = support.first_layer(demand.config, [d.weights for d in demand.layers])
     sizes[:earliest] = [budget_bytes + 1] * earliest  # so that they never fit
     first, head, vram = last_layers(demand, sizes, budget_bytes, kv_tokens)
+    if min(demand.config.lenders, default=count) < first < count:
+        first, head, vram = count, False, 0
+        limit = "The layers that share keys and values do not all fit the VRAM budget, so the "
+        limit += "model runs on the CPU."
     hot = [_NONE] * count
     if ffn and first < count:
         membership, layers = zip(

@@ -127,7 +127,7 @@ def _parts(demand: Demand, placement: Placement, context: int) -> list[Part]:
     names = ["attention", "predictors", "routers", "shared experts", "FFNs", "experts"]
     names += ["KV cache", "head", "embedding", "scratch"]
     sizes = {name: [0, 0] for name in names}  # on the GPU, and on the CPU
-    for layer, placed in zip(demand.layers, placement.layers, strict=True):
+    for index, (layer, placed) in enumerate(zip(demand.layers, placement.layers, strict=True)):
         side, weights = int(not placed.attention), layer.weights
         scoring, shared = memory.predictor_bytes(weights), 0
         if layer.routed:
@@ -135,13 +135,15 @@ def _parts(demand: Demand, placement: Placement, context: int) -> list[Part]:
         sizes["attention"][side] += memory.attention_bytes(layer.spec, weights) - scoring - shared
         sizes["routers" if layer.routed else "predictors"][side] += scoring
         sizes["shared experts"][side] += shared
-        sizes["KV cache"][side] += memory.kv_bytes(demand.config, context)
+        sizes["KV cache"][side] += memory.kv_bytes(demand.config, context, index)
         for side, size in enumerate(_ffn_bytes(layer, placed)):
             sizes["experts" if layer.routed else "FFNs"][side] += size
+        if weights.layer_input:
+            sizes["embedding"][1] += weights.layer_input.table.nbytes
     outer = demand.outer
     sizes["head"][not placement.head] = memory.head_bytes(outer)
     if placement.head or not demand.config.tied_head:
-        sizes["embedding"][1] = memory.rows_bytes(outer.embedding)
+        sizes["embedding"][1] += memory.rows_bytes(outer.embedding)
     if placement.vram:
         sizes["scratch"][0] = memory.scratch_bytes(demand.config, context)
     return [Part(name, *pair) for name, pair in sizes.items() if any(pair)]

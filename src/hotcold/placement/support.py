@@ -10,24 +10,28 @@ from typing import Any
 
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import HEAD_NORMS, OUTPUT_NORMS, LayerWeights
+from hotcold.formats.weights import EXPERT_NORMS, HEAD_NORMS, OUTPUT_NORMS, LayerWeights
 from hotcold.layer_spec import ExpertsSpec, FfnSpec, LayerSpec, Routing
 
 _FIELDS = {
     "ModelConfig": """vocab_size width ffn_width layers heads kv_heads head_dim context norm_eps
         activation rope_frequencies tied_head end_tokens gated relu_threshold block masked windows
         window_frequencies long_frequencies short_context attention_cap logit_cap embedding_scale
-        without_positions mixture whole_qk_norms""",
+        without_positions mixture whole_qk_norms gated_attention recurrence query_growth growth_span
+        window_kv_heads value_norms keys_as_values borrowers borrower_ffn_width layer_input_size""",
     "LayerSpec": "mixer ffn",
-    "AttentionSpec": "width heads kv_heads head_dim frequencies window cap norm_eps",
+    "AttentionSpec": """width heads kv_heads head_dim frequencies window cap norm_eps gated growth
+        growth_span sinks value_norm keys_as_values lender""",
+    "DeltaSpec": "width key_heads value_heads key_dim value_dim taps norm_eps",
     "FfnSpec": "width neurons activation gated relu_threshold",
     "ExpertsSpec": "expert routing shared shared_gate",
     "Routing": "experts picks scoring renormalize scale",
-    "LayerWeights": "attention_norm ffn_norm sites neurons counts more_norms experts",
+    "LayerWeights": """attention_norm ffn_norm sites neurons counts more_norms experts delta sinks
+        layer_input output_scale""",
 }
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu")
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu", "clamped_glu")
 _SCORINGS = ("softmax", "sigmoid")
-_FORMATS = ("f16", "q4_0", "q4_0_t", "rotated")
+_FORMATS = ("f16", "q4_0", "q4_0_t", "rotated", "mxfp4_t")
 
 
 def first_layer(config: ModelConfig, layers: Sequence[LayerWeights]) -> tuple[int, str | None]:
@@ -43,7 +47,7 @@ def _lacked(config: ModelConfig, spec: LayerSpec, weights: LayerWeights) -> Iter
     yield from _in_spec(spec)
     yield from _unknown_fields(config)
     yield from _unknown_fields(weights)
-    known = HEAD_NORMS + OUTPUT_NORMS
+    known = HEAD_NORMS + OUTPUT_NORMS + EXPERT_NORMS
     yield from (f"the norm {name!r}" for name in weights.more_norms if name not in known)
     for rows in _matrices(spec, weights):
         if rows.format not in _FORMATS:

@@ -11,12 +11,27 @@ if TYPE_CHECKING:
     from hotcold.backends.gpu.device import Device
 
 ALIGNMENT = 128  # bytes: where each array starts
-PARTIAL_SUMS = 64  # rows that `axpy` writes before it adds them up
+PARTIAL_SUMS = 128  # rows that a kernel may split a few tokens' sums into
+MOST_PARTS = 64  # of one token's
+KEPT_TOKENS = 64  # of short steps, whose inputs a recurrent layer keeps in order to take them back
 SLOT_STEP = 64  # the KV cache has a multiple of this many slots
 
 
 class DeviceError(Error):
     """A GPU that is missing, full or wrong."""
+
+
+class OutOfMemory(DeviceError):
+    """Another program may have taken the memory since the model was placed."""
+
+
+def tiles_of(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def padded_size(size: int) -> int:
+    """The power of two that a kernel holds so many values in. Tensor cores need 16."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def aligned(size: int) -> int:

@@ -1,94 +1,70 @@
-"""Attention over one pool of slots that all sequences share.
-
-A mask shows each token its own sequence's slots. So a whole batch is one product, and no address
-changes from step to step, which lets a graph replay it.
-"""
+"""Launches attention over the one pool of slots that all sequences share."""
 
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
+from hotcold.backends.gpu import MOST_PARTS, padded_size, tiles_of
+from hotcold.backends.gpu.device import Device
+from hotcold.backends.gpu.kernels import attention
 from hotcold.layer_spec import AttentionSpec
 
-_LARGEST_HALF = 65504
-# Not cuDNN, which plans anew for each shape. On a GPU, masks go to the efficient kernel.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+Positions = tuple[tuple[float, ...], float, int]
 
 
-class View:
-    """One step's tokens and the slots in use, each as (sequence, position), both int32."""
-
-    def __init__(self, tokens: Tensor, slots: Tensor, targets: Tensor) -> None:
-        self._tokens, self._slots, self.extent = tokens, slots, len(slots)
-        self.targets = targets.long()  # the slot that each token fills
-        self._masks: dict[int, Tensor] = {}
-        self._rotations: dict[tuple[float, ...], tuple[Tensor, Tensor]] = {}
-
-    def mask(self, window: int) -> Tensor:
-        """(tokens, extent) float16: 0 for a slot that the token sees, and -inf for the others."""
-        if window not in self._masks:
-            sequence, position = self._tokens[:, :1], self._tokens[:, 1:]
-            unseen = (self._slots[:, 0] != sequence) | (self._slots[:, 1] > position)
-            if window:
-                unseen |= self._slots[:, 1] <= position - window
-            mask = torch.zeros_like(unseen, dtype=torch.float16)
-            self._masks[window] = mask.masked_fill_(unseen, -torch.inf)
-        return self._masks[window]
-
-    def rotation(self, key: tuple[float, ...], frequencies: Tensor) -> tuple[Tensor, Tensor]:
-        """What RoPE multiplies a head by, and the head with its halves swapped.
-
-        `key` is the host's copy of the frequencies. Layers that have the same ones share the work.
-        """
-        if key not in self._rotations:
-            angles = (self._tokens[:, 1:].float() * frequencies)[:, None]
-            cos, sin = angles.cos(), angles.sin()
-            self._rotations[key] = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
-        return self._rotations[key]
+def positions_of(spec: AttentionSpec) -> Positions:
+    """Layers for which this is equal share their `turns`."""
+    return spec.frequencies, spec.growth, spec.growth_span
 
 
-class Pool(NamedTuple):
-    """What one layer's attention keeps on the GPU."""
-
-    cells: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
-    frequencies: Tensor
+def turns(spec: AttentionSpec, positions: np.ndarray) -> np.ndarray:
+    """(tokens, head size + 1): RoPE's cosines and sines, and what multiplies the scores."""
+    angles = positions.astype(np.float32)[:, None] * spec.frequency_array
+    gains = (1 + spec.growth * np.log1p(positions // spec.growth_span)) * spec.head_dim**-0.5
+    return np.column_stack([np.cos(angles), np.sin(angles), gains]).astype(np.float32)
 
 
 class LayerCache(NamedTuple):
-    pool: Pool
-    view: View
+    """What one layer's attention needs in a step."""
+
+    pool: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
+    table: Tensor  # the step's tokens: see table.py
+    slots: Tensor  # (extent, 2) int32: the sequence and position in each of the leading slots
+    turns: Tensor
 
 
-def attend(spec: AttentionSpec, qkv: Tensor, cache: LayerCache, out: Tensor) -> None:
-    (pool, frequencies), view = cache
-    tokens, kv_heads, size, cap = len(qkv), spec.kv_heads, spec.head_dim, spec.cap
-    heads = qkv.view(tokens, -1, size)
-    cos, sin = view.rotation(spec.frequencies, frequencies)
-    rotated = heads[:, :-kv_heads]
-    rotated = (rotated * cos).addcmul_(rotated.roll(size // 2, 2), sin)
-    heads = torch.cat([rotated, heads[:, -kv_heads:]], 1).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
-    heads = heads.half()
-    # A NaN in the pool would reach every sequence. Its own still gets it, through the query.
-    new = heads[:, -2 * kv_heads :].nan_to_num()
-    pool.index_copy_(1, view.targets, new.transpose(0, 1))
+def attend(
+    device: Device,
+    spec: AttentionSpec,
+    qkv: Tensor,
+    cache: LayerCache,
+    sinks: Tensor | None,
+    out: Tensor,
+) -> None:
+    tokens, size, extent = len(qkv), spec.head_dim, len(cache.slots)
+    half, own = padded_size(size // 2), spec.lender is None
+    common = qkv, qkv.stride(0), cache.turns, cache.table, cache.pool, cache.pool.shape[1]
+    constants = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": size, "HALF": half}
+    if own and tokens > 1:  # they may see each other
+        device.launch(attention.store, (spec.kv_heads, tokens), *common, **constants)
 
-    queries = heads[:, : -2 * kv_heads].view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3)
-    keys, values = pool[:kv_heads, None, : view.extent], pool[kv_heads:, None, : view.extent]
-    mixed, mask = out.view(tokens, kv_heads, -1, size).permute(1, 2, 0, 3), view.mask(spec.window)
-    if cap:  # the fused kernels have none
-        for head in range(kv_heads):
-            scores = queries[head].float() @ keys[head, 0].float().T
-            scores = scores.mul_(size**-0.5 / cap).tanh_().mul_(cap).add_(mask).softmax(2)
-            mixed[head] = scores @ values[head, 0].float()
-            del scores
-        return
-    # One call for each query of a group. If the group shared its keys through a head stride of 0,
-    # the efficient kernel would give a lone query after a multiple of 64 the first token's mask.
-    with sdpa_kernel(_KERNELS):
-        for member in range(queries.shape[1]):
-            mixed[:, member] = scaled_dot_product_attention(
-                queries[None, :, member], keys[None, :, 0], values[None, :, 0], mask[None, None]
-            )[0]
+    most, cells = device.tiles.scores
+    queries, keys = tokens * spec.heads // spec.kv_heads, max(16, cells // max(half, 32))
+    tile = most if queries > 16 and half <= 64 else 16
+    groups = tiles_of(queries, tile)
+    splits = device.parts(spec.kv_heads * groups, tokens, tiles_of(extent, keys))
+    partial = device.empty((tokens, spec.heads, splits, size + 2))
+    device.launch(
+        attention.attend, (spec.kv_heads, splits, groups),
+        *common, cache.slots, partial, tokens, extent, splits, spec.window or 2**31 - 1,
+        float(spec.cap), **constants, CAPPED=spec.cap != 0, STORES=own and tokens == 1,
+        QUERIES=tile, KEYS=keys, num_warps=4 if half <= 64 else 8,
+    )  # fmt: skip
+    most_splits = 1 if splits == 1 else MOST_PARTS
+    block = device.tiles.vector if splits == 1 else device.tiles.combine
+    device.launch(
+        attention.combine, (tiles_of(spec.heads * size, block), tokens),
+        partial, partial if sinks is None else sinks, out, splits, HEADS=spec.heads, SIZE=size,
+        SINKS=sinks is not None, SPLITS=most_splits, BLOCK=block,
+    )  # fmt: skip

@@ -1,21 +1,41 @@
 """The operations on a GPU. Multipliers stay floats here, where the CPU rounds them to int8."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from hotcold.backends.gpu.attention import LayerCache, Pool, attend
+from hotcold.backends.gpu import padded_size, tiles_of
+from hotcold.backends.gpu.attention import LayerCache, attend
 from hotcold.backends.gpu.device import Arena
-from hotcold.backends.gpu.products import GpuRows, GpuSite, Products, load_planes
-from hotcold.backends.protocol import Handle
+from hotcold.backends.gpu.kernels import vectors
+from hotcold.backends.gpu.matrices import Matrix
+from hotcold.backends.gpu.products import Products
+from hotcold.backends.gpu.subsets import Chosen
+from hotcold.backends.protocol import Picks
 from hotcold.formats.rows import Rows
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import RECTIFIERS, AttentionSpec
+from hotcold.formats.weights import Cutoff, Norm, Router, Site
+from hotcold.layer_spec import AttentionSpec, FfnSpec, Routing
 
 _COPIED = 32  # slots at a time, to stay inside the scratch
+
+
+class GpuRouter(NamedTuple):
+    rows: Matrix
+    preference: Tensor | None
+    bias: Tensor | None
+    routing: Routing
+
+
+class _Verdict(NamedTuple):
+    """Whether a token may skip rows of a site, as the norm that made its input found."""
+
+    site: Matrix
+    x: Tensor
+    allowed: Tensor
 
 
 class GpuBackend:
@@ -29,6 +49,8 @@ class GpuBackend:
     def __init__(self, products: Products, arena: Arena | None, counters: Tensor) -> None:
         self.products, self.device = products, products.device
         self.arena, self.counters = arena, counters
+        self._sinks: Tensor | None = None
+        self._verdict: _Verdict | None = None
 
     @property
     def arrays(self) -> "GpuBackend":
@@ -44,27 +66,33 @@ class GpuBackend:
         return self.device.empty(shape)
 
     def flags(self, count: int, value: bool) -> Tensor:
-        return self.device.empty([count], torch.bool).fill_(value)
+        return self.products.flags[value][:count]
 
     def where(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
         return torch.where(condition, chosen, other)
 
-    def load_rows(self, rows: Rows) -> GpuRows:
-        data = load_planes(self.arena, rows) if self.arena else None
-        if rows.format == "rotated":
-            return GpuRows(rows, data, self.load(rows.scales), self.load(rows.columns))
-        unread = self.counters.view(torch.float32)  # kernels need some pointer
-        return GpuRows(rows, data, unread, unread)
+    def load_rows(self, rows: Rows | Chosen) -> Matrix:
+        return self._load(Chosen.of(rows), None)
 
-    def load_site(self, site: Site) -> GpuSite:
-        vectors = site.order, site.centre, site.norms, site.bias
-        return GpuSite(self.load_rows(site.rows), *map(self.load, vectors))
+    def load_site(self, site: Site) -> Matrix:
+        return self._load(Chosen.of(site.rows), site)
 
-    def new_cache(self, spec: AttentionSpec, capacity: int) -> Pool:
+    def _load(self, rows: Chosen, site: Site | None) -> Matrix:
+        layout = rows.layout(site is not None)
+        if self.arena:
+            block = self.arena.empty([layout.nbytes], torch.uint8)
+        else:  # the vectors, and a stub for `data`
+            block = self.device.empty([layout.offsets[1] + 4], torch.uint8)
+        self.products.streamer.load(block, rows, site, planes=self.arena is not None)
+        return Matrix.within(block, layout)._replace(on_host=None if self.arena else rows)
+
+    def load_sinks(self, spec: AttentionSpec) -> None:
+        self._sinks = None if spec.sink_array is None else self.load(spec.sink_array)
+
+    def new_cache(self, spec: AttentionSpec, capacity: int) -> Tensor:
         """One pool for all sequences."""
         assert self.arena
-        cells = self.arena.zeros((2 * spec.kv_heads, capacity, spec.head_dim), torch.float16)
-        return Pool(cells, self.load(spec.frequency_array))
+        return self.arena.zeros((2 * spec.kv_heads, capacity, spec.head_dim), torch.float16)
 
     def copy_cache(
         self, source: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor], length: int
@@ -75,36 +103,99 @@ class GpuBackend:
             target[0].index_copy_(1, target[1][part], source[0].index_select(1, source[1][part]))
 
     def norm(self, x: Tensor, norm: Norm, eps: float) -> Tensor:
-        parts: tuple[Handle, Handle] = norm  # as `load` made them
-        if norm.bias is None:
-            return functional.rms_norm(x, [x.shape[1]], parts[0], eps)
-        return functional.layer_norm(x, [x.shape[1]], *parts, eps)
+        return self._norm(x, norm, eps, self.empty(x.shape))
+
+    def norm_in_place(self, x: Tensor, norm: Norm, eps: float) -> None:
+        """Of each of the vectors that lie side by side in a token's row."""
+        self._norm(x, norm, eps, x)
+
+    def norm_for(
+        self, site: Matrix, cutoff: Cutoff, sparse: Tensor, x: Tensor, norm: Norm, eps: float
+    ) -> Tensor:
+        """`norm`, which also settles the cutoff's limit, so that `project` can take its sparse
+        kernel. Only a lone token needs that."""
+        if len(x) > 1 or cutoff.limit >= 1:
+            return self.norm(x, norm, eps)
+        self._verdict = _Verdict(site, self.empty(x.shape), self.device.empty([1], torch.uint8))
+        judging = (
+            site.by_row, sparse.view(torch.uint8), self._verdict.allowed, float(cutoff.threshold),
+            int(cutoff.limit * site.layout.count),
+        )  # fmt: skip
+        return self._norm(x, norm, eps, self._verdict.x, judging)
+
+    def _norm(
+        self, x: Tensor, norm: Norm, eps: float, out: Tensor, judging: tuple[object, ...] = ()
+    ) -> Tensor:
+        size, biased = len(norm.weight), norm.bias is not None
+        block = padded_size(size)
+        self.device.launch(
+            vectors.norm, (len(x), x.shape[1] // size),
+            x, norm.weight, norm.bias if biased else x, out, x.stride(0), out.stride(0), size, eps,
+            *judging or (x, x, x, 0.0, 0), BIASED=biased, JUDGES=bool(judging), BLOCK=block,
+            num_warps=min(max(block // 256, 1), 16),
+        )  # fmt: skip
+        return out
 
     def project(
-        self, site: GpuSite, x: Tensor, cutoff: Cutoff, sparse: Tensor, add_to: Tensor | None = None
+        self, site: Matrix, x: Tensor, cutoff: Cutoff, sparse: Tensor, add_to: Tensor | None = None
     ) -> Tensor:
+        verdict, self._verdict = self._verdict, None
+        if verdict and verdict.site is site and verdict.x is x:
+            cutoff, sparse = cutoff._replace(limit=1), verdict.allowed
         return self.products.project(site, x, cutoff, sparse, add_to, self.counters)
 
+    def project_activated(
+        self,
+        site: Matrix,
+        gate_up: Tensor,
+        spec: FfnSpec,
+        cutoff: Cutoff,
+        sparse: Tensor,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        """`activate` and `project`, in the launches of the second."""
+        return self.products.project(site, gate_up, cutoff, sparse, add_to, self.counters, spec)
+
     def dot(
-        self, rows: GpuRows, x: Tensor, selected: Tensor | None = None, bias: Tensor | None = None
+        self, rows: Matrix, x: Tensor, selected: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         return self.products.dot(rows, x, selected, bias, self.counters)
 
     def attend(
         self, spec: AttentionSpec, qkv: Tensor, cache: LayerCache, start: int, out: Tensor
     ) -> None:
-        """For all the sequences of a step at once. Their positions are in the cache's view."""
-        attend(spec, qkv, cache, out)
+        """For all the sequences of a step at once. Their positions are in the cache's table."""
+        attend(self.device, spec, qkv, cache, self._sinks, out)
 
     def activate(
         self, gate: Tensor, up: Tensor | None, activation: str, threshold: float = 0
     ) -> Tensor:
-        if activation in RECTIFIERS:
-            values = gate * (gate > threshold) if threshold else gate.relu()
-            if activation == "relu2":
-                values.square_()
-        elif activation == "silu":
-            values = functional.silu(gate)
-        else:
-            values = functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh")
-        return values if up is None else values.mul_(up.relu() if activation == "drelu" else up)
+        out, block, other = (
+            self.empty(gate.shape),
+            self.device.tiles.vector,
+            gate if up is None else up,
+        )
+        self.device.launch(
+            vectors.activate, (tiles_of(gate.shape[1], block), len(gate)),
+            gate, other, out, gate.stride(0), other.stride(0), gate.shape[1], int(up is not None),
+            float(threshold), ACTIVATION=vectors.ACTIVATIONS.index(activation), BLOCK=block,
+        )  # fmt: skip
+        return out
+
+    def load_router(self, router: Router, routing: Routing) -> GpuRouter:
+        preference, bias = (None if v is None else self.load(v) for v in router[1:])
+        return GpuRouter(self.load_rows(router.rows), preference, bias, routing)
+
+    def route(self, router: GpuRouter, x: Tensor) -> Picks:
+        """The picks and their weights are the two halves of one array, for one copy to the host."""
+        routing, empty = router.routing, partial(self.device.empty, dtype=torch.int32)
+        logits = self.products.dot(router.rows, x, None, router.bias, self.counters, exact=True)
+        both = empty((2, len(x), routing.picks))
+        picks, prefers = Picks(both[0], both[1].view(torch.float32)), router.preference is not None
+        self.device.launch(
+            vectors.route, (len(x),),
+            logits, router.preference if prefers else logits, *picks, routing.experts,
+            float(routing.scale), PICKS=routing.picks, SOFTMAX=routing.scoring == "softmax",
+            RENORMALIZE=routing.renormalize, PREFERS=prefers, BLOCK=padded_size(routing.experts),
+        )  # fmt: skip
+        return picks

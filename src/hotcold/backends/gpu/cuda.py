@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hotcold.backends.gpu import DeviceError
-from hotcold.backends.gpu.device import Action, Device
+from hotcold.backends.gpu.device import Action, Device, tiles_for
 
 _OLDEST = (7, 5)
 _cuda: Any = torch.cuda  # much of it has no annotations
@@ -20,7 +20,7 @@ class CudaDevice(Device):
     """The first visible GPU, on a stream of its own: the default stream cannot be captured."""
 
     kind = "cuda"
-    overhead = 128 << 20  # cuBLAS's workspace, and part-filled segments of two memory pools
+    overhead = 128 << 20  # part-filled segments of the allocator's two memory pools
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,7 +33,9 @@ class CudaDevice(Device):
             raise DeviceError(
                 f"{self.name} has compute capability {found[0]}.{found[1]}, below 7.5"
             )
-        self._stream, self._event = _cuda.Stream(self.place), _cuda.Event()
+        processors = _cuda.get_device_properties(self.place).multi_processor_count
+        self.tiles = tiles_for(found, processors)
+        self._stream = _cuda.Stream(self.place)
         self._graph: Any = None  # the one being captured
         self._first_graph: Any = None  # keeps alive the memory pool that all of them share
         self._before = 0
@@ -59,11 +61,11 @@ class CudaDevice(Device):
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
         kernel[grid](*args, **options, enable_fp_fusion=True)  # or some releases warn
 
-    def mark(self) -> None:
-        self._event.record(self._stream)
+    def fence(self) -> Any:
+        return self._stream.record_event()
 
-    def wait(self) -> None:
-        self._event.synchronize()
+    def wait_for(self, fence: Any) -> None:
+        fence.synchronize()
 
     def _selected(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = _cuda.stream(self._stream)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotcold.backends.gpu import DeviceError, aligned
+from hotcold.backends.gpu import MOST_PARTS, PARTIAL_SUMS, DeviceError, OutOfMemory, aligned
 
 Action = Callable[[], object]
 
@@ -29,8 +29,26 @@ class Tiles(NamedTuple):
 
     dot: tuple[int, int] = (4, 512)
     axpy: tuple[int, int] = (16, 128)
-    listing: int = 2048
-    programs: int = 1024  # that `axpy` aims at, to fill any card
+    matmul: tuple[int, int] = (32, 32)
+    dot_many: tuple[int, int] = (32, 32)
+    vector: int = 1024  # values at a time, in kernels that go along a token's vector
+    tokens: int = 64  # the most that share a tile of rows
+    scores: tuple[int, int] = (32, 2048)  # attention's queries, and the cells of its keys
+    combine: int = 32
+    programs: int = 1024  # that the card holds at once
+
+    def batch(self, tokens: int) -> int:
+        """Two sizes of tile, so that few variants are compiled."""
+        return self.tokens if tokens > 32 else min(self.tokens, 16)
+
+
+def tiles_for(capability: tuple[int, int], processors: int) -> Tiles:
+    """A processor's registers hold four programs of `axpy`. Below 8.0 Triton uses no tensor cores,
+    and larger tiles would spill."""
+    tiles = Tiles(programs=4 * processors)
+    if capability >= (8, 0):
+        return tiles
+    return tiles._replace(matmul=(16, 32), dot_many=(32, 16), tokens=16, scores=(16, 512))
 
 
 class Arena:
@@ -53,9 +71,6 @@ class Arena:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return self.empty(shape, dtype).zero_()
 
-    def part(self, size: int) -> "Arena":
-        return Arena(self.device, self.empty([size], torch.uint8))
-
     def load(self, array: np.ndarray) -> Tensor:
         return self.device.upload(array, self.empty(array.shape, _TYPES[array.dtype.name]))
 
@@ -73,6 +88,7 @@ class Device(ABC):
     def __init__(self) -> None:
         self.uploaded = 0  # bytes of weights that have crossed the bus
         self.decoding = False
+        self._mark: Any = None
         self._lock = threading.RLock()
         self._program: list[Action] | None = None
 
@@ -82,7 +98,12 @@ class Device(ABC):
             try:
                 yield
             except torch.OutOfMemoryError as error:
-                raise DeviceError("the GPU is out of memory: lower --vram-budget") from error
+                raise OutOfMemory("the GPU is out of memory: lower --vram-budget") from error
+
+    def parts(self, programs: int, items: int, most: int) -> int:
+        """How many ways to split each item's sums, in a grid that has `programs` already. The card
+        is filled once: a few programs more would make a second wave that is nearly empty."""
+        return max(1, min(self.tiles.programs // programs, PARTIAL_SUMS // items, MOST_PARTS, most))
 
     def arena(self, size: int) -> Arena:
         return Arena(self, self.empty([size], torch.uint8))
@@ -153,12 +174,19 @@ class Device(ABC):
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None: ...
 
     @abstractmethod
-    def mark(self) -> None:
-        """Notes how far the queue of work has come, for `wait`."""
+    def fence(self) -> Any:
+        """Notes how far the queue of work has come."""
 
     @abstractmethod
+    def wait_for(self, fence: Any) -> None:
+        """Until the work before it is done."""
+
+    def mark(self) -> None:
+        self._mark = self.fence()
+
     def wait(self) -> None:
         """Until the work before the last mark is done."""
+        self.wait_for(self._mark)
 
     def synchronise(self) -> None:
         self.mark()

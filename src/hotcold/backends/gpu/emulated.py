@@ -24,8 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from hotcold.backends.gpu import DeviceError, kernels
+from hotcold.backends.gpu import DeviceError, OutOfMemory
 from hotcold.backends.gpu.device import Action, Device, Tiles
+from hotcold.backends.gpu.kernels import dots
 
 _FREE = 1 << 30
 _INTERPRETING = threading.Lock()  # the interpreter patches Triton's modules while it runs
@@ -35,7 +36,8 @@ _READS = ("numpy", "__array__", "tolist", "item", "__bool__", "__int__", "__floa
 class EmulatedDevice(Device):
     kind = name = "emulated"
     place, total_bytes = torch.device("cpu"), _FREE
-    tiles = Tiles((512, 128), (128, 256), 512, 2)  # the interpreter's time goes by programs
+    # Large, since the interpreter's time goes by programs.
+    tiles = Tiles((512, 128), (256, 256), (256, 256), (512, 128), 512, 256, (256, 1 << 15), 512, 2)
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,7 +48,7 @@ class EmulatedDevice(Device):
         self._budget, self._held, self._peak, self._pool = _FREE, 0, 0, 0
         self._before = self._step_peak = self._depth = 0
         self._queue: deque[Action] = deque()
-        self._marked = 0
+        self._done = 0  # pieces of work that have run
         self._graph: list[Action] | None = None
 
     def free_bytes(self) -> int:
@@ -70,16 +72,16 @@ class EmulatedDevice(Device):
             self._check(kernel.__name__, args)
             self._enqueue(partial(_interpret, kernel, grid, *_aliases(args), **options))
 
-    def mark(self) -> None:
+    def fence(self) -> int:
         self._check_not_capturing()
-        self._marked = len(self._queue)
+        return self._done + len(self._queue)
 
-    def wait(self) -> None:
+    def wait_for(self, fence: int) -> None:
         self._check_not_capturing()
         launches = any(getattr(work, "func", None) is _interpret for work in self._queue)
         with _unwatched(), _interpreting() if launches else nullcontext():
-            while self._marked:
-                self._marked -= 1
+            while self._done < fence:
+                self._done += 1
                 self._queue.popleft()()
 
     @contextmanager
@@ -141,7 +143,7 @@ class EmulatedDevice(Device):
         self._step_peak = max(self._step_peak, self._held)
         self._peak = max(self._peak, self._held + self._pool)
         if self._held + self._pool > self._budget:
-            raise DeviceError(f"the emulated GPU is out of memory at {self._budget} bytes")
+            raise OutOfMemory(f"the emulated GPU is out of memory at {self._budget} bytes")
         return tensor
 
     @staticmethod
@@ -230,7 +232,7 @@ def _interpreted(function: Callable[..., Any]) -> Any:
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
-    _interpreted(kernel.fn)[grid](*args, **options)
+    _interpreted(kernel.fn)[grid](*args, **{k: v for k, v in options.items() if k.isupper()})
 
 
 @contextmanager
@@ -240,13 +242,20 @@ def _interpreting() -> Iterator[None]:
     def call(function: Any, *args: object, **kwargs: object) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
+    def splat(shape: Any, scalar: Any) -> Any:
+        # The interpreter gives a comparison its operands' type, and would spread it as that.
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return type(builder).create_splat(builder, shape, scalar)
+
     builder = interpreter.interpreter_builder
     unchecked = replace(builder.options, sanitize_overflow=False)  # checks that nothing reports
     with _INTERPRETING, ExitStack() as stack, np.errstate(all="ignore"):
-        for function in (tl.sum, kernels.dot):  # one sees `tl.core`, the other `tl`
+        for function in (tl.sum, dots.dot):  # one sees `tl.core`, the other `tl`
             stack.callback(interpreter._patch_lang(function.fn).restore)
         stack.enter_context(patch.object(JITFunction, "__call__", call))
         stack.enter_context(patch.object(builder, "options", unchecked))
+        stack.enter_context(patch.object(builder, "create_splat", splat))
         done = interpreter._LangPatchScope()  # patching again for each launch is slow
         stack.enter_context(patch.object(interpreter, "_patch_lang", lambda function: done))
         yield

@@ -10,6 +10,8 @@ import numpy as np
 from hotcold.backends.gpu import aligned
 from hotcold.formats.rows import GROUP, Rows, plane_bytes
 
+SCALE_ROWS = {"q4_0_t": 4, "mxfp4_t": 2}  # the room that a group's scales take, after all rows
+
 
 class Layout(NamedTuple):
     format: str
@@ -48,8 +50,8 @@ class Layout(NamedTuple):
 
     @property
     def plane_bytes(self) -> int:
-        if self.format == "q4_0_t":
-            return self.count // GROUP * (GROUP + 4) * self.row_bytes
+        if scales := SCALE_ROWS.get(self.format):
+            return self.count // GROUP * (GROUP + scales) * self.row_bytes
         thin = self.six * plane_bytes(self.length, 2) + self.five * plane_bytes(self.length, 1)
         return (self.count + self.wide) * self.row_bytes + thin
 

@@ -1,244 +1,174 @@
-"""`dot` and `axpy` in two ways: kernels on a few tokens' own rows, or dense products for many."""
+"""Launches the products with stored rows: sparse kernels for one token, tensor cores for more."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotcold.backends.gpu import PARTIAL_SUMS, kernels
-from hotcold.backends.gpu.device import Arena, Device
-from hotcold.backends.gpu.subsets import slab
-from hotcold.formats.rows import GROUP, Rows
+from hotcold.backends.gpu import tiles_of
+from hotcold.backends.gpu.device import Arena
+from hotcold.backends.gpu.kernels import dots, sums, vectors
+from hotcold.backends.gpu.matrices import Matrix, Streamer
 from hotcold.formats.weights import Cutoff
+from hotcold.layer_spec import FfnSpec
 
-SPARSE_TOKENS = 8  # unpacking moves about nine times the bytes that one token reads
-_LEVEL = 16  # what `unpack` divides rotated levels by
-
-
-@dataclass(frozen=True, eq=False)
-class GpuRows:
-    stored: Rows
-    data: Tensor | None  # None for rows that stay on the host, and are streamed
-    scales: Tensor
-    columns: Tensor
-
-    @property
-    def rotated(self) -> bool:
-        return self.stored.format == "rotated"
-
-    @property
-    def pairs(self) -> int:
-        size: int = self.stored.data.shape[1]
-        return {"f16": size // 4, "q4_0": size // 18 * 16}.get(self.stored.format, size)
-
-    @property
-    def layout(self) -> dict[str, int]:
-        return {"PAIRS": self.pairs, "FORMAT": kernels.FORMATS[self.stored.format]}
-
-    @property
-    def sizes(self) -> tuple[int, int, int, int, int, int]:
-        stored = self.stored
-        return (
-            stored.count,
-            stored.wide,
-            stored.six,
-            stored.five,
-            stored.length,
-            stored.data.shape[1],
-        )
+_FEW_PICKS = 64  # up to so many in a step, few share an expert, and each reads its own rows
 
 
-@dataclass(frozen=True, eq=False)
-class GpuSite:
-    rows: GpuRows
-    order: Tensor
-    centre: Tensor
-    norms: Tensor
-    bias: Tensor
+class Routed(NamedTuple):
+    """Makes each pick an item, whose matrix is that of its expert."""
+
+    picks: Tensor  # (tokens, picks) int32
+    weights: Tensor
+    slots: Tensor  # (experts,) int32: where each lies, or -1
+    held: int  # the number of slots
+    unit: int  # bytes from one slot to the next
 
 
 class Products:
     """`counters` is int64: the weights skipped, and the bytes read."""
 
-    def __init__(self, device: Device, stream: Arena, unpacked: Arena) -> None:
-        self.device, self._stream, self._unpacked = device, stream, unpacked
+    def __init__(self, arena: Arena, slab_bytes: int, most_tokens: int) -> None:
+        self.device, self.streamer = arena.device, Streamer(arena, slab_bytes)
+        self.flags = [arena.empty([most_tokens], torch.bool).fill_(v) for v in (False, True)]
+        # How many of a step's tokens are real. The others pad it to a size that has a graph.
+        self.live = arena.empty([1], torch.int32).fill_(2**31 - 1)
 
     def dot(
         self,
-        rows: GpuRows,
+        matrix: Matrix,
         x: Tensor,
         selected: Tensor | None,
         bias: Tensor | None,
         counters: Tensor,
+        exact: bool = False,
     ) -> Tensor:
-        device, tokens, count, length = self.device, len(x), rows.stored.count, rows.stored.length
-        x, out = x.contiguous(), device.empty((tokens, count))
-        if rows.rotated:
-            plain, x = x, device.empty((tokens, 2 * rows.pairs))
-            grid = _tiles(length, 256), tokens
-            device.launch(kernels.rotate, grid, plain, rows.columns, x, length, 2 * rows.pairs)
-        if selected is None:
-            counters[1:2] += tokens * rows.stored.nbytes
-        if tokens > SPARSE_TOKENS or rows.data is None:
-            halves, peaks = _halves(x)
-            for span, weights in self._slabs(rows):
-                out[:, span] = halves @ weights[:, : x.shape[1]].T
-            out *= peaks
-            if rows.rotated:
-                out *= rows.scales * _LEVEL
-            if bias is not None:
-                out += bias
-            if selected is not None:
-                _count(counters, rows, ~selected, selected)
-                out.masked_fill_(~selected, 0)
+        """If `exact`, many tokens too keep their x in float32, and each reads the rows itself."""
+        device, tokens, layout = self.device, len(x), matrix.layout
+        x, out = x.contiguous(), device.empty((tokens, layout.count))
+        if layout.rotated:
+            plain, x = x, device.empty((tokens, layout.padded))
+            grid = tiles_of(layout.length, 256), tokens
+            device.launch(
+                dots.rotate, grid, plain, matrix.by_column, x, layout.length, layout.padded
+            )
+        flags = matrix.data if selected is None else selected.contiguous().view(torch.uint8)
+        constants = matrix.constants | {"WIDTH": x.shape[1], "BIASED": bias is not None}
+        constants["SELECTS"] = selects = selected is not None
+        bias = matrix.by_row if bias is None else bias  # kernels need some pointer
+        if (tokens == 1 or exact) and not matrix.on_host:
+            height, width = device.tiles.dot
+            device.launch(
+                dots.dot, (tiles_of(layout.count, height), tokens),
+                matrix.data, matrix.by_row, bias, x, flags, out, counters, self.live,
+                *matrix.sizes, **constants, ROWS=height, SPAN=width,
+            )  # fmt: skip
             return out
 
-        listed, totals = device.empty(out.shape, torch.int32), device.empty([tokens], torch.int32)
-        if selected is not None:
-            out.zero_()
-            lists = selected.contiguous().view(torch.uint8), listed, totals, counters
-            self._list(kernels.list_flagged, tokens, *lists, *rows.sizes)
-        height, width = device.tiles.dot
+        halves, peaks = device.empty(x.shape, torch.float16), device.empty([tokens])
         device.launch(
-            kernels.dot, (_tiles(count, height), tokens),
-            rows.data, rows.scales, out if bias is None else bias, x, listed, totals, out,
-            *rows.sizes[:4], WIDTH=x.shape[1], **rows.layout, BIASED=bias is not None,
-            LISTED=selected is not None, ROWS=height, SPAN=width,
+            dots.halve, (tokens,), x, halves, peaks, x.shape[1], flags, counters, self.live,
+            *matrix.sizes, SELECTS=selects, BLOCK=device.tiles.vector,
         )  # fmt: skip
+        (height, width), batch = device.tiles.dot_many, device.tiles.batch(tokens)
+        for first, slab in self.streamer.slabs(matrix):
+            device.launch(
+                dots.dot_many, (tiles_of(slab.layout.count, height), tiles_of(tokens, batch)),
+                slab.data, matrix.by_row, bias, halves, peaks, flags, out, layout.count, first,
+                tokens, *slab.widths, **constants, TOKENS=batch, ROWS=height, SPAN=width,
+            )  # fmt: skip
         return out
 
     def project(
         self,
-        site: GpuSite,
+        site: Matrix,
         x: Tensor,
         cutoff: Cutoff,
         sparse: Tensor,
         add_to: Tensor | None,
         counters: Tensor,
+        ffn: FfnSpec | None = None,
+        routed: Routed | None = None,
     ) -> Tensor:
-        rows, tokens, length = site.rows, len(x), site.rows.stored.length
-        dense = tokens > SPARSE_TOKENS or rows.data is None
-        partial = (self._matmul if dense else self._axpy)(
-            site, x, cutoff.threshold, int(cutoff.limit * rows.stored.count), sparse, counters
-        )
-        out = self.device.empty((tokens, length)) if add_to is None else add_to
+        """With `ffn`, x is what its first site gave, and is activated on the way. An expert's first
+        site gives a row for each pick, and its second their weighted sum for each token."""
+        tokens, layout, x = len(sparse), site.layout, x.contiguous()
+        each = routed.picks.shape[1] if routed else 1
+        items, unread = tokens * each, site.by_row  # kernels need some pointer
+        picks, weights, slots, _, unit = routed or (self.live, unread, self.live, 0, 0)
+        inputs = (
+            x, x.shape[1], items // len(x), site.by_row, sparse.view(torch.uint8),
+            float(cutoff.threshold), float(ffn.relu_threshold if ffn else 0),
+            picks, weights, slots, each, unit, counters, self.live, *site.sizes,
+        )  # fmt: skip
+        constants = {
+            "ROUTED": routed is not None,
+            "ACTIVATION": vectors.ACTIVATIONS.index(ffn.activation if ffn else None),
+            "GATED": bool(ffn and ffn.gated),
+        }
+        # A limit needs a count over all the inputs, which no program of `axpy` sees.
+        few = items <= (_FEW_PICKS if routed else 1) and cutoff.limit >= 1
+        if few and not site.on_host:
+            partial = self._axpy(site, items, inputs, constants)
+        else:
+            most = int(cutoff.limit * layout.count)
+            partial = self._matmul(site, tokens, items, inputs, constants, most, routed)
+        joined = each if ffn else 1
+        out = self.device.empty((items // joined, layout.length)) if add_to is None else add_to
         self.device.launch(
-            kernels.finish, (_tiles(length, 256), tokens),
-            partial, rows.columns, site.bias, out, partial.shape[1], length, 2 * rows.pairs,
-            int(add_to is not None), ROTATE=rows.rotated,
+            sums.finish, (tiles_of(layout.length, 256), len(out)),
+            partial, site.by_column, picks, weights, slots, unit, out, partial.shape[1], joined,
+            layout.length, layout.padded, int(add_to is not None), ROUTED=routed is not None,
+            WEIGHED=bool(routed and ffn), FORMAT=site.constants["FORMAT"],
         )  # fmt: skip
         return out
 
     def _axpy(
-        self,
-        site: GpuSite,
-        x: Tensor,
-        threshold: float,
-        most: int,
-        sparse: Tensor,
-        counters: Tensor,
+        self, site: Matrix, items: int, inputs: tuple[Any, ...], constants: dict[str, Any]
     ) -> Tensor:
-        """(tokens, parts, padded length)."""
-        device, rows, tokens = self.device, site.rows, len(x)
-        listed, multipliers = device.empty(x.shape, torch.int32), device.empty(x.shape)
-        totals = device.empty([tokens], torch.int32)
-        self._list(
-            kernels.list_inputs, tokens,
-            x.contiguous(), site.order, site.centre, site.norms, rows.scales,
-            sparse.view(torch.uint8), listed, multipliers, totals, counters,
-            *rows.sizes, float(threshold), most, SCALED=rows.rotated,
-        )  # fmt: skip
-        height, width = device.tiles.axpy
-        columns = _tiles(rows.pairs, width)
-        wanted = _tiles(device.tiles.programs, columns * tokens)
-        parts = min(wanted, PARTIAL_SUMS // tokens, _tiles(rows.stored.count, height))
-        partial = device.empty((tokens, parts, 2 * rows.pairs))
-        device.launch(
-            kernels.axpy, (columns, parts, tokens),
-            rows.data, listed, multipliers, totals, partial, *rows.sizes[:4], parts,
-            **rows.layout, ROWS=height, SPAN=width,
+        """(items, parts, padded length)."""
+        height, width = self.device.tiles.axpy
+        columns = tiles_of(site.layout.padded // 2, width)
+        parts = self.device.parts(columns * items, items, tiles_of(site.layout.count, height))
+        partial = self.device.empty((items, parts, site.layout.padded))
+        self.device.launch(
+            sums.axpy, (columns, parts, items), *inputs, site.data, partial, parts,
+            **constants, **site.constants, ROWS=height, SPAN=width,
         )  # fmt: skip
         return partial
 
     def _matmul(
         self,
-        site: GpuSite,
-        x: Tensor,
-        threshold: float,
+        site: Matrix,
+        tokens: int,
+        items: int,
+        inputs: tuple[Any, ...],
+        constants: dict[str, Any],
         most: int,
-        sparse: Tensor,
-        counters: Tensor,
+        routed: Routed | None,
     ) -> Tensor:
-        """(tokens, 1, padded length)."""
-        rows = site.rows
-        x = x.index_select(1, site.order).sub_(site.centre)
-        small = x.abs().mul_(site.norms) < threshold
-        small &= (sparse & (count_set(small, 1) <= most))[:, None]
-        _count(counters, rows, small, x.masked_fill_(small, 0) != 0)
-        x, peaks = _halves(x.mul_(rows.scales * _LEVEL) if rows.rotated else x)
-        sums = self.device.empty((len(x), 2 * rows.pairs)).zero_()
-        for span, weights in self._slabs(rows):
-            sums += x[:, span] @ weights
-        return sums.mul_(peaks)[:, None]
-
-    def _slabs(self, rows: GpuRows) -> Iterator[tuple[slice, Tensor]]:
-        """The rows in float16, as many at a time as the buffers hold. Each replaces the last."""
-        stored, (height, width) = rows.stored, self.device.tiles.axpy
-        step = self._unpacked.size // (4 * rows.pairs) // GROUP * GROUP
-        for first in range(0, stored.count, step):
-            span = slice(first, min(first + step, stored.count))
-            data, held, start, size = rows.data, stored, first, span.stop - first
-            if data is None:
-                self._stream.used, held, start = 0, slab(stored, span), 0
-                data = load_planes(self._stream, held)
-            if stored.format == "f16":
-                yield span, data.view(torch.float16).view(held.count, -1)[start : start + size]
-                continue
-            self._unpacked.used = 0
-            weights = self._unpacked.empty((size, 2 * rows.pairs), torch.float16)
-            self.device.launch(
-                kernels.unpack, (_tiles(size, height), _tiles(rows.pairs, width)),
-                data, weights, held.count, held.wide, held.six, held.five, start, start + size,
-                **rows.layout, ROWS=height, SPAN=width,
+        """(items, parts, padded length)."""
+        device, layout, block = self.device, site.layout, self.device.tiles.vector
+        halves, peaks = device.empty((items, layout.count), torch.float16), device.empty([items])
+        device.launch(
+            sums.select, (items,), *inputs, halves, peaks, most,
+            **constants, SCALED=layout.rotated, BLOCK=block,
+        )  # fmt: skip
+        (height, width), batch = device.tiles.matmul, device.tiles.batch(1 if routed else tokens)
+        members, totals, unit = self.live, self.live, 0
+        groups, columns = tiles_of(tokens, batch), tiles_of(layout.padded // 2, width)
+        if routed:
+            groups, unit = routed.held, routed.unit
+            members, totals = (device.empty(s, torch.int32) for s in ((groups, tokens), [groups]))
+            lists = routed.picks, routed.slots, members, totals
+            device.launch(vectors.group, (groups,), *lists, items, tokens, BLOCK=block)
+        parts = device.parts(columns * groups, items, tiles_of(layout.count, 4 * height))
+        partial = device.empty((items, parts, layout.padded))
+        for first, slab in self.streamer.slabs(site):
+            device.launch(
+                sums.matmul, (columns, parts, groups),
+                halves[:, first:], layout.count, peaks, members, totals, unit,
+                slab.data, *slab.widths, partial, tokens, parts, int(first > 0),
+                ROUTED=routed is not None, **site.constants, TOKENS=batch, ROWS=height, SPAN=width,
             )  # fmt: skip
-            yield span, weights
-
-    def _list(self, kernel: Any, tokens: int, *args: object, **options: int) -> None:
-        block = self.device.tiles.listing
-        self.device.launch(kernel, (tokens,), *args, **options, BLOCK=block, num_warps=16)
-
-
-def load_planes(arena: Arena, rows: Rows) -> Tensor:
-    """One after another, as bytes."""
-    planes, first = arena.empty([rows.nbytes], torch.uint8), 0
-    for plane in (rows.data, rows.thin6, rows.thin5):
-        arena.device.upload(plane.reshape(-1), planes[first : first + plane.size])
-        first += plane.size
-    return planes
-
-
-def count_set(flags: Tensor, axis: int | None = None) -> Tensor:
-    """In int64. A plain sum would first copy every flag to eight bytes, unseen by the emulator."""
-    return flags.int().sum(axis, dtype=torch.int32).long()
-
-
-def _tiles(size: int, tile: int) -> int:
-    return -(-size // tile)
-
-
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token in float16, in units of its largest value, so that none overflows."""
-    peaks = x.abs().amax(1, keepdim=True).clamp_(min=1e-30)
-    return (x / peaks).half(), peaks
-
-
-def _count(counters: Tensor, rows: GpuRows, skipped: Tensor, read: Tensor) -> None:
-    stored, first = rows.stored, 0
-    counters[0:1] += count_set(skipped) * stored.length
-    counters[1:2] += count_set(read) * stored.data.shape[1]
-    for plane in (stored.data[stored.count :][: stored.wide], stored.thin6, stored.thin5):
-        if len(plane):
-            counters[1:2] += count_set(read[:, first : first + len(plane)]) * plane.shape[1]
-        first += len(plane)
+        return partial

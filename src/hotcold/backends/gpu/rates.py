@@ -2,17 +2,25 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 
+import numpy as np
 import torch
 
 from hotcold.backends.gpu.device import Device
+from hotcold.backends.gpu.matrices import Streamer
+from hotcold.backends.gpu.subsets import Chosen
+from hotcold.formats.rows import Rows
 
 _BLOCK = 256 << 20  # bytes: more than any card's L2 cache
 _VECTOR = 16 << 10  # bytes: a 7B model's hidden state
+_LAUNCHES = 100  # in one graph
+_STEADY = 1.3  # the usual repeat's time over the best one's, on a card that nothing else is using
 
 
-def measure(device: Device) -> tuple[float, float, float]:
-    """GB/s within the GPU and from the host, and microseconds for a vector's way there and back."""
+def measure(device: Device) -> tuple[float, float, float, float, float, bool]:
+    """The fields of `GpuRates`."""
+    spreads = []
 
     def seconds(work: Callable[[], object], repeats: int) -> float:
         times = []
@@ -23,6 +31,7 @@ def measure(device: Device) -> tuple[float, float, float]:
                 work()
             device.synchronise()
             times.append((time.perf_counter() - start) / repeats)
+        spreads.append(median(times[1:]) / min(times))
         return min(times)
 
     with device.working():
@@ -30,14 +39,28 @@ def measure(device: Device) -> tuple[float, float, float]:
         first, second = device.empty((2, size), torch.uint8).unbind()
         host = device.pinned([min(size, _BLOCK // 8)], torch.uint8)[0]
         sent, small, near = first[: len(host)], first[:_VECTOR], host[:_VECTOR]
+        slab = max(_VECTOR, size // 16)
+        streamer = Streamer(device.arena(slab), slab)
+        rows = Rows("f16", 1024, np.ones((size // 2048, 2048), np.uint8))
+        cold = Chosen.of(rows, np.arange(0, rows.count, 2))
 
         def round_trip() -> None:
             near.copy_(small, non_blocking=True)
             device.synchronise()
             small.copy_(near, non_blocking=True)
 
+        def launches() -> None:
+            for _ in range(_LAUNCHES):
+                small.add_(1)
+
+        launches()
+        device.synchronise()
+        (graph,) = device.record(launches)
         return (
             2 * size / seconds(lambda: second.copy_(first), 4) / 1e9,  # a copy reads and writes
             len(host) / seconds(lambda: sent.copy_(host, non_blocking=True), 4) / 1e9,
             seconds(round_trip, 50) * 1e6,
+            seconds(graph, 4) / _LAUNCHES * 1e6,
+            size / 2 / seconds(lambda: streamer.load(first, cold, None), 1) / 1e9,
+            max(spreads) < _STEADY,
         )

@@ -16,10 +16,14 @@ class ThresholdFfn:
         self.cutoffs = [weights.cutoff(site, setting) for site in spec.sites]
 
     def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+        x = self.backend.project(self.sites[0], x, self.cutoffs[0], batch.sparse)
+        self.tally.add_firings(self.spec, *self._halves(x))
+        return self.down(x, batch, add_to)
+
+    def down(self, gate_up: Array, batch: Batch, add_to: Array | None) -> Array:
         ops, spec = self.backend, self.spec
-        x = ops.project(self.sites[0], x, self.cutoffs[0], batch.sparse)
-        gate, up = x[:, : spec.neurons], x[:, spec.neurons :] if spec.gated else None
-        self.tally.add_firings(spec, gate, up)
-        x = ops.activate(gate, up, spec.activation, spec.relu_threshold)
-        del gate, up  # a GPU's scratch is counted
+        x = ops.activate(*self._halves(gate_up), spec.activation, spec.relu_threshold)
         return ops.project(self.sites[1], x, self.cutoffs[1], batch.sparse, add_to)
+
+    def _halves(self, x: Array) -> tuple[Array, Array | None]:
+        return x[:, : self.spec.neurons], x[:, self.spec.neurons :] if self.spec.gated else None

@@ -1,9 +1,12 @@
 """A step's tokens as the layers on a GPU see them."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
+from hotcold.formats.rows import Rows
 from hotcold.model.batch import Batch
 
 
@@ -13,5 +16,10 @@ class GpuBatch(Batch):
     and the other fields are part of the step's shape."""
 
     host_sparse: np.ndarray  # `sparse`, for the CPU's share of an FFN
+    live: Callable[[], int]  # how many of the tokens are real; the others pad the step
     any_sparse: bool
     streaming: bool  # whether cold weights come to the GPU, as they do for a long prompt
+    looked_up: Mapping[Rows, Tensor]  # each token's row of the layers' own embeddings
+
+    def rows_of(self, table: Rows) -> Tensor:
+        return self.looked_up[table]

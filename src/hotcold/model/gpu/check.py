@@ -1,5 +1,6 @@
-"""One layer on the GPU, compared with the same layer on the CPU."""
+"""One layer of each kind on the GPU, compared with the same layer on the CPU."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import LayerWeights, OuterWeights
+from hotcold.layer_spec import ExpertsSpec
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement.placement import LayerPlacement, Placement
@@ -21,44 +23,76 @@ _STEPS = (32, 1, 1, 1)  # a streamed prompt, then tokens that run eagerly, are r
 _HEAD_ROWS = 256
 
 
-def check_layer(
+def check_kinds(
     cpu: Backend,
     device: Device,
     config: ModelConfig,
     outer: OuterWeights,
-    layer: LayerWeights,
-    placed: LayerPlacement,
+    layers: Sequence[LayerWeights],
+    placed: Sequence[LayerPlacement],
 ) -> float:
-    """The largest error of a step, if it is within the tolerance.
+    """The largest error, if all are within the tolerance. Of the GPU's layers that have one spec,
+    it takes the one with most units there."""
+    on_gpu = [index for index, layer in enumerate(placed) if layer.attention]
+    kinds = {config.layer(i): i for i in sorted(on_gpu, key=lambda i: len(placed[i].hot))}
+    errors = []
+    for spec, index in kinds.items():
+        lender = getattr(spec.mixer, "lender", None)
+        which = [index] if lender is None else [lender, index]
+        parts = [layers[i] for i in which], [placed[i] for i in which]
+        errors.append(_check(cpu, device, _cut(config, which), outer, *parts))
+    return max(errors)
 
-    Selectors are off, since a score near a threshold may fall on either side of it.
-    """
-    tokens, rows = sum(_STEPS), min(_HEAD_ROWS, outer.head.count)
-    config = replace(
+
+def _cut(config: ModelConfig, which: list[int]) -> ModelConfig:
+    """To one layer, or to a lender and its borrower."""
+    spec, numbers, mixture = config.layer(which[-1]), tuple(range(len(which))), config.mixture
+    routed, recurrence = isinstance(spec.ffn, ExpertsSpec), config.recurrence
+    recurs = recurrence and which[-1] in recurrence.layers
+    return replace(
         config,
-        layers=1,
-        windows=config.windows[-1:],
-        without_positions=(),
-        vocab_size=rows,
+        layers=len(which),
+        windows=config.windows and tuple(config.windows[index] for index in which),
+        without_positions=numbers if which[-1] in config.without_positions else (),
+        mixture=replace(mixture, dense_layers=()) if mixture and routed else None,
+        recurrence=replace(recurrence, layers=numbers) if recurrence and recurs else None,
+        borrowers=len(which) - 1 or None,
         embedding_scale=1,
     )
+
+
+def _check(
+    cpu: Backend,
+    device: Device,
+    config: ModelConfig,
+    outer: OuterWeights,
+    layers: Sequence[LayerWeights],
+    placed: Sequence[LayerPlacement],
+) -> float:
+    """Selectors are off, since a score near a threshold may fall on either side of it. A router's
+    near ties cannot be turned off, so in a mixture the median token counts."""
+    steps = _STEPS + (1, 1) * bool(config.mixture)
+    tokens, rows = sum(steps), min(_HEAD_ROWS, outer.head.count)
+    config = replace(config, vocab_size=rows)
     # Small inputs, so that the residual does not hide what the layer adds to it.
     inputs = np.random.default_rng(0).normal(0, 0.02, (tokens, config.width))
     outer = OuterWeights(encode_f16(inputs), outer.final_norm, take(outer.head, np.arange(rows)))
-    if layer.neurons:  # the CPU has no use for the 16-bit copies
-        layer = replace(layer, neurons=replace(layer.neurons, hot=None))
-    placement = Placement((placed,), head=True, vram=0)
+    # The CPU has no use for the 16-bit copies.
+    layers = [replace(w, neurons=w.neurons and replace(w.neurons, hot=None)) for w in layers]
+    placement = Placement(tuple(placed), head=True, vram=0)
     models = (
-        Transformer(cpu, config, outer, [layer]),
-        PlacedTransformer(cpu, device, config, outer, [layer], 0, placement, tokens),
+        Transformer(cpu, config, outer, layers),
+        PlacedTransformer(cpu, device, config, outer, layers, 0, placement, tokens),
     )
     caches, errors = [model.new_state(tokens) for model in models], []
-    for part in np.split(np.arange(tokens), np.cumsum(_STEPS)[:-1]):
+    for part in np.split(np.arange(tokens), np.cumsum(steps)[:-1]):
         expected, found = (
             model.step([Chunk(cache, part.tolist(), outputs=len(part))])
             for model, cache in zip(models, caches, strict=True)
         )
-        errors.append(float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30)))
-    if max(errors) > TOLERANCE:
-        raise DeviceError(f"a layer on {device.name} differs from the CPU's by {max(errors):.0%}")
-    return max(errors)
+        each = np.linalg.norm(found - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-30)
+        errors.append(float(np.median(each) if config.mixture else np.mean(each)))
+    error = max(errors[0], float(np.median(errors[1:]))) if config.mixture else max(errors)
+    if error > TOLERANCE:
+        raise DeviceError(f"a layer on {device.name} differs from the CPU's by {error:.0%}")
+    return error

@@ -6,12 +6,11 @@ from collections.abc import Hashable
 from hotcold.backends.gpu.device import Action, Device
 from hotcold.progress import say
 
-MOST_SHAPES = 16  # the driver holds memory for each; further shapes run eagerly
+MOST_SHAPES = 48  # the driver holds memory for each; further shapes run eagerly
 
 
 class Graphs:
-    """No recording is dropped while another lives. With any graph, recent PyTorch frees the
-    stream's cuBLAS workspace, though the other graphs still hold its address."""
+    """No recording is dropped while another lives, since they share one pool of memory."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -7,19 +7,22 @@ nearly every neuron, so the cold rows stream to the GPU, which is far faster at 
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 from torch import Tensor
 
 from hotcold.backends.gpu.backend import GpuBackend
-from hotcold.backends.gpu.subsets import take
+from hotcold.backends.gpu.subsets import Chosen
 from hotcold.backends.protocol import Backend
+from hotcold.formats.rows import Rows
 from hotcold.formats.weights import HotRows, LayerWeights, Neurons, Projection, Site
 from hotcold.layer_spec import FfnSpec
 from hotcold.model.batch import Batch
 from hotcold.model.ffns.neuron import NeuronSet, load_predictor
 from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.gpu.batch import GpuBatch
+from hotcold.model.gpu.layer import GpuThresholdFfn
 from hotcold.model.gpu.link import Link
 from hotcold.model.gpu.tally import GpuTally
 
@@ -69,13 +72,19 @@ class HybridFfn:
         elif batch.streaming:
             on_gpu([*self.hot, self._share(self.gpu.streaming(), np.flatnonzero(self.is_cold))])
         else:
-            total += self.link.exchange(x, active, self._on_cpu, on_gpu if self.hot else None)
+            total += self.link.exchange(
+                x, active, batch, self._on_cpu, on_gpu if self.hot else None
+            )
         return total if add_to is None else add_to.add_(total)
 
     def _on_cpu(self, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
-        mine = np.tile(self.is_cold, (len(x), 1)) if active is None else active & self.is_cold
+        mine = np.tile(self.is_cold, (len(x), 1))
+        if active is not None:
+            mine &= active[: len(x)].view(bool)
         work = (lambda: self.cold.run(x, mine, None)) if mine.any() else None
-        return self.tally.run_on_cpu(self.cold.backend, len(x), work)
+        met = len(x) * sum(site.weights for site in self.spec.sites)
+        own = met // self.spec.neurons * int(np.count_nonzero(self.is_cold))
+        return self.tally.run_on_cpu(self.cold.backend, met, own, work)
 
     def _share(
         self, gpu: GpuBackend, table: np.ndarray, copies: HotRows | None = None
@@ -88,12 +97,17 @@ class HybridFfn:
                 (copies.gate, copies.up, copies.down),
                 copies.neurons.searchsorted(table),
             )
+
+        def chosen(rows: Rows) -> Rows:
+            """They are gathered only as they cross the bus."""
+            return cast(Rows, Chosen.of(rows, which))
+
         neurons = Neurons(
-            Projection(take(stored[0], which), gate.bias[table]),
-            Projection(take(stored[1], which), up.bias[table]) if up and stored[1] else None,
+            Projection(chosen(stored[0]), gate.bias[table]),
+            Projection(chosen(stored[1]), up.bias[table]) if up and stored[1] else None,
             predictor=None,
         )
-        site = Site.of(take(stored[2], which))
+        site = Site.of(chosen(stored[2]))
         site = replace(site, centre=down.centre[table], norms=down.norms[table])
         numbers = gpu.load(table.astype(np.int32))
         return numbers, NeuronSet(gpu, self.spec, neurons, site, self.tally.of(numbers))
@@ -120,14 +134,14 @@ class OffloadedFfn:
         assert isinstance(batch, GpuBatch)
         total: Tensor
         if batch.streaming:
-            streamed = ThresholdFfn(self.gpu.streaming(), *self.parts, self.tally.of(None))
+            streamed = GpuThresholdFfn(self.gpu.streaming(), *self.parts, self.tally.of(None))
             total = streamed.run(x, residual, batch, None)
         else:
-            total = self.link.exchange(
-                x, None, partial(self._on_cpu, Batch(batch.host_sparse)), None
-            )
+            on_cpu = partial(self._on_cpu, batch.host_sparse)
+            total = self.link.exchange(x, None, batch, on_cpu, None)
         return total if add_to is None else add_to.add_(total)
 
-    def _on_cpu(self, batch: Batch, x: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
-        work = partial(self.cold.run, x, x, batch, None)
-        return self.tally.run_on_cpu(self.cold.backend, len(x), work)
+    def _on_cpu(self, sparse: np.ndarray, x: np.ndarray, _: np.ndarray | None) -> np.ndarray | None:
+        work = partial(self.cold.run, x, x, Batch(sparse[: len(x)]), None)
+        weights = len(x) * sum(site.weights for site in self.cold.spec.sites)
+        return self.tally.run_on_cpu(self.cold.backend, weights, weights, work)

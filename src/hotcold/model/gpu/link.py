@@ -8,8 +8,10 @@ from torch import Tensor
 
 from hotcold.backends.gpu.device import Arena
 from hotcold.config import ModelConfig
+from hotcold.model.gpu.batch import GpuBatch
 
-# From x and its active neurons to their sum, or to None if there is nothing to add.
+# From x, and the bytes that choose its neurons or experts, to their sum, or to None if there is
+# nothing to add. x has only the real tokens.
 CpuWork = Callable[[np.ndarray, np.ndarray | None], np.ndarray | None]
 
 
@@ -18,31 +20,38 @@ class Link:
 
     def __init__(self, arena: Arena, config: ModelConfig, tokens: int) -> None:
         self.device = device = arena.device
+        choice = max(config.ffn_width, 8 * config.ffn_units)  # bytes: flags, or picks and weights
         self._x, self._host_x = device.pinned((tokens, config.width), torch.float32)
-        self._active, self._host_active = device.pinned((tokens, config.ffn_width), torch.bool)
+        self._choice, self._host_choice = device.pinned([tokens * choice], torch.uint8)
         self._sum, self._host_sum = device.pinned((tokens, config.width), torch.float32)
         self._received = arena.empty((tokens, config.width))
 
     def exchange(
-        self, x: Tensor, active: Tensor | None, cpu: CpuWork, gpu: Callable[[], object] | None
+        self,
+        x: Tensor,
+        choice: Tensor | None,
+        batch: GpuBatch,
+        cpu: CpuWork,
+        gpu: Callable[[], object] | None,
     ) -> Tensor:
         """Runs both units at once. Returns the CPU's sum, on the GPU."""
-        device, tokens = self.device, len(x)
-        host_x, received = self._host_x[:tokens], self._received[:tokens]
-        host_active = None if active is None else self._host_active[:tokens]
+        device, tokens, host_choice = self.device, len(x), None
+        received, live = self._received[:tokens], batch.live
         self._x[:tokens].copy_(x, non_blocking=True)
-        if active is not None:
-            self._active[:tokens].copy_(active, non_blocking=True)
+        if choice is not None:
+            choice = choice.view(torch.uint8)
+            self._choice[: choice.numel()].view(choice.shape).copy_(choice, non_blocking=True)
+            host_choice = self._host_choice[: choice.numel()].reshape(choice.shape)
         if overlapped := gpu is not None:
             device.on_host(device.mark)  # the CPU waits for the copies, not for what follows
             gpu()
 
         def meet() -> None:
             device.wait() if overlapped else device.synchronise()
-            if (result := cpu(host_x, host_active)) is None:
+            if (result := cpu(self._host_x[: live()], host_choice)) is None:
                 received.zero_()  # selective synchronisation: nothing crosses back
             else:
-                self._host_sum[:tokens] = result
+                self._host_sum[: len(result)], self._host_sum[len(result) : tokens] = result, 0
                 received.copy_(self._sum[:tokens], non_blocking=True)
 
         device.on_host(meet)

@@ -1,7 +1,9 @@
 """A transformer loaded as a placement says: its first layers on the CPU, and the rest on a GPU."""
 
+import heapq
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -11,19 +13,22 @@ from hotcold.backends.gpu.products import Products
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.layer_spec import FfnSpec, LayerSpec
+from hotcold.layer_spec import ExpertsSpec, LayerSpec
 from hotcold.model.ffns import Ffn
-from hotcold.model.ffns.threshold import ThresholdFfn
+from hotcold.model.gpu.experts import GpuExpertFfn, SplitExperts
 from hotcold.model.gpu.hybrid import HybridFfn, OffloadedFfn
+from hotcold.model.gpu.layer import GpuLayer, GpuThresholdFfn
 from hotcold.model.gpu.link import Link
 from hotcold.model.gpu.slots import PooledState, Slots
 from hotcold.model.gpu.stage import GpuStage
 from hotcold.model.gpu.tally import GpuTallies, GpuTally
 from hotcold.model.head import Head
-from hotcold.model.layer import Layer
+from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Transformer
 from hotcold.placement import memory
 from hotcold.placement.placement import Placement
+
+_MOVED_AT_ONCE = 64 << 20  # bytes of experts: about 10 ms, which a stream would not notice
 
 
 class PlacedTransformer(Transformer):
@@ -38,30 +43,39 @@ class PlacedTransformer(Transformer):
         placement: Placement,
         kv_tokens: int,
     ) -> None:
-        weights, flags = list(layers), [layer.attention for layer in placement.layers]
+        """If the placement says what VRAM it takes, `layers` is read only once, and in order."""
+        flags = [layer.attention for layer in placement.layers]
         if flags != sorted(flags) or not flags[-1]:
             raise ValueError("the layers on the GPU must be the last ones")
-        first = flags.index(True)
-        super().__init__(cpu, config, outer, weights[:first], setting)
-        self.device, self.placement, self._setting = device, placement, setting
+        if not (vram := placement.vram):
+            layers = list(layers)
+            vram = memory.placed_bytes(config, outer, layers, placement, kv_tokens)
+        first, weights = flags.index(True), iter(layers)
+        super().__init__(cpu, config, outer, islice(weights, first), setting)
+        self.device, self.placement, self.vram, self._setting = device, placement, vram, setting
         self.chunk_tokens = memory.step_tokens(config)
-        self.vram = memory.placed_bytes(config, outer, weights, placement, kv_tokens)
         self._slots = Slots(memory.kv_slots(kv_tokens))
+        self._split: list[SplitExperts] = []
         with device.working():
-            device.start_counting(self.vram)
-            arena = device.arena(self.vram - memory.passing_bytes(config, kv_tokens))
-            slab = memory.slab_bytes(config)
-            products = Products(device, arena.part(slab), arena.part(slab))
+            device.start_counting(vram)
+            arena = device.arena(vram - memory.passing_bytes(config, kv_tokens))
+            products = Products(arena, memory.slab_bytes(config), self.chunk_tokens)
             self._link = Link(arena, config, self.chunk_tokens)
             self._tallies = GpuTallies(arena, config, first, placement)
-            self.gpu_layers: list[Layer] = []
-            for index, tally in enumerate(self._tallies.layers, first):
+            self.gpu_layers: list[GpuLayer] = []
+            for index, (layer, tally) in enumerate(
+                zip(weights, self._tallies.layers, strict=True), first
+            ):
                 gpu = GpuBackend(products, arena, tally.counters)
-                ffn = self._load_ffn(gpu, config.layer(index), weights[index], tally)
-                self.gpu_layers.append(Layer(gpu, config, index, weights[index], setting, ffn))
+                ffn = self._load_ffn(gpu, config.layer(index), layer, tally)
+                self.gpu_layers.append(GpuLayer(gpu, config, index, layer, setting, ffn))
             gpu = GpuBackend(products, arena, self._tallies.head_counters)
             head = Head(gpu, config, outer) if placement.head else None
-            self.gpu = GpuStage(arena, config, self.gpu_layers, head, self._tallies, self._slots)
+            parts = self.gpu_layers, head, self._tallies, self._slots
+            self.gpu = GpuStage(arena, config, *parts, placement.stream_from)
+            device.synchronise()
+        if self.gpu.recurrent:
+            self.most_sequences = memory.recurrent_sequences(config)
         self._copy_slots = partial(_copy_slots, gpu, self.gpu)
         host_layers, host_logits = self.stages
         self.stages = [host_layers, self.gpu] if head else [host_layers, self.gpu, host_logits]
@@ -75,22 +89,37 @@ class PlacedTransformer(Transformer):
         for tally in [*(layer.tally for layer in self.layers), *self._tallies.layers]:
             tally.count_firings(on, self.config.ffn_units)
 
-    def new_state(self, capacity: int) -> PooledState:
-        mixers = [layer.mixer for layer in self.layers]
-        return PooledState(mixers, capacity, self._slots, self._copy_slots)
+    def new_state(self, capacity: int) -> SequenceState:
+        mixers, recurrent = [layer.mixer for layer in self.layers], self.gpu.recurrent is not None
+        return PooledState(mixers, capacity, self._slots, self._copy_slots, recurrent)
+
+    def rebalance(self) -> bool:
+        swaps = heapq.merge(*(layer.swaps() for layer in self._split), key=lambda swap: -swap.gain)
+        start = self.device.uploaded
+        with self.device.working():
+            for _, layer, cold, hot in swaps:
+                if self.device.uploaded - start >= _MOVED_AT_ONCE:
+                    return True
+                layer.swap(cold, hot)
+        return False
 
     def _load_ffn(
         self, gpu: GpuBackend, spec: LayerSpec, weights: LayerWeights, tally: GpuTally
     ) -> Ffn:
-        assert isinstance(spec.ffn, FfnSpec)
-        if tally.hot.all() and not weights.neurons:
-            return ThresholdFfn(gpu, spec.ffn, weights, self._setting, tally.of(None))
+        ffn, shared = spec.ffn, (gpu, self.backend, self._link)
+        if isinstance(ffn, ExpertsSpec):
+            self._split.append(routed := SplitExperts(*shared, ffn, weights, self._setting, tally))
+            return GpuExpertFfn(
+                gpu, ffn, weights, self._setting, tally, self.config.norm_eps, routed
+            )
+        if tally.whole and not weights.neurons:
+            return GpuThresholdFfn(gpu, ffn, weights, self._setting, tally.of(None))
         kind = HybridFfn if weights.neurons else OffloadedFfn
-        return kind(gpu, self.backend, self._link, spec.ffn, weights, self._setting, tally)
+        return kind(*shared, ffn, weights, self._setting, tally)
 
 
 def _copy_slots(gpu: GpuBackend, stage: GpuStage, slots: np.ndarray) -> None:
     with gpu.device.working():
         source, target = gpu.device.upload(slots.astype(np.int32)).long().unbind()
-        for pool in stage.pools:
-            gpu.copy_cache((pool.cells, source), (pool.cells, target), len(source))
+        for pool in stage.pools.values():
+            gpu.copy_cache((pool, source), (pool, target), len(source))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hotcold.model.mixers import Mixer
+from hotcold.model.snapshots import Snapshots
 from hotcold.model.state import CacheFull, SequenceState
 
 
@@ -42,8 +43,7 @@ class Slots:
     def extent(self) -> int:
         """A number of leading slots that covers all in use. It takes few values, one a graph."""
         used = int(np.flatnonzero(self.table[:, 0]).max(initial=0)) + 1
-        step = max(128, 1 << used.bit_length() >> 3)
-        return min(len(self.table), used + -used % step)
+        return min(len(self.table), max(1024, 1 << (used - 1).bit_length()))
 
 
 class PooledState(SequenceState):
@@ -55,22 +55,38 @@ class PooledState(SequenceState):
         capacity: int,
         slots: Slots,
         copy: Callable[[np.ndarray], None],  # of (2, tokens): from some slots to others
+        recurrent: bool,  # whether any of the GPU's layers is
     ) -> None:
         super().__init__(mixers, capacity)
         self.sequence, self._slots, self._copy = slots.new_sequence(), slots, copy
         weakref.finalize(self, slots.release, self.sequence)
+        self.on_gpu, self._tracks, self.recurrent = True, recurrent, Snapshots()
+        self.track([self.recurrent] * recurrent)
+
+    def leave_gpu(self, mixers: Sequence[Mixer]) -> list[int]:
+        """Becomes an empty state of these mixers, on the CPU. Returns the tokens that it had."""
+        tokens, rule = list(self.tokens), self.checkpoints.rule
+        self.rewind(0)
+        SequenceState.__init__(self, mixers, self.capacity)
+        self.on_gpu, self.checkpoints.rule = False, rule
+        return tokens
 
     def rewind(self, length: int) -> int:
         reached = super().rewind(length)
         self._slots.release(self.sequence, reached)
         return reached
 
-    def fork(self, length: int, capacity: int | None = None) -> "PooledState":
+    def fork(self, length: int, capacity: int | None = None) -> SequenceState:
         other = super().fork(length, capacity)
-        assert isinstance(other, PooledState)
+        if not isinstance(other, PooledState):
+            return other
+        if self._tracks:
+            self.recurrent.share(other.recurrent, len(other.tokens))
         targets = self._slots.take(other.sequence, 0, len(other.tokens))
         self._copy(np.stack([self._slots.of(self.sequence)[: len(targets)], targets]))
         return other
 
-    def _blank(self, capacity: int) -> "PooledState":
-        return PooledState(self.mixers, capacity, self._slots, self._copy)
+    def _blank(self, capacity: int) -> SequenceState:
+        if not self.on_gpu:
+            return super()._blank(capacity)
+        return PooledState(self.mixers, capacity, self._slots, self._copy, self._tracks)

@@ -1,36 +1,42 @@
 """The tallies of layers on the GPU. Counts stay on the device until someone asks for them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotcold.backends.gpu.device import Arena
-from hotcold.backends.gpu.products import count_set
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import FfnSpec, LayerSpec
+from hotcold.layer_spec import AttentionSpec, ExpertsSpec, FfnSpec
 from hotcold.model.tally import Tally, fires
-from hotcold.placement.memory import position_bytes
+from hotcold.placement.memory import position_bytes, units
 from hotcold.placement.placement import Placement
 
 SKIPPED, READ, RULED_OUT = range(3)  # a backend's counters; the kernels add to the first two
 
 
+def count_set(flags: Tensor, axis: int | None = None) -> Tensor:
+    """In int64. A plain sum would first copy every flag to eight bytes, unseen by the emulator."""
+    return flags.int().sum(axis, dtype=torch.int32).long()
+
+
 class GpuTally(Tally):
     hot: np.ndarray
 
-    def __init__(self, arena: Arena, spec: LayerSpec, hot: np.ndarray, counters: Tensor) -> None:
-        assert isinstance(spec.ffn, FfnSpec)
-        neurons = spec.ffn.neurons
-        self.cpu = Tally()  # of the cold neurons' firings
-        super().__init__(hot=np.isin(np.arange(neurons), hot))
-        self.spec, self.counters = spec, counters
-        self._device, self._on_device = arena.device, arena.zeros([neurons], torch.int64)
-        self._ffn_weights = sum(site.weights for site in spec.ffn.sites)
-        self._cold_weights = self._ffn_weights // neurons * (neurons - len(hot))
+    def __init__(
+        self, arena: Arena, config: ModelConfig, index: int, hot: np.ndarray, counters: Tensor
+    ) -> None:
+        self.spec, self.counters = config.layer(index), counters
+        routed, mixture = isinstance(self.spec.ffn, ExpertsSpec), config.mixture is not None
+        self.cpu = Tally(of_experts=mixture)  # of the cold neurons' firings
+        # A mixture's profile has no place for the neurons of its dense layers.
+        flags = np.isin(np.arange(config.ffn_units), hot if routed or not mixture else [])
+        super().__init__(hot=flags, of_experts=mixture)
+        self.whole = len(hot) == units(self.spec)  # whether the CPU has no share
+        self._device, self._on_device = arena.device, arena.zeros([len(flags)], torch.int64)
         self._on_cpu = self._skipped_on_cpu = 0
 
     @property
@@ -60,16 +66,22 @@ class GpuTally(Tally):
     def add_ruled_out(self, neurons: Tensor) -> None:
         self.counters[RULED_OUT].add_(count_set(neurons))
 
+    def add_picks(self, experts: Any) -> None:
+        if self.counting:
+            picks = experts.view(-1)
+            self._on_device.index_add_(0, picks, torch.ones_like(picks, dtype=torch.int64))
+
     def run_on_cpu(
-        self, cpu: Backend, tokens: int, work: Callable[[], np.ndarray] | None
+        self, cpu: Backend, met: int, own: int, work: Callable[[], np.ndarray] | None
     ) -> np.ndarray | None:
-        """Runs the CPU's share, if it has one. The CPU counts hot neurons as skipped."""
+        """Runs the CPU's share, if it has one. That is `own` weights, of the `met` that its kernels
+        pass over: they count hot neurons as skipped."""
         done, result = 0, None
         if work:
             before, result = cpu.weights_skipped, work()
-            done = tokens * self._ffn_weights - (cpu.weights_skipped - before)
+            done = met - (cpu.weights_skipped - before)
         self._on_cpu += done
-        self._skipped_on_cpu += tokens * self._cold_weights - done
+        self._skipped_on_cpu += own - done
         return result
 
     def settle(self, counters: np.ndarray) -> None:
@@ -86,7 +98,7 @@ class GpuTallies:
         self._counters = arena.zeros((config.layers - first + 1, 4), torch.int64)
         *rows, self.head_counters = self._counters.unbind()
         self.layers = [
-            GpuTally(arena, config.layer(index), placement.layers[index].hot, counters)
+            GpuTally(arena, config, index, placement.layers[index].hot, counters)
             for index, counters in enumerate(rows, first)
         ]
         self._kv_read = 0
@@ -100,7 +112,9 @@ class GpuTallies:
         seen: dict[int, int] = {}  # positions, by window
         for tally in self.layers:
             tally.add_tokens(len(lengths))
-            mixer = tally.spec.mixer
+            if not isinstance(mixer := tally.spec.mixer, AttentionSpec):
+                self._kv_read += len(lengths) * mixer.snapshot_bytes
+                continue
             if mixer.window not in seen:
                 seen[mixer.window] = int(lengths.clip(0, mixer.window or None).sum())
             self._kv_read += seen[mixer.window] * position_bytes(mixer)
@@ -124,9 +138,9 @@ class _Firings(NamedTuple):
     table: Tensor | None
 
     def add_firings(self, spec: FfnSpec, gate: Tensor, up: Tensor | None) -> None:
-        if self.switch.counting:
+        if self.switch.counting and not self.switch.of_experts:
             fired = count_set(fires(spec, gate, up), 0)
             if self.table is None:
-                self.counts.add_(fired)
+                self.counts[: len(fired)].add_(fired)
             else:
                 self.counts.index_add_(0, self.table, fired)

@@ -30,6 +30,10 @@ class Attention:
         if self.spec.lender is None:
             self.backend.copy_cache(source, target, length)
 
+    def norm_heads(self, heads: Array, norm: Norm) -> None:
+        normed = self.backend.norm(heads.reshape(-1, len(norm.weight)), norm, self.spec.norm_eps)
+        heads[:] = normed.reshape(heads.shape)
+
     def run(self, x: Array, batch: Batch, states: Iterable[Handle], add_to: Array | None) -> Array:
         ops, spec = self.backend, self.spec
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -40,8 +44,7 @@ class Attention:
             x[:, :-keys], x[:, -keys:] = both, both[:, -keys:]
         parts = x[:, :queries], x[:, queries : queries + keys], x[:, queries + keys : gates]
         for part, norm in zip(parts, self.head_norms, strict=False):
-            heads = ops.norm(part.reshape(-1, len(norm.weight)), norm, spec.norm_eps)
-            part[:] = heads.reshape(part.shape)
+            self.norm_heads(part, norm)
         mixed = self.arrays.empty((len(x), queries))
         for (rows, start), cache in zip(batch.spans, states, strict=True):
             ops.attend(spec, x[rows, :gates], cache, start, mixed[rows])

@@ -1,25 +1,18 @@
-"""Times the hybrid engine beside other ways to use the same VRAM, on a synthetic ReLU model.
+"""Times the hybrid engine beside other ways to use the same VRAM, on a synthetic ReLU model."""
 
-`make gpu-check` runs this after the GPU's tests. It fails if a mode exceeds its VRAM budget.
-"""
-
-import argparse
 import gc
-import json
-import tempfile
 import time
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from hotcold.backends.cpu import CpuBackend, thread_count
+from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import open_device
 from hotcold.engine.devices import hardware_of
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.model.gpu.check import check_layer
+from hotcold.model.gpu.check import check_kinds
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
@@ -35,7 +28,7 @@ MODES = ("hybrid", "random", "layers", "layers+predictors", "streaming", "all-on
 DENSE = ("layers", "streaming")
 TARGETS = {"layers": 4, "streaming": 7.1}  # for hybrid over each, at batch 1 on the 13B shape
 CONTEXT = 512
-SECONDS = 4  # after which no more steps are timed
+SECONDS = 2  # after which no more steps are timed
 
 
 class Setup:
@@ -61,7 +54,7 @@ class Setup:
                 replace(layer, hot=np.sort(random.permutation(every)[: len(layer.hot)]))
                 for layer in self.hybrid.layers
             )
-            return replace(self.hybrid, layers=tuple(chosen))
+            return replace(self.hybrid, layers=tuple(chosen), vram=0)
         # The last layers go whole. Streaming keeps every layer's attention, and moves the FFNs.
         for whole in range(count, 0 - (mode == "streaming"), -1):
             rest = (LayerPlacement(mode == "streaming", every[:0]),) * (count - whole)
@@ -140,7 +133,7 @@ def time_mode(setup, mode, args):
         return {"mode": mode, "fits": False}
     runs = [time_batch(model, batch, args) for batch in args.batches]
     for run in runs:
-        # Our streaming copies from pageable memory. A perfect one would be held only by the bus.
+        # Our streaming also gathers its rows. A perfect one would be held only by the bus.
         if moved := run["weight_bytes_moved_per_step"]:
             run["bus_limit"] = run["batch"] * 1e9 * setup.hardware.link_bandwidth / moved
         print(
@@ -167,49 +160,30 @@ def speedups(modes):
     return {name: rates["hybrid"] / rates[name] for name in rates if "hybrid" in rates}
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "emulated"], default="cuda")
-    parser.add_argument("--shape", choices=SHAPES, help="by default 13b, or tiny if emulated")
-    parser.add_argument("--budget", type=float, default=0.6, help="a share of the packed file")
-    parser.add_argument("--threads", type=int, default=min(8, thread_count(None)))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32])
-    parser.add_argument("--prompt", type=int, help="tokens at batch 1")
-    parser.add_argument("--steps", type=int, help="the most that are timed")
-    parser.add_argument("--json", type=Path, default=Path("build/gpu-check/results.json"))
-    args = parser.parse_args(arguments)
-    real = args.device == "cuda"
-    args.shape = args.shape or ("13b" if real else "tiny")
-    args.prompt, args.steps = args.prompt or (128 if real else 2), args.steps or (12 if real else 1)
-
+def measure(args, folder, report, save):
+    """Fills `report`, and calls `save` after each mode, so that a failure loses little."""
     *sizes, predictor = SHAPES[args.shape]
     source = SyntheticModel(relu_llama(*sizes), 0.1, 0.12, 0.26, predictor)
-    args.json.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(PackedFile(source.save(Path(folder) / "model.hotcold"), check=False), args)
-        last = setup.layers[-1], setup.hybrid.layers[-1]
-        report = {
-            "device": setup.device.name,
-            "timings_are_real": real,
-            "model": f"{setup.packed.manifest.source}: 12% predicted, 26% give 80% of firings",
-            "file_bytes": setup.packed.size,
-            "budget_bytes": setup.budget,
-            "context": CONTEXT,
-            "threads": setup.cpu.threads,
-            "hardware": {k: v for k, v in vars(setup.hardware).items() if k != "timings"},
-            "layer_error": check_layer(setup.cpu, setup.device, setup.config, setup.outer, *last),
-            "targets": TARGETS,
-            "modes": [],
-        }
-        for mode in args.modes:  # written each time, so that a failure loses little
-            report["modes"].append(time_mode(setup, mode, args))
-            report["hybrid_speedup_over"] = speedups(report["modes"])
-            args.json.write_text(json.dumps(report, indent=2) + "\n")
+    setup = Setup(PackedFile(source.save(folder / "relu.hotcold"), check=False), args)
+    parts = setup.config, setup.outer, setup.layers, setup.hybrid.layers
+    report |= {
+        "model": f"{setup.packed.manifest.source}: 12% predicted, 26% give 80% of firings",
+        "file_bytes": setup.packed.size,
+        "budget_bytes": setup.budget,
+        "context": CONTEXT,
+        "threads": setup.cpu.threads,
+        "hardware": {k: v for k, v in vars(setup.hardware).items() if k != "timings"},
+        "layer_error": check_kinds(setup.cpu, setup.device, *parts),
+        "targets": TARGETS,
+        "modes": [],
+    }
+    for mode in args.modes:
+        report["modes"].append(time_mode(setup, mode, args))
+        report["hybrid_speedup_over"] = speedups(report["modes"])
+        save()
     for mode, ratio in report["hybrid_speedup_over"].items():
         target = f" (the target on the 13B shape is {TARGETS[mode]}x)" if mode in TARGETS else ""
         if mode != "hybrid":
             print(f"hybrid runs at {ratio:.2f}x the rate of {mode}{target}")
-    print(f"Wrote {args.json}" + ("" if real else "; the emulated device's timings mean nothing"))
-    over = [found["mode"] for found in report["modes"] if not found.get("inside_budget", True)]
-    return f"Over the VRAM budget: {', '.join(over)}" if over else 0
+    if over := [found["mode"] for found in report["modes"] if not found.get("inside_budget", True)]:
+        raise RuntimeError(f"over the VRAM budget: {', '.join(over)}")

@@ -1,0 +1,138 @@
+"""Attention over a pool of slots, split over its keys as in Flash-Decoding.
+
+`table` has a row for each of the step's tokens, and `slots` the sequence and position that each
+slot holds. A query sees the slots of its own sequence, so no address changes from step to step.
+`turns` has each token's cosines, its sines, and a gain for its queries. A head is handled as two
+halves, which RoPE pairs, each padded to `HALF`.
+"""
+
+import triton
+import triton.language as tl
+
+from hotcold.backends.gpu import table as columns
+
+_COLUMNS, _SEQUENCE, _POSITION, _SLOT = map(
+    tl.constexpr, (columns.COLUMNS, columns.SEQUENCE, columns.POSITION, columns.SLOT)
+)
+
+
+@triton.jit
+def _half(x):
+    """A NaN in the pool would reach every sequence. Its own still has it, in the residual."""
+    return tl.where(x == x, tl.minimum(tl.maximum(x, -65504.0), 65504.0), 0.0).to(tl.float16)
+
+
+@triton.jit
+def _turned(head, turns, at, inside, SIZE: tl.constexpr):
+    front, back = tl.load(head + at, inside, 0), tl.load(head + SIZE // 2 + at, inside, 0)
+    cos, sin = tl.load(turns + at, inside, 0), tl.load(turns + SIZE // 2 + at, inside, 0)
+    return front * cos - back * sin, back * cos + front * sin
+
+
+@triton.jit
+def _store(
+    qkv, turns, pool, capacity, slot, head,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    at = tl.arange(0, HALF)
+    inside = (at < SIZE // 2) & (slot >= 0)  # a token that pads the step has no slot
+    front, back = _turned(qkv + (HEADS + head) * SIZE, turns, at, inside, SIZE)
+    keys = pool + (head.to(tl.int64) * capacity + slot) * SIZE + at
+    tl.store(keys, _half(front), inside)
+    tl.store(keys + SIZE // 2, _half(back), inside)
+    values = pool + ((KV_HEADS + head).to(tl.int64) * capacity + slot) * SIZE + at
+    new = qkv + (HEADS + KV_HEADS + head) * SIZE + at
+    tl.store(values, _half(tl.load(new, inside, 0)), inside)
+    tl.store(values + SIZE // 2, _half(tl.load(new + SIZE // 2, inside, 0)), inside)
+
+
+@triton.jit
+def store(
+    qkv, stride, turns, table, pool, capacity,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    """Grid: (key heads, tokens). Rotates a token's key, and puts it and its value in its slot."""
+    head, token = tl.program_id(0), tl.program_id(1)
+    qkv, turns = qkv + token * stride, turns + token * (SIZE + 1)
+    slot = tl.load(table + token * _COLUMNS + _SLOT)
+    _store(qkv, turns, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
+
+
+@triton.jit(do_not_specialize=["tokens", "extent", "splits", "window"])
+def attend(
+    qkv, stride, turns, table, pool, capacity, slots, partial, tokens, extent, splits, window, cap,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    CAPPED: tl.constexpr, STORES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Grid: (key heads, splits, tiles of queries). A split takes every `splits`-th block of slots.
+
+    `partial` gets, for each token, head and split, the weighted values, the highest score and the
+    sum of weights. A step of one token `STORES` here, in the split that then reads its slot.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    head, split = tl.program_id(0), tl.program_id(1)
+    if STORES:
+        slot = tl.load(table + _SLOT)
+        if slot // KEYS % splits == split:
+            _store(qkv, turns, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
+        tl.debug_barrier()
+    queries, at = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, HALF)[None, :]
+    token, own = queries // GROUP, head * GROUP + queries % GROUP
+    live = token < tokens
+    sequence = tl.load(table + token * _COLUMNS + _SEQUENCE, live, -2)[:, None]
+    position = tl.load(table + token * _COLUMNS + _POSITION, live, 0)[:, None]
+    inside, turns = live[:, None] & (at < SIZE // 2), turns + token[:, None] * (SIZE + 1)
+    front, back = _turned(qkv + (token * stride + own * SIZE)[:, None], turns, at, inside, SIZE)
+    front, back, gain = _half(front), _half(back), tl.load(turns + SIZE, live[:, None], 0)
+
+    keys = pool + head.to(tl.int64) * capacity * SIZE + at
+    values = pool + (KV_HEADS + head).to(tl.int64) * capacity * SIZE + at
+    peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    front_sums = tl.zeros((QUERIES, HALF), tl.float32)
+    back_sums, first = front_sums, split * KEYS
+    while first < extent:
+        block = first + tl.arange(0, KEYS)
+        holder = tl.load(slots + 2 * block, block < extent, 0)[None, :]
+        age = position - tl.load(slots + 2 * block + 1, block < extent, 0)[None, :]
+        seen = (holder == sequence) & (age >= 0) & (age < window)
+        needed = tl.max(seen.to(tl.int32), 0)
+        if tl.max(needed, 0) > 0:
+            cells, mask = block[:, None] * SIZE, (needed > 0)[:, None] & (at < SIZE // 2)
+            scores = tl.dot(front, tl.trans(tl.load(keys + cells, mask, 0)))
+            scores = tl.dot(back, tl.trans(tl.load(keys + cells + SIZE // 2, mask, 0)), scores)
+            scores *= gain
+            if CAPPED:
+                scores = cap - 2 * cap / (tl.exp(2 * scores / cap) + 1)
+            scores = tl.where(seen, scores, -float("inf"))
+            highest = tl.maximum(peak, tl.max(scores, 1))
+            fade, weights = tl.exp(peak - highest), tl.exp(scores - highest[:, None]).to(tl.float16)
+            peak, total = highest, total * fade + tl.sum(weights.to(tl.float32), 1)
+            front_sums *= fade[:, None]
+            front_sums = tl.dot(weights, tl.load(values + cells, mask, 0), front_sums)
+            back_sums *= fade[:, None]
+            back_sums = tl.dot(weights, tl.load(values + cells + SIZE // 2, mask, 0), back_sums)
+        first += splits * KEYS
+    partial += ((token * HEADS + own) * splits + split) * (SIZE + 2)
+    tl.store(partial[:, None] + at, front_sums, inside)
+    tl.store(partial[:, None] + SIZE // 2 + at, back_sums, inside)
+    tl.store(partial + SIZE, peak, live)
+    tl.store(partial + SIZE + 1, total, live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def combine(
+    partial, sinks, out, splits,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, SINKS: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: (blocks of outputs, tokens). A sink takes its share of the softmax, with no value."""
+    token, at = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    head, split, inside = at // SIZE, tl.arange(0, SPLITS)[:, None], at < HEADS * SIZE
+    partial += ((token * HEADS + head[None, :]) * splits + split) * (SIZE + 2)
+    mask = (split < splits) & inside[None, :]
+    peaks, sink = tl.load(partial + SIZE, mask, -1e30), tl.load(sinks + head, inside & SINKS, -1e38)
+    peak = tl.maximum(tl.max(peaks, 0), sink)
+    fade = tl.exp(peaks - peak[None, :])
+    total = tl.sum(fade * tl.load(partial + SIZE + 1, mask, 0), 0) + tl.exp(sink - peak)
+    sums = tl.sum(fade * tl.load(partial + (at % SIZE)[None, :], mask, 0), 0)
+    tl.store(out + token * HEADS * SIZE + at, sums / tl.maximum(total, 1e-30), inside)

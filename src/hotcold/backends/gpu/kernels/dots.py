@@ -1,0 +1,120 @@
+"""Each selected row times a token's x. One token takes `dot`, and many `halve` and `dot_many`."""
+
+import triton
+import triton.language as tl
+
+from hotcold.backends.gpu.kernels.rows import (
+    ROTATED,
+    add_counts,
+    columns_of,
+    hadamard,
+    stored_bytes,
+    tile,
+)
+
+_SIZES = ["count", "wide", "six", "five", "length", "row_bytes"]
+
+
+@triton.jit
+def rotate(x, columns, out, length, padded):
+    """Grid: (blocks of 256, tokens). x as rotated rows need it."""
+    token, start = tl.program_id(1), tl.program_id(0) * 256
+    at = start + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    grid = tl.load(x + token * length + at, at < length, 0) * tl.load(columns + at, at < length, 0)
+    tl.store(out + token * padded + at, hadamard(grid, padded - start), at < padded)
+
+
+@triton.jit
+def _count(flags, counters, count, wide, six, five, length, row_bytes, SELECTS: tl.constexpr):
+    first, skipped, read = 0, 0, tl.zeros((1024,), tl.int64)
+    while first < count:
+        rows = first + tl.arange(0, 1024)
+        kept = rows < count
+        if SELECTS:
+            kept = tl.load(flags + rows, kept, 0) != 0
+            skipped += tl.sum(((rows < count) & ~kept).to(tl.int32), 0)
+        read += tl.where(kept, stored_bytes(rows, wide, six, five, row_bytes), 0)
+        first += 1024
+    add_counts(counters, tl.full((), skipped, tl.int64), length, tl.sum(read, 0))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def dot(
+    data, scales, bias, x, flags, out, counters, live, count, wide, six, five, length, row_bytes,
+    WIDTH: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr, BIASED: tl.constexpr,
+    SELECTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """Grid: (tiles of rows, tokens). x has `WIDTH` values. A row that is not selected gives 0."""
+    token, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    flags, kept, result = flags + token * count, rows < count, tl.zeros((ROWS,), tl.float32)
+    if (tl.program_id(0) == 0) & (token < tl.load(live)):
+        _count(flags, counters, count, wide, six, five, length, row_bytes, SELECTS)
+    if SELECTS:
+        kept = tl.load(flags + rows, kept, 0) != 0
+    if tl.max(kept.to(tl.int32), 0) > 0:
+        sums = tl.zeros((ROWS, SPAN), tl.float32)
+        for start in range(0, PAIRS, SPAN):
+            pairs = start + tl.arange(0, SPAN)
+            low, high = tile(data, rows, kept, pairs, count, wide, six, five, PAIRS, FORMAT)
+            left, right = columns_of(pairs, FORMAT)
+            sums += low * tl.load(x + token * WIDTH + left, left < WIDTH, 0)[None, :]
+            sums += high * tl.load(x + token * WIDTH + right, right < WIDTH, 0)[None, :]
+        result = tl.sum(sums, 1)
+        if FORMAT == ROTATED:
+            result *= tl.load(scales + rows, kept, 0)
+        if BIASED:
+            result += tl.load(bias + rows, kept, 0)
+    tl.store(out + token * count + rows, tl.where(kept, result, 0.0), rows < count)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def halve(
+    x, halves, peaks, width, flags, counters, live, count, wide, six, five, length, row_bytes,
+    SELECTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: tokens. x in float16, in units of its largest value. It also does the counting."""
+    token, first, peak = tl.program_id(0), 0, 1e-30
+    x, halves = x + token * width, halves + token * width
+    while first < width:
+        at = first + tl.arange(0, BLOCK)
+        peak = tl.maximum(peak, tl.max(tl.abs(tl.load(x + at, at < width, 0)), 0))
+        first += BLOCK
+    first = 0
+    while first < width:
+        at = first + tl.arange(0, BLOCK)
+        tl.store(halves + at, (tl.load(x + at, at < width, 0) / peak).to(tl.float16), at < width)
+        first += BLOCK
+    tl.store(peaks + token, peak)
+    if token < tl.load(live):
+        _count(flags + token * count, counters, count, wide, six, five, length, row_bytes, SELECTS)
+
+
+@triton.jit(do_not_specialize=["count", "wide", "six", "five", "first", "tokens"])
+def dot_many(
+    data, scales, bias, halves, peaks, flags, out, stride, first, tokens, count, wide, six, five,
+    WIDTH: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr, BIASED: tl.constexpr,
+    SELECTS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """Grid: (tiles of rows, tiles of tokens). Rows that no token of a tile selected are not read.
+    `data` holds those from number `first` on, of `stride` in all."""
+    scales, bias, flags, out = scales + first, bias + first, flags + first, out + first
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    items = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    inside = (rows < count)[:, None] & (items < tokens)[None, :]
+    places, kept = items[None, :] * stride + rows[:, None], inside
+    if SELECTS:
+        kept = tl.load(flags + places, inside, 0) != 0
+    live, sums = tl.max(kept.to(tl.int32), 1) > 0, tl.zeros((ROWS, TOKENS), tl.float32)
+    x, held = halves + items[None, :] * WIDTH, (items < tokens)[None, :]
+    for start in range(0, PAIRS, SPAN):
+        pairs = start + tl.arange(0, SPAN)
+        low, high = tile(data, rows, live, pairs, count, wide, six, five, PAIRS, FORMAT)
+        left, right = columns_of(pairs[:, None], FORMAT)
+        sums = tl.dot(low.to(tl.float16), tl.load(x + left, held & (left < WIDTH), 0), sums)
+        sums = tl.dot(high.to(tl.float16), tl.load(x + right, held & (right < WIDTH), 0), sums)
+    sums *= tl.load(peaks + items, items < tokens, 0)[None, :]
+    if FORMAT == ROTATED:
+        sums *= tl.load(scales + rows, live, 0)[:, None]
+    if BIASED:
+        sums += tl.load(bias + rows, live, 0)[:, None]
+    tl.store(out + places, tl.where(kept, sums, 0.0), inside)

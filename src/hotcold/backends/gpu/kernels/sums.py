@@ -1,0 +1,261 @@
+"""A site's output: the sum of its rows, each times its input.
+
+One token takes `axpy`, which selects rows as it goes. Many take `select` and then `matmul`. Either
+leaves partial sums to `finish`. `by_row` holds the site's scales, order, centre and norms, and
+`by_column` its columns' scales and its bias.
+
+If `ROUTED`, each of a token's `each` picks is an item by itself. Its expert's arrays lie `unit`
+bytes further on for each slot, and an expert that is not on the GPU has the slot -1. Otherwise an
+item is a token. Tokens from the number at `live` on only pad the step, and are not counted.
+"""
+
+import triton
+import triton.language as tl
+
+from hotcold.backends.gpu.kernels.rows import (
+    MXFP4_T,
+    ROTATED,
+    add_counts,
+    columns_of,
+    hadamard,
+    low_bits,
+    low_start,
+    stored_bytes,
+    tile,
+)
+from hotcold.backends.gpu.kernels.vectors import NONE, activated
+
+_SIZES = ["count", "wide", "six", "five", "length", "row_bytes", "each", "share"]
+
+
+@triton.jit
+def _slot(picks, slots, item, ROUTED: tl.constexpr):
+    slot = 0
+    if ROUTED:
+        slot = tl.load(slots + tl.load(picks + item)).to(tl.int64)
+    return slot
+
+
+@triton.jit
+def _inputs(
+    x, by_row, rows, count, threshold, rectifier, ACTIVATION: tl.constexpr, GATED: tl.constexpr
+):
+    """Centred inputs in the rows' order, and which of them are below the threshold. With an
+    activation, x holds the gates and then any up projections."""
+    inside = rows < count
+    channels = tl.load(by_row.to(tl.pointer_type(tl.int32)) + count + rows, inside, 0)
+    values = tl.load(x + channels, inside, 0)
+    if ACTIVATION != NONE:
+        up = tl.load(x + count + channels, inside & GATED, 1)
+        values = activated(values, up, rectifier, ACTIVATION)
+    values -= tl.load(by_row + 2 * count + rows, inside, 0)
+    norms = tl.load(by_row + 3 * count + rows, inside, 0)
+    return values, inside & (tl.abs(values) * norms < threshold)
+
+
+@triton.jit
+def _packed_levels(data, rows, live, words, count, wide, six, five, PAIRS: tl.constexpr):
+    """Rotated rows, four pairs to a word. Each byte of the two results is one value's bits, from
+    the top down. So the low bits are joined to four values at a time."""
+    mask = live[:, None] & (words < PAIRS // 4)[None, :]
+    data, row = data.to(tl.pointer_type(tl.int32)), rows[:, None]
+    codes = tl.load(data + row * (PAIRS // 4) + words[None, :], mask, 0)
+    bits = low_bits(rows, wide, six, five)[:, None]
+    place = (words // 8 * 2)[None, :] * bits
+    runs = low_start(row, count, wide, six, PAIRS) + place // 8
+    more = tl.load(data + runs * 8 + words[None, :] % 8, mask & (bits > 0), 0) >> (place % 8)
+    field = (16 - (16 >> bits)) * 0x01010101
+    low = (codes & 0x0F0F0F0F) << 4 | (more << (4 - bits)) & field
+    return low, (codes & ~0x0F0F0F0F) | (more >> bits << (4 - bits)) & field
+
+
+@triton.jit
+def _fraction(shifted):
+    """1 + byte / 256, for the byte at the top of a float's fraction. Converting is far slower."""
+    return (shifted & 0x007F8000 | 0x3F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _add_bytes(a, b, c, d, packed, weights):
+    a, b = a + _fraction(packed << 15) * weights, b + _fraction(packed << 7) * weights
+    return a, b, c + _fraction(packed >> 1) * weights, d + _fraction(packed >> 9) * weights
+
+
+@triton.jit
+def _store_bytes(partial, a, b, c, d, offset, inside):
+    tl.store(partial, tl.sum(a, 0) + offset, inside)
+    tl.store(partial + 1, tl.sum(b, 0) + offset, inside)
+    tl.store(partial + 2, tl.sum(c, 0) + offset, inside)
+    tl.store(partial + 3, tl.sum(d, 0) + offset, inside)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "parts"])
+def axpy(
+    x, stride, share, by_row, sparse, threshold, rectifier, picks, weights, slots, each, unit,
+    counters, live, count, wide, six, five, length, row_bytes, data, partial, parts,
+    ROUTED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    PAIRS: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """Grid: (tiles of pairs, parts, items). A part sums every `parts`-th tile of rows. `share`
+    items have the same row of x."""
+    part, item = tl.program_id(1), tl.program_id(2)
+    slot = _slot(picks, slots, item, ROUTED)
+    if slot < 0:
+        return
+    x, by_row, data = x + item // share * stride, by_row + slot * (unit // 4), data + slot * unit
+    if ROUTED:
+        threshold /= tl.load(weights + item)
+    threshold = tl.where(tl.load(sparse + item // each) != 0, threshold, 0.0)
+    WIDTH: tl.constexpr = SPAN // 4 if FORMAT == ROTATED else SPAN  # in words, or in pairs
+    across, first = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), part * ROWS
+    zeros = tl.zeros((ROWS, WIDTH), tl.float32)
+    a, b, c, d, e, f, g, h = zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros
+    offsets = tl.zeros((ROWS,), tl.float32)
+    skipped, read = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
+    while first < count:
+        rows = first + tl.arange(0, ROWS)
+        values, small = _inputs(x, by_row, rows, count, threshold, rectifier, ACTIVATION, GATED)
+        kept = ~((values == 0) | small)  # a NaN goes on, to end in an error
+        values = tl.where(kept, values, 0.0)
+        skipped += small.to(tl.int32)
+        read += tl.where(kept, stored_bytes(rows, wide, six, five, row_bytes), 0)
+        if FORMAT == ROTATED:
+            # A level is `levels * (fraction - 1.5) + 0.5`.
+            values *= tl.load(by_row + rows, kept, 0)
+            levels = (16 << low_bits(rows, wide, six, five)).to(tl.float32)
+            offsets += values * (0.5 - 1.5 * levels)
+            low, high = _packed_levels(data, rows, kept, across, count, wide, six, five, PAIRS)
+            a, b, c, d = _add_bytes(a, b, c, d, low, (values * levels)[:, None])
+            e, f, g, h = _add_bytes(e, f, g, h, high, (values * levels)[:, None])
+        else:
+            low, high = tile(data, rows, kept, across, count, wide, six, five, PAIRS, FORMAT)
+            a, e = a + low * values[:, None], e + high * values[:, None]
+        first += parts * ROWS
+    partial += (item * parts + part) * (2 * PAIRS)
+    if FORMAT == ROTATED:
+        left, right = columns_of(4 * across, FORMAT)
+        _store_bytes(partial + left, a, b, c, d, tl.sum(offsets, 0), across < PAIRS // 4)
+        _store_bytes(partial + right, e, f, g, h, tl.sum(offsets, 0), across < PAIRS // 4)
+    else:
+        left, right = columns_of(across, FORMAT)
+        tl.store(partial + left, tl.sum(a, 0), across < PAIRS)
+        tl.store(partial + right, tl.sum(e, 0), across < PAIRS)
+    if (tl.program_id(0) == 0) & (item // each < tl.load(live)):
+        add_counts(counters, tl.sum(skipped, 0), length, tl.sum(read, 0))
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "most"])
+def select(
+    x, stride, share, by_row, sparse, threshold, rectifier, picks, weights, slots, each, unit,
+    counters, live, count, wide, six, five, length, row_bytes, halves, peaks, most,
+    ROUTED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    SCALED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: items. Each row's multiplier in float16, in units of the largest, so that none
+    overflows. An item that would skip more than `most` rows skips only zeros."""
+    item = tl.program_id(0)
+    slot = _slot(picks, slots, item, ROUTED)
+    if slot < 0:
+        return
+    x, by_row = x + item // share * stride, by_row + slot * (unit // 4)
+    if ROUTED:
+        threshold /= tl.load(weights + item)
+    first, skipped, peak = 0, 0, 1e-30
+    while first < count:
+        rows = first + tl.arange(0, BLOCK)
+        values, small = _inputs(x, by_row, rows, count, threshold, rectifier, ACTIVATION, GATED)
+        values *= tl.load(by_row + rows, (rows < count) & SCALED, 1)
+        skipped += tl.sum(small.to(tl.int32), 0)
+        peak = tl.maximum(peak, tl.max(tl.abs(values), 0))
+        first += BLOCK
+    skips = (tl.load(sparse + item // each) != 0) & (skipped <= most)
+    threshold = tl.where(skips, threshold, 0.0)
+    first, read = 0, 0
+    while first < count:
+        rows = first + tl.arange(0, BLOCK)
+        values, small = _inputs(x, by_row, rows, count, threshold, rectifier, ACTIVATION, GATED)
+        kept = ~((values == 0) | small)
+        values *= tl.load(by_row + rows, kept & SCALED, 1) / peak
+        values = tl.where(kept, values, 0.0).to(tl.float16)
+        tl.store(halves + item * count + rows, values, rows < count)
+        read += tl.sum(tl.where(kept, stored_bytes(rows, wide, six, five, row_bytes), 0), 0)
+        first += BLOCK
+    tl.store(peaks + item, peak)
+    if item // each < tl.load(live):
+        add_counts(counters, tl.where(skips, skipped, 0), length, read)
+
+
+@triton.jit(do_not_specialize=["wide", "six", "five", "tokens", "parts", "add"])
+def matmul(
+    halves, stride, peaks, members, totals, unit, data, count, wide, six, five,
+    partial, tokens, parts, add,
+    ROUTED: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """Grid: (tiles of pairs, parts, tiles of tokens or slots). Rows are unpacked in registers,
+    once for a tile of items, and those that none of them selected are not read."""
+    part, slot = tl.program_id(1), tl.program_id(2)
+    pairs = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    if ROUTED:
+        start, end, data = 0, tl.load(totals + slot), data + slot.to(tl.int64) * unit
+    else:
+        start = slot * TOKENS
+        end = tl.minimum(start + TOKENS, tokens)
+    while start < end:
+        items = start + tl.arange(0, TOKENS)
+        held = items < end
+        if ROUTED:
+            items = tl.load(members + slot * tokens + items, held, 0)
+        low_sums = tl.zeros((TOKENS, SPAN), tl.float32)
+        high_sums, first = low_sums, part * ROWS
+        while first < count:
+            rows = first + tl.arange(0, ROWS)
+            mask = held[:, None] & (rows < count)[None, :]
+            inputs = tl.load(halves + items[:, None] * stride + rows[None, :], mask, 0)
+            live = tl.max((inputs != 0).to(tl.int32), 0) > 0
+            low, high = tile(data, rows, live, pairs, count, wide, six, five, PAIRS, FORMAT)
+            low_sums = tl.dot(inputs, low.to(tl.float16), low_sums)
+            high_sums = tl.dot(inputs, high.to(tl.float16), high_sums)
+            first += parts * ROWS
+        left, right = columns_of(pairs[None, :], FORMAT)
+        out = partial + (items[:, None] * parts + part) * (2 * PAIRS)
+        mask, peak = held[:, None] & (pairs < PAIRS)[None, :], tl.load(peaks + items, held, 0)
+        low_sums = low_sums * peak[:, None] + tl.load(out + left, mask & (add != 0), 0)
+        tl.store(out + left, low_sums, mask)
+        high_sums = high_sums * peak[:, None] + tl.load(out + right, mask & (add != 0), 0)
+        tl.store(out + right, high_sums, mask)
+        start += TOKENS
+
+
+@triton.jit(do_not_specialize=["parts", "joined", "add"])
+def finish(
+    partial, by_column, picks, weights, slots, unit, out, parts, joined, length, padded, add,
+    ROUTED: tl.constexpr, WEIGHED: tl.constexpr, FORMAT: tl.constexpr,
+):  # fmt: skip
+    """Grid: (blocks of 256, rows of `out`). Adds up the parts, undoes the rotation and adds the
+    bias. A row of `out` is the sum of `joined` items."""
+    item, start = tl.program_id(1) * joined, tl.program_id(0) * 256
+    at = start + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    inside, end, total = at < length, item + joined, tl.zeros((16, 16), tl.float32)
+    while item < end:
+        slot = _slot(picks, slots, item, ROUTED)
+        if slot >= 0:
+            grid, first = tl.zeros((16, 16), tl.float32), 0
+            while first < parts:
+                part = first + tl.arange(0, 8)[:, None, None]
+                mask = (part < parts) & (at < padded)[None, :, :]
+                sums = tl.load(partial + (item * parts + part) * padded + at[None], mask, 0)
+                grid += tl.sum(sums, 0)
+                first += 8
+            columns = by_column + slot * (unit // 4)
+            if FORMAT == ROTATED:
+                grid = hadamard(grid, padded - start)
+            if FORMAT == ROTATED or FORMAT == MXFP4_T:
+                grid *= tl.load(columns + at, inside, 0)
+            grid += tl.load(columns + padded + at, inside, 0)
+            if WEIGHED:
+                grid *= tl.load(weights + item)
+            total += grid
+        item += 1
+    out += tl.program_id(1) * length
+    tl.store(out + at, total + tl.load(out + at, at < length * add, 0), inside)

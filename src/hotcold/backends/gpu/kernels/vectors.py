@@ -1,0 +1,135 @@
+"""Kernels on a token's own vectors: norms, activations and a router's picks."""
+
+import triton
+import triton.language as tl
+
+from hotcold import layer_spec
+
+ACTIVATIONS = (None, *layer_spec.ACTIVATIONS, "sigmoid", layer_spec.CLAMPED_GLU)
+NONE, SILU, GELU, GELU_TANH, RELU, RELU2, DRELU, SIGMOID, CLAMPED_GLU = map(
+    tl.constexpr, range(len(ACTIVATIONS))
+)
+_SLOPE, _LIMIT = tl.constexpr(layer_spec.GLU_SLOPE), tl.constexpr(layer_spec.GLU_LIMIT)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def activated(gate, up, threshold, ACTIVATION: tl.constexpr):
+    """`up` is all ones if there is none. Every comparison lets NaN through."""
+    if ACTIVATION == SILU:
+        gate *= sigmoid(gate)
+    elif ACTIVATION == GELU:
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif ACTIVATION == GELU_TANH:
+        gate *= sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
+    elif ACTIVATION == SIGMOID:
+        gate = sigmoid(gate)
+    elif ACTIVATION == CLAMPED_GLU:
+        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
+        gate *= sigmoid(gate * _SLOPE)
+        up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+    else:
+        gate = tl.where(gate <= threshold, 0.0, gate)
+        if ACTIVATION == RELU2:
+            gate *= gate
+        if ACTIVATION == DRELU:
+            up = tl.where(up < 0, 0.0, up)
+    return gate * up
+
+
+@triton.jit(do_not_specialize=["gated"])
+def activate(
+    gate, up, out, gate_stride, up_stride, size, gated, threshold,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: (blocks, tokens)."""
+    token, at = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate + token * gate_stride + at, at < size, 0)
+    ups = tl.load(up + token * up_stride + at, at < size * gated, 1)
+    tl.store(out + token * size + at, activated(gates, ups, threshold, ACTIVATION), at < size)
+
+
+@triton.jit
+def _normed(x, weight, bias, at, inside, mean, gain, BIASED: tl.constexpr):
+    values = (tl.load(x + at, inside, 0) - mean) * gain * tl.load(weight + at, inside, 0)
+    if BIASED:
+        values += tl.load(bias + at, inside, 0)
+    return values
+
+
+@triton.jit(do_not_specialize=["most"])
+def norm(
+    x, weight, bias, out, x_stride, out_stride, size, eps, by_row, sparse, allowed, threshold, most,
+    BIASED: tl.constexpr, JUDGES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: (tokens, vectors of `size` in each).
+
+    If it `JUDGES` for the site that follows, `allowed` says whether the token may skip rows there:
+    it is `sparse`, and would skip no more than `most`.
+    """
+    token, at = tl.program_id(0), tl.arange(0, BLOCK)
+    x += token * x_stride + tl.program_id(1) * size
+    inside, mean = at < size, 0.0
+    values = tl.load(x + at, inside, 0)
+    if BIASED:
+        mean = tl.sum(values, 0) / size
+        values = tl.where(inside, values - mean, 0.0)
+    gain = 1 / tl.sqrt(tl.sum(values * values, 0) / size + eps)
+    if JUDGES:
+        order = tl.load(by_row.to(tl.pointer_type(tl.int32)) + size + at, inside, 0)
+        inputs = _normed(x, weight, bias, order, inside, mean, gain, BIASED)
+        inputs -= tl.load(by_row + 2 * size + at, inside, 0)
+        small = inside & (tl.abs(inputs) * tl.load(by_row + 3 * size + at, inside, 0) < threshold)
+        may = (tl.load(sparse + token) != 0) & (tl.sum(small.to(tl.int32), 0) <= most)
+        tl.store(allowed + token, may.to(tl.uint8))
+    values *= gain * tl.load(weight + at, inside, 0)
+    if BIASED:
+        values += tl.load(bias + at, inside, 0)
+    tl.store(out + token * out_stride + tl.program_id(1) * size + at, values, inside)
+
+
+@triton.jit
+def route(
+    logits, preference, picks, weights, experts, scale,
+    PICKS: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
+    PREFERS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: tokens. Of two experts with equal scores, the one with the lower number goes first."""
+    token, at = tl.program_id(0), tl.arange(0, BLOCK)
+    ranked = tl.load(logits + token * experts + at, at < experts, -float("inf"))
+    if SOFTMAX:
+        scores = tl.exp(ranked - tl.max(ranked, 0))
+        scores /= tl.sum(scores, 0)
+    else:
+        scores = sigmoid(ranked)
+    if PREFERS:
+        ranked = scores + tl.load(preference + at, at < experts, -float("inf"))
+    places = tl.full((BLOCK,), PICKS, tl.int32)  # of each expert among the picks
+    for place in range(PICKS):
+        free = (places == PICKS) & (at < experts)
+        best = tl.max(tl.where(free, ranked, -float("inf")), 0)
+        # Written so that some expert is picked even if the scores are NaN.
+        chosen = tl.min(tl.where(free & ~(ranked < best), at, BLOCK), 0)
+        places = tl.where(at == chosen, place, places)
+    picked = places < PICKS
+    if RENORMALIZE:
+        scores /= tl.sum(tl.where(picked, scores, 0.0), 0) + 1e-20
+    tl.store(picks + token * PICKS + places, at, picked)
+    tl.store(weights + token * PICKS + places, scores * scale, picked)
+
+
+@triton.jit(do_not_specialize=["count", "tokens"])
+def group(picks, slots, members, totals, count, tokens, BLOCK: tl.constexpr):
+    """Grid: slots. Lists those of the `count` picks whose expert lies in this slot."""
+    slot, first, total = tl.program_id(0), 0, 0
+    while first < count:
+        at = first + tl.arange(0, BLOCK)
+        mine = tl.load(slots + tl.load(picks + at, at < count, 0), at < count, -1) == slot
+        tl.store(members + slot * tokens + total + tl.cumsum(mine.to(tl.int32), 0) - 1, at, mine)
+        total += tl.sum(mine.to(tl.int32), 0)
+        first += BLOCK
+    tl.store(totals + slot, total)

@@ -1,0 +1,16 @@
+"""The table in which a step's kernels look up each token. The host fills it before each step."""
+
+import numpy as np
+
+COLUMNS = 8
+SEQUENCE, POSITION, SLOT = range(3)  # the slot is that of the KV cache
+WANTED = 3  # this column lists the tokens that need logits
+FIRST, BEFORE, AFTER, KEPT = range(4, COLUMNS)  # of recurrent layers: see kernels/delta.py
+
+
+def blank(tokens: int) -> np.ndarray:
+    """Rows that only pad a step: they see nothing, and leave nothing behind."""
+    table = np.full((tokens, COLUMNS), -1, np.int32)
+    table[:, SEQUENCE], table[:, POSITION], table[:, WANTED] = -2, 0, 0
+    table[:, FIRST] = np.arange(tokens)
+    return table

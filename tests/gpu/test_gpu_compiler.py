@@ -1,0 +1,124 @@
+"""Every kernel through Triton's compiler, at real models' sizes and with a real card's tiles.
+
+By default, every variant is compiled for one kind of card, and one of each kernel for the others.
+HOTCOLD_TEST_ALL_KERNELS=1 compiles them all for all, which takes some minutes.
+"""
+
+import os
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from gpu_parts import FORMATS, floats, new_backend, new_device, random_rows, random_site
+
+from hotcold.backends.gpu import attention
+from hotcold.backends.gpu import table as columns
+from hotcold.backends.gpu.delta import GpuDelta
+from hotcold.backends.gpu.device import tiles_for
+from hotcold.backends.gpu.experts import ExpertSlots
+from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router
+from hotcold.layer_spec import AttentionSpec, DeltaSpec, FfnSpec, Routing
+
+KERNELS = {
+    *("axpy", "select", "matmul", "finish", "rotate", "dot", "halve", "dot_many"),
+    *("store", "attend", "combine", "convolve", "recur", "norm", "activate", "route", "group"),
+}
+WIDTH = 4096
+
+
+def launch_products(gpu, random):
+    ffn = FfnSpec(WIDTH, 32, "silu")
+    for kind in ("rotated", *FORMATS[:-1], "mxfp4_t"):
+        site = gpu.load_site(random_site(random, kind, 32, WIDTH))
+        for tokens in (1, 9, 40)[: 3 if kind == "rotated" else 2]:
+            sparse, x = gpu.flags(tokens, True), gpu.empty((tokens, 64))
+            y = gpu.project_activated(site, x, ffn, Cutoff(1), sparse, None)
+            if not kind.endswith("_t"):
+                gpu.dot(site, y, gpu.empty((tokens, 32)) > 0, x)
+    spec, routing = FfnSpec(64, 32, "clamped_glu"), Routing(128, 8)
+    like = Expert(random_site(random, "rotated", 64, 64), random_site(random, "rotated", 32, 64))
+    slots = ExpertSlots(gpu.products, gpu.arena, spec, like, 128, 2)
+    router = gpu.load_router(Router(random_rows(random, "f16", 128, 64, 1)), routing)
+    for tokens in (1, 9):
+        x, cutoffs = gpu.empty((tokens, 64)), (Cutoff(1),) * 2
+        slots.mix(x, gpu.route(router, x), cutoffs, gpu.flags(tokens, True), None, gpu.counters)
+    x, weight = gpu.empty((1, 8192)), gpu.empty([8192])
+    gpu.norm_for(site, Cutoff(1, 0.5), gpu.flags(1, True), x, Norm(weight, weight), 1e-5)
+    gpu.activate(x, x, "gelu")
+
+
+def launch_mixers(gpu, random):
+    for size, cap in ((128, 0), (64, 0), (256, 50), (512, 0)):
+        spec = AttentionSpec(WIDTH, 16, 4, size, (0,) * (size // 2), cap=cap)
+        pool = gpu.new_cache(spec, 64)
+        for tokens in (1, 9):
+            held = gpu.device.empty((4096, 2), torch.int32)
+            table, turns = gpu.load(columns.blank(tokens)), gpu.empty((tokens, size + 1))
+            qkv, cache = (
+                gpu.empty((tokens, 24 * size)),
+                attention.LayerCache(pool, table, held, turns),
+            )
+            gpu.attend(spec, qkv, cache, 0, qkv)
+    spec = DeltaSpec(WIDTH, 2, 4, 128, 128, 4)
+    vectors = floats(random, 4, spec.channels), *(floats(random, size) for size in (4, 4, 128))
+    delta, x = GpuDelta(gpu.arena, spec, DeltaWeights(None, *vectors), 2), gpu.empty((9, 2048))
+    delta.run(x, x, table, x)
+
+
+def variants(capability):
+    device, random, found = new_device(), np.random.default_rng(0), {}
+
+    def note(kernel, grid, *args, **options):
+        found[kernel.__name__, *options.items()] = kernel, args, options
+
+    device.tiles, device.launch = tiles_for(divmod(capability, 10), 128), note
+    with device.working():
+        gpu = new_backend(device, 1 << 24)
+        launch_products(gpu, random)
+        launch_mixers(gpu, random)
+    return list(found.values())
+
+
+def compiled_for(capability, kernel, args, options):
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    constants = {name: value for name, value in options.items() if name.isupper()}
+    types = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
+    aligned = {  # as a launch finds them
+        (index,): [["tt.divisibility", 16]]
+        for index, (arg, parameter) in enumerate(zip(args, kernel.params, strict=False))
+        if isinstance(arg, torch.Tensor)
+        or (type(arg) is int and arg % 16 == 0 and not parameter.do_not_specialize)
+    }
+    source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    settings = {"num_warps": options.get("num_warps", 4), "enable_fp_fusion": True}
+    return triton.compile(source, GPUTarget("cuda", capability, 32), settings)
+
+
+@pytest.mark.parametrize("capability", [75, 86, 89, 90, 120])
+def test_every_kernel_compiles_ahead_of_time_with_no_spills(capability, tmp_path, monkeypatch):
+    from triton import knobs
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(tmp_path)))
+    launches, faults = variants(capability), []
+    if capability != 89 and not os.environ.get("HOTCOLD_TEST_ALL_KERNELS"):
+        launches = list({launch[0]: launch for launch in reversed(launches)}.values())
+    assert {kernel.__name__ for kernel, _, _ in launches} == KERNELS
+    for kernel, args, options in launches:
+        compiled, cubin = compiled_for(capability, kernel, args, options), tmp_path / "kernel.cubin"
+        cubin.write_bytes(compiled.asm["cubin"])
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        usage = subprocess.check_output(command, text=True)
+        spilled, shared = int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared
+        if spilled or shared > 64 << 10:  # the least shared memory that any of these cards has
+            faults.append(f"{kernel.__name__} {options}: {spilled} spilled, {shared} shared")
+        lines = compiled.asm["ptx"].splitlines()
+        atomics = [line for line in lines if "atom." in line or " red." in line]
+        assert all("u64" in line and "relaxed" in line for line in atomics), "only counters"
+        assert "tf32" not in compiled.asm["ptx"], "tensor cores round; the interpreter does not"
+    assert not faults, "\n".join(faults)
