@@ -24,18 +24,8 @@ frontier: .venv/test .venv/bench
 	$(BIN)/python -m benchmarks frontier $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 # Uses the PyTorch, Triton, pytest and build tools that $(PYTHON) already has, and no network.
-CHECKED := $(CURDIR)/build/gpu-check
-DEVICE ?= cuda
-gpu-check: export PYTHONPATH := $(CHECKED)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export HOTCOLD_HOME := $(CHECKED)/home
-gpu-check: export HOTCOLD_TEST_DEVICE := $(DEVICE)
 gpu-check:
-	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
-		--target "$(CHECKED)/site" .
-	$(PYTHON) -m hotcold doctor --device $(DEVICE)
-	$(PYTHON) -m pytest --noconftest -q tests/gpu -k "not ahead_of_time" \
-		--ignore tests/gpu/test_gpu_server.py
-	$(PYTHON) -m benchmarks gpu-check --device $(DEVICE) --json "$(or $(JSON),$(CHECKED)/results.json)" $(ARGS)
+	$(PYTHON) -m benchmarks.gpu.check $(if $(DEVICE),--device $(DEVICE)) $(if $(JSON),--json "$(JSON)") $(ARGS)
 
 # Keeps a .venv that can install hotcold, and otherwise makes one, if $(PYTHON) is new enough.
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'

@@ -27,6 +27,7 @@ BENCHMARKS = {
     "train-recurrent": ("quality.train_recurrent", "A small Qwen3.5, trained and then scored"),
     "quantized-source": ("quality.quantized_source", "A model prepared from a quantized GGUF file"),
     "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
+    "clients": ("serving.clients", "Tool calls through popular client libraries"),
     "fuzz": ("serving.fuzz", "The server's parsers under atheris"),
     "harness": ("serving.harness", "lm-evaluation-harness through the server"),
 }

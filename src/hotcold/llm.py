@@ -101,10 +101,17 @@ class Model:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.path, self.sparsity, self.context = loaded.packed.path, loaded.sparsity, loaded.context
-        self.device = loaded.device  # "cpu", unless some layer is elsewhere
         self._tokenizer = loaded.tokenizer
         self.has_chat_template = self._tokenizer.has_chat_template
         self._open: Inline | None = Inline(loaded)
+        self._device = loaded.device
+
+    @property
+    def device(self) -> str:
+        """ "cpu", unless some layer is elsewhere."""
+        if self._open:
+            self._device = self.loaded.device
+        return self._device
 
     def generate(
         self,

@@ -58,6 +58,7 @@ def test_the_last_token_of_a_step_sees_its_own_sequence(gpu, tokens):
         {"window": 7, "cap": 2.0},
         {"sinks": (3.0, -1.0, 0.5, 40.0), "growth": 0.5, "growth_span": 16},
         {"kv_heads": 1, "head_dim": 40, "frequencies": (0.0,) * 20},
+        {"head_dim": 400, "frequencies": (1, 0.3) * 100},
     ],
     ids=lambda options: " ".join(options),
 )

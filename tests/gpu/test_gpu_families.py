@@ -185,12 +185,12 @@ def test_auto_goes_on_on_the_cpu_when_vram_runs_out_after_loading(mixture, monke
     stage, steps = llm.loaded.transformer.gpu, itertools.count()
     launch = stage._launch
 
-    def third_fails(shape):
-        if next(steps) == 2:
+    def fails_from_the_third(shape):
+        if next(steps) >= 2:
             raise torch.OutOfMemoryError
         launch(shape)
 
-    monkeypatch.setattr(stage, "_launch", third_fails)
+    monkeypatch.setattr(stage, "_launch", fails_from_the_third)
     assert llm.device == KIND
     assert llm.generate(TOKENS[:6], 6).token_ids == expected and llm.device == "cpu"
     assert "ran out of memory, so the model goes on on the CPU" in capsys.readouterr().err

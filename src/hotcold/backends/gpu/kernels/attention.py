@@ -58,6 +58,12 @@ def store(
     _store(qkv, turns, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
 
 
+@triton.jit
+def _add_scores(scores, front, back, keys, mask, SIZE: tl.constexpr):
+    scores = tl.dot(front, tl.trans(tl.load(keys, mask, 0)), scores)
+    return tl.dot(back, tl.trans(tl.load(keys + SIZE // 2, mask, 0)), scores)
+
+
 @triton.jit(do_not_specialize=["tokens", "extent", "splits", "window"])
 def attend(
     qkv, stride, turns, table, pool, capacity, slots, partial, tokens, extent, splits, window, cap,
@@ -82,10 +88,11 @@ def attend(
     sequence = tl.load(table + token * _COLUMNS + _SEQUENCE, live, -2)[:, None]
     position = tl.load(table + token * _COLUMNS + _POSITION, live, 0)[:, None]
     inside, turns = live[:, None] & (at < SIZE // 2), turns + token[:, None] * (SIZE + 1)
-    front, back = _turned(qkv + (token * stride + own * SIZE)[:, None], turns, at, inside, SIZE)
+    qkv = qkv + (token * stride + own * SIZE)[:, None]
+    front, back = _turned(qkv, turns, at, inside, SIZE)
     front, back, gain = _half(front), _half(back), tl.load(turns + SIZE, live[:, None], 0)
 
-    keys = pool + head.to(tl.int64) * capacity * SIZE + at
+    keys = pool + head.to(tl.int64) * capacity * SIZE
     values = pool + (KV_HEADS + head).to(tl.int64) * capacity * SIZE + at
     peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     front_sums = tl.zeros((QUERIES, HALF), tl.float32)
@@ -98,8 +105,18 @@ def attend(
         needed = tl.max(seen.to(tl.int32), 0)
         if tl.max(needed, 0) > 0:
             cells, mask = block[:, None] * SIZE, (needed > 0)[:, None] & (at < SIZE // 2)
-            scores = tl.dot(front, tl.trans(tl.load(keys + cells, mask, 0)))
-            scores = tl.dot(back, tl.trans(tl.load(keys + cells + SIZE // 2, mask, 0)), scores)
+            scores = tl.zeros((QUERIES, KEYS), tl.float32)
+            if HALF <= 128:
+                scores = _add_scores(scores, front, back, keys + cells + at, mask, SIZE)
+            else:  # in pieces, or a card without tensor cores would run out of registers
+                for start in range(0, HALF, 64):
+                    piece = start + tl.arange(0, 64)[None, :]
+                    within = piece < SIZE // 2
+                    left, right = _turned(qkv, turns, piece, live[:, None] & within, SIZE)
+                    read = (needed > 0)[:, None] & within
+                    scores = _add_scores(
+                        scores, _half(left), _half(right), keys + cells + piece, read, SIZE
+                    )
             scores *= gain
             if CAPPED:
                 scores = cap - 2 * cap / (tl.exp(2 * scores / cap) + 1)

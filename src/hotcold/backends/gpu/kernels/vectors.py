@@ -80,11 +80,16 @@ def norm(
         values = tl.where(inside, values - mean, 0.0)
     gain = 1 / tl.sqrt(tl.sum(values * values, 0) / size + eps)
     if JUDGES:
-        order = tl.load(by_row.to(tl.pointer_type(tl.int32)) + size + at, inside, 0)
-        inputs = _normed(x, weight, bias, order, inside, mean, gain, BIASED)
-        inputs -= tl.load(by_row + 2 * size + at, inside, 0)
-        small = inside & (tl.abs(inputs) * tl.load(by_row + 3 * size + at, inside, 0) < threshold)
-        may = (tl.load(sparse + token) != 0) & (tl.sum(small.to(tl.int32), 0) <= most)
+        first, skipped = 0, 0
+        while first < size:  # in pieces, or the registers would not hold both orders of x
+            rows = first + tl.arange(0, BLOCK if BLOCK < 2048 else 2048)
+            order = tl.load(by_row.to(tl.pointer_type(tl.int32)) + size + rows, rows < size, 0)
+            inputs = _normed(x, weight, bias, order, rows < size, mean, gain, BIASED)
+            inputs -= tl.load(by_row + 2 * size + rows, rows < size, 0)
+            scores = tl.abs(inputs) * tl.load(by_row + 3 * size + rows, rows < size, 0)
+            skipped += tl.sum(((rows < size) & (scores < threshold)).to(tl.int32), 0)
+            first += 2048
+        may = (tl.load(sparse + token) != 0) & (skipped <= most)
         tl.store(allowed + token, may.to(tl.uint8))
     values *= gain * tl.load(weight + at, inside, 0)
     if BIASED:
