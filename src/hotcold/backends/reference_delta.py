@@ -36,7 +36,9 @@ def recur(
         np.zeros((spec.taps - 1, spec.channels), np.float32),
     )
     inputs = np.concatenate([history, x[:, : spec.channels]])
-    mixed = sum(inputs[tap : tap + tokens] * row for tap, row in enumerate(weights.convolution))
+    mixed = np.zeros((tokens, spec.channels), np.float32)
+    for tap, row in enumerate(weights.convolution):
+        mixed += inputs[tap : tap + tokens] * row
     queries, keys, values = np.split(mixed * sigmoid(mixed), [spec.keys, 2 * spec.keys], axis=1)
     queries = _unit_heads(spec, queries) * np.float32(spec.key_dim**-0.5)
     keys, values = _unit_heads(spec, keys), values.reshape(tokens, heads, 1, -1)

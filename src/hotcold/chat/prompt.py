@@ -159,7 +159,7 @@ class Chat:
 
     @cached_property
     def _history(self) -> History:
-        if not self._tokenizer.has_chat_template:
+        if not self._settings.template:
             raise InputError("this model has no chat template; it can only complete plain text")
         return self._history_for(self._settings.template)
 

@@ -31,7 +31,7 @@ def branches_of(schema: object, root: Json) -> list[Json]:
                 waiting.append(_target(reference, root))
             case {"anyOf": [*options]} | {"oneOf": [*options]} | {"allOf": [_] as options}:
                 waiting += options
-            case {"type": [*types]} as node:
+            case dict({"type": [*types]}) as node:
                 waiting += [{**node, "type": kind} for kind in types]
             case node:
                 branches.append(node if isinstance(node, dict) else {})

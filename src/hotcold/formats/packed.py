@@ -379,7 +379,8 @@ class PackedFile:
             parts = ("rows", "scales", "columns") if kind == "rotated" else ("rows",)
             rows = Rows(kind, stored_length, *(self._array(f"{name}.{p}") for p in parts))
             thin = [plane for plane in _THIN_PLANES if f"{name}.{plane}" in self._names]
-            rows = replace(rows, **{plane: self._array(f"{name}.{plane}") for plane in thin})
+            planes: dict[str, Any] = {plane: self._array(f"{name}.{plane}") for plane in thin}
+            rows = replace(rows, **planes)
             if (rows.count, rows.length) != (count, length) or rows.refined > count:
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows

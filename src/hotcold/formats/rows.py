@@ -121,7 +121,9 @@ class Rows:
             first += len(plane)
 
     def _low_levels(self, plane: np.ndarray, bits: int) -> np.ndarray:
-        return _unpack(plane, 32, bits)[:, : len(self.columns)] - np.float32(2**bits - 1) / 2
+        middle = np.float32((2**bits - 1) / 2)
+        levels: np.ndarray = _unpack(plane, 32, bits)[:, : len(self.columns)]
+        return levels - middle
 
     def decode(self, which: np.ndarray | None = None) -> np.ndarray:
         """The rows numbered in `which`, or all of them, as float32."""

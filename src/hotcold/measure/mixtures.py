@@ -161,7 +161,7 @@ class SyntheticMixture:
         distinct = self.embedding()
         embedding = head = _repeated(encode(distinct, recipe), config.vocab_size)
         if not config.tied_head:
-            matrix = _normal(random, *distinct.shape, 2 * config.width**-0.5)
+            matrix = _normal(random, len(distinct), config.width, 2 * config.width**-0.5)
             head = _repeated(encode(matrix, recipe), config.vocab_size)
             head.scales[len(matrix) :] *= random.random(len(head.scales[len(matrix) :]))  # no ties
         outer = OuterWeights(embedding, Norm(np.ones(config.width, np.float32)), head)
@@ -220,7 +220,7 @@ class SyntheticMixture:
         first, second = spec.sites
         qkv = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
         mixed = _normal(random, _SAMPLE, second.inputs, 0.9)
-        gates = _normal(random, *mixed.shape, 1) if getattr(spec, "gated", True) else None
+        gates = _normal(random, _SAMPLE, second.inputs, 1) if getattr(spec, "gated", True) else None
         if isinstance(spec, AttentionSpec):
             qkv[:, : (spec.heads + spec.kv_heads) * spec.head_dim] *= _SHARPNESS
         if gates is not None:

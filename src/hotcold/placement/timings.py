@@ -16,6 +16,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
+from hotcold.layer_spec import AttentionSpec
 from hotcold.placement.blank import blank_rows
 
 KERNELS = [f"{op} {rows}" for op in ("axpy", "dot") for rows in ("rotated", "f16", "q4_0")]
@@ -119,8 +120,14 @@ def _product(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
     return _timer([call], _PROMPT * side * side)
 
 
-def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
+def _attention_spec() -> AttentionSpec:
     spec = _LAYER.layer(0).mixer
+    assert isinstance(spec, AttentionSpec)
+    return spec
+
+
+def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
+    spec = _attention_spec()
     blank = cpu.new_cache(spec, position + 1)
     cache = memory[: blank.nbytes].view(blank.dtype).reshape(blank.shape)
     qkv = np.full((1, spec.sites[0].outputs), 0.05, np.float32)
@@ -128,7 +135,7 @@ def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], 
 
 
 def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
-    pieces = _pieces(slot, cpu.new_cache(_LAYER.layer(0).mixer, _LAYER.context).nbytes)
+    pieces = _pieces(slot, cpu.new_cache(_attention_spec(), _LAYER.context).nbytes)
     calls = [_attend(cpu, piece, _LAYER.context - 1) for piece in pieces]
     return _timer(calls, len(calls) * _LAYER.context * _LAYER.width)
 

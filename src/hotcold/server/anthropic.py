@@ -38,7 +38,7 @@ class OutputFormat(Fields):
 
 class OutputConfig(Fields):
     format: OutputFormat | None = None
-    effort: str | None = Field(None, max_length=32)
+    effort: str | None = Field(default=None, max_length=32)
 
 
 class MessageFields(Generating):

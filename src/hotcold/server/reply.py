@@ -85,7 +85,10 @@ class Reply(Response, ABC):
                 self._paused = True
                 service.batcher.pause(list(unfinished))
 
-        service.batcher.submit(self.choices, partial(loop.call_soon_threadsafe, arrive))
+        def deliver(choice: Choice, piece: Piece) -> None:
+            loop.call_soon_threadsafe(arrive, choice, piece)
+
+        service.batcher.submit(self.choices, deliver)
         pieces = self._pieces(queue, unfinished)
         sending = self._send_events if self._stream else self._send_whole
         tasks = [loop.create_task(sending(pieces, send)), loop.create_task(_departure(receive))]

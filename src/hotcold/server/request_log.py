@@ -72,7 +72,8 @@ def _cause(body: bytes) -> str:
     except ValueError:  # a refused CORS preflight is plain text
         return ""
     field = (error.get("param") or "").partition(".")[0]
-    return (error.get("code") or error["type"]) + (f" field={field}" if field else "")
+    code: str = error.get("code") or error["type"]
+    return f"{code} field={field}" if field else code
 
 
 class StandardErrorLog(logging.Handler):

@@ -24,7 +24,7 @@ _STATELESS = "this server stores nothing, so send the whole conversation as inpu
 
 
 class Reasoning(Fields):
-    effort: str | None = Field(None, max_length=32)
+    effort: str | None = Field(default=None, max_length=32)
 
 
 class Text(Fields):
@@ -98,7 +98,7 @@ def _functions(tools: list[Any]) -> Iterator[Json]:
                 raise Refusal("each of tools must be an object with a type", "tools")
 
 
-def _full_name(entry: Json) -> object:
+def _full_name(entry: dict[Any, Any]) -> object:
     name, namespace = entry.get("name"), entry.get("namespace")
     return f"{namespace}.{name}" if namespace else name
 

@@ -18,7 +18,7 @@ from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     kind: family
     for module in (llama, gemma, gemma4, falcon, opt, gpt2, mixtures, gpt_oss, qwen3_5)
     for kind, family in module.FAMILIES.items()

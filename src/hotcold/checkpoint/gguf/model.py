@@ -167,7 +167,7 @@ class GgufModel:
         local = config.window_frequencies and config.windows[index]
         if not local and index not in config.without_positions:
             gains[: scales.turned or None] *= scales.turned_scores
-        return gains[self._spread]
+        return gains.take(self._spread)
 
     @cached_property
     def _spread(self) -> np.ndarray:

@@ -61,9 +61,11 @@ class SplitExperts:
     def mix(self, x: Tensor, picks: Picks, batch: Batch, add_to: Tensor | None) -> Tensor:
         assert isinstance(batch, GpuBatch)
         total = self._gpu.empty(x.shape).zero_() if add_to is None else add_to
-        on_gpu = self.slots and partial(
-            self.slots.mix, x, picks, self._cutoffs, batch.sparse, total, self._gpu.counters
-        )
+        on_gpu = None
+        if self.slots:
+            on_gpu = partial(
+                self.slots.mix, x, picks, self._cutoffs, batch.sparse, total, self._gpu.counters
+            )
         if on_gpu and not self._cold:
             return on_gpu()
         # `route` made the picks and their weights as one array.
@@ -100,7 +102,7 @@ class SplitExperts:
         self._counts *= np.exp(-len(x) / _MEMORY)
         self._counts += np.bincount(picks.experts.ravel(), minlength=len(self._counts))
         mine = picks.only(~self._tally.hot)
-        weights_met = np.count_nonzero(mine.experts >= 0) * self._spec.expert_weights
+        weights_met = int(np.count_nonzero(mine.experts >= 0)) * self._spec.expert_weights
         work = (
             partial(self._cold.mix, x, mine, Batch(sparse[: len(x)]), None) if weights_met else None
         )
@@ -115,4 +117,4 @@ class GpuExpertFfn(ExpertFfn):
     @property
     def first_to_read(self) -> object:
         """The part whose site has a limit."""
-        return self.shared and self.shared.ffn
+        return self.shared

@@ -70,9 +70,9 @@ class GpuLayer(Layer):
     def normed(self, hidden: Tensor, norm: Norm, part: Handle, batch: Batch) -> Tensor:
         part = getattr(part, "first_to_read", part)
         if not isinstance(part, GpuAttention | GpuDeltaNet | GpuThresholdFfn):
-            return super().normed(hidden, norm, part, batch)
-        reader = part.sites[0], part.cutoffs[0], batch.sparse
-        return self.backend.norm_for(*reader, hidden, norm, self.config.norm_eps)
+            return self.backend.norm(hidden, norm, self.config.norm_eps)
+        site, cutoff, eps = part.sites[0], part.cutoffs[0], self.config.norm_eps
+        return self.backend.norm_for(site, cutoff, batch.sparse, hidden, norm, eps)
 
     def _load_mixer(self, weights: LayerWeights, setting: float) -> GpuAttention | GpuDeltaNet:
         if isinstance(spec := self.spec.mixer, DeltaSpec):

@@ -1,8 +1,10 @@
 """Chooses the sparsity level of `auto`, from each level's KL and the time that it should save."""
 
+import math
+
 import numpy as np
 
-from hotcold.formats.manifest import AUTO_KL, Manifest
+from hotcold.formats.manifest import AUTO_KL, Manifest, Quality
 from hotcold.formats.weights import SETTINGS, LayerWeights, OuterWeights, Site
 from hotcold.layer_spec import ExpertsSpec, LayerSpec
 from hotcold.offline.selectors.thresholds import site_shares
@@ -56,5 +58,20 @@ def choose_level(manifest: Manifest, time: TokenTime) -> float:
     dense, allowance = manifest.levels[0].kl, AUTO_KL
     if manifest.recipe.weights == "mixed":
         allowance = min(allowance, MIXED_ALLOWANCE * dense)
-    level = [level for level in manifest.levels if level.kl <= dense + allowance][-1]
-    return level.sparsity if time.saving(level.setting) >= LEAST_SAVING else 0.0
+    levels, most = manifest.levels, dense + allowance
+    last = max(index for index, level in enumerate(levels) if level.kl <= most)
+    sparsity, setting = levels[last].sparsity, levels[last].setting
+    if manifest.recipe.weights == "mixed" and not manifest.config.mixture and levels[last + 1 :]:
+        sparsity, setting = _between(levels[last], levels[last + 1], most)
+    return sparsity if time.saving(setting) >= LEAST_SAVING else 0.0
+
+
+def _between(low: Quality, high: Quality, kl: float) -> tuple[float, float]:
+    """The sparsity, in whole hundredths, and the setting at which a straight line reaches `kl`.
+
+    KL curves upwards with the level, so the true one there is lower.
+    """
+    reached = np.interp(kl, (low.kl, high.kl), (low.sparsity, high.sparsity))
+    sparsity = max(low.sparsity, math.floor(100 * reached) / 100)
+    setting = np.interp(sparsity, (low.sparsity, high.sparsity), (low.setting, high.setting))
+    return sparsity, float(setting)

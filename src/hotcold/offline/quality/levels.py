@@ -20,7 +20,8 @@ from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
-MIXED_LEVELS = (0.0, 0.1, 0.125, 0.15, 0.175, 0.2, 0.3)  # close together where `auto` falls
+# Few, since each takes a fourteenth of the time of `prepare`. `auto` may lie between them.
+MIXED_LEVELS = (0.0, 0.125, 0.175, 0.3)
 
 
 class LevelMeter:
