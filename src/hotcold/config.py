@@ -163,7 +163,7 @@ class ModelConfig:
         )
 
     def _lender(self, index: int) -> int | None:
-        if index < (first := self.layers - (self.borrowers or 0)):
+        if not self.borrowers or index < (first := self.layers - self.borrowers):
             return None
         windows = self.windows or (0,) * self.layers
         return max(layer for layer in range(first) if windows[layer] == windows[index])

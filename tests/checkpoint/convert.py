@@ -7,24 +7,36 @@ Each folder gets plain.gguf, and fused.gguf with every option that can fuse its 
 
 import runpy
 import sys
+import traceback
 from pathlib import Path
 
 source, *folders = map(Path, sys.argv[1:])
 sys.path[:0] = [str(source), str(source / "gguf-py")]
 main = runpy.run_path(str(source / "convert_hf_to_gguf.py"))["main"]
 # It knows byte-level tokenizers by a hash of their output, and the tests' own are not in its list.
-sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+text_model = sys.modules["conversion.base"].TextModel
+text_model.get_vocab_base_pre = lambda *_: "gpt-2"
+text_model._set_vocab_glm = text_model._set_vocab_gpt2  # nor have they GLM's control tokens
 
 
 def convert(folder, name, *flags):
     output = ["--outtype", "f32", "--outfile", str(folder / f"{name}.gguf")]
+    if folder.name.startswith(("qwen3_5", "qwen3_next")):
+        output.append("--no-mtp")  # transformers saves no draft head
     sys.argv[1:] = [str(folder), *output, *flags]
     main()
 
 
-for folder in folders:
+def convert_both(folder):
     convert(folder, "plain")
     try:
         convert(folder, "fused", "--fuse-qkv", "--fuse-gate-up-exps")
     except ValueError:  # llama.cpp has fused experts for some architectures only
         convert(folder, "fused", "--fuse-qkv")
+
+
+for folder in folders:
+    try:
+        convert_both(folder)
+    except (Exception, SystemExit):  # only this folder's test should fail
+        (folder / "error.txt").write_text(traceback.format_exc())

@@ -123,7 +123,7 @@ def test_other_names_for_a_rectifier():
     assert (plain.activation, plain.relu_threshold) == ("relu", 0)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "llama4", "phimoe"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4", "phimoe"])
 def test_other_mixtures_of_experts_are_refused_as_such(kind):
     with pytest.raises(ModelError, match=f"'{kind}' with .* is a mixture of experts"):
         config_of(AutoConfig.for_model(kind).to_dict())

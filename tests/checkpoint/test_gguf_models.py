@@ -104,7 +104,7 @@ def test_each_type_gives_the_files_values(tmp_path, kind):
     np.testing.assert_allclose(model.outer().head.decode(), held["output.weight"], rtol=1e-3)
     if kind.startswith("Q"):
         (note,) = model.notes
-        assert f"already quantized ({kind})" in note and "Prefer the original weights" in note
+        assert f"already quantized ({kind})" in note and "The original weights" in note
     else:
         assert not model.notes
 

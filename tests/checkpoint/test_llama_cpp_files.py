@@ -3,6 +3,7 @@
 HOTCOLD_LLAMA_CPP names a copy of its source. None of its files is in this repository.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -23,7 +24,9 @@ import hotcold
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingCpu, all_logits
 from hotcold.checkpoint.gguf.header import Header
 from hotcold.checkpoint.gguf.tokenizer import EmbeddedTokenizer
+from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.settings import Settings
+from hotcold.checkpoint.source import locate
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
 from hotcold.text.tokenizer import Tokenizer
@@ -75,7 +78,8 @@ MODELS = {
         create_recurrent, "qwen3_next", WIDE, mlp_only_layers=[], norm_topk_prob=True
     ),
 }
-SENTENCEPIECE = ("gemma2", "gemma3", "phi3", "nemotron")
+SENTENCEPIECE = ("gemma2", "gemma3", "gemma4", "phi3", "nemotron")
+GEMMA_TOKENIZER = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
 VOCABULARIES = (
     *("command-r", "deepseek-coder", "falcon", "gemma-4", "gpt-2", "llama-bpe", "llama-spm"),
     *("mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"),
@@ -88,9 +92,16 @@ def converted(tmp_path_factory):
     found = {name: (build(), tmp_path_factory.mktemp(name)) for name, build in MODELS.items()}
     for name, (model, folder) in found.items():
         save_model(model, folder)
-        if name in SENTENCEPIECE:
+        if name.startswith(SENTENCEPIECE):
             (folder / "tokenizer.json").unlink()
             (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+        if name.startswith("gemma4"):  # it has such pieces as merges
+            (folder / "tokenizer_config.json").write_text(json.dumps(GEMMA_TOKENIZER))
+            files = open_model(locate(folder)).tokenizer_files
+            (folder / "tokenizer.json").write_bytes(files["tokenizer.json"])
+        if name == "gemma4-unified":  # the converter knows it only by its wrapper's name
+            config = folder / "config.json"
+            config.write_text(config.read_text().replace("CausalLM", "ConditionalGeneration"))
     folders = [folder for _, folder in found.values()]
     command = [sys.executable, Path(__file__).with_name("convert.py"), SOURCE, *folders]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -101,6 +112,7 @@ def converted(tmp_path_factory):
 @pytest.mark.parametrize("family", MODELS)
 def test_converted_files_give_transformers_logits_and_decode(converted, family):
     model, folder = converted[family]
+    assert not (error := folder / "error.txt").exists(), error.read_text()[-1000:]
     (text := folder / "calibration.txt").write_text(" ".join(map(str, TOKENS[:160])))
     prepare = partial(hotcold.prepare, folder / "fused.gguf", text=text, threads=1, quiet=True)
     packed = PackedFile(prepare(weights="f16"))
@@ -129,10 +141,16 @@ def test_vocabularies_give_the_expected_ids(name):
     path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
     metadata = Settings(Header(path).metadata, name)
     size = len(metadata.values["tokenizer.ggml.tokens"])
-    ours = Tokenizer(
-        EmbeddedTokenizer(metadata, metadata.text("general.architecture"), size).files()
-    )
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    files = EmbeddedTokenizer(metadata, metadata.text("general.architecture"), size).files()
+    if (
+        name == "qwen35"
+    ):  # its own tokenizer composes accents first, as ours does; llama.cpp does not
+        composed = Tokenizer(files)
+        assert composed.encode("e\u0301") == composed.encode("\u00e9")
+        plain = json.loads(files["tokenizer.json"]) | {"normalizer": None}
+        files |= {"tokenizer.json": json.dumps(plain).encode()}
+    ours, divider = Tokenizer(files), "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(divider).split(divider)
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) == len(lines) > 40
     for text, line in zip(texts, lines, strict=True):

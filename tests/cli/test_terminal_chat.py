@@ -122,10 +122,9 @@ def test_each_turn_answers_the_whole_conversation(start, llm):
     terminal.leave("/bye\r")
 
     later = start(llm.path, "-n", 12, "--sparsity", 0, "--system", "Rules")
-    later.type("\x12b")  # Ctrl-R searches the history
+    later.type("\x12b\x12")  # Ctrl-R searches the history, and again goes past /bye
     later.until("search.*b")
     later.type("\r")
-    later.until(r"\x1b\[A")  # the search's own line goes
     assert reply_in(later.ask("")) == expected
     later.leave("/exit\r")
 

@@ -58,10 +58,10 @@ def test_a_token_gets_the_weighted_sum_of_its_picks(config, setting):
 
 def test_two_devices_can_share_the_picks():
     ffn = ExpertFfn(ReferenceBackend(), PLAIN.layer(0).ffn, small_mixture().layer(0), 0.3, Tally())
-    picks, hot = ffn.route(X), np.arange(12) % 3 == 0
-    parts = [ffn.mix(X, picks.only(held), SPARSE, None) for held in (hot, ~hot)]
+    picks, hot = ffn.backend.route(ffn.router, X), np.arange(12) % 3 == 0
+    parts = [ffn.routed.mix(X, picks.only(held), Batch(SPARSE), None) for held in (hot, ~hot)]
     assert all(part.any() for part in parts)
-    np.testing.assert_allclose(sum(parts), ffn.mix(X, picks, SPARSE, None), atol=1e-6)
+    np.testing.assert_allclose(sum(parts), ffn.routed.mix(X, picks, Batch(SPARSE), None), atol=1e-6)
 
 
 def test_a_preference_changes_the_picks_but_not_their_weights():

@@ -149,7 +149,7 @@ def test_plan_for_this_machine(capsys, tiny_packed, quick_probe, monkeypatch):
 def test_plan_uses_this_machines_gpu_or_says_why_not(capsys, tiny_packed, quick_probe, monkeypatch):
     card = Mock(kind="cuda", total_bytes=8 << 30, overhead=1 << 20, free_bytes=lambda: 1 << 30)
     card.name = "Card"
-    rates = Mock(measure=lambda device: (500, 12, 15))
+    rates = Mock(measure=lambda device: (500, 12, 15, 2, 10, True))
     monkeypatch.setitem(sys.modules, "hotcold.backends.gpu.rates", rates)
     monkeypatch.setattr(gpu, "has_driver", lambda: True)
     monkeypatch.setattr(gpu, "open_device", Mock(side_effect=[card, RuntimeError("old driver")]))

@@ -79,6 +79,7 @@ class Engine:
             pool, batching.parallel, batching.estimate, chunk, headroom, model.most_outputs
         )
         self.activity = Activity(transformer, batching.count_firings)
+        self._traffic = model.ram.traffic()
         self.idle = True  # whether the last step found nothing to do
         self._ended = self._unbalanced = False
         self._speculator = Speculator() if model.speculates and batching.may_draft else None
@@ -190,7 +191,6 @@ class Engine:
             state = cast(SequenceState, slot.state)
             prompt_length = job.prompt_length if job else slot.capacity
             chunks.append(Chunk(state, tokens + draft, prompt_length, outputs + len(draft)))
-        before = self.model.ram.traffic()
         if decoding := self.activity.begin(parts):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:
@@ -200,7 +200,9 @@ class Engine:
             logits = self.model.step(chunks)
         self.activity.end(parts)
         if self.model.ram.store:
-            traffic = self.model.ram.traffic().since(before)
+            # From the last step's end, since layers are read ahead between steps too.
+            before, self._traffic = self._traffic, self.model.ram.traffic()
+            traffic = self._traffic.since(before)
             for choice in choices:
                 choice.reads.add_traffic(traffic, decoding, sharers=len(choices))
         return logits

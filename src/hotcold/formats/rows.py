@@ -122,8 +122,8 @@ class Rows:
 
     def _low_levels(self, plane: np.ndarray, bits: int) -> np.ndarray:
         middle = np.float32((2**bits - 1) / 2)
-        levels: np.ndarray = _unpack(plane, 32, bits)[:, : len(self.columns)]
-        return levels - middle
+        levels: np.ndarray = _unpack(plane, 32, bits)[:, : len(self.columns)] - middle
+        return levels
 
     def decode(self, which: np.ndarray | None = None) -> np.ndarray:
         """The rows numbered in `which`, or all of them, as float32."""

@@ -140,6 +140,15 @@ _MINISTRAL3 = {
     "head_dim": 128,
     "max_position_embeddings": 262144,
     "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
 }
 _WRAPPER = "Mistral3ForConditionalGeneration"
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}

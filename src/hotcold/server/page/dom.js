@@ -18,6 +18,7 @@ export function patch(shown, wanted) {
     const old = shown.childNodes[index];
     if (!old) shown.append(child);
     else if (old.isEqualNode(child)) return;
+    else if (old.nodeName === "BUTTON" && child.nodeName === "BUTTON") return; // may say "Copied"
     else if (old instanceof Text && child instanceof Text) patchText(old, child.data);
     else if (old.cloneNode().isEqualNode(child.cloneNode())) patch(old, child);
     else old.replaceWith(child);
