@@ -102,6 +102,25 @@ def test_piped_text_and_a_file_come_before_the_question(llm, tmp_path, capsys, m
         assert done.out == expected
 
 
+def test_several_files_are_all_read_in_order(llm, tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / name).write_text(f"File {name}\n")
+    done = call(capsys, "run", llm.path, "-f", tmp_path / "a", "-f", tmp_path / "b", *GREEDY)
+    assert done.out == llm.chat([user("File a\n\nFile b")], 16).text + "\n"
+
+
+def test_an_empty_pipe_gets_a_note(llm, capsys, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert "input was empty" in call(capsys, "run", llm.path, "Summarise", *GREEDY).err
+
+
+def test_a_negative_number_in_the_words_gets_advice(llm, capsys):
+    assert "in quotes" in call(capsys, "run", llm.path, "what", "is", "-5", "squared").error()
+
+
 def test_an_idle_pipe_is_left_out_with_a_note(llm, capsys, monkeypatch):
     monkeypatch.setattr("hotcold.cli.prompt._PATIENCE", 0.01)
     reader, writer = os.pipe()
@@ -123,6 +142,8 @@ def test_a_schema_binds_the_answer(llm, tmp_path, capsys):
     (tmp_path / "schema.json").write_text(schema, "utf-16")
     for given in (tmp_path / "schema.json", schema):
         assert call(capsys, "run", llm.path, "Hi", "--json-schema", given).json() == {"a": 7}
+    status, _, err = call(capsys, "run", llm.path, "Hi", "--json-schema", schema, "-n", 1)
+    assert status == 1 and "incomplete" in err
 
 
 def test_thinking_goes_to_stderr_and_can_be_turned_off(tmp_path, capsys):

@@ -100,7 +100,7 @@ def test_choices_and_shared_beginnings_are_prefilled_once(model):
 
 
 def test_preemption_changes_no_reply(model):
-    engine = Engine(model, Batching(kv_tokens=700))
+    engine = Engine(model, Batching(kv_tokens=600))
     prefilled(engine, *(request(words(seed, 30), 290) for seed in (1, 2)))
     assert engine.scheduler.preemptions
 

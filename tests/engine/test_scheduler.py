@@ -35,6 +35,13 @@ class State:
         del self.tokens[length:], self.keys[length:]
         return len(self.tokens)
 
+    def grow(self, capacity):
+        self.capacity = capacity
+        assert (
+            sum(slot.capacity for slot in (*self.rig.pool.busy, *self.rig.pool.idle))
+            <= self.rig.size
+        )
+
     def fork(self, length, capacity):
         assert length <= min(len(self.tokens), capacity)
         other = State(self.rig, capacity)
@@ -218,8 +225,8 @@ def test_a_copy_that_fails_gives_its_memory_back():
         raise MemoryError
 
     rig = Rig()
-    slot = rig.pool.claim([], 1, 100)
-    slot.state.fork = fail
+    slot = rig.pool.claim([], 100)
+    slot.state.grow = fail
     with pytest.raises(MemoryError):
         rig.pool.grow(slot, 200)
     assert rig.pool.room == rig.size - 100 and rig.pool.busy == [slot]

@@ -30,7 +30,16 @@ def test_a_long_sequence_holds_little_more_than_its_windows(model):
     engine, prompt = Engine(model, Batching()), words(1, 1900)
     ((pieces, _),) = finish(engine, request(prompt, tokens=3))
     (slot,) = engine.scheduler.pool.idle
-    for state in (slot.state, slot.state.fork(1900)):
+    grown = slot.state.fork(1900)
+    grown.grow(grown.capacity + 100)
+    assert all(
+        map(
+            np.array_equal,
+            (c[: 1900 // PAGE] for c in grown.layers),
+            (c[: 1900 // PAGE] for c in slot.state.layers),
+        )
+    )
+    for state in (slot.state, slot.state.fork(1900), grown):
         sliding, full, borrowing, _ = state.layers
         assert held(sliding) <= most_held(WINDOW) < 1900 <= held(full) and borrowing is sliding
     whole = np.concatenate(list(model.score(prompt, len(prompt))))[-1]  # nothing is given back here

@@ -96,12 +96,31 @@ def test_the_default_budget_is_what_the_machine_has_free(files, monkeypatch):
     assert reply(load(files["mixture"])).usage.disk_bytes > 0
 
 
+def test_a_conversation_keeps_its_cache_in_a_pool_of_one_context(files):
+    budget = budget_for(files["mixture"], 0.5, 1024)
+    llm = hotcold.load(files["mixture"], 2, 1024, device="cpu", ram_budget=budget, quiet=True)
+    prompt = TOKENS * 9
+    reply(llm, prompt[:600], 4)
+    second = reply(llm, prompt, 380)
+    assert second.usage.cached_tokens >= 599
+    assert llm.loaded.ram.kv_tokens == 1024
+    assert second.token_ids == reply(load(files["mixture"], context=1024), prompt, 380).token_ids
+
+
+def test_a_tight_budget_shortens_the_default_context_and_says_so(files, capsys):
+    budget = budget_for(files["mixture"], 0.5, 2048)
+    assert hotcold.load(files["mixture"], 2, device="cpu", ram_budget=budget).context == 2048
+    assert "The context is 2048 tokens" in capsys.readouterr().err
+
+
 def test_the_default_context_is_long_where_memory_allows(files):
     path, options = files["mixture"], {"device": "cpu", "quiet": True}
     assert hotcold.load(path, **options).context == 32768
     assert hotcold.load(path, kv_tokens=10_000, **options).context == 8192
     assert hotcold.load(path, ram_budget=budget_for(path, 2, 20_000), **options).context == 16384
-    assert hotcold.load(path, ram_budget=budget_for(path, 0.5, 8192), **options).context == 8192
+    assert hotcold.load(path, ram_budget=budget_for(path, 2, 8192), **options).context == 8192
+    # Half of the cache makes room for all the weights.
+    assert hotcold.load(path, ram_budget=budget_for(path, 0.5, 8192), **options).context == 4096
 
 
 @pytest.mark.parametrize("name", ["mixture", "relu"])

@@ -23,8 +23,9 @@ class Conversation:
     def clear(self) -> None:
         self._turns = []
 
-    def answer(self, text: str) -> None:
-        """Prints the reply. What was shown before an interruption stays in the conversation."""
+    def answer(self, text: str) -> str | None:
+        """Prints the reply, and returns why it ended. What was shown before an interruption stays
+        in the conversation."""
         question = {"role": "user", "content": text}
         stream = self._llm.stream(text, **self._settings) if self._raw else self._reply(question)
         result = stream.result
@@ -45,6 +46,7 @@ class Conversation:
         elif result.finish_reason == "length" and result.reasoning and not result.text:
             say("The model was still thinking at the limit: raise -n, or use --no-think.")
         say(closing_line(result.usage))
+        return result.finish_reason
 
     def _reply(self, question: Message) -> Stream:
         """Drops the oldest turns if the reply lacks room, and none for a question that is too

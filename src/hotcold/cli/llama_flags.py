@@ -44,6 +44,13 @@ _ADVICE = {
     ("-md", "--model-draft"): "hotcold uses no draft model",
     ("-fa", "-b", "-ub", "--flash-attn", "--batch-size", "--ubatch-size"): "leave it out",
     ("-st", "-mli", "--single-turn", "--multiline-input", "--jinja"): "leave it out",
+    (
+        "-fit",
+        "-fitt",
+        "-fitc",
+    ): "hotcold fits a model itself, within --vram-budget and --ram-budget",
+    ("-mm", "-mmu", "--mmproj"): "hotcold reads only text",
+    ("-mu", "--model-url"): "give a Hugging Face id, or download the file",
     ("--mlock", "--no-mmap", "--no-warmup"): "leave it out",
 }
 _TEXT_FLAGS = "afmop"  # their value may be attached, as in -pHello
@@ -97,3 +104,5 @@ def _refuse_foreign(flag: str, own: Mapping[str, bool]) -> None:
     if re.fullmatch("-[a-z][a-z-]+", flag) and not (flag[1] in _TEXT_FLAGS and flag[:2] in own):
         hint = f"use -{flag}" if f"-{flag}" in own else "see --help"
         raise InputError(f"this command has no flag {flag}: {hint}")
+    if re.match(r"-\d", flag) and "--prompt" in own:
+        raise InputError(f"{flag} looks like a flag: put the whole prompt in quotes, after -p")

@@ -15,10 +15,12 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json, table
 from hotcold.engine.devices import cause, hardware_of
-from hotcold.engine.loaded import default_context
-from hotcold.engine.ram import default_budget, less_margin, process_bytes
+from hotcold.engine.loaded import default_context, fitting_context
+from hotcold.engine.options import LoadOptions
+from hotcold.engine.ram import Ram, default_budget, less_margin, process_bytes
 from hotcold.engine.sampler import check_number
 from hotcold.errors import InputError
+from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
 from hotcold.placement import hardware, shapes
 from hotcold.placement.demand import Demand, demand_of
@@ -66,6 +68,9 @@ def plan(
     described = None if machine_name is None else hardware.named_or_read(machine_name)
     demand, path = _demand(name, weights, level, profile, threads)
     config = demand.config
+    if not context and path and not described:
+        packed, loading = PackedFile(path, check=False), LoadOptions(ram_budget=ram_budget)
+        context = fitting_context(config, Ram(packed, CpuBackend(1), loading), loading)
     context = context or default_context(config)
     check_number("context", context, 2, config.context, whole=True)
     position = position or min(_POSITION, context)

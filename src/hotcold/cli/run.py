@@ -27,9 +27,9 @@ def run(
     ] = None,
     model_option: options.ModelOption = None,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt too.")] = None,
-    file: Annotated[
-        Path | None,
-        Option("-f", "--file", help="A file with text for the prompt; - waits for stdin."),
+    files: Annotated[
+        list[Path] | None,
+        Option("-f", "--file", help="Text for the prompt; - waits for stdin. Repeatable."),
     ] = None,
     go_on: Annotated[
         bool, Option("--conversation", help="Go on to a chat after the prompt.")
@@ -100,7 +100,7 @@ def run(
         settings["think"] = think
     if json_schema is not None:
         settings["response_format"] = {"type": "json_object", "schema": _schema(json_schema)}
-    parts = gather(typed, file)
+    parts = gather(typed, files or [])
 
     with api.load_model(name, loading) as llm:
         if not raw and not llm.has_chat_template:
@@ -114,8 +114,8 @@ def run(
             from hotcold.cli.chat import converse  # its line editor is slow to import
 
             converse(conversation, text)
-        else:
-            conversation.answer(text)
+        elif conversation.answer(text) == "length" and json_schema is not None:
+            raise InputError("the JSON is incomplete, since the reply was cut: raise -n or -c")
 
 
 def _model_and_prompt(

@@ -21,6 +21,7 @@ class State(Protocol):
 
     def fork(self, length: int, capacity: int) -> Self: ...
 
+    def grow(self, capacity: int) -> None: ...
     def mark(self, position: int) -> None: ...
 
     def settle(self) -> None: ...
@@ -74,12 +75,12 @@ class KVPool:
                 best, most = slot, length
         return best, most
 
-    def claim(self, prefix: Sequence[int], least: int, capacity: int) -> Slot:
-        """A slot with what is known of `prefix`. It has `capacity`, for which there must be room,
-        or else `least`, if only that saves the prefix."""
+    def claim(self, prefix: Sequence[int], capacity: int) -> Slot:
+        """A slot of at least `capacity`, for which there must be room, with what is known of
+        `prefix`."""
         source, length = self.find(prefix)
         shared = max((self._shared(slot, prefix) for slot in (*self.idle, *self.busy)), default=0)
-        slot = self._claim(source, length, least, capacity)
+        slot = self._claim(source, length, capacity)
         if shared >= length + LEAST_COPY:  # two prompts part here, and a third may too
             slot.state.mark(shared)
         return slot
@@ -89,29 +90,27 @@ class KVPool:
         decoded = slot in self.busy and not self.keep_replies
         return min(length, slot.prompt_length) if decoded else length
 
-    def _claim(self, source: Slot | None, length: int, least: int, capacity: int) -> Slot:
+    def _claim(self, source: Slot | None, length: int, capacity: int) -> Slot:
         # The new conversation will need a place in the prefix cache.
         displaced = self.idle[0] if len(self.idle) >= self.most_idle else None
-        spent = False
         if source and source in self.idle:
             # If the source's whole prompt recurs, its conversation has moved on to this request.
             spent = length >= source.prompt_length - 1 or source is displaced
             crowded = source.capacity + capacity > self.room
-            if (spent or crowded) and source.capacity >= (least if crowded else capacity):
-                self._wake(source)
+            if spent or crowded:
                 source.state.rewind(length)
+                self.grow(source, capacity)
+                self._wake(source)
                 return source
-            if crowded:
-                source, spent = None, False
-        if source and spent:
-            return self._move(source, length, capacity)
         if displaced:
             self.drop(displaced)
         return self._new(capacity, source if length >= LEAST_COPY else None, length)
 
-    def grow(self, slot: Slot, capacity: int) -> Slot:
-        """Moves a busy slot into a larger one, for which there must be room beside it."""
-        return self._move(slot, len(slot.tokens), capacity)
+    def grow(self, slot: Slot, capacity: int) -> None:
+        """Gives a slot at least this capacity, for which there must be room."""
+        if capacity > slot.capacity:
+            self._evict_for(capacity - slot.capacity, spared=slot)
+            slot.state.grow(capacity)
 
     def release(self, slot: Slot) -> None:
         """Leaves a busy slot to the prefix cache."""
@@ -125,11 +124,10 @@ class KVPool:
         slot = next((slot for slot in self.idle if slot.owner is owner), None)
         if slot is None:
             return
-        kept = slot.state.rewind(shared_length(slot.tokens, tokens))
-        if slot.capacity < len(tokens) <= self.room - slot.capacity:
-            slot = self._move(slot, kept, len(tokens))
-        else:
-            self._wake(slot)
+        slot.state.rewind(shared_length(slot.tokens, tokens))
+        if len(tokens) <= self.room:
+            self.grow(slot, len(tokens))
+        self._wake(slot)
         slot.pending = list(tokens[len(slot.tokens) : slot.capacity])
         self._rest(slot)
 
@@ -160,16 +158,13 @@ class KVPool:
         while len(self.idle) > self.most_idle:
             self.drop(self.idle[0])
 
-    def _move(self, source: Slot, length: int, capacity: int) -> Slot:
-        slot = self._new(capacity, source, length)
-        slot.owner, slot.prompt_length = source.owner, source.prompt_length
-        self.drop(source)
-        return slot
+    def _evict_for(self, tokens: int, spared: Slot | None) -> None:
+        while sum(slot.capacity for slot in self.idle) + tokens > self.room:
+            self.drop(next(slot for slot in self.idle if slot is not spared))
 
     def _new(self, capacity: int, source: Slot | None, length: int) -> Slot:
         """A busy slot, with the first `length` tokens of any `source`."""
-        while sum(slot.capacity for slot in self.idle) + capacity > self.room:
-            self.drop(next(slot for slot in self.idle if slot is not source))
+        self._evict_for(capacity, spared=source)
         slot = Slot(source.state.fork(length, capacity) if source else self._new_state(capacity))
         self.busy.append(slot)
         return slot

@@ -1,6 +1,6 @@
 """A packed file, loaded on its devices. It runs steps, and knows nothing of requests."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, SparseTokens
+from hotcold.progress import say
 from hotcold.text.length import too_long
 from hotcold.text.tokenizer import Tokenizer
 from hotcold.weights.budget import MOST_OUTPUTS
@@ -29,14 +30,25 @@ if TYPE_CHECKING:
 # Each is cut to the model's own. The longer ones need room in RAM, and no GPU, where a cache is set
 # aside in full and would displace weights.
 _DEFAULT_CONTEXT, _LONG_CONTEXTS = 8192, (32768, 16384)
+_SHORTEST_CONTEXT = 2048
 _GPU_COUNTS_EVERY = 16  # decoding steps, since reading a GPU's counters means waiting for it
 
 
-def default_context(config: ModelConfig, allows: Callable[[int], bool] = lambda _: False) -> int:
-    """`allows` says whether there is room for a context of so many tokens."""
-    own = config.short_context or config.context
-    longer = (min(own, tokens) for tokens in _LONG_CONTEXTS)
-    return next(filter(allows, longer), min(own, _DEFAULT_CONTEXT))
+def default_context(config: ModelConfig) -> int:
+    """Where memory has no say."""
+    return min(config.short_context or config.context, _DEFAULT_CONTEXT)
+
+
+def fitting_context(config: ModelConfig, ram: Ram, options: LoadOptions) -> int:
+    """Longer than the default where RAM allows, and shorter under a tight budget."""
+    own, context = config.short_context or config.context, default_context(config)
+    for longer in (min(own, tokens) for tokens in _LONG_CONTEXTS):
+        pool = options.kv_tokens or longer
+        if longer <= pool and ram.allows_context(pool) and not may_use_gpu(options):
+            return longer
+    while context > _SHORTEST_CONTEXT and ram.crowds_weights(context) and not may_use_gpu(options):
+        context = max(context // 2, _SHORTEST_CONTEXT)
+    return context
 
 
 class LoadedModel:
@@ -51,7 +63,9 @@ class LoadedModel:
         self.failure: WeightsLost | None = None  # once set, no step runs again
         self.backend = backend or CpuBackend(options.threads, kv_cache=options.kv_cache)
         self.ram = Ram(packed, self.backend, options)
-        self.context = options.context or default_context(packed.config, self._allows_context)
+        self.context = options.context or fitting_context(packed.config, self.ram, options)
+        if not (options.context or options.quiet) and self.context < default_context(packed.config):
+            say(f"The context is {self.context} tokens, to leave RAM for weights. -c sets another.")
         check_number("context", self.context, 2, packed.config.context, whole=True)
         self.config = config = packed.config.for_context(self.context)
         auto = options.sparsity == "auto"
@@ -171,10 +185,6 @@ class LoadedModel:
             wanted = len(state.tokens) + len(part) - first_output
             outputs = min(len(part), max(0, wanted))
             yield self.step([Chunk(state, part, prompt_length, outputs)])
-
-    def _allows_context(self, tokens: int) -> bool:
-        pool = self.options.kv_tokens or tokens
-        return tokens <= pool and self.ram.allows_context(pool) and not may_use_gpu(self.options)
 
     def _totals(self) -> tuple[int, int]:
         skipped = sum(tally.skipped for tally in self.transformer.tallies())

@@ -86,6 +86,11 @@ class Ram:
             return self.state_bytes(tokens) <= self._room // 10
         return self.state_bytes(tokens, one_sequence=not self._given) <= spare
 
+    def crowds_weights(self, tokens: int) -> bool:
+        """Whether, under a budget that the user has set, such a cache would push much to disk."""
+        cache = self.state_bytes(tokens)
+        return self._given and cache > max(self._room - self._packed.size, self._room // 4)
+
     def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
         """The mapped file, checked, if all of it fits. Otherwise a store, which `finish` fills."""
         self.store, self.kv_tokens, self._with_gpu = None, kv_tokens, gpu is not None
@@ -125,7 +130,7 @@ class Ram:
     def _fall_short(self, weights: int, cache: int, kv_tokens: int) -> None:
         needs = (
             f"this model needs at least {gib_above(self.process_bytes + cache + weights):g} GiB, "
-            f"of which {cache / GIB:.2f} are for a KV cache of {kv_tokens} tokens"
+            f"of which {cache / GIB:.2f} are for a KV cache of {kv_tokens} tokens (see -c)"
         )
         if (budget := self._options.ram_budget) is not None:
             raise InputError(f"a RAM budget of {budget:g} GiB is too small: {needs}")

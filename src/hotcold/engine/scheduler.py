@@ -178,14 +178,12 @@ class Scheduler:
             if job not in self.running or self._fits(job):
                 continue
             slot, capacity = self.running[job], self._capacity(job)
-            if slot.capacity + capacity > self.pool.size:  # it could never be copied
-                self._preempt(job)
-                continue
-            self._take_from_paused(capacity)
-            while capacity > self.pool.room and job is self._active()[0]:
+            more = capacity - slot.capacity
+            self._take_from_paused(more)
+            while more > self.pool.room and job is self._active()[0]:
                 self._preempt(self._active()[-1])
-            if capacity <= self.pool.room:
-                self.running[job] = self.pool.grow(slot, capacity)
+            if more <= self.pool.room:
+                self.pool.grow(slot, capacity)
             else:
                 all_fit = False
         return all_fit
@@ -211,7 +209,7 @@ class Scheduler:
             prefix = job.tokens[: min(exact, job.first_output)]
             if self._is_coming(prefix):
                 continue
-            slot = self.pool.claim(prefix, len(job.tokens), capacity)
+            slot = self.pool.claim(prefix, capacity)
             slot.owner, slot.prompt_length = job.owner, job.prompt_length
             self.running[job] = slot
             self.waiting.remove(job)

@@ -21,21 +21,18 @@ class SequenceState:
     def __init__(self, mixers: Sequence[Mixer], capacity: int) -> None:
         self.mixers, self.capacity = mixers, capacity
         self.layers = [mixer.new_state(capacity) for mixer in mixers]
-        sliding = {}  # by layer, its window
+        self._caching: dict[int, int] = {}  # the layers with a KV cache of their own: their windows
         for index, mixer in enumerate(mixers):
             if isinstance(spec := mixer.spec, AttentionSpec):
-                if spec.lender is not None:
+                if spec.lender is None:
+                    self._caching[index] = spec.window
+                else:
                     self.layers[index] = self.layers[spec.lender]
-                elif 0 < spec.window < capacity:
-                    sliding[index] = spec.window
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints()
         self._recurrent: list[Snapshots] = []
         self.track(self.layers)
-        self._windows = None
-        if sliding:
-            caches, window = [self.layers[index] for index in sliding], max(sliding.values())
-            self._windows = Windows(caches, capacity, window, self.checkpoints.positions)
+        self._windows = self._new_windows(capacity)
 
     def plan(self, tokens: Sequence[int], prompt_length: int) -> None:
         """Before a step. Windows slide on only under a rule, which says where to stop instead."""
@@ -87,6 +84,20 @@ class SequenceState:
                 other._windows.release_lost(target)
         return other
 
+    def grow(self, capacity: int) -> None:
+        """Moves to larger caches a layer at a time, so that only one layer is ever held twice."""
+        for index in self._caching:
+            mixer, old = self.mixers[index], self.layers[index]
+            new = mixer.new_state(capacity)
+            mixer.copy_state(old, new, len(self.tokens))
+            self.layers[:] = [new if held is old else held for held in self.layers]  # borrowers too
+            if self._windows:
+                self._windows.release_lost(new)
+        windows = self._new_windows(capacity)
+        if windows and self._windows:
+            windows.inherit(self._windows, len(self.tokens))
+        self._windows, self.capacity = windows, capacity
+
     def mark(self, position: int) -> None:
         """Asks for a checkpoint at a position that the sequence has yet to leave."""
         if (self._recurrent or self._windows) and position >= len(self.tokens):
@@ -106,6 +117,13 @@ class SequenceState:
     def snapshots(self) -> set[int]:
         """A number for each position that takes memory. Forks that share one have the same."""
         return {id(held) for layer in self._recurrent[:1] for held in layer.held.values()}
+
+    def _new_windows(self, capacity: int) -> Windows | None:
+        sliding = {index: size for index, size in self._caching.items() if 0 < size < capacity}
+        if not sliding:
+            return None
+        window, checkpoints = max(sliding.values()), self.checkpoints.positions
+        return Windows(self.layers, list(sliding), capacity, window, checkpoints)
 
     def _trim(self) -> None:
         if self._windows and self.checkpoints.rule:

@@ -21,10 +21,16 @@ def most_held(window: int) -> int:
 
 class Windows:
     def __init__(
-        self, caches: Sequence[np.ndarray], capacity: int, window: int, checkpoints: Collection[int]
+        self,
+        layers: Sequence[np.ndarray],
+        sliding: Sequence[int],
+        capacity: int,
+        window: int,
+        checkpoints: Collection[int],
     ) -> None:
-        """`caches` are the CPU's, of all sliding layers."""
-        self._caches, self._window, self._checkpoints = caches, window, checkpoints
+        """`layers` has the states of a sequence on the CPU. `sliding` says which are windows."""
+        self._layers, self._sliding = layers, sliding
+        self._window, self._checkpoints = window, checkpoints
         self.lost = np.zeros(-(-capacity // PAGE), bool)  # by page
         self._trimmed = 0  # the page on which the sequence ended then
 
@@ -62,6 +68,10 @@ class Windows:
         self.lost |= newly
         for cache in self._caches:
             release_pages(cache, newly)
+
+    @property
+    def _caches(self) -> list[np.ndarray]:
+        return [self._layers[index] for index in self._sliding]
 
     def _seen_from(self, first: int, last: int) -> slice:
         """The earlier pages that tokens from position `first` to `last` attend to."""
