@@ -82,7 +82,8 @@ def _inputs() -> Iterator[tuple[str, str, dict, int]]:
     )
     yield "129 prompts", TEXT, {"prompt": ["Hi"] * 129}, 1
     for name, schema in _hard_schemas().items():
-        yield name, *schema_requests(schema)[0], 1
+        path, body = schema_requests(schema)[0]
+        yield name, path, body | {"max_tokens": 4}, 1  # one that is accepted would fill the context
 
 
 class _Bystanders:

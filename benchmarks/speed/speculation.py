@@ -29,7 +29,7 @@ def main() -> None:
     results: dict[str, list[Comparison]] = defaultdict(list)
     for task in tomllib.loads(TASKS.read_text())["task"]:
         if task["kind"] in (options.kinds or [task["kind"]]):
-            prompt = model.tokenizer.encode_chat([{"role": "user", "content": task["prompt"]}])
+            prompt = model.chat.encode([{"role": "user", "content": task["prompt"]}])
             request = Request(prompt, max_tokens=options.tokens, sampling=sampling)
             results[task["kind"]].append(rivals.compare(request))
     header = ["", "tokens", "plain/s", "speculated/s", "ratio", "each task", "guesses right"]

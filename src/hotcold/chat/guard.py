@@ -16,12 +16,19 @@ _USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 _TAGS = re.compile(r"<(?=/?(?:tool_call|tool_response|think)>)")
 
 
-def render_guarded(guard: Guard, template: Template, messages: list[Json], data: list[Json]) -> str:
+def render_guarded(
+    guard: Guard,
+    template: Template,
+    messages: list[Json],
+    data: list[Json],
+    check: Callable[[str], None],
+) -> str:
     """Marked text, for `guard.encode`. `data` holds the tools and the template's options.
 
     A template can assemble control text by joining, trimming or replacing. Fenced messages
     prevent that, but also hide things like `</think>` that templates look for. So they are
-    used only when the two renderings disagree about the control tokens.
+    used only when the two renderings disagree about the control tokens. Fences can make a text many
+    times longer, so `check` may first refuse it by the plain rendering.
     """
     fence = _Fence(guard)
 
@@ -32,13 +39,17 @@ def render_guarded(guard: Guard, template: Template, messages: list[Json], data:
         is_data = role == "tool" or name == "tool_calls"
         return map_strings(value, hide_data if is_data else guard.hide)
 
+    def render(messages: list[Json], data: list[Json]) -> str:
+        try:
+            return template(messages, data)
+        except InputError as error:
+            raise InputError(str(error).replace(guard.marker, "")) from None
+
     hidden = [{k: hide_field(m["role"], k, v) for k, v in m.items()} for m in messages]
+    open_text = render(hidden, map_strings(data, hide_data))
+    check(open_text.replace(guard.marker, ""))
     fenced = [{k: fence.field(k, v) for k, v in m.items()} for m in messages]
-    try:
-        open_text = template(hidden, map_strings(data, hide_data))
-        safe_text = template(fenced, map_strings(data, cache(fence.unless_word)))
-    except InputError as error:
-        raise InputError(str(error).replace(guard.marker, "")) from None
+    safe_text = render(fenced, map_strings(data, cache(fence.unless_word)))
     return open_text if guard.controls_in(open_text) == guard.controls_in(safe_text) else safe_text
 
 

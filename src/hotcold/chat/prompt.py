@@ -57,9 +57,7 @@ class Chat:
 
     def prompt(self, conversation: Conversation, context: int | None = None) -> ChatPrompt:
         """One that is far longer than `context` is refused before all of it is tokenized."""
-        text, stage = self._begin_reply(conversation)
-        if context:
-            check_length(self._tokenizer, text.replace(self._tokenizer.guard.marker, ""), context)
+        text, stage = self._begin_reply(conversation, context)
         format, rules = self._way_to_reply(conversation)
         spelled = "".join(rule.opener + rule.closer for rule in rules).replace("\\", "")
         return ChatPrompt(
@@ -94,10 +92,10 @@ class Chat:
         # The last token could merge with the next message's text.
         return self._tokenizer.guard.encode(rendered.rpartition(_CUT)[0])[:-1]
 
-    def _begin_reply(self, conversation: Conversation) -> tuple[str, Stage]:
+    def _begin_reply(self, conversation: Conversation, context: int | None) -> tuple[str, Stage]:
         if conversation.continues:
-            return self._continue_reply(conversation)
-        text, thinking = self._render(conversation, add_generation_prompt=True), self._thinking
+            return self._continue_reply(conversation, context)
+        text, thinking = self._render(conversation, True, context), self._thinking
         if thinking and text.rstrip().endswith(thinking.opener.rstrip()):
             if conversation.think is False:  # and the template has no switch of its own
                 return f"{text}\n{thinking.closer}\n\n", "thought"
@@ -106,11 +104,11 @@ class Chat:
         # In Harmony that ending only begins the next message, which may be reasoning.
         return text, "thought" if is_closed and thinking is not HARMONY.thinking else "start"
 
-    def _continue_reply(self, conversation: Conversation) -> tuple[str, Stage]:
+    def _continue_reply(self, conversation: Conversation, context: int | None) -> tuple[str, Stage]:
         *earlier, last = conversation.messages
         begun, thinking = last["content"], self._thinking
         messages = [*earlier, last | {"content": begun + _CUT}]
-        rendered = self._render(replace(conversation, messages=messages), False)
+        rendered = self._render(replace(conversation, messages=messages), False, context)
         text, found, _ = rendered.rpartition(_CUT)
         if not found:
             raise InputError("the chat template drops the last message, so it cannot be continued")
@@ -138,7 +136,9 @@ class Chat:
             rules = [rule for rule in rules if not rule.bare]
         return format, rules
 
-    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+    def _render(
+        self, conversation: Conversation, add_generation_prompt: bool, context: int | None = None
+    ) -> str:
         history = self._tool_history if conversation.tools.offered else self._history
         variables: Json = {"add_generation_prompt": add_generation_prompt}
         if conversation.think is not None:
@@ -152,8 +152,12 @@ class Chat:
             marked_options, *marked_tools = data
             return history.render(messages, marked_tools, marked_options | variables)
 
+        def check(text: str) -> None:
+            if context:
+                check_length(self._tokenizer, text, context)
+
         text = render_guarded(
-            self._tokenizer.guard, render, conversation.messages, [options, *tools]
+            self._tokenizer.guard, render, conversation.messages, [options, *tools], check
         )
         return checked_text(text, "the chat template's output")
 

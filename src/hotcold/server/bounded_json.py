@@ -1,5 +1,6 @@
 """Parses a request's body, and refuses one that would take long to validate."""
 
+import gc
 from typing import Any
 
 from pydantic_core import from_json
@@ -11,10 +12,14 @@ _TOKEN_FIELDS = ("prompt", "tokens")  # their lists of ids are checked whole, no
 
 
 def bounded_json(body: bytes) -> dict[str, Any]:
+    # The parser holds the interpreter, and collections during it take ten times as long as it does.
+    gc.disable()
     try:
         data = from_json(body)  # it refuses nesting past 200 levels, and lone surrogates
     except ValueError as error:
         raise Refusal(f"the request body is invalid JSON: {error}") from None
+    finally:
+        gc.enable()
     if not isinstance(data, dict):
         raise Refusal("the request body must be a JSON object")
     count = len(data)
