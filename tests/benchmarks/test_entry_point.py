@@ -25,7 +25,7 @@ def test_each_benchmark_imports_and_gets_its_own_options(name, monkeypatch, caps
     try:
         importlib.import_module(f"benchmarks.{BENCHMARKS[name][0]}")
     except ModuleNotFoundError as error:
-        if error.name not in ("llama_cpp", "lm_eval", "langchain_openai"):
+        if error.name not in ("llama_cpp", "lm_eval", "langchain_openai", "atheris"):
             raise
         pytest.skip(f"{error.name} is not in the test extra")
     monkeypatch.setattr(sys, "argv", ["benchmarks", name, "--help"])

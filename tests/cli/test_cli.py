@@ -102,11 +102,11 @@ def test_piped_text_and_a_file_come_before_the_question(llm, tmp_path, capsys, m
         assert done.out == expected
 
 
-def test_several_files_are_all_read_in_order(llm, tmp_path, capsys):
+def test_the_last_of_several_files_counts(llm, tmp_path, capsys):
     for name in "ab":
         (tmp_path / name).write_text(f"File {name}\n")
     done = call(capsys, "run", llm.path, "-f", tmp_path / "a", "-f", tmp_path / "b", *GREEDY)
-    assert done.out == llm.chat([user("File a\n\nFile b")], 16).text + "\n"
+    assert done.out == llm.chat([user("File b")], 16).text + "\n"
 
 
 def test_an_empty_pipe_gets_a_note(llm, capsys, monkeypatch):
@@ -255,13 +255,14 @@ def test_a_template_that_refuses_a_system_message_is_quoted(folder, capsys):
 def test_output_that_cannot_be_written(tiny_packed, command):
     arguments = [word.format(tiny_packed) for word in command.split()]
     buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    options = {"env": buffered, "input": None, "stdin": subprocess.DEVNULL}
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer, "w") as closed_pipe:
-        assert spawn(*arguments, stdout=closed_pipe, env=buffered) == (1, "", "")
+        assert spawn(*arguments, stdout=closed_pipe, **options) == (1, "", "")
     if Path("/dev/full").exists():
         with Path("/dev/full").open("w") as full:
-            assert "No space left" in spawn(*arguments, stdout=full, env=buffered).error()
+            assert "No space left" in spawn(*arguments, stdout=full, **options).error()
 
 
 def test_closed_streams(llm, capsys, monkeypatch):

@@ -64,13 +64,14 @@ def test_a_full_queue_gets_a_429_while_the_engine_is_busy(tiny_packed):
 def test_a_crowded_pool_changes_no_text(tiny_packed, batching):
     with stepped(tiny_packed, kv_tokens=2048, batching=batching) as server:
         server.stepper.let_go()
+        # The oldest reply outgrows what the four slots leave free, so it must displace another.
         prompts = [[token] * 200 for token in (5, 6, 7, 8)]
-        answer = server.complete(prompts, seed=1, max_tokens=300, extra_body={"ignore_eos": True})
+        answer = server.complete(prompts, seed=1, max_tokens=600, extra_body={"ignore_eos": True})
         assert server.metric("preemptions_total") > 0
         assert max(map(len, server.stepper.batches)) == 4
-        assert server.metric("steps_total") >= 300
+        assert server.metric("steps_total") >= 600
     llm = hotcold.load(tiny_packed, threads=1, device="cpu")
-    truth = [llm.generate(prompt, 300, 1, seed=1, ignore_eos=True).text for prompt in prompts]
+    truth = [llm.generate(prompt, 600, 1, seed=1, ignore_eos=True).text for prompt in prompts]
     assert [choice.text for choice in answer.choices] == truth
 
 

@@ -1,4 +1,4 @@
-"""The prompt of `hotcold run`, from standard input, files and the command line."""
+"""The prompt of `hotcold run`, from standard input, a file and the command line."""
 
 import os
 import select
@@ -31,21 +31,21 @@ def at_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def gather(typed: str | None, files: list[Path]) -> Parts | None:
+def gather(typed: str | None, file: Path | None) -> Parts | None:
     """None if nothing was given, at a terminal."""
-    nothing_else = typed is None and not files
+    nothing_else = typed is None and file is None
     if nothing_else and at_terminal():
         return None
-    # Files are read first, since one may be standard input under another name.
-    documents = [read_document(file) for file in files if file != STDIN]
+    # The file is read first, since it may be standard input under another name.
+    from_file = read_document(file) if file and file != STDIN else ""
     piped = None
-    if sys.stdin and (nothing_else or STDIN in files or _input_is_coming()):
+    if sys.stdin and (nothing_else or file == STDIN or _input_is_coming()):
         piped = _text(sys.stdin.buffer.read(_MOST_BYTES + 1), "standard input")
-    if not (piped or documents or typed):
+    if not (piped or from_file or typed):
         raise InputError("the prompt is empty: give one with -p, -f or standard input")
-    if piped == "" and not documents:  # as after `git diff` with no changes
+    if piped == "" and not from_file:  # as after `git diff` with no changes
         say("Standard input was empty, so the prompt goes without it.")
-    return Parts([piped or "", *documents], typed or "")
+    return Parts([piped or "", from_file], typed or "")
 
 
 def read_document(file: Path) -> str:

@@ -27,9 +27,9 @@ def run(
     ] = None,
     model_option: options.ModelOption = None,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt too.")] = None,
-    files: Annotated[
-        list[Path] | None,
-        Option("-f", "--file", help="Text for the prompt; - waits for stdin. Repeatable."),
+    file: Annotated[
+        Path | None,
+        Option("-f", "--file", help="One file with text for the prompt; - waits for stdin."),
     ] = None,
     go_on: Annotated[
         bool, Option("--conversation", help="Go on to a chat after the prompt.")
@@ -100,7 +100,7 @@ def run(
         settings["think"] = think
     if json_schema is not None:
         settings["response_format"] = {"type": "json_object", "schema": _schema(json_schema)}
-    parts = gather(typed, files or [])
+    parts = gather(typed, file)
 
     with api.load_model(name, loading) as llm:
         if not raw and not llm.has_chat_template:
