@@ -78,7 +78,7 @@ def theirs(path: Path, text: list[int], options: argparse.Namespace) -> dict[str
 def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--layers", type=int, default=60, help="of Qwen3-30B-A3B's shape, which has 48")
+    add("--layers", type=int, default=74, help="of Qwen3-30B-A3B's shape, which has 48")
     add("--sparsity", type=float, default=0.3)
     add("--tokens", type=int, default=128, help="to decode")
     add("--threads", type=int, default=2)
