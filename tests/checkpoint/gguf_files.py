@@ -1,12 +1,16 @@
 """Small GGUF files, written by the gguf package."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 from sentencepiece import sentencepiece_model_pb2
 from vocabularies import sentencepiece_model
 
+from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.source import locate
+from hotcold.model.transformer import Chunk, Transformer
 
 WIDTH, NEURONS, HEADS, HEAD, VOCABULARY, CONTEXT, THRESHOLD = 64, 160, 4, 16, 640, 64, 0.25
 RANKS = (32, 64)  # of each layer's predictor
@@ -15,6 +19,18 @@ KINDS = gguf.GGMLQuantizationType
 
 def open_gguf(path, activation=None):
     return open_model(locate(path), activation)
+
+
+def assert_same_model(path, plain):
+    """Both files give the same config, and the same logits to the bit."""
+    sources, tokens, logits = [open_gguf(path), open_gguf(plain)], list(range(40, 100)), []
+    configs = [replace(s.config, norm_eps=np.float32(s.config.norm_eps)) for s in sources]
+    assert configs[0] == configs[1]  # a file holds float32
+    for source in sources:
+        layers = [source.weights(index) for index in range(source.config.layers)]
+        model = Transformer(ReferenceBackend(), source.config, source.outer(), layers)
+        logits.append(model.step([Chunk(model.new_state(len(tokens)), tokens, 0, len(tokens))]))
+    assert np.array_equal(*logits)
 
 
 def write(path, metadata, tensors, kind="F32", magic=b"GGUF", **splitting):

@@ -296,10 +296,19 @@ def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"llama.expert_count": 8, "llama.expert_gating_func": 2}, "llama.expert_gating_func = 2"),
+        ({"llama.expert_count": 8, "llama.expert_group_count": 2}, "expert_group_count = 2"),
+        (
+            {"general.architecture": "glm4moe", "glm4moe.expert_gating_func": 1},
+            "expert_gating_func = 1",
+        ),
+        (
+            {"general.architecture": "qwen35", "qwen35.rope.dimension_sections": [2, 2, 2, 2]},
+            "rope.dimension_sections = .*three sections",
+        ),
+        ({"general.architecture": "gemma4", "gemma4.rope.scaling.type": "yarn"}, "rope.*'yarn'"),
         ({"general.type": "adapter"}, "is a LoRA"),
         ({"general.architecture": "mamba"}, "architecture 'mamba' is not supported"),
-        ({"llama.attention.max_alibi_bias": 8.0}, "attention.max_alibi_bias = 8.0"),
+        ({"llama.attention.causal": False}, "attention.causal = False"),
         ({"llama.rope.scaling.type": "longrope"}, "rope.scaling.type = 'longrope'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model = 't5'"),
         (
@@ -331,6 +340,19 @@ def test_a_header_that_cannot_be_read_costs_no_download(hub, tmp_path, old, new,
     with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
         locate(REPO)
     assert not hub.fetched
+
+
+@pytest.mark.parametrize("listed", ["clip", "eagle3", "mamba"])
+def test_the_listed_architecture_may_be_another_files(hub, tmp_path, listed):
+    write_ordinary(path := tmp_path / "m.gguf")
+    hub.files = {"m-Q4_0.gguf": path.read_bytes(), "mmproj-F16.gguf": "", "other-Q2_K.gguf": ""}
+    hub.gguf = {"architecture": listed}
+    assert locate(REPO).gguf == locate(REPO).gguf == ("m-Q4_0.gguf",)
+
+
+def test_a_projector_is_no_refusal_where_the_header_cannot_be_had(hub):
+    hub.files, hub.gguf = GGUF_FILES, {"architecture": "clip"}
+    assert locate(REPO).gguf == ("m-Q8_0.gguf",)
 
 
 def test_a_dense_gguf_file_is_downloaded_or_says_why_not(hub, tmp_path):

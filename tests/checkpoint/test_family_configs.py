@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -63,6 +64,8 @@ def oracle_of(values):
         ("gemma3", {"text_config": {"rope_scaling": LINEAR, "sliding_window": 1024}}),
         ("falcon", {"n_embed": 256, "rope_theta": 5e5, "new_decoder_architecture": True}),
         ("gpt2", {"n_ctx": 1024, "n_inner": None}),
+        ("gpt2", {"hidden_size": 256, "max_position_embeddings": 512}),
+        ("qwen2_moe", {"use_sliding_window": True, "max_window_layers": 9}),
     ],
 )
 def test_a_config_means_what_transformers_would_save_for_it(kind, changes):
@@ -104,17 +107,31 @@ def test_yarn_lengthens_a_context_that_was_left_as_it_was():
     assert config_of(values_of("qwen2", {"rope_scaling": rope})).context == 131072
 
 
-def test_attn_factor_multiplies_yarns_gain():
+def test_yarns_attn_factor_is_ignored_as_transformers_ignores_it():
     rope = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}  # DeepSeek's
     values = values_of("qwen3", {"rope_scaling": rope})
     settings = Settings(values, "config.json")
     found = rotary.read(settings, rotary.section(settings), config_of(values))
-    assert found.gain == pytest.approx(1)
+    assert found.gain == pytest.approx(1 + 0.1 * math.log(4))
 
 
-@pytest.mark.parametrize("kind", ["falcon", "phi3", "nemotron", "arcee", "opt", "gpt2"])
-def test_code_that_a_family_usually_carries_is_passed_over(kind):
+@pytest.mark.parametrize("kind", ["falcon", "phi3", "gpt2", "mistral", "qwen2", "gemma3"])
+def test_a_checkpoints_own_code_is_passed_over(kind):
     assert config_of(values_of(kind, {"auto_map": OWN_CODE})) == config_of(values_of(kind, {}))
+
+
+def test_another_model_that_borrows_a_familys_type_is_refused():
+    renamed = {"architectures": ["MiniCPMForCausalLM"]}
+    assert config_of(values_of("llama", renamed)) == config_of(values_of("llama", {}))
+    with pytest.raises(ModelError, match="MiniCPMForCausalLM.* own code"):
+        config_of(values_of("llama", renamed | {"auto_map": OWN_CODE}))
+
+
+def test_quantization_is_also_found_in_the_text_config():
+    values = values_of("gemma3", {})
+    values["text_config"]["quantization_config"] = {"quant_method": "awq"}
+    with pytest.raises(ModelError, match="'awq' .* already quantized"):
+        config_of(values)
 
 
 def test_other_names_for_a_rectifier():
@@ -129,7 +146,7 @@ def test_other_mixtures_of_experts_are_refused_as_such(kind):
         config_of(AutoConfig.for_model(kind).to_dict())
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "bitsandbytes", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["gptq", "awq", "mxfp4", "bitsandbytes", "compressed-tensors"])
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3"])
 def test_quantized_repositories_point_to_the_original(kind, method):
     with pytest.raises(ModelError, match=f"'{method}' .* already quantized: use the original"):
@@ -140,31 +157,27 @@ def test_quantized_repositories_point_to_the_original(kind, method):
     ("kind", "changes", "message"),
     [
         *((kind, {}, f"model_type = '{kind}'") for kind in ("bert", "t5", "phi", "gemma", "bloom")),
-        *((k, {"auto_map": OWN_CODE}, "auto_map") for k in ("mistral", "qwen2", "gemma3")),
         ("falcon", {"alibi": True}, "alibi = True"),
         ("falcon", {"new_decoder_architecture": True, "parallel_attn": False}, "parallel_attn"),
         ("falcon", {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("gpt2", {"architectures": ["GPT2LMHeadCustomModel"]}, "GPT2LMHeadCustomModel"),
+        ("gpt2", {"architectures": ["GPT2Model"]}, "GPT2Model"),
         ("gpt2", {"n_layer": 10**9}, "n_layer is 1000000000"),
         ("gpt2", {"n_head": 128}, "head size 4"),
         ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
         ("sparsellama", {"hidden_act": "shiftrelu"}, "hidden_act = 'shiftrelu'"),
         ("sparsellama", {"hidden_act": "fatrelu"}, "hidden_act_param is missing"),
         ("bamboo", {"hidden_act": "silu"}, "hidden_act = 'silu'"),
-        ("llama", {"layer_types": ["sliding_attention"] * 30}, "layer_types"),
         ("llama", {"per_layer_config": {"3": {"intermediate_size": 8}}}, "per_layer_config"),
         ("llama", {"rope_scaling": LINEAR | {"factor": 1e-300}}, "out of range"),
         ("mistral", {"layer_types": ["sliding_attention"]}, "layer_types"),
-        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen2", {"partial_rotary_factor": 0.5, "rope_scaling": YARN}, "partial_rotary_factor"),
         ("qwen3", {"layer_types": ["linear_attention"] * 30}, "layer_types"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "architectures"),
         ("nemotron", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),  # an odd number
         ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1]}}, "long_factor must be 8"),
-        ("phi3", {"rope_scaling": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
+        ("glm4_moe", {"n_group": 4, "topk_group": 2}, "n_group = 4"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
-        ("gemma3_text", {"rope_parameters": LINEAR}, "only full_attention and sliding_attention"),
         ("gemma3_text", {"head_dim": 16, "rope_scaling": LONGROPE}, "rope_scaling"),
     ],
 )

@@ -104,6 +104,20 @@ def test_logits_match_transformers(tmp_path, architecture):
     assert_matches(*written(tmp_path, architecture), TOKENS)
 
 
+def test_early_files_of_gemma_2_leave_its_window_and_caps_unsaid(tmp_path):
+    keys = ("attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping")
+    model = create("gemma2", SIZES, **GEMMA)
+    own = GEMMA_KEYS | dict.fromkeys(keys) | {"context_length": 8192}
+    write(tmp_path / "m.gguf", metadata_of("gemma2", **own), tensors_of(model, "gemma2"))
+    config = open_gguf(tmp_path / "m.gguf").config
+    assert (config.windows, config.attention_cap, config.logit_cap) == ((4096, 0), 50, 30)
+
+
+def test_sliding_layers_share_the_scaling_in_all_but_gemma_3_and_4(tmp_path):
+    keys = YARN_KEYS | {"rope.freq_base_swa": YARN_KEYS["rope.freq_base"]}
+    assert_matches(*written(tmp_path, "gemma2", {"rope_parameters": YARN}, keys), TOKENS[:200])
+
+
 def test_longrope_keeps_its_short_factors_for_a_short_context(tmp_path):
     assert_matches(*written(tmp_path, "phi3"), TOKENS[:200])
 
@@ -133,7 +147,8 @@ def test_gemma_27b_is_known_by_its_depth(tmp_path):
         ("smollm3", {"attention.rope_pattern": ["a", "b"]}, "a flag for each of the 2 layers"),
         ("phi3", {"rope.scaling.original_context_length": None}, "context_length is missing"),
         ("phi3", {"rope.dimension_count": 16}, "rope_factors_short.weight' has shape"),
-        ("arcee", {"final_logit_softcapping": 5.0}, "final_logit_softcapping = 5.0 is not"),
+        ("gemma3", {"rope.scaling.attn_factor": 1.5}, "attn_factor = 1.5 is not supported"),
+        ("gemma2", {"rope.dimension_count_swa": 8}, "dimension_count_swa = 8 is not supported"),
     ],
 )
 def test_bad_keys_are_named(tmp_path, architecture, keys, message):

@@ -9,6 +9,7 @@ from gguf_files import (
     NEURONS,
     VOCABULARY,
     WIDTH,
+    assert_same_model,
     metadata_of,
     open_gguf,
     write,
@@ -146,17 +147,24 @@ def test_a_linked_file_keeps_its_name_and_follows_its_target(tmp_path):
             "is a mixture of experts",
         ),
         ({"general.type": "adapter"}, {}, "is a LoRA adapter"),
-        ({"llama.attention.temperature_scale": 0.1}, {}, "attention.temperature_scale = 0.1"),
+        ({"llama.classifier_free_guidance": True}, {}, "classifier_free_guidance = True"),
+        ({"llama.rope.section_order": "zyxt"}, {}, "rope.section_order = 'zyxt'"),
         ({"llama.attention.causal": False}, {}, "attention.causal = False"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "rope.scaling.type = 'longrope'"),
         ({"llama.rope.dimension_count": 8}, {}, "rope.dimension_count = 8"),
-        ({"llama.attention.head_count_kv": [2, 1]}, {}, "head_count_kv must be a positive"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "head_count_kv = .*the same in all layers"),
         ({"llama.attention.head_count_kv": 3}, {}, "4 heads cannot share 3"),
         ({"llama.block_count": 2**30}, {}, "too few for 1073741824 layers"),
         ({"llama.block_count": 1}, {}, "tensors that are not supported: 'blk.1"),
         ({"tokenizer.ggml.model": "t5"}, {}, "tokenizer.ggml.model = 't5'"),
         ({"tokenizer.ggml.model": "gpt2"}, {}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "odd"}, {}, "pre = 'odd'"),
+        (
+            {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.metaspace.prepend_scheme": "first"},
+            {},
+            "prepend_scheme = 'first'",
+        ),
+        ({}, {"token_embd.weight": np.ones((600, WIDTH))}, "640 tokens.* an embedding of 600"),
         ({"tokenizer.ggml.scores": [0.5]}, {}, "640 token types and 1 scores"),
         ({}, {"rope_freqs.weight": np.zeros(HEAD // 2)}, "holds a factor of 0"),
         ({}, {"output_norm.weight": np.full(WIDTH, np.nan)}, "output_norm.weight' holds NaN"),
@@ -168,13 +176,44 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, metadata, tensors, messa
         open_gguf(tmp_path / "m.gguf")
 
 
-@pytest.mark.parametrize(("written", "gain"), [(0.8782488562869419, 1), (1.0, 1), (1.25, 1.25)])
-def test_yarns_factor_is_a_gain_or_below_one_a_multiplier(tmp_path, written, gain):
-    yarn = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": written}
-    write_ordinary(plain := tmp_path / "plain.gguf")
-    keys = {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
-    write_ordinary(scaled := tmp_path / "scaled.gguf", metadata=keys)
-    before, after = (
-        open_gguf(p).weights(0).sites["qkv"].rows.decode()[:, 0] for p in (plain, scaled)
-    )
-    np.testing.assert_allclose(after, before * gain**2, rtol=1e-5)
+def first_queries(path, **own):
+    write_ordinary(path, metadata={f"llama.{key}": value for key, value in own.items()})
+    return open_gguf(path).weights(0).sites["qkv"].rows.decode()[:, 0]
+
+
+YARNS_OWN_GAIN = 1 + 0.1 * np.log(4)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "gain"),
+    [
+        ("yarn_attn_factor", 0.8782488562869419, YARNS_OWN_GAIN),
+        ("yarn_attn_factor", 1.0, YARNS_OWN_GAIN),
+        ("yarn_attn_factor", 1.25, 1.25),
+        ("attn_factor", 0.5, 0.5 * YARNS_OWN_GAIN),
+    ],
+)
+def test_the_gain_on_queries_and_keys(tmp_path, key, written, gain):
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, f"rope.scaling.{key}": written}
+    plain, scaled = first_queries(tmp_path / "a.gguf"), first_queries(tmp_path / "b.gguf", **yarn)
+    np.testing.assert_allclose(scaled, plain * gain**2, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"a_key_of_next_year": 7, "vision.block_count": 2, "pooling_type": 0},
+        # Other architectures follow these.
+        {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 5.0, "logit_scale": 8.0},
+        {"attention.temperature_scale": 0.1, "attention.max_alibi_bias": 8.0},
+        {"attention.scale": 0.5, "rope.freq_base_swa": 500.0, "leading_dense_block_count": 1},
+        # Each size may be listed by layer.
+        {"attention.head_count": [4, 4], "attention.head_count_kv": [2, 2]},
+        {"feed_forward_length": [NEURONS] * 2},
+    ],
+)
+def test_keys_that_change_nothing_in_llama_cpp_change_nothing(tmp_path, keys):
+    plain, other = tmp_path / "plain.gguf", tmp_path / "other.gguf"
+    write_ordinary(plain)
+    write_ordinary(other, metadata={f"llama.{key}": value for key, value in keys.items()})
+    assert_same_model(other, plain)

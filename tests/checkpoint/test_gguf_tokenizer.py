@@ -109,6 +109,7 @@ def test_gpt_oss_does_not_stop_where_a_channel_ends():
     assert embedded(phi).end_tokens == (0, 2, 643)
     harmony = with_tokens(phi, {"<|return|>": 3, "<|call|>": 3})
     assert embedded(harmony).end_tokens == (0, 2, 644, 645)
+    assert embedded(harmony | {"tokenizer.ggml.eot_token_id": 643}).end_tokens == (0, 2, 644, 645)
 
 
 def test_gemma_4_matches_its_original_and_keeps_its_control_tokens():
@@ -164,3 +165,80 @@ def test_a_turn_mark_that_is_typed_user_defined_is_an_end():
 def test_bad_merges_are_named(merges, cause):
     with pytest.raises(ModelError, match=f"the tokenizer in m.gguf is damaged.*{cause}"):
         embedded(pair_metadata("qwen2", merges=merges)).files()
+
+
+@pytest.mark.parametrize("scored", [True, False])
+def test_scores_may_be_integers(scored):
+    """Mistral's converter writes them so."""
+    metadata = sentencepiece_metadata() if scored else pair_metadata("tekken")
+    ranks = range(len(metadata["tokenizer.ggml.tokens"]))
+    whole, floats = (
+        embedded(metadata | {"tokenizer.ggml.scores": [-kind(rank) for rank in ranks]}).files()
+        for kind in (int, float)
+    )
+    assert whole == floats
+
+
+@pytest.mark.parametrize(
+    ("token", "kind", "ends"),
+    [
+        ("<eos>", 1, True),  # as in Unsloth's Gemma 4
+        ("<end_of_turn>", 4, True),
+        ("<｜end▁of▁sentence｜>", 3, True),
+        ("<|file_sep|>", 4, True),
+        ("</s>", 3, True),
+        ("</s>", 1, False),  # HTML's tag, as in Qwen
+        ("<|fim_prefix|>", 3, False),
+    ],
+)
+def test_end_tokens_are_known_by_name_whatever_their_type(token, kind, ends):
+    found = embedded(with_tokens(pair_metadata("qwen2"), {token: kind}))
+    assert found.end_tokens == ((0, 2, 643) if ends else (0, 2))
+    if ends:
+        ours = Tokenizer(found.files())
+        assert ours.encode(token) == [643] and 643 not in ours.encode_plain(token)
+
+
+def test_end_tokens_come_from_every_key_that_gives_one():
+    keys = {"eot_token_id": 10, "eom_token_id": 11, "fim_sep_token_id": 12}
+    metadata = pair_metadata("qwen2", eos_token_ids=[2, 13, -1, 9999], padding_token_id=14, **keys)
+    assert embedded(metadata).end_tokens == (0, 2, 10, 11, 12, 13)
+
+
+@pytest.mark.parametrize("written", [None, "default"])
+@pytest.mark.parametrize(
+    ("architecture", "token", "pre"),
+    [
+        ("llama", "<|start_header_id|>", "llama-bpe"),
+        ("llama", "<SPECIAL_999>", "tekken"),
+        ("llama", "<jupyter_start>", "smollm"),
+        ("qwen2", "<|start_header_id|>", "llama-bpe"),
+        ("qwen3moe", "<x>", "qwen2"),
+        ("mistral3", "<x>", "tekken"),
+        ("gpt-oss", "<x>", "gpt-4o"),
+    ],
+)
+def test_an_unnamed_way_of_cutting_text_is_recognized(architecture, token, pre, written):
+    unnamed, named = (
+        embedded(with_tokens(pair_metadata(name), {token: 3}), architecture).files()
+        for name in (written, pre)
+    )
+    assert unnamed == named
+
+
+def test_the_leading_space_is_sentencepieces_own():
+    ours = Tokenizer(embedded(sentencepiece_metadata()).files())
+    theirs = SentencePieceProcessor(model_proto=sentencepiece_model())
+    for text in (" Hello", "  Hello", "\nHello"):
+        assert ours.encode(text) == [1, *theirs.encode(text)]
+        assert ours.decode(ours.encode(text)) == text
+    # Llama 2's template leaves the space to the tokenizer, and Mistral's writes it.
+    hello = theirs.encode("Hello")
+    for turn in ("Hello</s><s>Hello", "Hello</s><s> Hello"):
+        assert ours.encode(turn) == [1, *hello, 2, 1, *hello]
+
+
+def test_a_file_may_ask_for_the_space_only_at_the_start():
+    scheme = {"tokenizer.ggml.metaspace.prepend_scheme": "first"}
+    ours = Tokenizer(embedded(sentencepiece_metadata() | scheme).files())
+    assert ours.decode(ours.encode("Hello</s>Hello")) == "HelloHello"

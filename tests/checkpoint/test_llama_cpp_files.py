@@ -154,8 +154,6 @@ def test_vocabularies_give_the_expected_ids(name):
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) == len(lines) > 40
     for text, line in zip(texts, lines, strict=True):
-        if name == "llama-spm" and text.startswith(" "):
-            continue  # llama.cpp puts one more space there, and transformers does not
         ids = ours.encode(text)[len(ours.start_tokens) :]
         assert ids == list(map(int, line.split())), text
         assert ours.decode(ids) == text

@@ -133,8 +133,6 @@ def olmoe(tmp_path_factory):
         ({"num_experts": 10**9}, None, "num_experts = 1000000000 is not supported"),
         ({"num_experts_per_tok": 9}, None, "config.json: a token cannot pick 9 of 8 experts"),
         ({"num_experts_per_tok": 0}, None, "num_experts_per_tok must be a positive whole"),
-        ({"n_group": 4}, None, "n_group = 4 is not supported"),
-        ({"scoring_func": "sigmoid"}, None, r"scoring_func = 'sigmoid' .* \(only softmax\)"),
         ({"clip_qkv": 8.0}, None, "clip_qkv = 8.0 is not supported"),
     ],
 )
@@ -156,8 +154,7 @@ def test_a_bad_checkpoint_is_refused_in_one_line(olmoe, tmp_path, settings, miss
         ({"expert_count": 9}, {}, r"gate_inp.weight' has shape \(8, 64\); the model needs \(9, 64"),
         ({"expert_used_count": None}, {}, "expert_used_count is missing"),
         ({"expert_used_count": 9}, {}, "cannot pick 9 of 8 experts"),
-        ({"expert_gating_func": 2}, {}, "expert_gating_func = 2 is not supported"),
-        ({"expert_weights_norm": False}, {}, "expert_weights_norm = False is not supported"),
+        ({"expert_used_count": [2, 3]}, {}, "expert_used_count = .*the same in all layers"),
         ({"expert_group_count": 4}, {}, "expert_group_count = 4 is not supported"),
         ({}, {"blk.0.exp_probs_b.bias": np.ones(8)}, "not supported: 'blk.0.exp_probs_b.bias'"),
     ],

@@ -112,7 +112,7 @@ def test_mxfp4_kernels_give_the_same_bits_and_follow_the_reference(tokens):
         ("gemma4-experts", {"top_k_experts": 9}, "cannot pick 9 of 8"),
         ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit = 5 is not supported"),
         ("gpt-oss", {"num_local_experts": 7}, "router.weight' has shape"),
-        ("ministral3", {"quantization_config": {"quant_method": "fp8"}}, "'fp8' says"),
+        ("ministral3", {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' says"),
     ],
 )
 def test_a_bad_checkpoint_is_refused(tmp_path, name, settings, message):

@@ -96,8 +96,6 @@ def dense(tmp_path_factory):
         ({"linear_conv_kernel_dim": 40}, "a convolution can span 16 tokens, not 40"),
         ({"linear_num_value_heads": 10**15}, "in_proj_qkv.weight' has shape"),
         ({"num_attention_heads": 10**15}, "q_proj.weight' has shape"),
-        ({"attn_output_gate": False}, "attn_output_gate = False is not supported"),
-        ({"output_gate_type": "sigmoid"}, "output_gate_type = 'sigmoid' is not supported"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu' is not supported"),
     ],
 )

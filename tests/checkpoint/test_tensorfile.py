@@ -78,11 +78,11 @@ def test_bad_paths(tmp_path):
 
 
 def test_bad_tensors(tmp_path):
-    file = opened(tmp_path, save({"eight": np.zeros(4, ml_dtypes.float8_e4m3fn)}))
+    file = opened(tmp_path, save({"complex": np.zeros(4, np.complex64)}))
     with pytest.raises(ModelError, match="weights has no tensor 'other'"):
         file.array("other")
-    with pytest.raises(ModelError, match="'eight' has the unsupported type F8_E4M3"):
-        file.array("eight")
+    with pytest.raises(ModelError, match="'complex' has the unsupported type C64"):
+        file.array("complex")
 
 
 @pytest.mark.parametrize("shape", [[0, 2**63], [0] * 70])

@@ -85,7 +85,7 @@ def test_a_tokenizer_json_is_taken_as_it_is(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"merges.txt": None}, "has no tokenizer.json, tokenizer.model, or vocab.json with"),
+        ({"merges.txt": None}, "has no tokenizer.json, tekken.json, tokenizer.model, or"),
         ({"merges.txt": b"a nonsense"}, "merges.txt is damaged: the merge 'a nonsense'"),
         ({"vocab.json": {"a": 7}}, "vocab.json is damaged"),
         ({"added_tokens.json": {"<x>": 900}}, "added_tokens.json is damaged.*id 900"),

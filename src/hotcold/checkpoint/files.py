@@ -6,6 +6,7 @@ from pathlib import Path
 from hotcold.checkpoint import vocabulary
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
+from hotcold.text.settings import TOOL_TEMPLATE
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -19,9 +20,11 @@ UNQUANTIZED = "use the original model, which its card names as the base; hotcold
 
 
 def list_folder(folder: Path) -> set[str]:
-    """The names of the files in a folder, without links that lead nowhere."""
+    """The names of the files in a folder, without links that lead nowhere. Of the files in its
+    subfolders, it has the one that a checkpoint may need."""
     try:
-        return {path.name for path in folder.iterdir() if path.is_file()}
+        names = [*(path.name for path in folder.iterdir()), TOOL_TEMPLATE]
+        return {name for name in names if (folder / name).is_file()}
     except OSError as error:
         raise ModelError(f"{folder} cannot be read: {error.strerror}") from error
 
@@ -73,7 +76,10 @@ def _shards(path: Path) -> list[str]:
 
 def _other_format(model: str, present: Collection[str]) -> str | None:
     suffixes = {Path(name).suffix.lower() for name in present}
-    if ".safetensors" in suffixes:
+    weights = [name for name in present if name.endswith(".safetensors")]
+    if "params.json" in present and weights and all(w.startswith("consolidated") for w in weights):
+        return f"{model} has only Mistral's own weights: use a copy saved by transformers, or GGUF"
+    if weights:
         return None
     if any(name.startswith("pytorch_model-") for name in present):
         return None if PICKLE_INDEX in present else f"{model} has .bin shards but no {PICKLE_INDEX}"

@@ -34,7 +34,7 @@ class Repository:
         self._cache = Path(hub.constants.HF_HUB_CACHE, folder)
         self.snapshot: Path | None = None  # named after the commit
         self.failure: Error | None = None  # why there is no listing
-        self.architecture: object = None  # of its GGUF files, as the Hub read it
+        self.architecture = ""  # of one of its GGUF files, as the Hub read it
         self._sizes: Mapping[str, int | None] = {}
         try:
             info = _listing(name, revision)
@@ -47,7 +47,7 @@ class Repository:
         self._sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or []}
         # The library's progress bars would send a name's escape sequences to the terminal.
         self.present = set(filter(str.isprintable, self._sizes))
-        self.architecture = (info.gguf or {}).get("architecture")
+        self.architecture = str((info.gguf or {}).get("architecture") or "")
 
     def fetch(self, names: Sequence[str]) -> Path:
         """Brings files into the snapshot in this order, and returns its folder."""

@@ -64,6 +64,7 @@ class Layout:
     routed: Callable[..., Any] | None = None  # a kind of `RoutedLayer`, for experts of another form
     layer_inputs: tuple[str, ...] = ()  # the per-layer embeddings' table, projection and norm
     logit_scale: float = 1  # folded into the final norm
+    scale_block: tuple[int, int] | None = None  # the rows and columns of FP8 that share a scale
     # A pattern for the names of stored tensors that change nothing.
     unused: str = r"\.rotary_emb\.inv_freq$"
 

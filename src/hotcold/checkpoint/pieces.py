@@ -6,36 +6,10 @@ from enum import IntEnum
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
 
+from hotcold.text.splitting import STYLES, byte_splitters
+
 SPACE = "▁"
 _LONGEST_PIECE = 512  # SentencePiece's own limit; finding a piece's merges takes quadratic time
-
-_ENDINGS = r"'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = f"(?i:{_ENDINGS})" + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_SLASHED_REST = _REST.replace(r"[\r\n]*", r"[\r\n/]*")
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-# How each style of byte-level vocabulary cuts text before merging: one pattern after another.
-STYLES = {
-    "gpt2": (_GPT2,),
-    "digits": (r"\p{N}", _GPT2),
-    "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2),
-    **dict.fromkeys(("llama3", "cl100k"), (_WORDS + r"|\p{N}{1,3}" + _REST,)),
-    "qwen2": (_WORDS + r"|\p{N}" + _REST,),
-    # Qwen2's, but combining marks count as letters.
-    "qwen35": (
-        _WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
-        + r"|\p{N}"
-        + _REST.replace(r"\p{L}", r"\p{L}\p{M}"),
-    ),
-    "tekken": (_CASED + r"|\p{N}" + _SLASHED_REST,),
-    "o200k": (_CASED + f"(?i:{_ENDINGS})?" + r"|\p{N}{1,3}" + _SLASHED_REST,),
-    "deepseek-coder": (
-        *(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"),
-        *("[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
-    ),
-}
 
 
 class Kind(IntEnum):
@@ -58,15 +32,30 @@ def byte_level(
     backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=whole_words))
     if style in ("qwen2", "qwen35"):
         backend.normalizer = normalizers.NFC()
-    plain = style == "gpt2"  # the library's own pattern, which comes after the prefix
-    cuts: list[splitters.PreTokenizer] = []
-    if not plain:
-        cuts += [splitters.Split(Regex(cut), "isolated") for cut in STYLES[style]]
-    cuts.append(splitters.ByteLevel(add_prefix_space=prefix and plain, use_regex=plain))
+    cuts: list[splitters.PreTokenizer]
+    if style == "gpt2":  # the library's own pattern, which comes after the prefix
+        cuts = [splitters.ByteLevel(add_prefix_space=prefix)]
+    else:
+        cuts = byte_splitters(STYLES[style])
     if style == "falcon":  # it cuts numbers last, when a byte written as "½" also counts as one
         cuts += [splitters.Digits(), splitters.Split(Regex("[0-9]{3}"), "isolated")]
     backend.pre_tokenizer = splitters.Sequence(cuts)
     backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def ranked_bytes(controls: Sequence[str], words: Sequence[str], pattern: str) -> Tokenizer:
+    """tiktoken's kind of BPE, which lists no merges: an earlier word is made before a later one.
+
+    The control tokens have the first ids.
+    """
+    tokens = [*controls, *words]
+    kinds = [Kind.CONTROL] * len(controls) + [Kind.NORMAL] * len(words)
+    merges = _merges(tokens, [-rank for rank in range(len(tokens))], kinds)
+    backend = Tokenizer(models.BPE(numbered(tokens), merges, ignore_merges=True))
+    backend.pre_tokenizer = splitters.Sequence(byte_splitters([pattern]))
+    backend.decoder = decoders.ByteLevel()
+    add_marked(backend, tokens, kinds)
     return backend
 
 

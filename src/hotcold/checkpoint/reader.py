@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from hotcold.checkpoint.layer_inputs import FoldedTable, layer_input
 from hotcold.checkpoint.layout import Arrays, Parts
 from hotcold.checkpoint.recurrent import delta_weights
 from hotcold.checkpoint.sampling import read_sampling
-from hotcold.checkpoint.settings import Settings
-from hotcold.checkpoint.shards import Shards
+from hotcold.checkpoint.settings import Settings, read_bytes
+from hotcold.checkpoint.shards import FLOATS, Shards
 from hotcold.checkpoint.source import Source
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
@@ -22,6 +22,7 @@ from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
 from hotcold.layer_spec import ACTIVATIONS, DeltaSpec, ExpertsSpec
+from hotcold.text.settings import suppressing
 
 
 class Checkpoint:
@@ -35,8 +36,10 @@ class Checkpoint:
         self._layout = layout = families.describe(Settings.read(folder / files.CONFIG))
         config = layout.config if activation is None else _activated(layout.config, activation)
         names = files.weight_files(source.name, present, folder)
-        self._shards = shards = Shards(source.name, folder, names, layout.unused)
-        self.tokenizer_files = vocabulary.read(folder, present)
+        self._shards = shards = Shards(source.name, folder, names, layout)
+        self._present = present
+        for name in vocabulary.needed(present):
+            read_bytes(folder / name)  # so that one that cannot be read fails now
 
         probe = next(iter(self._unrouted(0)["qkv.weight"])).format(0)
         self._prefix = max(layout.prefixes, key=lambda prefix: prefix + probe in shards)
@@ -53,15 +56,17 @@ class Checkpoint:
             if isinstance(spec.ffn, ExpertsSpec)
         }
         self._check(tables, masked)
-        self._embedding, self._head = shards.view(tables[0]), shards.view(tables[-1])
+        self._table_names = tables
         # Like transformers, believe two different matrices over a config that calls them one.
-        tied = config.tied_head and (len(tables) == 1 or _same(self._embedding, self._head))
+        tied = config.tied_head and (len(tables) == 1 or _same(self._tables[0], self._tables[1]))
 
         ends, self.sampling = set(config.end_tokens), SamplingDefaults()
+        self._suppressed: list[int] = []
         if files.GENERATION_CONFIG in present:
             generation = Settings.read(folder / files.GENERATION_CONFIG)
             ends.update(generation.several("eos_token_id", int))
             self.sampling = read_sampling(generation.values)
+            self._suppressed = generation.several("suppress_tokens", int)
         self.config: ModelConfig = replace(
             config,
             tied_head=tied and not layout.projections,
@@ -69,9 +74,20 @@ class Checkpoint:
             masked=masked,
         )
 
+    @cached_property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Made when first asked for, since converting a vocabulary takes seconds."""
+        return vocabulary.read(self.source.folder, self._present) | suppressing(self._suppressed)
+
+    @cached_property
+    def _tables(self) -> list[np.ndarray]:
+        """The embedding and the head."""
+        found = [self._shards.table(name) for name in self._table_names]
+        return [found[0], found[-1]]
+
     def outer(self) -> OuterWeights:
-        """The tables are read-only views in the stored type, unless projections fold into them."""
-        layout, tables = self._layout, [self._embedding, self._head]
+        """The tables are read-only views, unless they are in FP8 or projections fold into them."""
+        layout, tables = self._layout, self._tables
         if layout.projections:
             inward, outward = (self._shards.stack(self._name(name)) for name in layout.projections)
             tables = [
@@ -128,9 +144,9 @@ class Checkpoint:
         table, projection, norm = map(self._name, self._layout.layer_inputs)
         weight = self._shards.stack(norm)
         part = slice(layer * len(weight), (layer + 1) * len(weight))
-        own, matrix = self._shards.view(table)[:, part], self._shards.view(projection)[part]
+        own, matrix = self._shards.view(table)[:, part], self._shards.table(projection)[part]
         return FoldedTable(
-            self.config, own.__getitem__, self._embedding, matrix.astype(np.float32), weight
+            self.config, own.__getitem__, self._tables[0], matrix.astype(np.float32), weight
         )
 
     def predictor(self, layer: int) -> Predictor | None:
@@ -199,8 +215,10 @@ class Checkpoint:
         if layout.positions:
             expect({layout.positions: (layout.position_offset + config.context, width)})
         if size := config.layer_input_size:
-            shapes = [(config.vocab_size, config.layers * size), (config.layers * size, width)]
-            expect(dict(zip(layout.layer_inputs, [*shapes, (size,)], strict=True)))
+            table, projection, norm = layout.layer_inputs
+            # The table is read in place, a layer's columns at a time, so it cannot be in FP8.
+            shards.expect({self._name(table): (config.vocab_size, config.layers * size)}, FLOATS)
+            expect({projection: (config.layers * size, width), norm: (size,)})
         for parts in layout.final_norm.values():
             expect(parts)
         for layer in range(config.layers):

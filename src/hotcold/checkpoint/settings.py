@@ -84,6 +84,11 @@ class Settings:
 
         return _listed(self._get(key, [], f"one {kind.__name__} or a list of them", valid))
 
+    def require(self, key: str, value: object) -> None:
+        """Refuses a key that is set to anything but the value that changes nothing."""
+        if key in self and self.values[key] != value:
+            raise self.unsupported(key)
+
     def unsupported(self, key: str, only: str | None = None) -> ModelError:
         """The error that refuses a key's value, saying what would be accepted."""
         setting = f"{_shown(key)} = {reprlib.repr(self.values.get(key))}"

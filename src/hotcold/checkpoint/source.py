@@ -10,11 +10,11 @@ from pathlib import Path
 
 from hotcold.checkpoint import families, files, hub, pickles
 from hotcold.checkpoint.gguf import names
-from hotcold.checkpoint.gguf.architectures import POWERINFER, architecture
 from hotcold.checkpoint.gguf.header import MAGICS
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.tensorfile import map_file
+from hotcold.text.settings import CONFIG, PROCESSOR_TEMPLATE
 
 _NAME = r"\w([\w.-]{0,94}\w)?"
 _FILE_SUFFIXES = (".hotcold", ".safetensors", ".gguf", ".bin", ".json")
@@ -67,6 +67,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
     files.require_config(str(path), present)
     weights = files.weight_files(str(path), present, path)
     used = [*files.small_files(present), *weights]
+    if {CONFIG, PROCESSOR_TEMPLATE} <= set(used) and _has_template(path / CONFIG):
+        used.remove(PROCESSOR_TEMPLATE)  # it has no say, so it is no part of the revision
     return Source(str(path), fingerprint(path, used), path)
 
 
@@ -89,6 +91,10 @@ def fingerprint(folder: Path, used: Iterable[str]) -> str:
         raise ModelError(f"{error.filename} cannot be read: {error.strerror}") from error
     facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _has_template(config: Path) -> bool:
+    return bool(Settings.read(config).values.get("chat_template"))
 
 
 def _is_gguf(path: Path) -> bool:
@@ -115,13 +121,12 @@ def _fetch(repository: hub.Repository, wanted: str) -> tuple[str, ...]:
     if wanted or names.holds_only_gguf(present):
         parts = names.parts(repo, present, names.choose(repo, present, wanted))
         counts = names.count_files(present, parts[0])
-        if repository.architecture not in (None, *POWERINFER):  # only the file can tell for those
-            architecture(repo, str(repository.architecture), powerinfer=False)
         for part in filter(repository.lacks, parts):
             # Deferred, because the gguf package takes a third of a second to import.
             from hotcold.checkpoint.gguf.preview import refuse_by_header
 
-            refuse_by_header(f"{repo}/{part}", partial(repository.peek, part))
+            peek = partial(repository.peek, part)
+            refuse_by_header(f"{repo}/{part}", peek, repository.architecture)
         repository.fetch([*counts, *parts])
         return parts
     files.require_config(repo, present)

@@ -12,14 +12,22 @@ from typing import TYPE_CHECKING
 from hotcold.checkpoint.settings import Settings, read_bytes
 from hotcold.errors import Error, ModelError
 from hotcold.text import settings as text
-from hotcold.text.settings import CONFIG, TEMPLATE, TOKEN_MAP, VOCABULARY, one_line
+from hotcold.text.settings import (
+    CONFIG,
+    PROCESSOR_TEMPLATE,
+    TEMPLATE,
+    TOKEN_MAP,
+    VOCABULARY,
+    one_line,
+)
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 PIECES, WORDS, MERGES, ADDED = "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"
-_KEPT = (VOCABULARY, CONFIG, TOKEN_MAP, TEMPLATE)
-FILES = (*_KEPT, PIECES, WORDS, MERGES, ADDED)
+TEKKEN = "tekken.json"
+_KEPT = (VOCABULARY, CONFIG, TOKEN_MAP, *text.TEMPLATES)
+FILES = (*_KEPT, TEKKEN, PIECES, WORDS, MERGES, ADDED)
 
 _STYLES = {"GPT2Tokenizer": "gpt2", "Qwen2Tokenizer": "qwen2"}
 _END_OF_TEXT = "<|endoftext|>"
@@ -27,26 +35,41 @@ _END_OF_TEXT = "<|endoftext|>"
 
 def require(model: str, present: Collection[str]) -> None:
     """Refuse a set of files that holds no tokenizer."""
-    if not (VOCABULARY in present or PIECES in present or {WORDS, MERGES} <= set(present)):
-        raise ModelError(f"{model} has no {VOCABULARY}, {PIECES}, or {WORDS} with {MERGES}")
+    if {VOCABULARY, TEKKEN, PIECES}.isdisjoint(present) and not {WORDS, MERGES} <= set(present):
+        raise ModelError(
+            f"{model} has no {VOCABULARY}, {TEKKEN}, {PIECES}, or {WORDS} with {MERGES}"
+        )
 
 
 def needed(present: Collection[str]) -> list[str]:
     """Those of `FILES` that `read` would open."""
-    return [name for name in (_KEPT if VOCABULARY in present else FILES) if name in present]
+    wanted = set(_KEPT if VOCABULARY in present else FILES)
+    # Without its config, tokenizer.json does not say which tokens begin and end a text.
+    if TEKKEN in present and not {VOCABULARY, CONFIG} <= set(present):
+        wanted = {*_KEPT, TEKKEN, ADDED} - {VOCABULARY}
+    if TEMPLATE in present:
+        wanted.remove(PROCESSOR_TEMPLATE)
+    return [name for name in FILES if name in wanted and name in present]
 
 
 def read(folder: Path, present: Collection[str]) -> dict[str, bytes]:
     """The files for text.Tokenizer. A tokenizer.json is made if there is none."""
     require(str(folder), present)
-    files = {name: read_bytes(folder / name) for name in _KEPT if name in present}
+    files = {name: read_bytes(folder / name) for name in needed(present) if name in _KEPT}
     if VOCABULARY in files:
         return files
     from hotcold.checkpoint.pieces import start_with
 
     settings = text.Settings(files)
     config = Settings(settings.config, str(folder / CONFIG))
-    if PIECES in present:
+    start: str | None
+    if TEKKEN in present:
+        from hotcold.checkpoint import tekken
+
+        with damage_in(folder / TEKKEN):
+            backend, implied = tekken.read(folder / TEKKEN)
+        files[CONFIG], start = _completed(settings, implied), implied["bos_token"]
+    elif PIECES in present:
         with damage_in(folder / PIECES):
             backend, start = _sentencepiece(read_bytes(folder / PIECES))
     else:
@@ -59,6 +82,13 @@ def read(folder: Path, present: Collection[str]) -> dict[str, bytes]:
         if config.flag("add_bos_token", start is not None):
             start_with(backend, settings.tokens.get("bos_token", start or _END_OF_TEXT))
     return files | {VOCABULARY: backend.to_str().encode()}
+
+
+def _completed(settings: text.Settings, implied: dict[str, str | None]) -> bytes:
+    """tokenizer_config.json, with the implied entries that the checkpoint's files leave out."""
+    given = set(settings.tokens) | ({"chat_template"} if settings.template else set())
+    missing = {key: value for key, value in implied.items() if key not in given}
+    return json.dumps(settings.config | missing).encode()
 
 
 @contextmanager

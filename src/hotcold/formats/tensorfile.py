@@ -1,7 +1,7 @@
 """A safetensors file, memory-mapped read-only.
 
 The safetensors library validates the file. Its NumPy reader copies every tensor and has no
-bfloat16, so the views are made here.
+bfloat16 or FP8, so the views are made here.
 """
 
 import json
@@ -31,6 +31,7 @@ _DTYPES: dict[str, type] = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
+_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 # How files that are often mistaken for weights begin, in lower case.
 _LOOKALIKES = {
     (b"<!doctype", b"<html", b"<head", b"<body"): "an HTML page, not weights: download it again",
@@ -72,9 +73,10 @@ class TensorFile:
     def view(self, name: str, data: mmap.mmap | memoryview, offset: int) -> np.ndarray:
         """Of a tensor whose bytes lie at `offset` in `data`."""
         entry = self._entries[name]
-        dtype = bfloat16() if entry["dtype"] == "BF16" else _DTYPES.get(entry["dtype"])
+        kind = entry["dtype"]
+        dtype = _ml_dtype(_ML_DTYPES[kind]) if kind in _ML_DTYPES else _DTYPES.get(kind)
         if dtype is None:
-            raise ModelError(f"{self.path}: {name!r} has the unsupported type {entry['dtype']}")
+            raise ModelError(f"{self.path}: {name!r} has the unsupported type {kind}")
         flat: np.ndarray = np.frombuffer(data, dtype, math.prod(entry["shape"]), offset)
         try:
             return flat.reshape(entry["shape"])
@@ -83,9 +85,13 @@ class TensorFile:
 
 
 def bfloat16() -> type:
+    return _ml_dtype("bfloat16")
+
+
+def _ml_dtype(name: str) -> type:
     import ml_dtypes  # takes half a second, and packed files never need it
 
-    kind: type = ml_dtypes.bfloat16
+    kind: type = getattr(ml_dtypes, name)
     return kind
 
 

@@ -1,7 +1,7 @@
 """What the small files beside tokenizer.json say."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotcold.errors import ModelError
@@ -10,10 +10,19 @@ VOCABULARY = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 TOKEN_MAP = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # of models that also read images
+SUPPRESSED = "suppressed_tokens.json"  # our own, from whichever file lists them
+TEMPLATES = (TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE)
 
 
 def one_line(message: object) -> str:
     return " ".join(str(message).split())
+
+
+def suppressing(token_ids: Sequence[int]) -> dict[str, bytes]:
+    """The file, if any, that names the tokens which the model's makers forbid it to write."""
+    return {SUPPRESSED: json.dumps({"ids": token_ids}).encode()} if token_ids else {}
 
 
 class Settings:
@@ -24,10 +33,24 @@ class Settings:
         own, mapped = _token_names(self.config), _token_names(_read_object(files, TOKEN_MAP))
         # The map is the older file, and rules only where the config is of the same age.
         self.tokens = mapped | own if "added_tokens_decoder" in self.config else own | mapped
-        self.template_file = TEMPLATE if TEMPLATE in files else CONFIG
-        named = _named_templates(self.config.get("chat_template"))
-        self.template = files.get(TEMPLATE, named.get("default"))
+        self.template_file, named = _templates(files, self.config)
+        self.template = named.get("default")
         self.tool_template = named.get("tool_use")
+        self.suppressed: list[int] = _read_object(files, SUPPRESSED).get("ids", [])
+
+
+def _templates(files: Mapping[str, bytes], config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The file that has the chat template, and the templates by name.
+
+    The first two places are those of transformers' tokenizers, in its order. Only its processors
+    read the last.
+    """
+    if TEMPLATE in files:
+        return TEMPLATE, {"default": files[TEMPLATE], "tool_use": files.get(TOOL_TEMPLATE)}
+    if config.get("chat_template") or PROCESSOR_TEMPLATE not in files:
+        return CONFIG, _named_templates(config.get("chat_template"))
+    entry = _read_object(files, PROCESSOR_TEMPLATE).get("chat_template")
+    return PROCESSOR_TEMPLATE, _named_templates(entry)
 
 
 def _read_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:

@@ -7,18 +7,14 @@ from itertools import takewhile
 
 from hotcold.errors import InputError, ModelError
 from hotcold.text.guard import Guard, run_tokenizer
-from hotcold.text.settings import CONFIG, TEMPLATE, TOKEN_MAP, VOCABULARY, Settings, one_line
+from hotcold.text.settings import CONFIG, TEMPLATES, TOKEN_MAP, VOCABULARY, Settings, one_line
+from hotcold.text.splitting import BYTE_OF
 from hotcold.text.vocabulary import load_vocabulary
 
-TOKENIZER_FILES = (VOCABULARY, CONFIG, TOKEN_MAP, TEMPLATE)
+TOKENIZER_FILES = (VOCABULARY, CONFIG, TOKEN_MAP, *TEMPLATES)
 
 _TAG = re.compile(r"<[!-~]+>")  # spelled the same in every kind of vocabulary
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Byte-level vocabularies write a visible byte as itself, and number the others from U+0100.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)
-}
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 
 
@@ -89,7 +85,7 @@ class Tokenizer:
         # Part of a character, which the library cannot return.
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
-        return bytes(_BYTE_OF[c] for c in token)
+        return bytes(BYTE_OF[c] for c in token)
 
     def token_name(self, token_id: int) -> str:
         """A token's spelling in the vocabulary, such as `<|im_end|>`."""

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, pre_tokenizers
 
 from hotcold.errors import ModelError
 from hotcold.text.settings import CONFIG, VOCABULARY, Settings, one_line
+from hotcold.text.splitting import STYLES, byte_splitters
 
 _TURN_MARK = re.compile(r"<[|｜].+[|｜]>")
+_TEKKEN_INST = 3  # the id of [INST] in every version of Mistral's vocabulary
 
 
 def is_guarded(token: AddedToken) -> bool:
@@ -38,6 +40,8 @@ def load_vocabulary(files: Mapping[str, bytes], settings: Settings) -> tokenizer
             backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
     except Exception as error:  # the library raises nothing more specific
         raise ModelError(f"{VOCABULARY} is damaged: {one_line(error)}") from None
+    if _is_tekken_cut_as_llama3(backend):
+        backend.pre_tokenizer = pre_tokenizers.Sequence(byte_splitters(STYLES["tekken"]))
     backend.no_truncation()
     backend.no_padding()
     try:
@@ -61,6 +65,18 @@ def _llama_metaspace(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -
         scheme = "never"
     step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     return {"normalizer": None, "pre_tokenizer": step}
+
+
+def _is_tekken_cut_as_llama3(backend: tokenizers.Tokenizer) -> bool:
+    """Mistral Small 3.1 and its kin were converted with Llama 3's pattern in place of their own.
+
+    The vocabulary shows it, and not the family, which Llama 3's real tokenizer may share.
+    """
+    if backend.token_to_id("[INST]") != _TEKKEN_INST or backend.pre_tokenizer is None:
+        return False
+    steps = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers", [])
+    patterns = tuple(step["pattern"].get("Regex") for step in steps if step["type"] == "Split")
+    return patterns == STYLES["llama3"]
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> None:

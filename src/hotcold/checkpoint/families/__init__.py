@@ -1,6 +1,13 @@
-"""The architectures, chosen by config.json's `model_type`, and what all of them refuse."""
+"""The architectures, chosen by config.json's `model_type`, and what all of them refuse.
 
-from hotcold.checkpoint import files
+A family reads the keys that transformers reads for it, and follows or refuses each. Like
+transformers it passes over any other, even one that means something to a related family.
+"""
+
+import re
+from dataclasses import replace
+
+from hotcold.checkpoint import fp8
 from hotcold.checkpoint.families import (
     falcon,
     gemma,
@@ -13,7 +20,7 @@ from hotcold.checkpoint.families import (
     qwen3_5,
     wrappers,
 )
-from hotcold.checkpoint.families.common import Family, require_full_attention
+from hotcold.checkpoint.families.common import Family
 from hotcold.checkpoint.layout import Layout
 from hotcold.checkpoint.settings import Settings
 from hotcold.errors import ModelError
@@ -24,80 +31,52 @@ FAMILIES: dict[str, Family] = {
     for kind, family in module.FAMILIES.items()
 }
 
-# Settings that relatives of these families add, each with the value that changes nothing.
-_NEUTRAL: dict[str, object] = {
-    "partial_rotary_factor": 1,
-    "rotary_pct": 1,
-    "rope_interleaved": False,
-    "alibi": False,
-    "is_causal": True,
-    "use_bidirectional_attention": False,
-    "add_cross_attention": False,
-    "apply_residual_connection_post_layernorm": False,
-    "use_qk_norm": False,
-    "clip_qkv": None,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "attention_multiplier": None,
-    "embedding_multiplier": 1,
-    "residual_multiplier": 1,
-    "logits_scaling": 1,
-    "per_layer_config": {},
-}
+# How other mixtures spell their number of experts.
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+# Other models, such as MiniCPM, borrow these types, and only their own code has their arithmetic.
+_BORROWED = ("llama", "mistral", "qwen2")
+_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration", re.IGNORECASE)
 
 
 def describe(settings: Settings) -> Layout:
     """The layout that a config.json implies, or a refusal that names the unsupported setting."""
-    kind, text = settings.text("model_type"), settings.section("text_config")
-    _refuse_quantized(settings, kind)
-    if kind in wrappers.WRAPPERS:
-        return wrappers.text_part(describe(wrappers.text_settings(settings)))
-    _refuse_experts(settings, kind)
-    _refuse_experts(text, kind)
+    block = fp8.read_block(settings)
+    if settings.text("model_type") in wrappers.WRAPPERS:
+        text = wrappers.text_settings(settings)
+        block = block or fp8.read_block(text)
+        layout = wrappers.text_part(_describe_text(text))
+    else:
+        layout = _describe_text(settings)
+    return replace(layout, scale_block=block)
+
+
+def _describe_text(settings: Settings) -> Layout:
+    kind = settings.text("model_type")
     if kind not in FAMILIES:
-        raise settings.unsupported("model_type", ", ".join(sorted([*FAMILIES, *wrappers.WRAPPERS])))
+        raise _unknown_family(settings, kind)
+    classes = settings.several("architectures", str)
+    if classes and not any(map(_GENERATES.search, classes)):
+        raise settings.unsupported("architectures", "a class that generates text")
+    is_foreign = kind in _BORROWED and classes and kind not in classes[0].lower()
+    if is_foreign and "AutoModelForCausalLM" in settings.section("auto_map"):
+        raise ModelError(
+            f"{settings.where}: {classes[0][:60]!r} is not a {kind} model, and needs its own code "
+            "(auto_map), which hotcold never runs"
+        )
+    # transformers' masks and configs heed these two in every family.
+    settings.require("is_causal", True)
     family = FAMILIES[kind]
-    settings = settings.under(family.defaults)
-    _refuse_variants(settings, family)
-    layout = family.describe(settings)
-    if "sliding_window" not in family.follows and settings.flag("use_sliding_window", True):
-        context = layout.config.context
-        if settings.count("sliding_window", context) < context:
-            raise settings.unsupported("sliding_window", "attention to the whole context")
-    return layout
+    if not family.layers_differ:
+        settings.require("per_layer_config", {})
+    return family.describe(settings.under(family.defaults))
 
 
-def _refuse_experts(settings: Settings, kind: str) -> None:
-    known = [name for name, family in FAMILIES.items() if mixtures.COUNTS[0] in family.follows]
-    for key in mixtures.COUNTS:
-        if settings.values.get(key) and kind not in known:
-            raise ModelError(
-                f"{settings.where}: {kind[:40]!r} with {key} is a mixture of experts "
+def _unknown_family(settings: Settings, kind: str) -> ModelError:
+    for part in (settings, settings.section("text_config")):
+        if key := next(filter(part.values.get, _EXPERT_COUNTS), None):
+            known = [name for name, family in FAMILIES.items() if family.has_experts]
+            return ModelError(
+                f"{part.where}: {kind[:40]!r} with {key} is a mixture of experts "
                 f"of a kind that is not supported (only {', '.join(known)})"
             )
-
-
-def _refuse_quantized(settings: Settings, kind: str) -> None:
-    for key in ("quantization_config", "quantization"):  # the second is MLX's spelling
-        if found := settings.values.get(key):
-            method = found.get("quant_method") if isinstance(found, dict) else None
-            if (kind, method) == ("gpt_oss", "mxfp4"):  # which it was trained in
-                continue
-            named = f" {method[:40]!r}" if isinstance(method, str) else ""
-            raise ModelError(
-                f"{settings.where}: {key}{named} says that the weights are already quantized: "
-                f"{files.UNQUANTIZED}"
-            )
-
-
-def _refuse_variants(settings: Settings, family: Family) -> None:
-    names = {name.lower() for name in settings.several("architectures", str)}  # also "LLaMA..."
-    if names - {name.lower() for name in family.classes}:
-        raise settings.unsupported("architectures", ", ".join(family.classes))
-    if not family.own_code and "AutoModelForCausalLM" in settings.section("auto_map").values:
-        raise settings.unsupported("auto_map", "models that need no code of their own")
-    for key, neutral in _NEUTRAL.items():
-        if key not in family.follows and settings.values.get(key) not in (None, neutral):
-            raise settings.unsupported(key)
-    if "layer_types" not in family.follows:
-        require_full_attention(settings)
+    return settings.unsupported("model_type", ", ".join(sorted([*FAMILIES, *wrappers.WRAPPERS])))

@@ -16,6 +16,9 @@ _ACTIVATIONS = {  # by transformers' names
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -36,11 +39,10 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 @dataclass(frozen=True)
 class Family:
     describe: Callable[[Settings], Layout]
-    classes: tuple[str, ...]  # what `architectures` may name
     # For keys that config.json leaves out. A key that it sets to null does not get its default.
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    follows: tuple[str, ...] = ()  # settings that are refused in other families
-    own_code: bool = False  # whether `auto_map` is usual, rather than a sign of other arithmetic
+    has_experts: bool = False
+    layers_differ: bool = False  # whether it reads `per_layer_config`
 
 
 def activation(settings: Settings, key: str, default: str) -> str:
@@ -57,7 +59,7 @@ def read_config(
     keys = {**_KEYS, **(keys or {})}
     found = {ours: settings.count(key) for ours, key in keys.items() if ours not in known} | known
     found.setdefault("kv_heads", found["heads"])
-    found.setdefault("head_dim", settings.count("head_dim", found["width"] // found["heads"]))
+    found.setdefault("head_dim", found["width"] // found["heads"])
     for name, limit in LIMITS.items():
         if found[name] > limit:
             key = keys.get(name, name)
@@ -68,17 +70,28 @@ def read_config(
     return settings.build(ModelConfig, **found)
 
 
-def require_full_attention(settings: Settings) -> None:
-    if set(settings.several("layer_types", str)) - {FULL}:
-        raise settings.unsupported("layer_types", FULL)
-
-
 def with_windows(layout: Layout, settings: Settings, slides: Callable[[int], bool]) -> Layout:
     """`slides` says which layers have the window, in a config that has no `layer_types`."""
-    config = layout.config
     kinds = settings.several("layer_types", str) or [
-        SLIDING if slides(layer) else FULL for layer in range(config.layers)
+        SLIDING if slides(layer) else FULL for layer in range(layout.config.layers)
     ]
+    return _windowed(layout, settings, kinds)
+
+
+def with_window_everywhere(layout: Layout, settings: Settings) -> Layout:
+    """For the families that pass over `layer_types`."""
+    return _windowed(layout, settings, [SLIDING] * layout.config.layers)
+
+
+def switched_window(settings: Settings) -> Settings:
+    """Qwen's `sliding_window` counts only if `use_sliding_window` is true."""
+    if settings.flag("use_sliding_window"):
+        return settings
+    return Settings(settings.values | {"sliding_window": None}, settings.where)
+
+
+def _windowed(layout: Layout, settings: Settings, kinds: list[str]) -> Layout:
+    config = layout.config
     if len(kinds) != config.layers or set(kinds) - {FULL, SLIDING}:
         raise settings.unsupported("layer_types", f"{FULL} or {SLIDING} for each layer")
     window = min(settings.count("sliding_window", config.context), config.context)

@@ -14,6 +14,7 @@ _SITES = {
 
 
 def _describe(settings: Settings) -> Layout:
+    settings.require("alibi", False)
     new, parallel = settings.flag("new_decoder_architecture"), settings.flag("parallel_attn")
     if new and not parallel:
         raise settings.unsupported("parallel_attn", "true, with new_decoder_architecture")
@@ -26,6 +27,7 @@ def _describe(settings: Settings) -> Layout:
         kv_heads = settings.count("num_kv_heads", kv_heads)
     elif settings.flag("multi_query"):
         kv_heads = 1
+    # transformers has no `hidden_act` here, but ReluFalcon names its ReLU so.
     key = "activation" if "activation" in settings else "hidden_act"
     config = common.read_config(
         settings,
@@ -62,8 +64,4 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "eos_token_id": 11,
 }
-FAMILIES = {
-    "falcon": common.Family(
-        _describe, ("FalconForCausalLM", "RWForCausalLM"), _DEFAULTS, own_code=True
-    )
-}
+FAMILIES = {"falcon": common.Family(_describe, _DEFAULTS)}

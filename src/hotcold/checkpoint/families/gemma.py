@@ -27,16 +27,15 @@ _DEFAULTS = {
     "eos_token_id": 1,
 }
 _CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-_FOLLOWS = ("sliding_window", "layer_types", "final_logit_softcapping")
 
 
 def _base(settings: Settings, head_norms: bool) -> Layout:
+    settings.require("use_bidirectional_attention", False)
     activation = common.activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     layout = llama.base(settings, activation, biased=["attention_bias"], head_norms=head_norms)
     config = replace(
         layout.config,
         embedding_scale=layout.config.width**0.5,
-        attention_cap=settings.number("attn_logit_softcapping", 0),
         logit_cap=settings.number("final_logit_softcapping", 0),
     )
     layer = dict(layout.layer)
@@ -49,14 +48,14 @@ def _base(settings: Settings, head_norms: bool) -> Layout:
 
 def _gemma2(settings: Settings) -> Layout:
     layout = rotary.with_rope(_base(settings, head_norms=False), settings)
+    cap = settings.number("attn_logit_softcapping", 0)
+    layout = replace(layout, config=replace(layout.config, attention_cap=cap))
     return common.with_windows(layout, settings, lambda layer: layer % 2 == 0)
 
 
 def _gemma3(settings: Settings) -> Layout:
     layout = _base(settings, head_norms=True)
     both, old = settings.section("rope_parameters"), settings.section("rope_scaling")
-    for key in both.values.keys() - {FULL, SLIDING}:
-        raise both.unsupported(key, f"{FULL} and {SLIDING}")
     full = both.section(FULL)
     full = Settings(full.values | old.values, old.where if old.values else full.where)
     sliding = both.section(SLIDING)
@@ -80,14 +79,10 @@ def _gemma3(settings: Settings) -> Layout:
 FAMILIES = {
     "gemma2": Family(
         _gemma2,
-        ("Gemma2ForCausalLM",),
         _DEFAULTS | _CAPS | {"vocab_size": 256000, "max_position_embeddings": 8192},
-        (*_FOLLOWS, "attn_logit_softcapping"),
     ),
     "gemma3_text": Family(
         _gemma3,
-        ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
         _DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
-        _FOLLOWS,
     ),
 }

@@ -33,24 +33,25 @@ _ROPE = {
 }
 
 
-def _gemma4(settings: Settings) -> Layout:
-    if settings.values.get("use_bidirectional_attention") not in (None, "vision"):
-        raise settings.unsupported("use_bidirectional_attention", "vision")
+def _gemma4(settings: Settings, unified: bool = False) -> Layout:
+    """The `unified` models have neither per-layer embeddings nor experts."""
+    settings.require("use_bidirectional_attention", "vision")
     activation = common.activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     layout = llama.base(settings, activation)
     config = _with_attention(layout.config, settings)
     borrowers = settings.count("num_kv_shared_layers", 0, zero=True)
     doubled = borrowers and settings.flag("use_double_wide_mlp")
+    input_size = 0 if unified else settings.count("hidden_size_per_layer_input", 0, zero=True)
     config = settings.build(
         partial(replace, config),
         embedding_scale=config.width**0.5,
         logit_cap=settings.number("final_logit_softcapping", 0),
         borrowers=borrowers or None,
         borrower_ffn_width=2 * config.ffn_width if doubled else None,
-        layer_input_size=settings.count("hidden_size_per_layer_input", 0, zero=True) or None,
+        layer_input_size=input_size or None,
     )
     layout = replace(layout, config=config, folds=(_unscale_scores,))
-    if settings.flag("enable_moe_block"):
+    if not unified and settings.flag("enable_moe_block"):
         layout = _with_experts(layout, settings)
     # Checkpoints keep the keys' and values' weights of the layers that borrow them.
     borrowing = "|".join(map(str, range(config.layers - borrowers, config.layers)))
@@ -202,21 +203,16 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "eos_token_id": 1,
 }
-_FOLLOWS = (
-    *("sliding_window", "layer_types", "final_logit_softcapping", "per_layer_config"),
-    *("use_bidirectional_attention", *mixtures.COUNTS),
-)
 FAMILIES = {
     "gemma4_text": Family(
         _gemma4,
-        ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
         _DEFAULTS | {"hidden_size_per_layer_input": 256},
-        _FOLLOWS,
+        has_experts=True,
+        layers_differ=True,
     ),
     "gemma4_unified_text": Family(
-        _gemma4,
-        ("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"),
+        partial(_gemma4, unified=True),
         _DEFAULTS | {"sliding_window": 1024, "max_position_embeddings": 262144},
-        _FOLLOWS,
+        layers_differ=True,
     ),
 }

@@ -5,15 +5,23 @@ from hotcold.checkpoint.families import common
 from hotcold.checkpoint.layout import Layout, norm, site
 from hotcold.checkpoint.settings import Settings
 
-_KEYS = {"width": "n_embd", "layers": "n_layer", "heads": "n_head", "context": "n_positions"}
+# Each size's own key, and the usual one, which overrides it.
+_KEYS = {
+    "width": ("n_embd", "hidden_size"),
+    "layers": ("n_layer", "num_hidden_layers"),
+    "heads": ("n_head", "num_attention_heads"),
+    "context": ("n_positions", "max_position_embeddings"),
+}
 _SITES = {"qkv": "attn.c_attn", "out": "attn.c_proj", "gate_up": "mlp.c_fc", "down": "mlp.c_proj"}
 
 
 def _describe(settings: Settings) -> Layout:
+    settings.require("add_cross_attention", False)
+    keys = {size: usual if usual in settings else own for size, (own, usual) in _KEYS.items()}
     config = common.read_config(
         settings,
-        _KEYS,
-        ffn_width=settings.count("n_inner", 4 * settings.count("n_embd")),
+        keys,
+        ffn_width=settings.count("n_inner", 4 * settings.count(keys["width"])),
         norm_eps=settings.number("layer_norm_epsilon", 1e-5),
         activation=common.activation(settings, "activation_function", "gelu_new"),
         gated=False,
@@ -41,4 +49,4 @@ def _describe(settings: Settings) -> Layout:
 
 
 _DEFAULTS = {"n_positions": 1024, "tie_word_embeddings": True, "eos_token_id": 50256}
-FAMILIES = {"gpt2": common.Family(_describe, ("GPT2LMHeadModel",), _DEFAULTS, own_code=True)}
+FAMILIES = {"gpt2": common.Family(_describe, _DEFAULTS)}

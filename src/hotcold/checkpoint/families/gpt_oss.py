@@ -84,7 +84,8 @@ def _gpt_oss(settings: Settings) -> Layout:
     layout = common.with_windows(layout, settings, lambda layer: layer % 2 == 0)
     sinks: Parts = {f"{llama.LAYER}.self_attn.sinks": (layout.config.heads,)}
     layout = replace(layout, layer=layout.layer | {"sinks": sinks}, routed=_Routed)
-    mixture = Mixture(mixtures.read_routing(settings, (128, 4)), layout.config.ffn_width)
+    routing = mixtures.read_routing(settings, mixtures.EITHER_COUNT, (128, 4))
+    mixture = Mixture(routing, layout.config.ffn_width)
     return mixtures.with_experts(layout, settings, mixture, (_BLOCKS, _FLOATS))
 
 
@@ -103,5 +104,4 @@ _DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
-_FOLLOWS = ("sliding_window", "layer_types", *mixtures.COUNTS)
-FAMILIES = {"gpt_oss": Family(_gpt_oss, ("GptOssForCausalLM",), _DEFAULTS, _FOLLOWS)}
+FAMILIES = {"gpt_oss": Family(_gpt_oss, _DEFAULTS, has_experts=True)}

@@ -11,7 +11,6 @@ from hotcold.formats.weights import HEAD_NORMS
 
 LAYER = "layers.{}"
 _ATTENTION, _MLP = f"{LAYER}.self_attn", f"{LAYER}.mlp"
-_WINDOWS = ("sliding_window", "layer_types")
 _BIASES = {"attention_bias": ("qkv", "out"), "mlp_bias": ("gate_up", "down")}
 
 
@@ -26,9 +25,11 @@ def base(
     layer_norm: bool = False,
 ) -> Layout:
     """Without positions. `biased` names sites, or the settings that may give biases to some."""
+    heads = settings.count("num_attention_heads")
     config = common.read_config(
         settings,
-        kv_heads=settings.count("num_key_value_heads", settings.count("num_attention_heads")),
+        kv_heads=settings.count("num_key_value_heads", heads),
+        head_dim=settings.count("head_dim", settings.count("hidden_size") // heads),
         context=settings.count("max_position_embeddings", 2048),
         norm_eps=settings.number("norm_eps" if layer_norm else "rms_norm_eps", 1e-6),
         activation=activation or common.activation(settings, "hidden_act", "silu"),
@@ -72,15 +73,13 @@ def _mistral(settings: Settings, activation: str | None = None) -> Layout:
 
 def _ministral3(settings: Settings) -> Layout:
     """Its queries grow with the position, beyond the context that it was first trained for."""
-    rope, own = rotary.section(settings), ("llama_4_scaling_beta", "max_position_embeddings")
-    usual = Settings({k: v for k, v in rope.values.items() if k not in own}, rope.where)
-    layout = rotary.with_rope(base(settings), settings, rope=usual)
-    if growth := rope.number(own[0], 0, zero=True):
+    layout, rope = rotary.with_rope(base(settings), settings), rotary.section(settings)
+    if growth := rope.number("llama_4_scaling_beta", 0, zero=True):
         span = rope.count("original_max_position_embeddings")
         layout = replace(
             layout, config=replace(layout.config, query_growth=growth, growth_span=span)
         )
-    return common.with_windows(layout, settings, lambda layer: True)
+    return common.with_window_everywhere(layout, settings)
 
 
 def _bamboo(settings: Settings) -> Layout:
@@ -94,11 +93,8 @@ def _qwen(settings: Settings) -> Layout:
     third = settings.text("model_type") == "qwen3"
     layout = base(settings, biased=["attention_bias" if third else "qkv"], head_norms=third)
     layout = rotary.with_rope(layout, settings)
-    if not settings.flag("use_sliding_window"):
-        common.require_full_attention(settings)
-        return layout
     first = settings.count("max_window_layers", 28, zero=True)
-    return common.with_windows(layout, settings, lambda layer: layer >= first)
+    return common.with_windows(layout, common.switched_window(settings), lambda i: i >= first)
 
 
 def _smollm3(settings: Settings) -> Layout:
@@ -111,10 +107,8 @@ def _smollm3(settings: Settings) -> Layout:
     without = tuple(layer for layer in layers if not flags[layer])
     layout = replace(layout, config=replace(layout.config, without_positions=without))
     layout = rotary.with_rope(layout, settings)
-    if not settings.flag("use_sliding_window"):
-        common.require_full_attention(settings)
-        return layout
-    return common.with_windows(layout, settings, lambda layer: layer in without)
+    sliding = without if settings.flag("use_sliding_window") else ()
+    return common.with_windows(layout, settings, lambda layer: layer in sliding)
 
 
 def _phi3(settings: Settings) -> Layout:
@@ -122,7 +116,7 @@ def _phi3(settings: Settings) -> Layout:
     if (rope.values.get("rope_type") or rope.values.get("type")) in ("su", "yarn"):  # old names
         rope = Settings(rope.values | {"rope_type": "longrope"}, rope.where)
     layout = rotary.with_rope(base(settings, fused=True), settings, partial=True, rope=rope)
-    return common.with_windows(layout, settings, lambda layer: True)
+    return common.with_window_everywhere(layout, settings)
 
 
 def _nemotron(settings: Settings) -> Layout:
@@ -150,7 +144,6 @@ _MINISTRAL3 = {
         "llama_4_scaling_beta": 0.1,
     },
 }
-_WRAPPER = "Mistral3ForConditionalGeneration"
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
 _SQUARED = {"hidden_act": "relu2", "max_position_embeddings": 4096}
 _PHI3 = {
@@ -165,34 +158,16 @@ _SMOLLM3 = {
     "tie_word_embeddings": True,
 }
 FAMILIES = {
-    "llama": Family(_llama, ("LlamaForCausalLM",)),
-    "sparsellama": Family(
-        _prosparse, ("SparseLlamaForCausalLM", "LlamaForCausalLM"), own_code=True
-    ),
-    **dict.fromkeys(
-        ("mistral", "ministral"),
-        Family(
-            _mistral, ("MistralForCausalLM", "MinistralForCausalLM", _WRAPPER), _MISTRAL, _WINDOWS
-        ),
-    ),
-    "ministral3": Family(
-        _ministral3, ("Ministral3ForCausalLM", _WRAPPER), _MINISTRAL3, _WINDOWS[:1]
-    ),
-    "bamboo": Family(_bamboo, ("BambooForCausalLM",), _MISTRAL, _WINDOWS[:1], own_code=True),
-    "qwen2": Family(_qwen, ("Qwen2ForCausalLM",), _QWEN, _WINDOWS),
-    "qwen3": Family(_qwen, ("Qwen3ForCausalLM",), _QWEN | {"head_dim": 128}, _WINDOWS),
-    "smollm3": Family(_smollm3, ("SmolLM3ForCausalLM",), _SMOLLM3, _WINDOWS),
-    "phi3": Family(
-        _phi3, ("Phi3ForCausalLM",), _PHI3, ("sliding_window", "partial_rotary_factor"), True
-    ),
-    "nemotron": Family(
-        _nemotron,
-        ("NemotronForCausalLM",),
-        _SQUARED | {"norm_eps": 1e-5, "partial_rotary_factor": 0.5},
-        ("partial_rotary_factor",),
-        own_code=True,
-    ),
-    "arcee": Family(
-        _arcee, ("ArceeForCausalLM",), _SQUARED | {"rms_norm_eps": 1e-5}, own_code=True
-    ),
+    "llama": Family(_llama),
+    "sparsellama": Family(_prosparse),
+    "mistral": Family(_mistral, _MISTRAL),
+    "ministral": Family(_mistral, _MISTRAL),
+    "ministral3": Family(_ministral3, _MINISTRAL3),
+    "bamboo": Family(_bamboo, _MISTRAL),
+    "qwen2": Family(_qwen, _QWEN),
+    "qwen3": Family(_qwen, _QWEN | {"head_dim": 128}),
+    "smollm3": Family(_smollm3, _SMOLLM3),
+    "phi3": Family(_phi3, _PHI3),
+    "nemotron": Family(_nemotron, _SQUARED | {"norm_eps": 1e-5, "partial_rotary_factor": 0.5}),
+    "arcee": Family(_arcee, _SQUARED | {"rms_norm_eps": 1e-5}),
 }

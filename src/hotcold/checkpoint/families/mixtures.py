@@ -3,7 +3,7 @@
 Defaults are those of transformers' configs.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hotcold.checkpoint import folds
@@ -16,25 +16,21 @@ from hotcold.errors import ModelError
 from hotcold.formats.weights import HEAD_NORMS
 from hotcold.layer_spec import Routing
 
-# The spellings of a layer's number of experts. transformers has changed some families' own.
-COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+# The keys for a layer's number of experts, in the families that take both.
+EITHER_COUNT = ("num_local_experts", "num_experts")
 _MOST_EXPERTS = 1 << 14  # far above any real model's
 _MLP, _MOE = f"{llama.LAYER}.mlp", f"{llama.LAYER}.block_sparse_moe"
-# Settings of other mixtures' routers, each with the values that change nothing.
-_NEUTRAL = {
-    "n_group": (0, 1),
-    "topk_method": ("greedy", "noaux_tc"),
-    "routed_scaling_factor": (1,),
-    "n_shared_experts": (0,),
-}
 
 
-def read_routing(settings: Settings, usual: tuple[int, int], **way: object) -> Routing:
-    """`usual` is the family's number of experts and of picks, and `way` has other fields."""
-    counts = {key: settings.count(key) for key in COUNTS if key in settings}
+def read_routing(
+    settings: Settings, keys: Sequence[str], usual: tuple[int, int], **way: object
+) -> Routing:
+    """`keys` spell the number of experts. `usual` is the family's number of experts and of picks,
+    and `way` has other fields."""
+    counts = {key: settings.count(key) for key in keys if key in settings}
     if len(set(counts.values())) > 1:
         raise ModelError(f"{settings.where}: {' and '.join(counts)} disagree")
-    key, experts = counts.popitem() if counts else (COUNTS[0], usual[0])
+    key, experts = counts.popitem() if counts else (keys[0], usual[0])
     if experts > _MOST_EXPERTS:
         raise settings.unsupported(key, f"up to {_MOST_EXPERTS}")
     picks = settings.count("num_experts_per_tok", usual[1])
@@ -42,16 +38,8 @@ def read_routing(settings: Settings, usual: tuple[int, int], **way: object) -> R
 
 
 def with_experts(
-    layout: Layout,
-    settings: Settings,
-    mixture: Mixture,
-    names: tuple[ExpertNames, ...],
-    follows: Collection[str] = (),
+    layout: Layout, settings: Settings, mixture: Mixture, names: tuple[ExpertNames, ...]
 ) -> Layout:
-    scoring = mixture.routing.scoring
-    for key, neutral in (_NEUTRAL | {"scoring_func": (scoring,), "score_func": (scoring,)}).items():
-        if key in settings and key not in follows and settings.values[key] not in neutral:
-            raise settings.unsupported(key, " or ".join(map(str, neutral)))
     config = settings.build(lambda: replace(layout.config, mixture=mixture))
     return replace(layout, config=config, experts=names)
 
@@ -87,7 +75,7 @@ def shared_names(module: str, width: int, neurons: int) -> dict[str, Parts]:
 
 def _mixtral(settings: Settings) -> Layout:
     layout = rotary.with_rope(llama.base(settings), settings)
-    layout = common.with_windows(layout, settings, lambda layer: True)
+    layout = common.with_window_everywhere(layout, settings)
     each = f"{_MOE}.experts.*"
     published = ExpertNames(
         router=f"{_MOE}.gate.weight",
@@ -95,27 +83,32 @@ def _mixtral(settings: Settings) -> Layout:
         down=f"{each}.w2.weight",
     )
     names = (published, _stacked(published, _MOE), *_usual_names())
-    mixture = Mixture(read_routing(settings, (8, 2)), layout.config.ffn_width)
+    mixture = Mixture(read_routing(settings, EITHER_COUNT, (8, 2)), layout.config.ffn_width)
     return with_experts(layout, settings, mixture, names)
 
 
 def _olmoe(settings: Settings) -> Layout:
+    settings.require("clip_qkv", None)
     layout = llama.base(settings, biased=["attention_bias"])
     config, layer = replace(layout.config, whole_qk_norms=True), dict(layout.layer)
     for ours, theirs in zip(HEAD_NORMS, ("q_norm", "k_norm"), strict=True):
         layer |= norm(ours, f"{llama.LAYER}.self_attn.{theirs}", config.norm_size(ours))
     layout = rotary.with_rope(replace(layout, config=config, layer=layer), settings)
-    routing = read_routing(settings, (64, 8), renormalize=settings.flag("norm_topk_prob"))
+    renormalize = settings.flag("norm_topk_prob")
+    routing = read_routing(settings, EITHER_COUNT, (64, 8), renormalize=renormalize)
     return with_experts(layout, settings, Mixture(routing, config.ffn_width), _usual_names())
 
 
-def _qwen_mixture(settings: Settings, layers: int, usual: tuple[int, int]) -> Mixture:
+def qwen_mixture(
+    settings: Settings, layers: int, keys: Sequence[str], usual: tuple[int, int]
+) -> Mixture:
+    """`keys` and `usual` are as in `read_routing`."""
     listed, step = (
         settings.several("mlp_only_layers", int),
         settings.count("decoder_sparse_step", 1),
     )
     return Mixture(
-        read_routing(settings, usual, renormalize=settings.flag("norm_topk_prob")),
+        read_routing(settings, keys, usual, renormalize=settings.flag("norm_topk_prob")),
         neurons=settings.count("moe_intermediate_size"),
         dense_layers=tuple(i for i in range(layers) if i in listed or (i + 1) % step),
     )
@@ -124,23 +117,25 @@ def _qwen_mixture(settings: Settings, layers: int, usual: tuple[int, int]) -> Mi
 def _qwen3_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=["attention_bias"], head_norms=True)
     layout = rotary.with_rope(layout, settings)
-    common.require_full_attention(settings)
-    if settings.flag("use_sliding_window"):
-        layout = common.with_windows(layout, settings, lambda layer: True)
-    mixture = _qwen_mixture(settings, layout.config.layers, (128, 8))
+    layout = common.with_window_everywhere(layout, common.switched_window(settings))
+    mixture = qwen_mixture(settings, layout.config.layers, EITHER_COUNT, (128, 8))
     return with_experts(layout, settings, mixture, _usual_names())
 
 
 def _qwen2_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=["qkv"] if settings.flag("qkv_bias", True) else [])
     layout = rotary.with_rope(layout, settings)
-    return with_gated_shared_expert(layout, settings, (60, 4))
+    end = settings.count("max_window_layers", 28, zero=True)
+    layout = common.with_windows(
+        layout, common.switched_window(settings), lambda layer: layer % 2 == 0 and layer < end
+    )
+    mixture = qwen_mixture(settings, layout.config.layers, ("num_experts",), (60, 4))
+    return with_gated_shared_expert(layout, settings, mixture)
 
 
-def with_gated_shared_expert(layout: Layout, settings: Settings, usual: tuple[int, int]) -> Layout:
-    """Qwen2-MoE's FFNs. `usual` is the family's number of experts and of picks."""
+def with_gated_shared_expert(layout: Layout, settings: Settings, mixture: Mixture) -> Layout:
+    """Qwen2-MoE's FFNs."""
     config, neurons = layout.config, settings.count("shared_expert_intermediate_size")
-    mixture = _qwen_mixture(settings, config.layers, usual)
     mixture = replace(mixture, shared_neurons=neurons, shared_gate=True)
     shared = shared_names(f"{_MLP}.shared_expert", config.width, neurons)
     names = _usual_names(shared, shared_gate=f"{_MLP}.shared_expert_gate.weight")
@@ -148,12 +143,15 @@ def with_gated_shared_expert(layout: Layout, settings: Settings, usual: tuple[in
 
 
 def _glm4_moe(settings: Settings) -> Layout:
+    if settings.count("topk_group", 1) < settings.count("n_group", 1):
+        raise settings.unsupported("n_group", "routing among all experts")
     biased = ["qkv"] if settings.flag("attention_bias") else []
     layout = llama.base(settings, biased=biased, head_norms=settings.flag("use_qk_norm"))
     layout = rotary.with_rope(layout, settings, partial=True)
     config, neurons = layout.config, settings.count("moe_intermediate_size")
     routing = read_routing(
         settings,
+        ("num_local_experts", "n_routed_experts"),
         (128, 8),
         scoring="sigmoid",
         renormalize=settings.flag("norm_topk_prob", True),
@@ -166,13 +164,12 @@ def _glm4_moe(settings: Settings) -> Layout:
     names = _usual_names(shared, preference=f"{_MLP}.gate.e_score_correction_bias")
     # One more layer drafts tokens, and has no part in the logits.
     layout = replace(layout, unused=rf"{layout.unused}|^model\.layers\.{config.layers}\.")
-    follows = ("routed_scaling_factor", "n_shared_experts")
-    return with_experts(layout, settings, mixture, names, follows)
+    return with_experts(layout, settings, mixture, names)
 
 
-def _granite(settings: Settings) -> Layout:
+def _granite(settings: Settings, biased: Sequence[str] = ("attention_bias", "mlp_bias")) -> Layout:
     """Llama, with four multipliers that fold into the weights."""
-    layout = llama.base(settings, biased=["attention_bias", "mlp_bias"])
+    layout = llama.base(settings, biased=biased)
     layout = rotary.with_rope(layout, settings)
     config = replace(layout.config, embedding_scale=settings.number("embedding_multiplier", 1))
     scores = settings.number("attention_multiplier", 1) * config.head_dim**0.5
@@ -184,9 +181,14 @@ def _granite(settings: Settings) -> Layout:
     return replace(layout, config=config, folds=(*layout.folds, *more), logit_scale=logit_scale)
 
 
-def _granite_moe(settings: Settings) -> Layout:
-    layout = _granite(settings)
-    width, neurons = layout.config.width, settings.count("shared_intermediate_size", 0, zero=True)
+def _granite_moe_shared(settings: Settings) -> Layout:
+    return _granite_moe(settings, settings.count("shared_intermediate_size", 0, zero=True))
+
+
+def _granite_moe(settings: Settings, neurons: int = 0) -> Layout:
+    """`neurons` are the shared expert's."""
+    layout = _granite(settings, biased=["attention_bias"])
+    width = layout.config.width
     module = f"{llama.LAYER}.shared_mlp"
     shared: dict[str, Parts] = {
         "gate_up.weight": {f"{module}.input_linear.weight": (2 * neurons, width)},
@@ -199,51 +201,37 @@ def _granite_moe(settings: Settings) -> Layout:
         shared=shared if neurons else {},
     )
     held = replace(_stacked(published, _MOE), router=f"{_MOE}.router.weight")
-    mixture = Mixture(read_routing(settings, (8, 2)), layout.config.ffn_width, neurons)
+    routing = read_routing(settings, ("num_local_experts",), (8, 2))
+    mixture = Mixture(routing, layout.config.ffn_width, neurons)
     return with_experts(layout, settings, mixture, (published, held))
 
 
-def _family(
-    describe: Callable[[Settings], Layout], name: str, follows: tuple[str, ...] = (), **more: object
-) -> Family:
-    """`more` holds the defaults."""
-    return Family(describe, (f"{name}ForCausalLM",), more, (*follows, *COUNTS))
+def _family(describe: Callable[[Settings], Layout], **defaults: object) -> Family:
+    return Family(describe, defaults, has_experts=True)
 
 
-_MULTIPLIERS = (
-    "attention_multiplier",
-    "embedding_multiplier",
-    "residual_multiplier",
-    "logits_scaling",
-)
-_WINDOWS = ("sliding_window", "layer_types")
 FAMILIES = {
-    "granite": Family(_granite, ("GraniteForCausalLM",), follows=_MULTIPLIERS),
-    "granitemoe": _family(_granite_moe, "GraniteMoe", _MULTIPLIERS),
-    "granitemoeshared": _family(_granite_moe, "GraniteMoeShared", _MULTIPLIERS),
+    "granite": Family(_granite),
+    "granitemoe": _family(_granite_moe),
+    "granitemoeshared": _family(_granite_moe_shared),
     "mixtral": _family(
         _mixtral,
-        "Mixtral",
-        _WINDOWS,
         num_key_value_heads=8,
         max_position_embeddings=131072,
         rms_norm_eps=1e-5,
         rope_theta=1e6,
     ),
-    "olmoe": _family(_olmoe, "Olmoe", max_position_embeddings=4096, rms_norm_eps=1e-5),
+    "olmoe": _family(_olmoe, max_position_embeddings=4096, rms_norm_eps=1e-5),
     "qwen2_moe": _family(
         _qwen2_moe,
-        "Qwen2Moe",
         num_key_value_heads=16,
         max_position_embeddings=32768,
         moe_intermediate_size=1408,
         shared_expert_intermediate_size=5632,
-        use_sliding_window=False,
+        sliding_window=4096,
     ),
     "qwen3_moe": _family(
         _qwen3_moe,
-        "Qwen3Moe",
-        _WINDOWS,
         num_key_value_heads=4,
         max_position_embeddings=32768,
         moe_intermediate_size=768,
@@ -251,8 +239,6 @@ FAMILIES = {
     ),
     "glm4_moe": _family(
         _glm4_moe,
-        "Glm4Moe",
-        ("partial_rotary_factor", "use_qk_norm"),
         num_key_value_heads=8,
         max_position_embeddings=131072,
         rms_norm_eps=1e-5,

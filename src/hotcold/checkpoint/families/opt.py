@@ -41,4 +41,4 @@ def _describe(settings: Settings) -> Layout:
 
 
 _DEFAULTS = {"max_position_embeddings": 2048, "tie_word_embeddings": True, "eos_token_id": 2}
-FAMILIES = {"opt": common.Family(_describe, ("OPTForCausalLM",), _DEFAULTS, own_code=True)}
+FAMILIES = {"opt": common.Family(_describe, _DEFAULTS)}

@@ -12,7 +12,7 @@ from hotcold.checkpoint.families.common import FULL, Family
 from hotcold.checkpoint.layout import Arrays, Fold, Layout, Parts
 from hotcold.checkpoint.recurrent import next_qkv_order, next_rates_order, ungrouped
 from hotcold.checkpoint.settings import Settings
-from hotcold.config import ModelConfig, Recurrence
+from hotcold.config import Mixture, ModelConfig, Recurrence
 from hotcold.layer_spec import DeltaSpec
 
 _LINEAR = "linear_attention"
@@ -20,16 +20,11 @@ _MODULE = f"{llama.LAYER}.linear_attn"
 
 
 def _dense(settings: Settings) -> Layout:
-    for key in ("hidden_act", "output_gate_type"):  # of the convolution too, and of its gates
-        if settings.text(key, "silu") not in ("silu", "swish"):
-            raise settings.unsupported(key, "silu")
-    if not settings.flag("attn_output_gate", True):
-        raise settings.unsupported("attn_output_gate", "true")
+    if settings.text("hidden_act", "silu") not in ("silu", "swish"):  # the convolution's too
+        raise settings.unsupported("hidden_act", "silu")
     layout = _gated(llama.base(settings, biased=["attention_bias"], head_norms=True))
-    # Text has the same position on each of the three axes that these keys share out.
-    rope = rotary.section(settings)
-    values = {key: value for key, value in rope.values.items() if not key.startswith("mrope_")}
-    layout = rotary.with_rope(layout, settings, partial=True, rope=Settings(values, rope.where))
+    # Text has the same position on each of the three axes that `mrope_section` shares out.
+    layout = rotary.with_rope(layout, settings, partial=True)
     return replace(
         _with_recurrence(layout, settings),
         norm_offset=1,
@@ -116,17 +111,17 @@ def _modules(spec: DeltaSpec, qkv: Parts, rates: Parts) -> dict[str, Parts]:
 
 
 def _mixture(settings: Settings) -> Layout:
-    """Unlike Qwen3-Next's, its code has no settings for these three."""
-    fixed = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
-    settings = Settings(settings.values | fixed, settings.where)
-    return mixtures.with_gated_shared_expert(_dense(settings), settings, (256, 8))
+    routing = mixtures.read_routing(settings, ("num_experts",), (256, 8))
+    mixture = Mixture(routing, neurons=settings.count("moe_intermediate_size"))
+    return mixtures.with_gated_shared_expert(_dense(settings), settings, mixture)
 
 
 def _next(settings: Settings) -> Layout:
-    return mixtures.with_gated_shared_expert(_dense(settings), settings, (512, 10))
+    layout = _dense(settings)
+    mixture = mixtures.qwen_mixture(settings, layout.config.layers, ("num_experts",), (512, 10))
+    return mixtures.with_gated_shared_expert(layout, settings, mixture)
 
 
-_FOLLOWS = ("layer_types", "partial_rotary_factor")
 _DEFAULTS = {
     "num_key_value_heads": 4,
     "head_dim": 256,
@@ -141,14 +136,7 @@ _MIXTURE = _DEFAULTS | {
     "norm_topk_prob": True,
 }
 FAMILIES = {
-    "qwen3_5_text": Family(
-        _dense, ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"), _DEFAULTS, _FOLLOWS
-    ),
-    "qwen3_5_moe_text": Family(
-        _mixture,
-        ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
-        _MIXTURE,
-        (*_FOLLOWS, *mixtures.COUNTS),
-    ),
-    "qwen3_next": Family(_next, ("Qwen3NextForCausalLM",), _MIXTURE, (*_FOLLOWS, *mixtures.COUNTS)),
+    "qwen3_5_text": Family(_dense, _DEFAULTS),
+    "qwen3_5_moe_text": Family(_mixture, _MIXTURE, has_experts=True),
+    "qwen3_next": Family(_next, _MIXTURE, has_experts=True),
 }

@@ -13,17 +13,8 @@ from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 
 _ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
-_COMMON = {"type", "rope_type", "rope_theta", "factor", _ORIGINAL, _SHARE}
-_KEYS: dict[str, set[str]] = {  # what each type of scaling adds
-    "default": set(),
-    "linear": set(),
-    "llama3": {"low_freq_factor", "high_freq_factor"},
-    "yarn": {
-        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
-        *("beta_fast", "beta_slow", "truncate"),
-    },
-    "longrope": {"attention_factor", "short_factor", "long_factor"},
-}
+# "dynamic" changes nothing within `max_position_embeddings`, which no context may pass.
+_TYPES = ("default", "dynamic", "linear", "llama3", "yarn", "longrope")
 _LARGEST = 1e6  # of a frequency or a gain: real ones are about 1 or less
 
 
@@ -69,16 +60,11 @@ def read(
     """`turned` counts a head's dimensions that turn, if the settings have no share for that."""
     type_key = "rope_type" if rope.values.get("rope_type") else "type"
     kind = rope.text(type_key, "default")
-    if kind not in _KEYS:
-        raise rope.unsupported(type_key, ", ".join(_KEYS))
-    for key in rope.values:
-        if key in rope and key not in _COMMON | _KEYS[kind]:
-            raise rope.unsupported(key)
-    owner = rope if _SHARE in rope else settings
-    share = owner.number(_SHARE, 1)
-    turned = turned or int(config.head_dim * min(share, 1))
-    if share > 1 or (share < 1 and not partial) or turned % 2 or not turned:
-        raise owner.unsupported(_SHARE)
+    if kind not in _TYPES:
+        raise rope.unsupported(type_key, ", ".join(_TYPES))
+    turned = turned or _turned(settings, rope, config.head_dim, partial, kind)
+    if turned % 2:
+        raise ModelError(f"{rope.where}: an odd number of dimensions, {turned}, cannot turn")
 
     theta = rope.number("rope_theta", settings.number("rope_theta", 10_000))
     original = settings.count(_ORIGINAL, rope.count(_ORIGINAL, config.context))
@@ -98,6 +84,19 @@ def read(
     if not all(np.all(np.abs(value) < _LARGEST) for value in numbers if value is not None):
         raise ModelError(f"{rope.where}: rope_theta or the scaling of positions is out of range")
     return found
+
+
+def _turned(settings: Settings, rope: Settings, head_dim: int, partial: bool, kind: str) -> int:
+    """A family that turns whole heads passes over the share. Scaling does not, so transformers
+    cannot run such a family with both."""
+    if kind == "default" and not partial:
+        return head_dim
+    owner = rope if _SHARE in rope else settings
+    share = owner.number(_SHARE, 1)
+    turned = int(head_dim * min(share, 1))
+    if share > 1 or (share < 1 and not partial) or turned % 2 or not turned:
+        raise owner.unsupported(_SHARE)
+    return turned
 
 
 def _llama3(rope: Settings, plain: np.ndarray, original: int) -> Rope:
@@ -123,8 +122,6 @@ def _yarn(rope: Settings, plain: np.ndarray, theta: float, original: int, contex
     growth = 0.1 * np.log(max(factor, 1))
     above, below = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     gain = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
-    # vLLM's key, which transformers passes over. DeepSeek-R1-0528-Qwen3 cancels the gain with it.
-    gain *= rope.number("attn_factor", 1)
     # Qwen's instructions for long inputs add the scaling but leave the context as it was.
     reach = int(min(factor * original, LIMITS["context"])) if _ORIGINAL in rope else 0
     frequencies = plain * (1 - slowed + slowed / factor)

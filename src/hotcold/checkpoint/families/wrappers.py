@@ -10,7 +10,7 @@ WRAPPERS = {
     "gemma3": ("gemma3_text",),
     "gemma4": ("gemma4_text",),
     "gemma4_unified": ("gemma4_unified_text",),
-    "mistral3": ("mistral", "ministral3"),
+    "mistral3": ("mistral", "ministral", "ministral3"),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
@@ -21,7 +21,7 @@ _OTHER_PARTS = (
 
 def text_settings(settings: Settings) -> Settings:
     text, wrapper = settings.section("text_config"), settings.text("model_type")
-    inherited = ("architectures", "auto_map", "eos_token_id")
+    inherited = ("architectures", "eos_token_id")
     outer = {key: settings.values[key] for key in inherited if key in settings}
     outer["model_type"] = text.text("model_type", WRAPPERS[wrapper][0])
     if outer["model_type"] not in WRAPPERS[wrapper]:

@@ -7,6 +7,8 @@ from hotcold.errors import ModelError
 from hotcold.layer_spec import CLAMPED_GLU
 
 GROWTH, YARN_DIVISOR = "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"
+WINDOW = "attention.sliding_window"
+_SCORE_CAP, _LOGIT_CAP = "attn_logit_softcapping", "final_logit_softcapping"
 
 
 class Architecture(NamedTuple):
@@ -40,22 +42,21 @@ class Architecture(NamedTuple):
     tiled_heads: bool = False  # as in `RecurrentBlock`
     sinks: bool = False  # and experts with biases, which may be in MXFP4: gpt-oss
     gemma4: bool = False  # see gemma4.py
-    keys: tuple[str, ...] = ()  # those that only it may have
+    rope_sections: bool = False  # whether it may give images a position on several axes
+    keys: tuple[str, ...] = ()  # those that count for it, beyond what the fields above imply
+    defaults: tuple[tuple[str, float], ...] = ()  # of keys that its early files lack
 
 
 _QWEN3_NEXT = Architecture(
     "silu", head_norms=True, turns_in_part=True, ffn_norm="post_attention_norm", recurrent=True
 )
-_GEMMA = Architecture(
-    "gelu_tanh",
-    output_norms=True,
-    scaled_embedding=True,
-    keys=("attn_logit_softcapping", "final_logit_softcapping"),
-)
+_QWEN35 = _QWEN3_NEXT._replace(tiled_heads=True, rope_sections=True)
+_GEMMA = Architecture("gelu_tanh", output_norms=True, scaled_embedding=True, keys=(_LOGIT_CAP,))
 
 ORDINARY = {
-    "llama": Architecture("silu", paired=True, experts=True),  # Mistral and Mixtral say this too
-    "mistral3": Architecture("silu", paired=True, keys=(GROWTH, YARN_DIVISOR)),
+    # Mistral and Mixtral say this too.
+    "llama": Architecture("silu", paired=True, experts=True, keys=(WINDOW,)),
+    "mistral3": Architecture("silu", paired=True, keys=(WINDOW, GROWTH, YARN_DIVISOR)),
     "gpt-oss": Architecture(
         CLAMPED_GLU, window_period=2, experts=True, ffn_norm="post_attention_norm", sinks=True
     ),
@@ -64,7 +65,12 @@ ORDINARY = {
     "nemotron": Architecture("relu2", gated=False, layer_norm=True, turns_in_part=True),
     "falcon": Architecture("gelu", gated=False, layer_norm=True, block="parallel"),
     "gpt2": Architecture("gelu_tanh", gated=False, layer_norm=True, learned_positions=True),
-    "gemma2": _GEMMA._replace(window_period=2, wide_scores_depth=46),
+    "gemma2": _GEMMA._replace(
+        window_period=2,
+        wide_scores_depth=46,
+        keys=(_SCORE_CAP, _LOGIT_CAP),
+        defaults=((WINDOW, 4096), (_SCORE_CAP, 50), (_LOGIT_CAP, 30)),
+    ),
     "gemma3": _GEMMA._replace(
         head_norms=True, window_period=6, local_base=10_000, wide_scores_depth=62
     ),
@@ -74,15 +80,9 @@ ORDINARY = {
         local_base=10_000,
         experts=True,
         gemma4=True,
-        keys=(
-            *("final_logit_softcapping", "embedding_length_per_layer_input"),
-            *("attention.shared_kv_layers", "rope.dimension_count_swa"),
-            *("attention.key_length_swa", "attention.value_length_swa"),
-        ),
+        keys=(_LOGIT_CAP, "embedding_length_per_layer_input", "attention.shared_kv_layers"),
     ),
-    "phi3": Architecture(
-        "silu", turns_in_part=True, fused_gate_up=True, keys=("rope.scaling.attn_factor",)
-    ),
+    "phi3": Architecture("silu", turns_in_part=True, fused_gate_up=True, keys=(WINDOW,)),
     "glm4moe": Architecture(
         "silu",
         turns_in_part=True,
@@ -90,15 +90,15 @@ ORDINARY = {
         experts=True,
         sigmoid_router=True,
         ffn_norm="post_attention_norm",
-        keys=("expert_shared_count", "leading_dense_block_count", "rope.dimension_sections"),
+        rope_sections=True,
     ),
     "qwen2": Architecture("silu"),
     "qwen3": Architecture("silu", head_norms=True),
     "qwen2moe": Architecture("silu", experts=True, renormalize=False, shared_gate=True),
-    "qwen3moe": Architecture("silu", head_norms=True, experts=True),
+    "qwen3moe": Architecture("silu", head_norms=True, experts=True, keys=(WINDOW,)),
     "qwen3next": _QWEN3_NEXT._replace(experts=True, shared_gate=True),
-    "qwen35": _QWEN3_NEXT._replace(tiled_heads=True),
-    "qwen35moe": _QWEN3_NEXT._replace(experts=True, shared_gate=True, tiled_heads=True),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35._replace(experts=True, shared_gate=True),
     "olmoe": Architecture(
         "silu", head_norms=True, whole_qk_norms=True, experts=True, renormalize=False
     ),
@@ -138,24 +138,9 @@ def refuse_variants(metadata: Settings) -> None:
             "which is not supported; use another file of this model"
         )
     name = values.get("general.architecture")
-    if not values.get(f"{name}.expert_count"):
-        return
     known = [other for other, kind in ORDINARY.items() if kind.experts]
-    if name not in known:
+    if values.get(f"{name}.expert_count") and name not in known:
         raise ModelError(
             f"{model} is a mixture of experts of the architecture {str(name)[:40]!r}, "
             f"which is not supported (only {', '.join(known)})"
         )
-    # llama.cpp passes over these keys in such files. One that differs describes another model.
-    ways = {
-        "expert_gating_func": (1, "1, the softmax"),
-        "expert_weights_norm": (ORDINARY[name].renormalize, f"{ORDINARY[name].renormalize}"),
-        "expert_weights_scale": (1, "1"),
-        "expert_group_count": (1, "1"),
-    }
-    if ORDINARY[name].sigmoid_router:
-        ways = {"expert_gating_func": (2, "2, the sigmoid"), "expert_group_count": (1, "1")}
-    for key, (usual, described) in ways.items():
-        value = values.get(f"{name}.{key}", usual)
-        if value != usual and (value != 0 or key == "expert_weights_norm"):  # 0 stands for unset
-            raise metadata.unsupported(f"{name}.{key}", described)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hotcold.checkpoint.gguf import ollama
 from hotcold.checkpoint.gguf.header import Header
 from hotcold.checkpoint.gguf.tensors import Tensor
 from hotcold.checkpoint.settings import Settings
@@ -15,17 +16,21 @@ class GgufFile:
     def __init__(self, paths: Sequence[Path]) -> None:
         headers = [Header(path) for path in paths]
         self.path = paths[0]
-        self.metadata = Settings(headers[0].metadata, str(self.path))
+        self.metadata = Settings(ollama.usual_metadata(headers[0].metadata), str(self.path))
         if (count := headers[0].metadata.get("split.count") or 1) != len(paths):
             raise ModelError(
                 f"{self.path} says that the model has {str(count)[:20]} parts, but the names of "
                 f"the files give {len(paths)}: they must end like -00001-of-00002.gguf"
             )
-        self._holders: dict[str, Header] = {}
+        self._holders: dict[str, tuple[Header, str]] = {}  # and the name that it has there
         for header in headers:
-            for name in header.entries:
-                if (first := self._holders.setdefault(name, header)) is not header:
+            for stored in header.entries:
+                name = ollama.usual_name(stored, headers[0].metadata, str(header.path))
+                if name in self._holders:
+                    first = self._holders[name][0]
                     raise ModelError(f"{name!r} is in both {first.path} and {header.path}")
+                if name:
+                    self._holders[name] = header, stored
         self._unused = set(self._holders)
         self.is_powerinfer = headers[0].magic == b"PWRI" or "blk.0.ffn_down_t.weight" in self
 
@@ -39,7 +44,7 @@ class GgufFile:
         """None in `shape` stands for any size."""
         if name not in self:
             raise ModelError(f"{self.path} is missing the tensor {name!r}")
-        found = Tensor.at(self._holders[name], name)
+        found = Tensor.at(*self._holders[name])
         pairs = zip(shape, found.shape, strict=False)
         if len(shape) != len(found.shape) or any(want not in (None, got) for want, got in pairs):
             implied = str(shape).replace("None", "any")
@@ -49,7 +54,7 @@ class GgufFile:
 
     def dimensions(self, name: str) -> int:
         """1 if there is no such tensor."""
-        return len(Tensor.at(self._holders[name], name).shape) if name in self else 1
+        return len(Tensor.at(*self._holders[name]).shape) if name in self else 1
 
     def optional(self, name: str, *shape: int | None) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from hotcold.checkpoint.gguf.file import GgufFile
-from hotcold.checkpoint.gguf.keys import WINDOW_PATTERN
+from hotcold.checkpoint.gguf.keys import KV_HEADS, SLIDING_HEAD_SIZES, WINDOW_PATTERN
 from hotcold.checkpoint.gguf.tensors import stack
 from hotcold.checkpoint.layer_inputs import FoldedTable, Tokens, layer_input
 from hotcold.checkpoint.settings import Settings
@@ -15,14 +15,14 @@ from hotcold.config import ModelConfig
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerInputWeights, Norm
 
-_KV_HEADS, _NEURONS = "attention.head_count_kv", "feed_forward_length"
+_NEURONS = "feed_forward_length"
 
 
-def with_single_sizes(keys: Settings) -> Settings:
+def with_sizes_by_kind(keys: Settings) -> Settings:
     """In place of lists by layer: the first layer's FFN, and the heads of the last, a full one."""
     single = {
         _NEURONS: (keys.several(_NEURONS, int) or [None])[0],
-        _KV_HEADS: (keys.several(_KV_HEADS, int) or [None])[-1],
+        KV_HEADS: (keys.several(KV_HEADS, int) or [None])[-1],
     }
     return Settings(keys.values | single, keys.where)
 
@@ -30,12 +30,12 @@ def with_single_sizes(keys: Settings) -> Settings:
 def with_layers(file: GgufFile, keys: Settings, config: ModelConfig) -> ModelConfig:
     """`keys` still has its lists, and `config` the frequencies of its full layers."""
     size = keys.count("attention.key_length_swa")
-    for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
+    for key in SLIDING_HEAD_SIZES:
         if keys.count(key, size) != size or size > config.width * config.heads:
             raise keys.unsupported(key, f"the head size, {size}")
     if not any(config.windows) or config.windows[-1]:
         raise keys.unsupported(WINDOW_PATTERN, "some sliding layers, and a full one last")
-    heads, neurons = (keys.several(key, int) for key in (_KV_HEADS, _NEURONS))
+    heads, neurons = (keys.several(key, int) for key in (KV_HEADS, _NEURONS))
     sliding = [count for count, window in zip(heads, config.windows, strict=False) if window]
     frequencies = keys.number("rope.freq_base_swa", 1e4) ** (-np.arange(0, size, 2) / size)
     borrowers = keys.count("attention.shared_kv_layers", 0, zero=True)

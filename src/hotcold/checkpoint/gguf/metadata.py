@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hotcold.checkpoint.gguf import gemma4, positions, recurrent
 from hotcold.checkpoint.gguf.architectures import Architecture
 from hotcold.checkpoint.gguf.file import GgufFile
-from hotcold.checkpoint.gguf.keys import DRAFTS, own_keys
+from hotcold.checkpoint.gguf.keys import DRAFTS, SLIDING_HEAD_SIZES, own_keys, with_single_sizes
 from hotcold.checkpoint.settings import Settings
 from hotcold.config import Mixture, ModelConfig
 from hotcold.errors import ModelError
@@ -30,10 +30,11 @@ def describe(file: GgufFile, name: str, kind: Architecture) -> tuple[ModelConfig
     """The config is as yet without end tokens."""
     keys = listed = own_keys(file.metadata, name, kind)
     if kind.gemma4:
-        keys = gemma4.with_single_sizes(keys)
+        keys = gemma4.with_sizes_by_kind(keys)
+    keys = with_single_sizes(keys)
     config = positions.with_windows(keys, kind, _sizes(file, keys, kind))
     if kind.recurrent:
-        config = recurrent.with_recurrence(keys, config)
+        config = recurrent.with_recurrence(listed, config)
     if kind.learned_positions:
         rows = file.tensor("position_embd.weight", None, config.width).shape[0]
         context = min(config.context, rows - kind.position_offset)
@@ -104,7 +105,10 @@ def _sizes(file: GgufFile, keys: Settings, kind: Architecture) -> ModelConfig:
         raise keys.unsupported("attention.key_length", f"up to {_MAX_HEAD_DIM}")
     turned = keys.count("rope.dimension_count", head_dim)
     partly = kind.turns_in_part and turned < head_dim and turned % 2 == 0
-    for key in ("attention.value_length", *([] if partly else ["rope.dimension_count"])):
+    whole = ["attention.value_length"]
+    whole += [] if partly else ["rope.dimension_count"]
+    whole += [] if kind.gemma4 else SLIDING_HEAD_SIZES
+    for key in whole:
         if keys.count(key, head_dim) != head_dim:
             raise keys.unsupported(key, f"the head size, {head_dim}")
     layers = _layers(file, keys)

@@ -164,7 +164,7 @@ class GgufModel:
         """(head_dim,), in our order: what multiplies a head of this layer's queries."""
         config, scales = self.config, self._scales
         gains = np.full(config.head_dim, scales.scores, np.float32)
-        local = config.window_frequencies and config.windows[index]
+        local = self._kind.local_base and config.windows and config.windows[index]
         if not local and index not in config.without_positions:
             gains[: scales.turned or None] *= scales.turned_scores
         return gains.take(self._spread)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.checkpoint.families import rotary
-from hotcold.checkpoint.gguf.architectures import GROWTH, YARN_DIVISOR, Architecture
+from hotcold.checkpoint.gguf.architectures import GROWTH, WINDOW, YARN_DIVISOR, Architecture
 from hotcold.checkpoint.gguf.file import GgufFile
-from hotcold.checkpoint.gguf.keys import ROPE_PATTERN, WINDOW_PATTERN, YARN
+from hotcold.checkpoint.gguf.keys import ROPE_GAIN, ROPE_PATTERN, WINDOW_PATTERN, YARN, YARN_GAIN
 from hotcold.checkpoint.settings import Settings
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
@@ -16,7 +16,7 @@ _LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
 
 
 def with_windows(keys: Settings, kind: Architecture, config: ModelConfig) -> ModelConfig:
-    window = min(keys.count("attention.sliding_window", 0, zero=True), config.context)
+    window = min(keys.count(WINDOW, 0, zero=True), config.context)
     # A window as long as the context matters only as the mark of a layer with its own frequencies.
     if not window or (window == config.context and not _local_base(keys, kind)):
         return config
@@ -33,7 +33,7 @@ def with_rope(
     if kind.sinks:  # older files of gpt-oss leave it unsaid
         keys = keys.under({"rope.scaling.yarn_truncate": False})
     if growth := keys.number(GROWTH, 0, zero=True):
-        span = keys.count("rope.scaling.original_context_length")
+        span = keys.count("rope.scaling.original_context_length", config.context)
         config = replace(config, query_growth=growth, growth_span=span)
     rope = _rope(file, keys, config)
     pairs = len(rope.frequencies)
@@ -48,8 +48,12 @@ def with_rope(
         long = padded(rope.long_frequencies)
         config = replace(config, long_frequencies=long, short_context=rope.short_context)
     if config.windows and (base := _local_base(keys, kind)):
-        plain = Settings({"rope_theta": base}, keys.where)
-        local = rotary.read(plain, plain, config, turned=2 * pairs)
+        if kind.local_base:  # Gemma 3 and 4 scale the positions of full layers only
+            plain = Settings({"rope_theta": base}, keys.where)
+            local = rotary.read(plain, plain, config, turned=2 * pairs)
+        else:
+            rebased = Settings(keys.values | {"rope.freq_base": base}, keys.where)
+            local = _rope(file, rebased, config)
         config = replace(config, window_frequencies=padded(local.frequencies))
     if kind.still_period:
         turns = _pattern(keys, ROPE_PATTERN, kind.still_period, config.layers)
@@ -75,8 +79,12 @@ def _pattern(keys: Settings, key: str, period: int, layers: int) -> list[bool]:
 
 def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
     kind = keys.text("rope.scaling.type", "linear")
-    if kind == "yarn" and file.is_powerinfer:  # it scales the queries, which are kept as they are
-        raise keys.unsupported("rope.scaling.type", "none, linear")
+    gain = keys.number(ROPE_GAIN, 1)
+    if file.is_powerinfer:  # a gain scales the queries, which are kept as they are
+        if kind == "yarn":
+            raise keys.unsupported("rope.scaling.type", "none, linear")
+        if gain != 1:
+            raise keys.unsupported(ROPE_GAIN, "1")
     older = keys.number("rope.scale_linear", 0, zero=True)
     values = {
         "rope_type": "default" if kind == "none" else kind,
@@ -86,9 +94,10 @@ def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
     if kind == "yarn":
         values |= {theirs: keys.values.get(f"rope.scaling.{k}") for k, theirs in YARN.items()}
         values |= {"mscale": 1, "mscale_all_dim": keys.number(YARN_DIVISOR, 0, zero=True)}
-        # The converter has one key for a gain and for a multiplier of it. Gains are 1 or more.
-        if keys.number("rope.scaling.yarn_attn_factor", 1) < 1:
-            values["attn_factor"] = values.pop("attention_factor")
+        # The converter copies `attention_factor` or `attn_factor` to one key. Only the first counts
+        # in transformers, and it is above 1. The second is there to lower the gain, or is 1.
+        if (factor := keys.number(YARN_GAIN, 1, zero=True)) > 1:
+            values["attention_factor"] = factor
     scaling = Settings(values, keys.where)
     rope = rotary.read(scaling, scaling, config, turned=keys.count("rope.dimension_count", 0))
 
@@ -98,7 +107,7 @@ def _rope(file: GgufFile, keys: Settings, config: ModelConfig) -> rotary.Rope:
             raise ModelError(f"{table.where} holds a factor of {divisors.min():g}")
         return np.asarray(rope.frequencies / divisors)
 
-    gain = rope.gain * keys.number("rope.scaling.attn_factor", 1)
+    gain *= rope.gain
     if _LONG in file:  # LongRoPE
         short_context = keys.count("rope.scaling.original_context_length")
         return rotary.Rope(divided(_SHORT), gain, divided(_LONG), short_context)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.checkpoint.gguf.file import GgufFile
-from hotcold.checkpoint.gguf.keys import RECURRENT_LAYERS
+from hotcold.checkpoint.gguf.keys import KV_HEADS, RECURRENT_LAYERS
 from hotcold.checkpoint.gguf.linear import Linear, read_linear, read_parts
 from hotcold.checkpoint.gguf.tensors import stack
 from hotcold.checkpoint.recurrent import next_qkv_order, next_rates_order, ungrouped
@@ -18,10 +18,8 @@ from hotcold.layer_spec import DeltaSpec
 
 
 def with_recurrence(keys: Settings, config: ModelConfig) -> ModelConfig:
-    blocks, every = keys.count("block_count"), keys.count("full_attention_interval", 4)
-    flags = keys.several(RECURRENT_LAYERS, bool) or [(i + 1) % every > 0 for i in range(blocks)]
-    if len(flags) != blocks:
-        raise keys.unsupported(RECURRENT_LAYERS, f"a flag for each of the {blocks} blocks")
+    """`keys` still has its lists by layer."""
+    flags = _recurrent_flags(keys, config.layers)
     heads, values = keys.count("ssm.time_step_rank"), keys.count("ssm.inner_size")
     if values % heads:
         raise keys.unsupported("ssm.inner_size", f"a multiple of the {heads} heads")
@@ -38,6 +36,20 @@ def with_recurrence(keys: Settings, config: ModelConfig) -> ModelConfig:
     layers = tuple(index for index in range(config.layers) if flags[index])
     recurrence = Recurrence(spec, layers) if layers else None
     return replace(config, gated_attention=True, recurrence=recurrence)
+
+
+def _recurrent_flags(keys: Settings, layers: int) -> list[bool]:
+    """A flag for each layer, and perhaps for the blocks that draft tokens."""
+    if flags := keys.several(RECURRENT_LAYERS, bool):
+        if len(flags) != (blocks := keys.count("block_count")):
+            raise keys.unsupported(RECURRENT_LAYERS, f"a flag for each of the {blocks} blocks")
+        return flags
+    if 0 in (heads := keys.several(KV_HEADS, int)):
+        if len(heads) < layers:
+            raise keys.unsupported(KV_HEADS, f"a count for each of the {layers} layers")
+        return [count == 0 for count in heads]
+    every = keys.count("full_attention_interval", 4)
+    return [(layer + 1) % every > 0 for layer in range(layers)]
 
 
 def gated_qkv(file: GgufFile, layer: str, config: ModelConfig, head: np.ndarray) -> list[Linear]:
