@@ -125,7 +125,7 @@ def test_only_one_layer_of_the_source_is_held_at_a_time(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "weights", layer)
     hotcold.prepare(save_llama(tmp_path / "model", num_hidden_layers=3), quiet=True)
-    assert len(earlier) == 3
+    assert len(earlier) == 2 * 3  # to check the activation, and to pack
 
 
 def test_the_packed_file_is_plain_safetensors_with_aligned_rows(packed):

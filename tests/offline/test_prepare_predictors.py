@@ -215,9 +215,3 @@ def test_too_little_disk_or_memory_is_said_before_the_work(tiny_folder, monkeypa
     monkeypatch.setattr(resources.shutil, "disk_usage", lambda _: usage)
     with pytest.raises(hotcold.Error, match="MB free"):
         hotcold.prepare(tiny_folder)
-
-
-@pytest.mark.parametrize(("name", "said"), [("ReluFalcon", True), ("Falcon", False)])
-def test_a_name_that_belies_the_activation_is_pointed_out(tmp_path, short_text, capsys, name, said):
-    hotcold.prepare(save_llama(tmp_path / name, num_hidden_layers=1), text=short_text)
-    assert ("--activation relu" in capsys.readouterr().err) == said

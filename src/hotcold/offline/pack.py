@@ -82,7 +82,6 @@ def pack_calibrated(
             writer.add_sketch(sketch)
         manifest = replace(manifest, profiled_tokens=calibration.tokens)
         if meter:
-            meter.outer = replace(outer, sketch=sketch)
             levels, hot_kl = meter.finish(_sparsities(settings, shares))
             manifest = replace(
                 manifest,
@@ -92,7 +91,7 @@ def pack_calibrated(
                 hot_kl=hot_kl,
             )
             if not calibration.by_neuron:
-                time.add_head(meter.outer)
+                time.add_head(replace(outer, sketch=sketch))
                 manifest = replace(manifest, auto=choose_level(manifest, time))
         writer.finish(manifest)
         advance()

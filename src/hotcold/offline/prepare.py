@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from hotcold import store
 from hotcold.checkpoint.opening import open_model
 from hotcold.checkpoint.predictors import PredictorRepository
 from hotcold.checkpoint.protocol import SourceModel, StoredModel
@@ -15,6 +17,8 @@ from hotcold.errors import InputError, ModelError
 from hotcold.formats.container import locked
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
+from hotcold.layer_spec import CLAMPED_GLU
+from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
 from hotcold.offline.recipe import for_source, make_recipe, without_mixed_rows
@@ -23,7 +27,7 @@ from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
-from hotcold.progress import say
+from hotcold.progress import say, say_if_slow
 from hotcold.text.tokenizer import Tokenizer
 
 _ROUTED = "{} is a mixture of experts, whose routers are its predictors: {} cannot apply"
@@ -41,7 +45,7 @@ class Preparation:
         threads: int,
         quiet: bool,
     ) -> None:
-        self._model = model = open_model(source, recipe.activation)
+        model = open_model(source, recipe.activation)
         self._text, self._threads, self._quiet = text, threads, quiet
         if model.config.mixture and (predictors or recipe.hot_weights):
             flag = "--predictors" if predictors else "--hot-weights"
@@ -49,30 +53,92 @@ class Preparation:
         repository = None if predictors is None else PredictorRepository(predictors, model.config)
         if repository:
             recipe = replace(recipe, predictors=f"{repository.name}@{repository.revision}")
-        self._selectors = _selectors(model, recipe, repository)
-        recipe = for_source(recipe, getattr(model, "source_bits", 16))
-        self.recipe = without_mixed_rows(recipe) if self._selectors.neurons else recipe
+        self._asked, self._repository = recipe, repository
+        # A model that brings predictors was made for its ReLU, and gpt-oss can have no other GLU.
+        self._activation_is_sure = (
+            recipe.activation is not None
+            or isinstance(model, StoredModel)
+            or model.config.masked
+            or model.config.activation == CLAMPED_GLU
+        )
+        self._plan(model)
 
-    def write(self, path: Path) -> None:
-        """Unless `path` already holds this source and recipe."""
+    def _plan(self, model: SourceModel) -> None:
+        """The selectors and the rows' bits follow from the model's activation."""
+        self._model, self._selectors = model, _selectors(model, self._asked, self._repository)
+        recipe = for_source(self._asked, getattr(model, "source_bits", 16))
+        self._recipe = without_mixed_rows(recipe) if self._selectors.neurons else recipe
+
+    def write(self, output: Path | None) -> Path:
+        """To `output`, or else into the cache, unless this source and recipe are there already."""
+        source = self._model.source
+        path = output or store.path_for(source.name, source.revision, self._recipe)
         _refuse_to_overwrite(path)
-        with locked(path, lambda: self._say(f"Waiting for another process that is writing {path}")):
-            if _holds(path, self._model.source, self.recipe):
-                return
-            for note in _notes(self._model):
-                self._say(note)
-            if not self._selectors.own and self.recipe.weights != "f16" and _is_q4_0(self._model):
-                self._say(
-                    f"{self._model.source.name} is already quantized (Q4_0), and the threshold "
-                    "selector quantizes it again, which adds error. --calibrate keeps its rows."
-                )
-            # Overflow surfaces as an error about the logits, not as a stream of warnings.
-            with threadpool_limits(self._threads, "blas"), np.errstate(all="ignore"):
+        with (
+            locked(path, lambda: self._say(f"Waiting for another process that is writing {path}")),
+            threadpool_limits(self._threads, "blas"),
+            np.errstate(all="ignore"),  # overflow surfaces as an error about the logits
+        ):
+            if _holds(path, source, self._recipe):
+                return path
+            self._check_before_work(path)
+            if not self._correct_activation():
                 self._pack(path)
+                return path
+        # With another recipe, the file has another place in the cache. The activation is now sure,
+        # so this happens only once.
+        return self.write(output)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._model.tokenizer_files)
+
+    @property
+    def _unmeasured(self) -> bool:
+        return bool(self._selectors.own) and not self._recipe.calibrate
+
+    def _check_before_work(self, path: Path) -> None:
+        name, config = self._model.source.name, self._model.config
+        if isinstance(self._model, StoredModel) and self._unmeasured:
+            check_resources(name, config, 4, path, floats=False)
+            return
+        if config.context < 3:  # a prompt, a scored token and its successor
+            raise ModelError(
+                f"{name} has a context of {config.context} tokens; calibrating needs 3"
+            )
+        check_resources(name, config, self._recipe.bits, path, floats=True)
+
+    def _correct_activation(self) -> bool:
+        """Plans anew, and returns True, if the source names another activation than its own."""
+        if self._activation_is_sure:
+            return False
+        self._activation_is_sure = True
+        model, named = self._model, self._model.config.activation
+        windows, _ = corpus.calibration(
+            self._text, self._tokenizer, model.config.context, "quick", predictors=True
+        )
+        note = f"Preparing {model.source.name} begins with a check of its activation."
+        with say_if_slow(note, quiet=self._quiet):
+            activation = fitting_activation(model, windows)
+        if activation == named:
+            return False
+        self._say(
+            f"{model.source.name} names or implies the activation {named}, but its loss shows "
+            f"that it was trained with {activation}, so that is used."
+        )
+        self._plan(open_model(model.source, activation))
+        return True
 
     def _pack(self, path: Path) -> None:
-        model, recipe, selectors = self._model, self.recipe, self._selectors
+        model, recipe, selectors = self._model, self._recipe, self._selectors
         source, config, own = model.source, model.config, bool(selectors.own)
+        for note in getattr(model, "notes", ()):
+            self._say(note)
+        if not own and recipe.weights != "f16" and _is_q4_0(model):
+            self._say(
+                f"{source.name} is already quantized (Q4_0), and the threshold "
+                "selector quantizes it again, which adds error. --calibrate keeps its rows."
+            )
         manifest = Manifest(
             source.name,
             source.revision,
@@ -81,16 +147,10 @@ class Preparation:
             own_predictors=own,
             sampling=model.sampling,
         )
-        tokenizer, unmeasured = Tokenizer(model.tokenizer_files), own and not recipe.calibrate
+        tokenizer, unmeasured = self._tokenizer, self._unmeasured
         if isinstance(model, StoredModel) and unmeasured:
-            check_resources(source.name, config, 4, path, floats=False)
             import_stored(model, path, manifest, self._quiet)
             return
-        if config.context < 3 and not unmeasured:  # a prompt, a scored token and its successor
-            raise ModelError(
-                f"{source.name} has a context of {config.context} tokens; calibrating needs 3"
-            )
-        check_resources(source.name, config, recipe.bits, path, floats=True)
         fit, check = corpus.calibration(
             self._text, tokenizer, config.context, recipe.effort, selectors.fits_predictors
         )
@@ -125,17 +185,6 @@ class Preparation:
     def _say(self, message: str) -> None:
         if not self._quiet:
             say(message)
-
-
-def _notes(model: SourceModel) -> list[str]:
-    notes = list(getattr(model, "notes", ()))
-    # ReluFalcon's config names no activation, and GGUF has no key for one.
-    if "relu" in Path(model.source.name).name.lower() and not model.config.rectified:
-        notes.append(
-            f"Its name says ReLU, but {model.source.name} is read as {model.config.activation}: "
-            "if that is wrong, use `hotcold prepare --activation relu`."
-        )
-    return notes
 
 
 def _selectors(

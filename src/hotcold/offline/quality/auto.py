@@ -44,8 +44,8 @@ class TokenTime:
 
     def add_head(self, outer: OuterWeights) -> None:
         whole = sparse = outer.head.nbytes
-        if outer.sketch:  # the high 4 bits, and the low 4 of some rows
-            sparse = whole // 2 + outer.sketch.rescored * (outer.head.length // 2 + _GAP)
+        if outer.sketch:  # the high 4 bits, and some rows whole
+            sparse = whole // 2 + outer.sketch.rescored * (outer.head.length + _GAP)
         self._bytes += np.where(SETTINGS > 0, sparse, whole)
 
     def saving(self, setting: float) -> float:

@@ -3,15 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.manifest import Quality
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.model.head import Head, HostHead
+from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States, new_caches
 from hotcold.offline.profiling.profile import Recording, record
@@ -38,7 +36,7 @@ class LevelMeter:
         kv_cache: str = "f16",
     ) -> None:
         """`hot` also measures the dense model with its hot neurons' 16-bit copies."""
-        self._model, self.outer, self._windows = model, outer, windows
+        self._model, self._outer, self._windows = model, outer, windows
         self._cpu, config = CpuBackend(threads, kv_cache=kv_cache), model.config
         self._source = States(config, model.outer(), windows)
         # Dense prompts are the same at every level, so the first one's serve all.
@@ -77,12 +75,11 @@ class LevelMeter:
     def finish(self, names: Mapping[float, float | None]) -> tuple[list[Quality], float | None]:
         """The quality of each setting that `names` gives a sparsity, and the KL with hot rows."""
         config = self._model.config
-        head = HostHead(self._cpu, config, self.outer)
+        head = Head(self._cpu, config, self._outer)
         scores, hot = {setting: Score() for setting in names}, Score()
         for index, truth in enumerate(self.truths()):
             for setting, score in scores.items():
-                hidden = self._levels[setting].of(index)
-                score.add(truth, head.logits(hidden, np.full(len(hidden), setting > 0)))
+                score.add(truth, head.logits(self._levels[setting].of(index)))
             if self._hot:
                 hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
         tokens = sum(len(window) - len(window) // 2 for window in self._windows)
