@@ -29,7 +29,9 @@ def report(*arguments: object) -> dict:
 def watch(arguments: list[str]) -> Run:
     run, start, used = Run(), time.perf_counter(), sum(os.times()[2:4])
     with tempfile.TemporaryFile("w+") as output:
-        with subprocess.Popen([*HOTCOLD, *arguments], stdout=output) as process:
+        with subprocess.Popen(
+            [*HOTCOLD, *arguments], stdin=subprocess.DEVNULL, stdout=output
+        ) as process:
             while process.poll() is None:
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 sizes = {k: 1024 * int(v) for k, v in re.findall(r"(\w+):\s+(\d+) kB", status)}
@@ -47,7 +49,9 @@ def watch(arguments: list[str]) -> Run:
 
 def first_output_seconds(arguments: list[str]) -> float:
     start = time.perf_counter()
-    with subprocess.Popen([*HOTCOLD, *arguments], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*HOTCOLD, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+    ) as process:
         process.stdout.read(1)
         seconds = time.perf_counter() - start
         process.communicate()

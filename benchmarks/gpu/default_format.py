@@ -58,6 +58,7 @@ def decode(model, depth, steps):
     read = (model.bytes_read - read) / steps
     return {
         "depth": depth,
+        "graph_bytes": model.device.graph_peak if isinstance(model, PlacedTransformer) else 0,
         "prefill_tokens_per_second": prefill,
         "tokens_per_second": 1 / median(times),
         "gb_per_second": read / median(times) / 1e9,

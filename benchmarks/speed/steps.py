@@ -33,7 +33,8 @@ def step_seconds(model: LoadedModel, text: list[int], rounds: int) -> list[dict[
         for size in sorted(STEP_SIZES, reverse=number % 2 == 1):
             state.rewind(start)
             began = time.perf_counter()
-            model.step([Chunk(state, text[start : start + size], PROMPT, outputs=size)])
+            tokens = text[start : start + size]
+            model.step([Chunk(state, tokens, PROMPT, outputs=size, shortlist=True)])
             seconds[size] = time.perf_counter() - began
         state.rewind(start + 1)
         results.append(seconds)

@@ -60,11 +60,8 @@ def prepare(
     brought = None if predictors is None else os.fspath(_checked(predictors))
     found = locate(_checked(source))
     work = Preparation(found, recipe, own_text, brought, threads, quiet)
-    recipe = work.recipe
-    path = store.path_for(found.name, found.revision, recipe) if output is None else Path(output)
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    work.write(path)
-    return path
+    # pathlib's expanduser raises for an unknown user.
+    return work.write(None if output is None else Path(os.path.expanduser(output)))  # noqa: PTH111
 
 
 def load(

@@ -1,9 +1,11 @@
 """The model that `hotcold.load` returns. It turns its arguments into requests for the engine."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from hotcold.chat.messages import (
     read_response_format,
 )
 from hotcold.chat.tools import read_tools
+from hotcold.chat.values import Json
 from hotcold.engine.chat_request import chat_request
 from hotcold.engine.generation import Generation, Stream, generate_all
 from hotcold.engine.inline import Inline
@@ -25,6 +28,7 @@ from hotcold.errors import InputError
 from hotcold.text.length import encode_within
 
 Prompt = str | Iterable[int]
+_Input = TypeVar("_Input")
 
 
 @dataclass(frozen=True)
@@ -85,9 +89,10 @@ class _ChatSettings(_Settings):
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
 
-    def conversation(self, messages: Messages) -> Conversation:
+    def conversation(self, messages: list[Json]) -> Conversation:
+        """Takes what `read_messages` gives."""
         return Conversation(
-            read_messages(messages),
+            messages,
             tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
             schema=read_response_format(self.response_format),
             think=self.think,
@@ -177,8 +182,8 @@ class Model:
         """The assistant's next message. The other arguments are those of `generate`, and `tools`,
         `tool_choice`, `parallel_tool_calls`, `think`, `response_format`, `chat_template_kwargs`
         and `continue_final_message`."""
-        request = self._turn(messages, _ChatSettings.given_to("chat", *args, **settings))
-        pieces = Stream(self._inline, request)
+        chosen = _ChatSettings.given_to("chat", *args, **settings)
+        pieces = Stream(self._inline, self._turn(read_messages(messages), chosen))
         return pieces if stream else pieces.finish()
 
     def generate_many(
@@ -186,16 +191,19 @@ class Model:
     ) -> list[Generation]:
         """What `generate` gives for each prompt, in order, but computed in batches."""
         common = _Settings.given_to("generate_many", *args, **settings)
-        requests = [self._completion(prompt, common) for prompt in _several(prompts, "prompts")]
-        return generate_all(self._inline, requests)
+        kept = (
+            prompt if isinstance(prompt, str) else array("i", self.loaded.check_ids(prompt))
+            for prompt in _several(prompts, "prompts")
+        )
+        return self._many(kept, lambda prompt: self._completion(prompt, common))
 
     def chat_many(
         self, conversations: Iterable[Messages], *args: Any, **settings: Any
     ) -> list[Generation]:
         """What `chat` gives for each conversation, in order, but computed in batches."""
         common = _ChatSettings.given_to("chat_many", *args, **settings)
-        requests = [self._turn(each, common) for each in _several(conversations, "conversations")]
-        return generate_all(self._inline, requests)
+        kept = map(read_messages, _several(conversations, "conversations"))
+        return self._many(kept, lambda messages: self._turn(messages, common))
 
     def logits(self, token_ids: Iterable[int], prompt_length: int) -> np.ndarray:
         """Float32 (tokens, vocabulary). Tokens after the prompt are treated as generated."""
@@ -232,12 +240,27 @@ class Model:
             raise InputError("the model is closed")
         return self._open
 
+    def _many(
+        self, inputs: Iterable[_Input], request_for: Callable[[_Input], Request]
+    ) -> list[Generation]:
+        """Makes each request twice. The first is made before any runs, so that a bad input costs
+        no finished work, and is let go, since a request is far larger than its input."""
+        waiting, longest = deque[_Input](), 0
+        for each in inputs:
+            request = request_for(each)
+            reply = self.context if request.max_tokens is None else request.max_tokens
+            longest = max(longest, min(len(request.prompt) + reply, self.context))
+            waiting.append(each)
+        count = len(waiting)
+        requests = (request_for(waiting.popleft()) for _ in range(count))
+        return generate_all(self._inline, requests, self._inline.width(count, longest))
+
     def _completion(self, prompt: Prompt, settings: _Settings) -> Request:
         if isinstance(prompt, str):
             prompt = encode_within(self._tokenizer, prompt, self.context)
         return settings.request(self.loaded.check_tokens(prompt, room=1))
 
-    def _turn(self, messages: Messages, settings: _ChatSettings) -> Request:
+    def _turn(self, messages: list[Json], settings: _ChatSettings) -> Request:
         prompt = self.loaded.chat.prompt(settings.conversation(messages), self.context)
         plain = settings.request(self.loaded.check_tokens(prompt.tokens, room=1))
         return chat_request(self.loaded, prompt, plain)

@@ -1,5 +1,6 @@
-"""How many threads this process can keep busy, and how much memory there is."""
+"""How many threads this process can keep busy, and how much memory it has and can have."""
 
+import ctypes
 import os
 import re
 import resource
@@ -11,6 +12,8 @@ from pathlib import Path, PurePosixPath
 
 # Of the fastest CPU's. Where there are three kinds of core, this keeps the middle one.
 _LEAST_CAPACITY = 0.6
+_M_ARENA_MAX = -8  # in glibc's malloc.h
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -50,6 +53,18 @@ def own_memory_bytes(root: Path = Path("/")) -> int:
     if (resident := _figures(root / "proc/self/status").get("VmRSS")) is not None:
         return 1024 * resident
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # on macOS: its peak, in bytes
+
+
+def release_freed_memory() -> None:
+    """Gives the system the holes in the heap, which glibc would keep."""
+    if hasattr(_C_LIBRARY, "malloc_trim"):
+        _C_LIBRARY.malloc_trim(0)
+
+
+def share_one_heap() -> None:
+    """Among the threads that start from now on. glibc would keep freed memory for each."""
+    if hasattr(_C_LIBRARY, "mallopt"):
+        _C_LIBRARY.mallopt(_M_ARENA_MAX, 1)
 
 
 def _cgroup_free(group: Path) -> int | None:

@@ -10,6 +10,7 @@ from tiny import save_model
 import hotcold
 from hotcold.backends.cpu import PAGE
 from hotcold.engine.engine import Batching, Engine
+from hotcold.model.transformer import Chunk
 from hotcold.model.windows import most_held
 
 
@@ -42,9 +43,18 @@ def test_a_long_sequence_holds_little_more_than_its_windows(model):
     for state in (slot.state, slot.state.fork(1900), grown):
         sliding, full, borrowing, _ = state.layers
         assert held(sliding) <= most_held(WINDOW) < 1900 <= held(full) and borrowing is sliding
-    whole = np.concatenate(list(model.score(prompt, len(prompt))))[-1]  # nothing is given back here
+    (whole,) = model.step([Chunk(model.transformer.new_state(1900), prompt, 1900)])  # keeps all
+    assert np.array_equal(whole, list(model.score(prompt, len(prompt)))[-1][-1])
     likeliest, logprob = pieces[0].scores[0].top[0]
     assert logprob == pytest.approx(whole[likeliest] - np.logaddexp.reduce(whole), abs=1e-5)
+
+
+def test_going_back_gives_up_the_windows_that_lay_ahead(model):
+    engine = Engine(model, Batching())
+    finish(engine, request([*words(1, 300), END, *words(2, 1500)], tokens=1))
+    (slot,) = engine.scheduler.pool.idle
+    assert slot.state.rewind(301) == 301
+    assert held(slot.state.layers[0]) <= 301 + PAGE
 
 
 def test_later_prompts_go_on_from_a_checkpoint_and_equal_a_cold_run(model):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from hotcold.errors import InputError, StorageError
 from hotcold.formats import profile as module
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile, read_profile, write_profile
+from hotcold.formats.profile import Profile, add_to_profile, read_profile, write_profile
 
 
 @pytest.fixture
@@ -79,4 +79,12 @@ def test_impossible_counts_are_not_written(path, packed, profile):
     for bad in (counts[1:], -counts, 2 * counts, counts * np.nan):
         with pytest.raises(InputError, match="counts"):
             write_profile(path, packed, Profile(bad, 1000))
+    assert path.read_bytes() == before
+
+
+def test_impossible_counts_are_not_added(path, packed, profile):
+    before = path.read_bytes()
+    for bad in (-2 * profile.counts, profile.counts * np.nan):
+        with pytest.raises(InputError, match="counts"):
+            add_to_profile(path, packed, Profile(bad, 1000))
     assert path.read_bytes() == before

@@ -112,14 +112,6 @@ def replays(model, batch):
 
 
 @emulated
-def test_shapes_beyond_the_limit_run_eagerly_and_drop_no_graph(monkeypatch):
-    monkeypatch.setattr("hotcold.model.gpu.graphs.MOST_SHAPES", 1)
-    model = one_layer(ALL)
-    model.device._enqueue = lambda work: None  # only the replays matter
-    assert [replays(model, batch) for batch in (1, 1, 1, 2, 2, 2, 1)] == [0, 0, 1, 0, 0, 0, 1]
-
-
-@emulated
 def test_no_graph_replays_after_an_interrupted_capture(monkeypatch):
     model = one_layer(ALL)
     model.device._enqueue = lambda work: None

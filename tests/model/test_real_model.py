@@ -4,6 +4,9 @@ import pytest
 from comparisons import kl, transformers_logits
 
 import hotcold
+from hotcold.checkpoint.opening import open_model
+from hotcold.checkpoint.source import locate
+from hotcold.offline.activation import fitting_activation
 from hotcold.offline.text.corpus import built_in
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,6 +40,12 @@ def test_the_defaults_stay_near_the_source_on_unseen_text(quantized, tokens, tru
     sparse = kl(truth, quantized.logits(tokens, 100))[100:].mean()
     assert dense < 0.2
     assert dense < sparse < dense + 0.06
+
+
+def test_a_wrong_activation_is_corrected_and_the_right_one_kept(quantized):
+    assert quantized.loaded.config.activation == "silu"
+    windows = built_in("fit", quantized.loaded.tokenizer)
+    assert fitting_activation(open_model(locate(MODEL), "relu"), windows) == "silu"
 
 
 def test_the_defaults_answer_a_question_while_skipping_weights(quantized):

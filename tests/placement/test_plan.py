@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from budgets import count_only_the_model
 from commands import call
 
 import hotcold
@@ -172,13 +173,14 @@ def test_plan_for_a_named_shape_and_machine(capsys):
     assert "48 of 48 layers, and 0.0% of neurons" in text and "Predictions, not measurem" in text
 
 
-def test_plan_from_files(capsys, tmp_path):
+def test_plan_from_files(capsys, tmp_path, monkeypatch):
+    count_only_the_model(monkeypatch)
     (shape := tmp_path / "shape.json").write_text(json.dumps(FIELDS | {"activation": "silu"}))
     (pc := tmp_path / "pc.json").write_text('{"cpu_bandwidth": 10, "ram": 0.001}')
     command = "plan", shape, "--hardware", pc, "--weights", "f16", "--position", 10
     way, _ = call(capsys, *command, "--sparsity", 0.5, "--json").json()["strategies"]
     assert 1 / way["predicted_tokens_per_second"] == seconds(ATTENTION + 2 * (MATRIX + KV) + HEAD)
-    assert "exceeds" in call(capsys, *command).out
+    assert "RAM budget is too small" in call(capsys, *command).out
     printed = call(capsys, *command, "--json").json()
     pc.write_text(json.dumps(printed["hardware"]))
     assert call(capsys, *command, "--json").json() == printed

@@ -27,6 +27,8 @@ from hotcold.backends import _native
 from hotcold.cli.main import main
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
+from hotcold.formats.weights import Cutoff
+from hotcold.model.stages import HostLogits
 
 RECORDED = recorded("logits")
 FILES = RECORDED["files"]
@@ -40,6 +42,26 @@ def paths(tmp_path_factory):
     return {name: unpack(name, folder / f"{name}.hotcold") for name in FILES}
 
 
+@pytest.fixture
+def released_head(monkeypatch):
+    """The recorded logits of a sparse token's unlikely successors are estimates from the sketch,
+    which hotcold only ranks by. This returns them, so that every stored tensor is compared."""
+
+    def run(stage, hidden, batch, states):
+        head, hidden, sparse = stage.head, hidden[batch.wanted], batch.sparse[batch.wanted]
+        logits = head.logits(hidden)
+        if stage.skips and head._sketch and sparse.any():
+            ops, x, place = head.backend, head._normed(hidden[sparse]), -head._sketch.rescored
+            high, low = (ops.dot(ops.load_rows(rows), x) for rows in head.rows[1].planes())
+            sketched = ops.project(head._second, ops.dot(head._first, x), Cutoff(0), sparse[sparse])
+            rough = sketched + high
+            likeliest = rough >= np.partition(rough, place)[:, place, None]
+            logits[sparse] = head.capped(np.where(likeliest, high + low, rough))
+        return logits
+
+    monkeypatch.setattr(HostLogits, "run", run)
+
+
 def logits_of(path, options):
     with hotcold.load(path, threads=1, device="cpu", **options) as llm:
         return llm.logits(TOKENS, PROMPT_LENGTH)
@@ -50,6 +72,7 @@ def errors(logits, expected):
     return np.linalg.norm(excerpt(logits) - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
+@pytest.mark.usefixtures("released_head")
 @pytest.mark.parametrize("kernels", ["portable", "avx2"])
 @pytest.mark.parametrize(("name", "case"), CASES)
 def test_logits_have_the_same_bits(paths, name, case, kernels, monkeypatch):
@@ -64,12 +87,20 @@ def test_logits_have_the_same_bits(paths, name, case, kernels, monkeypatch):
     assert digest(logits) == expected["digests"][kernels], f"up to {off_by:.1e} from portable's"
 
 
+@pytest.mark.usefixtures("released_head")
 @pytest.mark.parametrize(("name", "case"), CASES)
 def test_logits_are_close_on_this_processors_kernels(paths, name, case):
     """Another order of sums can tip an input over a threshold. From `portable` to `avx2` that
     moves the median position by up to 0.011, where a wrong level moves it by 0.1 or more."""
     logits = logits_of(paths[name], FILES[name]["cases"][case]["options"])
     assert np.median(errors(logits, ARRAYS[f"{name}/{case}"])) < 0.05
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_whole_head_gives_the_likeliest_token_its_released_logit(paths, name, request):
+    whole = logits_of(paths[name], {})
+    request.getfixturevalue("released_head")
+    np.testing.assert_allclose(whole.max(axis=1), logits_of(paths[name], {}).max(axis=1), 1e-5)
 
 
 @pytest.mark.parametrize("name", FILES)

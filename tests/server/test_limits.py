@@ -139,7 +139,7 @@ def test_large_bodies_share_a_budget_and_small_ones_pass(tiny_packed, monkeypatc
 
 
 def test_a_reader_that_falls_behind_pauses_its_reply_and_loses_nothing(roomy, monkeypatch):
-    monkeypatch.setattr(reply, "_MOST_UNSENT", 8)
+    monkeypatch.setattr(reply, "MOST_UNSENT", 8)
     body = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "seed": 1}
     with closing(roomy.begin("/health")) as connection:
         connection.getresponse().read()

@@ -196,7 +196,7 @@ def test_a_base_model_says_that_it_cannot_chat(tmp_path):
         (["--batching", "best"], "look-ahead"),
         (["--api-key", ""], "API key"),
         (["--allow-origin", "site.example"], "origin"),
-        (["--kv-tokens", 100], "2048"),
+        (["--kv-tokens", 100, "-c", 2048], "2048"),
         (["--profile", os.devnull], os.devnull),
         (["--profile", "missing/folder/counts"], "cannot write"),
     ],

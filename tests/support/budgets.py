@@ -21,3 +21,8 @@ def budget_for(path, share, context, gpu=None):
     layers = gpu and gpu.first_layer
     state = ram.Ram(packed, CpuBackend(1), LoadOptions()).state_bytes(context, layers)
     return (state + sizes.least + share * max(0, sizes.total - sizes.least)) / GIB
+
+
+def leave_free(patch, gib):
+    """The machine seems to have so much free that this is the default budget."""
+    patch.setattr(ram, "free_memory_bytes", lambda: round(gib * GIB) + (256 << 20))

@@ -103,7 +103,7 @@ def test_a_conversation_keeps_its_cache_in_a_pool_of_one_context(files):
     reply(llm, prompt[:600], 4)
     second = reply(llm, prompt, 380)
     assert second.usage.cached_tokens >= 599
-    assert llm.loaded.ram.kv_tokens == 1024
+    assert llm.loaded.ram.shares.longest == 1024
     assert second.token_ids == reply(load(files["mixture"], context=1024), prompt, 380).token_ids
 
 

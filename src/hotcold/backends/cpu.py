@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -152,6 +153,10 @@ class CpuBackend:
             memory = mmap.mmap(-1, self.cache_bytes(spec, capacity), access=mmap.ACCESS_COPY)
         except OSError as error:
             raise InputError(f"no memory for a context of {capacity} tokens") from error
+        # Huge pages would take 2 MiB for a layer's first token, and fill in what was given back.
+        if advice := getattr(mmap, "MADV_NOHUGEPAGE", None):
+            with suppress(OSError):  # a kernel without them
+                memory.madvise(advice)
         return np.frombuffer(memory, cell).reshape(shape)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:

@@ -13,6 +13,7 @@ from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampler, likeliest, log_probabilities
 from hotcold.engine.transcript import Transcript
 from hotcold.engine.usage import ReadMeter, Usage
+from hotcold.model.head import SHORTLIST
 from hotcold.text.stream import StreamDecoder
 
 
@@ -78,9 +79,15 @@ class Choice:
         # By time.perf_counter, or 0 until then.
         self.submitted = self.started = self.first_token = self.last_token = 0.0
 
-        banned = model.ends if request.ignore_eos else ()
+        suppressed, tokens = model.tokenizer.settings.suppressed, range(model.config.vocab_size)
+        banned = [token for token in suppressed if token in tokens]
+        if request.ignore_eos:
+            banned += model.ends
         self._sampler = Sampler(request.sampling, banned, request.steering)
         self._grammar = request.grammar.copy() if request.grammar else None
+        # A grammar may leave only unlikely tokens, and a log-probability depends on every logit.
+        needs_all = request.grammar is not None or request.logprobs is not None
+        self.shortlist = not needs_all and self._sampler.depends_on() <= SHORTLIST
         self._scores: list[Score] = []  # whose text is still held back
         self._prompt_scores: list[Score] = []
         self._prompt_text, self._prompt_offset = StreamDecoder(model.tokenizer, []), 0
@@ -111,6 +118,7 @@ class Choice:
         if transcript.stopped or len(self.tokens) == self.max_tokens:
             piece.text += transcript.flush()
             piece.finish_reason = transcript.finish_reason
+            self._grammar = None  # the request may live on, until its other sequences end
         self._take_parts(piece)
         self.text += piece.text
         if self._scores:
@@ -119,6 +127,11 @@ class Choice:
             piece.scores = [s for s in self._scores if whole or s.offset < len(self.text)]
             del self._scores[: len(piece.scores)]
         return piece
+
+    def shed_grammar(self) -> None:
+        """For a sequence that may not go on for a long time. See `Constraint.shed`."""
+        for grammar in filter(None, (self.request.grammar, self._grammar)):
+            grammar.shed()
 
     def _take_parts(self, piece: Piece) -> None:
         piece.parts += self.transcript.parser.take()

@@ -6,22 +6,22 @@ the server on a thread (`batcher.py`).
 
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from hotcold.engine import snapshot_budget
 from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.drafter import Guess
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.ram import CHECKPOINTS, RECURRENT_SEQUENCES
-from hotcold.engine.scheduler import HEADROOM, LEAST_CHUNK, Estimate, Job, Part, Scheduler
-from hotcold.engine.snapshot_budget import SnapshotBudget
+from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Part, Scheduler
 from hotcold.engine.speculation import Speculator
 from hotcold.errors import Error
+from hotcold.machine import release_freed_memory
 from hotcold.model.checkpoints import MOST_CHECKPOINTS, CheckpointRule
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
@@ -38,9 +38,8 @@ class Event(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Batching:
     parallel: int = 8  # sequences in a step
-    # The size of the KV pool. Without one, each sequence gets a whole context's room at once, which
-    # takes memory only as it fills, and is never copied to grow.
-    kv_tokens: int | None = None
+    kv_tokens: int | None = None  # the size of the KV pool, which the RAM budget bounds anyway
+    kept_back: int = 0  # bytes of the budget's spare ones that the pool must leave to the caller
     snapshots: int | None = None  # of a recurrent model's state; by default, as memory allows
     estimate: Estimate | None = None  # for the scheduler to look ahead with
     count_firings: bool = False
@@ -52,48 +51,30 @@ class Engine:
 
     def __init__(self, model: LoadedModel, batching: Batching) -> None:
         self.model, transformer = model, model.transformer
-        batching = _within_budget(batching, model)
-        parallel = min(batching.parallel, transformer.most_sequences or batching.parallel)
-        batching = replace(batching, parallel=parallel)
-        self._bounded = batching.kv_tokens is not None
-        self._snapshots, most = None, WINDOW_CHECKPOINTS
-        if model.config.recurrence:
-            self._snapshots = SnapshotBudget(model, batching.snapshots)
-            most = min(MOST_CHECKPOINTS, self._snapshots.most)
-        rule = None
-        if model.config.recurrence or any(model.config.windows):
-            rule = CheckpointRule(frozenset(model.ends), model.keep_replies, most=most)
-
-        def new_state(capacity: int) -> SequenceState:
-            state = transformer.new_state(capacity)
-            state.checkpoints.rule = rule
-            return state
-
-        pool = KVPool(new_state, batching.kv_tokens or sys.maxsize, model.keep_replies)
+        shares = model.ram.shares
+        parallel = min(batching.parallel, transformer.most_sequences or sys.maxsize, shares.outputs)
+        self._snapshots = shares.snapshots and (batching.snapshots or shares.snapshots)
         chunk = None
         # Both bring in the cold weights for any prompt, however short.
         if model.device != "cpu" or model.ram.store:
-            chunk = max(transformer.chunk_tokens - batching.parallel, LEAST_CHUNK)
-        headroom = HEADROOM if self._bounded else model.context
-        self.scheduler = Scheduler(
-            pool, batching.parallel, batching.estimate, chunk, headroom, model.most_outputs
-        )
+            chunk = max(transformer.chunk_tokens - parallel, LEAST_CHUNK)
+        pool = _new_pool(model, batching, self._snapshots)
+        self.scheduler = Scheduler(pool, parallel, batching.estimate, chunk, shares.outputs)
         self.activity = Activity(transformer, batching.count_firings)
         self._traffic = model.ram.traffic()
         self.idle = True  # whether the last step found nothing to do
         self._ended = self._unbalanced = False
+        self._running = 0  # sequences that had a slot in the last step
         self._speculator = Speculator() if model.speculates and batching.may_draft else None
         self._jobs: dict[Choice, Job] = {}
         self._choices: dict[Job, Choice] = {}
 
     def add(self, choice: Choice) -> None:
-        length, most = len(choice.prompt), self.model.context
-        if self._bounded:
-            most = min(most, length + choice.max_tokens + _TURN_END)
+        length = len(choice.prompt)
         job = Job(
             tokens=list(choice.prompt),
             prompt_length=length,
-            most=most,
+            most=min(self.model.context, length + choice.max_tokens + _TURN_END),
             sparse_from=self.model.transformer.sparse_tokens.start(length),
             first_output=0 if choice.request.score_prompt else length - 1,
             owner=choice.key,
@@ -108,11 +89,11 @@ class Engine:
             del self._choices[job]
             self._ended = True
 
-    def pause(self, choice: Choice) -> None:
+    def pause(self, choice: Choice, returning: Callable[[], bool] = lambda: False) -> None:
         """It sits out the steps until `resume`. Others may take its memory meanwhile, in which
-        case its tokens are later run again, with the same result."""
+        case its tokens are later run again, with the same result. See `Job.returning`."""
         if job := self._jobs.get(choice):
-            job.paused = True
+            job.paused, job.returning = True, returning
 
     def resume(self, choice: Choice) -> None:
         if job := self._jobs.get(choice):
@@ -136,10 +117,10 @@ class Engine:
             if self._ended or (self._unbalanced and not parts):
                 self._ended, self._unbalanced = False, self.model.transformer.rebalance()
             self.idle = not (parts or self._unbalanced)
+            if self._snapshots:
+                self._bound_snapshots(parts)
             if parts:
                 self._run(parts, events)
-            if self._snapshots:
-                self._snapshots.enforce(self.scheduler.pool)
         except Exception as error:  # such as a failed allocation: nobody may be left waiting
             self.idle, pool = False, self.scheduler.pool
             if not (isinstance(error, CacheFull) and pool.idle):
@@ -147,6 +128,15 @@ class Engine:
                 events += (self._fail(choice, error) for choice in active)
             pool.drop_idle()
         return events
+
+    def _bound_snapshots(self, parts: list[Part]) -> None:
+        for part in parts:
+            cast(SequenceState, part.slot.state).plan(part.tokens, _prompt_length(part))
+        snapshot_budget.enforce(self.scheduler.pool, self._snapshots, [p.slot for p in parts])
+        # Snapshots lie in the heap, and KV caches, which may get a sequence's share, outside it.
+        running, self._running = self._running, len(self.scheduler.running)
+        if self._running < running:
+            release_freed_memory()
 
     def _run(self, parts: list[Part], events: list[Event], may_draft: bool = True) -> None:
         start = time.perf_counter()
@@ -187,10 +177,12 @@ class Engine:
         self, parts: list[Part], drafts: list[list[int]], choices: list[Choice]
     ) -> np.ndarray:
         chunks = []
-        for (job, slot, _, tokens, outputs), draft in zip(parts, drafts, strict=True):
-            state = cast(SequenceState, slot.state)
-            prompt_length = job.prompt_length if job else slot.capacity
-            chunks.append(Chunk(state, tokens + draft, prompt_length, outputs + len(draft)))
+        for part, draft in zip(parts, drafts, strict=True):
+            state, outputs = cast(SequenceState, part.slot.state), part.outputs + len(draft)
+            shortlist = part.job is not None and self._choices[part.job].shortlist
+            chunks.append(
+                Chunk(state, part.tokens + draft, _prompt_length(part), outputs, shortlist)
+            )
         if decoding := self.activity.begin(parts):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:
@@ -269,16 +261,30 @@ class Engine:
         return Event(choice, Piece(error=error))
 
 
-def _within_budget(batching: Batching, model: LoadedModel) -> Batching:
-    """Keeps the sequences' states to what the RAM budget has set aside for them."""
-    ram = model.ram
-    if not ram.binds:
-        return batching
-    batching = replace(batching, kv_tokens=min(batching.kv_tokens or ram.kv_tokens, ram.kv_tokens))
-    if model.config.recurrence:
-        parallel = min(batching.parallel, RECURRENT_SEQUENCES)
-        return replace(batching, parallel=parallel, snapshots=CHECKPOINTS)
-    return batching
+def _new_pool(model: LoadedModel, batching: Batching, snapshots: int) -> KVPool:
+    rule = None
+    if any(model.config.windows) or snapshots:
+        most = WINDOW_CHECKPOINTS if any(model.config.windows) else min(MOST_CHECKPOINTS, snapshots)
+        rule = CheckpointRule(frozenset(model.ends), model.keep_replies, most=most)
+
+    def new_state(capacity: int) -> SequenceState:
+        state = model.transformer.new_state(capacity)
+        state.checkpoints.rule = rule
+        return state
+
+    memory = model.ram.shares.pool
+    memory = memory._replace(total=memory.total - batching.kept_back)
+    size = batching.kv_tokens
+    # Addresses count against `ulimit -v`, so whoever sets a limit gets no more than is needed.
+    reserved = model.context if model.ram.shares.roomy and not size else 0
+    if size is None and model.device != "cpu":  # where all sequences share one KV cache
+        size = max(model.options.kv_tokens or 0, model.context)
+    return KVPool(new_state, size or sys.maxsize, model.keep_replies, memory, reserved)
+
+
+def _prompt_length(part: Part) -> int:
+    """A reply that is prefilled again counts as a prompt, however long it is."""
+    return part.job.prompt_length if part.job else part.slot.capacity
 
 
 def _decodes_one(part: Part) -> bool:

@@ -1,6 +1,6 @@
 """What the Python API returns."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
@@ -28,8 +28,9 @@ class Stream:
 
     def __init__(self, inline: Inline, request: Request) -> None:
         choice = Choice(request, inline.model)
+        inline.announce(choice)
         self.result = _empty_result(choice)
-        self._pieces = _pieces(inline, {choice: self.result})
+        self._pieces = _pieces(inline, [(choice, self.result)], width=1)
 
     def __iter__(self) -> "Stream":
         return self
@@ -58,27 +59,42 @@ class Stream:
         self._pieces.close()
 
 
-def generate_all(inline: Inline, requests: Sequence[Request]) -> list[Generation]:
-    """In batches, with the results in the requests' order."""
-    choices = [Choice(request, inline.model) for request in requests]
-    results = {choice: _empty_result(choice) for choice in choices}
-    for _ in _pieces(inline, results):
+def generate_all(inline: Inline, requests: Iterable[Request], width: int) -> list[Generation]:
+    """In batches of `width`, with the results in the requests' order. It takes a request only when
+    there is a place for it, and then keeps nothing of it but its result."""
+    results: list[Generation] = []
+
+    def start(request: Request) -> tuple[Choice, Generation]:
+        choice = Choice(request, inline.model)
+        results.append(_empty_result(choice))
+        return choice, results[-1]
+
+    for _ in _pieces(inline, map(start, requests), width):
         pass
-    return list(results.values())
+    return results
 
 
 def _empty_result(choice: Choice) -> Generation:
     return Generation(usage=choice.usage, logprobs=None if choice.request.logprobs is None else [])
 
 
-def _pieces(inline: Inline, results: dict[Choice, Generation]) -> Generator[Piece, None, None]:
+def _pieces(
+    inline: Inline, work: Iterable[tuple[Choice, Generation]], width: int
+) -> Generator[Piece, None, None]:
     """Runs the choices, and adds each piece to its result as it is read."""
-    for choice, result in results.items():
-        if not choice.max_tokens:
-            result.finish_reason = "length"
-    with closing(inline.run([choice for choice in results if choice.max_tokens])) as events:
+    unfinished: dict[Choice, Generation] = {}
+
+    def choices() -> Iterator[Choice]:
+        for choice, result in work:
+            if choice.max_tokens:
+                unfinished[choice] = result
+                yield choice
+            else:
+                result.finish_reason = "length"
+
+    with closing(inline.run(choices(), width)) as events:
         for choice, piece in events:
-            result = results[choice]
+            result = unfinished.pop(choice) if piece.last else unfinished[choice]
             result.text += piece.text
             result.reasoning += piece.reasoning
             result.tool_calls += piece.tool_calls

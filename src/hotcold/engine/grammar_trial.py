@@ -6,23 +6,34 @@ patterns take all memory or minutes. Neither can be caught in the process where 
 This file is also that process's script, so it imports nothing of hotcold.
 """
 
+import hashlib
 import resource
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from functools import lru_cache
 
 _CPU_SECONDS = 0.6  # not by the clock, so that a busy machine refuses no more than an idle one
 _MEMORY = 400 << 20
 _STACK = 1536 << 10  # less than any thread of ours has
 _at_once = threading.Semaphore(2)
+# An agent sends the same tools with every request. By digest, since a grammar can take megabytes.
+_verdicts: dict[bytes, bool] = {}
+_MOST_VERDICTS = 1024
 
 
-@lru_cache(maxsize=16)  # an agent sends the same tools with every request
 def survives(grammar: str) -> bool:
     """Whether the compiler ends within its limits, be it with a result or with an error."""
+    digest = hashlib.sha256(grammar.encode()).digest()
+    if (verdict := _verdicts.get(digest)) is None:
+        if len(_verdicts) >= _MOST_VERDICTS:
+            _verdicts.clear()
+        verdict = _verdicts[digest] = _try_in_a_process(grammar)
+    return verdict
+
+
+def _try_in_a_process(grammar: str) -> bool:
     with _at_once:
         trial = subprocess.run(
             [sys.executable, "-P", __file__],

@@ -1,8 +1,9 @@
 """A bounded pool of sequence states. Those that no request is using form the prefix cache."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 MOST_IDLE = 32  # conversations in the prefix cache
 LEAST_COPY = 16  # tokens: a shorter prefix does not justify holding on to its slot
@@ -27,9 +28,18 @@ class State(Protocol):
     def settle(self) -> None: ...
 
 
+class Memory(NamedTuple):
+    """The RAM that a pool has, and what its slots take, in bytes."""
+
+    total: int = sys.maxsize
+    cache: Callable[[int], int] = lambda capacity: 0
+    running: int = 0  # more, for each busy slot
+
+
 @dataclass(eq=False)
 class Slot:
     state: State
+    capacity: int  # tokens that the pool has room for; the state may have addresses for more
     owner: object = None  # the request that used it last
     prompt_length: int = 0  # of that request
     pending: list[int] = field(default_factory=list)  # to prefill when the engine is idle
@@ -37,10 +47,6 @@ class Slot:
     @property
     def tokens(self) -> list[int]:
         return self.state.tokens
-
-    @property
-    def capacity(self) -> int:
-        return self.state.capacity
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -53,19 +59,42 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class KVPool:
-    """The capacities of all slots never add up to more than `size` tokens."""
+    """The capacities of all slots never add up to more than `size` tokens, nor than its memory."""
 
-    def __init__(self, new_state: Callable[[int], State], size: int, keep_replies: bool) -> None:
-        """`keep_replies` says that what decoding wrote may stand for what prefill would."""
+    def __init__(
+        self,
+        new_state: Callable[[int], State],
+        size: int,
+        keep_replies: bool,
+        memory: Memory | None = None,
+        reserved: int = 0,
+    ) -> None:
+        """`keep_replies` says that what decoding wrote may stand for what prefill would.
+
+        Each state gets addresses for `reserved` tokens, which take no memory until they are
+        written, so that its slot grows that far without a copy.
+        """
         self.size, self.keep_replies, self.most_idle = size, keep_replies, MOST_IDLE
+        self.memory = memory or Memory()
+        self.loans: list[int] = []  # the capacities of states that run outside it
         self.busy: list[Slot] = []
         self.idle: list[Slot] = []  # the least recently used first
-        self._new_state = new_state
+        self._new_state, self._reserved = new_state, reserved
 
     @property
     def room(self) -> int:
         """Tokens that are free, or that eviction would free."""
         return self.size - sum(slot.capacity for slot in self.busy)
+
+    def fits(self, capacity: int, without: Collection[Slot | None] = ()) -> bool:
+        """Whether there is room for one more busy slot, if these and all idle ones went."""
+        busy = [slot.capacity for slot in self.busy if slot not in without]
+        return self._holds([*busy, capacity], idle=[])
+
+    def lend(self, capacity: int) -> None:
+        """Sets aside what a busy slot would take, for which there must be room."""
+        self._evict_for(capacity)
+        self.loans.append(capacity)
 
     def find(self, prefix: Sequence[int]) -> tuple[Slot | None, int]:
         """The slot that can give most of `prefix` as prefill would write it, and how much."""
@@ -96,7 +125,9 @@ class KVPool:
         if source and source in self.idle:
             # If the source's whole prompt recurs, its conversation has moved on to this request.
             spent = length >= source.prompt_length - 1 or source is displaced
-            crowded = source.capacity + capacity > self.room
+            crowded = not self._holds([*_capacities(self.busy), capacity], [source.capacity])
+            if not self.fits(source.capacity):  # it cannot run, and leaves no room for a copy
+                return self._new(capacity, None, 0)
             if spent or crowded:
                 source.state.rewind(length)
                 self.grow(source, capacity)
@@ -107,10 +138,12 @@ class KVPool:
         return self._new(capacity, source if length >= LEAST_COPY else None, length)
 
     def grow(self, slot: Slot, capacity: int) -> None:
-        """Gives a slot at least this capacity, for which there must be room."""
-        if capacity > slot.capacity:
-            self._evict_for(capacity - slot.capacity, spared=slot)
+        """Lets a slot run with at least this capacity, for which there must be room."""
+        capacity = max(capacity, slot.capacity)
+        self._evict_for(capacity, replaced=slot)
+        if capacity > slot.state.capacity:
             slot.state.grow(capacity)
+        slot.capacity = capacity
 
     def release(self, slot: Slot) -> None:
         """Leaves a busy slot to the prefix cache."""
@@ -125,7 +158,7 @@ class KVPool:
         if slot is None:
             return
         slot.state.rewind(shared_length(slot.tokens, tokens))
-        if len(tokens) <= self.room:
+        if self.fits(max(len(tokens), slot.capacity)):
             self.grow(slot, len(tokens))
         self._wake(slot)
         slot.pending = list(tokens[len(slot.tokens) : slot.capacity])
@@ -158,13 +191,29 @@ class KVPool:
         while len(self.idle) > self.most_idle:
             self.drop(self.idle[0])
 
-    def _evict_for(self, tokens: int, spared: Slot | None) -> None:
-        while sum(slot.capacity for slot in self.idle) + tokens > self.room:
-            self.drop(next(slot for slot in self.idle if slot is not spared))
+    def _holds(self, busy: Sequence[int], idle: Sequence[int]) -> bool:
+        """Whether slots of these capacities fit together."""
+        total, cache, running = self.memory
+        busy = [*busy, *self.loans]
+        needed = sum(map(cache, (*busy, *idle))) + running * len(busy)
+        return needed <= total and sum(busy) + sum(idle) <= self.size
+
+    def _evict_for(
+        self, capacity: int, replaced: Slot | None = None, spared: Slot | None = None
+    ) -> None:
+        """Makes room for a busy slot, which may take the place of another."""
+        busy = [*_capacities(self.busy, replaced), capacity]
+        while not self._holds(busy, _capacities(self.idle, replaced)):
+            self.drop(next(slot for slot in self.idle if slot not in (replaced, spared)))
 
     def _new(self, capacity: int, source: Slot | None, length: int) -> Slot:
         """A busy slot, with the first `length` tokens of any `source`."""
         self._evict_for(capacity, spared=source)
-        slot = Slot(source.state.fork(length, capacity) if source else self._new_state(capacity))
-        self.busy.append(slot)
-        return slot
+        addresses = max(capacity, self._reserved)
+        state = source.state.fork(length, addresses) if source else self._new_state(addresses)
+        self.busy.append(Slot(state, capacity))
+        return self.busy[-1]
+
+
+def _capacities(slots: Sequence[Slot], but: Slot | None = None) -> list[int]:
+    return [slot.capacity for slot in slots if slot is not but]

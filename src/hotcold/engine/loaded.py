@@ -1,6 +1,6 @@
 """A packed file, loaded on its devices. It runs steps, and knows nothing of requests."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -9,46 +9,25 @@ import numpy as np
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.file_watch import FileWatch
 from hotcold.chat.prompt import Chat
-from hotcold.config import ModelConfig
-from hotcold.engine.devices import build, may_use_gpu
+from hotcold.engine.context import default_context, fitting_context
+from hotcold.engine.devices import build
 from hotcold.engine.options import LoadOptions
 from hotcold.engine.ram import Ram
 from hotcold.engine.sampler import check_number
 from hotcold.engine.usage import Reads
 from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
+from hotcold.model.checkpoints import CheckpointRule
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, SparseTokens
 from hotcold.progress import say
 from hotcold.text.length import too_long
 from hotcold.text.tokenizer import Tokenizer
-from hotcold.weights.budget import MOST_OUTPUTS
 
 if TYPE_CHECKING:
     from hotcold.engine.grammar import Grammars
 
-# Each is cut to the model's own. The longer ones need room in RAM, and no GPU, where a cache is set
-# aside in full and would displace weights.
-_DEFAULT_CONTEXT, _LONG_CONTEXTS = 8192, (32768, 16384)
-_SHORTEST_CONTEXT = 2048
 _GPU_COUNTS_EVERY = 16  # decoding steps, since reading a GPU's counters means waiting for it
-
-
-def default_context(config: ModelConfig) -> int:
-    """Where memory has no say."""
-    return min(config.short_context or config.context, _DEFAULT_CONTEXT)
-
-
-def fitting_context(config: ModelConfig, ram: Ram, options: LoadOptions) -> int:
-    """Longer than the default where RAM allows, and shorter under a tight budget."""
-    own, context = config.short_context or config.context, default_context(config)
-    for longer in (min(own, tokens) for tokens in _LONG_CONTEXTS):
-        pool = options.kv_tokens or longer
-        if longer <= pool and ram.allows_context(pool) and not may_use_gpu(options):
-            return longer
-    while context > _SHORTEST_CONTEXT and ram.crowds_weights(context) and not may_use_gpu(options):
-        context = max(context // 2, _SHORTEST_CONTEXT)
-    return context
 
 
 class LoadedModel:
@@ -64,8 +43,6 @@ class LoadedModel:
         self.backend = backend or CpuBackend(options.threads, kv_cache=options.kv_cache)
         self.ram = Ram(packed, self.backend, options)
         self.context = options.context or fitting_context(packed.config, self.ram, options)
-        if not (options.context or options.quiet) and self.context < default_context(packed.config):
-            say(f"The context is {self.context} tokens, to leave RAM for weights. -c sets another.")
         check_number("context", self.context, 2, packed.config.context, whole=True)
         self.config = config = packed.config.for_context(self.context)
         auto = options.sparsity == "auto"
@@ -81,14 +58,13 @@ class LoadedModel:
             raise
         except (ValueError, TypeError) as error:  # the native module's checks
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
+        self._fit_context()
         # Our selectors were not fitted to the first token, which every later one attends to.
         untouched = manifest.own_predictors and not manifest.recipe.calibrate
         first_sparse = 0 if untouched or config.masked else 1
         self.transformer.sparse_tokens = SparseTokens(sparse_prefill, first_sparse)
         self.speculates = options.speculate == "auto"
         self._block_weights = config.block_weights
-        # Rows of logits that one sequence may ask of a step.
-        self.most_outputs = MOST_OUTPUTS if self.ram.binds else self.transformer.chunk_tokens
 
     @property
     def device(self) -> str:
@@ -169,18 +145,37 @@ class LoadedModel:
         for _ in self._steps(state, tokens, length, first_output=length - 1):
             pass
 
-    def score(self, tokens: Sequence[int], prompt_length: int) -> Iterator[np.ndarray]:
+    def score(self, tokens: Sequence[int], prompt_length: int) -> Generator[np.ndarray, None, None]:
         """The logits at every position, exactly as decoding would give them, a step at a time."""
         state = self.transformer.new_state(len(tokens))
+        state.checkpoints.rule = CheckpointRule(most=0)  # it never goes back, so windows slide on
         return self._steps(state, tokens, prompt_length, first_output=0)
+
+    def _fit_context(self) -> None:
+        """Cuts it to what the budget holds, and says if it is shorter than the user expects."""
+        options, longest = self.options, self.ram.shares.longest
+        if longest < self.context:
+            self.context = longest
+            if options.context or not options.quiet:
+                advice = (
+                    f"It cannot hold {options.context} even with weights on disk."
+                    if options.context
+                    else "A longer -c moves weights to disk."
+                )
+                say(
+                    f"The context is {longest} tokens, since the RAM budget holds no more beside "
+                    f"the weights. {advice}"
+                )
+        elif not (options.context or options.quiet) and self.context < default_context(self.config):
+            say(f"The context is {self.context} tokens, to leave RAM for weights. -c sets another.")
 
     def _steps(
         self, state: SequenceState, tokens: Sequence[int], prompt_length: int, first_output: int
-    ) -> Iterator[np.ndarray]:
+    ) -> Generator[np.ndarray, None, None]:
         first = 0
         while first < len(tokens):
             silent = max(0, first_output - len(state.tokens))  # tokens before the first output
-            size = min(self.transformer.chunk_tokens, silent + self.most_outputs)
+            size = min(self.transformer.chunk_tokens, silent + self.ram.shares.outputs)
             part, first = tokens[first : first + size], first + size
             wanted = len(state.tokens) + len(part) - first_output
             outputs = min(len(part), max(0, wanted))

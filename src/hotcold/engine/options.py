@@ -24,6 +24,8 @@ class LoadOptions:
     device: str = "auto"
     vram_budget: float | None = None  # GiB
     ram_budget: float | None = None  # GiB, for the whole process; by default what is free
+    serving: bool = False  # whether a server's requests need a part of the RAM budget
+    replicas: int = 1  # processes that load this model here, and share the default RAM budget
     reset_gpu_index: bool = False
     disable_gpu_index: bool = False
     profile: str | os.PathLike[str] | None = None  # firing counts to place neurons by

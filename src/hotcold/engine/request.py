@@ -14,12 +14,18 @@ MOST_LOGPROBS = 20
 class Constraint(Protocol):
     """Where one sequence stands in a grammar. It sees only the tokens that are really picked."""
 
+    def most_bytes(self, copies: int, tokens: int) -> int:
+        """An estimate, for it and so many copies that run at once, each for so many tokens."""
+
     def copy(self) -> "Constraint": ...
 
     def allowed(self) -> np.ndarray | None:
         """(vocabulary,) bool: the tokens that may come next. None allows all."""
 
     def advance(self, token: int) -> None: ...
+
+    def shed(self) -> None:
+        """Frees its memory. The next call works out again where it stands."""
 
 
 class Parser(Protocol):

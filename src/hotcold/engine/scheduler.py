@@ -31,6 +31,8 @@ class Job:
     first_output: int  # the first position whose logits are still wanted
     owner: object = None  # what `KVPool.expect` will know its slot by
     paused: bool = False  # it takes part in no step, and gives way to any job that needs memory
+    # Whether a paused job is about to go on. It then gives way only to older ones.
+    returning: Callable[[], bool] = lambda: False
     arrival: int = field(default_factory=count().__next__)
     cached: int | None = None  # tokens found in the prefix cache, once it has started
     due: int = 0  # on the scheduler's clock: when its prompt would end if it ran alone
@@ -71,17 +73,17 @@ class Scheduler:
         parallel: int,
         estimate: Estimate | None = None,
         chunk: int | None = None,
-        headroom: int = HEADROOM,
         most_outputs: int = sys.maxsize,
     ) -> None:
         """`chunk` fixes the prompt tokens in a step, for a device on which fewer cost as much.
-        `most_outputs` bounds the rows of logits that one sequence asks of a step."""
+        `most_outputs` bounds the rows of logits in a step, and is `parallel` at least."""
         self._most_outputs = most_outputs
         self.pool, self.parallel, self._estimate = pool, parallel, estimate
         self._most, self._least = chunk or STEP_TOKENS, chunk or LEAST_CHUNK
-        self._idle, self._headroom = chunk or IDLE_TOKENS, headroom
+        self._idle = chunk or IDLE_TOKENS
         self.waiting: list[Job] = []  # in order of arrival
         self.running: dict[Job, Slot] = {}
+        self._borrowers: dict[Job, bool] = {}  # and whether each has its loan yet
         self.preemptions = 0
         self._clock = 0  # tokens prefilled
         self._prompts_turn = False
@@ -102,22 +104,36 @@ class Scheduler:
             self._admit()
         jobs = [job for job in self._active() if self._fits(job)][: self.parallel]
         if not jobs:
-            slot = next((slot for slot in reversed(self.pool.idle) if slot.pending), None)
-            if slot is None:
-                return []
-            return [Part(None, slot, len(slot.tokens), slot.pending[: self._idle], 0)]
+            return self._replay()
         decoding = [self._part(job, 1) for job in jobs if self._left(job) == 1]
         if len(decoding) == len(jobs):
             return decoding
         reading = [job for job in jobs if self._left(job) > 1]
         if self._estimate:
-            return self._look_ahead(decoding, reading, self._estimate)
+            return self._within_outputs(self._look_ahead(decoding, reading, self._estimate))
         parts, budget = decoding, self._most
         for job in reading:
             if budget:
                 parts.append(self._part(job, budget))
                 budget -= len(parts[-1].tokens)
-        return parts
+        return self._within_outputs(parts)
+
+    def borrow(self, job: Job) -> bool:
+        """Takes memory of the pool for a job that runs outside it, unless that job must wait for
+        memory, or would overtake one that does. Only while every other job is paused."""
+        self._borrowers[job] = False
+        short = [*self.waiting, *(other for other in self.running if not self._fits(other))]
+        short += [other for other, has_loan in self._borrowers.items() if not has_loan]
+        overtakes = any(other.arrival < job.arrival and other.returning() for other in short)
+        if not overtakes and self._take_memory(job, active=[]):
+            self.pool.lend(self._capacity(job))
+            self._borrowers[job] = True
+        return self._borrowers[job]
+
+    def repay(self, job: Job) -> None:
+        """Ends a job's loan, or its wait for one."""
+        if self._borrowers.pop(job, False):
+            self.pool.loans.remove(self._capacity(job))
 
     def record(self, part: Part) -> None:
         """Notes that a part has run, so that its slot holds its tokens."""
@@ -130,6 +146,23 @@ class Scheduler:
         job.first_output = max(job.first_output, len(slot.tokens))
         if len(tokens) > 1:
             self._clock += len(tokens)
+
+    def _replay(self) -> list[Part]:
+        for slot in reversed(self.pool.idle):
+            if slot.pending and self.pool.fits(slot.capacity):
+                self.pool.grow(slot, slot.capacity)
+                return [Part(None, slot, len(slot.tokens), slot.pending[: self._idle], 0)]
+        return []
+
+    def _within_outputs(self, parts: list[Part]) -> list[Part]:
+        """Prompts that are scored share a step's rows of logits. Every part may have one."""
+        kept, left = [], self._most_outputs - len(parts)
+        for part in parts:
+            outputs = min(part.outputs, 1 + left)
+            left -= max(outputs - 1, 0)
+            tokens = part.tokens[: len(part.tokens) - part.outputs + outputs]
+            kept.append(part._replace(tokens=tokens, outputs=outputs))
+        return kept
 
     def _look_ahead(
         self, decoding: list[Part], reading: list[Job], estimate: Estimate
@@ -177,21 +210,30 @@ class Scheduler:
         for job in self._active():
             if job not in self.running or self._fits(job):
                 continue
-            slot, capacity = self.running[job], self._capacity(job)
-            more = capacity - slot.capacity
-            self._take_from_paused(more)
-            while more > self.pool.room and job is self._active()[0]:
-                self._preempt(self._active()[-1])
-            if more <= self.pool.room:
-                self.pool.grow(slot, capacity)
+            oldest, *younger = self._active()
+            if self._take_memory(job, younger if job is oldest else []):
+                self.pool.grow(self.running[job], self._capacity(job))
             else:
                 all_fit = False
         return all_fit
 
-    def _take_from_paused(self, capacity: int) -> None:
-        paused = sorted((job for job in self.running if job.paused), key=_arrival)
-        while paused and capacity > self.pool.room:
-            self._preempt(paused.pop())
+    def _take_memory(self, job: Job, active: Sequence[Job]) -> bool:
+        """Makes room for a job's next capacity, if paused jobs and then the `active` ones can give
+        enough. The youngest give first."""
+        capacity, own = self._capacity(job), self.running.get(job)
+        if self.pool.fits(capacity, without=[own]):
+            return True
+        paused = [
+            other
+            for other in sorted(self.running, key=_arrival)
+            if other.paused and (other.arrival > job.arrival or not other.returning())
+        ]
+        givers = [*active, *paused]
+        if not self.pool.fits(capacity, without={own, *map(self.running.get, givers)}):
+            return False
+        while not self.pool.fits(capacity, without=[own]):
+            self._preempt(givers.pop())
+        return True
 
     def _preempt(self, job: Job) -> None:
         self.remove(job)
@@ -200,16 +242,14 @@ class Scheduler:
 
     def _admit(self) -> None:
         seats = max(0, self.parallel - len(self._active()))
-        for job in [job for job in self.waiting if not job.paused][:seats]:
-            capacity = self._capacity(job)
-            self._take_from_paused(capacity)
-            if capacity > self.pool.room:
+        for job in [job for job in self.waiting if not job.paused or job.returning()][:seats]:
+            if job.paused or not self._take_memory(job, active=[]):
                 return  # nobody overtakes it, or it might never start
             exact = len(job.tokens) if self.pool.keep_replies else job.prompt_length
             prefix = job.tokens[: min(exact, job.first_output)]
             if self._is_coming(prefix):
                 continue
-            slot = self.pool.claim(prefix, capacity)
+            slot = self.pool.claim(prefix, self._capacity(job))
             slot.owner, slot.prompt_length = job.owner, job.prompt_length
             self.running[job] = slot
             self.waiting.remove(job)
@@ -253,7 +293,7 @@ class Scheduler:
         """Slots grow by half, so that copying them costs a constant time a token."""
         length = len(job.tokens)
         growth = length // 2 if length > job.prompt_length else 0
-        return min(job.most, length + max(self._headroom, growth))
+        return min(job.most, length + max(HEADROOM, growth))
 
 
 def _arrival(job: Job) -> int:

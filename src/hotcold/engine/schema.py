@@ -26,6 +26,8 @@ _UNENFORCED = (
     "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
     "unevaluatedProperties", "not", "if", "then", "else",
 )  # fmt: skip
+# They constrain nothing, and are most of an agent's tools, whose grammar's memory goes by length.
+_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
 
 
@@ -50,6 +52,8 @@ def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
                 place = f" of {path}" if path else ""
                 raise InputError(f"the schema's {keyword}{place} cannot be enforced")
             del node[keyword]
+        for keyword in _ANNOTATIONS:
+            node.pop(keyword, None)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
         if node.get("format") not in _FORMATS:

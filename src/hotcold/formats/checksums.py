@@ -47,10 +47,16 @@ class Checksums:
         """Checks a tensor, or a row of a stacked one, the first time that it is given."""
         if not self.by_unit or (place := self._firsts[name] + row) in self._sound:
             return
-        if checksum(unit) != self._table[place * SIZE : (place + 1) * SIZE]:
-            shown = f"{name}[{row}]" if name in self._stacked else name
-            raise _damaged(self._file, f"the checksum of {shown[:80]!r}")
+        self._compare(name, row, checksum(unit))
         self._sound.add(place)
+
+    def check_pieces(self, name: str, pieces: Iterable[memoryview]) -> None:
+        """Checks a tensor that is never in memory whole."""
+        if self.by_unit:
+            digest = xxhash.xxh3_64()
+            for piece in pieces:
+                digest.update(piece)
+            self._compare(name, 0, digest.digest())
 
     def check_units(self) -> None:
         for name in self._firsts:
@@ -66,6 +72,12 @@ class Checksums:
             digest.update(piece[max(0, start - offset) : max(0, end - offset)])
             offset += len(piece)
         self._check_last(digest)
+
+    def _compare(self, name: str, row: int, found: bytes) -> None:
+        place = self._firsts[name] + row
+        if found != self._table[place * SIZE : (place + 1) * SIZE]:
+            shown = f"{name}[{row}]" if name in self._stacked else name
+            raise _damaged(self._file, f"the checksum of {shown[:80]!r}")
 
     def _check_last(self, digest: xxhash.xxh3_64) -> None:
         digest.update(self._header)

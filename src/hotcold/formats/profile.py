@@ -44,14 +44,20 @@ def read_profile(path: Path, packed: PackedFile) -> Profile:
 
 def write_profile(path: Path, packed: PackedFile, profile: Profile) -> None:
     """Counts are stored as float32, like the packed file's: exact up to 16 million."""
-    _check(path, packed, profile)
-    metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(profile.tokens)}
-    metadata |= _identity(packed)
     check_replaceable(path)  # before a lock file appears beside it
-    with locked(path), replacing(path) as file:
-        writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
-        writer.add("counts", profile.counts.astype(np.float32))
-        writer.finish(metadata)
+    with locked(path):
+        _write(path, packed, profile)
+
+
+def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:
+    """To whatever the file holds at this moment, since other processes may add to it too."""
+    check_replaceable(path)
+    with locked(path):
+        if os.path.lexists(path):
+            earlier = read_profile(path, packed)
+            more = Profile(earlier.counts + more.counts, earlier.tokens + more.tokens)
+        # A count that float32 has rounded up may pass the tokens.
+        _write(path, packed, Profile(np.minimum(more.counts, more.tokens), more.tokens))
 
 
 def check_replaceable(path: Path) -> None:
@@ -61,6 +67,16 @@ def check_replaceable(path: Path) -> None:
             _open(path)
         except InputError as error:
             raise StorageError(f"{path} exists and is not a profile: choose a new name") from error
+
+
+def _write(path: Path, packed: PackedFile, profile: Profile) -> None:
+    _check(path, packed, profile)
+    metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(profile.tokens)}
+    metadata |= _identity(packed)
+    with replacing(path) as file:
+        writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
+        writer.add("counts", profile.counts.astype(np.float32))
+        writer.finish(metadata)
 
 
 def _open(path: Path) -> TensorFile:

@@ -1,7 +1,7 @@
 """`eval`: each sparsity level of a packed file against the unquantized model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -102,6 +102,9 @@ def _checkpoint(manifest: Manifest, source: str | None) -> SourceModel:
     if not source and found.revision != manifest.revision:
         raise ModelError(f"{name} has changed since it was packed; --source uses it all the same")
     checkpoint = open_model(found, manifest.recipe.activation)
-    if checkpoint.config != manifest.config:
+    if checkpoint.config.activation != manifest.config.activation:  # `prepare` corrected it
+        checkpoint = open_model(found, manifest.config.activation)
+    # End tokens take no part in scoring, and releases differ in those that they find.
+    if replace(checkpoint.config, end_tokens=manifest.config.end_tokens) != manifest.config:
         raise ModelError(f"{name} is not the model that was packed: its config differs")
     return checkpoint

@@ -89,7 +89,8 @@ class _Ours:
 
     def decode(self, token: int) -> None:
         before = self._model.ram.traffic()
-        _, reads = self._model.decode([Chunk(self._cache, [token])], self.usage.decode_steps)
+        chunk = Chunk(self._cache, [token], shortlist=True)  # as for `run`'s default sampling
+        _, reads = self._model.decode([chunk], self.usage.decode_steps)
         self.usage.decode_steps += 1
         if reads:
             self._reads.add(reads)
@@ -128,7 +129,7 @@ def benchmark(
     model = LoadedModel(packed, options, backend)
     text, chosen = _real_text(model.tokenizer, context), _Ours(model)
     # A budget holds one model with one cache, so under it we decode at one level only.
-    roomy = model.device == "cpu" and not model.ram.binds
+    roomy = model.device == "cpu" and model.ram.shares.roomy
     both = roomy and model.sparsity != 0
     dense = chosen
     if both:
@@ -157,7 +158,7 @@ def benchmark(
     for runner in decoders.values():
         runner.prefill(text[:_LEAD])  # brings the weights into memory
 
-    probe = None if model.ram.binds else _probe()
+    probe = _probe() if model.ram.shares.roomy else None
     prefills: dict[str, list[float]] = {name: [] for name in prefillers}
     decodes: dict[str, list[float]] = {name: [] for name in decoders}
     with progress("Measuring", rounds * (len(prefillers) + len(decoders))) as advance:

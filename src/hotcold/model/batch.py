@@ -25,6 +25,7 @@ class Batch:
     spans: Sequence[Span] = ()
     wanted: list[int] = field(default_factory=list)  # the tokens that need logits
     tokens: Sequence[int] = ()
+    shortlists: Sequence[bool] = ()  # for each wanted token: whether its greatest logits are enough
 
     def rows_of(self, table: Rows) -> Array:
         """Each token's row of a table that lies on the host."""

@@ -30,16 +30,18 @@ class Checkpoints:
         # Whether each is a mark: the end of a turn or of a prompt, or where prompts have parted.
         # The layers hold on to this dictionary, so it is changed in place.
         self.positions: dict[int, bool] = {}
+        self._planned = 0  # the last position that `plan` has seen
 
     def mark(self, position: int) -> None:
         if position > 0:
             self.positions[position] = True
 
     def plan(self, start: int, tokens: Sequence[int], prompt_length: int) -> None:
-        """Chooses among the positions that a step passes."""
+        """Chooses among the positions that a step passes, once for each."""
         if (rule := self.rule) is None:
             return
-        for position, token in enumerate(tokens, start + 1):
+        seen, self._planned = max(0, self._planned - start), start + len(tokens)
+        for position, token in enumerate(tokens[seen:], start + seen + 1):
             if position >= prompt_length and not rule.in_replies:
                 break
             # A prompt that comes again must still run its last token, for the logits.
@@ -71,5 +73,6 @@ class Checkpoints:
         del self.positions[min(savings, key=savings.__getitem__)]
 
     def cut(self, length: int) -> None:
+        self._planned = min(self._planned, length)
         for position in [position for position in self.positions if position > length]:
             del self.positions[position]

@@ -7,6 +7,10 @@ from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.formats.weights import Cutoff, OuterWeights, Site
 
+# The greatest logits that a shortlist is trusted to hold, and the fewest tokens that it has. The
+# errors of its estimates would have to span hundreds of ranks for one of the former to be left out.
+SHORTLIST, _LEAST_LISTED = 128, 512
+
 
 class Head:
     def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
@@ -21,8 +25,7 @@ class Head:
         return self.backend.dot(self.rows, self._normed(hidden))
 
     def capped(self, logits: np.ndarray) -> np.ndarray:
-        if not np.isfinite(logits).all():
-            raise ModelError("the model produced non-finite logits: its weights overflow")
+        _require_finite(logits)
         return self.cap * np.tanh(logits / self.cap) if self.cap else logits
 
     def _normed(self, hidden: Array) -> Array:
@@ -30,30 +33,37 @@ class Head:
 
 
 class HostHead(Head):
-    """A sparse token reads the high 4 bits of the head, and the low 4 only for its likeliest
-    successors. For the others, the sketch stands in for them."""
+    """Can also find the greatest logits without reading the whole head."""
 
     def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
         super().__init__(backend, config, weights)
         self._sketch = sketch = weights.sketch
         if sketch:
-            self._high, self._low = map(backend.load_rows, weights.head.planes())
+            high_bits, _ = weights.head.planes()
+            self._high = backend.load_rows(high_bits)
             self._first = backend.load_rows(sketch.first)
             self._second = backend.load_site(Site.of(sketch.second))
 
-    def logits(self, hidden: np.ndarray, sparse: np.ndarray | None = None) -> np.ndarray:
-        if sparse is None or not (self._sketch and sparse.any()):
-            return super().logits(hidden)
-        if not sparse.all():
-            exact, rough = self.logits(hidden[~sparse]), self.logits(hidden[sparse], sparse[sparse])
-            logits = np.empty((len(hidden), exact.shape[1]), np.float32)
-            logits[~sparse], logits[sparse] = exact, rough
-            return logits
-        ops, x, place = self.backend, self._normed(hidden), -self._sketch.rescored
-        high = ops.dot(self._high, x)
-        logits = ops.project(self._second, ops.dot(self._first, x), Cutoff(0), sparse)
-        logits += high
-        likeliest = logits >= np.partition(logits, place)[:, place, None]
-        low, places = ops.dot(self._low, x, likeliest), np.flatnonzero(likeliest)
-        logits.put(places, high.take(places) + low.take(places))  # far faster than a mask
-        return self.capped(logits)
+    def shortlist(self, hidden: np.ndarray) -> np.ndarray:
+        """As `logits`, bit for bit, but unlikely tokens may have -inf.
+
+        The head's high 4 bits estimate every logit, with the sketch in place of the low 4. The
+        estimates only choose the tokens whose rows are then read whole, and are never returned.
+        """
+        if not self._sketch or self._sketch.rescored < _LEAST_LISTED:
+            return self.logits(hidden)
+        ops, x, every_token = self.backend, self._normed(hidden), np.ones(len(hidden), bool)
+        estimates = ops.project(self._second, ops.dot(self._first, x), Cutoff(0), every_token)
+        estimates += ops.dot(self._high, x)
+        _require_finite(estimates)
+        place = -self._sketch.rescored
+        likeliest = estimates >= np.partition(estimates, place)[:, place, None]
+        places = np.flatnonzero(likeliest)  # far faster to index with than a mask
+        logits: np.ndarray = np.full_like(estimates, -np.inf)
+        logits.put(places, self.capped(ops.dot(self.rows, x, likeliest).take(places)))
+        return logits
+
+
+def _require_finite(logits: np.ndarray) -> None:
+    if not np.isfinite(logits).all():
+        raise ModelError("the model produced non-finite logits: its weights overflow")

@@ -62,12 +62,15 @@ class HostLayers:
 
 class HostLogits:
     def __init__(self, head: HostHead, skips: bool) -> None:
-        """Only if `skips` do sparse tokens read less of the head."""
+        """Only if `skips` do sparse tokens get the shortlists that they ask for."""
         self.head, self.skips = head, skips
 
     def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> np.ndarray:
-        sparse = batch.sparse[batch.wanted] if self.skips else None
-        return self.head.logits(hidden[batch.wanted], sparse)
+        hidden = hidden[batch.wanted]
+        # If one token needs the whole head, it is read once for all of them.
+        if self.skips and all(batch.shortlists) and batch.sparse[batch.wanted].all():
+            return self.head.shortlist(hidden)
+        return self.head.logits(hidden)
 
     def tallies(self) -> list[Tally]:
         return []

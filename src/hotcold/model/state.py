@@ -1,6 +1,6 @@
 """What a model remembers of one sequence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from hotcold.backends.protocol import Handle
 from hotcold.errors import InputError
@@ -62,10 +62,11 @@ class SequenceState:
     def rewind(self, length: int) -> int:
         """Forgets the tokens from `length` on. Returns how many remain, which is where the next
         step starts: see `reach`."""
+        end = len(self.tokens)
         del self.tokens[self.reach(length) :]
         self.checkpoints.cut(len(self.tokens))
         if self._windows:
-            self._windows.cut(len(self.tokens))
+            self._windows.cut(len(self.tokens), end)
         self._prune()
         return len(self.tokens)
 
@@ -78,21 +79,16 @@ class SequenceState:
         other.checkpoints.cut(len(other.tokens))
         if self._windows and other._windows:
             other._windows.inherit(self._windows, len(other.tokens))
-        for mixer, source, target in zip(self.mixers, self.layers, other.layers, strict=True):
-            mixer.copy_state(source, target, len(other.tokens))
-            if other._windows:
-                other._windows.release_lost(target)
+        for index, target in enumerate(other.layers):
+            self._copy_layer(index, target, len(other.tokens))
         return other
 
     def grow(self, capacity: int) -> None:
         """Moves to larger caches a layer at a time, so that only one layer is ever held twice."""
         for index in self._caching:
-            mixer, old = self.mixers[index], self.layers[index]
-            new = mixer.new_state(capacity)
-            mixer.copy_state(old, new, len(self.tokens))
+            old, new = self.layers[index], self.mixers[index].new_state(capacity)
+            self._copy_layer(index, new, len(self.tokens))
             self.layers[:] = [new if held is old else held for held in self.layers]  # borrowers too
-            if self._windows:
-                self._windows.release_lost(new)
         windows = self._new_windows(capacity)
         if windows and self._windows:
             windows.inherit(self._windows, len(self.tokens))
@@ -117,6 +113,20 @@ class SequenceState:
     def snapshots(self) -> set[int]:
         """A number for each position that takes memory. Forks that share one have the same."""
         return {id(held) for layer in self._recurrent[:1] for held in layer.held.values()}
+
+    def checkpoint_snapshots(self) -> set[Hashable]:
+        """As `snapshots`, for the checkpoints alone, with those that it has yet to reach."""
+        held = self._recurrent[0].held if self._recurrent else {}
+        return {
+            id(held[position]) if position in held else (id(self), position)
+            for position in self.checkpoints.positions
+        }
+
+    def _copy_layer(self, index: int, target: Handle, length: int) -> None:
+        if self._windows and self._windows.has_lost_pages(index):
+            self._windows.copy_held(index, target, length)
+        else:
+            self.mixers[index].copy_state(self.layers[index], target, length)
 
     def _new_windows(self, capacity: int) -> Windows | None:
         sliding = {index: size for index, size in self._caching.items() if 0 < size < capacity}

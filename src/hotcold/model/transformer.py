@@ -26,6 +26,8 @@ class Chunk:
     tokens: Sequence[int]
     prompt_length: int = 0  # of the whole sequence: tokens from this position on were generated
     outputs: int = 1  # how many of the last tokens need logits
+    # Whether only their greatest logits are needed, up to `head.SHORTLIST`. Others may be -inf.
+    shortlist: bool = False
 
 
 class SparseTokens(NamedTuple):
@@ -102,6 +104,7 @@ class Transformer:
         positions: list[int] = []
         sparse: list[bool] = []
         wanted: list[int] = []
+        shortlists: list[bool] = []
         for chunk in chunks:
             start = len(chunk.state.tokens)
             end = start + len(chunk.tokens)
@@ -113,6 +116,7 @@ class Transformer:
             sparse_from = self.sparse_tokens.start(chunk.prompt_length)
             sparse += (position >= sparse_from for position in range(start, end))
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
+            shortlists += [chunk.shortlist] * chunk.outputs
         scale = self.config.embedding_scale
         hidden = self.outer.embed(np.array(tokens), np.array(positions), scale)
-        return hidden, Batch(np.array(sparse), spans, wanted, tokens)
+        return hidden, Batch(np.array(sparse), spans, wanted, tokens, shortlists)

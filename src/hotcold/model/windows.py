@@ -42,20 +42,27 @@ class Windows:
                 return length
             length = (pages.start + int(lost[0])) * PAGE
 
-    def cut(self, length: int) -> None:
-        """The pages beyond the sequence's new end will be written again."""
-        self.lost[-(-length // PAGE) :] = False
+    def cut(self, length: int, end: int) -> None:
+        """For a sequence that goes back from `end`. Its later pages will be written again."""
+        first, last = -(-length // PAGE), -(-end // PAGE)
+        if first < last:  # or they would be held beside the next windows
+            beyond = np.arange(len(self.lost)) >= first
+            for cache in self._caches:
+                release_pages(cache, beyond)
+        self.lost[first:] = False
 
     def inherit(self, other: "Windows", length: int) -> None:
         """For a fork of another sequence's first `length` tokens."""
         pages = -(-length // PAGE)
         self.lost[:pages] = other.lost[:pages]
 
-    def release_lost(self, cache: object) -> None:
-        """After a copy into a layer's state, which writes the lost pages too."""
-        for own in self._caches:
-            if own is cache:
-                release_pages(own, self.lost)
+    def has_lost_pages(self, layer: int) -> bool:
+        return layer in self._sliding and bool(self.lost.any())
+
+    def copy_held(self, layer: int, target: np.ndarray, length: int) -> None:
+        """Copies a layer's first `length` tokens, but no lost page, which would take memory."""
+        for page in np.flatnonzero(~self.lost[: -(-length // PAGE)]):
+            target[page] = self._layers[layer][page]
 
     def trim(self, length: int) -> None:
         if length // PAGE == self._trimmed:

@@ -17,13 +17,17 @@ def blank_rows(layout: str, count: int, length: int, wide: int = 0) -> Rows:
     shape = {
         "rotated": (count + wide, 32 * runs),
         "q4_0_t": (count // GROUP * (GROUP + 4), 32 * runs),
+        "mxfp4_t": (count // GROUP * (GROUP + 2), 32 * runs),
         "q4_0": (count, 18 * -(-length // 32)),
         "f16": (count, 64 * -(-length // 32)),
     }[layout]
     data = np.broadcast_to(np.uint8(0), shape)
-    if layout != "rotated":
-        return Rows(layout, length, data)
-    return Rows(layout, length, data, np.ones(count, np.float32), np.ones(64 * runs, np.float32))
+    columns = np.ones(64 * runs, np.float32)
+    if layout == "rotated":
+        return Rows(layout, length, data, np.ones(count, np.float32), columns)
+    if layout == "mxfp4_t":
+        return Rows(layout, length, data, columns=columns)
+    return Rows(layout, length, data)
 
 
 def blank_matrix(count: int, length: int, bits: float) -> Rows:

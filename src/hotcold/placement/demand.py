@@ -98,12 +98,12 @@ class Demand:
     sparse: bool = False
 
     def head(self, dense: bool = False) -> list[Read]:
-        """What the CPU reads of it. A GPU reads it whole."""
+        """What the CPU reads of it for a shortlist. A GPU reads it whole."""
         head, sketch = self.outer.head, self.outer.sketch
         if dense or not (sketch and self.sparse):
             return [Read("dot", head)]
-        high, low = head.planes()
-        rescored = Read("dot", low, sketch.rescored / head.count)
+        high, _ = head.planes()
+        rescored = Read("dot", head, sketch.rescored / head.count)
         return [Read("dot", high), rescored, Read("dot", sketch.first), Read("axpy", sketch.second)]
 
     @property

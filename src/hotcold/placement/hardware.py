@@ -16,7 +16,7 @@ from hotcold.progress import say
 
 GIB = 1 << 30
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
-_VERSION = 2  # of the probe, in the cache's keys
+_VERSION = 3  # of the probe, in the cache's keys
 
 
 @dataclass(frozen=True)

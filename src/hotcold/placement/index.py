@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
+from hotcold.layer_spec import AttentionSpec
 from hotcold.placement import cache, memory, solver, support
 from hotcold.placement.demand import Demand, LayerDemand, demand_of
 from hotcold.placement.hardware import Hardware
@@ -15,6 +17,7 @@ from hotcold.placement.solver import Groups
 
 _VERSION = 2  # of the program, in the cache's keys
 _LEAST_STREAMED = 17  # tokens: more than a draft has, so that no weight moves in decode
+_LEAST_CACHE = 4096  # tokens that the KV cache has room for at once; it doubles from there
 _NONE = np.empty(0, np.int32)
 
 
@@ -63,7 +66,38 @@ def place_demand(
         pairs = zip(answer, membership, strict=True)
         hot[first:] = (np.flatnonzero(on[group]).astype(np.int32) for on, group in pairs)
     placed = tuple(LayerPlacement(i >= first, hot[i]) for i in range(count))
-    return Placement(placed, head, vram, _stream_from(demand, hardware), limit)
+    movable = _movable_ffns(demand, placed, kv_tokens) if ffn else {}
+    return Placement(placed, head, vram, _stream_from(demand, hardware), limit, movable)
+
+
+def at_length(demand: Demand, placement: Placement, tokens: int) -> Placement:
+    """What the GPU runs while the KV cache holds this many tokens."""
+    layers = list(placement.layers)
+    for index, most_tokens in placement.movable_ffns.items():
+        if tokens <= most_tokens:
+            every = np.arange(len(demand.layers[index].fired), dtype=np.int32)
+            layers[index] = LayerPlacement(True, every)
+    return replace(placement, layers=tuple(layers), movable_ffns={})
+
+
+def _movable_ffns(
+    demand: Demand, placed: Sequence[LayerPlacement], kv_tokens: int
+) -> dict[int, int]:
+    """Fills the KV cache's room from its end with whole FFNs that the budget has left to the CPU.
+    Of neurons and experts, a long cache displaces only the coldest, which matter little."""
+    on_gpu = {index: layer for index, layer in enumerate(demand.layers) if placed[index].attention}
+    mixers = [layer.spec.mixer for layer in on_gpu.values()]
+    own = [mixer for mixer in mixers if isinstance(mixer, AttentionSpec) and mixer.lender is None]
+    token_bytes = sum(map(memory.position_bytes, own))
+    room, movable = token_bytes * memory.kv_slots(kv_tokens), {}
+    for index, layer in reversed(on_gpu.items()):
+        if len(placed[index].hot) or layer.routed or layer.weights.neurons:
+            continue
+        room -= memory.ffn_fixed_bytes(layer.spec, layer.weights)
+        if room < token_bytes * _LEAST_CACHE:
+            break
+        movable[index] = 1 << ((room // token_bytes).bit_length() - 1)  # rounded down
+    return movable
 
 
 def _stream_from(demand: Demand, hardware: Hardware) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hotcold.placement.demand import Demand
 from hotcold.placement.placement import Placement
-from hotcold.weights.budget import Sizes, divide, slot_bytes
+from hotcold.weights.budget import Sizes, Tiers, slot_bytes
 
 # Takes the size of a read, and gives the GB/s of such reads.
 DiskRate = Callable[[int], float]
@@ -29,56 +29,48 @@ class OnDisk:
         return resident + reading if self.part == "experts" else max(resident, reading)
 
 
-def on_disk(
-    demand: Demand, placement: Placement, cpu_bytes: int, room: int, rate: DiskRate
-) -> OnDisk | None:
-    """None if `room` holds the `cpu_bytes` of weights and KV cache that the GPU leaves."""
-    if cpu_bytes <= room:
-        return None
-    divided = _of_experts if demand.config.mixture else _of_layers
-    return divided(demand, placement, cpu_bytes, room, rate)
-
-
-def _of_experts(
-    demand: Demand, placement: Placement, cpu_bytes: int, room: int, rate: DiskRate
-) -> OnDisk:
-    """The cache is taken to hold the profile's commonest. In use it follows the text."""
-    pairs = [pair for pair in zip(demand.layers, placement.layers, strict=True) if pair[0].routed]
-    picked = np.sort(np.concatenate([np.delete(d.fired, placed.hot) for d, placed in pairs]))[::-1]
-    size = sum(read.rows.nbytes for read in pairs[0][0].ffn)
-    sizes = Sizes(
-        resident=cpu_bytes - len(picked) * size,
-        experts=len(picked),
-        expert=size,
-        slot=slot_bytes(demand.config, size),
-    )
-    tiers = divide(sizes, room)
-    missed = float(picked[tiers.slots :].sum())
-    return OnDisk(
-        "experts",
-        tiers.on_disk,
-        runs=sizes.least <= room,
-        disk_bandwidth=rate(size),
-        predicted_hit_rate=1 - missed / float(picked.sum()) if missed else 1,
-        predicted_disk_bytes=missed * size,
-    )
-
-
-def _of_layers(
-    demand: Demand, placement: Placement, cpu_bytes: int, room: int, rate: DiskRate
-) -> OnDisk:
+def shape_sizes(demand: Demand, placement: Placement, cpu_bytes: int) -> Sizes:
+    """Of a model that has no file, given the bytes of weights and KV cache that the GPU leaves."""
+    if demand.config.mixture:
+        routed = next(layer for layer in demand.layers if layer.routed)
+        count = len(_cold_picks(demand, placement))
+        size = sum(read.rows.nbytes for read in routed.ffn)
+        slot = slot_bytes(demand.config, size)
+        return Sizes(cpu_bytes - count * size, experts=count, expert=size, slot=slot)
     layers = {
         index: sum(read.rows.nbytes for read in demand.layers[index].reads)
         for index, placed in enumerate(placement.layers)
         if not placed.attention
     }
-    sizes = Sizes(cpu_bytes - sum(layers.values()), layers)
-    tiers = divide(sizes, room)
+    return Sizes(cpu_bytes - sum(layers.values()), layers)
+
+
+def on_disk(
+    demand: Demand, placement: Placement, tiers: Tiers, runs: bool, rate: DiskRate
+) -> OnDisk:
+    """A cache of experts is taken to hold the profile's commonest. In use it follows the text."""
+    sizes = tiers.sizes
+    if demand.config.mixture:
+        picked = _cold_picks(demand, placement)
+        missed = float(picked[tiers.slots :].sum())
+        part, piece, read = "experts", sizes.expert, missed * sizes.expert
+        hit_rate = 1 - missed / float(picked.sum()) if missed else 1
+    else:
+        part, piece = "layers", max(sizes.layers.values(), default=1)
+        read = sum(sizes.layers[index] for index in tiers.streamed)  # of a table, only a row
+        hit_rate = 1 - len(tiers.streamed) / max(1, len(sizes.layers))
     return OnDisk(
-        "layers",
+        part,
         tiers.on_disk,
-        runs=sizes.least <= room,
-        disk_bandwidth=rate(max(layers.values(), default=1)),
-        predicted_hit_rate=1 - len(tiers.streamed) / max(1, len(layers)),
-        predicted_disk_bytes=tiers.on_disk,
+        runs,
+        disk_bandwidth=rate(piece),
+        predicted_hit_rate=hit_rate,
+        predicted_disk_bytes=read,
     )
+
+
+def _cold_picks(demand: Demand, placement: Placement) -> np.ndarray:
+    """How often a token picks each of the experts that the GPU lacks, falling."""
+    pairs = zip(demand.layers, placement.layers, strict=True)
+    cold = [np.delete(layer.fired, placed.hot) for layer, placed in pairs if layer.routed]
+    return np.sort(np.concatenate(cold))[::-1]

@@ -1,6 +1,7 @@
 """What goes on the GPU. The rest stays with the CPU."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,3 +23,6 @@ class Placement:
     # measured, this is where the paper finds the bus faster than the CPU.
     stream_from: int = 32
     limit: str | None = None  # why some layers could not go on the GPU at any budget
+    # Layers whose FFN is the CPU's above, but lies in the KV cache's unfilled room for as long as
+    # the cache has at most this many tokens.
+    movable_ffns: Mapping[int, int] = field(default_factory=dict)

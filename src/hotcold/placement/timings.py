@@ -20,7 +20,7 @@ from hotcold.layer_spec import AttentionSpec
 from hotcold.placement.blank import blank_rows
 
 KERNELS = [f"{op} {rows}" for op in ("axpy", "dot") for rows in ("rotated", "f16", "q4_0")]
-KERNELS += ["axpy q4_0_t"]
+KERNELS += ["axpy q4_0_t", "axpy mxfp4_t"]
 SIDES = (512, 1024, 2048, 4096)  # of square matrices
 SHARES = (0.05, 0.25, 0.6, 1.0)  # of rows read
 SLOT = 32 << 20  # bytes of matrices in one measurement: the largest of them, in f16

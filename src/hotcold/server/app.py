@@ -55,7 +55,7 @@ def create_app(service: Service) -> FastAPI:
 
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    bodies = Bodies(service.settings)
+    bodies = Bodies(service.settings, service.memory)
     for path, handler in POSTS.items():
         _add_post(app, service, bodies, path, handler)
     page_files = chat_page.add_page(app, service)

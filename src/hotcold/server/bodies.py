@@ -8,10 +8,12 @@ import anyio
 from starlette.requests import ClientDisconnect, Request
 
 from hotcold.server.refusal import Refusal
+from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import Settings
 
 T = TypeVar("T")
 
+BODY_BYTES = "hotcold.body_bytes"  # the key under which it leaves a body's size in the ASGI scope
 _SMALL = 16 << 10  # bytes; such a request never waits for larger ones, nor is refused for them
 _SMALL_AT_ONCE = 32
 _LARGEST_HELD = 64  # times `max_body`, for all larger requests together
@@ -20,19 +22,21 @@ _LARGEST_HELD = 64  # times `max_body`, for all larger requests together
 class Bodies:
     """Only the event loop's thread may use it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, memory: RequestMemory) -> None:
         self._most, self._seconds = settings.max_body, settings.timeout
+        self._most_held = max(min(_LARGEST_HELD * self._most, memory.for_bodies), self._most)
         self._held = 0  # bytes, of bodies that are arriving or wait for their handlers
         # Parsing takes many times a body's size, and holds up the engine's thread.
         self._large_turn = anyio.CapacityLimiter(1)
         # Not the default threads: replies need those, however many schemas wait to be compiled.
-        self._small_turns = anyio.CapacityLimiter(_SMALL_AT_ONCE)
+        self._small_turns = anyio.CapacityLimiter(min(_SMALL_AT_ONCE, memory.handlers))
 
     async def handle(self, request: Request, handler: Callable[[bytes], T]) -> T:
         """Runs `handler` on a thread, once the whole body has come."""
         body = bytearray()
         try:
             await self._read(request, body)
+            request.scope[BODY_BYTES] = len(body)
             limiter = self._large_turn if len(body) > _SMALL else self._small_turns
             return await anyio.to_thread.run_sync(lambda: handler(bytes(body)), limiter=limiter)
         finally:
@@ -48,7 +52,7 @@ class Bodies:
                     body += part
                     self._held += len(part)
                     self._check_size(len(body))
-                    if len(body) > _SMALL and self._held > _LARGEST_HELD * self._most:
+                    if len(body) > _SMALL and self._held > self._most_held:
                         message = "the server is full: too many large requests are arriving"
                         raise Refusal(message, status=429, code="queue_full")
         except ClientDisconnect:

@@ -1,4 +1,4 @@
-"""The file behind `--profile`: the counts that it held at the start, plus those of live traffic."""
+"""The file behind `--profile`, to which the counts of live traffic are added."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ import numpy as np
 
 from hotcold.errors import Error, StorageError
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile, read_profile, write_profile
+from hotcold.formats.profile import Profile, add_to_profile, read_profile
 from hotcold.progress import say
 
 
@@ -16,19 +16,19 @@ class LiveProfile:
     def __init__(self, path: Path, packed: PackedFile) -> None:
         self._path, self._packed = path, packed
         shape = packed.config.layers, packed.config.ffn_units
-        found = os.path.lexists(path)
-        self.earlier = read_profile(path, packed) if found else Profile(np.zeros(shape, int), 0)
+        self._saved = Profile(np.zeros(shape, int), 0)  # of the live counts
+        self.earlier = read_profile(path, packed) if os.path.lexists(path) else self._saved
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise StorageError(f"cannot write {path}: its folder is missing or read-only")
-        self._saved, self._lock = 0, threading.Lock()
+        self._lock = threading.Lock()
 
     def save(self, live: Profile) -> None:
         """A failure is reported and the next call tries again: serving matters more."""
-        total = Profile(self.earlier.counts + live.counts, self.earlier.tokens + live.tokens)
         with self._lock:
             try:
-                if live.tokens > self._saved:
-                    write_profile(self._path, self._packed, total)
-                    self._saved = live.tokens
+                if (tokens := live.tokens - self._saved.tokens) > 0:
+                    new = Profile(live.counts - self._saved.counts, tokens)
+                    add_to_profile(self._path, self._packed, new)
+                    self._saved = live
             except Error as error:
                 say(f"hotcold: the profile was not saved: {error}")

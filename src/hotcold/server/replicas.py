@@ -4,8 +4,11 @@ serve run hotcold.server.replicas:build model=MODEL replicas=2
 """
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
+import ray
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
@@ -42,6 +45,7 @@ class Arguments(BaseModel):
 
     def load_options(self) -> LoadOptions:
         return LoadOptions(
+            serving=True,
             threads=self.threads,
             context=self.context,
             sparsity="auto" if self.sparsity is None else self.sparsity,
@@ -52,6 +56,11 @@ class Arguments(BaseModel):
             kv_cache=self.kv_cache,
             speculate=self.speculate,
         )
+
+    def most_on_a_node(self, resources: Mapping[str, float]) -> int:
+        """How many replicas Ray may start on a node that has these resources."""
+        most = min(self.replicas, resources["CPU"] / self.threads)
+        return int(min(most, resources["GPU"] / self.gpus) if self.gpus else most)
 
     def settings(self, api_key: str | None) -> Settings:
         return Settings(
@@ -72,7 +81,11 @@ def build(arguments: Arguments) -> Any:
     options = arguments.load_options()
 
     def replica() -> FastAPI:
-        model = api.load_model(arguments.model, options)
+        node = ray.get_runtime_context().get_node_id()
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        resources = next(each["Resources"] for each in nodes if each["NodeID"] == node)
+        sharing = replace(options, replicas=arguments.most_on_a_node(resources))
+        model = api.load_model(arguments.model, sharing)
         return create_app(Service(model, settings))
 
     room = settings.parallel + settings.queue

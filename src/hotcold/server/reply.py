@@ -16,13 +16,14 @@ from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice, Piece
 from hotcold.errors import Error
+from hotcold.server.bodies import BODY_BYTES
 from hotcold.server.refusal import describe, error_response
 from hotcold.server.request_log import CHOICES, FAILED
+from hotcold.server.request_memory import MOST_UNSENT, request_bytes
 from hotcold.server.service import Service
 
 Json = dict[str, Any]
 _KEEP_ALIVE_EVERY = 15  # seconds
-_MOST_UNSENT = 256  # pieces; then the sequences wait for their reader
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -71,17 +72,26 @@ class Reply(Response, ABC):
         return choice.prompt + choice.tokens if len(choice.tokens) > 1 else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service.check_room(len(self.choices))
+        parallel = self.service.settings.parallel
+        size = request_bytes(scope[BODY_BYTES], self.choices, self._stream, parallel)
+        self.service.memory.take(size)
+        try:
+            await self._answer(scope, receive, send)
+        finally:
+            self.service.memory.give_back(size)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self.service, asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[Choice, Piece]] = asyncio.Queue()
         unfinished = {choice: index for index, choice in enumerate(self.choices)}
-        service.check_room(len(self.choices))
         scope[CHOICES] = self.choices
 
         def arrive(choice: Choice, piece: Piece) -> None:
             queue.put_nowait((choice, piece))
             if piece.error:
                 scope[FAILED] = True
-            if queue.qsize() >= _MOST_UNSENT and not self._paused:
+            if queue.qsize() >= MOST_UNSENT and not self._paused:
                 self._paused = True
                 service.batcher.pause(list(unfinished))
 

@@ -16,16 +16,20 @@ from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
+from hotcold.machine import share_one_heap
 from hotcold.placement.demand import demand_of
 from hotcold.placement.steps import StepCost
 from hotcold.server.fields import Generating
 from hotcold.server.live_profile import LiveProfile
 from hotcold.server.metrics import Metrics
 from hotcold.server.refusal import Refusal
+from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import MOST_SCORES, MOST_SEQUENCES, MOST_TOKENIZED, Settings
 from hotcold.text.length import encode_within
+from hotcold.weights.budget import REQUEST_BYTES
 
 _CONTEXTS = 2  # in the pool by default, so that even the longest conversation survives another
+_REQUESTS_SHARE = 4  # they get a quarter of what the RAM budget has to spare
 
 
 class Service:
@@ -40,12 +44,15 @@ class Service:
         source = packed.manifest.source
         # A folder's path is not for clients to see.
         self.name = settings.name or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
-        self.most_tokenized = max(MOST_TOKENIZED, model.context)
+        share_one_heap()
+        shares = self.model.ram.shares
+        for_requests = shares.spare // _REQUESTS_SHARE
+        self.memory = RequestMemory(REQUEST_BYTES + shares.requests + for_requests)
+        self.most_tokenized = max(min(MOST_TOKENIZED, self.memory.most_tokenized), model.context)
         self.created = int(model.path.stat().st_mtime)
         # On a GPU, `load` has set aside this much, and more would displace neurons.
         contexts = _CONTEXTS if self.model.device == "cpu" else 1
-        affordable = max(self.model.ram.kv_tokens, model.context)
-        kv_tokens = settings.kv_tokens or min(contexts * model.context, affordable)
+        kv_tokens = min(settings.kv_tokens or contexts * model.context, shares.longest)
         if kv_tokens < model.context:
             raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
         self.profile = LiveProfile(settings.profile, packed) if settings.profile else None
@@ -53,6 +60,7 @@ class Service:
         batching = Batching(
             parallel=settings.parallel,
             kv_tokens=kv_tokens,
+            kept_back=for_requests,
             estimate=estimate,
             # Counting a mixture's picks costs next to nothing, unlike a neuron's firings.
             count_firings=self.profile is not None or self.model.config.mixture is not None,
@@ -88,8 +96,7 @@ class Service:
         echo: bool = False,
     ) -> list[Choice]:
         """`n` for each prompt that is to be completed."""
-        if top is not None:
-            max_tokens = self._limit_scores(fields, prompts, max_tokens, top, echo)
+        max_tokens = self._limit(fields, prompts, max_tokens, top, echo)
         schema = read_response_format(fields.response_format)
         if schema is not None and fields.ignore_eos:
             raise Refusal("JSON must be able to end, so ignore_eos cannot be set", "ignore_eos")
@@ -112,8 +119,7 @@ class Service:
     ) -> list[Choice]:
         """`n` replies to a conversation."""
         prompt = self.prompt(chat.tokens)
-        if top is not None:
-            max_tokens = self._limit_scores(fields, [prompt], max_tokens, top, echo=False)
+        max_tokens = self._limit(fields, [prompt], max_tokens, top, echo=False)
         plain = self._request(fields, prompt, max_tokens, top)
         return self._copies(fields, [chat_request(self.model, chat, plain)])
 
@@ -139,6 +145,21 @@ class Service:
             for index in range(fields.n)
         ]
 
+    def _limit(
+        self,
+        fields: Generating,
+        prompts: Sequence[list[int]],
+        max_tokens: int | None,
+        top: int | None,
+        echo: bool,
+    ) -> int | None:
+        """The `max_tokens` to use. A request that names none gets what its memory holds."""
+        if top is not None:
+            max_tokens = self._limit_scores(fields, prompts, max_tokens, top, echo)
+        if max_tokens is None and (sequences := len(prompts) * fields.n) > 1:
+            return self.memory.most_replied // sequences
+        return max_tokens
+
     def _limit_scores(
         self,
         fields: Generating,
@@ -152,7 +173,8 @@ class Service:
         A stream sends those of its reply as they come, so only its prompts count.
         """
         context, sequences = self.model.context, len(prompts) * fields.n
-        most = max(MOST_SCORES // (top + 1), context)  # tokens; one sequence always fits
+        # In tokens. One whole sequence fits, unless the RAM budget is too small for that.
+        most = min(max(MOST_SCORES // (top + 1), context), self.memory.most_scored(top))
         scored = fields.n * sum(map(len, prompts)) if echo else 0
         if not fields.stream:
             if max_tokens is None:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hotcold.config import ModelConfig
 from hotcold.layer_spec import ExpertsSpec
@@ -12,7 +12,8 @@ from hotcold.weights.layer_stream import BUFFERS
 GIB, MIB = 1 << 30, 1 << 20
 # In a step while weights are on disk. Each step reads them anew, so longer ones share the cost.
 PROMPT_TOKENS = 528
-MOST_OUTPUTS = 32  # rows of logits that one sequence may ask of a step under a tight budget
+MOST_OUTPUTS = 32  # rows of logits in a step under a tight budget
+REQUEST_BYTES = 32 * MIB  # that every budget has for requests: their texts, tokens and answers
 _LEAST_SLOTS = 2  # for experts: one is read while the other is computed
 _LATER = 64 * MIB  # modules that load after the model, threads, and the allocator's slack
 _VIEWS = 16 << 10
@@ -28,10 +29,12 @@ class Sizes:
     experts: int = 0  # how many, in all layers
     expert: int = 0  # each, on disk
     slot: int = 0  # each, in the cache
+    tables: Mapping[int, int] = field(default_factory=dict)  # layers' own embeddings
 
     @property
     def total(self) -> int:
-        return self.resident + sum(self.layers.values()) + self.experts * self.expert
+        by_layer = sum(self.layers.values()) + sum(self.tables.values())
+        return self.resident + by_layer + self.experts * self.expert
 
     @property
     def least(self) -> int:
@@ -50,11 +53,13 @@ class Tiers:
     sizes: Sizes
     slots: int  # experts in the cache
     streamed: tuple[int, ...]  # the layers that every step reads
+    tables: tuple[int, ...] = ()  # the layers of whose own embeddings a token reads its row
 
     @property
     def on_disk(self) -> int:
         layers = sum(self.sizes.layers[index] for index in self.streamed)
-        return layers + (self.sizes.experts - self.slots) * self.sizes.expert
+        tables = sum(self.sizes.tables[index] for index in self.tables)
+        return layers + tables + (self.sizes.experts - self.slots) * self.sizes.expert
 
     @property
     def in_ram(self) -> int:
@@ -66,6 +71,8 @@ class Tiers:
             held = f"{self.slots:,} of {sizes.experts:,} experts and all other weights"
         else:
             held = f"{len(sizes.layers) - len(self.streamed)} of {len(sizes.layers)} layers"
+        if self.tables:
+            held += f", but for {len(self.tables)} per-layer embeddings,"
         return (
             f"{held} are in RAM ({self.in_ram / GIB:.2f} GiB), "
             f"and the rest ({self.on_disk / GIB:.2f} GiB) is read from disk"
@@ -74,6 +81,17 @@ class Tiers:
 
 def divide(sizes: Sizes, room: int) -> Tiers:
     """`room` is for weights alone. Below `sizes.least`, it counts as that much."""
+    # A token needs only one row of a table, so those get what all other weights leave.
+    left = room - sizes.resident - sum(sizes.layers.values()) - sizes.experts * sizes.slot
+    on_disk = []
+    for layer, size in sizes.tables.items():
+        left -= size
+        if left < 0:
+            on_disk.append(layer)
+    return replace(_without_tables(sizes, room), tables=tuple(on_disk))
+
+
+def _without_tables(sizes: Sizes, room: int) -> Tiers:
     spare = max(room, sizes.least) - sizes.resident
     if sizes.slot:
         return Tiers(sizes, min(sizes.experts, spare // sizes.slot), ())
@@ -102,8 +120,13 @@ def working_bytes(config: ModelConfig) -> int:
         if isinstance(layer.ffn, ExpertsSpec):  # each pick's input, and three copies of its output
             own += 4 * layer.ffn.routing.picks * config.width
         floats = max(floats, own + 4 * config.width)
-    logits = 3 * MOST_OUTPUTS * config.vocab_size
-    return _LATER + _TOKEN * config.vocab_size + 4 * (PROMPT_TOKENS * floats + logits)
+    step = 4 * PROMPT_TOKENS * floats + logits_bytes(config, MOST_OUTPUTS)
+    return _LATER + REQUEST_BYTES + _TOKEN * config.vocab_size + step
+
+
+def logits_bytes(config: ModelConfig, rows: int) -> int:
+    """With the two copies that capping or scoring them makes."""
+    return 3 * 4 * rows * config.vocab_size
 
 
 def most_tokens(kv_bytes: Callable[[int], int], room: int) -> int:

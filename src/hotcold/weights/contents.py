@@ -9,10 +9,12 @@ from hotcold.formats.expert_units import StoredExperts
 from hotcold.formats.packed import PackedFile
 from hotcold.weights.blocks import Block
 from hotcold.weights.budget import Sizes, slot_bytes
+from hotcold.weights.disk_rows import PLANES
 
 # Padding, and the second copies of hot neurons, which only a GPU reads.
 _UNUSED = re.compile(r"pad\.|layers\.\d+\.hot\b")
 _LAYER = re.compile(r"layers\.(\d+)\.")
+_TABLE = re.compile(r"layers\.(\d+)\.input\.table\.(\w+)")  # and which of its tensors
 
 
 class OnGpu(NamedTuple):
@@ -29,12 +31,19 @@ class Contents:
         self.experts: dict[int, StoredExperts] = packed.stored_experts()
         left_out = {LAST, TABLE, *(stored.name for stored in self.experts.values())}
         names: dict[int | None, list[str]] = defaultdict(list)
+        planes: dict[int, list[str]] = defaultdict(list)
         for name in file.names:
-            if name not in left_out and not _UNUSED.match(name):
+            if name in left_out or _UNUSED.match(name):
+                continue
+            if table := _TABLE.match(name):
+                # Its scales stay in RAM, and are not streamed with the layer.
+                (planes[int(table[1])] if table[2] in PLANES else names[None]).append(name)
+            else:
                 layer = _LAYER.match(name)
                 names[int(layer[1]) if layer else None].append(name)
         self.outer = Block(file, names[None])
-        # Without their routed experts.
+        self.tables = {index: Block(file, planes[index]) for index in sorted(planes)}
+        # Without their routed experts and their tables.
         self.layers = {index: Block(file, names[index]) for index in range(self.config.layers)}
 
     def sizes(self, gpu: OnGpu | None = None) -> Sizes:
@@ -44,12 +53,14 @@ class Contents:
         passing = max((layers.pop(index) for index in whole), default=0)  # one buffer serves all
         streamable = {} if self.experts else {i: layers.pop(i) for i in list(layers)[:first]}
         resident = self.outer.size + passing + sum(layers.values())
+        tables = {index: block.size for index, block in self.tables.items()}
         if not self.experts:
-            return Sizes(resident, streamable)
+            return Sizes(resident, streamable, tables=tables)
         unit = max(stored.unit_bytes for stored in self.experts.values())
         return Sizes(
             resident,
             experts=sum(map(len, self.experts.values())) - gpu_experts,
             expert=unit,
             slot=slot_bytes(self.config, unit),
+            tables=tables,
         )

@@ -2,12 +2,14 @@
 
 import mmap
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from hotcold.errors import ModelError, WeightsLost
 from hotcold.formats.checksums import Checksums
 from hotcold.formats.expert_units import StoredExperts
+from hotcold.formats.tensor_writer import PAGE
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.weights import Expert
 from hotcold.weights.blocks import Block, finish
@@ -19,7 +21,7 @@ class Reader:
         file.mapping.madvise(mmap.MADV_RANDOM)  # what is read through it must bring in no more
         self.disk, self._file, self._checksums = Disk(file.path), file, Checksums(file)
         if not self._checksums.by_unit:  # version 1
-            self._checksums.check_whole(self._pieces())
+            self._checksums.check_whole(self._pieces(0, self.disk.size))
 
     def block(self, block: Block) -> dict[str, np.ndarray]:
         buffer = pages(block.size)
@@ -39,16 +41,40 @@ class Reader:
         self._check(stored.name, unit, number)
         return stored.view(unit)
 
+    def check_on_disk(self, name: str) -> None:
+        """Reads a tensor through, and keeps none of it."""
+        self._checksums.check_pieces(name, self._pieces(*self._file.span(name)))
+
+    def rows(self, name: str, which: np.ndarray) -> np.ndarray:
+        """(len(which), bytes) of a matrix of bytes, which `check_on_disk` has checked."""
+        (start, _), (_, size) = self._file.span(name), self._file.array(name).shape
+        out = np.empty((len(which), size), np.uint8)
+
+        def read(places: range) -> None:
+            buffer = pages(size + PAGE)
+            for place in places:
+                page, first = divmod(start + int(which[place]) * size, PAGE)
+                end = first + size
+                self.disk.read(page * PAGE, buffer[: end + -end % PAGE])
+                out[place] = buffer[first:end]
+
+        places = range(len(which))
+        if len(places) <= THREADS:  # on the I/O threads, they would wait for whole layers
+            read(places)
+        else:
+            finish([self.disk.submit(partial(read, places[i::THREADS])) for i in range(THREADS)])
+        return out
+
     def _check(self, name: str, unit: np.ndarray, row: int = 0) -> None:
         try:
             self._checksums.check(name, unit, row)
         except ModelError as error:
             raise WeightsLost(str(error)) from error
 
-    def _pieces(self) -> Iterator[memoryview]:
-        """The whole file."""
+    def _pieces(self, start: int, end: int) -> Iterator[memoryview]:
+        """The file's bytes between these offsets."""
         buffer = pages(THREADS * PIECE // 2)
-        for offset in range(0, self.disk.size, len(buffer)):
-            size = min(len(buffer), self.disk.size - offset)
-            finish(self.disk.start(offset, buffer[: size + -size % PIECE]))
-            yield buffer[:size].data
+        for offset in range(start - start % PAGE, end, len(buffer)):
+            size = min(len(buffer), end - offset)
+            finish(self.disk.start(offset, buffer[: size + -size % PAGE]))
+            yield buffer[max(0, start - offset) : size].data

@@ -1,4 +1,4 @@
-"""The weights of a model that does not fit: each is in RAM for good, cached, or streamed.
+"""The weights of a model that does not fit: each is in RAM, cached, streamed, or read by row.
 
 All of them are read into memory of our own, and none through the file's mapping. The page cache
 therefore holds no second copy, and the system cannot evict what must stay.
@@ -17,6 +17,7 @@ from hotcold.formats.profile import Profile
 from hotcold.formats.weights import Expert, LayerWeights, LazyExperts, OuterWeights
 from hotcold.weights.budget import Tiers
 from hotcold.weights.contents import Contents
+from hotcold.weights.disk_rows import DiskRows
 from hotcold.weights.expert_cache import ExpertCache
 from hotcold.weights.layer_stream import LayerStream
 from hotcold.weights.reader import Reader
@@ -67,6 +68,12 @@ class WeightStore:
                 self._streamed |= dict.fromkeys(block.places, index)
             else:
                 self._pinned |= reader.block(block)
+        for index, block in contents.tables.items():
+            if index in tiers.tables:
+                for name in block.places:
+                    reader.check_on_disk(name)
+            else:
+                self._pinned |= reader.block(block)
 
         def load(layer: int, number: int, slot: np.ndarray) -> Handle:
             return load_expert(reader.expert(contents.experts[layer], number, slot))
@@ -89,6 +96,9 @@ class WeightStore:
                 read = partial(self._reader.expert, stored)
                 each = DiskExperts(len(stored), read, self.cache, index)
                 layer = replace(layer, experts=replace(layer.experts, each=each))
+            if (own := layer.layer_input) and index in self.tiers.tables:
+                table = DiskRows.of(own.table, f"layers.{index}.input.table", self._reader)
+                layer = replace(layer, layer_input=own._replace(table=table))
             yield layer
 
     def fill(self, profile: Profile | None, on_gpu: np.ndarray | None) -> Iterator[None]:

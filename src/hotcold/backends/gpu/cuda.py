@@ -13,6 +13,7 @@ from hotcold.backends.gpu import DeviceError
 from hotcold.backends.gpu.device import Action, Device, tiles_for
 
 _OLDEST = (7, 5)
+_ALLOCATOR = 128 << 20  # bytes: part-filled segments of its two memory pools
 _cuda: Any = torch.cuda  # much of it has no annotations
 
 
@@ -20,7 +21,7 @@ class CudaDevice(Device):
     """The first visible GPU, on a stream of its own: the default stream cannot be captured."""
 
     kind = "cuda"
-    overhead = 128 << 20  # part-filled segments of the allocator's two memory pools
+    overhead = _ALLOCATOR + Device.graph_room
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,18 +46,23 @@ class CudaDevice(Device):
         return int(_cuda.mem_get_info(self.place)[0])
 
     def start_counting(self, budget: int) -> None:
-        self._first_graph = None
+        self._first_graph, self.graph_peak = None, 0
         gc.collect()
         _cuda.empty_cache()
         _cuda.reset_peak_memory_stats(self.place)
         self._before = _cuda.memory_reserved(self.place)
 
     def peak_bytes(self) -> int:
-        return int(_cuda.max_memory_reserved(self.place) - self._before)
+        return int(_cuda.max_memory_reserved(self.place) - self._before) + self.graph_peak
 
-    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
-        tensor = torch.zeros(shape, dtype=dtype, pin_memory=True)
-        return tensor, tensor.numpy()
+    def driver_bytes(self) -> int:
+        free, total = _cuda.mem_get_info(self.place)
+        return int(total - free - _cuda.memory_reserved(self.place))
+
+    def free_graph_pool(self) -> None:
+        self._first_graph = None
+        with suppress(RuntimeError):  # after a failed capture, PyTorch may think it still runs
+            _cuda.empty_cache()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
         kernel[grid](*args, **options, enable_fp_fusion=True)  # or some releases warn
@@ -70,6 +76,10 @@ class CudaDevice(Device):
     def _selected(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = _cuda.stream(self._stream)
         return context
+
+    def _pin(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+        tensor = torch.zeros(shape, dtype=dtype, pin_memory=True)
+        return tensor, tensor.numpy()
 
     def _copy(self, tensor: Tensor, array: np.ndarray, to_device: bool) -> None:
         host = torch.from_numpy(array)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from hotcold.backends.gpu import MOST_PARTS, PARTIAL_SUMS, DeviceError, OutOfMemory, aligned
 
@@ -22,6 +23,18 @@ _TYPES = {
     "float16": torch.float16,
     "float32": torch.float32,
 }
+# Only PyTorch's allocator has an error class for a lack of memory. Others raise a RuntimeError.
+_NO_MEMORY = (
+    "Triton Error [CUDA]: out of memory",  # loading or launching a kernel
+    "CUDA error: out of memory",  # PyTorch's own kernels, pinned memory and graphs
+    "CUDA driver error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+)
+
+
+def _lacks_memory(error: RuntimeError) -> bool:
+    said = any(text in str(error) for text in _NO_MEMORY)
+    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 class Tiles(NamedTuple):
@@ -83,10 +96,12 @@ class Device(ABC):
     total_bytes: int
     place: torch.device
     tiles = Tiles()
-    overhead = 0  # bytes of a budget that the allocator and libraries take for themselves
+    graph_room = 128 << 20  # bytes that the driver may hold for recorded steps
+    overhead = 0  # bytes of a budget that go to that room, and to the allocator
 
     def __init__(self) -> None:
         self.uploaded = 0  # bytes of weights that have crossed the bus
+        self.graph_peak = 0  # the most bytes that recorded steps have kept
         self.decoding = False
         self._mark: Any = None
         self._lock = threading.RLock()
@@ -97,7 +112,12 @@ class Device(ABC):
         with self._lock, self._selected():
             try:
                 yield
-            except torch.OutOfMemoryError as error:
+            except OutOfResources as error:
+                message = f"the GPU has too little {error.name} for a kernel: use --device cpu"
+                raise OutOfMemory(message) from error
+            except RuntimeError as error:
+                if not _lacks_memory(error):
+                    raise
                 raise OutOfMemory("the GPU is out of memory: lower --vram-budget") from error
 
     def parts(self, programs: int, items: int, most: int) -> int:
@@ -110,6 +130,17 @@ class Device(ABC):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+        """Two views of host memory that the device copies to and from in the background."""
+        try:
+            return self._pin(shape, dtype)
+        except RuntimeError as error:
+            if not _lacks_memory(error):
+                raise
+            # CUDA's words are the same as for VRAM, but a smaller VRAM budget would not help.
+            mib = math.ceil(math.prod(shape) * dtype.itemsize / 2**20)
+            raise DeviceError(f"the host has too little RAM to pin {mib} MiB for it") from error
 
     def upload(self, array: np.ndarray, to: Tensor | None = None) -> Tensor:
         """Weights, from ordinary memory. The array may change as soon as this returns."""
@@ -167,8 +198,12 @@ class Device(ABC):
     def peak_bytes(self) -> int: ...
 
     @abstractmethod
-    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
-        """Two views of host memory that the device copies to and from in the background."""
+    def driver_bytes(self) -> int:
+        """The VRAM in use that holds none of our arrays. Only its changes mean anything."""
+
+    @abstractmethod
+    def free_graph_pool(self) -> None:
+        """Gives back the memory of the graphs' intermediate values, once no graph is left."""
 
     @abstractmethod
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None: ...
@@ -194,6 +229,9 @@ class Device(ABC):
 
     @abstractmethod
     def _selected(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def _pin(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]: ...
 
     @abstractmethod
     def _copy(self, tensor: Tensor, array: np.ndarray, to_device: bool) -> None: ...

@@ -29,6 +29,7 @@ from hotcold.backends.gpu.device import Action, Device, Tiles
 from hotcold.backends.gpu.kernels import dots
 
 _FREE = 1 << 30
+_NODE = 10 << 10  # bytes that its driver holds for a graph, and for each operation in it
 _INTERPRETING = threading.Lock()  # the interpreter patches Triton's modules while it runs
 _READS = ("numpy", "__array__", "tolist", "item", "__bool__", "__int__", "__float__", "nonzero")
 
@@ -50,6 +51,7 @@ class EmulatedDevice(Device):
         self._queue: deque[Action] = deque()
         self._done = 0  # pieces of work that have run
         self._graph: list[Action] | None = None
+        self._graph_bytes: weakref.WeakKeyDictionary[Action, int] = weakref.WeakKeyDictionary()
 
     def free_bytes(self) -> int:
         return _FREE - self._held
@@ -61,7 +63,13 @@ class EmulatedDevice(Device):
     def peak_bytes(self) -> int:
         return self._peak - self._before
 
-    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+    def driver_bytes(self) -> int:
+        return sum(self._graph_bytes.values())
+
+    def free_graph_pool(self) -> None:
+        self._pool = 0
+
+    def _pin(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
         with _unwatched():
             tensor = torch.zeros(shape, dtype=dtype)
             self._pinned[_address(tensor)] = tensor.untyped_storage()
@@ -177,6 +185,7 @@ class EmulatedDevice(Device):
             self.replays += 1
             self._queue += graph
 
+        self._graph_bytes[replay] = _NODE * (1 + len(graph))
         return replay
 
     def _abandon_graph(self) -> None:

@@ -72,7 +72,7 @@ class GpuLayer(Layer):
         if not isinstance(part, GpuAttention | GpuDeltaNet | GpuThresholdFfn):
             return self.backend.norm(hidden, norm, self.config.norm_eps)
         site, cutoff, eps = part.sites[0], part.cutoffs[0], self.config.norm_eps
-        return self.backend.norm_for(site, cutoff, batch.sparse, hidden, norm, eps)
+        return part.backend.norm_for(site, cutoff, batch.sparse, hidden, norm, eps)
 
     def _load_mixer(self, weights: LayerWeights, setting: float) -> GpuAttention | GpuDeltaNet:
         if isinstance(spec := self.spec.mixer, DeltaSpec):

@@ -1,12 +1,13 @@
 """A transformer loaded as a placement says: its first layers on the CPU, and the rest on a GPU."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from hotcold.backends.gpu import OutOfMemory
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Device
 from hotcold.backends.gpu.products import Products
@@ -24,7 +25,7 @@ from hotcold.model.gpu.stage import GpuStage
 from hotcold.model.gpu.tally import GpuTallies, GpuTally
 from hotcold.model.head import Head
 from hotcold.model.state import SequenceState
-from hotcold.model.transformer import Transformer
+from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
 from hotcold.placement.placement import Placement
 
@@ -72,11 +73,11 @@ class PlacedTransformer(Transformer):
             gpu = GpuBackend(products, arena, self._tallies.head_counters)
             head = Head(gpu, config, outer) if placement.head else None
             parts = self.gpu_layers, head, self._tallies, self._slots
-            self.gpu = GpuStage(arena, config, *parts, placement.stream_from)
+            self.gpu = GpuStage(arena, config, *parts, placement)
             device.synchronise()
         if self.gpu.recurrent:
             self.most_sequences = memory.recurrent_sequences(config)
-        self._copy_slots = partial(_copy_slots, gpu, self.gpu)
+        self._copy_slots = partial(_copy_slots, gpu, self.gpu, self._slots)
         host_layers, host_logits = self.stages
         self.stages = [host_layers, self.gpu] if head else [host_layers, self.gpu, host_logits]
 
@@ -93,10 +94,20 @@ class PlacedTransformer(Transformer):
         mixers, recurrent = [layer.mixer for layer in self.layers], self.gpu.recurrent is not None
         return PooledState(mixers, capacity, self._slots, self._copy_slots, recurrent)
 
+    def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
+        try:
+            return super().step(chunks)
+        except OutOfMemory:
+            with self.device.working():
+                if not self.gpu.graphs.give_way():
+                    raise
+        return super().step(chunks)  # a step that fails leaves every state as it was
+
     def rebalance(self) -> bool:
         swaps = heapq.merge(*(layer.swaps() for layer in self._split), key=lambda swap: -swap.gain)
         start = self.device.uploaded
         with self.device.working():
+            self.gpu.pools.trim(self._slots.extent())
             for _, layer, cold, hot in swaps:
                 if self.device.uploaded - start >= _MOVED_AT_ONCE:
                     return True
@@ -118,8 +129,9 @@ class PlacedTransformer(Transformer):
         return kind(*shared, ffn, weights, self._setting, tally)
 
 
-def _copy_slots(gpu: GpuBackend, stage: GpuStage, slots: np.ndarray) -> None:
+def _copy_slots(gpu: GpuBackend, stage: GpuStage, slots: Slots, pairs: np.ndarray) -> None:
     with gpu.device.working():
-        source, target = gpu.device.upload(slots.astype(np.int32)).long().unbind()
-        for pool in stage.pools.values():
+        stage.pools.hold(slots.extent())
+        source, target = gpu.device.upload(pairs.astype(np.int32)).long().unbind()
+        for pool in stage.pools.by_layer.values():
             gpu.copy_cache((pool, source), (pool, target), len(source))

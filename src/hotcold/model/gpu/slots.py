@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hotcold.backends.gpu import OutOfMemory
 from hotcold.model.mixers import Mixer
 from hotcold.model.snapshots import Snapshots
 from hotcold.model.state import CacheFull, SequenceState
@@ -47,7 +48,11 @@ class Slots:
 
 
 class PooledState(SequenceState):
-    """`layers` has only the layers on the CPU. The others keep this sequence in their pools."""
+    """`layers` has only the layers on the CPU. The others keep this sequence in their pools.
+
+    Where the GPU lacks the memory to fork or to settle a state, that state forgets its tokens. The
+    next step reads them again, and a step can free memory or move to the CPU.
+    """
 
     def __init__(
         self,
@@ -80,11 +85,20 @@ class PooledState(SequenceState):
         other = super().fork(length, capacity)
         if not isinstance(other, PooledState):
             return other
-        if self._tracks:
-            self.recurrent.share(other.recurrent, len(other.tokens))
-        targets = self._slots.take(other.sequence, 0, len(other.tokens))
-        self._copy(np.stack([self._slots.of(self.sequence)[: len(targets)], targets]))
+        try:
+            if self._tracks:
+                self.recurrent.share(other.recurrent, len(other.tokens))
+            targets = self._slots.take(other.sequence, 0, len(other.tokens))
+            self._copy(np.stack([self._slots.of(self.sequence)[: len(targets)], targets]))
+        except OutOfMemory:
+            other.rewind(0)
         return other
+
+    def settle(self) -> None:
+        try:
+            super().settle()
+        except OutOfMemory:
+            self.rewind(0)
 
     def _blank(self, capacity: int) -> SequenceState:
         if not self.on_gpu:

@@ -17,6 +17,7 @@ from hotcold.model.batch import Batch, Span
 from hotcold.model.gpu.batch import GpuBatch
 from hotcold.model.gpu.graphs import Graphs
 from hotcold.model.gpu.layer import GpuDeltaNet, GpuLayer
+from hotcold.model.gpu.pools import MovableFfn, Pools
 from hotcold.model.gpu.recurrent import RecurrentPool
 from hotcold.model.gpu.slots import PooledState, Slots
 from hotcold.model.gpu.tally import GpuTallies
@@ -24,6 +25,7 @@ from hotcold.model.head import Head
 from hotcold.model.state import SequenceState
 from hotcold.model.tally import Tally
 from hotcold.placement import memory
+from hotcold.placement.placement import Placement
 
 
 class _Shape(NamedTuple):
@@ -57,12 +59,11 @@ class GpuStage:
         head: Head | None,
         tallies: GpuTallies,
         slots: Slots,
-        stream_from: int,
+        placement: Placement,
     ) -> None:
-        """From `stream_from` tokens of one sequence on, cold weights come to the GPU."""
         self.device, self.layers, self.head = arena.device, layers, head
         self.graphs, self._tallies, self._slots = Graphs(arena.device), tallies, slots
-        self.most_tokens, self.stream_from = memory.step_tokens(config), stream_from
+        self.most_tokens, self.stream_from = memory.step_tokens(config), placement.stream_from
 
         def by_token(*shape: int, dtype: torch.dtype = torch.float32) -> _Input:
             return _Input(arena, arena.empty((self.most_tokens, *shape), dtype))
@@ -72,12 +73,13 @@ class GpuStage:
             for layer in layers
             if isinstance(spec := layer.mixer.spec, AttentionSpec)
         }
-        # All sequences share a layer's pool.
-        self.pools: dict[int, Tensor] = {
-            layer.index: pool
+        caching = {index: spec for index, spec in self._attention.items() if spec.lender is None}
+        movable = [
+            MovableFfn(layer, placement.movable_ffns[layer.index])
             for layer in layers
-            if (pool := layer.mixer.new_state(len(slots.table))) is not None
-        }
+            if layer.index in placement.movable_ffns
+        ]
+        self.pools = Pools(arena, caching, len(slots.table), movable, self.graphs)
         deltas = [layer.mixer.delta for layer in layers if isinstance(layer.mixer, GpuDeltaNet)]
         self.recurrent = RecurrentPool(self.device, deltas) if deltas else None
         self._hidden, self._sparse = by_token(config.width), by_token(dtype=torch.bool)
@@ -117,6 +119,7 @@ class GpuStage:
         self, hidden: np.ndarray, batch: Batch, states: Sequence[PooledState]
     ) -> list[np.ndarray]:
         places, most, results = self._reserve(batch, states), self.most_tokens, []
+        self.pools.hold(self._slots.extent())
         parts = iter([slice(i, min(i + most, len(places))) for i in range(0, len(places), most)])
         if self.recurrent:
             plan = self.recurrent.plan(batch.spans, states)
@@ -204,7 +207,7 @@ class GpuStage:
         for layer in self.layers:
             state: Tensor | LayerCache = table
             if spec := self._attention.get(layer.index):
-                pool = self.pools[layer.index if spec.lender is None else spec.lender]
+                pool = self.pools.by_layer[layer.index if spec.lender is None else spec.lender]
                 state = LayerCache(pool, table, slots, rotations[positions_of(spec)])
             layer.run(hidden, batch, [state])
         self._send_results(0, shape.outputs, every=shape.outputs == tokens)

@@ -1,0 +1,48 @@
+"""Synthetic chat models whose weights are tiny and whose sequences take much memory."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from benchmarks.common.shapes import dense
+from hotcold.config import ModelConfig, Recurrence
+from hotcold.formats.manifest import Manifest
+from hotcold.formats.packed import PackedWriter
+from hotcold.formats.weights import SETTINGS
+from hotcold.layer_spec import DeltaSpec
+from hotcold.measure.mixtures import SyntheticMixture
+from hotcold.measure.synthetic import byte_tokenizer
+
+_END = "<|end|>"  # token 256, after the bytes
+_TEMPLATE = "{% for message in messages %}{{ message.content + '<|end|>' }}{% endfor %}"
+_SIZES = {"heads": 8, "kv_heads": 8, "head_dim": 128, "vocab_size": 288, "context": 32768}
+
+# A token's keys and values take 32 KiB, and a snapshot of the recurrent layers 3.3 MiB.
+_DENSE = replace(dense(layers=8, width=32, neurons=32, **_SIZES), end_tokens=(256,))
+_DELTA = DeltaSpec(width=32, key_heads=1, value_heads=4, key_dim=256, value_dim=256, taps=4)
+MODELS = {
+    "dense": _DENSE,
+    "sliding": replace(_DENSE, windows=(32,) * 7 + (0,)),
+    "recurrent": replace(_DENSE, layers=4, recurrence=Recurrence(_DELTA, layers=(0, 1, 2))),
+}
+
+
+def save(config: ModelConfig, path: Path) -> Path:
+    model = SyntheticMixture(config)
+    tokenizer = Tokenizer.from_buffer(byte_tokenizer()["tokenizer.json"])
+    tokenizer.add_special_tokens([_END])
+    files = {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer_config.json": json.dumps({"chat_template": _TEMPLATE}).encode(),
+    }
+    with path.open("w+b") as file:
+        writer = PackedWriter(file, config.layers)
+        writer.add_tokenizer(files)
+        writer.add_outer(model.outer())
+        for index in range(config.layers):
+            writer.add_layer(index, model.layer(index))
+        shares = tuple(SETTINGS.tolist())
+        writer.finish(Manifest("synthetic", "", model.recipe, config, shares=shares))
+    return path
