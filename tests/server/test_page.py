@@ -2,13 +2,15 @@
 
 import json
 import re
+import signal
 
 import pytest
-from browsers import chromium, puppeted, send
+from browsers import begin, box, button, chromium, exchange, puppeted, said, send, visit
 from playwright.sync_api import expect
-from servers import eventually, stepped
+from servers import eventually, process, stepped
 
 import hotcold
+from hotcold.server.refusal import Refusal
 
 MARKDOWN = """Steps:
 
@@ -61,12 +63,14 @@ def tab(browser):
 
 
 @pytest.fixture
-def page(tab):
+def page(tab, shared):
     tab.set_viewport_size({"width": 1000, "height": 700})
     yield tab
     tab.unroute_all(behavior="ignoreErrors")
     tab.keyboard.press("Escape")
     tab.evaluate("localStorage.clear(); sessionStorage.clear()")
+    if tab.url != f"{shared.url}/":
+        tab.goto("about:blank")  # or it would keep calling a port that another test may take
     errors, tab.errors = tab.errors, []
     assert not errors
     assert all(url.startswith("http://127.0.0.1:") for url in tab.urls)
@@ -77,26 +81,6 @@ def puppet(page, shared):
     visit(page, shared)
     yield shared.puppet
     assert shared.puppet.idle  # nothing was sent twice
-
-
-def visit(page, server):
-    page.goto(server.url)
-    expect(page.locator("#model")).not_to_be_empty()
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def box(page):
-    return page.get_by_label("Message", exact=True)
-
-
-def exchange(page, puppet, question, answer):
-    send(page, question)
-    prompt = puppet.answer(answer)
-    expect(button(page, "Regenerate")).to_be_visible()
-    return prompt
 
 
 def test_the_engines_reply_streams_stops_and_stays_text(page, scripted):
@@ -208,6 +192,139 @@ def test_old_turns_are_dropped_with_a_note_when_the_context_is_full(page, puppet
     assert "444" not in exchange(page, puppet, "more", "Seven")  # it would leave little room
 
 
+def test_the_page_follows_a_server_through_ctrl_c_and_a_new_start(page, tiny_packed):
+    with process(tiny_packed, "--alias", "before") as server:
+        visit(page, server)
+        server.child.send_signal(signal.SIGINT)
+        assert server.child.wait() in (0, 130)
+    expect(page.get_by_role("alert")).to_have_text("The server is not answering.")
+    with puppeted(tiny_packed, port=server.port, name="after") as server:
+        expect(page.locator("#model")).to_have_text("after")
+        expect(page.locator("#notice")).to_be_hidden()
+        begin(page, server.puppet, "Hi", "Half")
+        server.puppet.fail(Refusal("the server is shutting down", status=503))
+        expect(page.locator(".ending")).to_contain_text("shutting down")
+    with puppeted(tiny_packed, port=server.port, name="again"):
+        expect(page.locator("#model")).to_have_text("again")
+
+
+def refuse(route):
+    route.fulfill(status=429, json={"error": {"message": "the server is full"}})
+
+
+def test_an_answer_stays_until_the_one_that_replaces_it_begins(page, puppet):
+    exchange(page, puppet, "Hi", "Old")
+    for failure, notice in ((refuse, "the server is full"), (lambda r: r.abort(), "not answering")):
+        page.route(re.compile("completions|activity"), failure)
+        button(page, "Regenerate").click()
+        expect(page.get_by_role("alert")).to_contain_text(notice)
+        expect(button(page, "Regenerate")).to_be_visible()
+        expect(said(page)).to_have_text(["Hi", "Old"])
+        page.unroute_all()
+    for end in (button(page, "Stop").click, lambda: puppet.say("", "stop"), page.reload):
+        button(page, "Regenerate").click()
+        assert puppet.listen() == "user\nHi\nassistant\n"
+        puppet.say("")  # an event without text is no beginning
+        end()
+        expect(button(page, "Regenerate")).to_be_visible()
+        expect(said(page)).to_have_text(["Hi", "Old"])
+    for answer in ("New", "Newer"):
+        button(page, "Regenerate").click()
+        puppet.answer(answer)
+        expect(said(page)).to_have_text(["Hi", answer])
+    assert not re.search("Old|New[^e]", page.evaluate("JSON.stringify(localStorage)"))
+
+
+def test_an_edit_changes_nothing_until_its_reply_begins(page, puppet):
+    whole = ["A", "One", "B", "Two", "C", "Three"]
+    for question, answer in zip(whole[::2], whole[1::2], strict=True):
+        exchange(page, puppet, question, answer)
+    box(page).fill("Draft")
+    button(page, "Edit message").click()
+    expect(said(page)).to_have_text(whole)
+    button(page, "Cancel edit").click()
+    expect(box(page)).to_have_value("Draft")
+
+    button(page, "Edit from here").last.click()
+    expect(box(page)).to_have_value("B")
+    page.route("**/completions", refuse, times=1)
+    send(page, "Better")
+    expect(page.get_by_role("alert")).to_have_text("The chat is unchanged: the server is full")
+    page.reload()
+    expect(box(page)).to_have_value("Better")
+    box(page).press("Enter")
+    assert puppet.listen() == "user\nA\nassistant\nOne\nuser\nBetter\nassistant\n"
+    expect(said(page)).to_have_text(whole)
+    puppet.say("New")
+    expect(said(page)).to_have_text(["A", "One", "Better", "New"])
+    expect(box(page)).to_have_value("Draft")
+
+
+def test_an_edit_before_the_dropped_turns_is_sent_with_what_fits_before_it(page, puppet):
+    exchange(page, puppet, "Early", "One")
+    exchange(page, puppet, "2" * 1600, "Two")
+    assert exchange(page, puppet, "Late", "Three") == "user\nLate\nassistant\n"
+    expect(page.locator("#dropped + article .user")).to_have_text("Late")
+    button(page, "Edit from here").last.click()
+    prompt = exchange(page, puppet, "Short", "Four")
+    assert prompt == "user\nEarly\nassistant\nOne\nuser\nShort\nassistant\n"
+    expect(page.locator("#dropped")).to_have_count(0)
+
+
+def test_a_stopped_reply_is_counted_in_the_panel_and_towards_the_context(page, puppet, shared):
+    begin(page, puppet, "Hi", "4" * 1600)
+    button(page, "Stop").click()
+    written = len(shared.json("/tokenize", {"content": "4" * 1600})["tokens"])
+    expect(page.locator("#usage")).to_have_text(f"{len(puppet.choice.prompt)} in, {written} out")
+    assert "444" not in exchange(page, puppet, "More", "Two")  # it would leave little room
+
+
+def test_a_system_message_that_leaves_no_room_is_named(page, puppet):
+    exchange(page, puppet, "Hi", "One")
+    cases = [
+        ("5" * 3000, "the system message is longer than the model's context of 2048 tokens."),
+        ("5" * 2040, "The system message, under Settings, takes 2040 tokens."),
+    ]
+    for system, explanation in cases:
+        button(page, "Settings").click()
+        page.get_by_label("System message").fill(system)
+        page.keyboard.press("Escape")
+        send(page, "More")
+        expect(page.locator(".ending").last).to_contain_text(explanation)
+    expect(page.locator("#dropped")).to_have_count(0)
+
+
+def test_the_keyboard_never_loses_the_focus(page, puppet):
+    box(page).fill("Hi")
+    for name in ("Send", "Regenerate"):
+        button(page, name).press("Enter")
+        puppet.answer(name)
+        expect(said(page)).to_have_text(["Hi", name])
+        expect(box(page)).to_be_focused()
+    button(page, "New chat").press("Enter")
+    page.keyboard.type("Draft")
+    button(page, "Chats").press("Enter")
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").first.press("Enter")
+    expect(page.locator("#saved .title")).to_have_text(["Hi"])
+    expect(button(page, "Delete")).to_be_focused()
+
+
+def test_nothing_overflows_at_a_width_of_320(page, puppet):
+    outside = """[...document.querySelectorAll("body *:not(pre *, .table *)")]
+        .filter((one) => scrollX + one.getBoundingClientRect().right > 320.5)
+        .map((one) => one.id || one.tagName)"""
+    exchange(page, puppet, "y" * 200, f"{MARKDOWN}\n{'x' * 200}")
+    expect(page.locator("pre")).to_be_visible()
+    page.set_viewport_size({"width": 320, "height": 568})
+    expect(page.locator("aside")).to_be_hidden()
+    for name in ("Activity", "Edit message", "Chats", "Settings"):
+        button(page, name).click()
+        assert page.evaluate(outside) == []
+    page.set_viewport_size({"width": 320, "height": 300})  # with a phone's keyboard
+    assert page.evaluate(outside) == []
+
+
 def test_a_message_survives_a_stop_before_the_first_token(page, puppet):
     send(page, "Sent")
     puppet.listen()
@@ -218,7 +335,8 @@ def test_a_message_survives_a_stop_before_the_first_token(page, puppet):
     assert exchange(page, puppet, "More", "Both") == "user\nSent\n\nMore\nassistant\n"
     button(page, "Edit message").click()
     expect(box(page)).to_have_value("More")
-    expect(page.locator(".user")).to_have_text(["Sent"])
+    assert exchange(page, puppet, "Less", "Again") == "user\nSent\n\nLess\nassistant\n"
+    expect(page.locator(".user")).to_have_text(["Sent", "Less"])
 
 
 def test_a_double_click_is_one_action_and_stop_needs_no_server(page, puppet):

@@ -8,6 +8,7 @@ const POLL_MS = 300;
 let totals = []; // of each layer, when last read
 let pieces = 0;
 let firstPiece = 0; // when it came
+let replies = 0;
 
 function percent(work, unit) {
   return Math.round((100 * work[unit]) / (work.gpu + work.cpu + work.skipped));
@@ -43,6 +44,7 @@ function showGain(activity) {
 
 // For one reply, until its signal is aborted.
 export async function watchActivity(signal) {
+  replies++;
   pieces = 0;
   $("usage").textContent = "";
   while (!signal.aborted) {
@@ -66,6 +68,14 @@ export function showUsage(usage, timings) {
   const hits = Math.round(100 * timings.hit_rate);
   const megabytes = Math.round(timings.disk_bytes / 1e6);
   $("usage").textContent += `, ${hits}% RAM hits, ${megabytes} MB from disk`;
+}
+
+// For a reply that ended early. `counting` is a promise of its usage, or of null.
+export async function showLateUsage(counting) {
+  const reply = replies;
+  const usage = await counting;
+  if (!usage || reply !== replies) return;
+  $("usage").textContent = `${usage.prompt_tokens} in, ${usage.completion_tokens} out`;
 }
 
 function fold(folded) {

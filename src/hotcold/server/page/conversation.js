@@ -1,6 +1,7 @@
 // Draws the open chat. Apart from markdown.js, text only ever becomes text nodes.
 import { $, copy, element, patchText } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
+import { isAbandoned } from "./writers.js";
 
 const ENDINGS = {
   length: "The reply reached its limit.",
@@ -16,22 +17,29 @@ const dropped = element(
 let views = [];
 
 class ExchangeView {
+  #shown = [];
+
   constructor(exchange) {
     this.exchange = exchange;
-    this.article = $("log").appendChild($("exchange").content.firstElementChild.cloneNode(true));
+    this.article = $("exchange").content.firstElementChild.cloneNode(true);
+    this.article.dataset.id = exchange.id;
     this.part(".user").textContent = exchange.question;
     this.thought = this.part(".thinking div").appendChild(new Text());
     this.markdown = new MarkdownView(this.part(".assistant"));
-    this.part(".copy-reply").onclick = ({ target }) => copy(exchange.answer, target);
-    this.update();
+    this.part(".copy-reply").onclick = ({ target }) => copy(this.exchange.answer, target);
   }
 
   part(selector) {
     return this.article.querySelector(selector);
   }
 
-  update() {
-    const { answer, reasoning, end, problem } = this.exchange;
+  update({ force = false } = {}) {
+    const { id, answer, reasoning, problem } = this.exchange;
+    const end = this.exchange.end ?? (isAbandoned(id) ? "cut" : null);
+    const state = [answer, reasoning, end, problem];
+    if (!force && state.every((value, index) => value === this.#shown[index])) return;
+    this.#shown = state;
+    this.article.classList.toggle("unfinished", end === null);
     this.markdown.show(answer, end !== null);
     patchText(this.thought, reasoning);
     this.part(".thinking").hidden = !reasoning.trim();
@@ -44,17 +52,31 @@ class ExchangeView {
   }
 }
 
-// Draws what is new, and updates the last exchange, which alone can change.
-export function showChat(chat) {
-  let same = 0;
-  while (same < views.length && views[same].exchange === chat.exchanges[same]) same++;
-  for (const view of views.splice(same)) view.article.remove();
-  if (same === chat.exchanges.length) views.at(-1)?.update();
-  else following = true;
-  views.push(...chat.exchanges.slice(same).map((exchange) => new ExchangeView(exchange)));
-  const firstSeen = chat.first ? views[chat.first]?.article : null;
-  if (!firstSeen) dropped.remove();
-  else if (dropped.nextSibling !== firstSeen) firstSeen.before(dropped);
+// `leaving` are those of the exchanges that a new reply is to replace.
+export function showChat(exchanges, leaving) {
+  const before = new Map(views.map((view) => [view.exchange.id, view]));
+  views = exchanges.map((exchange) => before.get(exchange.id) ?? new ExchangeView(exchange));
+  for (const view of before.values()) if (!views.includes(view)) view.article.remove();
+  views.forEach((view, index) => {
+    view.exchange = exchanges[index];
+    if (!view.article.isConnected) {
+      if (index === 0) $("log").prepend(view.article);
+      else views[index - 1].article.after(view.article);
+      following = true;
+    }
+    view.article.classList.toggle("leaving", leaving.some(({ id }) => id === view.exchange.id));
+    const label = view === views.at(-1) ? "Edit message" : "Edit from here";
+    if (view.part(".edit").textContent !== label) view.part(".edit").textContent = label;
+  });
+  showGrowth();
+}
+
+// Draws the changes within the exchanges that are shown.
+export function showGrowth() {
+  for (const view of views) view.update();
+  const firstSeen = views.find(({ exchange }) => exchange.place >= views.at(-1).exchange.first);
+  if (!firstSeen || firstSeen === views[0]) dropped.remove();
+  else if (dropped.nextSibling !== firstSeen.article) firstSeen.article.before(dropped);
 }
 
 $("log").addEventListener("click", ({ target }) => {
@@ -63,7 +85,7 @@ $("log").addEventListener("click", ({ target }) => {
 
 // Replies that were shown as plain text while the server was away or locked.
 document.addEventListener("connected", () => {
-  for (const view of views) if (view.part(".plain")) view.update();
+  for (const view of views) if (view.part(".plain")) view.update({ force: true });
 });
 
 // The view follows a growing reply, unless the reader has scrolled up or selected some of it.

@@ -7,8 +7,13 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-export function notify(message) {
-  $("notice").textContent = message;
+const notices = new Map();
+
+// Each topic has one message at a time. An empty one withdraws it.
+export function notify(topic, message) {
+  notices.set(topic, message);
+  const text = [...notices.values()].filter(Boolean).join("\n");
+  if ($("notice").textContent !== text) $("notice").textContent = text; // or it is read out again
 }
 
 // Gives `shown` the children of `wanted`. It changes as little as it can, so that a selection stays.
@@ -42,6 +47,7 @@ export async function copy(text, button) {
     holder.select();
     document.execCommand("copy");
     holder.remove();
+    button.focus();
   }
   button.dataset.label ??= button.textContent;
   button.textContent = "Copied";

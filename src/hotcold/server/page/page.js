@@ -1,27 +1,70 @@
 // The chat page's controls, and the one chat that is open.
-import { watchActivity } from "./activity.js";
+//
+// Each change goes to the storage at once, and the chat is read again when another tab changes it.
+import { listChats } from "./chat_list.js";
 import * as chats from "./chats.js";
-import { connect, model, reportTrouble } from "./connection.js";
-import { showChat } from "./conversation.js";
-import { $, element } from "./dom.js";
-import { streamReply } from "./reply.js";
+import { connect, model, stayConnected } from "./connection.js";
+import { showChat, showGrowth } from "./conversation.js";
+import { $, notify } from "./dom.js";
+import { Turn } from "./turn.js";
+import { watchWriters } from "./writers.js";
 
+const touchScreen = matchMedia("(pointer: coarse)");
 let chat;
-let running = null; // the AbortController of the reply in progress
+let turn = null; // while this tab waits for a reply, or receives one
 
-function open(next) {
+function open(id) {
   stop();
-  if (chat && chat.id !== next.id && chats.isEmpty(chat)) chats.forget(chat);
-  chat = next;
-  chats.rememberOpen(chat);
-  showChat(chat);
+  notify("chat", "");
+  chat = chats.load(id);
+  chats.rememberOpen(id);
+  show();
+}
+
+function refresh() {
+  if (chats.isDeleted(chat.id)) {
+    leaveDeletedChat();
+    return;
+  }
+  chat = chats.load(chat.id);
+  if (turn?.begun) {
+    const index = chat.exchanges.findIndex(({ id }) => id === turn.exchange.id);
+    if (index >= 0) chat.exchanges[index] = turn.exchange; // which is ahead of its saved copy
+    else turn.discard(); // another tab has replaced it
+  }
+  show();
+}
+
+// Unsent text moves to a new chat, unless it is all that was deleted.
+function leaveDeletedChat() {
+  const unsent = chat.exchanges.length ? joined(chat.edit?.text, chat.draft) : "";
+  chat = chats.load(chats.newChat(chat, unsent));
+  turn?.discard();
+  open(chat.id);
+  notify("chat", "The chat was deleted in another tab.");
+}
+
+const joined = (...texts) => texts.filter(Boolean).join("\n\n");
+const fromPlace = (place) => chat.exchanges.filter((exchange) => exchange.place >= place);
+const beingEdited = () => (chat.edit ? fromPlace(chat.edit.place) : []);
+
+function show() {
+  const waiting = turn !== null && !turn.begun;
+  document.body.classList.toggle("running", turn !== null);
+  $("log").ariaBusy = String(turn !== null);
+  $("action").textContent = turn ? "Stop" : "Send";
+  $("waiting").hidden = !waiting;
+  $("editing").hidden = !chat.edit || waiting;
+  $("prompt").readOnly = waiting && chat.edit !== null;
+  showChat(chat.exchanges, waiting ? turn.replaced : beingEdited());
   showDraft();
   showSettings();
 }
 
 function showDraft() {
   const box = $("prompt");
-  if (box.value !== chat.draft) box.value = chat.draft;
+  const text = chat.edit?.text ?? chat.draft;
+  if (box.value !== text) box.value = text;
   box.style.height = "auto";
   box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
 }
@@ -31,90 +74,65 @@ function showSettings() {
   $("temperature").value = $("degrees").value = chat.temperature ?? model.sampling.temperature;
 }
 
+function showList() {
+  listChats(chat.id, { choose: (id) => id !== chat.id && open(id), remove });
+}
+
 function change(fields) {
-  chats.save(Object.assign(chat, fields));
-  showDraft();
-  showSettings();
+  chats.saveFields(chat.id, fields);
+  Object.assign(chat, fields);
+  show();
 }
 
-function setRunning(controller) {
-  running = controller;
-  document.body.classList.toggle("running", running !== null);
-  $("log").ariaBusy = String(running !== null);
-  $("action").textContent = running ? "Stop" : "Send";
-}
-
-// Ends the reply in progress at once, without waiting for the server.
-function finish(end, problem = "") {
-  const exchange = chat.exchanges.at(-1);
-  if (exchange.end === null) Object.assign(exchange, { end, problem });
-  running.abort();
-  setRunning(null);
-  chats.save(chat);
-  showChat(chat);
+function remove(id) {
+  if (id === chat.id) open(chats.newChat(chat));
+  chats.deleteChat(id);
+  showList();
 }
 
 function stop() {
-  if (running) finish("stopped");
+  turn?.finish("stopped");
 }
 
-async function ask(question, needsRoom = false) {
-  chat.exchanges.push(chats.newExchange(question));
-  setRunning(new AbortController());
-  const { signal } = running;
-  chats.save(chat);
-  showChat(chat);
-  watchActivity(signal);
-  try {
-    await streamReply(chat, signal, () => showChat(chat), needsRoom);
-    if (!signal.aborted) finish("stop");
-  } catch (error) {
-    if (signal.aborted) return;
-    if (reportTrouble(error)) finish("cut");
-    else finish(error.status < 500 ? "refused" : "cut", error.message);
+function ask(question, { replaced, first, needsRoom = false, began = refresh }) {
+  function ended() {
+    turn = null;
+    refresh();
   }
+
+  notify("chat", "");
+  if (!$("unlock").hidden) connect(); // it may have come back without a key
+  turn = new Turn(chat, question, { replaced, first }, { began, grew: showGrowth, ended });
+  turn.run(needsRoom);
+  show();
 }
 
 function send() {
-  const question = chat.draft;
-  if (running || !question.trim()) return;
-  change({ draft: "" });
-  ask(question);
+  const question = $("prompt").value;
+  if (turn || !question.trim()) return;
+  function began() {
+    // While an edit waited for its reply, another tab may have changed the text.
+    if (chat.edit?.text === question) change({ edit: null });
+    else if (chat.draft === question) change({ draft: "" });
+    refresh();
+  }
+
+  ask(question, { replaced: beingEdited(), began });
 }
 
 function regenerate() {
-  const { question, end } = chat.exchanges.pop();
-  ask(question, end === "length");
+  const last = chat.exchanges.at(-1);
+  ask(last.question, { replaced: [last], first: last.first, needsRoom: last.end === "length" });
 }
 
-function editLastMessage() {
-  const { question } = chat.exchanges.pop();
-  change({ draft: [question, chat.draft].filter(Boolean).join("\n\n") });
-  showChat(chat);
+function edit(id) {
+  const { place, question } = chat.exchanges.find((exchange) => exchange.id === id);
+  // What was typed for another edit is kept, below this message.
+  const untouched = chat.edit?.text === beingEdited()[0]?.question;
+  const typed = untouched ? "" : chat.edit?.text;
+  const text = chat.edit?.place === place ? chat.edit.text : joined(question, typed);
+  change({ edit: { place, text } });
   $("prompt").focus();
-}
-
-function listChats() {
-  const saved = chats.savedChats().filter((other) => !chats.isEmpty(other));
-  $("saved").replaceChildren(...saved.map(chatRow));
-}
-
-function chatRow(other) {
-  const name = (other.exchanges[0]?.question ?? other.draft).slice(0, 80);
-  const ariaCurrent = String(other.id === chat.id);
-  const title = element("button", { className: "title", ariaCurrent }, name);
-  const remove = element("button", {}, "Delete");
-  title.onclick = () => {
-    if (other.id !== chat.id) open(chats.load(other.id) ?? other);
-    $("chats").hidePopover();
-  };
-  remove.onclick = () => {
-    if (!confirm(`Delete the chat "${name}"?`)) return;
-    if (other.id === chat.id) open(chats.newChat(chat));
-    chats.forget(other);
-    listChats();
-  };
-  return element("li", {}, title, remove);
 }
 
 // A click changes what lies under the pointer, so the second of a double click must not count.
@@ -127,9 +145,10 @@ function ignoreSecondClick(event) {
 addEventListener("click", ignoreSecondClick, { capture: true });
 document.addEventListener("connected", showSettings);
 addEventListener("resize", showDraft);
-addEventListener("pagehide", () => running && chats.save(chat));
+addEventListener("pagehide", () => turn?.finish("cut"));
+addEventListener("pageshow", refresh); // Back can restore a page that has missed changes
 $("action").addEventListener("click", () => {
-  if (running) stop();
+  if (turn) stop();
   else send();
   $("prompt").focus();
 });
@@ -137,28 +156,43 @@ $("prompt").addEventListener("keydown", (event) => {
   if (event.isComposing) return;
   if (event.key === "Escape") stop();
   if (event.key !== "Enter" || event.shiftKey) return;
-  if (matchMedia("(pointer: coarse)").matches) return; // a phone has no other way to start a line
+  if (touchScreen.matches) return; // a phone has no other way to start a line
   event.preventDefault();
   send();
 });
-$("prompt").addEventListener("input", ({ target }) => change({ draft: target.value }));
+$("prompt").addEventListener("input", ({ target }) => {
+  change(chat.edit ? { edit: { ...chat.edit, text: target.value } } : { draft: target.value });
+});
 $("system").addEventListener("input", ({ target }) => change({ system: target.value }));
 $("temperature").addEventListener("input", ({ target }) => {
   change({ temperature: target.valueAsNumber });
 });
-$("log").addEventListener("click", ({ target }) => {
-  if (target.matches(".again")) regenerate();
-  if (target.matches(".edit")) editLastMessage();
+$("log").addEventListener("click", ({ target, detail: clicks }) => {
+  if (target.matches(".edit")) edit(target.closest("article").dataset.id);
+  if (!target.matches(".again")) return;
+  regenerate();
+  // The button is gone. After a tap, though, the focus would bring up the phone's keyboard.
+  if (clicks === 0 || !touchScreen.matches) $("prompt").focus();
+});
+$("cancel").addEventListener("click", () => {
+  change({ edit: null });
+  $("prompt").focus();
 });
 $("new").addEventListener("click", () => {
   open(chats.newChat(chat));
-  chats.save(chat);
   $("prompt").focus();
 });
-$("chats").addEventListener("beforetoggle", listChats);
+$("chats").addEventListener("beforetoggle", showList);
 chats.onChangeInAnotherTab((id) => {
-  if (id === chat.id && !running) open(chats.load(id) ?? chats.newChat(chat));
+  if (id === null || id === chat.id) refresh();
+  if ($("chats").matches(":popover-open")) showList();
+});
+watchWriters({
+  own: () => turn?.exchange.id,
+  unfinished: () => chat.exchanges.filter(({ end }) => end === null).map(({ id }) => id),
+  changed: show,
 });
 
 open(chats.lastOpen());
-connect();
+chats.tidy(chat.id);
+stayConnected();

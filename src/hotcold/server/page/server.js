@@ -1,4 +1,6 @@
 // Requests to the server. A failure is an Unreachable, a Refusal, or the reason of its signal.
+import { thisTab } from "./storage.js";
+
 const KEY = "hotcold.key"; // kept only as long as the tab
 
 export class Unreachable extends Error {
@@ -13,11 +15,11 @@ export class Refusal extends Error {
   }
 }
 
-export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const hasKey = () => thisTab.get(KEY) !== null;
 
 export function useKey(key) {
   // No key has other characters, and a header could not carry them.
-  sessionStorage.setItem(KEY, key.trim().replace(/[^!-~]/g, "?"));
+  thisTab.set(KEY, key.trim().replace(/[^!-~]/g, "?"));
 }
 
 async function orUnreachable(promise, signal) {
@@ -31,7 +33,7 @@ async function orUnreachable(promise, signal) {
 
 async function call(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
-  if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
+  if (hasKey()) headers.Authorization = `Bearer ${thisTab.get(KEY)}`;
   const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await orUnreachable(fetch(path, options), signal);
   if (response.ok) return response;
