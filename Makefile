@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.*)
 .PHONY: run test lint benchmark frontier gpu-check environment
 
 run: .venv/base
-	@$(BIN)/hotcold run --temp 0 -n 200 -p "Explain in two sentences why the sky is blue."
+	@$(BIN)/hotcold run --temp 0 -n 200 -p "Explain in two sentences why the sky is blue." </dev/null
 
 # A file stays with one worker, so its fixtures are made once. tests/conftest.py sets the order.
 test: .venv/test

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,18 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     """Messages quote the names of files and models, which may hold anything."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def say_if_slow(message: str, seconds: float = _LOG_EVERY, quiet: bool = False) -> Iterator[None]:
+    """Explains a wait, if the block takes longer than this."""
+    timer = threading.Timer(seconds, say, [message])
+    if not quiet:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

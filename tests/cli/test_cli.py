@@ -29,6 +29,7 @@ from commands import (
 from tiny import CHATML, TRAINING_TEXT
 
 import hotcold
+from hotcold.cli.prompt import gather
 
 GREEDY = ["--temp", "0", "-n", "16"]
 PROMPT = "The café’s user asks,\nand the assistant answers."
@@ -102,11 +103,30 @@ def test_piped_text_and_a_file_come_before_the_question(llm, tmp_path, capsys, m
         assert done.out == expected
 
 
-def test_the_last_of_several_files_counts(llm, tmp_path, capsys):
+def test_repeated_files_prompts_and_system_messages_all_count_in_order(
+    llm, tmp_path, capsys, monkeypatch
+):
     for name in "ab":
         (tmp_path / name).write_text(f"File {name}\n")
-    done = call(capsys, "run", llm.path, "-f", tmp_path / "a", "-f", tmp_path / "b", *GREEDY)
-    assert done.out == llm.chat([user("File b")], 16).text + "\n"
+    sent, chat = [], hotcold.Model.chat
+    monkeypatch.setattr(
+        hotcold.Model,
+        "chat",
+        lambda self, messages, **settings: (
+            sent.append(messages) or chat(self, messages, **settings)
+        ),
+    )
+    feed(monkeypatch, b"Piped\n")
+    files = ["-f", tmp_path / "b", "-f", "-", "-f", tmp_path / "a"]
+    texts = ["-p", "One", "--system", "Be", "-p", "Two", "-sys", "brief"]
+    assert call(capsys, "run", llm.path, *files, *texts, *GREEDY).status == 0
+    system = {"role": "system", "content": "Be\n\nbrief"}
+    assert sent == [[system, user("File b\n\nPiped\n\nFile a\n\nOne\n\nTwo")]]
+
+
+def test_a_missing_file_among_several_is_an_error(llm, tmp_path, capsys):
+    (tmp_path / "a").write_text("File a\n")
+    assert "gone" in call(capsys, "run", llm.path, "-f", "gone", "-f", tmp_path / "a").error()
 
 
 def test_an_empty_pipe_gets_a_note(llm, capsys, monkeypatch):
@@ -121,13 +141,37 @@ def test_a_negative_number_in_the_words_gets_advice(llm, capsys):
     assert "in quotes" in call(capsys, "run", llm.path, "what", "is", "-5", "squared").error()
 
 
-def test_an_idle_pipe_is_left_out_with_a_note(llm, capsys, monkeypatch):
-    monkeypatch.setattr("hotcold.cli.prompt._PATIENCE", 0.01)
+def test_a_slow_pipe_is_waited_for_and_a_note_says_so(llm):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*HOTCOLD, "run", llm.path, "-p", "sum them up", *GREEDY]
+    with subprocess.Popen(command, encoding="utf-8", **pipes) as process:
+        note = process.stderr.readline()  # nothing is written until it comes
+        out, _ = process.communicate("Notes\n", timeout=PATIENCE)
+    assert "Waiting for standard input" in note and "< /dev/null" in note
+    assert out == llm.chat([user("Notes\n\nsum them up")], 16).text + "\n"
+
+
+def test_a_pipe_that_was_left_non_blocking_is_read_to_its_end(monkeypatch):
     reader, writer = os.pipe()
-    with os.fdopen(reader) as pipe, os.fdopen(writer, "w"):
+    os.set_blocking(reader, False)
+    os.write(writer, b"First half. ")
+
+    def finish(note):  # once the read has had to wait
+        os.write(writer, b"Second half.")
+        os.close(writer)
+
+    monkeypatch.setattr("hotcold.cli.prompt._PATIENCE", 0.2)
+    monkeypatch.setattr("hotcold.progress.say", finish)
+    with os.fdopen(reader) as pipe:
         monkeypatch.setattr(sys, "stdin", pipe)
+        assert gather("Sum up", []).documents == ["First half. Second half."]
+
+
+def test_the_null_device_is_not_waited_for_or_mentioned(llm, capsys, monkeypatch):
+    with Path(os.devnull).open() as nothing:
+        monkeypatch.setattr(sys, "stdin", nothing)
         _, out, err = call(capsys, "run", llm.path, "-p", PROMPT, *GREEDY)
-    assert out == llm.chat([user(PROMPT)], 16).text + "\n" and "`-f -` waits" in err
+    assert out == llm.chat([user(PROMPT)], 16).text + "\n" and "input" not in err
 
 
 def test_llama_cpps_flags_are_translated_but_not_inside_a_value(llm, capsys):

@@ -11,6 +11,8 @@ from hotcold.formats.profile import read_profile
 RELEASED = recorded("surface")
 # Defaults that are free to change, since every value gives a model that works the same way.
 FREE_DEFAULTS = {("prepare", "weights"), ("prepare", "--weights")}
+# Flags that carry the user's text. The release dropped all but the last of each.
+JOINED = {("run", "--file"), ("run", "--prompt"), ("run", "--system"), ("eval", "--text")}
 POSITIONAL = "POSITIONAL_OR_KEYWORD"
 
 
@@ -75,8 +77,10 @@ def test_commands_keep_their_arguments_and_flags(command):
     for spelling, flag in old["flags"].items():
         now = new["flags"][spelling]
         assert set(flag["spellings"]) <= set(now["spellings"]), spelling
-        for fact in ("takes a value", "repeatable", "variable"):
+        for fact in ("takes a value", "variable"):
             assert now[fact] == flag[fact], (spelling, fact)
+        repeatable = flag["repeatable"] or (command, flag["spellings"][0]) in JOINED
+        assert now["repeatable"] == repeatable, spelling
         if (command, spelling) not in FREE_DEFAULTS:
             assert now["default"] == flag["default"], spelling
 

@@ -39,7 +39,7 @@ def prepare(
         str, Option(help="predictor, threshold, or auto: both for a ReLU model, else threshold.")
     ] = "auto",
     activation: Annotated[
-        str | None, Option(help="In place of the config's, such as relu.")
+        str | None, Option(help="Such as relu; by default, the one that the weights fit.")
     ] = None,
     predictors: Annotated[
         str | None, Option(metavar="FOLDER|ID", help="A PowerInfer predictor repository.")

@@ -1,7 +1,7 @@
 """`hotcold plan`."""
 
 import os
-from dataclasses import asdict, astuple
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,26 +13,33 @@ from hotcold.api import open_packed
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
-from hotcold.cli.output import print_json, table
-from hotcold.engine.devices import cause, hardware_of
-from hotcold.engine.loaded import default_context, fitting_context
+from hotcold.cli.output import print_json
+from hotcold.cli.plan_text import describe
+from hotcold.engine.context import fitting_context, longest_context
+from hotcold.engine.devices import cause, hardware_of, held_by_gpu, pinned_bytes, vram_room
 from hotcold.engine.options import LoadOptions
-from hotcold.engine.ram import Ram, default_budget, less_margin, process_bytes
+from hotcold.engine.ram import Division, Ram, default_budget, less_margin, process_bytes
 from hotcold.engine.sampler import check_number
+from hotcold.engine.state_sizes import StateSizes
 from hotcold.errors import InputError
-from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
 from hotcold.placement import hardware, shapes
 from hotcold.placement.demand import Demand, demand_of
-from hotcold.placement.hardware import GIB, VRAM_MARGIN, Hardware
+from hotcold.placement.hardware import GIB, Hardware
 from hotcold.placement.index import place_demand
+from hotcold.placement.on_disk import shape_sizes
+from hotcold.placement.placement import Placement
 from hotcold.placement.report import Plan, make_plan, with_disk
+from hotcold.placement.shapes import Shape
 from hotcold.progress import printable, say
+from hotcold.weights.budget import divide, gib_above
+from hotcold.weights.contents import OnGpu
 from hotcold.weights.disk import PIECE, Disk, rate_in
 
 _MODEL = f"A model as for `run`, a shape's .json file, or one of: {', '.join(shapes.NAMED)}."
 _HARDWARE = f"{', '.join(hardware.NAMED)} or a JSON file. By default, this machine."
 _POSITION = 256  # tokens
+_AMPLE_RAM = 1e6  # GiB
 
 
 def plan(
@@ -66,57 +73,79 @@ def plan(
     if ram_budget is not None:
         check_number("--ram-budget", ram_budget, 0, 1e6)
     described = None if machine_name is None else hardware.named_or_read(machine_name)
-    demand, path = _demand(name, weights, level, profile, threads)
-    config = demand.config
-    if not context and path and not described:
-        packed, loading = PackedFile(path, check=False), LoadOptions(ram_budget=ram_budget)
-        context = fitting_context(config, Ram(packed, CpuBackend(1), loading), loading)
-    context = context or default_context(config)
-    check_number("context", context, 2, config.context, whole=True)
-    position = position or min(_POSITION, context)
-    check_number("--position", position, 1, context, whole=True)
-
-    if described:
-        machine, free, overhead = described, int(described.vram * GIB), 0
+    ram_bytes = _ram_budget(ram_budget, described)
+    shape = _shape(name, weights, profile)
+    packed = ram = None
+    if shape:
+        demand = shape.demand("auto" if weights is None else weights, level)
+        context = context or longest_context(demand.config)
     else:
-        machine, free, overhead = _here(threads, reset)
-    if vram_budget and not machine.vram:
-        raise InputError(f"{machine.name} has no VRAM to budget: name a machine with --hardware")
-    if vram_budget and vram_budget > machine.vram:
-        raise InputError(f"--vram-budget exceeds the {machine.vram:.4g} GiB of {machine.name}")
-    budget = free - VRAM_MARGIN if vram_budget is None else int(vram_budget * GIB)
-    budget = max(0, budget - overhead)
+        packed = open_packed(name, threads, quiet=False, check=False)
+        # First, as in loading: a budget counts what the process holds at that point.
+        gib = _as_option(ram_bytes) if described else ram_budget
+        loading = LoadOptions(context=context or None, ram_budget=gib)
+        ram = Ram(packed, CpuBackend(1), loading)
+        context = context or fitting_context(packed.config, ram, loading)
+        counts = None if profile is None else read_profile(profile, packed)
+        demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), level, counts)
+    check_number("context", context, 2, demand.config.context, whole=True)
+
+    machine, budget = _machine(described, vram_budget, threads, reset)
+    if ram and budget and not described:  # a GPU of this machine will be used
+        ram.measure(pinned_bytes(demand.config))
     placement = place_demand(demand, machine, budget, context, reset, ffn=not no_ffn)
-    report = make_plan(demand, machine, placement, budget, context, position)
-    if (ram := _ram_budget(ram_budget, described)) is not None:
-        rate = partial(_disk_rate, machine, path)
-        report = with_disk(report, demand, placement, ram - process_bytes(config), rate)
+    held = held_by_gpu(demand.config, placement)[0] if placement.vram else OnGpu()
+    division = ram.decide(context, held) if ram else None
+    tokens = division.tokens if division else context  # the default RAM budget may cut it
+    position = position or min(_POSITION, tokens)
+    check_number("--position", position, 1, tokens, whole=True)
+    host_cache = StateSizes(demand.config, CpuBackend(1), held.first_layer).least(tokens)
+    report = make_plan(demand, machine, placement, budget, context, position, host_cache)
+    report = replace(report, context=tokens)
+    division = division or _shape_division(demand, placement, report, ram_bytes)
+    tiers, refusal = division.tiers, division.refusal
+    if tiers and (tiers.on_disk or refusal):
+        rate = partial(_disk_rate, machine, packed.path if packed else None)
+        report = with_disk(report, demand, placement, tiers, runs=not refusal, rate=rate)
     if as_json:
         facts = {key: value for key, value in vars(machine).items() if key != "timings"}
         if report.disk:
             facts["disk_bandwidth"] = report.disk.disk_bandwidth
-        print_json({"model": name, "hardware": facts, "ram_budget_bytes": ram, **asdict(report)})
+        budgets = {"ram_budget_bytes": ram_bytes, "least_ram_budget": division.least}
+        print_json({"model": name, "hardware": facts, **budgets, **asdict(report)})
     else:
-        print(printable(_describe(name, machine, report, ram)))
+        print(printable(describe(name, machine, report, ram_bytes, refusal)))
 
 
-def _demand(
-    name: str, weights: str | None, level: float | str, profile: Path | None, threads: int | None
-) -> tuple[Demand, Path | None]:
-    """And the packed file, unless it is a shape."""
+def _shape(name: str, weights: str | None, profile: Path | None) -> Shape | None:
+    """None if the name is a model's."""
     shape = None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
     if name.lower().endswith(".json"):
         shape = shapes.read_shape(Path(name))
-    if shape:
-        if profile:
-            raise InputError("--profile needs the packed model that it was recorded with")
-        return shape.demand("auto" if weights is None else weights, level), None
-    if weights is not None:
+    if shape and profile:
+        raise InputError("--profile needs the packed model that it was recorded with")
+    if not shape and weights is not None:
         raise InputError("--weights is for shapes: `prepare --weights` sets a packed model's")
-    packed = open_packed(name, threads, quiet=False, check=False)
-    counts = None if profile is None else read_profile(profile, packed)
-    layers = list(packed.layers())
-    return demand_of(packed.manifest, packed.outer(), layers, level, counts), packed.path
+    return shape
+
+
+def _shape_division(
+    demand: Demand, placement: Placement, report: Plan, budget: int | None
+) -> Division:
+    """An estimate, since the sizes in a file include its padding."""
+    sizes, process = shape_sizes(demand, placement, report.cpu_bytes), process_bytes(demand.config)
+    least = gib_above(process + min(sizes.least, sizes.total))
+    if budget is None or sizes.total <= budget - process:
+        return Division(report.context, None, least)
+    refusal = None
+    if sizes.least > budget - process:
+        refusal = f"the RAM budget is too small: this model needs at least {least:g} GiB (see -c)"
+    return Division(report.context, divide(sizes, budget - process), least, refusal)
+
+
+def _as_option(budget: int | None) -> float:
+    """A described machine's RAM budget in GiB. If it names no RAM, it has enough."""
+    return _AMPLE_RAM if budget is None else min(budget / GIB, _AMPLE_RAM)
 
 
 def _ram_budget(gib: float | None, described: Hardware | None) -> int | None:
@@ -124,7 +153,7 @@ def _ram_budget(gib: float | None, described: Hardware | None) -> int | None:
     if gib is not None:
         return int(gib * GIB)
     if described:
-        return less_margin(int(described.ram * GIB)) if described.ram else None
+        return max(0, less_margin(int(described.ram * GIB))) if described.ram else None
     return default_budget()
 
 
@@ -136,83 +165,27 @@ def _disk_rate(machine: Hardware, path: Path | None, size: int) -> float:
     return (Disk(path).rate(size) if path else rate_in(store.folder(), size)) / 1e9
 
 
-def _here(threads: int | None, reset: bool) -> tuple[Hardware, int, int]:
-    """This machine, its free VRAM, and the bytes of a budget that the GPU's libraries take."""
+def _machine(
+    described: Hardware | None, gib: float | None, threads: int | None, reset: bool
+) -> tuple[Hardware, int]:
+    """And the bytes of its VRAM that placement may fill."""
+    if described:
+        machine, room = described, described.default_budget if gib is None else int(gib * GIB)
+    else:
+        machine, room = _here(gib, threads, reset)
+    if gib and not machine.vram:
+        raise InputError(f"{machine.name} has no VRAM to budget: name a machine with --hardware")
+    if gib and described and gib > machine.vram:
+        raise InputError(f"--vram-budget exceeds the {machine.vram:.4g} GiB of {machine.name}")
+    return machine, room
+
+
+def _here(gib: float | None, threads: int | None, reset: bool) -> tuple[Hardware, int]:
     cpu = CpuBackend(threads)
     if gpu.has_driver():
         try:
             device = gpu.open_device("cuda")
-            return hardware_of(cpu, device, reset), device.free_bytes(), device.overhead
+            return hardware_of(cpu, device, reset), vram_room(device, gib)
         except Exception as error:  # drivers and compilers fail in many ways
             say(f"Warning: the GPU cannot be used, so the plan is for the CPU: {cause(error)}")
-    return hardware.probe(cpu, reset=reset), 0, 0
-
-
-def _describe(name: str, machine: Hardware, report: Plan, ram: int | None) -> str:
-    speeds = f"Host memory reads at {machine.cpu_bandwidth:.1f} GB/s"
-    if machine.vram:
-        speeds += f", the GPU's at {machine.gpu_bandwidth:.0f} and the link at "
-        speeds += f"{machine.link_bandwidth:.1f}; a round trip takes "
-        speeds += f"{machine.sync_microseconds:.0f} microseconds and a launch "
-        speeds += f"{machine.launch_microseconds:.1f}"
-    rates = (
-        [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes), _whole(launches)]
-        for way, rate, *sizes, launches in map(astuple, report.strategies)
-    )
-    count, resident = len(report.layers), sum(layer.attention_on_gpu for layer in report.layers)
-    units, work, share = "neurons", "activations", report.gpu_neurons
-    if report.gpu_experts is not None:
-        units, work, share = "experts", "picks", report.gpu_experts
-    lines = [
-        f"{name} on {machine.name}",
-        speeds,
-        f"VRAM budget {report.budget_bytes / GIB:.2f} GiB, context {report.context}"
-        + ("" if ram is None else f", RAM budget {ram / GIB:.2f} GiB"),
-        "",
-        _tiers(report),
-        "",
-        f"On the GPU: the attention of {resident} of {count} layers, and {share:.1%} of {units}",
-        f"Predicted: {report.predicted_gpu_activations:.1%} of {work} on the GPU, and "
-        f"{report.predicted_skipped:.1%} of block weights skipped",
-        "",
-        f"Predictions, not measurements, for one token after {report.position}:",
-        table(["", "tokens/s", "MB read by CPU", "by GPU", "over the link", "launches"], rates),
-    ]
-    if report.limit and report.budget_bytes:
-        lines.append(report.limit)
-    if not machine.timings:
-        lines.append("These take every read to run at the full bandwidth, so expect less.")
-    if report.gpu_bytes and report.profiled_layers < count:
-        missing = count - report.profiled_layers
-        lines.append(f"{missing} layers have no firing counts, so their {units} count as equal.")
-    if disk := report.disk:
-        source = "the disk" if machine.disk_bandwidth else "this machine's disk"
-        lines += [
-            "",
-            "The CPU's part exceeds the RAM budget, which the rates above leave out. A token finds "
-            f"{disk.predicted_hit_rate:.0%} of its {disk.part} in RAM,",
-            f"and reads {disk.predicted_disk_bytes / 1e6:,.0f} MB from {source} at "
-            f"{disk.disk_bandwidth:.2f} GB/s. Predicted with that: "
-            f"{disk.predicted_tokens_per_second:.2f} tokens/s.",
-        ]
-        if not disk.runs:
-            lines.append("The RAM budget is too small even for what must stay in RAM.")
-    return "\n".join(lines)
-
-
-def _tiers(report: Plan) -> str:
-    rows = [(part.name, part.gpu_bytes, part.cpu_bytes, 0) for part in report.parts]
-    on_disk = report.disk.stored_bytes if report.disk else 0
-    if report.disk:  # a dense model's layers go there whole, with some of each part
-        rows.append((f"{report.disk.part} moved to disk", 0, -on_disk, on_disk))
-    rows.append(("total", report.gpu_bytes, report.cpu_bytes - on_disk, on_disk))
-    cells = ([name, *(_amount(size / 2**20) for size in sizes)] for name, *sizes in rows)
-    return table(["MiB", "GPU", "RAM", "disk"], cells)
-
-
-def _amount(size: float) -> str:
-    return f"{size:,.1f}" if size else "-"
-
-
-def _whole(count: float) -> str:
-    return f"{count:,.0f}" if count else "-"
+    return hardware.probe(cpu, reset=reset), 0

@@ -1,18 +1,19 @@
-"""The prompt of `hotcold run`, from standard input, a file and the command line."""
+"""The prompt of `hotcold run`, from standard input, files and the command line."""
 
 import os
-import select
 import stat
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hotcold.errors import InputError
-from hotcold.progress import say
+from hotcold.progress import say, say_if_slow
 from hotcold.text.files import decode_text, read_data
 
 STDIN = Path("-")
-_PATIENCE = 3  # seconds for a pipe's first byte, when there is a prompt without it
+_PATIENCE = 2  # seconds of waiting for a pipe before a note says so
 _MOST_BYTES = 32 << 20  # 32 for each token of a context of a million
 
 
@@ -24,28 +25,35 @@ class Parts(NamedTuple):
         """A question about a document works best after it. Blank lines at a document's end are
         no part of a message, but raw text keeps them."""
         documents = [text if raw else text.rstrip() for text in self.documents]
-        return "\n\n".join(part for part in (*documents, self.typed) if part)
+        return paragraphs([*documents, self.typed])
+
+
+def paragraphs(parts: Sequence[str]) -> str:
+    return "\n\n".join(part for part in parts if part)
 
 
 def at_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def gather(typed: str | None, file: Path | None) -> Parts | None:
+def gather(typed: str | None, files: Sequence[Path]) -> Parts | None:
     """None if nothing was given, at a terminal."""
-    nothing_else = typed is None and file is None
+    nothing_else = typed is None and not files
     if nothing_else and at_terminal():
         return None
-    # The file is read first, since it may be standard input under another name.
-    from_file = read_document(file) if file and file != STDIN else ""
+    # Files are read first, since one may be standard input under another name.
+    documents = [read_document(file) for file in files if file != STDIN]
     piped = None
-    if sys.stdin and (nothing_else or file == STDIN or _input_is_coming()):
-        piped = _text(sys.stdin.buffer.read(_MOST_BYTES + 1), "standard input")
-    if not (piped or from_file or typed):
+    if sys.stdin and (nothing_else or STDIN in files):
+        piped = _read_input()
+    elif sys.stdin and _input_is_redirected():
+        piped = _wait_for_input()
+    if not (piped or documents or typed):
         raise InputError("the prompt is empty: give one with -p, -f or standard input")
-    if piped == "" and not from_file:  # as after `git diff` with no changes
+    if piped == "" and (STDIN in files or not documents):  # as after `git diff` with no changes
         say("Standard input was empty, so the prompt goes without it.")
-    return Parts([piped or "", from_file], typed or "")
+    documents.insert(files.index(STDIN) if STDIN in files else 0, piped or "")
+    return Parts(documents, typed or "")
 
 
 def read_document(file: Path) -> str:
@@ -55,22 +63,28 @@ def read_document(file: Path) -> str:
     return text
 
 
-def _input_is_coming() -> bool:
-    """Editors and schedulers start programs on a pipe that they never write to, or close."""
+def _input_is_redirected() -> bool:
+    """Whether it is a pipe, a socket or a file, and not a terminal or /dev/null."""
     try:
-        descriptor = sys.stdin.fileno()
-        mode = os.fstat(descriptor).st_mode
+        mode = os.fstat(sys.stdin.fileno()).st_mode
     except (OSError, ValueError):
         return False
-    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)):
-        return False
-    if select.select([descriptor], [], [], _PATIENCE)[0]:
-        return True
-    say(
-        f"Standard input gave nothing in {_PATIENCE} s, so it is left out. "
-        "`-f -` waits for it, and `< /dev/null` skips the wait."
-    )
-    return False
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)
+
+
+def _wait_for_input() -> str:
+    """A slow program cannot be told from an editor or a scheduler that never writes to its pipe,
+    so this waits for either, and says why."""
+    note = "Waiting for standard input to end. If none will come, run with `< /dev/null`."
+    with say_if_slow(note, _PATIENCE):
+        return _read_input()
+
+
+def _read_input() -> str:
+    # A parent may leave the pipe non-blocking, and a read then gives only what has come so far.
+    with suppress(OSError):  # a stream without a descriptor always waits
+        os.set_blocking(sys.stdin.fileno(), True)
+    return _text(sys.stdin.buffer.read(_MOST_BYTES + 1), "standard input")
 
 
 def _text(data: bytes, name: str) -> str:

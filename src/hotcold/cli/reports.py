@@ -116,8 +116,9 @@ def _row(phase: str, rate: speed.Rate, bandwidth: float) -> list[str]:
 def evaluate(
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
-    text: Annotated[
-        Path | None, Option(metavar="FILE", help="By default, a built-in text.")
+    texts: Annotated[
+        list[Path] | None,
+        Option("--text", metavar="FILE", help="Repeatable; by default, a built-in text."),
     ] = None,
     windows: Annotated[int, Option(min=1, help="The most 512-token windows to score.")] = 8,
     sparsity: Annotated[
@@ -132,7 +133,8 @@ def evaluate(
     """Measure KL, top-1 agreement and perplexity against the unquantized model."""
     wanted = [options.parsed_sparsity(level) for level in sparsity or ()]
     checked_kv_cache(kv_cache)
-    words, count = None if text is None else read_text(text), thread_count(threads)
+    words = "\n\n".join(map(read_text, texts)) if texts else None
+    count = thread_count(threads)
     packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
     levels = [packed.auto_sparsity if level == "auto" else float(level) for level in wanted]
     report = quality.evaluate(packed, count, words, windows, levels, source, against, kv_cache)

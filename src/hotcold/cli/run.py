@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 from hotcold import api
 from hotcold.cli import options
 from hotcold.cli.conversation import Conversation
-from hotcold.cli.prompt import at_terminal, gather, read_document
+from hotcold.cli.prompt import at_terminal, gather, paragraphs, read_document
 from hotcold.engine.options import LoadOptions
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError
@@ -26,16 +26,20 @@ def run(
         list[str] | None, Argument(metavar="PROMPT...", help="The prompt.", show_default=False)
     ] = None,
     model_option: options.ModelOption = None,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt too.")] = None,
-    file: Annotated[
-        Path | None,
-        Option("-f", "--file", help="One file with text for the prompt; - waits for stdin."),
+    prompts: Annotated[
+        list[str] | None, Option("-p", "--prompt", help="The prompt too. Repeatable.")
+    ] = None,
+    files: Annotated[
+        list[Path] | None,
+        Option("-f", "--file", help="A file with text for the prompt; - is stdin. Repeatable."),
     ] = None,
     go_on: Annotated[
         bool, Option("--conversation", help="Go on to a chat after the prompt.")
     ] = False,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system_parts: Annotated[
+        list[str] | None, Option("--system", help="A system message. Repeatable.")
+    ] = None,
     think: Annotated[
         bool | None,
         Option("--think/--no-think", help="For a model that can think first.", show_default=False),
@@ -73,6 +77,8 @@ def run(
 
     Sampling flags that are not given follow the model's own recommendations, if it has any.
     """
+    prompt = paragraphs(prompts) if prompts else None
+    system = paragraphs(system_parts) if system_parts else None
     name, typed = _model_and_prompt(model, model_option, words or [], prompt)
     loading = LoadOptions(
         threads=threads,
@@ -100,7 +106,7 @@ def run(
         settings["think"] = think
     if json_schema is not None:
         settings["response_format"] = {"type": "json_object", "schema": _schema(json_schema)}
-    parts = gather(typed, file)
+    parts = gather(typed, files or [])
 
     with api.load_model(name, loading) as llm:
         if not raw and not llm.has_chat_template:

@@ -68,6 +68,7 @@ def serve(
         timeout=timeout,
     )
     loading = LoadOptions(
+        serving=True,
         threads=threads,
         context=context or None,
         sparsity=options.parsed_sparsity(sparsity),

@@ -1,0 +1,89 @@
+"""`hotcold plan`'s report, as text."""
+
+from dataclasses import astuple
+
+from hotcold.cli.output import table
+from hotcold.placement.hardware import GIB, Hardware
+from hotcold.placement.report import Plan
+
+
+def describe(
+    name: str, machine: Hardware, report: Plan, ram: int | None, refusal: str | None
+) -> str:
+    speeds = f"Host memory reads at {machine.cpu_bandwidth:.1f} GB/s"
+    if machine.vram:
+        speeds += f", the GPU's at {machine.gpu_bandwidth:.0f} and the link at "
+        speeds += f"{machine.link_bandwidth:.1f}; a round trip takes "
+        speeds += f"{machine.sync_microseconds:.0f} microseconds and a launch "
+        speeds += f"{machine.launch_microseconds:.1f}"
+    rates = (
+        [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes), _whole(launches)]
+        for way, rate, *sizes, launches in map(astuple, report.strategies)
+    )
+    count, resident = len(report.layers), sum(layer.attention_on_gpu for layer in report.layers)
+    units, work, share = "neurons", "activations", report.gpu_neurons
+    if report.gpu_experts is not None:
+        units, work, share = "experts", "picks", report.gpu_experts
+    lines = [
+        f"{name} on {machine.name}",
+        speeds,
+        f"VRAM budget {report.budget_bytes / GIB:.2f} GiB, context {report.context}"
+        + ("" if ram is None else f", RAM budget {ram / GIB:.2f} GiB"),
+        "",
+        _tiers(report),
+        "",
+        f"On the GPU: the attention of {resident} of {count} layers, and {share:.1%} of {units}",
+        *_movable(report),
+        f"Predicted: {report.predicted_gpu_activations:.1%} of {work} on the GPU, and "
+        f"{report.predicted_skipped:.1%} of block weights skipped",
+        "",
+        f"Predictions, not measurements, for one token after {report.position}:",
+        table(["", "tokens/s", "MB read by CPU", "by GPU", "over the link", "launches"], rates),
+    ]
+    if report.limit and report.budget_bytes:
+        lines.append(report.limit)
+    if not machine.timings:
+        lines.append("These take every read to run at the full bandwidth, so expect less.")
+    if report.gpu_bytes and report.profiled_layers < count:
+        missing = count - report.profiled_layers
+        lines.append(f"{missing} layers have no firing counts, so their {units} count as equal.")
+    if (disk := report.disk) and disk.stored_bytes:
+        source = "the disk" if machine.disk_bandwidth else "this machine's disk"
+        lines += [
+            "",
+            "The CPU's part exceeds the RAM budget, so some of it is moved to disk, which "
+            "the rates above leave out.",
+            f"A token finds {disk.predicted_hit_rate:.0%} of its {disk.part} in RAM, and reads "
+            f"{disk.predicted_disk_bytes / 1e6:,.0f} MB from {source} at "
+            f"{disk.disk_bandwidth:.2f} GB/s.",
+            f"Predicted with that: {disk.predicted_tokens_per_second:.2f} tokens/s.",
+        ]
+    if refusal:
+        lines += ["", f"It would not run, since {refusal}.", "The plan is for that least budget."]
+    return "\n".join(lines)
+
+
+def _movable(report: Plan) -> list[str]:
+    """How many FFNs use the KV cache's room, at each length at which some must leave it."""
+    limits = [layer.ffn_on_gpu_up_to for layer in report.layers if layer.ffn_on_gpu_up_to]
+    counts = (
+        f"{sum(limit >= tokens for limit in limits)} up to {tokens:,} tokens"
+        for tokens in sorted(set(limits))
+    )
+    return [f"More FFNs in the KV cache's unfilled room: {', '.join(counts)}"] if limits else []
+
+
+def _tiers(report: Plan) -> str:
+    rows = [(p.name, p.gpu_bytes, p.cpu_bytes - p.disk_bytes, p.disk_bytes) for p in report.parts]
+    on_disk = sum(part.disk_bytes for part in report.parts)
+    rows.append(("total", report.gpu_bytes, report.cpu_bytes - on_disk, on_disk))
+    cells = ([name, *(_amount(size / 2**20) for size in sizes)] for name, *sizes in rows)
+    return table(["MiB", "GPU", "RAM", "disk"], cells)
+
+
+def _amount(size: float) -> str:
+    return f"{size:,.1f}" if size else "-"
+
+
+def _whole(count: float) -> str:
+    return f"{count:,.0f}" if count else "-"
