@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hotcold.chat.parts import text_of
 from hotcold.chat.tools import MOST_TOOLS, ToolCall, Tools
 from hotcold.chat.values import Json, checked_json
 from hotcold.errors import InputError
@@ -13,7 +14,6 @@ from hotcold.text.tokenizer import checked_text
 Messages = Sequence[Mapping[str, Any]]
 
 MOST_MESSAGES = 10_000
-MOST_PARTS = 1_000  # of one message
 
 _ROLES = {"developer": "system"} | {r: r for r in ("system", "user", "assistant", "tool")}
 _NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
@@ -27,6 +27,7 @@ class Conversation:
     tools: Tools = field(default_factory=Tools)
     schema: Mapping[str, Any] | None = None  # of the answer
     think: bool | None = None  # None leaves it to the template
+    thinking_budget: int | None = None  # tokens, after which the thinking is closed
     options: Json = field(default_factory=dict)  # more variables for the template
     continues: bool = False  # the last message, instead of answering it
 
@@ -84,26 +85,6 @@ def read_response_format(wanted: object) -> Mapping[str, Any] | None:
     if not isinstance(schema, Mapping | None):
         raise InputError("the schema in response_format must be a JSON object")
     return {"type": "object"} if schema is None else schema
-
-
-def text_of(content: object, place: str) -> str:
-    """Of a string, or a list of text parts."""
-    if isinstance(content, list | tuple):
-        if len(content) > MOST_PARTS:
-            raise InputError(f"{place} may have {MOST_PARTS:,} parts")
-        content = "\n".join(_part_text(part, place) for part in content)
-    return checked_text(content, place)
-
-
-def _part_text(part: object, place: str) -> str:
-    match part:
-        case {"type": str(kind), "text": str(text)} if kind.endswith("text"):  # as in "input_text"
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if not kind.endswith("text"):
-            raise InputError(f"the model takes only text, and {place} has a part of type {kind}")
-    raise InputError(f'a part of {place} must look like {{"type": "text", "text": "..."}}')
 
 
 def _read_message(message: object, place: str) -> Json:

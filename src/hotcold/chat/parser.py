@@ -69,6 +69,10 @@ class ReplyParser:
         self._trim = inside is not None and not begun  # whether line ends are padding here
         self._out = Parsed()
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._inside is not None and self._inside.kind == "reasoning"
+
     def push(self, text: str, control: bool = False) -> Parsed:
         """Takes the next text, or the spelling of one control token."""
         if control:

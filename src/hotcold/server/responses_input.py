@@ -13,8 +13,8 @@ from hotcold.chat.messages import (
     read_messages,
     read_options,
     read_response_format,
-    text_of,
 )
+from hotcold.chat.parts import text_of
 from hotcold.chat.tools import MOST_TOOLS, read_tools
 from hotcold.server.fields import Fields, Generating, thinking_options
 from hotcold.server.refusal import Refusal
