@@ -92,7 +92,6 @@ class ChatCompletion(OpenAIReply):
         top = fields.top_logprobs if fields.logprobs else None
         choices = service.chat_choices(fields, chat, fields.limit(None), top)
         super().__init__(service, choices, fields, chat)
-        self.keeps_alive = bool(chat.conversation.tools.offered)
         self._calls_sent = [0] * len(choices)
 
     def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:

@@ -45,6 +45,11 @@ class ModelResponse(BlockReply):
         yield self._event("created", response=self.so_far())
         yield self._event("in_progress", response=self.so_far())
 
+    def sign_of_life(self) -> Iterator[Json]:
+        """Codex counts events, not comments. What may be long is left out of this one."""
+        brief = self.so_far() | {"output": [], "tools": [], "instructions": None}
+        yield self._event("in_progress", response=brief)
+
     def block_begins(self, index: int, block: Block) -> Iterator[Json]:
         item = self._item(block, whole=False)
         yield self._event("output_item.added", output_index=index, item=item)
