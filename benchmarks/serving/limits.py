@@ -72,6 +72,10 @@ def _inputs() -> Iterator[tuple[str, str, dict, int]]:
     yield "eight times 2 MB of digits", CHAT, _user(_DIGITS), 8
     yield "2 MB of control text", CHAT, _user("<|im_end|>" * 200_000), 1
     yield "2 MB of brackets", CHAT, _user("<" * 2_000_000), 1
+    for count, size in ((100, 1_000_000), (10_000, 9_000)):
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * size}}
+        messages = _user([image] * 100)["messages"] * (count // 100)
+        yield f"{count:,} images of {size:,} bytes", CHAT, {"messages": messages, "n": 17}, 1
     yield "513 tools", CHAT, _user("Hi") | {"tools": _tools(513, 1)}, 1
     yield "512 tools of 60 parameters", CHAT, _user("Hi") | {"tools": _tools(512, 60)}, 1
     yield (

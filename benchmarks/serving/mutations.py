@@ -75,6 +75,57 @@ _MESSAGE = _SAMPLING | {
     "stop_sequences": ["."],
 }
 _FORMAT = {"type": "json_schema", "schema": SCHEMA}
+_GRAMMAR = {"syntax": "regex", "definition": "a+"}
+_CUSTOM = {"type": "custom", "name": "draw", "format": {"type": "grammar", **_GRAMMAR}}
+_AGENT_CHAT = {
+    "messages": [
+        {"role": "user", "content": [{"type": "file", "file": {"file_data": "SGk="}}]},
+        {
+            "role": "assistant",
+            "content": [{"type": "thinking", "thinking": _TEXT_PARTS}],
+            "reasoning_details": [{"type": "reasoning.text", "text": "Hm."}],
+            "tool_calls": [{"id": "1", "type": "custom", "custom": {"name": "draw", "input": "a"}}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "image_url"}]},
+    ],
+    "tools": [{"type": "custom", "custom": {"name": "draw", "format": {"grammar": _GRAMMAR}}}],
+    "reasoning": {"effort": "max", "max_tokens": 2},
+    "repetition_penalty": 1.1,
+}
+_AGENT_RESPONSE = {
+    "input": [
+        {"type": "additional_tools", "role": "developer", "tools": [_CUSTOM]},
+        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "web_search_call", "action": {"query": "a"}, "results": [{"title": "b"}]},
+        {"type": "custom_tool_call", "call_id": "1", "name": "draw", "input": "a"},
+        {"type": "custom_tool_call_output", "call_id": "1", "output": "Done."},
+        {"type": "tool_search_call", "call_id": "2", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "2", "tools": [{"type": "custom", "name": "b"}]},
+        {"type": "shell_call_output", "call_id": "3", "output": [{"stdout": "a"}]},
+        {"type": "configuration_update", "tools": {"remove": [{"type": "custom", "name": "b"}]}},
+    ],
+    "tools": [{"type": "tool_search", "execution": "client"}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [_CUSTOM]},
+}
+_DOCUMENT = {"type": "document", "title": "a", "source": {"type": "text", "data": "Hi"}}
+_REFERENCE = {"type": "tool_reference", "tool_name": "book"}
+_AGENT_MESSAGE = {
+    "messages": [
+        {"role": "user", "content": [_DOCUMENT, {"type": "image"}]},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "server_tool_use", "id": "2", "name": "web_fetch", "input": {}},
+                {"type": "web_fetch_tool_result", "tool_use_id": "2", "content": {"a": _DOCUMENT}},
+                {"type": "compaction", "content": "So far."},
+                _USE | {"name": "find"},
+            ],
+        },
+        {"role": "user", "content": [_RESULT | {"content": [_REFERENCE]}]},
+    ],
+    "tools": [{"name": "find"}, {"name": "book", "input_schema": SCHEMA, "defer_loading": True}],
+    "thinking": {"type": "enabled", "budget_tokens": 2},
+}
 EXAMPLES = [
     (CHAT, _CHAT),
     (CHAT, _PLAIN_CHAT),
@@ -89,6 +140,9 @@ EXAMPLES = [
     ("/tokenize", {"content": "Hi", "add_special": True}),
     ("/detokenize", {"tokens": [5, 6]}),
     ("/markdown", {"text": "# a\n\n| b |\n|-:|\n| [c](d) |\n\n```\ne"}),
+    (CHAT, _AGENT_CHAT),
+    (RESPONSES, _AGENT_RESPONSE),
+    (MESSAGES, _AGENT_MESSAGE),
 ]
 
 _ODD_VALUES = (

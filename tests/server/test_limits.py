@@ -12,6 +12,7 @@ from servers import LOG_LINE, events, eventually, process, stepped
 
 from hotcold.errors import PromptTooLong
 from hotcold.server import bodies, reply
+from hotcold.server.request_memory import RequestMemory
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 # Its events are large, so the sockets' buffers are soon full.
@@ -126,6 +127,16 @@ def test_a_long_text_that_just_fits_is_not_refused(library):
     text = "The user asks and 🙂 <|im_end|> the assistant answers. " * 1500
     ids = library.tokenize(text)
     assert encode_within(library.loaded.tokenizer, text, len(ids)) == ids
+
+
+def test_screenshots_count_against_their_own_limit_and_not_against_memory(roomy, monkeypatch):
+    monkeypatch.setattr(roomy.service, "memory", RequestMemory(2 << 20))
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 1_000_000}
+    assert roomy.json("/v1/responses", {"input": [user([image])] * 12, "max_output_tokens": 1})
+    status, message = roomy.refusal(CHAT, b"", {"Content-Length": str(259 << 20)})
+    assert status == 413 and "--max-media" in message
+    status, message = roomy.refusal(CHAT, {"messages": [user("1" * 2_100_000)]})
+    assert status == 413 and "--max-body" in message
 
 
 def test_large_bodies_share_a_budget_and_small_ones_pass(tiny_packed, monkeypatch):

@@ -34,6 +34,10 @@ def schema(body):
         (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "role"),
         (CHAT, {"messages": [user([{"type": "text"}])]}, "part"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls[0]"),
+        (CHAT, {"messages": [user([{"type": "hologram"}])]}, "messages[0].content[0]"),
+        (CHAT, {"thinking_token_budget": -2}, "thinking_token_budget"),
+        (CHAT, {"reasoning": {"max_tokens": "few"}}, "reasoning.max_tokens"),
+        (CHAT, {"repetition_penalty": 0}, "repetition_penalty"),
         (CHAT, {"tools": [TOOL, TOOL]}, "two tools"),
         (CHAT, {"tool_choice": "required"}, "tools"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
@@ -193,6 +197,7 @@ def test_a_base_model_says_that_it_cannot_chat(tmp_path):
     ("options", "named"),
     [
         (["--parallel", 0], "parallel"),
+        (["--max-media", -1], "max_media"),
         (["--batching", "best"], "look-ahead"),
         (["--api-key", ""], "API key"),
         (["--allow-origin", "site.example"], "origin"),

@@ -142,6 +142,86 @@ def test_responses_call_and_then_answer(served, stream):
     assert served.prompt().count("booked") == 3 and "Hmm." in served.prompt()
 
 
+PATCH = '*** Begin Patch\n+print("a\\b")\n'
+
+
+def call_of(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def test_a_custom_tool_on_chat_completions(served):
+    served.say(call_of("patch", input=PATCH))
+    fields = {"tools": [{"type": "custom", "custom": {"name": "patch"}}]}
+    reply = served.chat("Hi", **fields).choices[0].message
+    (call,) = reply.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "patch", PATCH)
+    chunks = [chunk.choices[0].delta for chunk in served.chat("Hi", stream=True, **fields)]
+    (streamed,) = [call.to_dict() for delta in chunks for call in delta.tool_calls or ()]
+    assert streamed["custom"] == call.custom.to_dict()
+    served.say("Done.")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "applied"}
+    served.chat([user("Hi"), reply.model_dump(), result], **fields)
+    assert "Begin Patch" in served.prompt() and "applied" in served.prompt()
+
+
+def test_a_custom_tool_on_responses(served):
+    served.say(call_of("edit.patch", input=PATCH))
+    custom = {"type": "custom", "name": "patch"}
+    fields = {"model": "any", "tools": [{"type": "namespace", "name": "edit", "tools": [custom]}]}
+    with served.openai.responses.stream(input="Hi", **fields) as stream:
+        events = {event.type.removeprefix("response."): event for event in stream}
+    assert events["custom_tool_call_input.delta"].delta == PATCH
+    assert events["custom_tool_call_input.done"].input == PATCH
+    call = events["output_item.done"].item
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "edit", "patch")
+    assert served.openai.responses.create(input="Hi", **fields).output[0].input == PATCH
+    served.say("Done.")
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "applied"}
+    served.openai.responses.create(input=[user("Hi"), call.to_dict(), result], **fields)
+    assert "Begin Patch" in served.prompt() and "applied" in served.prompt()
+
+
+def test_a_tool_that_the_client_s_search_finds_is_called_on_responses(served):
+    book = {"type": "function", "name": "book", "parameters": SEAT, "defer_loading": True}
+    search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+    fields = {"model": "any", "tools": [search, book]}
+    served.say(call_of("tool_search", query="trips"))
+    with served.openai.responses.stream(input="Hi", **fields) as events:
+        (call,) = events.get_final_response().output
+    assert (call.type, call.execution) == ("tool_search_call", "client")
+    assert call.arguments == {"query": "trips"} and "seat" not in (before := served.prompt())
+    served.say(call_of("book", seat="3"))
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [book]}
+    answer = served.openai.responses.create(input=[user("Hi"), call.to_dict(), found], **fields)
+    assert (answer.output[0].name, answer.output[0].arguments) == ("book", '{"seat": "3"}')
+    assert served.prompt().startswith(before) and "seat" in served.prompt()
+
+
+def test_a_deferred_tool_is_called_once_a_result_refers_to_it(served):
+    book = {"name": "book", "input_schema": SEAT, "defer_loading": True}
+    fields = {"model": "any", "max_tokens": 200, "tools": [{"name": "find"}, book]}
+    fields["thinking"] = {"type": "adaptive"}
+    served.say(call_of("find"))
+    (use,) = served.claude.messages.create(messages=[user("Hi")], **fields).content
+    assert "seat" not in (before := served.prompt())
+    served.say(call_of("book", seat="3"))
+    reference = {"type": "tool_reference", "tool_name": "book"}
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": [reference]}
+    history = [user("Hi"), {"role": "assistant", "content": [use]}, user([result])]
+    (use,) = served.claude.messages.create(messages=history, **fields).content
+    assert (use.name, use.input) == ("book", {"seat": "3"})
+    assert served.prompt().startswith(before) and "seat" in served.prompt()
+
+
+def test_forbidding_calls_leaves_the_prompt_as_it_was(served):
+    served.say("Done.")
+    chat(served, False, [user("Hi")])
+    before = served.prompt()
+    served.say(call_of("book", seat="3"))
+    assert not chat(served, False, [user("Hi")], tool_choice="none").message.tool_calls
+    assert served.prompt() == before
+
+
 def message(served, stream, messages, **fields):
     tool = {"name": "book", "input_schema": SEAT}
     fields |= {"model": "any", "max_tokens": 500, "messages": messages, "tools": [tool]}

@@ -27,6 +27,14 @@ class ToolCall:
         function = {"name": self.name, "arguments": to_json(self.arguments)}
         return {"id": self.id, "type": "function", "function": function}
 
+    @property
+    def free_text(self) -> str:
+        """Of a custom tool's call. Where no grammar holds a model, it may misname the parameter."""
+        match self.arguments.get(FREE_TEXT), list(self.arguments.values()):
+            case (str(text), _) | (None, [str(text)]):
+                return text
+        return to_json(self.arguments)
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -76,8 +84,6 @@ def choose_tools(
         if by_name.setdefault(tool.name, tool) is not tool:
             raise InputError(f"two tools are named {tool.name}")
     by_name |= {tool.name: tool for tool in loaded}
-    if len(by_name) > MOST_TOOLS:
-        raise InputError(f"a request may offer {MOST_TOOLS} tools")
     known = tuple(by_name.values())
     allowed: tuple[Tool, ...]
     match choice:

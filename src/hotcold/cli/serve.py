@@ -30,7 +30,15 @@ def serve(
     kv_tokens: Annotated[
         int | None, Option(help="The KV pool; by default two contexts, or one on a GPU.")
     ] = None,
-    max_body: Annotated[int, Option(help="Bytes in a request.")] = Settings.max_body,
+    max_body: Annotated[
+        int, Option(help="Bytes in a request, apart from media.")
+    ] = Settings.max_body,
+    max_media: Annotated[
+        int | None,
+        Option(
+            help="More bytes for its images; by default 256 MiB, or 0 if --max-body is lowered."
+        ),
+    ] = None,
     batching: Annotated[str, Option(help="look-ahead or first-come.")] = Settings.batching,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Place neurons by these counts, and add to them.")
@@ -61,6 +69,7 @@ def serve(
         queue=queue,
         kv_tokens=kv_tokens,
         max_body=max_body,
+        max_media=max_media,
         batching=batching,
         profile=profile,
         api_key=api_key,

@@ -7,15 +7,17 @@ from typing import TypeVar
 import anyio
 from starlette.requests import ClientDisconnect, Request
 
+from hotcold.server.media import BodyWithoutMedia
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import Settings
 
 T = TypeVar("T")
 
-BODY_BYTES = "hotcold.body_bytes"  # the key under which it leaves a body's size in the ASGI scope
+BODY_BYTES = "hotcold.body_bytes"  # the key in the ASGI scope for a body's size, without media
 _SMALL = 16 << 10  # bytes; such a request never waits for larger ones, nor is refused for them
 _SMALL_AT_ONCE = 32
+_AT_ONCE = 256 << 10  # bytes that are searched for media before other clients get a turn
 _LARGEST_HELD = 64  # times `max_body`, for all larger requests together
 
 
@@ -24,6 +26,7 @@ class Bodies:
 
     def __init__(self, settings: Settings, memory: RequestMemory) -> None:
         self._most, self._seconds = settings.max_body, settings.timeout
+        self._most_received = settings.most_received
         self._most_held = max(min(_LARGEST_HELD * self._most, memory.for_bodies), self._most)
         self._held = 0  # bytes, of bodies that are arriving or wait for their handlers
         # Parsing takes many times a body's size, and holds up the engine's thread.
@@ -33,28 +36,24 @@ class Bodies:
 
     async def handle(self, request: Request, handler: Callable[[bytes], T]) -> T:
         """Runs `handler` on a thread, once the whole body has come."""
-        body = bytearray()
+        body = BodyWithoutMedia()
+        kept = body.kept
         try:
             await self._read(request, body)
-            request.scope[BODY_BYTES] = len(body)
-            limiter = self._large_turn if len(body) > _SMALL else self._small_turns
-            return await anyio.to_thread.run_sync(lambda: handler(bytes(body)), limiter=limiter)
+            request.scope[BODY_BYTES] = len(kept)
+            limiter = self._large_turn if len(kept) > _SMALL else self._small_turns
+            return await anyio.to_thread.run_sync(lambda: handler(bytes(kept)), limiter=limiter)
         finally:
-            self._held -= len(body)
-            body.clear()  # an error's traceback would keep it
+            self._held -= len(kept)
+            kept.clear()  # an error's traceback would keep it
 
-    async def _read(self, request: Request, body: bytearray) -> None:
+    async def _read(self, request: Request, body: BodyWithoutMedia) -> None:
         """A body that is too large is refused by its header, or else once that much has come."""
-        self._check_size(int(request.headers.get("content-length", 0)))
+        self._check_size(int(request.headers.get("content-length", 0)), kept=0)
         try:
             async with asyncio.timeout(self._seconds):
                 async for part in request.stream():
-                    body += part
-                    self._held += len(part)
-                    self._check_size(len(body))
-                    if len(body) > _SMALL and self._held > self._most_held:
-                        message = "the server is full: too many large requests are arriving"
-                        raise Refusal(message, status=429, code="queue_full")
+                    await self._take(part, body)
         except ClientDisconnect:
             message = "the client left before the end of its request"
             raise Refusal(message, code="incomplete_request") from None
@@ -62,6 +61,23 @@ class Bodies:
             message = f"the request did not arrive within {self._seconds} s: see --timeout"
             raise Refusal(message, status=408, code="incomplete_request") from None
 
-    def _check_size(self, size: int) -> None:
-        if size > self._most:
-            raise Refusal(f"the request body is larger than {self._most} bytes", status=413)
+    async def _take(self, part: bytes, body: BodyWithoutMedia) -> None:
+        for start in range(0, len(part), _AT_ONCE):
+            if start:
+                await asyncio.sleep(0)
+            before = len(body.kept)
+            body.add(part[start : start + _AT_ONCE])
+            self._held += len(body.kept) - before
+            self._check_size(body.received, len(body.kept))
+            if len(body.kept) > _SMALL and self._held > self._most_held:
+                message = "the server is full: too many large requests are arriving"
+                raise Refusal(message, status=429, code="queue_full")
+
+    def _check_size(self, received: int, kept: int) -> None:
+        if received > self._most_received:
+            message = f"the request body is larger than {self._most_received} bytes"
+            has_allowance = self._most_received > self._most
+            raise Refusal(f"{message}: see --max-media" if has_allowance else message, status=413)
+        if kept > self._most:
+            message = f"the request body is larger than {self._most} bytes apart from its media"
+            raise Refusal(f"{message}: see --max-body", status=413)

@@ -1,84 +1,14 @@
-"""OpenAI's chat completions."""
+"""The replies of OpenAI's chat completions, whole and as chunks."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from pydantic import Field
-
-from hotcold.chat.messages import (
-    MOST_MESSAGES,
-    Conversation,
-    read_messages,
-    read_options,
-    read_response_format,
-)
-from hotcold.chat.tools import read_tools
+from hotcold.chat.tools import ToolCall
 from hotcold.engine.choice import Piece
-from hotcold.engine.request import MOST_LOGPROBS
-from hotcold.server.fields import Generating, thinking_options
-from hotcold.server.openai import OpenAIFields, OpenAIReply
+from hotcold.server.chat_input import ChatFields
+from hotcold.server.openai import OpenAIReply
 from hotcold.server.refusal import Refusal
 from hotcold.server.reply import Json
 from hotcold.server.service import Service
-
-# Clients add fields of their own to a message, which are not for the template.
-_MESSAGE_FIELDS = (
-    "role",
-    "content",
-    "name",
-    "tool_calls",
-    "tool_call_id",
-    "reasoning_content",
-    "reasoning",
-)
-
-
-class ChatFields(OpenAIFields):
-    unsupported = {
-        **Generating.unsupported,
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "audio": (),
-        "modalities": (["text"],),
-        "web_search_options": (),
-        "echo": (False,),
-    }
-
-    messages: list[Any] = Field(min_length=1, max_length=MOST_MESSAGES)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: Any = None
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = Field(None, max_length=32)
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-
-    def conversation(self) -> Conversation:
-        if not (self.add_generation_prompt or self.continue_final_message):
-            raise Refusal(
-                "add_generation_prompt can be false only with continue_final_message",
-                "add_generation_prompt",
-            )
-        return Conversation(
-            read_messages(list(map(_known_fields, self.messages))),
-            tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
-            schema=read_response_format(self.response_format),
-            options=read_options(
-                thinking_options(self.reasoning_effort) | self.chat_template_kwargs
-            ),
-            continues=self.continue_final_message,
-        )
-
-
-def _known_fields(message: object) -> object:
-    if not isinstance(message, dict):
-        return message
-    if message.get("function_call"):
-        reason = "function_call is not supported; use tool_calls"
-        raise Refusal(reason, "messages", code="unsupported_parameter")
-    return {name: message[name] for name in _MESSAGE_FIELDS if name in message}
 
 
 class ChatCompletion(OpenAIReply):
@@ -92,6 +22,7 @@ class ChatCompletion(OpenAIReply):
         top = fields.top_logprobs if fields.logprobs else None
         choices = service.chat_choices(fields, chat, fields.limit(None), top)
         super().__init__(service, choices, fields, chat)
+        self._custom = {tool.name for tool in chat.conversation.tools.offered if tool.custom}
         self._calls_sent = [0] * len(choices)
 
     def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
@@ -113,12 +44,18 @@ class ChatCompletion(OpenAIReply):
         return content
 
     def _calls(self, index: int, piece: Piece) -> list[Json]:
-        calls = [call.to_dict() for call in piece.tool_calls]
+        calls = [self._call(call) for call in piece.tool_calls]
         if not self.fields.stream:
             return calls
         before = self._calls_sent[index]
         self._calls_sent[index] += len(calls)
         return [{"index": number} | call for number, call in enumerate(calls, before)]
+
+    def _call(self, call: ToolCall) -> Json:
+        if call.name not in self._custom:
+            return call.to_dict()
+        custom = {"name": call.name, "input": call.free_text}
+        return {"id": call.id, "type": "custom", "custom": custom}
 
     def _entries(self, index: int, piece: Piece) -> list[Json]:
         choice, scores = self.choices[index], piece.scores

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hotcold.engine.sampler import Sampling, Steering
 from hotcold.formats.manifest import SamplingDefaults
@@ -17,6 +17,7 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
     # Known fields that cannot be honoured, each with the values that ask for nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    mends_text: ClassVar[bool] = False  # whether a lone surrogate is replaced, and not refused
 
     @model_validator(mode="before")
     @classmethod
@@ -26,7 +27,7 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            fields = cls.model_validate(bounded_json(body))
+            fields = cls.model_validate(bounded_json(body, cls.mends_text))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = ".".join(map(str, first["loc"]))
@@ -54,7 +55,6 @@ class Generating(Fields):
         "dynatemp_range": (0,),
         "lora": ([],),
         # vLLM's
-        "repetition_penalty": (1,),
         "min_tokens": (0,),
         "bad_words": ([],),
         "allowed_token_ids": (),
@@ -82,7 +82,9 @@ class Generating(Fields):
     top_k: int = Field(0, ge=-1)
     top_p: float = 1
     min_p: float = 0
-    repeat_penalty: float = 1
+    repeat_penalty: float = Field(
+        1, gt=0, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: dict[str, float] = {}
@@ -119,12 +121,3 @@ class Generating(Fields):
         if len(stops) > MOST_STOPS or max(map(len, stops), default=0) > LONGEST_STOP:
             raise Refusal(f"stop takes {MOST_STOPS} strings of {LONGEST_STOP} characters", "stop")
         return [stop for stop in stops if stop]  # front ends send an empty box as ""
-
-
-def thinking_options(effort: str | None) -> dict[str, Any]:
-    """The chat template's variables for a reasoning effort such as "none" or "high"."""
-    if effort is None:
-        return {}
-    if effort in ("none", "minimal"):
-        return {"enable_thinking": False}
-    return {"enable_thinking": True, "reasoning_effort": effort}

@@ -4,14 +4,27 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
+from hotcold.chat.tools import ToolCall
 from hotcold.server.blocks import Block, BlockReply
 from hotcold.server.refusal import describe
 from hotcold.server.reply import Json
 from hotcold.server.responses_input import ResponseFields
 from hotcold.server.service import Service
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "text": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
+# By a block's kind: its events' name, and the field of the last one. A search has no such events.
+_STREAMS = {
+    "reasoning": ("reasoning_text", "text"),
+    "text": ("output_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 
 
 class ModelResponse(BlockReply):
@@ -47,27 +60,30 @@ class ModelResponse(BlockReply):
 
     def sign_of_life(self) -> Iterator[Json]:
         """Codex counts events, not comments. What may be long is left out of this one."""
-        brief = self.so_far() | {"output": [], "tools": [], "instructions": None}
+        brief: Json = self.so_far() | {"output": [], "tools": [], "instructions": None}
         yield self._event("in_progress", response=brief)
 
     def block_begins(self, index: int, block: Block) -> Iterator[Json]:
         item = self._item(block, whole=False)
         yield self._event("output_item.added", output_index=index, item=item)
         if not block.call:
-            yield self._event("content_part.added", **_place(index, block), part=_part(block, ""))
+            place = self._place(index, block)
+            yield self._event("content_part.added", **place, part=_part(block, ""))
 
     def block_grows(self, index: int, block: Block, text: str) -> Iterator[Json]:
-        yield self._text_event("delta", index, block, {"delta": text})
+        if self._kind(block) in _STREAMS:
+            delta = self._text(block) if block.call else text  # a call arrives whole
+            yield self._text_event("delta", index, block, {"delta": delta})
 
     def block_ends(self, index: int, block: Block) -> Iterator[Json]:
-        if block.call:
-            name = self._fields.names_of(block.call.name)["name"]
-            yield self._text_event("done", index, block, {"arguments": block.text, "name": name})
-        else:
-            yield self._text_event("done", index, block, {"text": block.text})
+        kind, item = self._kind(block), self._item(block, whole=True)
+        if kind in _STREAMS:
+            _, field = _STREAMS[kind]
+            named = {"name": item["name"]} if kind == "function_call" else {}
+            yield self._text_event("done", index, block, {field: self._text(block)} | named)
+        if not block.call:
             part = _part(block, block.text)
-            yield self._event("content_part.done", **_place(index, block), part=part)
-        item = self._item(block, whole=True)
+            yield self._event("content_part.done", **self._place(index, block), part=part)
         yield self._event("output_item.done", output_index=index, item=item)
 
     def closing(self) -> Iterator[Json]:
@@ -86,22 +102,48 @@ class ModelResponse(BlockReply):
     def _text_event(self, stage: str, index: int, block: Block, fields: Json) -> Json:
         if block.kind == "text":
             fields = fields | {"logprobs": []}
-        return self._event(f"{_STREAMS[block.kind]}.{stage}", **_place(index, block), **fields)
+        stream, _ = _STREAMS[self._kind(block)]
+        return self._event(f"{stream}.{stage}", **self._place(index, block), **fields)
+
+    def _kind(self, block: Block) -> str:
+        """Its own, or the type of its call."""
+        if block.call:
+            return self._fields.known_tools.origin(block.call.name).call_type
+        return block.kind
+
+    def _text(self, block: Block) -> str:
+        if block.call and self._kind(block) == "custom_tool_call":
+            return block.call.free_text
+        return block.text
+
+    def _id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[self._kind(block)]}_{block.id}"
+
+    def _place(self, index: int, block: Block) -> Json:
+        place: Json = {"item_id": self._id(block), "output_index": index}
+        return place if block.call else place | {"content_index": 0}
 
     def _item(self, block: Block, whole: bool) -> Json:
         """Unless `whole`, as it is before its first delta."""
-        item: Json = {"id": _item_id(block), "status": "completed" if whole else "in_progress"}
-        if call := block.call:
-            item |= {"type": "function_call", "call_id": call.id}
-            return (
-                item | self._fields.names_of(call.name) | {"arguments": block.text if whole else ""}
-            )
+        item: Json = {"id": self._id(block), "status": "completed" if whole else "in_progress"}
+        if block.call:
+            return item | self._call_fields(block.call, self._text(block) if whole else "")
         if whole and self.finish_reason == "length" and block is self.blocks[-1]:
             item["status"] = "incomplete"
         item["content"] = [_part(block, block.text)] if whole else []
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
+
+    def _call_fields(self, call: ToolCall, text: str) -> Json:
+        origin = self._fields.known_tools.origin(call.name)
+        fields: Json = {"type": origin.call_type, "call_id": call.id}
+        if origin.call_type == "tool_search_call":
+            return fields | {"execution": "client", "arguments": call.arguments}
+        if origin.namespace:
+            fields["namespace"] = origin.namespace
+        _, field = _STREAMS[origin.call_type]
+        return fields | {"name": origin.name, field: text}
 
     def _usage(self) -> Json:
         choice = self.choice
@@ -113,15 +155,6 @@ class ModelResponse(BlockReply):
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": len(choice.prompt) + len(choice.tokens),
         }
-
-
-def _item_id(block: Block) -> str:
-    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
-
-
-def _place(index: int, block: Block) -> Json:
-    place: Json = {"item_id": _item_id(block), "output_index": index}
-    return place if block.call else place | {"content_index": 0}
 
 
 def _part(block: Block, text: str) -> Json:

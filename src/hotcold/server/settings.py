@@ -15,6 +15,7 @@ MOST_VALUES = 100_000  # in a request's JSON, apart from token ids
 MOST_SCORES = 300_000  # log-probabilities that one request holds at once, of 500 bytes each
 MOST_TOKENIZED = 2**17  # tokens to count or convert, unless the context is longer
 LONGEST_MARKDOWN = 100_000  # characters
+_MAX_BODY, _MAX_MEDIA = 2 << 20, 256 << 20  # bytes, by default
 BATCHING = ("look-ahead", "first-come")
 
 
@@ -24,7 +25,8 @@ class Settings:
     parallel: int = 8  # sequences in a step
     queue: int = 128  # sequences that may wait beyond those
     kv_tokens: int | None = None
-    max_body: int = 2 << 20  # bytes
+    max_body: int = _MAX_BODY  # bytes, apart from the media that are dropped
+    max_media: int | None = None  # bytes of those; see `most_received`
     batching: str = BATCHING[0]
     profile: Path | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -36,6 +38,8 @@ class Settings:
         check_number("parallel", self.parallel, 1, 256, whole=True)
         check_number("queue", self.queue, 0, whole=True)
         check_number("max_body", self.max_body, 1, whole=True)
+        if self.max_media is not None:
+            check_number("max_media", self.max_media, 0, whole=True)
         check_number("timeout", self.timeout, 1, whole=True)
         if self.kv_tokens is not None:
             check_number("kv_tokens", self.kv_tokens, 2, whole=True)
@@ -47,6 +51,13 @@ class Settings:
         for origin in self.origins:
             if origin != "*" and not (host_of(origin) and origin.count("/") == 2):
                 raise InputError(f"an origin looks like https://example.org:8080, not {origin!r}")
+
+    @property
+    def most_received(self) -> int:
+        """Bytes of a request with its media. Whoever lowers `max_body` wants small requests."""
+        if self.max_media is not None:
+            return self.max_body + self.max_media
+        return self.max_body + _MAX_MEDIA if self.max_body >= _MAX_BODY else self.max_body
 
 
 def host_of(address: str) -> str:

@@ -1,0 +1,44 @@
+"""Drops the images, sounds and PDFs from a request's JSON while it arrives.
+
+A text model reads none of them, but an agent resends every screenshot of its day. Dropped this
+early, they take no memory and no time to parse. `chat/parts.py` puts a note in the place of each.
+"""
+
+import re
+
+# Shorter data is kept: a model may have written it, as the argument of a call.
+_SHORTEST = 8 << 10
+_IN_ITS_PLACE = b"..."  # which is not base64
+# How PNG, JPEG, GIF, RIFF (WebP and WAV), PDF, MP3 and ZIP begin in base64. JSON may escape a "/".
+_SIGNATURES = rb"iVBORw0KGg|\\?/9j\\?/|R0lGOD|UklGR|JVBERi|SUQz|UEsDB"
+# Inside a string every quote is escaped, so this matches only a field's name and its value.
+_MEDIA = re.compile(
+    rb'"(?:data|url|image_url|audio_url|file_data|result)"\s{0,8}:\s{0,8}"'
+    rb"(?:data:(?:(?:image|audio|video)\\?/[\w.+;=-]{1,80}|application\\?/pdf);base64,"
+    rb"|(?:data:[\w.+\\/-]{0,120};base64,)?(?=%b))"
+    rb"(?P<data>[A-Za-z0-9+/=\\]{%d})" % (_SIGNATURES, _SHORTEST)
+)
+_LONGEST_MATCH = _SHORTEST + 256
+
+
+class BodyWithoutMedia:
+    def __init__(self) -> None:
+        self.kept = bytearray()
+        self.received = 0  # bytes
+        self._searched = 0  # no match begins before this place in `kept`
+        self._dropping = False  # whether the last part ended inside data
+
+    def add(self, part: bytes) -> None:
+        self.received += len(part)
+        if self._dropping:
+            if (end := part.find(b'"')) < 0:
+                return
+            part, self._dropping = part[end:], False
+        kept = self.kept
+        kept += part
+        while found := _MEDIA.search(kept, self._searched):
+            start, end = found.start("data"), kept.find(b'"', found.end())
+            self._dropping = end < 0
+            kept[start : len(kept) if self._dropping else end] = _IN_ITS_PLACE
+            self._searched = start
+        self._searched = max(self._searched, len(kept) - _LONGEST_MATCH)
