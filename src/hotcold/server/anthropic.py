@@ -32,7 +32,11 @@ class Message(BlockReply):
         }
 
     def opening(self) -> Iterator[Json]:
+        # The prefix cache has not been searched yet, so `closing` gives the usage again.
         yield {"type": "message_start", "message": self.so_far()}
+
+    def sign_of_life(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def block_begins(self, index: int, block: Block) -> Iterator[Json]:
         empty = _content(block, whole=False)

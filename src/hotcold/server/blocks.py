@@ -34,7 +34,6 @@ class BlockReply(Reply):
     """In a stream each block begins, grows and ends before the next one begins."""
 
     names_events = True
-    keeps_alive = True
 
     def __init__(
         self, service: Service, fields: Generating, conversation: Conversation, limit: int | None
@@ -52,9 +51,6 @@ class BlockReply(Reply):
         """The whole reply, as far as it has come."""
 
     @abstractmethod
-    def opening(self) -> Iterable[Json]: ...
-
-    @abstractmethod
     def block_begins(self, index: int, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
@@ -68,8 +64,6 @@ class BlockReply(Reply):
         return self.so_far()
 
     def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
-        if first:
-            yield from self.opening()
         for block in blocks_of(piece):
             if self.blocks and self.blocks[-1].kind == block.kind != "call":
                 self.blocks[-1].text += block.text

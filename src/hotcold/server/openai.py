@@ -55,6 +55,7 @@ class OpenAIReply(Reply):
     ) -> None:
         super().__init__(service, choices, fields.stream, chat)
         self.fields = fields
+        self._unfinished = set(range(len(choices)))
         self._head = {
             "id": f"{self.kinds[0]}-{uuid.uuid4().hex}",
             "object": self.kinds[1 + fields.stream],
@@ -71,9 +72,16 @@ class OpenAIReply(Reply):
         return self._head | {"choices": choices} | self._totals()
 
     def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
-        if first or piece.text or piece.parts or piece.scores or piece.finish_reason:
-            usage = {"usage": None} if self.fields.stream_options.include_usage else {}
-            yield self._head | {"choices": [self._choice(index, piece, first)]} | usage
+        if piece.finish_reason:
+            self._unfinished.remove(index)
+        scored = piece.scores or piece.prompt_scores
+        if first or piece.text or piece.parts or scored or piece.finish_reason:
+            yield self._chunk(index, piece, first)
+
+    def sign_of_life(self) -> Iterator[Json]:
+        """An empty chunk of a choice that is still open. If it is the first, it has the role."""
+        index = min(self._unfinished)
+        yield self._chunk(index, Piece(), self.begin(index))
 
     def closing(self) -> Iterator[Json | str]:
         if self.fields.stream_options.include_usage:
@@ -90,6 +98,10 @@ class OpenAIReply(Reply):
             return data.decode(), data
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+    def _chunk(self, index: int, piece: Piece, first: bool) -> Json:
+        usage = {"usage": None} if self.fields.stream_options.include_usage else {}
+        return self._head | {"choices": [self._choice(index, piece, first)]} | usage
 
     def _choice(self, index: int, piece: Piece, first: bool) -> Json:
         content = self.content(index, piece, first)

@@ -3,9 +3,8 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
-from functools import partial
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -16,6 +15,7 @@ from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice, Piece
 from hotcold.errors import Error
+from hotcold.server.arrivals import Arrivals
 from hotcold.server.bodies import BODY_BYTES
 from hotcold.server.refusal import describe, error_response
 from hotcold.server.request_log import CHOICES, FAILED
@@ -23,7 +23,7 @@ from hotcold.server.request_memory import MOST_UNSENT, request_bytes
 from hotcold.server.service import Service
 
 Json = dict[str, Any]
-_KEEP_ALIVE_EVERY = 15  # seconds
+LONGEST_SILENCE = 10.0  # seconds in a stream. Proxies wait 60 by default, and coding agents 300
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,7 +36,6 @@ class Reply(Response, ABC):
 
     path = ""  # of its route, where that decides the shape of its errors
     names_events = False  # whether each event's type also stands in an `event:` line
-    keeps_alive = False  # whether a silent stream gets comments, which very simple clients misread
 
     def __init__(
         self,
@@ -47,7 +46,7 @@ class Reply(Response, ABC):
     ) -> None:
         super().__init__()
         self.service, self.choices, self._stream, self._chat = service, choices, stream, chat
-        self._paused = False
+        self._begun: set[int] = set()
 
     @abstractmethod
     def whole(self, pieces: Sequence[Piece]) -> Json:
@@ -57,12 +56,30 @@ class Reply(Response, ABC):
     def events(self, index: int, piece: Piece, first: bool) -> Iterable[Json]:
         """For one piece of one choice."""
 
+    def opening(self) -> Iterable[Json]:
+        """Sent at once, while the request may still wait in the queue."""
+        return ()
+
+    @abstractmethod
+    def sign_of_life(self) -> Iterable[Json]:
+        """Events that add nothing to the reply, for a stream that has been silent for long.
+
+        A queue, a long prompt or a long call can outlast a client's patience. A comment would not
+        do, since some clients count only events.
+        """
+
     def closing(self) -> Iterable[Json | str]:
         return ()
 
     def failure(self, error: Exception) -> Json:
         """The event that ends a stream which cannot go on."""
         return describe(error)[1]
+
+    def begin(self, index: int) -> bool:
+        """Notes that the stream speaks of a choice. Returns whether that is the first time."""
+        first = index not in self._begun
+        self._begun.add(index)
+        return first
 
     def follow_up(self, choice: Choice) -> Sequence[int]:
         """The tokens that the next prompt is likely to begin with, once a choice has finished."""
@@ -82,109 +99,73 @@ class Reply(Response, ABC):
             self.service.memory.give_back(size)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, loop = self.service, asyncio.get_running_loop()
-        queue: asyncio.Queue[tuple[Choice, Piece]] = asyncio.Queue()
-        unfinished = {choice: index for index, choice in enumerate(self.choices)}
         scope[CHOICES] = self.choices
-
-        def arrive(choice: Choice, piece: Piece) -> None:
-            queue.put_nowait((choice, piece))
-            if piece.error:
-                scope[FAILED] = True
-            if queue.qsize() >= MOST_UNSENT and not self._paused:
-                self._paused = True
-                service.batcher.pause(list(unfinished))
-
-        def deliver(choice: Choice, piece: Piece) -> None:
-            loop.call_soon_threadsafe(arrive, choice, piece)
-
-        service.batcher.submit(self.choices, deliver)
-        pieces = self._pieces(queue, unfinished)
+        arrivals = Arrivals(self.service, self.choices, MOST_UNSENT)
         sending = self._send_events if self._stream else self._send_whole
-        tasks = [loop.create_task(sending(pieces, send)), loop.create_task(_departure(receive))]
+        tasks = list(map(asyncio.create_task, (sending(arrivals, send), _departure(receive))))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            service.batcher.cancel(self.choices)
-            service.metrics.finished.labels("cancelled").inc(len(unfinished))
+            arrivals.cancel_rest()
+            scope[FAILED] = arrivals.failed
             for task in tasks:
                 task.cancel()
         for task in done:
             task.result()
 
-    async def _pieces(
-        self, queue: asyncio.Queue[tuple[Choice, Piece]], unfinished: dict[Choice, int]
-    ) -> AsyncGenerator[tuple[int, Piece], None]:
-        metrics = self.service.metrics
-        while unfinished:
-            if self._paused and queue.empty():
-                self._paused = False
-                self.service.batcher.resume(list(unfinished))
-            choice, piece = await queue.get()
-            index = unfinished[choice]
-            if piece.last:
-                del unfinished[choice]
-                metrics.finished.labels(piece.finish_reason or "error").inc()
-                if choice.first_token:
-                    metrics.first_token.observe(choice.first_token - choice.submitted)
-            if piece.finish_reason:  # before the client hears of it, and sends its next turn
-                await run_in_threadpool(self._look_ahead, choice)
-            yield index, piece
+    async def _take(self, arrivals: Arrivals) -> tuple[int, Piece]:
+        index, piece = await arrivals.take()
+        if piece.finish_reason:  # before the client hears of it, and sends its next turn
+            await run_in_threadpool(self._look_ahead, self.choices[index])
+        return index, piece
 
     def _look_ahead(self, choice: Choice) -> None:
         with suppress(Error):  # a template may refuse a chat that ends with a reply
             if tokens := self.follow_up(choice):
                 self.service.batcher.expect(choice, tokens)
 
-    async def _send_whole(
-        self, pieces: AsyncGenerator[tuple[int, Piece], None], send: Send
-    ) -> None:
+    async def _send_whole(self, arrivals: Arrivals, send: Send) -> None:
         joined = [Piece() for _ in self.choices]
-        async with aclosing(pieces):
-            async for index, piece in pieces:
-                if piece.error:
-                    response = error_response(piece.error, self.path)
-                    break
-                joined[index].extend(piece)
-            else:
-                response = await run_in_threadpool(lambda: JSONResponse(self.whole(joined)))
+        while arrivals.unfinished:
+            index, piece = await self._take(arrivals)
+            if piece.error:
+                response = error_response(piece.error, self.path)
+                break
+            joined[index].extend(piece)
+        else:
+            response = await run_in_threadpool(lambda: JSONResponse(self.whole(joined)))
         await send(_start(response.status_code, response.raw_headers))
-        await send({"type": "http.response.body", "body": response.body})
+        await send(_body(response.body, last=True))
 
-    async def _send_events(
-        self, pieces: AsyncGenerator[tuple[int, Piece], None], send: Send
-    ) -> None:
+    async def _send_events(self, arrivals: Arrivals, send: Send) -> None:
+        clock = asyncio.get_running_loop().time
         await send(_start(200, _STREAM_HEADERS))
-        begun: set[int] = set()
-        async with aclosing(pieces), self._kept_alive(send):
-            async for index, piece in pieces:
+        if body := self._encoded(self.opening()):
+            await send(_body(body))
+        # Counted from the last bytes, since the pieces of a call that is held back send none.
+        deadline = clock() + LONGEST_SILENCE
+        while arrivals.unfinished:
+            if await arrivals.wait(deadline) and clock() < deadline:
+                index, piece = await self._take(arrivals)
                 if piece.error:
-                    body = self._encoded([self.failure(piece.error)])
-                    break
-                encode = partial(self._encoded_events, index, piece, first=index not in begun)
-                # A whole prompt's scores would hold up every other client.
-                body = await run_in_threadpool(encode) if piece.prompt_scores else encode()
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-                begun.add(index)
+                    await send(_body(self._encoded([self.failure(piece.error)]), last=True))
+                    return
+                body = await self._encoded_piece(index, piece)
             else:
-                body = self._encoded(self.closing())
-        await send({"type": "http.response.body", "body": body})
+                body = self._encoded(self.sign_of_life())
+            if body:
+                await send(_body(body))
+                deadline = clock() + LONGEST_SILENCE
+        await send(_body(self._encoded(self.closing()), last=True))
 
-    @asynccontextmanager
-    async def _kept_alive(self, send: Send) -> AsyncIterator[None]:
-        """An agent's long prompt, or a long call, can be silent for longer than clients wait."""
+    async def _encoded_piece(self, index: int, piece: Piece) -> bytes:
+        first = self.begin(index)
 
-        async def comment() -> None:
-            while self.keeps_alive:
-                await asyncio.sleep(_KEEP_ALIVE_EVERY)
-                await send({"type": "http.response.body", "body": b": \n\n", "more_body": True})
+        def encode() -> bytes:
+            return self._encoded(self.events(index, piece, first))
 
-        commenting = asyncio.create_task(comment())
-        try:
-            yield
-        finally:
-            commenting.cancel()
+        # A whole prompt's scores would hold up every other client.
+        return await run_in_threadpool(encode) if piece.prompt_scores else encode()
 
     def _encoded(self, events: Iterable[Json | str]) -> bytes:
         lines = []
@@ -194,9 +175,6 @@ class Reply(Response, ABC):
             # In ASCII, because some clients also split lines at U+2028.
             lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
         return "".join(lines).encode()
-
-    def _encoded_events(self, index: int, piece: Piece, first: bool) -> bytes:
-        return self._encoded(self.events(index, piece, first))
 
 
 def timings(choice: Choice) -> Json:
@@ -225,3 +203,7 @@ async def _departure(receive: Receive) -> None:
 
 def _start(status: int, headers: Iterable[tuple[bytes, bytes]]) -> Json:
     return {"type": "http.response.start", "status": status, "headers": list(headers)}
+
+
+def _body(data: bytes | memoryview, last: bool = False) -> Json:
+    return {"type": "http.response.body", "body": data, "more_body": not last}

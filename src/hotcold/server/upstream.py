@@ -69,6 +69,9 @@ class Completion(Reply):
         if piece.text:
             yield {"content": piece.text, "stop": False}
 
+    def sign_of_life(self) -> Iterator[Json]:
+        yield {"content": "", "stop": False}
+
     def closing(self) -> Iterator[Json]:
         yield self.whole([Piece()])
 
