@@ -30,6 +30,7 @@ BENCHMARKS = {
     "quantized-source": ("quality.quantized_source", "A model prepared from a quantized GGUF file"),
     "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
     "clients": ("serving.clients", "Tool calls through popular client libraries"),
+    "long-histories": ("serving.long_histories", "The time to render 100 KB and 1 MB of history"),
     "fuzz": ("serving.fuzz", "The server's parsers under atheris"),
     "harness": ("serving.harness", "lm-evaluation-harness through the server"),
 }

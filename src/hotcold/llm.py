@@ -85,6 +85,7 @@ class _ChatSettings(_Settings):
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
     think: bool | None = None
+    thinking_budget: int | None = None
     response_format: Mapping[str, Any] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
@@ -96,6 +97,7 @@ class _ChatSettings(_Settings):
             tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
             schema=read_response_format(self.response_format),
             think=self.think,
+            thinking_budget=self.thinking_budget,
             options=read_options(self.chat_template_kwargs or {}),
             continues=self.continue_final_message,
         )
@@ -180,8 +182,8 @@ class Model:
         self, messages: Messages, *args: Any, stream: bool = False, **settings: Any
     ) -> Generation | Stream:
         """The assistant's next message. The other arguments are those of `generate`, and `tools`,
-        `tool_choice`, `parallel_tool_calls`, `think`, `response_format`, `chat_template_kwargs`
-        and `continue_final_message`."""
+        `tool_choice`, `parallel_tool_calls`, `think`, `thinking_budget`, `response_format`,
+        `chat_template_kwargs` and `continue_final_message`."""
         chosen = _ChatSettings.given_to("chat", *args, **settings)
         pieces = Stream(self._inline, self._turn(read_messages(messages), chosen))
         return pieces if stream else pieces.finish()

@@ -10,6 +10,7 @@ from commands import user
 from servers import process
 
 import hotcold
+from hotcold.chat.parts import IMAGE_NOTE
 from hotcold.offline.quality.score import log_softmax
 
 EOS = 2
@@ -66,13 +67,14 @@ def test_a_reply_ends_where_the_context_does(server):
     assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (2048, "length")
 
 
-def test_text_parts_and_the_developer_role_are_accepted_and_an_image_is_not(server):
+def test_text_parts_and_the_developer_role_are_accepted_and_an_image_is_a_note(server):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     modern = [{"role": "developer", "content": "Be brief."}, user(parts)]
     plain = [{"role": "system", "content": "Be brief."}, user("one\ntwo")]
     assert reply(server.chat(modern, **SEEDED)) == reply(server.chat(plain, **SEEDED))
-    with pytest.raises(openai.BadRequestError, match="image_url"):
-        server.chat([user([*parts, {"type": "image_url", "image_url": {"url": "data:,"}}])])
+    image = user([*parts, {"type": "image_url", "image_url": {"url": "data:,"}}])
+    noted = user(f"one\ntwo\n{IMAGE_NOTE}")
+    assert reply(server.chat([image], **SEEDED)) == reply(server.chat([noted], **SEEDED))
 
 
 def test_null_is_absent_zero_is_not_and_unknown_fields_pass(server, library):

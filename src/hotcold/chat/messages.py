@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hotcold.chat.parts import text_of
-from hotcold.chat.tools import MOST_TOOLS, ToolCall, Tools
+from hotcold.chat.tools import FREE_TEXT, MOST_TOOLS, ToolCall, Tools
 from hotcold.chat.values import Json, checked_json
 from hotcold.errors import InputError
 from hotcold.text.tokenizer import checked_text
@@ -15,7 +15,9 @@ Messages = Sequence[Mapping[str, Any]]
 
 MOST_MESSAGES = 10_000
 
-_ROLES = {"developer": "system"} | {r: r for r in ("system", "user", "assistant", "tool")}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+_UNREAD = "raw_arguments"  # the key for an earlier call's arguments that are no JSON object
 _NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
 
 
@@ -36,6 +38,9 @@ class Conversation:
             object.__setattr__(self, "think", self.options.get("enable_thinking"))
         if not isinstance(self.think, bool | None):
             raise InputError(f"think must be True, False or None, not {self.think!r}")
+        budget = self.thinking_budget
+        if budget is not None and (type(budget) is not int or budget < 0):
+            raise InputError(f"thinking_budget must be a whole number of tokens, not {budget!r}")
         last = self.messages[-1]
         if self.continues and (last["role"] != "assistant" or "tool_calls" in last):
             raise InputError("continue_final_message needs an assistant's message without calls")
@@ -50,9 +55,8 @@ def read_messages(messages: object) -> list[Json]:
     if len(messages) > MOST_MESSAGES:
         raise InputError(f"a conversation may have {MOST_MESSAGES:,} messages")
     read = [_read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-    checked_json(
-        [message["tool_calls"] for message in read if "tool_calls" in message], "the calls"
-    )
+    calls = [call["function"] for message in read for call in message.get("tool_calls", ())]
+    checked_json([call["arguments"] for call in calls], "the calls")
     return read
 
 
@@ -92,9 +96,13 @@ def _read_message(message: object, place: str) -> Json:
         raise InputError(f"{place} must be a mapping with a role and content")
     given = {key: value for key, value in message.items() if value is not None}
     calls = given.pop("tool_calls", None)
+    if function := given.pop("function_call", None):  # the older form of one call
+        calls = calls or [{"function": function}]
     if reasoning := given.pop("reasoning", None):
         given.setdefault("reasoning_content", reasoning)
-    if calls or given.get("reasoning_content"):
+    if refusal := given.pop("refusal", None):
+        given["content"] = given.get("content") or refusal
+    if given.get("role") in ("assistant", "tool", "function"):  # these may have had nothing to say
         given.setdefault("content", "")
     if not given.get("role") or "content" not in given:
         raise InputError(f"{place} needs a role and content")
@@ -122,15 +130,28 @@ def _read_call(call: object, place: str) -> Json:
         call = call.to_dict()
     match call:
         case {"function": {"name": str(name)} as function, **rest}:
-            call_id = checked_text(rest.get("id") or "", f"{place}.id")
-            arguments = function.get("arguments") or {}
+            arguments = function.get("arguments")
+        case {"custom": {"name": str(name), "input": str(text)}, **rest}:
+            arguments = {FREE_TEXT: text}
         case _:
             raise InputError(f'{place} must look like {{"function": {{"name": ...}}}}')
+    function = {
+        "name": checked_text(name, f"the name of {place}"),
+        "arguments": _read_arguments(arguments, f"the arguments of {place}"),
+    }
+    call_id = checked_text(rest.get("id") or "", f"{place}.id")
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def _read_arguments(arguments: object, name: str) -> Any:
+    """Templates need an object. A model may have written anything, which then goes inside one."""
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"the arguments of {place} are not JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise InputError(f"the arguments of {place} must be a JSON object")
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            parsed = json.loads(arguments.strip() or "{}", strict=False)
+            checked_json([[parsed]], name)  # as deep as it may lie among the history's calls
+        except (ValueError, RecursionError):
+            return {_UNREAD: arguments}
+        arguments = parsed
+    if arguments is None:
+        return {}
+    return arguments if isinstance(arguments, dict) else {_UNREAD: arguments}

@@ -1,25 +1,25 @@
 """One model's way to chat: a conversation's tokens, and how to read the reply that follows them."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from hotcold.chat.formats import HARMONY, HERMES, THINKINGS, Format, Thinking, format_of, rules_of
-from hotcold.chat.guard import render_guarded
-from hotcold.chat.history import History
+from hotcold.chat.layout import Layout
 from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.parser import Parsed, ReplyParser, Rule
 from hotcold.chat.response_template import ResponseTemplate, read_response_template
-from hotcold.chat.values import Json
 from hotcold.errors import InputError
-from hotcold.text.length import check_length
+from hotcold.text.length import check_length, encode_chat_within
 from hotcold.text.tokenizer import Tokenizer, checked_text
 
 # Where the prompt leaves the reply: free to think, inside its thinking, past it, or in mid-answer.
 Stage = Literal["start", "thinking", "thought", "answering"]
 
 _CUT = "hotcoldcut7305186294"  # stands in a message where its rendering is to be cut
+_LONG_TOKEN = 6  # characters; a text of no more for each token is counted only as it is encoded
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class ChatPrompt:
     control_texts: Sequence[str]  # those in the rules
 
     def parser(self) -> ReplyParser:
-        schemas = {tool.name: tool.parameters for tool in self.conversation.tools.offered}
+        tools = self.conversation.tools
+        schemas = {tool.name: tool.parameters for tool in (*tools.offered, *tools.allowed)}
         reasoning = (rule for rule in self.rules if rule.kind == "reasoning")
         return ReplyParser(
             self.rules,
@@ -62,7 +63,7 @@ class Chat:
         spelled = "".join(rule.opener + rule.closer for rule in rules).replace("\\", "")
         return ChatPrompt(
             conversation,
-            self._tokenizer.guard.encode(text),
+            encode_chat_within(self._tokenizer, text, context or sys.maxsize),
             stage,
             self._thinking,
             format,
@@ -119,14 +120,18 @@ class Chat:
     def _way_to_reply(self, conversation: Conversation) -> tuple[Format | None, list[Rule]]:
         tools, own = conversation.tools, self._response_template
         if not tools.allowed:
-            format = format_of(self._history.template.source)
+            format = format_of(self._layout.template.source)
             rules = rules_of(format or HERMES, self._thinking, calls=False)
-            return format, rules + ([] if format else own.asides)
-        history = self._tool_history
-        if history.native_format:
-            format = history.native_format
+            rules += [] if format else own.asides
+            if tools.offered:  # and forbidden, in the format that the prompt describes
+                writer = self._tool_layout.writer
+                format = writer.native_format or (None if writer.takes_tools else HERMES)
+            return format, rules
+        writer = self._tool_layout.writer
+        if writer.native_format:
+            format = writer.native_format
             rules = rules_of(format, self._thinking, calls=True)
-        elif history.takes_tools and not tools.required and conversation.schema is None:
+        elif writer.takes_tools and not tools.required and conversation.schema is None:
             format = None
             rules = rules_of(HERMES, self._thinking, calls=False) + own.calls + own.asides
         else:
@@ -139,45 +144,32 @@ class Chat:
     def _render(
         self, conversation: Conversation, add_generation_prompt: bool, context: int | None = None
     ) -> str:
-        history = self._tool_history if conversation.tools.offered else self._history
-        variables: Json = {"add_generation_prompt": add_generation_prompt}
-        if conversation.think is not None:
-            variables["enable_thinking"] = conversation.think
-        options = conversation.options
-        if conversation.think is False and self._thinking is HARMONY.thinking:
-            options = options | {"reasoning_effort": "low"}  # gpt-oss cannot do without
-        tools = [tool.to_dict() for tool in conversation.tools.offered]
-
-        def render(messages: list[Json], data: list[Json]) -> str:
-            marked_options, *marked_tools = data
-            return history.render(messages, marked_tools, marked_options | variables)
-
         def check(text: str) -> None:
-            if context:
+            if context and len(text) > _LONG_TOKEN * context:
                 check_length(self._tokenizer, text, context)
 
-        text = render_guarded(
-            self._tokenizer.guard, render, conversation.messages, [options, *tools], check
-        )
+        layout = self._tool_layout if conversation.tools.offered else self._layout
+        text = layout.render(conversation, add_generation_prompt, check)
         return checked_text(text, "the chat template's output")
 
     @cached_property
-    def _history(self) -> History:
+    def _layout(self) -> Layout:
         if not self._settings.template:
             raise InputError("this model has no chat template; it can only complete plain text")
-        return self._history_for(self._settings.template)
+        return self._layout_for(self._settings.template)
 
     @cached_property
-    def _tool_history(self) -> History:
+    def _tool_layout(self) -> Layout:
         """A few models have a second template for conversations with tools."""
         source = self._settings.tool_template
-        return self._history_for(source) if source else self._history
+        return self._layout_for(source) if source else self._layout
 
-    def _history_for(self, source: str | bytes) -> History:
+    def _layout_for(self, source: str | bytes) -> Layout:
         from hotcold.chat.template import ChatTemplate  # completion need not wait for Jinja
 
         template = ChatTemplate(source, self._settings.template_file, self._settings.tokens)
-        return History(template, reads_own_calls=bool(self._response_template.calls))
+        reads_own_calls = bool(self._response_template.calls)
+        return Layout(template, self._tokenizer.guard, reads_own_calls)
 
     @cached_property
     def _response_template(self) -> ResponseTemplate:
@@ -185,7 +177,7 @@ class Chat:
 
     @cached_property
     def _thinking(self) -> Thinking | None:
-        source = self._history.template.source
+        source = self._layout.template.source
         if (format := format_of(source)) and format.thinking:
             return format.thinking
         usual = (

@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from hotcold.chat.loops import shorten_loops
 from hotcold.errors import InputError, ModelError
 from hotcold.text.settings import one_line
 
@@ -38,7 +39,7 @@ class ChatTemplate:
 
     def __init__(self, source: str | bytes, origin: str, tokens: Mapping[str, str]) -> None:
         self._origin = origin
-        sandbox = ImmutableSandboxedEnvironment(
+        sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
@@ -46,7 +47,7 @@ class ChatTemplate:
         try:
             text = source.decode("utf-8-sig") if isinstance(source, bytes) else source
             self.source = self._resolve(text)
-            self._template = sandbox.from_string(self.source)
+            self._template = sandbox.from_string(shorten_loops(sandbox.parse(self.source), sandbox))
         except ModelError:
             raise
         except Exception as error:
@@ -73,6 +74,26 @@ class ChatTemplate:
 
     def _broken(self, error: Exception) -> ModelError:
         return ModelError(f"the chat template in {self._origin} is broken: {one_line(error)}")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's own, which spends most of a long history's time on its checks of attributes."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._safe: set[tuple[type, str]] = set()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja decides by the type and the name alone."""
+        key = type(obj), attr
+        if key not in self._safe and super().is_safe_attribute(obj, attr, value):
+            self._safe.add(key)
+        return key in self._safe
 
 
 class _GenerationTag(Extension):

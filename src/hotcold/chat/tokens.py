@@ -2,6 +2,7 @@
 
 from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import ChatPrompt
+from hotcold.chat.thinking_budget import ThinkingBudget
 from hotcold.chat.tools import ToolCall
 from hotcold.text.stream import StreamDecoder
 from hotcold.text.tokenizer import Tokenizer
@@ -15,8 +16,14 @@ class TokenParser:
         before = prompt.tokens if prompt.conversation.continues else []
         self._decoder = StreamDecoder(tokenizer, before)
         self._parts: list[str | ToolCall] = []
+        self._budget = ThinkingBudget(tokenizer, prompt)
+
+    def dictated(self) -> int | None:
+        may_close = self._parser.is_thinking and not self._decoder.in_character
+        return self._budget.next_token(may_close)
 
     def push(self, token: int) -> str:
+        self._budget.spend(token, self._parser.is_thinking)
         if self._tokenizer.is_text(token):
             return self._keep(self._parser.push(self._decoder.push(token)))
         name = self._tokenizer.token_name(token)

@@ -146,7 +146,9 @@ class Choice:
         # First, because the sampler changes the logits.
         logprobs = None if self.request.logprobs is None else log_probabilities(logits)
         allowed = self._grammar.allowed() if self._grammar else None
-        token = self._sampler.pick(logits, history, allowed)
+        token = self.transcript.parser.dictated()
+        if token is None or (allowed is not None and not allowed[token]):
+            token = self._sampler.pick(logits, history, allowed)
         self.tokens.append(token)
         if self.drafter:
             self.drafter.push(token)

@@ -31,6 +31,9 @@ class Constraint(Protocol):
 class Parser(Protocol):
     """Reads one reply's tokens, control tokens among them, but not the one that ends it."""
 
+    def dictated(self) -> int | None:
+        """The token that must come next whatever the model wants, if there is one."""
+
     def push(self, token: int) -> str:
         """The text of the answer that this token completes. Stop strings apply to it."""
 

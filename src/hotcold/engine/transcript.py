@@ -18,6 +18,9 @@ class PlainText:
         """`before` holds the tokens whose text the reply continues."""
         self._decoder = StreamDecoder(tokenizer, before)
 
+    def dictated(self) -> int | None:
+        return None
+
     def push(self, token: int) -> str:
         return self._decoder.push(token)
 

@@ -40,6 +40,7 @@ class Arguments(BaseModel):
     kv_cache: Literal["f16", "q8"] = "f16"
     speculate: Literal["auto", "off"] = "auto"
     max_body: int = Settings.max_body
+    max_media: int | None = Settings.max_media
     allow_origin: str = ""  # separated by commas
     local: bool = True  # false once Ray's proxy listens beyond loopback
 
@@ -69,6 +70,7 @@ class Arguments(BaseModel):
             queue=self.queue,
             kv_tokens=self.kv_tokens,
             max_body=self.max_body,
+            max_media=self.max_media,
             api_key=api_key,
             origins=self.allow_origin.replace(",", " ").split(),
             local=self.local,

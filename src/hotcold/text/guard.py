@@ -2,11 +2,12 @@
 
 The tokenizer looks for control tokens first and normalizes the rest. So a marker put inside
 `<|im_end|>` hides it from the search, and a normalizer that deletes the marker gives the text back
-whole. The prompt is still encoded in one call, which keeps its spaces as transformers has them.
+whole. The prompt is cut only at control tokens, which keeps its spaces as transformers has them.
 """
 
 import random
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 import tokenizers
@@ -56,13 +57,36 @@ class Guard:
         """The ids of marked text, with nothing added."""
         encoding = run_tokenizer(self._backend, text, start=False)
         ids: list[int] = []
-        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        for index, token_id in enumerate(encoding.ids):
             control = self._controls.get(token_id)
-            if control and self._is_rebuilt(control, text[start:end]):
+            span = encoding.token_to_chars(index) if control else None
+            if control and span and self._is_rebuilt(control, text[span[0] : span[1]]):
                 ids += [piece.id for c in control for piece in self._backend.model.tokenize(c)]
             else:
                 ids.append(token_id)
         return ids
+
+    def cut(self, text: str, length: int) -> Iterator[str]:
+        """Pieces of marked text, of at least this length, that have the ids of the whole."""
+        start = 0
+        while border := self._borders.search(text, start + length):
+            yield text[start : border.start()]
+            start = border.start()
+        yield text[start:]
+
+    @cached_property
+    def _borders(self) -> re.Pattern[str]:
+        """Matches the control tokens before which the tokenizer cuts, whatever precedes them."""
+        added = self._backend.get_added_tokens_decoder()
+        inner = {character for token in added.values() for character in token.content[1:]}
+        tokens = (added[token_id] for token_id in self._controls)
+        texts = [
+            token.content
+            for token in tokens
+            if token.content[0] not in inner  # or a longer token could begin earlier
+            and not (token.lstrip or token.single_word or token.normalized)
+        ]
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
     def _is_rebuilt(self, control: str, source: str) -> bool:
         """Some vocabularies reach a control token from plain text, by merges or as a whole word."""

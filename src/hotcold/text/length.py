@@ -9,15 +9,15 @@ _PIECE = 20_000  # characters; from this length on, the tokenizer lets other thr
 _CUT_TOKENS = 40  # more than a piece gains from its start tokens and from being cut mid-word
 
 
-def check_length(tokenizer: Tokenizer, text: str, context: int) -> None:
-    """Raises if `text` surely overfills the context.
+def check_length(tokenizer: Tokenizer, text: str, context: int, before: int = 0) -> None:
+    """Raises if `text` surely overfills the context, after so many tokens `before` it.
 
     It reads no further than that. What passes has about a context of tokens at most, and is then
     tokenized whole and counted exactly.
     """
     if len(text) <= _PIECE:
         return
-    count = 0
+    count = before
     for piece in _pieces(text):
         count += len(tokenizer.encode(piece)) - _CUT_TOKENS
         if count > context:
@@ -29,6 +29,18 @@ def encode_within(tokenizer: Tokenizer, text: str, context: int) -> list[int]:
     if isinstance(text, str):  # or the tokenizer says what is wrong
         check_length(tokenizer, text, context)
     return tokenizer.encode(text)
+
+
+def encode_chat_within(tokenizer: Tokenizer, marked: str, context: int) -> list[int]:
+    """As `Guard.encode`, bounded likewise. Only a long message needs to be tokenized twice."""
+    ids: list[int] = []
+    for piece in tokenizer.guard.cut(marked, _PIECE):
+        if len(ids) > context:
+            raise too_long(f"at least {len(ids)}", context)
+        if len(piece) > 2 * _PIECE:
+            check_length(tokenizer, piece.replace(tokenizer.guard.marker, ""), context, len(ids))
+        ids += tokenizer.guard.encode(piece)
+    return ids
 
 
 def too_long(tokens: int | str, context: int) -> PromptTooLong:

@@ -21,6 +21,11 @@ class StreamDecoder:
         for token_id in reversed(list(islice(backwards, _LONGEST_PARTIAL_CHARACTER))):
             self.push(token_id)
 
+    @property
+    def in_character(self) -> bool:
+        """Whether the last token left one unfinished."""
+        return bool(self._utf8.getstate()[0])
+
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""
         if not self._tokenizer.is_text(token_id):

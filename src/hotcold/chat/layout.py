@@ -1,0 +1,45 @@
+"""A conversation's text in one chat template: it is fitted, then guarded, then written."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hotcold.chat.declarations import Declarations
+from hotcold.chat.effort import Efforts
+from hotcold.chat.guard import render_guarded
+from hotcold.chat.habits import Habits
+from hotcold.chat.history import fit_history
+from hotcold.chat.messages import Conversation
+from hotcold.chat.values import Json
+from hotcold.chat.writer import Writer
+from hotcold.text.guard import Guard
+
+if TYPE_CHECKING:
+    from hotcold.chat.template import ChatTemplate
+
+
+class Layout:
+    """Threads can share it."""
+
+    def __init__(self, template: "ChatTemplate", guard: Guard, reads_own_calls: bool) -> None:
+        self.template, self._guard = template, guard
+        self.writer = writer = Writer(template, reads_own_calls)
+        self._habits = {with_tools: Habits(writer, with_tools) for with_tools in (False, True)}
+        self._declarations, self._efforts = Declarations(writer), Efforts(template)
+
+    def render(
+        self, conversation: Conversation, add_generation_prompt: bool, check: Callable[[str], None]
+    ) -> str:
+        """Marked text. See `render_guarded` for that, and for `check`."""
+        tools = [self._declarations.fit(tool) for tool in conversation.tools.offered]
+        habits = self._habits[bool(tools)]
+        fitted = fit_history(conversation.messages, habits, to_answer=add_generation_prompt)
+        options = self._efforts.fit(conversation.options, conversation.think)
+        variables: Json = {"add_generation_prompt": add_generation_prompt}
+        if conversation.think is not None:
+            variables["enable_thinking"] = conversation.think
+
+        def write(messages: list[Json], data: list[Json]) -> str:
+            marked_options, *marked_tools = data
+            return self.writer.render(messages, marked_tools, marked_options | variables)
+
+        return render_guarded(self._guard, write, fitted, [options, *tools], check)

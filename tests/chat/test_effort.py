@@ -1,0 +1,41 @@
+"""Any word for a reasoning effort, on templates that know only some."""
+
+import pytest
+from commands import user
+from picky_templates import prompt_text
+
+PRINTS = "{{ reasoning_effort | default('medium') }}"
+SWITCH = "{# enable_thinking #}"
+
+
+def knows(*words):
+    check = f"reasoning_effort is defined and reasoning_effort not in {list(words)}"
+    return "{{ raise_exception('no') if " + check + " }}{{ reasoning_effort | default('unset') }}"
+
+
+@pytest.mark.parametrize(
+    ("source", "think", "asked", "given"),
+    [
+        (knows("low", "medium", "xhigh"), True, "high", "xhigh"),
+        (knows("low", "medium", "xhigh"), True, "Extra", "unset"),
+        (knows("low", "medium", "xhigh"), True, "X-High", "xhigh"),
+        (knows("low", "medium", "xhigh"), True, "max", "xhigh"),
+        (knows("low", "medium", "xhigh"), True, "medium", "medium"),
+        (knows("low", "medium", "xhigh"), True, None, "unset"),
+        (knows("low", "medium", "xhigh") + SWITCH, False, None, "unset"),
+        (knows("none", "high"), True, "low", "high"),
+        (knows("none", "high"), True, None, "high"),
+        (knows("none", "high"), False, "high", "none"),
+        (knows("none", "high"), None, None, "unset"),
+        (knows("brief", "deep"), True, "deep", "deep"),
+        (knows("brief", "deep"), True, "high", "unset"),
+        (knows("brief", "deep"), True, "unset", "unset"),
+        (PRINTS, True, "xhigh", "high"),
+        (PRINTS, True, "auto", "medium"),
+        (PRINTS, False, None, "low"),
+        (PRINTS, None, 70, "70"),
+    ],
+)
+def test_the_template_gets_the_nearest_effort_that_it_knows(source, think, asked, given):
+    options = {} if asked is None else {"reasoning_effort": asked}
+    assert prompt_text(source, [user("Hi")], think=think, options=options) == given
