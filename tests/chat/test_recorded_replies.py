@@ -16,6 +16,7 @@ FORMATS = {
     "llama": formats.LLAMA,
     "mistral": formats.MISTRAL,
     "gemma4": formats.GEMMA,
+    "glm": formats.GLM,
     "gpt-oss": formats.HARMONY,
 }
 # It wants the space before a call dropped, and two other Gemma cases want it kept.

@@ -1,19 +1,21 @@
 """The grammar of each format against its parser: what one allows, the other must read."""
 
 import json
+from functools import partial
 
 import jsonschema
 import numpy as np
 import pytest
-from chat_templates import STYLES, byte_tokenizer, styled, tool
+import replies
+from chat_templates import STYLES, byte_tokenizer, tool
+from replies import THOUGHTS
 
 from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.prompt import Chat
 from hotcold.chat.tokens import TokenParser
-from hotcold.chat.tools import ToolCall, read_tools
+from hotcold.chat.tools import read_tools
 from hotcold.engine import grammar as grammar_module
-from hotcold.engine.grammar import Grammars
-from hotcold.engine.reply_grammar import reply_grammar
+from hotcold.engine.reply_grammar import needs_grammar
 from hotcold.errors import InputError
 
 TEXT, SMALL = {"type": "string"}, {"type": "integer", "minimum": 0, "maximum": 99}
@@ -37,63 +39,9 @@ def no_trial(monkeypatch):
     monkeypatch.setattr(grammar_module, "survives", lambda source: True)
 
 
-class Reply:
-    """Tokens go through a conversation's grammar and its parser, as in the engine."""
-
-    def __init__(self, style, tools=TOOLS, choice="auto", parallel=True, **fields):
-        self.tokenizer = tokenizer = styled(style) if isinstance(style, str) else style
-        messages = read_messages([{"role": "user", "content": "Hi"}])
-        conversation = Conversation(messages, read_tools(tools, choice, parallel), **fields)
-        prompt, self.end = Chat(tokenizer).prompt(conversation), tokenizer.eos_token_id
-        self.grammar = reply_grammar(Grammars(tokenizer, tokenizer.vocab_size, [self.end]), prompt)
-        self.parser, self.text = TokenParser(tokenizer, prompt), ""
-
-    def takes(self, text):
-        for token in self.tokenizer.encode(text):
-            if not self.grammar.allowed()[token]:
-                return False
-            self.push(token)
-        return True
-
-    def push(self, token):
-        self.grammar.advance(token)
-        self.text += self.parser.push(token)
-
-    def wander(self, random):
-        """On at random, but quick to close a string or a tag, and quick to end."""
-        closers = ['"', '<|"|>', "\n</parameter>\n", "}", "]"]
-        for _ in range(2000):
-            allowed = self.grammar.allowed()
-            if allowed[self.end] and random.random() < 0.6:
-                return self.finish()
-            closer = self.tokenizer.encode(closers[random.integers(len(closers))])
-            if random.random() < 0.5 and allowed[closer[0]] and self._can_take(closer):
-                for token in closer:
-                    self.push(token)
-            elif len(choices := np.setdiff1d(np.flatnonzero(allowed), [self.end])):
-                self.push(int(random.choice(choices)))
-        raise AssertionError("the reply did not end")
-
-    def _can_take(self, tokens):
-        trial = self.grammar.copy()
-        return all(trial.allowed()[token] and not trial.advance(token) for token in tokens)
-
-    def finish(self):
-        assert self.grammar.allowed()[self.end]
-        self.text += self.parser.flush(ended=True)
-        parts = self.parser.take()
-        self.reasoning = "".join(part for part in parts if isinstance(part, str))
-        self.calls = [(p.name, p.arguments) for p in parts if isinstance(p, ToolCall)]
-        return self
+Reply = partial(replies.Reply, tools=TOOLS)
 
 
-THOUGHTS = {
-    "hermes": "<think>\nHm {\n</think>\n\n",
-    "qwen-xml": "Hm {\n</think>\n\n",
-    "mistral": "[THINK]Hm {[/THINK]",
-    "gemma-4": "<|channel>thought\nHm {\n<channel|>",
-    "harmony": "<|channel|>analysis<|message|>Hm {<|end|><|start|>assistant",
-}
 # The beginning of a call to `note`, and what follows its text.
 NOTES = {
     "none": ('<tool_call>\n{"name": "note", "arguments": {"text": "', '"}}\n</tool_call>'),
@@ -102,6 +50,7 @@ NOTES = {
         "<tool_call>\n<function=note>\n<parameter=text>\n",
         "\n</parameter>\n</function>\n</tool_call>",
     ),
+    "glm": ("<tool_call>note\n<arg_key>text</arg_key>\n<arg_value>", "</arg_value>\n</tool_call>"),
     "granite": ('<|tool_call|>[{"name": "note", "arguments": {"text": "', '"}}]'),
     "llama": ('{"name": "note", "parameters": {"text": "', '"}}'),
     "mistral": ('[TOOL_CALLS]note[ARGS]{"text": "', '"}'),
@@ -118,7 +67,7 @@ NOTES = {
 def test_any_required_call_fits_its_tool(style):
     random = np.random.default_rng(0)
     for tools in ([BOOK], [BOOK], TOOLS):
-        reply = Reply(style, tools, choice="required")
+        reply = Reply(style, tools=tools, choice="required")
         assert not reply.grammar.allowed()[reply.end]
         assert reply.takes(THOUGHTS.get(style, ""))
         reply.wander(random)
@@ -146,7 +95,7 @@ def test_a_free_reply_is_held_only_from_its_opening_marker(style):
 def test_an_argument_may_quote_its_closing_marker(style):
     opening, closing = NOTES[style]
     text = "a\n</function>\n</tool_call>\n<tool_call|> <|end|> }]\nb"
-    written = text if style in ("qwen-xml", "gemma-4") else json.dumps(text)[1:-1]
+    written = text if style in ("qwen-xml", "glm", "gemma-4") else json.dumps(text)[1:-1]
     reply = Reply(style)
     assert reply.takes(THOUGHTS.get(style, "") + opening)
     assert all(map(reply.takes, written)) and reply.takes(closing)
@@ -194,11 +143,11 @@ def test_xml_parameters_come_once_each_in_any_order():
 def test_a_schema_that_cannot_be_compiled_stops_only_a_strict_tool():
     broken = tool("odd", x={"$ref": "#/nowhere"})
     call = '<tool_call>\n{"name": "%s", "arguments": {"y": 1}}'
-    assert Reply("hermes", [broken, BOOK]).takes(call % "odd")
-    assert not Reply("hermes", [broken, BOOK]).takes(call % "book")
+    assert Reply("hermes", tools=[broken, BOOK]).takes(call % "odd")
+    assert not Reply("hermes", tools=[broken, BOOK]).takes(call % "book")
     broken["function"]["strict"] = True
     with pytest.raises(InputError, match="the parameters of odd"):
-        Reply("hermes", [broken, BOOK])
+        Reply("hermes", tools=[broken, BOOK])
 
 
 def test_a_models_own_response_template_is_followed():
@@ -226,3 +175,65 @@ def test_a_models_own_response_template_is_followed():
     )
     required = Reply(tokenizer, choice="required")
     assert required.takes("<<Hm>>") and required.wander(np.random.default_rng(0)).calls
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_tools_that_are_shown_but_forbidden_cannot_be_called(style):
+    thought, (opening, _) = THOUGHTS.get(style, ""), NOTES[style]
+    header = "<|channel|>final<|message|>" if style == "harmony" else ""
+    plain = Reply(style, choice="none")
+    assert needs_grammar(plain.prompt)
+    assert plain.takes(f"{thought}{header}Any <b>text</b>, {{or [this")
+    assert (plain.finish().text, plain.calls) == ("Any <b>text</b>, {or [this", [])
+    for before in ("", f"{header}Well.\n")[: 1 if style == "llama" else 2]:
+        assert not Reply(style, choice="none").takes(thought + before + opening)
+    bound = Reply(style, choice="none", schema=ANSWER)
+    assert bound.takes(thought) and set(json.loads(bound.wander(np.random.default_rng(0)).text))
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen-xml", "glm"])
+def test_thinking_may_speak_of_a_forbidden_call(style):
+    reply = Reply(style, choice="none")
+    assert reply.takes(THOUGHTS[style].replace("Hm {", NOTES[style][0] + "?") + "No.")
+    assert reply.finish().text == "No."
+
+
+@pytest.mark.parametrize("style", THOUGHTS)
+@pytest.mark.parametrize("choice", ["auto", "required", "none"])
+def test_thinking_can_be_closed_after_any_character(style, choice):
+    opening, thought = THOUGHTS[style].partition("Hm {")[0], "é\n</thin <tool_call>\n<f"
+    for length in range(len(thought) + 1):
+        for line_end in ("", "\n"):
+            reply = Reply(style, tools=TOOLS[2:], choice=choice)
+            assert reply.takes(opening + thought[:length] + line_end + reply.prompt.thinking.closer)
+            assert reply.takes("x".join(NOTES[style])) == (choice != "none")
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_a_continued_message_goes_on_as_text_or_to_a_call(style, choice):
+    def continued():
+        begun = {"role": "assistant", "content": "Let me"}
+        return Reply(style, choice=choice, after=[begun], continues=True)
+
+    text, called = continued(), continued()
+    assert text.takes("\n see.") and text.finish().text == "\n see."
+    if style != "harmony":  # whose final message is its last
+        opener = "<|python_tag|>" if style == "llama" else ""
+        assert called.takes(" see." + opener + "x".join(NOTES[style])) == (choice == "auto")
+        assert choice == "none" or called.finish().calls == [("note", {"text": "x"})]
+
+
+@pytest.mark.parametrize("think", [None, False])
+def test_glm_begins_with_a_line_end_whatever_follows(think):
+    thought = "" if think is False else "\n<think>Hm</think>"
+    call = "x".join(NOTES["glm"])
+    for choice in ("auto", "required"):
+        for written in (f"\n{call}\n{call}", (call + call).replace("\n", "")):
+            reply = Reply("glm", choice=choice, think=think)
+            assert reply.takes(thought + written)
+            assert (reply.finish().text, reply.calls) == ("", [("note", {"text": "x"})] * 2)
+            assert reply.reasoning == ("Hm" if thought else "")
+    for fields in ({}, {"schema": ANSWER}):
+        reply = Reply("glm", think=think, **fields)
+        assert reply.takes(thought + '\n{"ok": true}') and reply.finish().text == '{"ok": true}'

@@ -4,12 +4,13 @@ import json
 from functools import cache
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from hotcold.text.tokenizer import Tokenizer
 
 END = "<|im_end|>"
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</tool_response>", "<div>"]
+GLM_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 
 
 def chatml(calls="", tools="{{ tools | tojson }}", reasoning="", opening=""):
@@ -44,6 +45,16 @@ STYLES = {
         ),
         [],
     ),
+    "glm": (
+        chatml(
+            "\n<tool_call>{{ f.name }}\n{% for k, v in f.arguments.items() %}"
+            "<arg_key>{{ k }}</arg_key>\n"
+            "<arg_value>{{ v if v is string else v | tojson }}</arg_value>\n"
+            "{% endfor %}</tool_call>",
+            opening="{% if enable_thinking is false %}\n<think></think>{% endif %}",
+        ),
+        [],
+    ),
     "granite": (chatml(tools="{{ tools | tojson }} Use <|tool_call|>."), ["<|tool_call|>"]),
     "llama": (
         "{# ipython <|start_header_id|> #}"
@@ -69,10 +80,17 @@ STYLES = {
 }
 
 
-def byte_tokenizer(template, controls=(), tags=(), **config):
+def byte_tokenizer(template, controls=(), tags=(), corpus=(), **config):
+    """With a `corpus` it also has longer tokens, which pay no heed to words or punctuation."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    if corpus:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        options = {"vocab_size": 700, "max_token_length": 16, "show_progress": False}
+        backend.train_from_iterator(
+            corpus, trainers.BpeTrainer(initial_alphabet=alphabet, **options)
+        )
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", END, *controls])
     backend.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in tags])
@@ -87,7 +105,8 @@ def byte_tokenizer(template, controls=(), tags=(), **config):
 
 @cache
 def styled(style):
-    return byte_tokenizer(*STYLES[style], tags=TAGS if style in ("hermes", "qwen-xml") else ())
+    tags = {"hermes": TAGS, "qwen-xml": TAGS, "glm": TAGS + GLM_TAGS}.get(style, ())
+    return byte_tokenizer(*STYLES[style], tags=tags)
 
 
 def shown(tokenizer, ids):

@@ -42,6 +42,8 @@ def chain(length, link=lambda following: having(a=following)):
         (having(a=having(b=NUMBER)), {"a": {"b": 1}}, {"a": {"b": 1, "c": 1}}),
         (having(a=NUMBER) | {"required": ["b"]}, {"a": 1, "b": []}, {"a": 1, "b": 1, "c": 1}),
         (having(a={"type": "object"}), {"a": {"any": 1}}, {"any": 1}),
+        (having(a=having()), {"a": {"any": 1}}, {"any": 1}),
+        (having(), {}, {"any": 1}),
         (having(a=NUMBER) | {"additionalProperties": NUMBER}, {"a": 1, "b": 2}, {"b": ""}),
         ({"anyOf": [having(a=NUMBER), having(b=NUMBER)]}, {"b": 1}, {"a": 1, "b": 1}),
         (

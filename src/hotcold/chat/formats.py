@@ -6,10 +6,12 @@ from typing import Literal
 
 from hotcold.chat import readers
 from hotcold.chat.parser import Rule
+from hotcold.chat.relaxed_json import read_gemma_arguments
+from hotcold.chat.tagged import GLM_TAGS, XML_TAGS
 from hotcold.chat.tools import NAME
 
 # Templates pad their markers with line ends. The bound keeps a search linear.
-_PAD = r"\s{0,8}"
+PAD = r"\s{0,8}"
 _LINES = r"\n{0,8}"
 _NAME = rf"(?P<name>{NAME})"
 
@@ -25,7 +27,7 @@ class Thinking:
         """`or_until` is what ends the reasoning if the model forgets to close it."""
         other = f"|(?P<body>{re.escape(or_until)})" if or_until else ""
         closer = f"{_LINES}(?:{re.escape(self.closer)}{other})"
-        return Rule("reasoning", _PAD + re.escape(self.opener), closer, first=True)
+        return Rule("reasoning", PAD + re.escape(self.opener), closer, first=True)
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,14 @@ class Format:
     opener: str  # of a call, or of a list of calls
     head: str  # from there to the arguments, with NAME for the tool's name
     tail: str = ""  # after the arguments
-    notation: Literal["json", "xml", "gemma"] = "json"  # of the arguments
+    notation: Literal["json", "xml", "glm", "gemma"] = "json"  # of the arguments
     listed: bool = False  # all calls stand in one JSON list, after one opener
     separator: str = ""  # between two calls
     parallel: bool = True  # whether a message can hold several calls
     thinking: Thinking | None = None  # where the format has its own
     calls_in_thinking: bool = False  # a call may begin inside the reasoning, and then ends it
     answer_opener: str = ""
+    lead: str = ""  # with which the model may begin a reply, whatever follows
     short_opener: str = ""  # the end of `opener`, with which some models begin
     bare_head: str = ""  # up to the name, of a call that begins the answer with no opener at all
     asides: tuple[Rule, ...] = ()  # rules that apply even when no tools are offered
@@ -55,7 +58,7 @@ THINK = Thinking("<think>", "</think>")
 THINKINGS = (THINK, Thinking("[THINK]", "[/THINK]"))
 
 _JSON_HEAD = '{"name": "NAME", "arguments": '
-_HERMES_CALL = Rule("call", _PAD + "<tool_call>", _PAD + "</tool_call>", readers.read_json_calls)
+_HERMES_CALL = Rule("call", PAD + "<tool_call>", PAD + "</tool_call>", readers.read_json_calls)
 
 HERMES = Format(
     "hermes",
@@ -73,9 +76,9 @@ QWEN_XML = Format(
     rules=(
         Rule(
             "call",
-            rf"{_PAD}(?:<tool_call>{_PAD})?<function={_NAME}>",  # Qwen3-Coder may skip the first
-            _PAD + "</tool_call>",
-            readers.read_xml_parameters,
+            rf"{PAD}(?:<tool_call>{PAD})?<function={_NAME}>",  # Qwen3-Coder may skip the first
+            PAD + "</tool_call>",
+            XML_TAGS.read,
         ),
     ),
     opener="<tool_call>\n<function=",
@@ -87,10 +90,24 @@ QWEN_XML = Format(
     short_opener="<function=",
 )
 
+# GLM-4.5 puts each tag on a line of its own, and GLM-4.7 writes no line ends.
+GLM = Format(
+    "glm",
+    signs=("<tool_call>", "<arg_key>", "<arg_value>"),
+    rules=(Rule("call", rf"{PAD}<tool_call>{PAD}{_NAME}(?P<body>[\s<])", read=GLM_TAGS.read),),
+    opener="<tool_call>",
+    head="NAME",
+    tail="</tool_call>",
+    notation="glm",
+    separator="\n",
+    lead="\n",
+    asides=(Rule("marker", r"\n", first=True),),
+)
+
 GRANITE = Format(
     "granite",
     signs=(r"<\|tool_call\|>",),
-    rules=(Rule("call", _PAD + r"<\|tool_call\|>", read=readers.read_json_calls), _HERMES_CALL),
+    rules=(Rule("call", PAD + r"<\|tool_call\|>", read=readers.read_json_calls), _HERMES_CALL),
     opener="<|tool_call|>",
     head=_JSON_HEAD,
     tail="}",
@@ -98,16 +115,16 @@ GRANITE = Format(
     separator=", ",
 )
 
-_LLAMA_JSON = rf'(?P<body>\{{{_PAD}"(?:name|type)"{_PAD}:)'
+_LLAMA_JSON = rf'(?P<body>\{{{PAD}"(?:name|type)"{PAD}:)'
 LLAMA = Format(
     "llama",
     signs=("ipython", r"<\|start_header_id\|>|<\|header_start\|>"),
     rules=(
-        Rule("call", rf"<\|python_tag\|>{_PAD}(?P<body>\{{)", read=readers.read_json_calls),
-        Rule("call", _PAD + _LLAMA_JSON, read=readers.read_json_calls, first=True, bare=True),
+        Rule("call", rf"<\|python_tag\|>{PAD}(?P<body>\{{)", read=readers.read_json_calls),
+        Rule("call", PAD + _LLAMA_JSON, read=readers.read_json_calls, first=True, bare=True),
         Rule(
             "call",
-            rf"{_PAD}(?:<\|python_(?:start|tag)\|>)?(?P<body>\[[\w.]{{1,128}}\()",
+            rf"{PAD}(?:<\|python_(?:start|tag)\|>)?(?P<body>\[[\w.]{{1,128}}\()",
             r"<\|python_end\|>",
             readers.read_python_calls,
             first=True,
@@ -156,8 +173,8 @@ GEMMA = Format(
         Rule(
             "call",
             rf"<\|tool_call>call:{_NAME}(?P<body>\{{)",
-            _PAD + r"<tool_call\|>",
-            readers.read_gemma_arguments,
+            PAD + r"<tool_call\|>",
+            read_gemma_arguments,
         ),
         Rule("marker", r"<\|tool_call>"),
     ),
@@ -198,13 +215,11 @@ HARMONY = Format(
 )
 
 # The first whose signs fit is taken.
-FORMATS = (HARMONY, GEMMA, QWEN_XML, GRANITE, MISTRAL, MISTRAL_LIST, HERMES, LLAMA)
+FORMATS = (HARMONY, GEMMA, GLM, QWEN_XML, GRANITE, MISTRAL, MISTRAL_LIST, HERMES, LLAMA)
 
 
 def format_of(template: str) -> Format | None:
     """From a chat template's source. None if it calls no tools, or in a way that we do not know."""
-    if "<arg_key>" in template:  # GLM's, which has the markers of Hermes around another notation
-        return None
     fitting = (f for f in FORMATS if all(re.search(sign, template) for sign in f.signs))
     return next(fitting, None)
 

@@ -6,17 +6,18 @@ result does not depend on where the pieces were cut. It gives out a call only on
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import regex
 
-from hotcold.chat.readers import Body, Reader
+from hotcold.chat.body import Body, Reader, Reading, Signatures
 from hotcold.chat.tools import ToolCall
 from hotcold.chat.values import Json
 
 Kind = Literal["reasoning", "call", "hidden", "marker"]
 
-_ENDS_OF_CALLS = regex.compile(r"[}\]>]")  # a call is read again only when one of these arrives
+_LONGEST_PIECE = 256  # characters that are taken at once, as each marker in them costs a search
 _MARKER = regex.compile(r"<.+>|\[.+\]")
 
 
@@ -32,8 +33,16 @@ class Rule:
     bare: bool = False  # it has no marker of its own, so what is no call is the answer
     grows: bool = False  # more text could lengthen the opener's match
 
+    @cached_property
+    def opening(self) -> regex.Pattern[str]:
+        return regex.compile(self.opener, regex.DOTALL)
 
-@dataclass
+    @cached_property
+    def closing(self) -> regex.Pattern[str]:
+        return regex.compile(self.closer, regex.DOTALL)
+
+
+@dataclass(slots=True)
 class Parsed:
     """A reply, or a piece of one."""
 
@@ -60,12 +69,14 @@ class ReplyParser:
     ) -> None:
         """`control_texts` count in a marker only as their control tokens, and not spelled out.
         `begun` says that the prompt holds the beginning of the answer."""
-        self._rules, self._schemas, self._control_texts = rules, schemas, control_texts
+        self._rules, self._control_texts = rules, control_texts
+        self._later_rules = [rule for rule in rules if not rule.first]
+        self._signatures = Signatures(schemas)
         self._inside, self._begun = inside, begun
         self._held = ""
         self._controls: dict[int, str] = {}  # the control tokens in `_held`, by their place
-        self._captured: Mapping[str, str] = {}
-        self._read: list[ToolCall] | None = None  # calls that wait for their closing marker
+        self._call: tuple[Body, Reading] | None = None  # it holds the text while a call is read
+        self._read: list[ToolCall] = []  # calls that wait for their closing marker
         self._trim = inside is not None and not begun  # whether line ends are padding here
         self._out = Parsed()
 
@@ -75,12 +86,24 @@ class ReplyParser:
 
     def push(self, text: str, control: bool = False) -> Parsed:
         """Takes the next text, or the spelling of one control token."""
-        if control:
-            self._controls[len(self._held)] = text
-        self._held += text
-        in_call = self._inside and self._inside.kind == "call" and self._read is None
-        if in_call and not _ENDS_OF_CALLS.search(text):
-            return Parsed()
+        if len(text) > _LONGEST_PIECE and not control:
+            whole = Parsed()
+            for start in range(0, len(text), _LONGEST_PIECE):
+                whole.extend(self.push(text[start : start + _LONGEST_PIECE]))
+            return whole
+        if self._call:
+            body = self._call[0]
+            if control:
+                body.controls[body.length] = text
+            body.add(text)
+            if not self._step_reader():
+                return Parsed()
+        elif not (control or self._held or self._trim) and (plain := self._without_markers(text)):
+            return plain
+        else:
+            if control:
+                self._controls[len(self._held)] = text
+            self._held += text
         return self._run(last=False, ended=False)
 
     def finish(self, ended: bool) -> Parsed:
@@ -89,52 +112,72 @@ class ReplyParser:
             self._take(len(self._held))
         return self._run(last=True, ended=ended)
 
+    def _without_markers(self, text: str) -> Parsed | None:
+        """The short way for most of a long answer or thought. None if a marker could begin."""
+        if self._inside is None:
+            if not self._begun:
+                return None
+            for rule in self._later_rules:
+                if _begins_in(text, rule.opening):
+                    return None
+            return Parsed(text)
+        if self._inside.kind == "reasoning" and not _begins_in(text, self._inside.closing):
+            return Parsed(reasoning=text)
+        return None
+
     def _holds_half_a_call(self) -> bool:
         """Whether the reply was cut between a call's first marker and its arguments."""
-        openers = [rule.opener for rule in self._rules if rule.kind == "call" and not rule.bare]
+        openers = [rule.opening for rule in self._rules if rule.kind == "call" and not rule.bare]
         begins = any(self._find(opener, last=False, anchored=True) for opener in openers)
         return begins and _MARKER.search(self._held) is not None
 
     def _run(self, last: bool, ended: bool) -> Parsed:
+        """Each step returns whether it passed a marker, so that another step should follow."""
         moved = True
         while moved:
             if self._trim:
                 self._take(len(self._held) - len(self._held.lstrip("\n")))
                 self._trim = not self._held
-            if self._inside is None:
+            if self._call:
+                self._call[0].last, self._call[0].ended = last, ended
+                moved = self._step_reader()
+            elif self._inside is None:
                 moved = self._step_answer(last)
             elif self._inside.kind == "call":
-                moved = self._step_call(self._inside, last, ended)
+                moved = self._step_closer(self._inside, last)
             else:
                 moved = self._step_aside(self._inside, last)
         out, self._out = self._out, Parsed()
         return out
 
     def _step_answer(self, last: bool) -> bool:
-        """Each step returns whether it passed a marker, so that another step should follow."""
-        found = [
-            (match, rule)
-            for rule in self._rules
-            if not (rule.first and self._begun)
-            and (match := self._find(rule.opener, last, anchored=rule.first))
-        ]
+        found: tuple[regex.Match[str], Rule] | None = None
+        for rule in self._later_rules if self._begun else self._rules:
+            match = self._find(rule.opening, last, anchored=rule.first)
+            if match and not (found and found[0].start() <= match.start()):
+                found = match, rule
         if not found:
             self._answer(len(self._held))
             return False
-        match, rule = min(found, key=lambda pair: pair[0].start())
+        match, rule = found
         waits = match.partial or (rule.grows and not last and match.end() == len(self._held))
         self._answer(match.start())
         if waits:
             return False
-        self._captured = {k: v for k, v in match.groupdict().items() if v is not None}
-        end = match.start("body") if "body" in self._captured else match.end()
+        captured = {k: v for k, v in match.groupdict().items() if v is not None}
+        end = match.start("body") if "body" in captured else match.end()
         self._take(end - match.start())
         self._inside = None if rule.kind == "marker" else rule
         self._trim = rule.kind == "reasoning"
+        if rule.read:
+            body = Body(captured, self._signatures)
+            body.controls = self._controls
+            body.add(self._held)
+            self._call, self._held, self._controls = (body, rule.read(body)), "", {}
         return True
 
     def _step_aside(self, rule: Rule, last: bool) -> bool:
-        match = self._find(rule.closer, last)
+        match = self._find(rule.closing, last)
         text = self._take(match.start() if match else len(self._held))
         if rule.kind == "reasoning":
             self._out.reasoning += text
@@ -145,19 +188,38 @@ class ReplyParser:
         self._inside, self._trim = None, True
         return True
 
-    def _step_call(self, rule: Rule, last: bool, ended: bool) -> bool:
-        assert rule.read
-        if self._read is None:
-            try:
-                reading = rule.read(Body(self._held, self._captured, self._schemas, ended))
-            except (ValueError, RecursionError):
-                return self._give_up(as_text=True)
-            if reading is None:
-                return last and self._give_up(as_text=ended or rule.bare)
-            self._read = reading[0]
-            self._take(reading[1])
+    def _step_reader(self) -> bool:
+        """A malformed call is shown as text, so that nothing is lost. Half a call is dropped."""
+        assert self._call and self._inside
+        body, reading = self._call
+        try:
+            next(reading)
+            while body.last:
+                reading.throw(EOFError())
+            return False
+        except StopIteration as done:
+            self._read, end = done.value
+            self._hold(body)
+            self._take(end)
+            return True
+        except EOFError:
+            end, is_shown = body.length, body.ended or self._inside.bare
+        except (ValueError, RecursionError):
+            end, is_shown = body.place, True
+        self._hold(body)
+        if is_shown:
+            self._answer(end)
+        else:
+            self._take(end)
+        self._inside, self._begun = None, True
+        return True
+
+    def _hold(self, body: Body) -> None:
+        self._call, self._held, self._controls = None, body.text(), body.controls
+
+    def _step_closer(self, rule: Rule, last: bool) -> bool:
         if rule.closer:
-            match = self._find(rule.closer, last=False, anchored=True)
+            match = self._find(rule.closing, last=False, anchored=True)
             if not self._held or (match and match.partial):
                 if not last:
                     return False
@@ -165,20 +227,14 @@ class ReplyParser:
             elif match:
                 self._take(match.end())
         self._out.tool_calls += self._read
-        self._inside, self._read, self._trim = None, None, True
+        self._inside, self._read, self._trim = None, [], True
         return True
 
-    def _give_up(self, as_text: bool) -> bool:
-        """A malformed call is shown as text, so that nothing is lost. Half a call is dropped."""
-        self._inside, self._begun = None, True
-        if not as_text:
-            self._take(len(self._held))
-        return True
-
-    def _find(self, pattern: str, last: bool, anchored: bool = False) -> regex.Match[str] | None:
+    def _find(
+        self, pattern: regex.Pattern[str], last: bool, anchored: bool = False
+    ) -> regex.Match[str] | None:
         """The first match in the held text, or else one that more text could complete."""
-        compiled = regex.compile(pattern, regex.DOTALL)
-        find = compiled.match if anchored else compiled.search
+        find = pattern.match if anchored else pattern.search
         start = 0
         while match := find(self._held, start, partial=not last):
             if match.start() == len(self._held) or (not match[0] and not match.partial):
@@ -200,14 +256,24 @@ class ReplyParser:
 
     def _answer(self, length: int) -> None:
         """Gives out the first of the held text, without its control tokens."""
-        controls = [(at, text) for at, text in self._controls.items() if at < length]
-        text = self._take(length)
-        for at, control in reversed(controls):
-            text = text[:at] + text[at + len(control) :]
+        if not length:
+            return
+        pieces, start = [], 0
+        for at, control in self._controls.items():
+            if at < length:
+                pieces.append(self._held[start:at])
+                start = at + len(control)
+        text = "".join(pieces) + self._take(length)[start:]
         self._out.text += text
         self._begun = self._begun or bool(text.strip())
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]
-        self._controls = {at - length: text for at, text in self._controls.items() if at >= length}
+        if self._controls:
+            self._controls = {at - length: t for at, t in self._controls.items() if at >= length}
         return taken
+
+
+def _begins_in(text: str, pattern: regex.Pattern[str]) -> bool:
+    match = pattern.search(text, partial=True)
+    return match is not None and match.start() < len(text)

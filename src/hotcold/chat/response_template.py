@@ -8,15 +8,19 @@ from typing import Any
 
 import regex
 
-from hotcold.chat import readers
+from hotcold.chat.body import Body, Reading, Waiting
 from hotcold.chat.formats import Thinking
 from hotcold.chat.parser import Rule
+from hotcold.chat.readers import make_call, python_calls
+from hotcold.chat.relaxed_json import Quotes, RelaxedJson, skip_to_end
+from hotcold.chat.typed_text import typed
 from hotcold.chat.values import Json
 from hotcold.errors import ModelError
 from hotcold.text.settings import CONFIG, one_line
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 _CALL_CONTENTS = ("json", "xml-inline", "kv-lines", "python-call-list")
+_LONGEST_CLOSER = 128  # characters
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
 
 
@@ -51,6 +55,7 @@ def _add_region(found: ResponseTemplate, name: str, region: Json) -> None:
         else:
             found.asides.append(Rule("reasoning", opener, closer, grows=grows))
     elif name == "tool_calls" and opener and region.get("content") in _CALL_CONTENTS:
+        _quotes(region)  # so that a malformed one is an error of the model's files
         read = partial(_read_calls, region, closer)
         found.calls.append(Rule("call", opener, read=read, grows=grows))
     elif name == "content":
@@ -65,24 +70,36 @@ def _pattern(region: Json, key: str) -> str:
     return "|".join(map(re.escape, texts))
 
 
-def _read_calls(region: Json, closer: str, body: readers.Body) -> readers.Reading:
-    """Tries each closing marker in turn, since an argument may quote one."""
-    closings = regex.finditer(closer or "(?!)", body.text, regex.DOTALL)
-    spans = [closing.span() for closing in closings]
-    if body.ended:
-        spans.append((len(body.text), len(body.text)))
-    for start, end in spans:
-        try:
-            entries = _transformed(region, _content(region, body.text[:start]), body)
-            functions = [entry.get("function", entry) for entry in entries]
-            calls = [readers.make_call(f["name"], _arguments(f, region, body)) for f in functions]
-        except (AttributeError, LookupError, TypeError, ValueError, regex.error):
-            continue
-        return calls, end
-    return None
+def _read_calls(region: Json, closer: str, body: Body) -> Reading:
+    try:
+        closing = yield from _skip_content(region, closer or "(?!)", body)
+        end = body.place
+    except EOFError:
+        if not body.ended:
+            raise
+        closing, end = "", body.length
+    try:
+        content = _content(region, body.text(0, end - len(closing)), body)
+        functions = [entry.get("function", entry) for entry in _transformed(region, content, body)]
+        return [make_call(f["name"], _arguments(f, region, body)) for f in functions], end
+    except (AttributeError, LookupError, TypeError, regex.error) as error:
+        raise ValueError(error) from None
 
 
-def _content(region: Json, text: str) -> Any:
+def _skip_content(region: Json, closer: str, body: Body) -> Waiting[str]:
+    """Goes past the closing marker, and returns it. One inside a string is only text."""
+    quotes = _quotes(region)
+    if region["content"] in ("json", "python-call-list") and not quotes:
+        yield from body.skip_value(python=region["content"] != "json")
+    signs = regex.compile("|".join([*map(re.escape, quotes), closer]), regex.DOTALL)
+    return (yield from skip_to_end(body, signs, quotes, _LONGEST_CLOSER))
+
+
+def _quotes(region: Json) -> Quotes:
+    return dict(region.get("content_args", {}).get("string_delims") or ())
+
+
+def _content(region: Json, text: str, body: Body) -> Any:
     options = region.get("content_args", {})
     if region["content"] == "xml-inline":
         tags = regex.finditer(options["tag_pattern"], text, regex.DOTALL)
@@ -92,16 +109,14 @@ def _content(region: Json, text: str) -> Any:
         pairs = [line.partition(options.get("kv_sep", ":")) for line in lines]
         return {key.strip(): value.strip() for key, separator, value in pairs if separator}
     if region["content"] == "python-call-list":
-        if reading := readers.read_python_calls(readers.Body(text, {}, {}, ended=True)):
-            return [{"name": call.name, "arguments": call.arguments} for call in reading[0]]
-    elif not options.get("unquoted_keys") and not options.get("string_delims"):
+        return [{"name": call.name, "arguments": call.arguments} for call in python_calls(text)]
+    if not options.get("unquoted_keys") and not _quotes(region):
         return json.loads(text, strict=False)
-    elif value := readers.relaxed_json_at(text, 0, options.get("string_delims", [])):
-        return value[0]
-    raise ValueError("incomplete")
+    start = len(text) - len(text.lstrip())
+    return RelaxedJson(text, _quotes(region), body.controls).value_at(start)[0]
 
 
-def _transformed(region: Json, content: Any, body: readers.Body) -> list[Any]:
+def _transformed(region: Json, content: Any, body: Body) -> list[Any]:
     shape = region.get("transform", "{content}")
     if region.get("transform_each"):
         return [_fill(shape, {**body.captured, **item}) for item in content]
@@ -123,8 +138,12 @@ def _fill(shape: Any, values: Json) -> Any:
     return value
 
 
-def _arguments(function: Json, region: Json, body: readers.Body) -> Any:
+def _arguments(function: Json, region: Json, body: Body) -> Any:
     arguments = function.get("arguments", {})
     if region["content"] in ("xml-inline", "kv-lines"):
-        return readers.typed_arguments(arguments, body.schemas.get(function["name"], {}))
+        shapes = body.signatures.shapes(function["name"])
+        return {
+            key: typed(value, shapes.of_argument(key)) if isinstance(value, str) else value
+            for key, value in arguments.items()
+        }
     return arguments

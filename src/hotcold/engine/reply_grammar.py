@@ -4,89 +4,114 @@ It is one grammar in llguidance's Lark syntax. Text is free until a call's openi
 same grammar serves a call that is required and one that the model chooses.
 """
 
-from collections.abc import Collection
+import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hotcold.chat.formats import Format
+from hotcold.chat.formats import PAD, Format, Thinking
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.chat.tools import Tool
-from hotcold.engine.argument_rules import Arguments, Lark
+from hotcold.engine import tool_faults
+from hotcold.engine.argument_rules import TAGS, arguments_rule
+from hotcold.engine.lark import TEXT, Lark, pattern, quoted
 from hotcold.engine.schema import json_rule
 from hotcold.errors import InputError
 
 if TYPE_CHECKING:
     from hotcold.engine.grammar import Grammar, Grammars
 
-_MOST_TRIED = 32  # tools whose schemas are compiled one by one, to find those at fault
+_SPACE = r"/[ \n]{1,4}/?"
+_ANYTHING = "/(?s:.*)/"
 
 
 def needs_grammar(prompt: ChatPrompt) -> bool:
-    conversation = prompt.conversation
-    return conversation.schema is not None or bool(conversation.tools.allowed and prompt.format)
+    """Tools that the prompt describes need one even if none is allowed, to keep calls out."""
+    tools, schema = prompt.conversation.tools, prompt.conversation.schema
+    return schema is not None or bool(prompt.format and (tools.offered or tools.allowed))
 
 
 def reply_grammar(grammars: "Grammars", prompt: ChatPrompt) -> "Grammar":
     """A tool whose schema cannot be compiled may take any arguments, unless it is strict."""
+
+    def compiled(tools: Sequence[Tool]) -> "Grammar":
+        return grammars.compile_lark(_ReplyRules(grammars, prompt, tools).source())
+
     tools = prompt.conversation.tools.allowed
-    try:
-        return grammars.compile_lark(_ReplyRules(grammars, prompt, unchecked=()).source())
-    except InputError:
-        if not tools or not prompt.format:
-            raise
-    if len(tools) > _MOST_TRIED:
-        unchecked = [tool.name for tool in tools if not tool.strict]
-    else:
-        unchecked = [tool.name for tool in tools if not _compiles(grammars, tool, prompt.format)]
-    return grammars.compile_lark(_ReplyRules(grammars, prompt, unchecked).source())
-
-
-def _compiles(grammars: "Grammars", tool: Tool, format: Format) -> bool:
-    lark = Lark(grammars.control_tokens)
-    try:
-        grammars.compile_lark(lark.source(Arguments(lark, tool).rule(format.notation)))
-    except InputError as error:
-        if tool.strict:
-            raise InputError(f"the parameters of {tool.name}: {error}") from None
-        return False
-    return True
+    if not tools or not prompt.format:
+        return compiled(())
+    tool_faults.check_strict(tools)
+    failure = None
+    for attempt in tool_faults.attempts(tools, prompt.format.notation):
+        try:
+            return compiled(attempt)
+        except InputError as error:
+            if failure is None and prompt.conversation.schema is not None:
+                grammars.compile(prompt.conversation.schema)  # in case the tools are not to blame
+            failure = error
+    assert failure
+    raise failure
 
 
 class _ReplyRules:
-    def __init__(
-        self, grammars: "Grammars", prompt: ChatPrompt, unchecked: Collection[str]
-    ) -> None:
+    def __init__(self, grammars: "Grammars", prompt: ChatPrompt, tools: Sequence[Tool]) -> None:
         self._lark, self._prompt = Lark(grammars.control_tokens), prompt
         self._format, self._tools = prompt.format, prompt.conversation.tools
+        self._is_free = prompt.conversation.schema is None and not self._tools.required
         self._named_call = self._calls = ""
-        if self._format and self._tools.allowed:
-            self._named_call = self._named_call_rule(self._format, unchecked)
+        if self._format and tools:
+            self._named_call = self._named_call_rule(self._format, tools)
             self._calls = self._calls_rule(self._format)
 
     def source(self) -> str:
-        lark, thinking, stage = self._lark, self._prompt.thinking, self._prompt.stage
-        is_free = self._prompt.conversation.schema is None and not self._tools.required
-        answer = lark.add(self._free_answer() if is_free else self._bound_answer())
-        if thinking is None or stage in ("thought", "answering"):
+        lark, format = self._lark, self._format
+        thinking, stage = self._prompt.thinking, self._prompt.stage
+        answer = lark.add(self._free_answer() if self._is_free else self._bound_answer())
+        if stage == "answering":
             return lark.source(answer)
-        pad = "" if is_free or (self._format and self._format.answer_opener) else "SPACE?"
+        if thinking and stage == "thinking":
+            return lark.source(self._after_opener(thinking, answer))
+        options = [answer]
+        if thinking and stage == "start":
+            # The parser takes an opener after white space for one too. Free text could hold both.
+            is_text = self._is_free and not (format and format.answer_opener)
+            opener = lark.until(thinking.opener, before=pattern(PAD) if is_text else "")
+            options.append(f"{opener} ({self._after_opener(thinking, answer)})")
+        lead = f"{quoted(format.lead)}?" if format and format.lead and not self._is_free else ""
+        return lark.source(f"{lead} ({' | '.join(options)})")
+
+    def _after_opener(self, thinking: Thinking, answer: str) -> str:
+        lark, format = self._lark, self._format
+        pad = "" if self._is_free or (format and format.answer_opener) else _SPACE
         rest = f"{lark.until(thinking.closer)} {pad} {answer}"
-        if self._calls and self._format and self._format.calls_in_thinking:
-            rest += f" | {lark.until(self._format.opener)} {self._calls}"
-        if stage == "thinking":
-            return lark.source(rest)
-        return lark.source(f"{lark.until(thinking.opener, before='')} ({rest}) | {answer}")
+        if self._calls and format and format.calls_in_thinking:
+            rest += f" | {lark.until(format.opener)} {self._calls}"
+        return rest
 
     def _free_answer(self) -> str:
         lark, format = self._lark, self._format
         assert format
-        if format.answer_opener and self._prompt.stage != "answering":
-            text = f"{lark.literal(format.answer_opener)} TEXT?"
-            return f"{text} | {lark.literal(format.opener)} {self._calls}"
+        is_begun = self._prompt.stage == "answering"
+        if format.answer_opener and not is_begun:
+            text = f"{lark.literal(format.answer_opener)} {TEXT}"
+            return f"{text} | {lark.literal(format.opener)} {self._calls}" if self._calls else text
+        if not self._calls:
+            return self._text_without_calls(format, is_begun)
         openers = filter(None, (format.opener, format.short_opener))
-        options = ["TEXT?", *(f"{lark.until(opener)} {self._calls}" for opener in openers)]
-        if format.bare_head and self._prompt.stage != "answering":
-            options.append(f"{lark.until(format.bare_head, before='')} {self._named_call} SPACE?")
+        options = [TEXT, *(f"{lark.until(opener)} {self._calls}" for opener in openers)]
+        if format.bare_head and not is_begun:
+            options.append(f"{lark.until(format.bare_head, before='')} {self._named_call} {_SPACE}")
         return " | ".join(options)
+
+    def _text_without_calls(self, format: Format, is_begun: bool) -> str:
+        """Text holds no control token anyway, so only the other markers are kept out of it."""
+        # The opener's first marker already, since a model that has written it means to call.
+        marker = re.split(r"(?<=[>\]])", format.opener)[0]
+        markers = [m for m in (marker, format.short_opener) if m and not self._lark.is_control(m)]
+        calls = [f"{_ANYTHING} {quoted(marker)} {_ANYTHING}" for marker in markers]
+        if format.bare_head and not is_begun:
+            key = format.bare_head.partition(":")[0]
+            calls.append(f"{pattern(PAD)} {quoted(key)} {_ANYTHING}")
+        return self._lark.terminal(" & ".join([_ANYTHING, *(f"~({call})" for call in calls)]))
 
     def _bound_answer(self) -> str:
         lark, format, schema = self._lark, self._format, self._prompt.conversation.schema
@@ -98,16 +123,17 @@ class _ReplyRules:
             options.append(f"{lark.literal(format.opener)} {self._calls}")
         return " | ".join(options)
 
-    def _named_call_rule(self, format: Format, unchecked: Collection[str]) -> str:
+    def _named_call_rule(self, format: Format, tools: Sequence[Tool]) -> str:
         """One call, from its tool's name on."""
-        lark, after_name = self._lark, format.head.partition("NAME")[2]
-        options = []
-        for tool in self._tools.allowed:
-            if tool.name in unchecked:
-                tool = Tool(tool.name, "", {"type": "object"})
-            arguments = Arguments(lark, tool).rule(format.notation)
-            options.append(f"{lark.literal(tool.name + after_name)} {arguments}")
-        return lark.add(f"({' | '.join(options)}) {lark.literal(format.tail)}")
+        lark, tail = self._lark, format.tail
+        if format.notation in TAGS:  # the rule for the arguments has their end
+            tail = tail.removeprefix(TAGS[format.notation].end)
+        after_name = lark.literal(format.head.partition("NAME")[2])
+        options = [
+            f"{quoted(tool.name)} {after_name} {arguments_rule(lark, tool, format.notation)}"
+            for tool in tools
+        ]
+        return lark.add(f"({' | '.join(options)}) {lark.literal(tail)}")
 
     def _calls_rule(self, format: Format) -> str:
         """All that follows the first call's opener."""
@@ -116,6 +142,6 @@ class _ReplyRules:
         several = self._tools.parallel and format.parallel
         if format.listed:
             more = f"({lark.literal(format.separator)} {call})*" if several else ""
-            return lark.add(f'" "? "[" {call} {more} "]" SPACE?')
-        more = f"(SPACE? {lark.literal(format.opener)} {call})*" if several else ""
-        return lark.add(f"{call} {more} SPACE?")
+            return lark.add(f'" "? "[" {call} {more} "]" {_SPACE}')
+        more = f"({_SPACE} {lark.literal(format.opener)} {call})*" if several else ""
+        return lark.add(f"{call} {more} {_SPACE}")

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
+from hotcold.chat.schemas import ALLOWS_OTHER_KEYS, STRING_FORMATS, member, target_of
 from hotcold.errors import InputError
 
 Schema = dict[str, Any]
@@ -16,11 +16,6 @@ _MOST_MERGED = 50_000  # visits to the parts of all compositions, which can shar
 _HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _HOLDS_LIST = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
 _HOLDS_ONE = ("items", "additionalItems", "additionalProperties")
-_ALLOWS_OTHER_KEYS = {"additionalProperties", "unevaluatedProperties", "minProperties"}
-# Those that llguidance enforces. To JSON Schema any other, such as pydantic's `path`, is a comment.
-_FORMATS = (
-    "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
-)  # fmt: skip
 _UNENFORCED = (
     "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems",
     "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
@@ -56,7 +51,7 @@ def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
             node.pop(keyword, None)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
-        if node.get("format") not in _FORMATS:
+        if node.get("format") not in STRING_FORMATS:
             node.pop("format", None)
     _Closer(root).close(found)
     root["x-guidance"] = {
@@ -111,16 +106,18 @@ class _Closer:
         for parts in parts_of.values():
             shared.update(map(id, parts[1:]))
             shared.update(map(id, self._described_twice(parts)))
+        whole = set(map(id, self._parts(self._root)))
         closures = [
             (node, keys)
             for node in nodes
             if id(node) not in shared
             and (keys := _listed_keys(parts_of.get(id(node), [node]))) is not None
+            and (keys or id(node) in whole)  # further in, no keys stand for a dictionary
         ]
         for node, keys in closures:
             closed = {"properties": {key: {} for key in keys}, "additionalProperties": False}
             if id(node) in parts_of:
-                node["allOf"] = [*_member(node, "allOf", list), closed]
+                node["allOf"] = [*member(node, "allOf", list), closed]
             else:
                 node["properties"] |= {key: {} for key in keys if key not in node["properties"]}
                 node["additionalProperties"] = False
@@ -129,41 +126,27 @@ class _Closer:
         """`node`, then every subschema that applies to the same value."""
         parts, seen = [node], {id(node)}
         for part in parts:
-            branches = [b for key in ("allOf", "anyOf", "oneOf") for b in _member(part, key, list)]
-            for other in (self._target(part.get("$ref")), *branches):
+            branches = [b for key in ("allOf", "anyOf", "oneOf") for b in member(part, key, list)]
+            for other in (target_of(part.get("$ref"), self._root), *branches):
                 self._count_visit()
                 if isinstance(other, dict) and id(other) not in seen:
                     seen.add(id(other))
                     parts.append(other)
-            self._count_visit(len(_member(part, "properties", dict)))
-            self._count_visit(len(_member(part, "required", list)))
+            self._count_visit(len(member(part, "properties", dict)))
+            self._count_visit(len(member(part, "required", list)))
         return parts
 
     def _described_twice(self, parts: list[Schema]) -> Iterator[Schema]:
         """All that lies inside the properties that several of `parts` describe."""
         descriptions: dict[str, list[Schema]] = {}
         for part in parts:
-            for key, value in _member(part, "properties", dict).items():
+            for key, value in member(part, "properties", dict).items():
                 if isinstance(value, dict):
                     descriptions.setdefault(key, []).append(value)
         for values in descriptions.values():
             if len(values) > 1:
                 for _, inner in _subschemas({"allOf": values}):
                     yield from self._parts(inner)
-
-    def _target(self, reference: object) -> object:
-        """What a reference such as `#/$defs/Item` points to, or None."""
-        if not (isinstance(reference, str) and reference.startswith("#")):
-            return None
-        node: object = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(node, list) and step.isdecimal() and len(step) < 10:
-                node = node[int(step)] if int(step) < len(node) else None
-            elif isinstance(node, dict):
-                node = node.get(step.replace("~1", "/").replace("~0", "~"))
-            else:
-                return None
-        return node
 
     def _count_visit(self, count: int = 1) -> None:
         self._visits += count
@@ -174,23 +157,17 @@ class _Closer:
 def _is_composed(node: Schema) -> bool:
     """Whether several of its keywords can each describe an object's keys."""
     others = [keyword for keyword in ("properties", "$ref", "anyOf", "oneOf") if keyword in node]
-    return len(_member(node, "allOf", list)) + len(others) > 1
+    return len(member(node, "allOf", list)) + len(others) > 1
 
 
 def _listed_keys(parts: list[Schema]) -> list[str] | None:
     """None if the object lists no properties, as a dictionary does, or has its own rule."""
     if not any(isinstance(part.get("properties"), dict) for part in parts):
         return None
-    if any(_ALLOWS_OTHER_KEYS & part.keys() for part in parts):
+    if any(ALLOWS_OTHER_KEYS & part.keys() for part in parts):
         return None
     if len(parts) > 1 and any("patternProperties" in part for part in parts):
         return None
-    keys = [key for part in parts for key in _member(part, "properties", dict)]
-    keys += [key for part in parts for key in _member(part, "required", list)]
+    keys = [key for part in parts for key in member(part, "properties", dict)]
+    keys += [key for part in parts for key in member(part, "required", list)]
     return [key for key in keys if isinstance(key, str)]
-
-
-def _member(node: Schema, keyword: str, kind: type) -> Any:
-    """A value of the wrong type counts as empty here. The compiler then reports it."""
-    value = node.get(keyword)
-    return value if isinstance(value, kind) else kind()
