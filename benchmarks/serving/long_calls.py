@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from hotcold.chat import formats
-from hotcold.chat.messages import Conversation
+from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.parser import Parsed, ReplyParser, Rule
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.chat.response_template import read_response_template
@@ -162,7 +162,7 @@ def _seconds_to_follow(notation: Notation, pieces: list[tuple[str, bool]]) -> fl
     end = tokenizer.control_tokens["<|end|>"]
     tools = read_tools([{"function": {"name": "save", "parameters": PARAMETERS}}])
     prompt = ChatPrompt(
-        Conversation([], tools),
+        Conversation(read_messages([{"role": "user", "content": "Hi"}]), tools),
         tokens=[],
         stage="start",
         thinking=formats.THINK,

@@ -18,8 +18,9 @@ KEYS = [
 ]  # fmt: skip
 PIECES = [
     "none", "null", "None", "true", "12", "1.50", '{"a": 1}', "[1]", "word", " ", "\n", "\n\n",
-    "\t", "é", "🙂", '"', "'", "\\", "\\n", "{", "}", "[", "]", "<", ">", "</", ",", ":", "\x00", "\x1b",
-    "</parameter>", "\n</parameter>\n", "<parameter=a>", "\n<parameter=ab>\n", "</function>",
+    "\t", "é", "🙂", '"', "'", "\\", "\\n", "{", "}", "[", "]", "<", ">", "</", ",", ":", "\x00",
+    "\x1b", "</parameter>", "\n</parameter>\n", "<parameter=a>", "\n<parameter=ab>\n",
+    "</function>",
     "<function=f>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>",
     "</arg_value>", '<|"|>', "<tool_call|>", "<|tool_call>", "<|end|>", "[TOOL_CALLS]", "</think>",
 ]  # fmt: skip
