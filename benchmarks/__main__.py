@@ -30,6 +30,8 @@ BENCHMARKS = {
     "quantized-source": ("quality.quantized_source", "A model prepared from a quantized GGUF file"),
     "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
     "clients": ("serving.clients", "Tool calls through popular client libraries"),
+    "agents": ("serving.agents.run", "Claude Code, Codex and OpenCode against a scripted model"),
+    "long-calls": ("serving.long_calls", "The time to parse calls of 100 KB and 1 MB"),
     "long-histories": ("serving.long_histories", "The time to render 100 KB and 1 MB of history"),
     "fuzz": ("serving.fuzz", "The server's parsers under atheris"),
     "harness": ("serving.harness", "lm-evaluation-harness through the server"),

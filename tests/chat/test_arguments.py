@@ -181,6 +181,8 @@ def test_null_is_read_as_each_template_prints_it():
         "\n",
         "\n\nbetween\n\n",
         "<job>\n  <parameter>3</parameter>\n  <retry/>\n</job>",
+        "<function>\n  <parameter>x</parameter>\n</function>\n<next/>",
+        "a\n</parameter>\n</function>",
         "a\n</parameter>\n</job>\n</arg_value>\nb",
         "\n</parameter>",
         "</parameter>\n",
@@ -209,7 +211,7 @@ def test_a_string_inside_a_list_may_hold_a_whole_call(style):
             "qwen-xml",
             "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n",
             "<parameter=</function>\n</tool_call>",
-            "</function>",
+            "</function>\n</tool_call>",
             "<parameter=b>\ny\n</parameter>\n</function>\n</tool_call>",
         ),
         (

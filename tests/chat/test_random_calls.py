@@ -20,13 +20,14 @@ PIECES = [
     "none", "null", "None", "true", "12", "1.50", '{"a": 1}', "[1]", "word", " ", "\n", "\n\n",
     "\t", "é", "🙂", '"', "'", "\\", "\\n", "{", "}", "[", "]", "<", ">", "</", ",", ":", "\x00",
     "\x1b", "</parameter>", "\n</parameter>\n", "<parameter=a>", "\n<parameter=ab>\n",
-    "</function>",
+    "</function>", "</parameter>\n</function>\n",
     "<function=f>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>",
     "</arg_value>", '<|"|>', "<tool_call|>", "<|tool_call>", "<|end|>", "[TOOL_CALLS]", "</think>",
 ]  # fmt: skip
 # What the manual calls ambiguous in a text parameter.
 AMBIGUOUS = re.compile(
-    r"</parameter>\n{1,2}(<parameter=|</function>)|</arg_value>\n{0,2}(<arg_key>|</tool_call>)"
+    r"</parameter>\n{1,2}(<parameter=|</function>\n</tool_call>)"
+    r"|</arg_value>\n{0,2}(<arg_key>|</tool_call>)"
 )
 SPACINGS = [{}, {}, {"separators": (",", ":")}, {"indent": 2}]
 ROUNDS = 30

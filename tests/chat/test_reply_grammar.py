@@ -137,7 +137,8 @@ def test_xml_parameters_come_once_each_in_any_order():
     assert reply.finish().calls == [("book", {"meal": "1", "row": 7, "late": True, "seat": "12"})]
     assert reply.reasoning == "Hm"
     for wrong in ([("seat", "a")], [("seat", "a"), ("row", "soon")], [("row", 1), ("row", 1)]):
-        assert not Reply("qwen-xml").takes(parameters(*wrong))
+        reply = Reply("qwen-xml")
+        assert not (reply.takes(parameters(*wrong)) and reply.grammar.allowed()[reply.end])
 
 
 def test_a_schema_that_cannot_be_compiled_stops_only_a_strict_tool():

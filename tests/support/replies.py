@@ -62,7 +62,7 @@ class Reply:
             ':<|"|>',
             "}",
             "]",
-            "\n</parameter>\n</function>",
+            "\n</parameter>\n</function>\n</tool_call>",
             "</arg_value></tool_call>",
         ]
         for _ in range(2000):

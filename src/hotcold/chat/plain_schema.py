@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from hotcold.chat.schemas import literals_of
+from hotcold.chat.schemas import literals_of, target_of
 from hotcold.chat.values import Json, to_json
 
 _DEFINITIONS = ("$defs", "definitions")
@@ -47,7 +47,7 @@ class _Spelling:
     def spell(self, schema: Json, within: tuple[str, ...], depth: int) -> Json:
         """`within` holds the references that led here, so that a cycle is not followed."""
         if isinstance(reference := schema.get("$ref"), str):
-            target = _target(reference, self._root)
+            target = target_of(reference, self._root)
             may_follow = reference not in within and self._room > 0 and depth < _DEEPEST
             if may_follow and isinstance(target, dict):
                 self._room -= len(to_json(target))
@@ -84,13 +84,6 @@ def _with_listed_words(schema: Json) -> Json:
     if literals and all(isinstance(value, str) for value in literals):
         return _without(schema, "const") | {"type": "string", "enum": literals}
     return schema
-
-
-def _target(reference: str, root: Json) -> object:
-    node: object = root
-    for step in reference.split("/")[1:]:
-        node = node.get(step) if isinstance(node, dict) else None
-    return node
 
 
 def _without(schema: Json, keyword: str) -> Json:

@@ -14,7 +14,7 @@ from hotcold.chat.readers import make_call
 from hotcold.chat.schemas import Scalar, Shapes
 from hotcold.chat.typed_text import typed
 
-_LONGEST_END = 32  # characters in a closing tag, a gap and the tag after that
+_LONGEST_END = 48  # characters in a closing tag, a gap and the end of the call
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,14 @@ class Tags:
     value_opener: str
     value_closer: str
     end: str  # of the arguments
+    after_end: str  # the rest of the call, without which `end` may be a part of some XML file
     gap: str  # a regular expression, for what stands between a value's closer and the next tag
     padding: str  # before a value's closer, and no part of the value
     python_spelling: bool  # some templates print None, True and False
+
+    @property
+    def end_of_call(self) -> str:
+        return self.end + self.after_end
 
     def read(self, body: Body) -> Reading:
         name = body.captured["name"]
@@ -75,8 +80,10 @@ class Tags:
         except EOFError:
             if not body.ended or (length := body.text(start).rfind(self.end)) < 0:
                 raise
-            end, goes_on = start + length, False
-            body.move_to(end + len(self.end))
+            body.move_to(start + length + len(self.end))
+            text = body.text(start, start + length)
+            closed = re.search(f"{self.value_closer}{self.gap}\\Z", text)
+            end, goes_on = start + (closed.start() if closed else length), False
         return key, body.text(start, end).removesuffix(self.padding), goes_on
 
     def _skip_value(self, body: Body, shapes: Shapes, key: str) -> Waiting[tuple[int, bool]]:
@@ -119,7 +126,7 @@ class Tags:
 
     @cached_property
     def _value_end(self) -> re.Pattern[str]:
-        return re.compile(f"{self.value_closer}{self.gap}(?:{self.key_opener}|{self.end})")
+        return re.compile(f"{self.value_closer}{self.gap}(?:{self.key_opener}|{self.end_of_call})")
 
 
 XML_TAGS = Tags(
@@ -128,6 +135,7 @@ XML_TAGS = Tags(
     value_opener="",
     value_closer="</parameter>",
     end="</function>",
+    after_end="\n</tool_call>",
     gap=r"\n{1,2}",
     padding="\n",
     python_spelling=True,
@@ -138,6 +146,7 @@ GLM_TAGS = Tags(
     value_opener="<arg_value>",
     value_closer="</arg_value>",
     end="</tool_call>",
+    after_end="",
     gap=r"\n{0,2}",
     padding="",
     python_spelling=False,

@@ -15,7 +15,8 @@ def chat_request(model: LoadedModel, prompt: ChatPrompt, plain: Request) -> Requ
     """Adds the reply's grammar and parser to `plain`, a request for the prompt's tokens."""
     grammar = None
     if needs_grammar(prompt):
-        if plain.ignore_eos:
+        is_only_text = prompt.conversation.schema is None and not prompt.conversation.tools.allowed
+        if plain.ignore_eos and not is_only_text:
             raise InputError("JSON and tool calls must be able to end, so ignore_eos cannot be set")
         grammar = reply_grammar(model.grammars, prompt)
     return replace(

@@ -127,7 +127,7 @@ class _ReplyRules:
         """One call, from its tool's name on."""
         lark, tail = self._lark, format.tail
         if format.notation in TAGS:  # the rule for the arguments has their end
-            tail = tail.removeprefix(TAGS[format.notation].end)
+            tail = tail.removeprefix(TAGS[format.notation].end_of_call)
         after_name = lark.literal(format.head.partition("NAME")[2])
         options = [
             f"{quoted(tool.name)} {after_name} {arguments_rule(lark, tool, format.notation)}"

@@ -14,12 +14,13 @@ _IN_PYTHON = {"boolean": (True, False), "null": (None,)}  # what it spells unlik
 
 
 class TaggedRules:
-    """Adds the rules for one tool, as far as the tag that ends its arguments."""
+    """Adds the rules for one tool, as far as the end of the call."""
 
     def __init__(self, lark: Lark, shapes: Shapes, tags: Tags) -> None:
         self._lark, self._shapes, self._tags = lark, shapes, tags
         self._json = JsonRules(lark, shapes)
-        self._key_opener, self._end = lark.literal(tags.key_opener), lark.literal(tags.end)
+        self._key_opener = lark.literal(tags.key_opener)
+        self._end = lark.literal(tags.end_of_call)
         self._closer = lark.add(lark.literal(tags.padding + tags.value_closer))
         self._value_opener = tags.value_opener and lark.add(
             f"{_LINE_END} {lark.literal(tags.value_opener)}"
@@ -33,7 +34,7 @@ class TaggedRules:
         closed = f"{TEXT} {quoted(tags.value_closer)} {gap}"
         self._after_text = Ending(
             more=lark.until(tags.key_opener, before=closed),
-            last=lark.until(tags.end, before=closed),
+            last=lark.until(tags.end_of_call, before=closed),
             after_needless_more=self._end,
             after_early_last=self._key_opener,
         )
