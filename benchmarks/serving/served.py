@@ -99,10 +99,10 @@ class Server:
                     now, event = time.perf_counter(), json.loads(line[6:])
                     result.usage = event["usage"]
                     for choice in event["choices"]:
-                        result.times.append(now)
-                        result.text += (
-                            choice["delta"]["content"] if path == CHAT else choice["text"]
-                        )
+                        text = choice["delta"]["content"] if path == CHAT else choice["text"]
+                        if text or choice["finish_reason"]:  # and not only a sign of life
+                            result.times.append(now)
+                        result.text += text
         return result
 
     def metrics(self) -> dict[str, float]:
