@@ -28,6 +28,8 @@ HARD = {
     "constants": (thing(by={"oneOf": [{"const": "barge"}, {"const": "mule"}, NULL]}), "barge mule"),
     "numbers": (thing(load={"type": "integer", "enum": [77, 99], "default": 77}), "77 99"),
     "a keyword for a name": (thing(type=TEXT | {"description": "Crate or sack"}), "Crate"),
+    "limits": (thing(code=TEXT | {"pattern": "^QX"}, n={"type": "number", "minimum": 41}), "QX 41"),
+    "a map": (thing(load={"type": "object", "additionalProperties": thing(kilos=TEXT)}), "kilos"),
     "items": (thing(stops={"type": "array", "items": PLACE}), "town Where"),
     "a description that is no text": (thing(weight={"description": 5}, rush=True), "weight rush"),
 }

@@ -11,15 +11,17 @@ from hotcold.chat.history import GO_ON, NO_TEXT, fit_history
 from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.pairing import NO_RESULT
 from hotcold.chat.parser import Parsed
+from hotcold.chat.parts import IMAGE_NOTE
 from hotcold.chat.tools import ToolCall, read_tools
 from hotcold.errors import InputError
 
+REMINDER = "<system-reminder>Be brief.</system-reminder>"
 on_every_template = pytest.mark.parametrize("name", NAMES)
 
 
-def fitted(name, messages, to_answer=True):
+def fitted(name, messages):
     habits = chat_for(source_of(name))._layout._habits[True]
-    return fit_history(read_messages(messages), habits, to_answer)
+    return fit_history(read_messages(messages), habits, to_answer=True)
 
 
 def outline(name, *messages):
@@ -49,9 +51,10 @@ def test_a_later_turn_at_most_adds_to_the_last_message(name):
     for seed in range(100):
         history = History(Random(seed))
         for end, later_end in zip(history.ends, history.ends[1:], strict=False):
-            earlier = fitted(name, history.messages[:end], to_answer=False)
-            later = fitted(name, history.messages[:later_end], to_answer=False)
-            *same, last = earlier
+            *same, last = fitted(name, history.messages[:end])
+            if last["content"] == GO_ON:  # it only asks for the next reply
+                *same, last = same
+            later = fitted(name, history.messages[:later_end])
             assert later[: len(same)] == same, seed
             grown = later[len(same)]
             assert grown | {"content": ""} == last | {"content": ""}, seed
@@ -59,16 +62,24 @@ def test_a_later_turn_at_most_adds_to_the_last_message(name):
 
 
 @on_every_template
-@pytest.mark.parametrize("role", ["system", "user"])
-def test_a_tool_loop_keeps_its_prompt_through_text_and_reminders(name, role):
+@pytest.mark.parametrize(
+    "asides",
+    [
+        [system(REMINDER)],
+        [user(REMINDER)],
+        [system("It is late."), user(REMINDER)],
+        [user(f"Attached media from tool result:\n{IMAGE_NOTE}"), user(REMINDER)],
+    ],
+)
+def test_a_tool_loop_keeps_its_prompt_through_text_reminders_and_attachments(name, asides):
     messages, before = [user("Go.")], ""
     for step in map(str, range(3)):
         messages += [
             reply(f"Step {step}.", call(id=step), reasoning_content=f"Thought {step}."),
             result(f"Result {step}", step),
-            {"role": role, "content": "<system-reminder>Be brief.</system-reminder>"},
         ]
-        unreminded = prompt_text(source_of(name), messages[:-1], TOOLS, think=True)
+        unreminded = prompt_text(source_of(name), messages, TOOLS, think=True)
+        messages += asides
         text = prompt_text(source_of(name), messages, TOOLS, think=True)
         kept = unreminded[: unreminded.index(f"Result {step}")]
         assert kept.startswith(before) and text.startswith(kept)
@@ -121,6 +132,18 @@ def test_a_history_without_a_question_gets_one():
     assert outline("needs a question", system("S")) == ["s:S", f"u:{GO_ON}"]
     messages = [system("S"), reply(None, call()), result("R")]
     assert outline("needs a question", *messages) == ["s:S", f"u:{GO_ON}", "a: 1", "t:R"]
+
+
+def test_a_greeting_needs_no_question_before_it_if_one_follows():
+    assert outline("needs a question", reply("Hi"), user("Q")) == ["a:Hi", "u:Q"]
+    assert outline("needs a question", reply("Hi")) == ["a:Hi", f"u:{GO_ON}"]
+    assert prompt_text(OWN["needs a question"], [reply("Hi")], continues=True).endswith("Hi")
+
+
+def test_a_name_and_a_row_of_calls_cannot_multiply_the_prompt():
+    calls = [call("n" * 10_000, id=str(number)) for number in range(40)]
+    made = [m["tool_calls"] for m in fitted("anything", [reply(None, *calls)]) if "tool_calls" in m]
+    assert list(map(len, made)) == [32, 8] and len(made[0][0]["function"]["name"]) == 256
 
 
 def test_results_come_in_the_order_of_their_calls():
@@ -225,8 +248,14 @@ def test_reasoning_goes_back_once_in_the_form_that_the_template_reads(body):
     assert prompt_text(source, messages) == "Q[THINK]Hm.[/THINK]AR"
 
 
-def test_reasoning_is_not_forced_on_a_template_that_prints_any_content():
-    text = prompt_text(HERMES, [user("Q"), reply("A", reasoning_content="Hm."), user("R")])
+@pytest.mark.parametrize(
+    "printed", ["m.content", "m.content if m.content is string else m | tojson"]
+)
+def test_reasoning_is_not_forced_on_a_template_that_prints_any_content(printed):
+    text = prompt_text(
+        HERMES.replace("m.content", printed),
+        [user("Q"), reply("A", reasoning_content="Hm."), user("R")],
+    )
     assert "Hm." not in text and "assistant\nA<|im_end|>" in text
 
 

@@ -52,6 +52,17 @@ def test_thinking_is_closed_after_the_character_that_spends_the_budget(
         assert all(grammar.allowed()[token] and not grammar.advance(token) for token in tokens)
 
 
+def test_a_call_that_begins_in_the_thinking_is_not_cut_but_false_starts_are():
+    def dictated_within(text):
+        tokenizer, tools = styled("qwen-xml"), read_tools([tool("note")])
+        conversation = Conversation(read_messages([user("Hi")]), tools, thinking_budget=3)
+        parser = TokenParser(tokenizer, Chat(tokenizer).prompt(conversation))
+        return any(parser.push(t) or parser.dictated() is not None for t in tokenizer.encode(text))
+
+    assert not dictated_within("Hm<tool_call>\n<function=note>\n</function>\n</tool_call>")
+    assert dictated_within("Hm" + "<" * 40)
+
+
 @pytest.fixture(scope="module")
 def ponderer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ponderer")

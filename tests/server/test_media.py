@@ -30,6 +30,8 @@ MEDIA = [
     {"type": "image_url", "image_url": {"url": "data:image/avif;base64," + encoded(NOISE)}},
     {"type": "input_image", "image_url": "data:image/png;base64," + encoded(NOISE)},
     {"type": "input_audio", "input_audio": {"data": encoded(b"ID3" + NOISE), "format": "mp3"}},
+    {"type": "input_audio", "input_audio": {"data": encoded(b"\xff\xfb" + NOISE), "format": "mp3"}},
+    {"type": "input_file", "file_data": encoded(b"\xd0\xcf\x11\xe0\xa1" + NOISE)},
     {"type": "input_file", "filename": "a.pdf", "file_data": PDF},
     {"type": "file", "file": {"file_data": "data:application/octet-stream;base64," + PDF}},
 ]
@@ -61,3 +63,11 @@ def test_each_medium_goes_and_leaves_the_same_note(size, escapes):
     for before, after in zip(MEDIA, kept, strict=False):
         assert len(json.dumps(after)) < 200
         assert part_text(after, "part") == part_text(before, "part")
+
+
+@pytest.mark.parametrize("size", [1, 7, 10**6])
+@pytest.mark.parametrize("text", [' is "a cat"', '"', "\\", "é", ""])
+def test_text_after_the_data_stays(size, text):
+    start = "data:image/png;base64,"
+    kept = received(json.dumps({"data": start + encoded(NOISE) + text, "next": 1}), size)
+    assert kept == {"data": f"{start}...{text}", "next": 1}

@@ -11,12 +11,17 @@ from functools import cached_property
 
 from hotcold.chat import probes
 from hotcold.chat.plain_schema import map_subschemas, plain_schema
-from hotcold.chat.schemas import literals_of, properties_of
+from hotcold.chat.schemas import literals_of, member, properties_of
 from hotcold.chat.tools import Tool
 from hotcold.chat.values import Json, to_json
 from hotcold.chat.writer import Writer
 
-_UNIONS = ("allOf", "anyOf", "oneOf")
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+# The model must know these. A template that prints one prints whatever value it has.
+_TAGGED = (
+    "description", "$ref", "const", "pattern", "format", "minimum", "maximum", "exclusiveMinimum",
+    "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "minItems", "maxItems",
+)  # fmt: skip
 # A template may mistake a property of such a name for the keyword, and drop it.
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
 _TAG = re.compile(r"probe_\d+_")
@@ -81,7 +86,7 @@ class Declarations:
 
 
 class _Tagger:
-    """Copies schemas with tags for their names, descriptions, listed values and references."""
+    """Copies schemas with tags for their names, descriptions, listed values and limits."""
 
     def __init__(self) -> None:
         self.parts: list[set[str]] = []  # the tags in each
@@ -101,10 +106,12 @@ class _Tagger:
         if "properties" in schema:
             named = (self.tag_property(*pair) for pair in properties_of(schema).items())
             tagged["properties"] = {name: inner for one in named for name, inner in one.items()}
-        for keyword in _UNIONS:
+        for keyword in _LISTS:
             if isinstance(options := tagged.get(keyword), list):
                 tagged[keyword] = [self._described(o) for o in options if isinstance(o, dict)]
-        tagged |= {key: self._new() for key in ("description", "$ref", "const") if key in schema}
+        tagged |= {key: self._new() for key in _TAGGED if key in schema}
+        if isinstance(values := tagged.get("additionalProperties"), dict) and values:
+            tagged["additionalProperties"] = self._described(values)
         if "enum" in schema and literals_of(schema):
             tagged["enum"] = [self._new()]
         return tagged
@@ -120,7 +127,11 @@ class _Tagger:
 
 def _parts(schema: Json) -> list[tuple[str, object]]:
     """Each parameter, and then all else, with the words that introduce it in a description."""
-    parts = [(f"The JSON Schema of {name}", p) for name, p in properties_of(schema).items()]
+    parts: list[tuple[str, object]] = []
+    for name, part in properties_of(schema).items():
+        if isinstance(part, dict) and name not in _KEYWORDS:  # so its description is printed
+            part = {keyword: value for keyword, value in part.items() if keyword != "description"}
+        parts.append((f"The JSON Schema of {name}", part))
     return [*parts, ("The JSON Schema of the arguments also has", _rest_of(schema))]
 
 
@@ -130,11 +141,13 @@ def _rest_of(schema: Json) -> Json:
 
 
 def _outline(schema: Json) -> Json:
-    """Only the parameters' names and simple types, on which no template breaks."""
-    properties = {
-        name: {"type": p["type"]} if isinstance(p, dict) and isinstance(p.get("type"), str) else {}
-        for name, p in properties_of(schema).items()
-    }
-    listed = schema.get("required")
-    required = [name for name in properties if isinstance(listed, list) and name in listed]
+    """Only the parameters' names, simple types and descriptions, on which no template breaks."""
+    properties = {}
+    for name, part in properties_of(schema).items():
+        given = part if isinstance(part, dict) else {}
+        properties[name] = {
+            k: given[k] for k in ("type", "description") if type(given.get(k)) is str
+        }
+    listed = {name for name in member(schema, "required", list) if isinstance(name, str)}
+    required = [name for name in properties if name in listed]
     return {"type": "object", "properties": properties, "required": required}

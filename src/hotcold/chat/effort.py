@@ -25,13 +25,15 @@ class Efforts:
         if _VARIABLE not in self._template.source:
             return options
         effort = options.get(_VARIABLE)
-        if "enable_thinking" not in self._template.source:  # so the effort is its only switch
-            if think is False:
+        if effort is None and "enable_thinking" not in self._template.source:
+            if think is False:  # the effort is its only switch
                 effort = "none"
-            elif think and effort is None and "none" in self._known:
+            elif think and "none" in self._known:
                 effort = "medium"
         if isinstance(effort, str):
             effort = self._nearest(effort)
+        elif effort is not None and not self._takes(effort):  # a few take a number
+            effort = None
         others = {name: value for name, value in options.items() if name != _VARIABLE}
         return others if effort is None else others | {_VARIABLE: effort}
 
@@ -51,6 +53,6 @@ class Efforts:
     def _names(self, word: str) -> bool:
         return any(quote + word + quote in self._template.source for quote in "'\"")
 
-    def _takes(self, word: str) -> bool:
-        variables = {_VARIABLE: word, "enable_thinking": True, "add_generation_prompt": True}
+    def _takes(self, effort: object) -> bool:
+        variables = {_VARIABLE: effort, "enable_thinking": True, "add_generation_prompt": True}
         return bool(probes.attempt(self._template.render, [probes.user()], variables))

@@ -8,6 +8,7 @@ from hotcold.chat.values import Json
 from hotcold.chat.writer import Writer
 
 _A, _B, _C, _D = "probe_one", "probe_two", "probe_three", "probe_four"
+_MOST_CALLS = 32  # Gemma 4's template goes through all of a message's calls for each result
 
 
 class Habits:
@@ -20,9 +21,10 @@ class Habits:
         self._writer, self._tools = writer, [probes.TOOL] if with_tools else []
 
     @property
-    def parallel_calls(self) -> bool:
+    def most_calls(self) -> int:
+        """In one message."""
         format = self._writer.native_format
-        return format is None or format.parallel
+        return _MOST_CALLS if format is None or format.parallel else 1
 
     @property
     def first_system(self) -> bool:
@@ -54,8 +56,14 @@ class Habits:
         return _A in text and _between(text, QUESTION, REPLY) == _between(text, REPLY, _A)
 
     @cached_property
+    def greeting(self) -> bool:
+        """A reply before the first question, which is still shown as the assistant's."""
+        text = self._render([reply(), user()])
+        return REPLY in text and text != self._render([user(REPLY), user()])
+
+    @cached_property
     def reply_first(self) -> bool:
-        """Before any message of the user's."""
+        """Replies and calls where the user has not spoken at all."""
         _, call, outcome = exchange()
         return self._prints([reply()]) and probes.ARGUMENT in self._render([call, outcome])
 

@@ -17,6 +17,7 @@ MOST_MESSAGES = 10_000
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "function": "tool"}
+_LONGEST_NAME = 256  # characters; no tool has more, and each result of a call repeats its name
 _UNREAD = "raw_arguments"  # the key for an earlier call's arguments that are no JSON object
 _NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
 
@@ -34,10 +35,12 @@ class Conversation:
     continues: bool = False  # the last message, instead of answering it
 
     def __post_init__(self) -> None:
+        if not isinstance(self.think, bool | None):
+            raise InputError(f"think must be True, False or None, not {self.think!r}")
         if self.think is None:
             object.__setattr__(self, "think", self.options.get("enable_thinking"))
         if not isinstance(self.think, bool | None):
-            raise InputError(f"think must be True, False or None, not {self.think!r}")
+            raise InputError("chat_template_kwargs.enable_thinking must be true or false")
         budget = self.thinking_budget
         if budget is not None and (type(budget) is not int or budget < 0):
             raise InputError(f"thinking_budget must be a whole number of tokens, not {budget!r}")
@@ -71,7 +74,7 @@ def read_options(options: object) -> Json:
     return checked
 
 
-def read_response_format(wanted: object) -> Mapping[str, Any] | None:
+def read_response_format(wanted: object, name: str = "response_format") -> Mapping[str, Any] | None:
     """The schema that OpenAI's `response_format` asks for, if any."""
     match wanted:
         case None | {"type": "text"}:
@@ -83,11 +86,11 @@ def read_response_format(wanted: object) -> Mapping[str, Any] | None:
         case {"type": "json_object"}:
             schema = None
         case {"type": "json_schema"}:
-            raise InputError("response_format.json_schema is missing")
+            raise InputError(f"{name}.json_schema or {name}.schema is missing")
         case _:
-            raise InputError("response_format.type must be text, json_object or json_schema")
+            raise InputError(f"{name}.type must be text, json_object or json_schema")
     if not isinstance(schema, Mapping | None):
-        raise InputError("the schema in response_format must be a JSON object")
+        raise InputError(f"the schema in {name} must be a JSON object")
     return {"type": "object"} if schema is None else schema
 
 
@@ -136,7 +139,7 @@ def _read_call(call: object, place: str) -> Json:
         case _:
             raise InputError(f'{place} must look like {{"function": {{"name": ...}}}}')
     function = {
-        "name": checked_text(name, f"the name of {place}"),
+        "name": checked_text(name[:_LONGEST_NAME], f"the name of {place}"),
         "arguments": _read_arguments(arguments, f"the arguments of {place}"),
     }
     call_id = checked_text(rest.get("id") or "", f"{place}.id")

@@ -32,10 +32,10 @@ class _Turn:
     others: list[Json] = field(default_factory=list)
 
 
-def pair_results(messages: list[Json], *, parallel: bool, lone_results: bool) -> list[Json]:
+def pair_results(messages: list[Json], *, most_calls: int, lone_results: bool) -> list[Json]:
     """Each call is followed by its result or by a note, in the order of the calls.
 
-    Unless `parallel`, each call gets a message of its own. A result whose call is not just before
+    A reply of more than `most_calls` becomes several. A result whose call is not just before
     it stays in its place, since to move it would change an earlier turn. Unless `lone_results`
     are allowed, it gets a call without arguments.
     """
@@ -46,12 +46,12 @@ def pair_results(messages: list[Json], *, parallel: bool, lone_results: bool) ->
         strays = _hand_out(turn.results, calls, earlier_ids=names)
         names |= {call.id: call.function["name"] for call in calls if call.id}
         for reply in _gathered(turn.replies):
-            for part in [reply] if parallel else _one_call_each(reply):
+            for part in _split(reply, most_calls):
                 paired += _messages_of(part, len(paired))
         for result in strays:
             call_id = result.get("tool_call_id", "")
             name = result.get("name") or names.get(call_id, _UNKNOWN_TOOL)
-            invented = _silent_reply(_Call(call_id, {"name": name, "arguments": {}}, result))
+            invented = _silent_reply([_Call(call_id, {"name": name, "arguments": {}}, result)])
             call, result = _messages_of(invented, len(paired))
             paired += [result] if lone_results else [call, result]
         paired += turn.others
@@ -116,12 +116,13 @@ def _joined(replies: list[_Reply], name: str) -> str:
     return "\n\n".join(filter(None, (reply.message.get(name) for reply in replies)))
 
 
-def _one_call_each(reply: _Reply) -> list[_Reply]:
-    return [_Reply(reply.message, reply.calls[:1]), *map(_silent_reply, reply.calls[1:])]
+def _split(reply: _Reply, most: int) -> list[_Reply]:
+    later = (reply.calls[start : start + most] for start in range(most, len(reply.calls), most))
+    return [_Reply(reply.message, reply.calls[:most]), *map(_silent_reply, later)]
 
 
-def _silent_reply(call: _Call) -> _Reply:
-    return _Reply({"role": "assistant", "content": ""}, [call])
+def _silent_reply(calls: list[_Call]) -> _Reply:
+    return _Reply({"role": "assistant", "content": ""}, calls)
 
 
 def _messages_of(reply: _Reply, place: int) -> list[Json]:

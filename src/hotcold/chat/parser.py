@@ -84,6 +84,11 @@ class ReplyParser:
     def is_thinking(self) -> bool:
         return self._inside is not None and self._inside.kind == "reasoning"
 
+    @property
+    def in_marker(self) -> bool:
+        """Whether the last text could be the beginning of one, beyond the space before it."""
+        return bool(self._held.strip())
+
     def push(self, text: str, control: bool = False) -> Parsed:
         """Takes the next text, or the spelling of one control token."""
         if len(text) > _LONGEST_PIECE and not control:

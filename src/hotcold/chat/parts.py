@@ -21,6 +21,9 @@ VIDEO_NOTE = "[A video was here, which this model cannot see.]"
 AUDIO_NOTE = "[Audio was here, which this model cannot hear.]"
 ENCRYPTED_NOTE = "[Encrypted text was here, which this model cannot read.]"
 
+# Matches any of these, and the note for a file.
+NOTE = r"\[[^\n]{1,250}? was here, which this model cannot (?:see|hear|read)\.\]"
+
 # By a part's type. Those that neither OpenAI nor Anthropic has are vLLM's, Codex's and Qwen's.
 _NOTES = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), IMAGE_NOTE),

@@ -55,6 +55,8 @@ class _Spelling:
                 return self.spell(spelled, (*within, reference), depth + 1)
             self.left_references = True
         schema = map_subschemas(schema, lambda inner: self.spell(inner, within, depth + 1))
+        if schema.get("type") == "object":  # or Gemma's template takes its keywords for properties
+            schema.setdefault("properties", {})
         return _with_listed_words(_without_needless_union(schema))
 
 

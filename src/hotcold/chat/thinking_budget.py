@@ -6,6 +6,8 @@ from hotcold.chat.formats import THINK
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.text.tokenizer import Tokenizer
 
+_GRACE = 32  # tokens, in which any marker can be spelled
+
 
 class ThinkingBudget:
     """For one reply. The model sees the closing marker as if it had written it."""
@@ -16,9 +18,9 @@ class ThinkingBudget:
         self._closing = [] if budget is None else tokenizer.guard.encode(_closing_text(prompt))
         self._pending: list[int] = []  # of `_closing`, once it has begun
 
-    def next_token(self, may_close: bool) -> int | None:
-        """None leaves it to the model."""
-        if may_close and self._left <= 0 and not self._pending:
+    def next_token(self, may_close: bool, in_marker: bool) -> int | None:
+        """None leaves it to the model, which may finish a marker that ends its thinking."""
+        if may_close and self._left <= (-_GRACE if in_marker else 0) and not self._pending:
             self._pending = self._closing[:]
         return self._pending[0] if self._pending else None
 

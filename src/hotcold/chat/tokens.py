@@ -20,7 +20,7 @@ class TokenParser:
 
     def dictated(self) -> int | None:
         may_close = self._parser.is_thinking and not self._decoder.in_character
-        return self._budget.next_token(may_close)
+        return self._budget.next_token(may_close, self._parser.in_marker)
 
     def push(self, token: int) -> str:
         self._budget.spend(token, self._parser.is_thinking)

@@ -105,7 +105,8 @@ class Writer:
             thought = {"reasoning_content": probes.THOUGHT}
             text = self._probe([question, way(call | thought), result])
             text += self._probe([question, way(probes.reply() | thought)])
-            return probes.THOUGHT in text and f"'{probes.THOUGHT}'" not in text  # a list, as Python
+            # In quotes, it is only a list of parts that the template printed whole.
+            return probes.THOUGHT in text and not re.search(f"{probes.THOUGHT}['\"]", text)
 
         ways = (_unchanged, _thinking_as_field, _thinking_as_part)
         return next(filter(prints, ways), _unchanged)

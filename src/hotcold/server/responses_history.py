@@ -46,6 +46,7 @@ class ResponseHistory:
         self.format: Json | None = None
 
     def add(self, item: object, place: str) -> None:
+        is_message = isinstance(item, dict) and item.get("type") in (None, "message")
         match item:
             case {"type": "function_call", "call_id": call_id, **call}:
                 self._turns.call(call_id, full_name(call), call.get("arguments"), place)
@@ -66,10 +67,10 @@ class ResponseHistory:
             case {"type": "reasoning", **thought}:
                 name = "content" if thought.get("content") else "summary"
                 self._turns.think(text_of(thought.get(name) or "", f"{place}.{name}"))
-            case {"role": "assistant", **message}:
+            case {"role": "assistant", **message} if is_message:
                 content = message.get("content") or ""
                 self._turns.say("assistant", text_of(content, f"{place}.content"))
-            case {"role": role, "content": content}:
+            case {"role": role, "content": content} if is_message:
                 self._turns.say(checked_role(role, place), text_of(content, f"{place}.content"))
             case {"type": str(kind), **fields} if kind not in ("message", "item_reference"):
                 self._add_foreign(kind, fields, place)

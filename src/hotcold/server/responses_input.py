@@ -59,7 +59,7 @@ class ResponseFields(Chatting):
         return Conversation(
             turns.messages("input"),
             tools=self.known_tools.choose(self.tool_choice, self.parallel_tool_calls),
-            schema=read_response_format(history.format or self.text.format),
+            schema=read_response_format(history.format or self.text.format, "text.format"),
             thinking_budget=self.budget(),
             options=self.template_options(history.effort),
         )

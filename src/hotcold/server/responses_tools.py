@@ -98,7 +98,9 @@ class ResponseTools:
             case {"type": "function" | "custom", **named}:
                 names = [str(full_name(named))]
             case {"type": "namespace", "name": str(namespace), **named}:
-                listed = _objects(named.get("tools"), "a namespace's tools")
+                listed = _objects(
+                    named.get("tools"), f"the list of tools in a reference to {namespace[:128]}"
+                )
                 wanted = {f"{namespace[:128]}.{member.get('name')}" for member in listed}
                 names = sorted(wanted or self._members[namespace])
             case {"type": "tool_search"} if SEARCH in self._origins:
