@@ -154,8 +154,9 @@ def test_an_inner_object_that_lists_nothing_takes_any_keys(style):
         ({"enum": ["none", "null", "1", 2]}, "2", 2),
         ({"anyOf": [{"enum": ["none", "None"]}, {"type": "null"}]}, "None", "None"),
         ({"anyOf": [{"enum": ["none", "None"]}, {"type": "null"}]}, "null", None),
-        ({"type": ["string", "integer", "boolean"]}, "12", "12"),
-        ({"type": ["string", "integer", "boolean"]}, "true", "true"),
+        ({"type": ["string", "integer", "boolean"]}, "12", 12),
+        ({"type": ["string", "integer", "boolean"]}, "012", "012"),
+        ({"type": ["string", "integer", "boolean"]}, "true", True),
         ({"type": ["string", "integer"], "pattern": "^[a-z]+$"}, "12", 12),
         ({"type": ["string", "integer"], "format": "date"}, "12", 12),
         ({"type": ["string", "array"]}, '["a"]', ["a"]),
@@ -228,3 +229,62 @@ def test_a_wrong_tag_after_text_is_made_good(style, opening, needless, early, la
     assert read(style, having(a=TEXT), opening + needless) == {"a": "x"}
     assert read(style, having(a=TEXT, b=TEXT), opening + early) is None
     assert read(style, having(a=TEXT, b=TEXT), opening + early + last) == {"a": "x", "b": "y"}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "</function></tool_call>",
+        "</function>\n\n</tool_call>",
+        "</tool_call>",
+        "</function>",
+        "</function>\n",
+        "</function>\n<function=</tool_call>",
+        "  </function>\n</tool_call>",
+    ],
+)
+def test_a_slip_after_the_last_text_still_ends_the_call(ending):
+    opening = "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n"
+    assert read("qwen-xml", having(a=TEXT), opening + ending) == {"a": "x"}
+
+
+@pytest.mark.parametrize(("style", "tag"), [("qwen-xml", "<parameter=b"), ("glm", "<arg_key>b")])
+def test_an_indented_key_is_no_part_of_the_text_before_it(style, tag):
+    written = written_call(style, "f", {"a": "x", "b": "y"}).replace(tag, f"  {tag}")
+    assert read(style, having(a=TEXT, b_=TEXT), written) == {"a": "x", "b": "y"}
+
+
+@pytest.mark.parametrize("style", NOTATIONS)
+def test_a_value_has_the_type_of_its_own_branch(style):
+    branches = [having(op={"const": "a"}, v=TEXT), having(op={"const": "b"}, v=NUMBER)]
+    assert arrives(style, {"oneOf": branches}, {"v": "1", "op": "a"})
+    assert arrives(style, {"oneOf": branches}, {"v": 1, "op": "b"})
+
+
+_NODE = {"$ref": "#/$defs/Node"}
+_KINDS = [having(kind={"const": number}, left_=_NODE, right_=_NODE) for number in range(40)]
+
+
+@pytest.mark.parametrize(
+    ("rest", "schema", "right", "wrong"),
+    [
+        ({"$defs": {"N": NUMBER | {"$anchor": "n"}}}, {"$ref": "#n"}, 1, "x"),
+        ({"$id": "urn:t", "$defs": {"N": NUMBER}}, {"$ref": "urn:t#/$defs/N"}, 1, "x"),
+        ({"$defs": {"Node": {"anyOf": _KINDS}}}, _NODE, {"left": {"kind": 1}, "kind": 39}, {}),
+        ({}, NUMBER | {"enum": [1.0, 2.0]}, 2, 3),
+        ({}, {"type": "array", "items": NUMBER, "maxItems": 2**53 - 1}, [1], ["x"]),
+        ({}, NUMBER | {"minimum": -(2**63), "maximum": 2**63 - 1}, -5, "x"),
+        ({}, having(a_=NUMBER, b_=NUMBER | {"minimum": 2, "maximum": 1}), {"a": 1}, {"b": 1}),
+        ({}, having(a=NUMBER) | {"unevaluatedProperties": False}, {"a": 1}, {"a": 1, "b": 1}),
+        ({}, NUMBER | {"nullable": True}, None, "x"),
+        ({}, TEXT | {"minLength": 1}, "caf\xe9\x7f", ""),
+    ],
+)
+def test_rarer_schemas_are_held_too(rest, schema, right, wrong):
+    whole = having(v=schema) | rest
+    assert arrives("hermes", whole, {"v": right}) and is_refused("hermes", whole, {"v": wrong})
+
+
+def test_gemma_may_spell_null_as_its_template_does():
+    written = written_call("gemma-4", "f", {"v": None}).replace("null", "None")
+    assert read("gemma-4", having(v=NULLABLE), written) == {"v": None}

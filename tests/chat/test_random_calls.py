@@ -26,8 +26,8 @@ PIECES = [
 ]  # fmt: skip
 # What the manual calls ambiguous in a text parameter.
 AMBIGUOUS = re.compile(
-    r"</parameter>\n{1,2}(<parameter=|</function>\n</tool_call>)"
-    r"|</arg_value>\n{0,2}(<arg_key>|</tool_call>)"
+    r"</parameter>\n\s{0,8}(<parameter=|</tool_call>|</function>\s{0,4}(</tool_call>|<function=))"
+    r"|</arg_value>\s{0,8}(<arg_key>|</tool_call>)"
 )
 SPACINGS = [{}, {}, {"separators": (",", ":")}, {"indent": 2}]
 ROUNDS = 30

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,12 +23,14 @@ TYPES = ("string", "number", "boolean", "null", "array", "object")
 STRING_FORMATS = (
     "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
 )  # fmt: skip
-ALLOWS_OTHER_KEYS = {"additionalProperties", "unevaluatedProperties", "minProperties"}
 
 # Unions inside an `allOf` multiply, so the work is bounded, and by the schema's length.
 _FREE_STEPS, _STEPS_OF_A_CHARACTER, _MOST_STEPS = 10_000, 4, 200_000
 _STEPS_OF_A_SECOND = 500_000
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# Schemas state their types' own ranges, which the compiler cannot always take.
+_HUGE, _HUGE_NUMBER = 2**31, 2**53
+_COMMENTS = {"title", "description", "default", "examples", "$comment"}
 _LIMITS = {
     "string": ("minLength", "maxLength", "pattern", "format"),
     "integer": _BOUNDS,
@@ -94,17 +97,37 @@ class Shapes:
 
     def of(self, schemas: Schemas) -> list[Shape]:
         """The alternatives for a value. Empty if there can be none."""
+        schemas = tuple(map(self._referred_to, schemas))
         key = tuple(map(id, schemas))
         if key not in self._known:
             self._known[key] = schemas, [Scalar("null")]  # while it refers to itself, it can be
             self._known[key] = schemas, self._shapes(schemas)
         return self._known[key][1]
 
-    def of_argument(self, key: str) -> list[Shape]:
-        """Over all the alternatives for the arguments as a whole."""
-        self._count(len(self.arguments) // 16)
-        values = (self._value_in(shape, key) for shape in self.arguments)
+    def of_argument(self, key: str, among: Sequence[Object] = ()) -> list[Shape]:
+        """Over these alternatives for the arguments as a whole, or else over all."""
+        among = among or self.arguments
+        self._count(len(among) // 16)
+        values = (self._value_in(shape, key) for shape in among)
         return [shape for value in values if value is not None for shape in self.of(value)]
+
+    def _referred_to(self, schema: Any) -> Any:
+        """The target of a bare reference, so that all references to it share one result."""
+        is_bare = isinstance(schema, dict) and schema.keys() - _COMMENTS == {"$ref"}
+        target = self._target(schema["$ref"]) if is_bare else None
+        return target if isinstance(target, dict) else schema
+
+    def _target(self, reference: object) -> object:
+        if isinstance(reference, str) and isinstance(own := self._root.get("$id"), str):
+            reference = reference.removeprefix(own.removesuffix("#")) or "#"
+        return self._anchors.get(str(reference)) or target_of(reference, self._root)
+
+    @cached_property
+    def _anchors(self) -> dict[str, Json]:
+        """The definitions that have a name, by a reference to that."""
+        definitions = member(self._root, "definitions", dict) | member(self._root, "$defs", dict)
+        nodes = [node for node in (self._root, *definitions.values()) if isinstance(node, dict)]
+        return {f"#{node['$anchor']}": node for node in nodes if "$anchor" in node}
 
     def _shapes(self, schemas: Schemas, closes_empty: bool = False) -> list[Shape]:
         alternatives = self._all_of(schemas, within=frozenset())
@@ -122,7 +145,8 @@ class Shapes:
                 elif kind == "array":
                     shapes += self._array(nodes)
                 else:
-                    shapes.append(Scalar(kind, limits=self._limits(kind, nodes)))
+                    limits = self._limits(kind, nodes)
+                    shapes += [Scalar(kind, limits=limits)] if all(map(_can_hold, limits)) else []
         return shapes
 
     def _all_of(self, schemas: Iterable[Any], within: frozenset[int]) -> list[list[Json]]:
@@ -142,7 +166,7 @@ class Shapes:
         within |= {id(node)}
         parts = list(member(node, "allOf", list))
         if "$ref" in node:
-            parts.append(target := target_of(node["$ref"], self._root))
+            parts.append(target := self._target(node["$ref"]))
             if not isinstance(target, dict | bool):
                 self._note(f"the $ref {to_json(node['$ref'])[:200]} leads nowhere")
         alternatives = [[node, *nodes] for nodes in self._all_of(parts, within)]
@@ -162,6 +186,8 @@ class Shapes:
         for node in nodes:
             if "type" in node:
                 named = node["type"] if isinstance(node["type"], list) else [node["type"]]
+                if node.get("nullable") is True:  # as OpenAPI says it
+                    named = [*named, "null"]
                 if any(kind not in (*TYPES, "integer") for kind in named):
                     self._note(f"{to_json(node['type'])[:200]} is no type")
                 else:
@@ -174,6 +200,8 @@ class Shapes:
         self._count(len(literals) // 16)
         by_type: dict[str, list[Any]] = {}
         for literal in literals:
+            if isinstance(literal, float) and literal.is_integer() and abs(literal) < _HUGE:
+                literal = int(literal)
             kind = type_of(literal)
             if kind in types or (kind == "integer" and "number" in types):
                 by_type.setdefault(kind, []).append(literal)
@@ -215,7 +243,7 @@ class Shapes:
         properties = {key: self._listed(key, nodes) for key in (*listed, *required)}
         lists_keys = bool(listed) or (closes_empty and any("properties" in node for node in nodes))
         others = _together(node.get("additionalProperties", True) for node in nodes)
-        if lists_keys and not any(ALLOWS_OTHER_KEYS & node.keys() for node in nodes):
+        if lists_keys and not any(map(allows_other_keys, nodes)):
             properties = properties | {k: v for k, v in siblings.items() if k not in properties}
             others = (False,)
         patterns = {
@@ -259,6 +287,9 @@ class Shapes:
         for limit in limits:
             if isinstance(most := limit.get("maxLength"), int) and most > self._longest:
                 del limit["maxLength"]
+            for keyword in limit.keys() & _BOUNDS:
+                if isinstance(limit[keyword], int | float) and abs(limit[keyword]) > _HUGE_NUMBER:
+                    del limit[keyword]
         return [limit for limit in limits if limit]
 
     def _note(self, fault: str) -> None:
@@ -268,6 +299,12 @@ class Shapes:
         self._steps_left -= steps
         if self._steps_left < 0:
             raise InputError("the schema merges too many subschemas")
+
+
+def allows_other_keys(node: Json) -> bool:
+    """Whether an object has its own rule for the keys that it does not list."""
+    is_stated = "additionalProperties" in node or "minProperties" in node
+    return is_stated or node.get("unevaluatedProperties", False) is not False
 
 
 def type_of(value: object) -> str:
@@ -342,4 +379,10 @@ def _range(nodes: Sequence[Json], lower: str, upper: str) -> tuple[int, int | No
     def given(keyword: str) -> list[int]:
         return [max(node[keyword], 0) for node in nodes if type(node.get(keyword)) is int]
 
-    return max(given(lower), default=0), min(given(upper), default=None)
+    most = min(given(upper), default=_HUGE)
+    return max(given(lower), default=0), most if most < _HUGE else None
+
+
+def _can_hold(limit: Json) -> bool:
+    least, most = limit.get("minimum"), limit.get("maximum")
+    return not (isinstance(least, int | float) and isinstance(most, int | float) and least > most)

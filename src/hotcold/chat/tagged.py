@@ -8,13 +8,22 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from hotcold.chat.body import Body, Reading, Waiting
 from hotcold.chat.readers import make_call
-from hotcold.chat.schemas import Scalar, Shapes
+from hotcold.chat.schemas import Object, Scalar, Shapes
 from hotcold.chat.typed_text import typed
 
-_LONGEST_END = 48  # characters in a closing tag, a gap and the end of the call
+_LONGEST_END = 72  # characters in a closing tag, a gap and the end of the call
+
+
+class End(NamedTuple):
+    """A way to end a call after free text. A model whose end is not among them could never stop."""
+
+    before: str  # a regular expression
+    marker: str
+    forced: str = ""  # what the grammar then adds, to make the call whole
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,8 @@ class Tags:
     value_opener: str
     value_closer: str
     end: str  # of the arguments
-    after_end: str  # the rest of the call, without which `end` may be a part of some XML file
+    after_end: str  # the rest of the call
+    text_ends: tuple[End, ...]  # `end` alone may be a part of some XML file
     gap: str  # a regular expression, for what stands between a value's closer and the next tag
     padding: str  # before a value's closer, and no part of the value
     python_spelling: bool  # some templates print None, True and False
@@ -47,11 +57,25 @@ class Tags:
             goes_on = goes_on or (yield from body.takes(self.key_opener))
         if not any(shape.required <= values.keys() for shape in shapes.arguments):
             values = self._with_closers_restored(values, shapes)
+        meant = [shape for shape in shapes.arguments if self._could_mean(values, shape, shapes)]
         arguments = {
-            key: typed(text, shapes.of_argument(key), self.python_spelling)
+            key: typed(text, shapes.of_argument(key, among=meant), self.python_spelling)
             for key, text in values.items()
         }
         return [make_call(name, arguments)], body.place
+
+    def _could_mean(self, values: dict[str, str], shape: Object, shapes: Shapes) -> bool:
+        """Whether the keys and the listed values are those of this alternative of a union."""
+        if len(shapes.arguments) == 1:
+            return True
+        for key, text in values.items():
+            allowed = shapes.of_argument(key, among=[shape])
+            value = typed(text, allowed, self.python_spelling)
+            if all(
+                isinstance(s, Scalar) and s.literals and value not in s.literals for s in allowed
+            ):
+                return False
+        return shape.required <= values.keys()
 
     def _next_tag(self, body: Body) -> Waiting[bool]:
         """Whether it opens a key. Otherwise it ends the arguments."""
@@ -126,7 +150,8 @@ class Tags:
 
     @cached_property
     def _value_end(self) -> re.Pattern[str]:
-        return re.compile(f"{self.value_closer}{self.gap}(?:{self.key_opener}|{self.end_of_call})")
+        following = "|".join([self.key_opener, *map("".join, self.text_ends)])
+        return re.compile(f"{self.value_closer}{self.gap}(?:{following})")
 
 
 XML_TAGS = Tags(
@@ -136,7 +161,11 @@ XML_TAGS = Tags(
     value_closer="</parameter>",
     end="</function>",
     after_end="\n</tool_call>",
-    gap=r"\n{1,2}",
+    text_ends=(
+        End(r"(</function>[ \n]{0,4})?", "</tool_call>"),
+        End(r"</function>[ \n]{0,4}", "<function=", forced="</tool_call>"),
+    ),
+    gap=r"\n[ \t\n]{0,8}",
     padding="\n",
     python_spelling=True,
 )
@@ -147,7 +176,8 @@ GLM_TAGS = Tags(
     value_closer="</arg_value>",
     end="</tool_call>",
     after_end="",
-    gap=r"\n{0,2}",
+    text_ends=(End("", "</tool_call>"),),
+    gap=r"[ \t\n]{0,8}",
     padding="",
     python_spelling=False,
 )

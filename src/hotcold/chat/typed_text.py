@@ -37,12 +37,12 @@ def typed(text: str, shapes: Sequence[Shape], python_spelling: bool = True) -> A
         return text
     if not any(s.literals is None and _within(text, s.limits) for s in strings):
         return value
-    # Both readings fit the schema. Null, a list and an object could be written in no other way,
-    # and their text is seldom meant as a string. That of a number often is.
+    # Both readings fit the schema. The value could be written in no other way, and its text is
+    # seldom meant as a string, unless a template would print it otherwise, as for "1.50".
     if isinstance(value, list | dict):
         return value
     is_as_printed = text == to_json(value) or (python_spelling and text == str(value))
-    return value if is_as_printed and (value is None or types >= set(TYPES)) else text
+    return value if is_as_printed else text
 
 
 def _value_in(text: str) -> Any:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotcold.chat.schemas import ALLOWS_OTHER_KEYS, STRING_FORMATS, member, target_of
+from hotcold.chat.schemas import STRING_FORMATS, allows_other_keys, member, target_of
 from hotcold.errors import InputError
 
 Schema = dict[str, Any]
@@ -164,7 +164,7 @@ def _listed_keys(parts: list[Schema]) -> list[str] | None:
     """None if the object lists no properties, as a dictionary does, or has its own rule."""
     if not any(isinstance(part.get("properties"), dict) for part in parts):
         return None
-    if any(ALLOWS_OTHER_KEYS & part.keys() for part in parts):
+    if any(map(allows_other_keys, parts)):
         return None
     if len(parts) > 1 and any("patternProperties" in part for part in parts):
         return None

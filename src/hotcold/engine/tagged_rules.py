@@ -32,9 +32,15 @@ class TaggedRules:
         )
         # Free text takes the closer along, which only the tag after it tells from more text.
         closed = f"{TEXT} {quoted(tags.value_closer)} {gap}"
+        ends = []
+        for before, marker, forced in tags.text_ends:
+            text = f"{closed} {pattern(before)}" if before else closed
+            ends.append(f"{lark.until(marker, before=text)} {lark.literal(forced)}")
+        if tags.after_end:  # the model may end its turn without that
+            ends.append(lark.terminal(f"{closed} {quoted(tags.end)} {_LINE_END}"))
         self._after_text = Ending(
             more=lark.until(tags.key_opener, before=closed),
-            last=lark.until(tags.end_of_call, before=closed),
+            last=lark.add(" | ".join(ends)),
             after_needless_more=self._end,
             after_early_last=self._key_opener,
         )

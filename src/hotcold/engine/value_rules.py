@@ -24,8 +24,9 @@ _IN_THE_FIRST_PLANE = rf"[0-9a-cefA-CEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"
 _SURROGATE_PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _ESCAPE = rf'\\["\\/bfnrt]|\\u({_IN_THE_FIRST_PLANE}|{_SURROGATE_PAIR})'
 # Unlike llguidance's own, a string may escape any character, and a number always fits a float.
+_CHARACTER = rf'([^"\\\x00-\x1f]|{_ESCAPE})'
 _UNLIMITED = {
-    "string": rf'"([^"\\\x00-\x1f]|{_ESCAPE})*"',
+    "string": f'"{_CHARACTER}*"',
     "number": r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?[01]?[0-9]{1,2}))?",
 }
 # With no needless escapes, behind which a listed key could come again.
@@ -70,6 +71,8 @@ class JsonRules:
             return self._lark.terminal(" | ".join(quoted(to_json(v)) for v in shape.literals))
         if shape.type in _UNLIMITED and not shape.limits:
             return self._matching(_UNLIMITED[shape.type])
+        if shape.literals is None and shape.limits == [{"minLength": 1}]:  # the commonest limit
+            return self._matching(f'"{_CHARACTER}+"')
         schema: dict[str, object] = {"type": shape.type}
         if shape.limits:
             schema["allOf"] = shape.limits
@@ -130,6 +133,8 @@ class GemmaRules(JsonRules):
     """Its strings stand between two quote tokens with nothing escaped, and its keys are bare."""
 
     def _scalar(self, shape: Scalar) -> str:
+        if shape.type == "null":  # some of its templates print Python's spelling
+            return self._matching("null|None")
         if shape.type != "string":
             return super()._scalar(shape)
         if shape.literals is None:
