@@ -16,6 +16,7 @@ from servers import events, eventually, stepped
 
 from hotcold.engine.choice import Piece
 from hotcold.server import reply
+from hotcold.server.anthropic import PINGS_PER_DELTA
 
 QUESTION = [user("What is the longest river that you know of?")]
 SHORT = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}
@@ -179,16 +180,33 @@ def test_the_openai_package_adds_up_the_same_response(held):
     assert streamed.usage.total_tokens == whole.usage.total_tokens
 
 
-def test_the_anthropic_package_counts_the_cached_tokens_once(shared, request):
+def test_a_message_gets_more_than_pings_which_claude_code_counts_only_for_a_while(held):
+    with begin(held, "/v1/messages") as connection:
+        response = connection.getresponse()
+        *_, ping, delta = heard(response, 1 + PINGS_PER_DELTA)
+        assert (ping["type"], delta["type"]) == ("ping", "message_delta")
+        assert delta["delta"]["stop_reason"] is None
+        (choice,), deliver = held.waiting.pop()
+        deliver(choice, Piece("Hm"))
+        while heard(response, 1)[0]["type"] != "content_block_start":
+            pass
+        assert [event["delta"]["text"] for event in heard(response, 3)] == ["Hm", "", ""]
+
+
+def test_the_anthropic_package_adds_up_the_same_message(shared, request):
     http = anthropic.DefaultHttpxClient(trust_env=False)
     claude = anthropic.Anthropic(base_url=shared.url, api_key="none", http_client=http)
-    fields = {"model": "any", "messages": QUESTION, "max_tokens": 4}
-    first = claude.messages.create(**fields).usage
-    tokens = first.input_tokens + first.cache_read_input_tokens
+    fields = {"model": "any", "messages": QUESTION, "max_tokens": 4, "extra_body": SHORT}
+    whole = claude.messages.create(**fields)
+    tokens = whole.usage.input_tokens + whole.usage.cache_read_input_tokens
     held = request.getfixturevalue("held")
     with claude.messages.stream(**fields) as stream:
         assert next(stream).message.usage.input_tokens == tokens
+        assert next(stream).type == "message_delta"  # the package drops pings
         held.release()
-        last = stream.get_final_message().usage
+        streamed = stream.get_final_message()
+    assert [block.text for block in streamed.content] == [block.text for block in whole.content]
+    assert (streamed.stop_reason, streamed.usage.output_tokens) == ("max_tokens", 4)
+    last = streamed.usage
     assert last.cache_read_input_tokens > 0
     assert last.input_tokens + last.cache_read_input_tokens == tokens

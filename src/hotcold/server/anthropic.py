@@ -1,6 +1,7 @@
 """The replies of Anthropic's messages, whole and as events."""
 
 from collections.abc import Iterator
+from itertools import count
 
 from starlette.responses import JSONResponse
 
@@ -11,6 +12,8 @@ from hotcold.server.reply import Json
 from hotcold.server.service import Service
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Four minutes' worth. No more often, since a client may take any message_delta for the end.
+PINGS_PER_DELTA = 24
 
 
 class Message(BlockReply):
@@ -19,6 +22,7 @@ class Message(BlockReply):
     def __init__(self, service: Service, body: bytes) -> None:
         fields = MessageFields.parse(body)
         super().__init__(service, fields, fields.conversation(), fields.max_tokens)
+        self._waits = count(1)
 
     def so_far(self) -> Json:
         return {
@@ -36,7 +40,13 @@ class Message(BlockReply):
         yield {"type": "message_start", "message": self.so_far()}
 
     def sign_of_life(self) -> Iterator[Json]:
-        yield {"type": "ping"}
+        """Claude Code gives up after ten minutes of nothing but pings, so they do not suffice."""
+        if self.blocks:
+            yield from self.block_grows(len(self.blocks) - 1, self.blocks[-1], "")
+        elif next(self._waits) % PINGS_PER_DELTA:
+            yield {"type": "ping"}
+        else:
+            yield {"type": "message_delta", "delta": self._ending(), "usage": {"output_tokens": 0}}
 
     def block_begins(self, index: int, block: Block) -> Iterator[Json]:
         empty = _content(block, whole=False)
