@@ -1,0 +1,1 @@
+"""The real coding agents, against a server whose model follows a script."""
