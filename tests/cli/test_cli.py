@@ -288,10 +288,14 @@ def test_a_base_model_continues_the_text_and_says_so(folder, capsys):
     assert "--system needs" in call(capsys, "run", folder, "-p", "H", "--system", "x").error()
 
 
-def test_a_template_that_refuses_a_system_message_is_quoted(folder, capsys):
-    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system!') }}{% endif %}"
-    (folder / "chat_template.jinja").write_text(refusal + CHATML)
-    assert call(capsys, "run", folder, "-p", "x", "--system", "y").error() == "hotcold: No system!"
+def test_a_system_message_is_fitted_and_a_refusal_that_remains_is_quoted(folder, capsys):
+    refusals = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('No system!') }}{% endif %}"
+        "{% if '#' in messages[0].content %}{{ raise_exception('No hash!') }}{% endif %}"
+    )
+    (folder / "chat_template.jinja").write_text(refusals + CHATML)
+    assert call(capsys, "run", folder, "-p", "x", "--system", "#").error() == "hotcold: No hash!"
+    assert call(capsys, "run", folder, "-p", "x", "--system", "y").out == "H🙂!\n"
     assert call(capsys, "run", folder, "-p", "x").out == "H🙂!\n"
 
 
