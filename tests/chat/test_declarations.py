@@ -30,6 +30,11 @@ HARD = {
     "a keyword for a name": (thing(type=TEXT | {"description": "Crate or sack"}), "Crate"),
     "limits": (thing(code=TEXT | {"pattern": "^QX"}, n={"type": "number", "minimum": 41}), "QX 41"),
     "a map": (thing(load={"type": "object", "additionalProperties": thing(kilos=TEXT)}), "kilos"),
+    "items in an older draft's list": (
+        thing(leg={"type": "array", "items": [{"$ref": "#/$defs/Place"}]})
+        | {"$defs": {"Place": PLACE}},
+        "town Where",
+    ),
     "items": (thing(stops={"type": "array", "items": PLACE}), "town Where"),
     "a description that is no text": (thing(weight={"description": 5}, rush=True), "weight rush"),
 }

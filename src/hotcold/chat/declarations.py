@@ -11,12 +11,11 @@ from functools import cached_property
 
 from hotcold.chat import probes
 from hotcold.chat.plain_schema import map_subschemas, plain_schema
-from hotcold.chat.schemas import literals_of, member, properties_of
+from hotcold.chat.schemas import HOLDS_LIST, literals_of, member, properties_of
 from hotcold.chat.tools import Tool
 from hotcold.chat.values import Json, to_json
 from hotcold.chat.writer import Writer
 
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 # The model must know these. A template that prints one prints whatever value it has.
 _TAGGED = (
     "description", "$ref", "const", "pattern", "format", "minimum", "maximum", "exclusiveMinimum",
@@ -106,7 +105,7 @@ class _Tagger:
         if "properties" in schema:
             named = (self.tag_property(*pair) for pair in properties_of(schema).items())
             tagged["properties"] = {name: inner for one in named for name, inner in one.items()}
-        for keyword in _LISTS:
+        for keyword in HOLDS_LIST:
             if isinstance(options := tagged.get(keyword), list):
                 tagged[keyword] = [self._described(o) for o in options if isinstance(o, dict)]
         tagged |= {key: self._new() for key in _TAGGED if key in schema}

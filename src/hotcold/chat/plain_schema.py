@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from hotcold.chat.schemas import literals_of, target_of
+from hotcold.chat.schemas import HOLDS_LIST, HOLDS_NAMED, HOLDS_ONE, literals_of, target_of
 from hotcold.chat.values import Json, to_json
 
 _DEFINITIONS = ("$defs", "definitions")
-_HOLDS_NAMED = ("properties", "patternProperties", *_DEFINITIONS)
-_HOLDS_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
-_HOLDS_ONE = ("items", "additionalProperties")
 _GROWTH = 4  # times its own length, which spelling out its references may add to a schema
 _DEEPEST = 24  # subschemas, beyond which references stay
 
@@ -30,11 +27,11 @@ def map_subschemas(schema: Json, change: Callable[[Json], Json]) -> Json:
 
     copy = dict(schema)
     for keyword, value in schema.items():
-        if keyword in _HOLDS_NAMED and isinstance(value, dict):
+        if keyword in HOLDS_NAMED and isinstance(value, dict):
             copy[keyword] = {name: changed(inner) for name, inner in value.items()}
-        elif keyword in _HOLDS_LIST and isinstance(value, list):
+        elif keyword in HOLDS_LIST and isinstance(value, list):
             copy[keyword] = list(map(changed, value))
-        elif keyword in _HOLDS_ONE:
+        elif keyword in HOLDS_ONE:
             copy[keyword] = changed(value)
     return copy
 

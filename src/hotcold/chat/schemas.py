@@ -23,6 +23,11 @@ TYPES = ("string", "number", "boolean", "null", "array", "object")
 STRING_FORMATS = (
     "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
 )  # fmt: skip
+ANNOTATIONS = ("title", "description", "default", "examples", "$comment")  # they constrain nothing
+# The keywords that hold subschemas. Drafts before 2020 also allow a list in `items`.
+HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+HOLDS_LIST = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+HOLDS_ONE = ("items", "additionalItems", "additionalProperties")
 
 # Unions inside an `allOf` multiply, so the work is bounded, and by the schema's length.
 _FREE_STEPS, _STEPS_OF_A_CHARACTER, _MOST_STEPS = 10_000, 4, 200_000
@@ -30,7 +35,6 @@ _STEPS_OF_A_SECOND = 500_000
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # Schemas state their types' own ranges, which the compiler cannot always take.
 _HUGE, _HUGE_NUMBER = 2**31, 2**53
-_COMMENTS = {"title", "description", "default", "examples", "$comment"}
 _LIMITS = {
     "string": ("minLength", "maxLength", "pattern", "format"),
     "integer": _BOUNDS,
@@ -113,7 +117,7 @@ class Shapes:
 
     def _referred_to(self, schema: Any) -> Any:
         """The target of a bare reference, so that all references to it share one result."""
-        is_bare = isinstance(schema, dict) and schema.keys() - _COMMENTS == {"$ref"}
+        is_bare = isinstance(schema, dict) and schema.keys() - ANNOTATIONS == {"$ref"}
         target = self._target(schema["$ref"]) if is_bare else None
         return target if isinstance(target, dict) else schema
 

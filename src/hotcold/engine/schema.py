@@ -5,7 +5,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotcold.chat.schemas import STRING_FORMATS, allows_other_keys, member, target_of
+from hotcold.chat.schemas import (
+    ANNOTATIONS,
+    HOLDS_LIST,
+    HOLDS_NAMED,
+    HOLDS_ONE,
+    STRING_FORMATS,
+    allows_other_keys,
+    member,
+    target_of,
+)
 from hotcold.errors import InputError
 
 Schema = dict[str, Any]
@@ -13,16 +22,11 @@ Schema = dict[str, Any]
 MOST_SUBSCHEMAS = 10_000
 _MOST_MERGED = 50_000  # visits to the parts of all compositions, which can share long chains
 
-_HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
-_HOLDS_LIST = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
-_HOLDS_ONE = ("items", "additionalItems", "additionalProperties")
 _UNENFORCED = (
     "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems",
     "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
     "unevaluatedProperties", "not", "if", "then", "else",
 )  # fmt: skip
-# They constrain nothing, and are most of an agent's tools, whose grammar's memory goes by length.
-_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
 
 
@@ -47,7 +51,7 @@ def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
                 place = f" of {path}" if path else ""
                 raise InputError(f"the schema's {keyword}{place} cannot be enforced")
             del node[keyword]
-        for keyword in _ANNOTATIONS:
+        for keyword in ANNOTATIONS:  # a grammar's memory goes by its length
             node.pop(keyword, None)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
@@ -74,11 +78,11 @@ def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
         yield path, node
         prefix = f"{path[-200:]}." if path else ""
         for keyword, value in node.items():
-            if keyword in _HOLDS_LIST and isinstance(value, list):
+            if keyword in HOLDS_LIST and isinstance(value, list):
                 waiting += [(f"{prefix}{keyword}.{i}", item) for i, item in enumerate(value)]
-            elif keyword in _HOLDS_NAMED and isinstance(value, dict):
+            elif keyword in HOLDS_NAMED and isinstance(value, dict):
                 waiting += [(f"{prefix}{keyword}.{name}", item) for name, item in value.items()]
-            elif keyword in _HOLDS_ONE:
+            elif keyword in HOLDS_ONE:
                 waiting.append((prefix + keyword, value))
 
 
