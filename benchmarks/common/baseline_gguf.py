@@ -7,10 +7,10 @@ import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
-from hotcold.machine import default_threads
 from hotcold.offline.text.corpus import built_in
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
+from hotcold.system.machine import default_threads
 from hotcold.text.tokenizer import Tokenizer
 
 

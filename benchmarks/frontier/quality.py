@@ -13,10 +13,9 @@ from benchmarks.common.ledger import Ledger, engine_version
 from benchmarks.frontier.points import OURS, Point
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.protocol import SourceModel
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW
 from hotcold.model.head import Head
@@ -25,6 +24,7 @@ from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import record
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.text.corpus import Window, read_documents
+from hotcold.sources.protocol import SourceModel
 from hotcold.text.tokenizer import Tokenizer
 
 MAIN = "text"  # the name of the user's text, on which every point is scored

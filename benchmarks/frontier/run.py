@@ -20,15 +20,15 @@ from benchmarks.frontier.points import BASELINES, MATRIX, OURS, Point, our_point
 from benchmarks.frontier.quality import HALF, LONG_PROMPT, MAIN, Scorer, note, own_windows
 from benchmarks.frontier.table import compare, table
 from hotcold.backends.cpu import CpuBackend
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW, _windows
 from hotcold.measure.speed import _Ours
 from hotcold.offline.text.corpus import cut
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 

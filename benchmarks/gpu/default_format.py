@@ -9,11 +9,11 @@ from statistics import median
 import numpy as np
 
 from benchmarks.common.shapes import dense, mistral_7b
+from benchmarks.common.synthetic_mixtures import SyntheticMixture, mixture_config, qwen3_30b
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import open_device
-from hotcold.engine.devices import hardware_of
 from hotcold.formats.packed import PackedFile
-from hotcold.measure.mixtures import SyntheticMixture, mixture_config, qwen3_30b
+from hotcold.loading.devices import hardware_of
 from hotcold.measure.speed import _bandwidth, _probe
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer

@@ -9,8 +9,8 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import open_device
-from hotcold.engine.devices import hardware_of
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.devices import hardware_of
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.gpu.check import check_kinds
 from hotcold.model.gpu.placed import PlacedTransformer

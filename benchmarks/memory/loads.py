@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hotcold
-from hotcold.engine import ram
+from hotcold.loading import ram
 
 GIB = 1 << 30
 _MARGIN = 256 << 20  # that the default budget leaves of a small machine's free memory

@@ -7,12 +7,12 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.common.shapes import dense
+from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.config import ModelConfig, Recurrence
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedWriter
 from hotcold.formats.weights import SETTINGS
 from hotcold.layer_spec import DeltaSpec
-from hotcold.measure.mixtures import SyntheticMixture
 from hotcold.measure.synthetic import byte_tokenizer
 
 _END = "<|end|>"  # token 256, after the bytes

@@ -12,11 +12,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.quality import train_relu
 from hotcold import Error
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.offline.activation import fitting_activation, measure_losses
 from hotcold.offline.text import corpus
 from hotcold.offline.text.user_text import UserText, read_user_text
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 from hotcold.text.tokenizer import Tokenizer
 
 PUBLISHED = (

@@ -18,11 +18,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hotcold
 from benchmarks.common.baseline_gguf import converter, make_q4_0
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.text.corpus import cut
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 

@@ -13,9 +13,9 @@ from benchmarks.common.baseline_gguf import make_gguf
 from benchmarks.common.ledger import Ledger
 from benchmarks.frontier.points import BASELINES, MATRIX, our_points, their_point
 from benchmarks.frontier.quality import MAIN, Scorer
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.measure.quality import WINDOW, _windows
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 

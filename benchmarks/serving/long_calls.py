@@ -16,8 +16,8 @@ from hotcold.chat.parser import Parsed, ReplyParser, Rule
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.chat.response_template import read_response_template
 from hotcold.chat.tools import read_tools
-from hotcold.engine.grammar import Grammars
-from hotcold.engine.reply_grammar import reply_grammar
+from hotcold.grammar.masks import Grammars
+from hotcold.grammar.reply import reply_grammar
 from hotcold.text.tokenizer import Tokenizer
 
 SIZES = (100_000, 1_000_000)  # characters

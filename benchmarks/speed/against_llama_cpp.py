@@ -17,8 +17,8 @@ import hotcold
 from benchmarks.common.baseline_gguf import make_gguf
 from benchmarks.common.processes import first_output_seconds, report, watch
 from hotcold.api import DEFAULT_MODEL
-from hotcold.checkpoint.source import locate
 from hotcold.formats.packed import PackedFile
+from hotcold.sources.source import locate
 
 
 def first_prepare(model: str, threads: str) -> tuple[dict, Path]:

@@ -16,12 +16,12 @@ from pathlib import Path
 import hotcold
 from benchmarks.common import page_cache
 from benchmarks.common.synthetic_gguf import write_twin
+from benchmarks.common.synthetic_mixtures import SyntheticMixture, qwen3_30b
 from benchmarks.speed.mixture_shape import random_text
-from hotcold.engine.ram import default_budget
-from hotcold.machine import memory_bytes
+from hotcold.loading.ram import default_budget
 from hotcold.measure.baseline import LlamaCpp
-from hotcold.measure.mixtures import SyntheticMixture, qwen3_30b
 from hotcold.measure.speed import _Ours
+from hotcold.system.machine import memory_bytes
 from hotcold.weights.budget import GIB
 
 PROMPT, CONTEXT = 16, 1024  # tokens

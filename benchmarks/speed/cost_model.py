@@ -17,9 +17,9 @@ from pathlib import Path
 from statistics import median
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.speed import _Ours
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in

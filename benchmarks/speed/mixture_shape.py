@@ -22,12 +22,12 @@ from benchmarks.common import turns
 from benchmarks.common.processes import watch
 from benchmarks.common.shapes import SHAPES
 from benchmarks.common.synthetic_gguf import write_twin
+from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
-from hotcold.measure.mixtures import SyntheticMixture
 from hotcold.measure.speed import _Ours, _prefill_rate
 from hotcold.model.transformer import Chunk
 

@@ -21,9 +21,9 @@ import hotcold
 from benchmarks.common import page_cache
 from benchmarks.frontier.quality import own_windows
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.options import LoadOptions
-from hotcold.engine.ram import Ram
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.options import LoadOptions
+from hotcold.loading.ram import Ram
 from hotcold.model.transformer import Chunk
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer

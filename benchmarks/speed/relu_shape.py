@@ -15,9 +15,9 @@ from benchmarks.common import turns
 from benchmarks.common.processes import watch
 from benchmarks.common.synthetic_gguf import begin_gguf
 from benchmarks.speed.attention_thresholds import Thresholded, WatchedBackend
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speed import _Ours, _prefill_rate
 from hotcold.measure.synthetic import SyntheticModel, relu_llama

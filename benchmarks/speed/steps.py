@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import hotcold
-from hotcold.engine.loaded import LoadedModel
+from hotcold.loading.loaded import LoadedModel
 from hotcold.model.transformer import Chunk
 from hotcold.offline.text.corpus import built_in
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from hotcold import store
 from hotcold.backends.cpu import CpuBackend, thread_count
-from hotcold.checkpoint.source import is_hub_id, locate
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.errors import ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.llm import Model
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.offline.recipe import make_recipe, without_mixed_rows
 from hotcold.offline.text.user_text import read_user_text
+from hotcold.sources.source import is_hub_id, locate
 
 __all__ = ["DEFAULT_MODEL", "Model", "load", "load_model", "open_packed", "prepare"]
 

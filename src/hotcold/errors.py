@@ -1,5 +1,8 @@
 """Errors that a user can cause. Each message is one line that names the cause."""
 
+import math
+from numbers import Integral, Real
+
 
 class Error(Exception):
     """The base of every error that hotcold raises on purpose."""
@@ -23,3 +26,12 @@ class WeightsLost(ModelError):
 
 class StorageError(Error):
     """A file that could not be written or removed."""
+
+
+def check_number(
+    name: str, value: object, least: float, most: float = math.inf, whole: bool = False
+) -> None:
+    typed = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (typed and least <= value <= most and value != math.inf):  # type: ignore[operator]
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")

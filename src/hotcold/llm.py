@@ -21,10 +21,10 @@ from hotcold.chat.values import Json
 from hotcold.engine.chat_request import chat_request
 from hotcold.engine.generation import Generation, Stream, generate_all
 from hotcold.engine.inline import Inline
-from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.request import Request
-from hotcold.engine.sampler import Sampling, check_number
-from hotcold.errors import InputError
+from hotcold.engine.sampler import Sampling
+from hotcold.errors import InputError, check_number
+from hotcold.loading.loaded import LoadedModel
 from hotcold.text.length import encode_within
 
 Prompt = str | Iterable[int]

@@ -9,9 +9,9 @@ from benchmarks.frontier import quality as frontier_quality
 from benchmarks.frontier.points import our_points
 from benchmarks.frontier.quality import HALF, MAIN, Scorer
 from benchmarks.frontier.table import compare
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.model.transformer import Transformer
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 
 WINDOWS = np.random.default_rng(0).integers(3, 300, (2, 2 * HALF)).tolist()
 

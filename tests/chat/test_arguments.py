@@ -7,7 +7,7 @@ from chat_templates import STYLES, tool
 from replies import THOUGHTS, Reply
 from written_calls import as_json, tokens_of, written_call
 
-from hotcold.engine import grammar as grammar_module
+from hotcold.grammar import masks as grammar_module
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 NULLABLE = {"anyOf": [TEXT, {"type": "null"}]}

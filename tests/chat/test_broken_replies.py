@@ -9,9 +9,9 @@ from hotcold.chat.parser import Parsed, ReplyParser
 from hotcold.chat.patterns import holds
 from hotcold.chat.response_template import read_response_template
 from hotcold.chat.tools import Tool
-from hotcold.engine.argument_rules import arguments_rule
-from hotcold.engine.lark import Lark
 from hotcold.errors import InputError
+from hotcold.grammar.argument_rules import arguments_rule
+from hotcold.grammar.lark import Lark
 
 ARGUMENTS = {"text": 'a "b" <c>\n', "numbers": [1, 2.5], "rows": [{"id": 1, "name": "}]"}]}
 

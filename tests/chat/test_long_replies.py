@@ -9,7 +9,7 @@ from replies import Reply
 from benchmarks.serving.long_calls import NOTATIONS, parse, pieces_of, replies
 from hotcold.chat.body import Body
 from hotcold.chat.parser import ReplyParser
-from hotcold.engine import grammar as grammar_module
+from hotcold.grammar import masks as grammar_module
 
 
 def work_on(notation, pieces, calls):

@@ -10,7 +10,7 @@ from chat_templates import GLM_TAGS, STYLES, TAGS, byte_tokenizer, styled
 from replies import THOUGHTS, Reply
 from written_calls import MARK, as_json, tokens_of, written_call
 
-from hotcold.engine import grammar as grammar_module
+from hotcold.grammar import masks as grammar_module
 
 KEYS = [
     "a", "ab", "name", "arguments", "file path", "größe", "名前", "dc", "dc:title", "host:80", "a:",

@@ -10,9 +10,9 @@ from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.prompt import Chat
 from hotcold.chat.tokens import TokenParser
 from hotcold.chat.tools import read_tools
-from hotcold.engine import grammar as grammar_module
-from hotcold.engine.grammar import Grammars
-from hotcold.engine.reply_grammar import reply_grammar
+from hotcold.grammar import masks as grammar_module
+from hotcold.grammar.masks import Grammars
+from hotcold.grammar.reply import reply_grammar
 
 OPENERS = {
     "hermes": "<think>",

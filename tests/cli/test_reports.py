@@ -13,7 +13,7 @@ from comparisons import kl, transformers_logits
 from tiny import TRAINING_TEXT
 
 import hotcold
-from hotcold.engine.loaded import LoadedModel
+from hotcold.loading.loaded import LoadedModel
 
 SHORT = ["-p", 20, "-n", 6, "-t", 1, "--sparsity", 0.3]
 

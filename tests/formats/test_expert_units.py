@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
+from benchmarks.common.synthetic_mixtures import mixture_config
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.expert_units import pack_unit, unit_layout
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.tensorfile import TensorFile
-from hotcold.measure.mixtures import mixture_config
 from hotcold.offline.profiling.skew import skew
 
 

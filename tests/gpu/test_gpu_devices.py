@@ -30,7 +30,7 @@ TOKENS = np.random.default_rng(0).integers(0, 100, CONTEXT).tolist()
 def free_waits(monkeypatch):
     """On a real GPU, no share of so small a layer would pay for its synchronisation."""
     hardware = Hardware("test", 50, 0, 1, 1000, 25, sync_microseconds=0)
-    monkeypatch.setattr("hotcold.engine.devices.hardware_of", lambda *_, **__: hardware)
+    monkeypatch.setattr("hotcold.loading.devices.hardware_of", lambda *_, **__: hardware)
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ TOKENS = np.random.default_rng(0).integers(0, 100, 64).tolist()
 @pytest.fixture(autouse=True)
 def free_waits(monkeypatch):
     hardware = Hardware("test", 50, 0, 1, 1000, 25, sync_microseconds=0)
-    monkeypatch.setattr("hotcold.engine.devices.hardware_of", lambda *_, **__: hardware)
+    monkeypatch.setattr("hotcold.loading.devices.hardware_of", lambda *_, **__: hardware)
 
 
 def placement_of(config, share):

@@ -15,8 +15,8 @@ import hotcold
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import cuda
-from hotcold.engine import ram
-from hotcold.engine.devices import vram_room
+from hotcold.loading import ram
+from hotcold.loading.devices import vram_room
 from hotcold.model.transformer import Chunk
 
 # As Triton's driver.c, and PyTorch's CUDAException.cpp and Exceptions.h, word them.
@@ -87,7 +87,7 @@ def test_other_errors_are_not_taken_for_a_lack_of_memory():
 
 @pytest.mark.parametrize("name", ["auto", "cuda"])
 def test_a_load_that_runs_out_places_less(relu, device, name, monkeypatch, capsys):  # noqa: F811
-    monkeypatch.setattr("hotcold.engine.devices._SHRINK", 0.98)  # the scratch dwarfs this model
+    monkeypatch.setattr("hotcold.loading.devices._SHRINK", 0.98)  # the scratch dwarfs this model
     gib, allocate, sizes = budget(relu, 1), device.arena, []
 
     def fails_once(size):

@@ -4,10 +4,10 @@ import pytest
 from comparisons import kl, transformers_logits
 
 import hotcold
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.text.corpus import built_in
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

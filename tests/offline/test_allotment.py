@@ -12,8 +12,6 @@ from tiny import save_llama
 import hotcold
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import encode_rotated
@@ -32,6 +30,8 @@ from hotcold.offline.survey.sensitivity import QUANTILES, measure, survey
 from hotcold.offline.text import more_text
 from hotcold.offline.text.corpus import built_in
 from hotcold.placement.demand import demand_of
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 from hotcold.text.tokenizer import Tokenizer
 
 SITES = ("qkv", "out", "gate_up", "down")

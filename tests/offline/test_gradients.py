@@ -7,13 +7,13 @@ import pytest
 from families import FAMILIES
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.source import locate
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.survey.gradients import Tape, through_head
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 
 # Between them: every kind of block, norm, activation, window and cap.
 KINDS = [

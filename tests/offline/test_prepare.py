@@ -10,7 +10,6 @@ from safetensors import safe_open
 from tiny import TRAINING_TEXT, save_llama
 
 import hotcold
-from hotcold.checkpoint.reader import Checkpoint
 from hotcold.formats.manifest import Quality
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import SETTINGS
@@ -18,6 +17,7 @@ from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.text import corpus
 from hotcold.offline.text.user_text import UserText
 from hotcold.placement.demand import demand_of
+from hotcold.sources.reader import Checkpoint
 from hotcold.text.tokenizer import Tokenizer
 
 

@@ -14,12 +14,12 @@ from tiny import save_model
 import hotcold
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingCpu, all_logits
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.experts import SourceExperts
-from hotcold.checkpoint.reader import Checkpoint
-from hotcold.checkpoint.source import locate
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
+from hotcold.sources.experts import SourceExperts
+from hotcold.sources.reader import Checkpoint
+from hotcold.sources.source import locate
 
 TOKENS = np.random.default_rng(0).integers(3, 290, 100).tolist()
 UNREACHED = 5

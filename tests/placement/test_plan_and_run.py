@@ -14,8 +14,8 @@ from test_plan import quick_probe  # noqa: F401
 import hotcold
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine import devices, ram
 from hotcold.errors import InputError
+from hotcold.loading import devices, ram
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.placement import support, timings
 from hotcold.placement.blank import blank_rows

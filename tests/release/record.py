@@ -30,9 +30,9 @@ from released import (
 )
 
 import hotcold
-from hotcold.checkpoint.source import locate
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
+from hotcold.sources.source import locate
 
 SIZES = {
     "vocab_size": 259,
@@ -127,7 +127,7 @@ def save(name, value):
 
 def main(release, work):
     assert Path(hotcold.__file__).is_relative_to(release), "this is not the release's hotcold"
-    sys.path += [str(release / "tests"), str(release / "tests/checkpoint")]
+    sys.path += [str(release / "tests"), str(release / "tests/sources")]
     os.environ["HOTCOLD_HOME"] = str(work / "home")
     paths = {name: pack(name, *source) for name, source in sources(work).items()}
     excerpts, files = {}, {}

@@ -10,7 +10,7 @@ from picky_templates import NAMES, chat_for, source_of, tokenizer_for
 from servers import stepped
 
 import hotcold
-from hotcold.engine.grammar import Grammars
+from hotcold.grammar.masks import Grammars
 
 HISTORIES = 6  # for each template, each on three routes
 

@@ -9,10 +9,10 @@ from servers import eventually, stepped
 
 import hotcold
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.options import LoadOptions
-from hotcold.engine.ram import Ram
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, read_profile
+from hotcold.loading.options import LoadOptions
+from hotcold.loading.ram import Ram
 from hotcold.server.live_profile import LiveProfile
 from hotcold.weights.budget import GIB
 from hotcold.weights.contents import OnGpu

@@ -1,9 +1,9 @@
 """RAM budgets that leave a chosen share of a small model's weights on disk."""
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine import ram
-from hotcold.engine.options import LoadOptions
 from hotcold.formats.packed import PackedFile
+from hotcold.loading import ram
+from hotcold.loading.options import LoadOptions
 from hotcold.weights.budget import GIB
 from hotcold.weights.contents import Contents
 

@@ -9,8 +9,8 @@ from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.prompt import Chat
 from hotcold.chat.tokens import TokenParser
 from hotcold.chat.tools import ToolCall, read_tools
-from hotcold.engine.grammar import Grammars
-from hotcold.engine.reply_grammar import reply_grammar
+from hotcold.grammar.masks import Grammars
+from hotcold.grammar.reply import reply_grammar
 
 THOUGHTS = {
     "hermes": "<think>\nHm {\n</think>\n\n",

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from benchmarks.common.synthetic_mixtures import SyntheticMixture, mixture_config
 from hotcold.config import Mixture
 from hotcold.layer_spec import Routing
-from hotcold.measure.mixtures import SyntheticMixture, mixture_config
 from hotcold.offline.recipe import make_recipe
 
 PLAIN = mixture_config(width=96, layers=2, experts=12, picks=3, neurons=72)

@@ -10,11 +10,11 @@ from small_mixtures import PLAIN
 from test_ram_budget import flip
 
 import hotcold
+from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.errors import ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerInputWeights, Norm
-from hotcold.measure.mixtures import SyntheticMixture
 from hotcold.offline.quantizing.quantize import quantize_layer_input
 from hotcold.offline.recipe import make_recipe
 

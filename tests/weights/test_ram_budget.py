@@ -15,9 +15,9 @@ from commands import call
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 import hotcold
-from hotcold.engine import ram
 from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
+from hotcold.loading import ram
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.weights.budget import GIB
 from hotcold.weights.disk import THREADS

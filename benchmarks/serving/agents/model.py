@@ -10,10 +10,10 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.serving.agents.agents import Call
-from hotcold.engine.loaded import LoadedModel
 from hotcold.errors import Error
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
 from hotcold.formats.packed import PackedWriter
+from hotcold.loading.loaded import LoadedModel
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.transformer import Chunk
 

@@ -1,7 +1,7 @@
 """The notations that put each argument between tags, and escape nothing: Qwen's XML and GLM's.
 
 A value ends at its closing tag only where the next key or the end of the call follows that, so it
-can hold the tag. `engine/tagged_rules.py` writes the grammar from the same `Tags`.
+can hold the tag. `grammar/tagged_rules.py` writes the grammar from the same `Tags`.
 """
 
 import re

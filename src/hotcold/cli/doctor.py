@@ -10,8 +10,8 @@ from hotcold.backends import _native, gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json
-from hotcold.engine.devices import cause
-from hotcold.engine.options import LoadOptions
+from hotcold.loading.devices import cause
+from hotcold.loading.options import LoadOptions
 from hotcold.progress import printable
 
 

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hotcold.api import DEFAULT_MODEL
-from hotcold.engine.options import check_sparsity
 from hotcold.errors import InputError
+from hotcold.loading.options import check_sparsity
 
 _MODEL = "A Hugging Face id, a folder, a GGUF or packed file, or the start of a name in `list`."
 

@@ -15,14 +15,13 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json
 from hotcold.cli.plan_text import describe
-from hotcold.engine.context import fitting_context, longest_context
-from hotcold.engine.devices import cause, hardware_of, held_by_gpu, pinned_bytes, vram_room
-from hotcold.engine.options import LoadOptions
-from hotcold.engine.ram import Division, Ram, default_budget, less_margin, process_bytes
-from hotcold.engine.sampler import check_number
-from hotcold.engine.state_sizes import StateSizes
-from hotcold.errors import InputError
+from hotcold.errors import InputError, check_number
 from hotcold.formats.profile import read_profile
+from hotcold.loading.context import fitting_context, longest_context
+from hotcold.loading.devices import cause, hardware_of, held_by_gpu, pinned_bytes, vram_room
+from hotcold.loading.options import LoadOptions
+from hotcold.loading.ram import Division, Ram, default_budget, less_margin, process_bytes
+from hotcold.loading.state_sizes import StateSizes
 from hotcold.placement import hardware, shapes
 from hotcold.placement.demand import Demand, demand_of
 from hotcold.placement.hardware import GIB, Hardware

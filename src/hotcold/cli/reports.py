@@ -11,7 +11,7 @@ from hotcold.backends.cpu import thread_count
 from hotcold.backends.protocol import checked_kv_cache
 from hotcold.cli import options
 from hotcold.cli.output import print_json, quality_table, table
-from hotcold.engine.options import LoadOptions
+from hotcold.loading.options import LoadOptions
 from hotcold.measure import quality, speed
 from hotcold.progress import printable
 from hotcold.text.files import read_text

@@ -12,9 +12,9 @@ from hotcold import api
 from hotcold.cli import options
 from hotcold.cli.conversation import Conversation
 from hotcold.cli.prompt import at_terminal, gather, paragraphs, read_document
-from hotcold.engine.options import LoadOptions
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError
+from hotcold.loading.options import LoadOptions
 from hotcold.progress import say
 from hotcold.text.stops import StopFilter
 

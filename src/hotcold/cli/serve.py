@@ -9,7 +9,7 @@ from typer import Option
 
 from hotcold import api
 from hotcold.cli import options
-from hotcold.engine.options import LoadOptions
+from hotcold.loading.options import LoadOptions
 from hotcold.server.settings import Settings
 
 

@@ -5,10 +5,10 @@ from functools import partial
 
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.chat.tokens import TokenParser
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.reply_grammar import needs_grammar, reply_grammar
 from hotcold.engine.request import Request
 from hotcold.errors import InputError
+from hotcold.grammar.reply import needs_grammar, reply_grammar
+from hotcold.loading.loaded import LoadedModel
 
 
 def chat_request(model: LoadedModel, prompt: ChatPrompt, plain: Request) -> Request:

@@ -8,11 +8,11 @@ import numpy as np
 
 from hotcold.chat.tools import ToolCall
 from hotcold.engine.drafter import Drafter
-from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampler, likeliest, log_probabilities
 from hotcold.engine.transcript import Transcript
 from hotcold.engine.usage import ReadMeter, Usage
+from hotcold.loading.loaded import LoadedModel
 from hotcold.model.head import SHORTLIST
 from hotcold.text.stream import StreamDecoder
 

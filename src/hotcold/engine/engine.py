@@ -17,15 +17,15 @@ from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.drafter import Guess
 from hotcold.engine.kv_pool import KVPool
-from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Part, Scheduler
 from hotcold.engine.speculation import Speculator
 from hotcold.errors import Error
-from hotcold.machine import release_freed_memory
+from hotcold.loading.loaded import LoadedModel
 from hotcold.model.checkpoints import MOST_CHECKPOINTS, CheckpointRule
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
 from hotcold.model.windows import WINDOW_CHECKPOINTS
+from hotcold.system.machine import release_freed_memory
 
 _TURN_END = 8  # spare tokens in a slot, for what a chat template puts after the reply
 

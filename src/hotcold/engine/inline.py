@@ -13,9 +13,9 @@ import numpy as np
 
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine, Event
-from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.scheduler import Job
 from hotcold.engine.step_thread import StepThread
+from hotcold.loading.loaded import LoadedModel
 from hotcold.weights.budget import REQUEST_BYTES
 
 _PATIENCE = 1  # second, for which a stream that nobody reads keeps its memory from other threads

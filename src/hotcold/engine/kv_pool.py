@@ -1,9 +1,10 @@
 """A bounded pool of sequence states. Those that no request is using form the prefix cache."""
 
-import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
+
+from hotcold.loading.state_sizes import Memory
 
 MOST_IDLE = 32  # conversations in the prefix cache
 LEAST_COPY = 16  # tokens: a shorter prefix does not justify holding on to its slot
@@ -26,14 +27,6 @@ class State(Protocol):
     def mark(self, position: int) -> None: ...
 
     def settle(self) -> None: ...
-
-
-class Memory(NamedTuple):
-    """The RAM that a pool has, and what its slots take, in bytes."""
-
-    total: int = sys.maxsize
-    cache: Callable[[int], int] = lambda capacity: 0
-    running: int = 0  # more, for each busy slot
 
 
 @dataclass(eq=False)

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hotcold.engine.sampler import Sampling, Steering, check_number
+from hotcold.engine.sampler import Sampling, Steering
+from hotcold.errors import check_number
 
 MOST_LOGPROBS = 20
 

@@ -4,24 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 
 import numpy as np
 
-from hotcold.errors import InputError
+from hotcold.errors import check_number
 
 _REMEMBERED = 64  # the last tokens that the repeat penalty sees
 _BLOCK = 512  # logits, where a pass over a whole vocabulary can be spared
 _BELOW_ONE = math.nextafter(1, 0)
-
-
-def check_number(
-    name: str, value: object, least: float, most: float = math.inf, whole: bool = False
-) -> None:
-    typed = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not (typed and least <= value <= most and value != math.inf):  # type: ignore[operator]
-        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,9 @@
 """The work behind one result."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from hotcold.weights.store import Traffic
-
-
-class Reads(NamedTuple):
-    """What one decoded token read."""
-
-    skipped: float  # the share of block weights
-    bytes: float  # of weights and KV cache
+from hotcold.loading.loaded import Reads
+from hotcold.weights.tiered import Traffic
 
 
 @dataclass

@@ -6,9 +6,6 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.protocol import SourceModel
-from hotcold.checkpoint.source import is_hub_id, locate
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.manifest import Manifest, Quality
 from hotcold.formats.packed import PackedFile
@@ -17,6 +14,9 @@ from hotcold.offline.quality.levels import LevelMeter
 from hotcold.offline.quality.score import Score
 from hotcold.offline.text import corpus
 from hotcold.progress import progress
+from hotcold.sources.opening import open_model
+from hotcold.sources.protocol import SourceModel
+from hotcold.sources.source import is_hub_id, locate
 from hotcold.text.tokenizer import Tokenizer
 
 WINDOW = 512

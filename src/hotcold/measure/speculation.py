@@ -6,9 +6,9 @@ from itertools import islice
 
 from hotcold.engine.choice import Choice
 from hotcold.engine.inline import Inline
-from hotcold.engine.loaded import LoadedModel
 from hotcold.engine.request import Request
 from hotcold.errors import ModelError
+from hotcold.loading.loaded import LoadedModel
 
 _TURN = 16  # tokens
 

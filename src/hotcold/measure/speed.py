@@ -11,12 +11,12 @@ from typing import Protocol
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.engine.loaded import LoadedModel
-from hotcold.engine.options import LoadOptions
 from hotcold.engine.request import Request
 from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speculation import Comparison, Rivals
 from hotcold.model.state import SequenceState

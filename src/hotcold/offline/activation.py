@@ -12,7 +12,6 @@ import numpy as np
 
 from hotcold.backends.protocol import Picks
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.protocol import SourceModel
 from hotcold.errors import ModelError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Expert
@@ -22,6 +21,7 @@ from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.text.corpus import Window
+from hotcold.sources.protocol import SourceModel
 
 Losses = dict[str, np.ndarray]  # by activation, each scored token's loss in nats
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
@@ -26,6 +25,7 @@ from hotcold.offline.survey.allotment import Allotment, allot
 from hotcold.offline.survey.gradients import has_gradients
 from hotcold.offline.survey.sensitivity import survey
 from hotcold.offline.text.corpus import Window
+from hotcold.sources.protocol import SourceModel, StoredModel
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
 _PREDICTOR_SHARE = 0.1  # of the model's parameters

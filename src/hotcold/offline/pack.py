@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from hotcold.checkpoint.protocol import SourceModel, StoredModel
 from hotcold.formats.container import replacing
 from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed import PackedWriter
@@ -20,6 +19,7 @@ from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.selectors import recall
 from hotcold.offline.text.corpus import Window
 from hotcold.progress import Advance, progress
+from hotcold.sources.protocol import SourceModel, StoredModel
 
 _SURVEY_STEP = 0.25  # of the time that packing a layer takes
 

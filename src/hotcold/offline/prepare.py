@@ -9,10 +9,6 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hotcold import store
-from hotcold.checkpoint.opening import open_model
-from hotcold.checkpoint.predictors import PredictorRepository
-from hotcold.checkpoint.protocol import SourceModel, StoredModel
-from hotcold.checkpoint.source import Source
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.container import locked
 from hotcold.formats.manifest import Manifest, Recipe
@@ -28,6 +24,10 @@ from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
 from hotcold.progress import say, say_if_slow
+from hotcold.sources.opening import open_model
+from hotcold.sources.predictors import PredictorRepository
+from hotcold.sources.protocol import SourceModel, StoredModel
+from hotcold.sources.source import Source
 from hotcold.text.tokenizer import Tokenizer
 
 _ROUTED = "{} is a mixture of experts, whose routers are its predictors: {} cannot apply"

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotcold.engine.activity import Firings
 from hotcold.engine.batcher import Batcher
-from hotcold.weights.store import WeightStore
+from hotcold.weights.tiered import WeightStore
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 UNITS = ("gpu", "cpu", "skipped")

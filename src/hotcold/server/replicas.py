@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 
 from hotcold import api
-from hotcold.engine.options import LoadOptions
+from hotcold.loading.options import LoadOptions
 from hotcold.server.app import create_app
 from hotcold.server.service import Service
 from hotcold.server.settings import Settings

@@ -16,7 +16,6 @@ from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
-from hotcold.machine import share_one_heap
 from hotcold.placement.demand import demand_of
 from hotcold.placement.steps import StepCost
 from hotcold.server.fields import Generating
@@ -25,6 +24,7 @@ from hotcold.server.metrics import Metrics
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import MOST_SCORES, MOST_SEQUENCES, MOST_TOKENIZED, Settings
+from hotcold.system.machine import share_one_heap
 from hotcold.text.length import encode_within
 from hotcold.weights.budget import REQUEST_BYTES
 

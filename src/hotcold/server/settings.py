@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from hotcold.engine.sampler import check_number
-from hotcold.errors import InputError
+from hotcold.errors import InputError, check_number
 
 MOST_CHOICES = 16  # `n`
 MOST_SEQUENCES = 128  # in one request: its prompts times `n`

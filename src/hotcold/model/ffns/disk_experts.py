@@ -6,7 +6,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.protocol import Picks
 from hotcold.formats.weights import Cutoff
 from hotcold.layer_spec import FfnSpec
-from hotcold.weights.store import DiskExperts
+from hotcold.weights.tiered import DiskExperts
 
 
 def mix_from_disk(

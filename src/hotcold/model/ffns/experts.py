@@ -19,7 +19,7 @@ from hotcold.model.batch import Batch
 from hotcold.model.ffns.disk_experts import mix_from_disk
 from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.tally import Tally
-from hotcold.weights.store import DiskExperts
+from hotcold.weights.tiered import DiskExperts
 
 # The shared expert's gate is a router with nothing to choose from.
 _GATE = Routing(experts=1, picks=1, scoring="sigmoid", renormalize=False)

@@ -7,7 +7,6 @@ import numpy as np
 
 from hotcold.backends.protocol import Handle, Picks
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
 from hotcold.layer_spec import FfnSpec
 from hotcold.model.batch import Batch
@@ -15,6 +14,7 @@ from hotcold.model.ffns.neuron import LoadedPredictor
 from hotcold.model.layer import Layer
 from hotcold.model.tally import Tally
 from hotcold.offline.profiling.layerwise import States
+from hotcold.sources.protocol import SourceModel
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
 ROUTED = ("routed inputs", "picks", "weights of picks")  # what experts meet, recorded likewise

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.manifest import Quality
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights
@@ -16,6 +15,7 @@ from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
+from hotcold.sources.protocol import SourceModel
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
 # Few, since each takes a fourteenth of the time of `prepare`. `auto` may lie between them.

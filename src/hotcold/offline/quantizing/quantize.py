@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.checkpoint.protocol import SourceModel
 from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.rows import Rows, encode_f16, encode_rotated
@@ -14,6 +13,7 @@ from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.quantizing.widths import row_widths, wide_rows
 from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
+from hotcold.sources.protocol import SourceModel
 
 
 def encode(

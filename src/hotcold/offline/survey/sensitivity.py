@@ -8,7 +8,6 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.checkpoint.protocol import SourceModel
 from hotcold.formats.rows import block_sizes
 from hotcold.formats.weights import LayerWeights
 from hotcold.model.layer import Layer
@@ -16,6 +15,7 @@ from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import medians
 from hotcold.offline.survey.gradients import SiteFlow, Tape, through_head
 from hotcold.offline.text.corpus import Window
+from hotcold.sources.protocol import SourceModel
 
 QUANTILES = np.linspace(0, 0.99, 100)
 _WINDOWS, _LENGTH = 16, 192  # at most; every layer's input is kept for the way back

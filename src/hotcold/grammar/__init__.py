@@ -1,0 +1,1 @@
+"""Schemas and call formats, made into masks over the vocabulary."""

@@ -1,0 +1,223 @@
+"""From the user's choice of device to a transformer: place, check, load, or fall back."""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from hotcold.backends import gpu
+from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import read_profile
+from hotcold.layer_spec import ExpertsSpec
+from hotcold.loading.options import LoadOptions
+from hotcold.loading.ram import Ram
+from hotcold.model.transformer import Transformer
+from hotcold.progress import say
+from hotcold.weights.contents import OnGpu
+
+if TYPE_CHECKING:
+    from hotcold.backends.gpu.device import Device
+    from hotcold.model.gpu.placed import PlacedTransformer
+    from hotcold.placement.hardware import GpuRates, Hardware
+    from hotcold.placement.placement import Placement
+
+_GIB = 1 << 30
+_BUDGET_STEP = 64 << 20  # free memory wavers, and each new budget is solved anew
+_ATTEMPTS, _SHRINK = 4, 0.75  # to load; each takes at most this share of the last one's VRAM
+_TOO_SMALL = "The VRAM budget is too small for one layer, so the model runs on the CPU."
+
+
+def _may_use_gpu(options: LoadOptions) -> bool:
+    if options.device == "cpu" or options.vram_budget == 0:
+        return False
+    return options.device != "auto" or gpu.has_driver()
+
+
+def build(
+    packed: PackedFile,
+    ram: Ram,
+    cpu: CpuBackend,
+    config: ModelConfig,
+    context: int,
+    sparsity: float | None,
+    options: LoadOptions,
+) -> tuple[Transformer, str]:
+    """The transformer, and its device: "cpu" if no layer is anywhere else."""
+    setting, auto = packed.manifest.setting(sparsity), options.device == "auto"
+    counts = None if options.profile is None else read_profile(Path(options.profile), packed)
+    tokens = max(options.kv_tokens or 0, context)
+
+    def on_cpu() -> tuple[Transformer, str]:
+        weights = ram.open(tokens)
+        model = Transformer(cpu, config, weights.outer(), weights.layers(), setting)
+        ram.finish(model, counts)
+        return model, "cpu"
+
+    if not _may_use_gpu(options):
+        if auto and options.vram_budget:
+            say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
+        return on_cpu()
+    if cpu.kv_cache != "f16":
+        say(f"A GPU has no {cpu.kv_cache} KV cache, so the model runs on the CPU.")
+        return on_cpu()
+
+    def on_gpu(device: "Device", placement: "Placement") -> "PlacedTransformer":
+        from hotcold.model.gpu.check import check_kinds
+        from hotcold.model.gpu.fallback import FallingBack
+        from hotcold.model.gpu.placed import PlacedTransformer
+
+        held, experts = held_by_gpu(config, placement)
+        # The CPU can take over in mid-run only if RAM holds all the weights, and this context.
+        alone = ram.decide(tokens, OnGpu())
+        may_fall_back = auto and alone.tiers is None and alone.tokens == tokens
+        weights = ram.open(tokens, held)
+        if options.device != "emulated":  # which tests compare in full
+            layers = list(packed.layers())
+            check_kinds(cpu, device, config, packed.outer(), layers, placement.layers)
+        parts = config, weights.outer(), weights.layers(), setting, placement, tokens
+        model = (FallingBack if may_fall_back else PlacedTransformer)(cpu, device, *parts)
+        if isinstance(model, FallingBack):
+            model.read_layers = packed.layers
+        ram.finish(model, counts, experts)
+        return model
+
+    try:
+        from hotcold.placement.index import place
+
+        device = gpu.open_device("cuda" if auto else options.device)
+        reset, ffn = options.reset_gpu_index, not options.disable_gpu_index
+        hardware = hardware_of(cpu, device, reset)
+        ram.measure(pinned_bytes(config) if device.kind == "cuda" else 0)
+
+        def place_in(room: int) -> "Placement":
+            return place(packed, hardware, room, tokens, sparsity, counts, reset, ffn)
+
+        placement = place_in(vram_room(device, options.vram_budget))
+        if not placement.vram:
+            say(placement.limit or _TOO_SMALL)
+            return on_cpu()
+        if placement.limit:
+            say(placement.limit)
+        model = _load_shrinking(device, placement, place_in, on_gpu)
+    except (InputError, ModelError):  # the file's or the budget's fault, on any device
+        raise
+    except Exception as error:  # drivers and compilers fail in many ways
+        if not auto:
+            raise gpu.DeviceError(f"the GPU cannot be used: {cause(error)}") from error
+        say(f"Warning: the GPU cannot be used, so the model runs on the CPU: {cause(error)}")
+    else:
+        if not options.quiet or len(model.gpu_layers) < config.layers:
+            say(_summary(model))
+        return model, device.kind
+    ram.measure()  # out here, where no traceback keeps the failed model's memory
+    return on_cpu()
+
+
+def _load_shrinking(
+    device: "Device",
+    placement: "Placement",
+    place_in: Callable[[int], "Placement"],
+    load: Callable[["Device", "Placement"], "PlacedTransformer"],
+) -> "PlacedTransformer":
+    """Places less and tries again if VRAM runs out, as when another program has just taken some."""
+    for attempt in range(_ATTEMPTS):
+        try:
+            model = load(device, placement)
+        except gpu.OutOfMemory as error:
+            message = str(error)
+        else:
+            if attempt:
+                say("Warning: the GPU ran out of memory, so less of the model was placed on it.")
+            return model
+        gc.collect()  # the failed model's VRAM
+        placement = place_in(min(int(_SHRINK * placement.vram), vram_room(device, None)))
+        if not placement.vram:
+            break
+    raise gpu.OutOfMemory(message)
+
+
+def _summary(model: "PlacedTransformer") -> str:
+    from hotcold.placement.memory import units
+
+    config, device, placement = model.config, model.device, model.placement
+    pairs = zip(placement.layers, config.layer_specs, strict=True)
+    share = fmean(len(placed.hot) / units(spec) for placed, spec in pairs)
+    line = (
+        f"{device.name}: {len(model.gpu_layers)} of {config.layers} layers and {share:.0%} of the "
+        f"{'experts' if config.mixture else 'neurons'}, "
+        f"in {(model.vram + device.overhead) / _GIB:.2f} GiB of VRAM"
+    )
+    if movable := len(placement.movable_ffns):
+        line += f", with {movable} more of the FFNs until the KV cache needs their room"
+    if len(model.gpu_layers) < config.layers:
+        line += "; the other layers run on the CPU"
+    return line
+
+
+def held_by_gpu(config: ModelConfig, placement: "Placement") -> tuple[OnGpu, np.ndarray]:
+    """What RAM need not hold, and flags for the experts among it, (layers, experts)."""
+    from hotcold.placement.memory import units
+
+    experts, whole = np.zeros((config.layers, config.ffn_units), bool), []
+    for index, (spec, placed) in enumerate(zip(config.layer_specs, placement.layers, strict=True)):
+        if routed := isinstance(spec.ffn, ExpertsSpec):
+            experts[index, placed.hot] = True
+        # A layer's own embedding stays on the host, and so do the thresholds of cold experts.
+        if len(placed.hot) == units(spec) and not (routed or config.layer_input_size):
+            whole.append(index)
+    first = [placed.attention for placed in placement.layers].index(True)
+    return OnGpu(first, tuple(whole), int(experts.sum())), experts
+
+
+def pinned_bytes(config: ModelConfig) -> int:
+    """Of RAM: the two buffers through which weights cross to a GPU. The others are small."""
+    from hotcold.placement.memory import slab_bytes
+
+    return 2 * slab_bytes(config)
+
+
+def cause(error: Exception) -> str:
+    """One line of it."""
+    if isinstance(error, gpu.DeviceError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def hardware_of(cpu: CpuBackend, device: "Device", reset: bool = False) -> "Hardware":
+    """This machine with this GPU, measured once and then cached."""
+    from hotcold.placement.hardware import Hardware, probe
+
+    if device.kind == "emulated":  # its own speeds mean nothing; with free waits, any share pays
+        return Hardware(device.name, 50, 0, device.total_bytes / _GIB, 1000, 25, 0)
+    return probe(cpu, _Probed(device.name, device.total_bytes, device), reset)
+
+
+class _Probed(NamedTuple):
+    name: str
+    total_bytes: int
+    device: "Device"
+
+    def measure(self) -> "GpuRates":
+        from hotcold.backends.gpu.rates import measure
+        from hotcold.placement.hardware import GpuRates
+
+        return GpuRates(*measure(self.device))
+
+
+def vram_room(device: "Device", gib: float | None) -> int:
+    """The bytes of a budget that placement may fill."""
+    from hotcold.placement.hardware import VRAM_MARGIN
+
+    free = device.free_bytes()
+    budget = (free - VRAM_MARGIN) // _BUDGET_STEP * _BUDGET_STEP
+    if gib is not None and gib * _GIB <= free:
+        budget = int(gib * _GIB)
+    elif gib is not None:
+        say(f"Only {free / _GIB:.2f} GiB of VRAM are free, so the budget is lowered to fit.")
+    return max(0, budget - device.overhead)

@@ -1,0 +1,249 @@
+"""Divides a RAM budget among the process, the weights and the states of its sequences."""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
+from hotcold.errors import InputError
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile
+from hotcold.loading.options import LoadOptions
+from hotcold.loading.state_sizes import LEAST_SNAPSHOTS, Memory, StateSizes
+from hotcold.model.streamed import StreamedLayers
+from hotcold.model.transformer import Transformer
+from hotcold.progress import progress
+from hotcold.system.machine import free_memory_bytes, memory_bytes, own_memory_bytes
+from hotcold.weights.budget import (
+    GIB,
+    MIB,
+    MOST_OUTPUTS,
+    PROMPT_TOKENS,
+    Tiers,
+    divide,
+    gib_above,
+    logits_bytes,
+    most_tokens,
+    working_bytes,
+)
+from hotcold.weights.contents import Contents, OnGpu
+from hotcold.weights.tiered import Traffic, WeightStore
+
+Weights = PackedFile | WeightStore
+
+# Of the free memory, the default budget leaves this share to other programs, within these bounds.
+_MARGIN, _LEAST_MARGIN, _MOST_MARGIN = 0.1, 256 * MIB, 2 * GIB
+# Unless the user sets a budget or a context, weights that fit beside this many tokens stay in RAM,
+# and the context gives way: the disk would slow every token for a cache that may never be used.
+_USUAL_TOKENS = 4096
+_FEWEST_TOKENS = 256  # to which the default budget cuts a context, before it refuses the model
+# Sequences share each read from disk, so a recurrent model keeps room for so many more if it can.
+_MORE_SEQUENCES = 4
+_REQUESTS_SHARE = 32  # with weights on disk, a server's get this part of what could hold more
+_SNAPSHOTS_SHARE = 16  # they take a sixteenth of the machine's memory at most
+_USUAL_SNAPSHOTS, _MOST_SNAPSHOTS = 6, 512  # the bounds on that share
+_ROOMY = GIB  # spare bytes, beyond a second context
+
+
+class Shares(NamedTuple):
+    """What the budget leaves to the sequences."""
+
+    longest: int  # tokens that one of them can come to
+    pool: Memory
+    spare: int  # of the pool's bytes, those that a sequence of the whole context does not need
+    snapshots: int  # of a recurrent model, beside those of running sequences
+    outputs: int  # rows of logits in a step
+    roomy: bool  # whether there is surely room for more beside this model
+    requests: int  # bytes outside the pool, that a server's requests get in place of weights
+
+
+class Division(NamedTuple):
+    """What a budget does with a model."""
+
+    tokens: int  # of the context, which the default budget may cut
+    tiers: Tiers | None  # None if the whole file is mapped
+    least: float  # GiB: the least budget that works, with this context
+    refusal: str | None = None  # if this one does not
+    shares: Shares | None = None  # if it does
+
+
+def default_budget() -> int | None:
+    """In bytes, with what the process has already. None where the system does not say."""
+    if (free := free_memory_bytes()) is None:
+        return None
+    return own_memory_bytes() + less_margin(free)
+
+
+def less_margin(free: int) -> int:
+    return free - min(max(int(_MARGIN * free), _LEAST_MARGIN), _MOST_MARGIN)
+
+
+def process_bytes(config: ModelConfig) -> int:
+    """The part of a budget that is neither weights nor KV cache."""
+    return own_memory_bytes() + working_bytes(config)
+
+
+class Ram:
+    """The budget of one load."""
+
+    shares: Shares  # set by `open`
+
+    def __init__(self, packed: PackedFile, cpu: CpuBackend, options: LoadOptions) -> None:
+        self._packed, self._cpu, self._options = packed, cpu, options
+        self._contents, self._given = Contents(packed), options.ram_budget is not None
+        self.measure()
+        # These are set by `open`.
+        self._with_gpu = False
+        self.store: WeightStore | None = None  # unless the whole model fits
+
+    def measure(self, pinned: int = 0) -> None:
+        """Counts what the process holds now, and the bytes that it will pin for a GPU. Call it
+        again once a GPU's libraries are loaded, since they take hundreds of MiB."""
+        packed, options = self._packed, self._options
+        budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
+        self.process_bytes = process_bytes(packed.config) + pinned
+        # For weights and states, and what remains of that if the whole file is mapped.
+        self._room = (sys.maxsize if budget is None else int(budget)) - self.process_bytes
+        self._beside_file = self._room - packed.size
+        if not self._given and options.replicas > 1:  # each takes its part, and all share the file
+            working = working_bytes(packed.config)
+            self._room = (self._room + working) // options.replicas - working
+            self._beside_file = (self._beside_file + working) // options.replicas - working
+
+    def traffic(self) -> Traffic:
+        """Running totals, which stay 0 if the model fits. Any thread may ask."""
+        return self.store.traffic() if self.store else Traffic()
+
+    def allows_context(self, tokens: int) -> bool:
+        """Whether its cache fits beside all weights, or else is small beside them."""
+        if self._beside_file <= self.state_bytes(_USUAL_TOKENS):
+            return self.state_bytes(tokens) <= self._room // 10
+        return self.state_bytes(tokens) <= self._beside_file
+
+    def crowds_weights(self, tokens: int) -> bool:
+        """Whether, under a budget that the user has set, such a cache would push much to disk."""
+        return self._given and self.state_bytes(tokens) > max(self._beside_file, self._room // 4)
+
+    def state_bytes(self, tokens: int, layers: int | None = None) -> int:
+        """What it takes to run one sequence, if the first layers, or all, are on the CPU."""
+        return StateSizes(self._packed.config, self._cpu, layers).least(tokens)
+
+    def decide(self, kv_tokens: int, gpu: OnGpu) -> Division:
+        """From the file's header alone. A budget that is too small is divided as the least one
+        that works would be."""
+        weights = self._contents.sizes(gpu)
+        states = StateSizes(self._packed.config, self._cpu, gpu.first_layer)
+        least_weights, most_room = min(weights.least, self._packed.size), self._room - weights.least
+
+        def least(tokens: int) -> float:
+            return gib_above(self.process_bytes + states.least(tokens) + least_weights)
+
+        def within(room: int, tiers: Tiers | None = None, requests: int = 0) -> Division:
+            shares = self._share_out(states, room, kv_tokens, requests)
+            tokens = min(kv_tokens, shares.longest)
+            return Division(tokens, tiers, least(tokens), shares=shares)
+
+        # The lengths to try, and how much of each is worth moving weights to disk for.
+        named = self._options.context
+        if self._given:
+            lengths, needed = [kv_tokens], kv_tokens
+        elif named and states.least(named) <= self._room - least_weights:
+            lengths, needed = [kv_tokens, named], named
+        else:
+            lengths, needed = _halves(kv_tokens), _USUAL_TOKENS
+        for tokens in lengths:
+            if states.least(min(tokens, needed)) <= self._beside_file:
+                return within(self._beside_file)
+            if states.least(tokens) <= most_room:
+                room = min(states.least(tokens) + _MORE_SEQUENCES * states.running, most_room)
+                requests = (most_room - room) // _REQUESTS_SHARE if self._options.serving else 0
+                return within(room, divide(weights, self._room - room - requests), requests)
+        refusal = self._too_small(least_weights, states.least(tokens), tokens)
+        return Division(tokens, divide(weights, 0), least(tokens), refusal)
+
+    def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
+        """The mapped file, checked, if all of it fits. Otherwise a store, which `finish` fills.
+
+        The default budget may leave room for fewer tokens than these: see `shares.longest`.
+        """
+        self.store, self._with_gpu = None, gpu is not None
+        gpu = gpu or OnGpu()
+        division = self.decide(kv_tokens, gpu)
+        if not division.shares:
+            raise InputError(division.refusal)
+        self.shares, tiers = division.shares, division.tiers
+        if not tiers:
+            self._packed.verify()
+            return self._packed
+        load = self._cpu.load_expert
+        self.store = WeightStore(self._packed, self._contents, tiers, load, gpu.whole_layers)
+        return self.store
+
+    def finish(
+        self, model: Transformer, profile: Profile | None, on_gpu: np.ndarray | None = None
+    ) -> None:
+        """Takes the model that was built from what `open` gave. Says what lies where, and reads
+        the likeliest experts, except those that `on_gpu`, (layers, experts) bool, flags."""
+        if not (store := self.store):
+            return
+        tiers = store.tiers
+        if not self._with_gpu:  # whose buffers have been sized already
+            model.chunk_tokens = PROMPT_TOKENS
+        if tiers.sizes.layers:
+            model.stages[0] = StreamedLayers(model.layers, store.stream)
+        title = f"The model is larger than the RAM budget: {tiers}."
+        with progress(title, tiers.slots, self._options.quiet or not tiers.on_disk) as advance:
+            for _ in store.fill(profile, on_gpu):
+                advance()
+
+    def _share_out(self, states: StateSizes, room: int, kv_tokens: int, requests: int) -> Shares:
+        """One sequence comes first. Longer steps and more snapshots get parts of the rest."""
+        config = self._packed.config
+        tokens = min(kv_tokens, most_tokens(states.least, room))
+        rest = room - states.least(tokens)
+
+        long_steps = logits_bytes(config, Transformer.chunk_tokens - MOST_OUTPUTS)
+        for_logits = long_steps if long_steps <= rest // 8 else 0
+        snapshots = for_snapshots = 0
+        if states.snapshot:
+            usual = (memory_bytes() or 0) // _SNAPSHOTS_SHARE // states.snapshot
+            usual = min(max(usual, _USUAL_SNAPSHOTS), _MOST_SNAPSHOTS)
+            snapshots = min(usual, LEAST_SNAPSHOTS + (rest - for_logits) // 4 // states.snapshot)
+            for_snapshots = (snapshots - LEAST_SNAPSHOTS) * states.snapshot
+
+        for_states = room - for_logits - for_snapshots
+        longest = most_tokens(states.least, for_states)
+        growing = states.growing(min(longest, config.context))
+        pool = for_states - growing - LEAST_SNAPSHOTS * states.snapshot
+        return Shares(
+            longest=longest,
+            pool=Memory(pool, states.cache, states.running),
+            spare=pool - states.cache(tokens) - states.running,
+            snapshots=snapshots,
+            outputs=Transformer.chunk_tokens if for_logits else MOST_OUTPUTS,
+            roomy=not self._given and rest >= states.least(tokens) + _ROOMY,
+            requests=requests,
+        )
+
+    def _too_small(self, weights: int, states: int, tokens: int) -> str:
+        needs = (
+            f"this model needs at least {gib_above(self.process_bytes + states + weights):g} GiB, "
+            f"of which {states / GIB:.2f} are for a KV cache of {tokens} tokens"
+        )
+        if (budget := self._options.ram_budget) is not None:
+            return f"a RAM budget of {budget:g} GiB is too small: {needs} (see -c)"
+        has = max(0, self.process_bytes + self._room) / GIB
+        return (
+            f"too little memory is free for the default RAM budget of {has:.2f} GiB: {needs}. "
+            "Free some, or set --ram-budget"
+        )
+
+
+def _halves(tokens: int) -> list[int]:
+    """This length, and ever shorter ones."""
+    lengths = [tokens]
+    while lengths[-1] > _FEWEST_TOKENS:
+        lengths.append(max(lengths[-1] // 2, _FEWEST_TOKENS))
+    return lengths

@@ -1,0 +1,136 @@
+"""Rotary positions as transformers computes them, with any scaling of positions folded in."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
+from hotcold.sources import folds
+from hotcold.sources.families.common import LIMITS
+from hotcold.sources.layout import Layout
+from hotcold.sources.settings import Settings
+
+_ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
+# "dynamic" changes nothing within `max_position_embeddings`, which no context may pass.
+_TYPES = ("default", "dynamic", "linear", "llama3", "yarn", "longrope")
+_LARGEST = 1e6  # of a frequency or a gain: real ones are about 1 or less
+
+
+class Rope(NamedTuple):
+    frequencies: np.ndarray  # radians per position, for each pair that turns
+    gain: float = 1  # multiplies the turned dimensions of both queries and keys
+    long_frequencies: np.ndarray | None = None
+    short_context: int | None = None
+    context: int = 0  # what the scaling reaches, if it says
+
+
+def section(settings: Settings) -> Settings:
+    old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
+    return old if old.values else new  # the same precedence as in transformers
+
+
+def with_rope(
+    layout: Layout, settings: Settings, partial: bool = False, rope: Settings | None = None
+) -> Layout:
+    """`partial` says whether the family's code heeds a partial rotary factor."""
+    config = layout.config
+    found = read(settings, rope or section(settings), config, partial)
+    turned = 2 * len(found.frequencies)
+    still = [0.0] * ((config.head_dim - turned) // 2)
+    long = found.long_frequencies
+    config = replace(
+        config,
+        context=max(config.context, found.context),
+        rope_frequencies=(*found.frequencies.tolist(), *still),
+        long_frequencies=() if long is None else (*long.tolist(), *still),
+        short_context=found.short_context,
+    )
+    gains = [1 if i in config.without_positions else found.gain**2 for i in range(config.layers)]
+    more = [folds.scale_scores(config, gains.__getitem__, turned)]
+    if still:
+        more.append(folds.spread_rotary(config, turned))
+    return replace(layout, config=config, folds=(*layout.folds, *more))
+
+
+def read(
+    settings: Settings, rope: Settings, config: ModelConfig, partial: bool = False, turned: int = 0
+) -> Rope:
+    """`turned` counts a head's dimensions that turn, if the settings have no share for that."""
+    type_key = "rope_type" if rope.values.get("rope_type") else "type"
+    kind = rope.text(type_key, "default")
+    if kind not in _TYPES:
+        raise rope.unsupported(type_key, ", ".join(_TYPES))
+    turned = turned or _turned(settings, rope, config.head_dim, partial, kind)
+    if turned % 2:
+        raise ModelError(f"{rope.where}: an odd number of dimensions, {turned}, cannot turn")
+
+    theta = rope.number("rope_theta", settings.number("rope_theta", 10_000))
+    original = settings.count(_ORIGINAL, rope.count(_ORIGINAL, config.context))
+    with np.errstate(all="ignore"):  # absurd numbers are caught below
+        plain = theta ** (-np.arange(0, turned, 2) / turned)
+        if kind == "linear":
+            found = Rope(plain / rope.number("factor"))
+        elif kind == "llama3":
+            found = _llama3(rope, plain, original)
+        elif kind == "yarn":
+            found = _yarn(rope, plain, theta, original, config.context)
+        elif kind == "longrope":
+            found = _longrope(rope, plain, original, config.context)
+        else:
+            found = Rope(plain)
+    numbers = (found.frequencies, found.gain, found.long_frequencies)
+    if not all(np.all(np.abs(value) < _LARGEST) for value in numbers if value is not None):
+        raise ModelError(f"{rope.where}: rope_theta or the scaling of positions is out of range")
+    return found
+
+
+def _turned(settings: Settings, rope: Settings, head_dim: int, partial: bool, kind: str) -> int:
+    """A family that turns whole heads passes over the share. Scaling does not, so transformers
+    cannot run such a family with both."""
+    if kind == "default" and not partial:
+        return head_dim
+    owner = rope if _SHARE in rope else settings
+    share = owner.number(_SHARE, 1)
+    turned = int(head_dim * min(share, 1))
+    if share > 1 or (share < 1 and not partial) or turned % 2 or not turned:
+        raise owner.unsupported(_SHARE)
+    return turned
+
+
+def _llama3(rope: Settings, plain: np.ndarray, original: int) -> Rope:
+    """Pairs that turn fewer than `low` times over the original context slow down by `factor`,
+    those that turn more than `high` times keep their speed, and the rest are blended."""
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high < low:
+        raise rope.unsupported("high_freq_factor", "low_freq_factor or more")
+    turns = plain * original / (2 * np.pi)
+    return Rope(plain * np.interp(turns, [low, high], [1 / rope.number("factor"), 1]))
+
+
+def _yarn(rope: Settings, plain: np.ndarray, theta: float, original: int, context: int) -> Rope:
+    """Like llama3, but the blend is even in the pair's number, and scores grow with the factor."""
+    factor, pairs = rope.number("factor", context / original), len(plain)
+    turns = np.array([rope.number("beta_fast", 32), rope.number("beta_slow", 1)])
+    first, last = pairs * np.log(original / (2 * np.pi * turns)) / np.log(theta)
+    if rope.flag("truncate", True):
+        first, last = np.floor(first), np.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / ((last - first) or 0.001), 0, 1)
+
+    growth = 0.1 * np.log(max(factor, 1))
+    above, below = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    gain = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    # Qwen's instructions for long inputs add the scaling but leave the context as it was.
+    reach = int(min(factor * original, LIMITS["context"])) if _ORIGINAL in rope else 0
+    frequencies = plain * (1 - slowed + slowed / factor)
+    return Rope(frequencies, rope.number("attention_factor", gain), context=reach)
+
+
+def _longrope(rope: Settings, plain: np.ndarray, original: int, context: int) -> Rope:
+    """Each pair has a factor of its own for short contexts, and another for long ones."""
+    short, long = (plain / rope.numbers(key, len(plain)) for key in ("short_factor", "long_factor"))
+    factor = max(rope.number("factor", context / original), 1)
+    gain = np.sqrt(1 + np.log(factor) / np.log(original))
+    return Rope(short, rope.number("attention_factor", gain), long, original)

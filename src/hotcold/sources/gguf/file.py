@@ -1,0 +1,70 @@
+"""A GGUF model's metadata and tensors, whether it is one file or several."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hotcold.errors import ModelError
+from hotcold.sources.gguf import ollama
+from hotcold.sources.gguf.header import Header
+from hotcold.sources.gguf.tensors import Tensor
+from hotcold.sources.settings import Settings
+
+
+class GgufFile:
+    """It notes which tensors were asked for, because leaving one out would change the model."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        headers = [Header(path) for path in paths]
+        self.path = paths[0]
+        self.metadata = Settings(ollama.usual_metadata(headers[0].metadata), str(self.path))
+        if (count := headers[0].metadata.get("split.count") or 1) != len(paths):
+            raise ModelError(
+                f"{self.path} says that the model has {str(count)[:20]} parts, but the names of "
+                f"the files give {len(paths)}: they must end like -00001-of-00002.gguf"
+            )
+        self._holders: dict[str, tuple[Header, str]] = {}  # and the name that it has there
+        for header in headers:
+            for stored in header.entries:
+                name = ollama.usual_name(stored, headers[0].metadata, str(header.path))
+                if name in self._holders:
+                    first = self._holders[name][0]
+                    raise ModelError(f"{name!r} is in both {first.path} and {header.path}")
+                if name:
+                    self._holders[name] = header, stored
+        self._unused = set(self._holders)
+        self.is_powerinfer = headers[0].magic == b"PWRI" or "blk.0.ffn_down_t.weight" in self
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._holders
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """None in `shape` stands for any size."""
+        if name not in self:
+            raise ModelError(f"{self.path} is missing the tensor {name!r}")
+        found = Tensor.at(*self._holders[name])
+        pairs = zip(shape, found.shape, strict=False)
+        if len(shape) != len(found.shape) or any(want not in (None, got) for want, got in pairs):
+            implied = str(shape).replace("None", "any")
+            raise ModelError(f"{found.where} has shape {found.shape}; the model needs {implied}")
+        self._unused.discard(name)
+        return found
+
+    def dimensions(self, name: str) -> int:
+        """1 if there is no such tensor."""
+        return len(Tensor.at(*self._holders[name]).shape) if name in self else 1
+
+    def optional(self, name: str, *shape: int | None) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def pass_over(self, prefixes: tuple[str, ...]) -> None:
+        """The tensors whose names begin so have no part in the logits."""
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+
+    def refuse_unused(self) -> None:
+        if self._unused:
+            more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
+            first = min(self._unused)
+            raise ModelError(f"{self.path} has tensors that are not supported: {first!r}{more}")

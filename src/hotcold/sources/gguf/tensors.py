@@ -1,0 +1,140 @@
+"""The tensors of a GGUF file, as floats or as rows that the engine can run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import gguf
+import numpy as np
+
+from hotcold.errors import ModelError
+from hotcold.formats.mxfp4 import Mxfp4
+from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
+from hotcold.formats.tensorfile import bfloat16
+from hotcold.sources.gguf.header import Header
+
+FLOATS = ("F32", "F16", "BF16")
+_SLICE = 1 << 20  # values converted at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Slicing gives rows as float32. A vector is one row."""
+
+    where: str  # begins every message
+    kind: gguf.GGMLQuantizationType
+    shape: tuple[int, ...]
+    data: np.ndarray  # (rows, bytes) uint8
+
+    @classmethod
+    def at(cls, header: Header, name: str) -> "Tensor":
+        """A view of the file, once its type and extent are checked."""
+        (shape, number, offset), where = header.entries[name], f"{header.path}: {name!r}"
+        kind = readable_type(where, number)
+        values, size = gguf.GGML_QUANT_SIZES[kind]  # of a block
+        if not shape or 0 in shape or shape[-1] % values:
+            raise ModelError(f"{where} cannot have the shape {shape} in {kind.name}")
+        start, count = header.data_start + offset, math.prod(shape) // values * size
+        if start + count > len(header.mapping):
+            raise ModelError(
+                f"{header.path} is cut short: it has {len(header.mapping):,} bytes, "
+                f"and {name!r} ends at {start + count:,}"
+            )
+        data = np.frombuffer(header.mapping, np.uint8, count, start)
+        return cls(where, kind, shape, data.reshape(math.prod(shape[:-1]), -1))
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            values: np.ndarray = gguf.dequantize(self.data[rows], self.kind)
+        self._require(np.isfinite([values.min(), values.max()]).all())
+        return values
+
+    def take(self, rows: np.ndarray | slice) -> "Tensor":
+        """Some rows of a matrix, still in their type."""
+        data = self.data[rows]
+        return replace(self, shape=(len(data), self.shape[-1]), data=data)
+
+    def vector(self) -> np.ndarray:
+        return np.array(self[:][0])
+
+    def table(self) -> Rows:
+        """Rows of the format "plain", in little memory: a view, or if quantized a float16 copy."""
+        if self.kind.name == "BF16":
+            return Rows("plain", self.shape[1], self.data.view(bfloat16()))
+        whole = self.data.view(np.float32) if self.kind.name == "F32" else self.halves()
+        return Rows("plain", self.shape[1], whole)
+
+    def rows(self) -> Rows:
+        """Q4_0 as it is, floats as f16, and any other type in our own 8 bits."""
+        if self.kind.name == "Q4_0":
+            self._require_halves(self.data.view(np.float16)[:, ::9])  # a scale leads 18 bytes
+            return Rows("q4_0", self.shape[1], self.data)
+        if self.kind.name in FLOATS:
+            return encode_f16(self.halves())
+        return encode_rotated(cast(np.ndarray, self), wide=self.shape[0])  # it only takes slices
+
+    def halves(self) -> np.ndarray:
+        """The matrix in float16."""
+        if self.kind.name == "F16":
+            values = self.data.view(np.float16)
+        else:
+            values = np.empty(self.shape, np.float16)
+            with np.errstate(over="ignore"):
+                for rows in self.slices():
+                    values[rows] = self[rows]
+        self._require_halves(values)
+        return values
+
+    def slices(self) -> Iterator[slice]:
+        count, step = len(self.data), max(1, _SLICE // self.shape[-1])
+        return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+    def _require_halves(self, values: np.ndarray) -> None:
+        bits = values.view(np.uint16)  # NumPy's own float16 arithmetic is slow
+        self._require(all((bits[rows] & 0x7FFF).max() < 0x7C00 for rows in self.slices()))
+
+    def _require(self, finite: bool | np.bool_) -> None:
+        if not finite:
+            raise ModelError(f"{self.where} holds NaN, infinity or a value too large for 16 bits")
+
+
+def readable_type(where: str, number: int) -> gguf.GGMLQuantizationType:
+    """The type with this number, if the gguf package can dequantize it."""
+    try:
+        kind = gguf.GGMLQuantizationType(number)
+    except ValueError:
+        raise ModelError(f"{where} has the unknown type {number}") from None
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        raise ModelError(f"{where} has the unsupported type {kind.name}") from None
+    return kind
+
+
+def stack(parts: Sequence[Tensor]) -> np.ndarray:
+    """The rows of several matrices in one new float32 array."""
+    whole = np.empty((sum(len(part.data) for part in parts), parts[0].shape[1]), np.float32)
+    rest = whole
+    for part in parts:
+        for rows in part.slices():
+            rest[rows] = part[rows]
+        rest = rest[len(part.data) :]
+    return whole
+
+
+def stack_mxfp4(parts: Sequence[Tensor]) -> Mxfp4:
+    """A block has an exponent, then 16 bytes: the first 16 values are their low nibbles."""
+    blocks = np.concatenate([part.data.reshape(len(part.data), -1, 17) for part in parts])
+    nibbles = np.concatenate([blocks[:, :, 1:] & 15, blocks[:, :, 1:] >> 4], axis=2)
+    return Mxfp4(nibbles, blocks[:, :, 0]).checked(parts[0].where)
+
+
+def by_input(parts: Sequence[Tensor]) -> Rows:
+    """Several (outputs, inputs) matrices with a row for each input, in the formats of `rows`."""
+    kinds, inputs = {part.kind.name for part in parts}, parts[0].shape[1]
+    if kinds == {"Q4_0"}:
+        return transpose_q4_0(Rows("q4_0", inputs, np.concatenate([p.rows().data for p in parts])))
+    if kinds.issubset(FLOATS):
+        return encode_f16(np.concatenate([part.halves() for part in parts]).T)
+    return encode_rotated(stack(parts).T, wide=inputs)

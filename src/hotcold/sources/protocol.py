@@ -1,0 +1,37 @@
+"""What `prepare` asks of a source model, whatever its files."""
+
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+from hotcold.config import ModelConfig
+from hotcold.formats.manifest import SamplingDefaults
+from hotcold.formats.weights import LayerWeights, OuterWeights, Predictor
+from hotcold.sources.source import Source
+
+
+class SourceModel(Protocol):
+    source: Source
+    config: ModelConfig
+    sampling: SamplingDefaults
+
+    @property
+    def tokenizer_files(self) -> Mapping[str, bytes]: ...
+
+    def outer(self) -> OuterWeights:
+        """In "plain" rows, which may be read-only views in the stored type."""
+
+    def weights(self, layer: int) -> LayerWeights:
+        """Each of the layer's sites in "plain" rows, which are read only when they are decoded."""
+
+    def predictor(self, layer: int) -> Predictor | None:
+        """The model's own, in any row format. Either every layer has one, or none has."""
+
+
+@runtime_checkable
+class StoredModel(SourceModel, Protocol):
+    """A model that is already in formats that we can run, with predictors of its own."""
+
+    def stored_outer(self) -> OuterWeights: ...
+
+    def stored(self, layer: int) -> LayerWeights:
+        """By neuron, in the source's order, and with no input thresholds."""

@@ -1,0 +1,171 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hotcold.system.machine import default_threads, free_memory_bytes, memory_bytes
+
+V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
+V1_MOUNT = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.fixture
+def threads(tmp_path, monkeypatch):
+    """The default on a Linux machine with the given files and two threads a core."""
+
+    def run(files, cores=16, allowed=32):
+        monkeypatch.setattr(sys, "platform", "linux")
+        cpus = set(range(allowed) if isinstance(allowed, int) else allowed)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpus, raising=False)
+        for cpu in range(2 * cores):
+            name = f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+            files[name] = f"{cpu % cores},{cpu % cores + cores}"
+        write(tmp_path, files)
+        return default_threads(tmp_path)
+
+    return run
+
+
+def v2(group, limits):
+    files = {f"sys/fs/cgroup/{folder}/cpu.max": text for folder, text in limits.items()}
+    return files | {"proc/self/cgroup": f"0::{group}", "proc/self/mountinfo": V2_MOUNT}
+
+
+def v1(group, top, quotas):
+    files = {
+        "proc/self/cgroup": f"5:cpuset:/other\n4:cpu,cpuacct:{group}\n0::/",
+        "proc/self/mountinfo": V1_MOUNT.format(top),
+    }
+    for folder, quota in quotas.items():
+        files[f"sys/fs/cgroup/cpu,cpuacct/{folder}/cpu.cfs_quota_us"] = str(quota)
+        files[f"sys/fs/cgroup/cpu,cpuacct/{folder}/cpu.cfs_period_us"] = "100000"
+    return files
+
+
+@pytest.mark.parametrize(
+    ("cores", "allowed", "expected"), [(16, 32, 16), (16, 3, 3), (0, 6, 6)], ids=str
+)
+def test_cores_and_affinity(threads, cores, allowed, expected):
+    assert threads({}, cores, allowed) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (v2("/", {".": "250000 100000"}), 2),
+        (v2("/", {".": "50000 100000"}), 1),
+        (v2("/", {".": "max 100000"}), 16),
+        (v2("/", {".": "6400000 100000"}), 16),
+        (v2("/a/b", {"a": "150000 50000", "a/b": "max 100000", "c": "100000 100000"}), 3),
+        (v2("/a/b", {"a": "800000 100000", "a/b": "400000 100000"}), 4),
+        (v2("/", {".": "100000 0"}), 16),
+        (v2("/", {".": "nonsense"}), 16),
+        (v1("/", "/", {".": -1}), 16),
+        (v1("/a/b", "/", {".": -1, "a": 250000, "a/b": -1, "other": 100000}), 2),
+        (v1("/docker/1f", "/docker/1f", {".": 300000}), 3),
+        (v1("/docker/1f/job", "/docker/1f", {".": 800000, "job": 500000}), 5),
+        (v1("/", "/docker/1f", {".": 300000}), 3),
+        ({"proc/self/cgroup": "nonsense", "proc/self/mountinfo": "nonsense"}, 16),
+    ],
+)
+def test_quota(threads, files, expected):
+    assert threads(files) == expected
+
+
+def cpu_files(name, texts):
+    return {f"sys/devices/system/cpu/cpu{cpu}/{name}": text for cpu, text in enumerate(texts)}
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"),
+    [(range(20), 6), ([0, 1, 2, 3, 12, 13], 2), (range(12, 20), 8), ([19], 1)],
+    ids=["all", "some of each", "only efficiency cores", "one"],
+)
+@pytest.mark.parametrize("listed", ["12-19", "12-15,16,17-19"])
+def test_intels_efficiency_cores_are_left_out(threads, listed, allowed, expected):
+    siblings = [f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}" for cpu in range(12)] + [*range(12, 20)]
+    files = cpu_files("topology/thread_siblings_list", siblings)
+    assert threads(files | {"sys/devices/cpu_atom/cpus": listed}, 0, allowed) == expected
+
+
+@pytest.mark.parametrize(
+    ("capacities", "expected"),
+    [
+        ([414] * 4 + [1024] * 4, 4),
+        ([280] * 3 + [811] * 4 + [1024], 5),
+        ([1024] * 6 + [1002] * 2, 8),
+        (["nonsense"] * 8, 8),
+    ],
+    ids=["two kinds", "three kinds", "one kind", "unreadable"],
+)
+def test_arms_little_cores_are_left_out(threads, capacities, expected):
+    files = cpu_files("topology/thread_siblings_list", range(8))
+    assert threads(files | cpu_files("cpu_capacity", capacities), 0, 8) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "limits", "expected"),
+    [
+        (1, {".": 9223372036854771712, "a": 3 << 20, "a/b": 5 << 20, "cpu": 1 << 20}, 3 << 20),
+        (1, {".": 9223372036854771712}, 8 << 30),
+        (2, {"a": "max", "a/b": 5 << 20}, 5 << 20),
+        (2, {"a/b": "max"}, 8 << 30),
+    ],
+)
+def test_memory_is_the_least_limit_above_the_process(
+    tmp_path, monkeypatch, version, limits, expected
+):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2 << 20, "SC_PAGE_SIZE": 4096}.get)
+    if version == 1:
+        groups, name = "7:memory:/a/b\n4:cpu,cpuacct:/cpu\n0::/", "memory/{}/memory.limit_in_bytes"
+        mounts = (
+            V1_MOUNT.format("/")
+            + "\n38 36 0:34 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory"
+        )
+    else:
+        groups, name, mounts = "0::/a/b", "{}/memory.max", V2_MOUNT
+    write(tmp_path, {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts})
+    write(tmp_path / "sys/fs/cgroup", {name.format(group): n for group, n in limits.items()})
+    assert memory_bytes(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("system", "sysctl", "expected"),
+    [
+        ("darwin", {"hw.perflevel0.physicalcpu": b"8\n", "hw.physicalcpu": b"12\n"}, 8),
+        ("darwin", {"hw.physicalcpu": b"4\n"}, 4),
+        ("darwin", {}, 12),
+        ("win32", {}, 6),
+    ],
+)
+def test_other_systems(tmp_path, monkeypatch, system, sysctl, expected):
+    def check_output(command, **_):
+        if command[-1] not in sysctl:
+            raise subprocess.CalledProcessError(1, command)
+        return sysctl[command[-1]]
+
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(subprocess, "check_output", check_output)
+    monkeypatch.setattr(os, "cpu_count", lambda: 12)
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    assert default_threads(tmp_path) == expected
+
+
+def test_this_machine():
+    assert 1 <= default_threads() <= os.cpu_count()
+
+
+def test_free_memory_is_the_least_of_the_machine_s_and_the_cgroup_s(tmp_path):
+    write(tmp_path, {"proc/meminfo": "MemTotal:  9000 kB\nMemAvailable:  4000 kB"})
+    assert free_memory_bytes(tmp_path) == 4000 * 1024
+    group = {"max": 3000, "current": 2500, "stat": "active_file 300\ninactive_file 200"}
+    files = {f"sys/fs/cgroup/memory.{name}": text for name, text in group.items()}
+    write(tmp_path, files | v2("/", {}))
+    assert free_memory_bytes(tmp_path) == 1000  # the page cache counts as free
