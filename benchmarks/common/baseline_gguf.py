@@ -10,7 +10,7 @@ from pathlib import Path
 from hotcold.offline.text.corpus import built_in
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
-from hotcold.system.machine import default_threads
+from hotcold.system.cores import default_threads
 from hotcold.text.tokenizer import Tokenizer
 
 

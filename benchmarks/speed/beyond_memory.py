@@ -21,7 +21,7 @@ from benchmarks.speed.mixture_shape import random_text
 from hotcold.loading.ram import default_budget
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speed import _Ours
-from hotcold.system.machine import memory_bytes
+from hotcold.system.memory import memory_bytes
 from hotcold.weights.budget import GIB
 
 PROMPT, CONTEXT = 16, 1024  # tokens

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from hotcold.system.machine import default_threads, free_memory_bytes, memory_bytes
+from hotcold.system.cores import default_threads
+from hotcold.system.memory import free_memory_bytes, memory_bytes
 
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1_MOUNT = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"

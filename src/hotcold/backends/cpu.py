@@ -15,7 +15,7 @@ from hotcold.errors import InputError
 from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
 from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, LayerSpec, Routing
-from hotcold.system.machine import default_threads
+from hotcold.system.cores import default_threads
 
 MOST_THREADS = 1024
 FUSED_TOKENS = 32  # the most that `decode` takes: kMostFusedTokens in csrc/bindings.cpp

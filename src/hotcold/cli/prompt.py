@@ -1,15 +1,13 @@
 """The prompt of `hotcold run`, from standard input, files and the command line."""
 
-import os
-import stat
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hotcold.errors import InputError
 from hotcold.progress import say, say_if_slow
+from hotcold.system.console import input_is_redirected, read_input
 from hotcold.text.files import decode_text, read_data
 
 STDIN = Path("-")
@@ -45,8 +43,8 @@ def gather(typed: str | None, files: Sequence[Path]) -> Parts | None:
     documents = [read_document(file) for file in files if file != STDIN]
     piped = None
     if sys.stdin and (nothing_else or STDIN in files):
-        piped = _read_input()
-    elif sys.stdin and _input_is_redirected():
+        piped = _input_text()
+    elif sys.stdin and input_is_redirected():
         piped = _wait_for_input()
     if not (piped or documents or typed):
         raise InputError("the prompt is empty: give one with -p, -f or standard input")
@@ -63,28 +61,16 @@ def read_document(file: Path) -> str:
     return text
 
 
-def _input_is_redirected() -> bool:
-    """Whether it is a pipe, a socket or a file, and not a terminal or /dev/null."""
-    try:
-        mode = os.fstat(sys.stdin.fileno()).st_mode
-    except (OSError, ValueError):
-        return False
-    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)
-
-
 def _wait_for_input() -> str:
     """A slow program cannot be told from an editor or a scheduler that never writes to its pipe,
     so this waits for either, and says why."""
     note = "Waiting for standard input to end. If none will come, run with `< /dev/null`."
     with say_if_slow(note, _PATIENCE):
-        return _read_input()
+        return _input_text()
 
 
-def _read_input() -> str:
-    # A parent may leave the pipe non-blocking, and a read then gives only what has come so far.
-    with suppress(OSError):  # a stream without a descriptor always waits
-        os.set_blocking(sys.stdin.fileno(), True)
-    return _text(sys.stdin.buffer.read(_MOST_BYTES + 1), "standard input")
+def _input_text() -> str:
+    return _text(read_input(_MOST_BYTES + 1), "standard input")
 
 
 def _text(data: bytes, name: str) -> str:

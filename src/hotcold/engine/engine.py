@@ -25,7 +25,7 @@ from hotcold.model.checkpoints import MOST_CHECKPOINTS, CheckpointRule
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
 from hotcold.model.windows import WINDOW_CHECKPOINTS
-from hotcold.system.machine import release_freed_memory
+from hotcold.system.memory import release_freed_memory
 
 _TURN_END = 8  # spare tokens in a slot, for what a chat template puts after the reply
 

@@ -1,7 +1,6 @@
 """Drives an engine for as long as its callers wait, for the Python API."""
 
 import math
-import os
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from hotcold.engine.engine import Batching, Engine, Event
 from hotcold.engine.scheduler import Job
 from hotcold.engine.step_thread import StepThread
 from hotcold.loading.loaded import LoadedModel
+from hotcold.system.process import around_fork
 from hotcold.weights.budget import REQUEST_BYTES
 
 _PATIENCE = 1  # second, for which a stream that nobody reads keeps its memory from other threads
@@ -64,9 +64,7 @@ class Turns:
         cls._registry.release()
 
 
-os.register_at_fork(
-    before=Turns.before_fork, after_in_parent=Turns.after_fork, after_in_child=Turns.after_fork
-)
+around_fork(Turns.before_fork, Turns.after_fork)
 
 
 class _Caller:

@@ -6,15 +6,14 @@ stacked tensor. A unit can then be checked without reading the others.
 """
 
 import json
-import mmap
 from collections.abc import Iterable
-from contextlib import suppress
 
 import numpy as np
 import xxhash
 
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import TensorFile
+from hotcold.system.mapping import prefer_huge_pages
 
 SIZE = 8  # bytes of one checksum
 LAST, TABLE = "checksum", "unit_checksums"  # the names of a file's last two tensors
@@ -87,9 +86,7 @@ class Checksums:
 
 def verify(file: TensorFile) -> None:
     """Reads the whole file, which also maps its pages before the first token needs them."""
-    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
-        with suppress(OSError):  # only a hint, and not every kernel takes it
-            file.mapping.madvise(advice)
+    prefer_huge_pages(file.mapping)
     checksums = Checksums(file)
     if checksums.by_unit:
         checksums.check_units()

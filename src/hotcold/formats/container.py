@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from hotcold.errors import StorageError
+from hotcold.system.locks import holding
 
 _LOCK, _PARTIAL = ".hotcold-lock", ".hotcold-partial"  # no other program's files end so
 
@@ -27,38 +26,20 @@ def storing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Lets one process at a time write `path`. The system frees the lock if its holder dies."""
-    lock = FileLock(_beside(path, _LOCK))
-    with storing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            on_wait()
-            lock.acquire()
-    try:
+    """Lets one process at a time write `path`."""
+    with ExitStack() as stack:
+        with storing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(holding(_beside(path, _LOCK), on_wait))
         yield
-    finally:
-        _release(lock)
-
-
-def _release(lock: BaseFileLock) -> None:
-    # Deleted while still held: filelock starts again if the file that it wins has lost its name.
-    with suppress(OSError):
-        Path(lock.lock_file).unlink()
-    lock.release()
 
 
 def sweep(folder: Path) -> None:
     """Deletes the hidden files of killed writers, which can be as large as a model."""
     for partial in folder.glob(f".*{_PARTIAL}"):
-        lock = FileLock(partial.with_suffix(_LOCK))
-        with suppress(OSError):  # Timeout is one: that writer is alive
-            lock.acquire(blocking=False)
-            try:
-                partial.unlink()
-            finally:
-                _release(lock)
+        # TimeoutError is an OSError: that writer is alive.
+        with suppress(OSError), holding(partial.with_suffix(_LOCK), on_wait=None):
+            partial.unlink()
 
 
 @contextmanager

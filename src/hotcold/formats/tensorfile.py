@@ -6,7 +6,6 @@ bfloat16 or FP8, so the views are made here.
 
 import json
 import math
-import mmap
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from hotcold.errors import ModelError
+from hotcold.system.mapping import MappedFile, map_read_only
 
 _PREFIX = 8  # bytes: the little-endian length of the JSON header that follows
 _MAX_HEADER = 100_000_000  # bytes: the format's own limit
@@ -70,7 +70,7 @@ class TensorFile:
         start, end = self._entries[name]["data_offsets"]
         return self.data_start + start, self.data_start + end
 
-    def view(self, name: str, data: mmap.mmap | memoryview, offset: int) -> np.ndarray:
+    def view(self, name: str, data: MappedFile | memoryview, offset: int) -> np.ndarray:
         """Of a tensor whose bytes lie at `offset` in `data`."""
         entry = self._entries[name]
         kind = entry["dtype"]
@@ -95,7 +95,7 @@ def _ml_dtype(name: str) -> type:
     return kind
 
 
-def map_file(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> MappedFile:
     """A whole file of weights, read-only."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would block
@@ -103,18 +103,18 @@ def map_file(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
             if not file.read(1):
                 raise ModelError(f"{path} is empty")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return map_read_only(file)
     except FileNotFoundError as error:
         raise ModelError(f"{path} does not exist") from error
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def _data_start(data: mmap.mmap) -> int:
+def _data_start(data: MappedFile) -> int:
     return _PREFIX + int.from_bytes(data[:_PREFIX], "little")
 
 
-def _entries(data: mmap.mmap) -> dict[str, Any]:
+def _entries(data: MappedFile) -> dict[str, Any]:
     header = json.loads(data[_PREFIX : _data_start(data)])
     return {name: entry for name, entry in header.items() if name != "__metadata__"}
 
@@ -125,7 +125,7 @@ def lookalike(opening: bytes) -> str | None:
     return next((cause for signs, cause in _LOOKALIKES.items() if opening.startswith(signs)), None)
 
 
-def _diagnose(data: mmap.mmap) -> str | None:
+def _diagnose(data: MappedFile) -> str | None:
     """What a rejected file is, where that can be put more plainly than the library puts it."""
     if cause := lookalike(data[:256]):
         return cause

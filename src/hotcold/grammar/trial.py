@@ -2,29 +2,24 @@
 
 llguidance's compiler is recursive native code. A chain of references overflows its stack, and some
 patterns take all memory or minutes. Neither can be caught in the process where it happens.
-
-This file is also that process's script, so it imports nothing of hotcold.
 """
 
 import hashlib
-import json
 import re
-import resource
-import signal
-import subprocess
-import sys
 import threading
-import time
 from collections.abc import Sequence
-from contextlib import suppress
+
+from hotcold.system.child import Limits, call_in_child
 
 TOO_LARGE = "the schema is too large or too deeply nested to be compiled"
 
-_CPU_SECONDS = 0.6  # not by the clock, so that a busy machine refuses no more than an idle one
-_MEMORY = 400 << 20
-_STACK = 1536 << 10  # less than any thread of ours has
-# For one list of grammars. A process that is lost, or takes so long, leaves the rest to another.
-_MOST_PROCESSES, _CPU_SECONDS_OF_A_PROCESS = 8, 1.0
+_LIMITS = Limits(
+    memory=400 << 20,
+    stack=1536 << 10,  # less than any thread of ours has
+    call_seconds=0.6,  # not by the clock, so that a busy machine refuses no more than an idle one
+    total_seconds=1.0,
+)
+_MOST_PROCESSES = 8  # for one list. One that is lost, or out of time, leaves the rest to another
 _SOURCE_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| (?s:.*)")
 _at_once = threading.Semaphore(2)
 # An agent sends the same tools with every request. By digest, since a grammar can take megabytes.
@@ -63,37 +58,5 @@ def reason_of(error: object) -> str:
 def _try_in_a_process(grammars: list[str]) -> list[str]:
     """The faults of the first of them, one at least."""
     with _at_once:
-        trial = subprocess.run(
-            [sys.executable, "-P", __file__],
-            input=json.dumps(grammars, ensure_ascii=False).encode(),
-            capture_output=True,
-            start_new_session=True,  # Ctrl-C in the terminal is not for this process
-        )
-    if trial.returncode > 0:  # a limit ends it with a signal, so this is no fault of the grammar
-        raise RuntimeError(f"the trial of a grammar failed: {trial.stderr.decode()[-300:]}")
-    faults = [json.loads(line) for line in trial.stdout.splitlines()]
-    return faults if trial.returncode == 0 and faults else [*faults, TOO_LARGE]
-
-
-def _try_standard_input() -> None:
-    from llguidance import LLMatcher
-
-    def try_each() -> None:
-        for grammar in grammars:
-            signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-            error = LLMatcher.validate_grammar(grammar)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            print(json.dumps(reason_of(error)), flush=True)
-            if time.process_time() > _CPU_SECONDS_OF_A_PROCESS:
-                return
-
-    grammars = json.loads(sys.stdin.buffer.read())
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the limit is lower already, or this is macOS, which has none
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    threading.stack_size(_STACK)
-    threading.Thread(target=try_each).start()
-
-
-if __name__ == "__main__":
-    _try_standard_input()
+        errors = call_in_child("llguidance:LLMatcher.validate_grammar", grammars, _LIMITS)
+    return [TOO_LARGE if error is None else reason_of(error) for error in errors]

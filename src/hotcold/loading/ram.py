@@ -15,7 +15,7 @@ from hotcold.loading.state_sizes import LEAST_SNAPSHOTS, Memory, StateSizes
 from hotcold.model.streamed import StreamedLayers
 from hotcold.model.transformer import Transformer
 from hotcold.progress import progress
-from hotcold.system.machine import free_memory_bytes, memory_bytes, own_memory_bytes
+from hotcold.system.memory import free_memory_bytes, memory_bytes, own_memory_bytes
 from hotcold.weights.budget import (
     GIB,
     MIB,

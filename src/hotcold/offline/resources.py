@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError, StorageError
-from hotcold.system.machine import memory_bytes
+from hotcold.system.memory import memory_bytes
 
 
 def check_resources(name: str, config: ModelConfig, bits: float, path: Path, floats: bool) -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +12,7 @@ from hotcold.errors import InputError
 from hotcold.placement import cache
 from hotcold.placement.timings import CpuTimings, time_cpu
 from hotcold.progress import say
+from hotcold.system.memory import physical_memory_bytes
 
 GIB = 1 << 30
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
@@ -85,7 +85,8 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
 
     Figures from a busy machine serve this once, with a warning, and are not kept.
     """
-    host = _VERSION, platform.node(), platform.machine(), os.cpu_count(), _ram()
+    ram = physical_memory_bytes() or 0
+    host = _VERSION, platform.node(), platform.machine(), os.cpu_count(), ram
     key = repr((host, cpu.threads, cpu.kernels)).encode()
     if not reset and (stored := cache.load("hardware", key)):
         timings = CpuTimings(**json.loads(stored))
@@ -93,7 +94,7 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
         timings = time_cpu(cpu)
         _keep(key, asdict(timings), timings.steady, "CPU")
     name = f"this machine ({cpu.threads} threads, {cpu.kernels} kernels, "
-    hardware = Hardware(name + "no GPU)", timings.bandwidth, _ram() / GIB, timings=timings)
+    hardware = Hardware(name + "no GPU)", timings.bandwidth, ram / GIB, timings=timings)
     if gpu is None:
         return hardware
     key = repr((host, gpu.name, gpu.total_bytes)).encode()
@@ -152,9 +153,3 @@ def read_fields(path: Path, known: list[str], required: list[str]) -> dict[str, 
     if missing := [name for name in required if name not in given]:
         raise InputError(f"{path} lacks the field {missing[0]!r}")
     return given
-
-
-def _ram() -> int:
-    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return 0

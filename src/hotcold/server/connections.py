@@ -1,7 +1,6 @@
 """Time-outs, which uvicorn lacks: for a request that never ends, and a reply that is never read."""
 
 import asyncio
-import resource
 import time
 from collections.abc import Callable, Collection
 
@@ -9,19 +8,6 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MOST_CONNECTIONS = 2048
-
-
-def allow_connections() -> int:
-    """Raises the limit on open files if it can. Returns how many connections to keep open.
-
-    As many files again are for the model's own, and for connections that arrive in a burst.
-    """
-    wanted = 2 * MOST_CONNECTIONS
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted // 2
 
 
 class Connection(H11Protocol):

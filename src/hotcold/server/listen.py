@@ -15,8 +15,8 @@ from hotcold.errors import InputError
 from hotcold.progress import say
 from hotcold.server.app import create_app
 from hotcold.server.connections import (
+    MOST_CONNECTIONS,
     Connection,
-    allow_connections,
     drop_all,
     drop_stalled,
     drop_unfinished_requests,
@@ -24,6 +24,7 @@ from hotcold.server.connections import (
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_log import StandardErrorLog
 from hotcold.server.service import Service
+from hotcold.system.sockets import allow_open_files, allow_rebinding
 
 # The engine's thread takes Python's lock again after each of a step's hundreds of kernels, and
 # waits this long each time for a thread that is parsing a request. Python's default is 5 ms.
@@ -40,8 +41,7 @@ def bind(host: str, port: int) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
         bound = socket.socket(family, kind, protocol)
-        if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows it would share the port
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_rebinding(bound)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         if bound:
@@ -57,7 +57,8 @@ def is_loopback(bound: socket.socket) -> bool:
 
 def listen(service: Service, bound: socket.socket, drain: int) -> None:
     """Serves until SIGTERM or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
-    Connection.most = allow_connections()
+    # As many files again are for the model's own, and for connections that arrive in a burst.
+    Connection.most = allow_open_files(2 * MOST_CONNECTIONS) // 2
     sys.setswitchinterval(_SWITCH_SECONDS)
     config = uvicorn.Config(
         create_app(service),

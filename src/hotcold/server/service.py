@@ -24,7 +24,7 @@ from hotcold.server.metrics import Metrics
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import MOST_SCORES, MOST_SEQUENCES, MOST_TOKENIZED, Settings
-from hotcold.system.machine import share_one_heap
+from hotcold.system.memory import share_one_heap
 from hotcold.text.length import encode_within
 from hotcold.weights.budget import REQUEST_BYTES
 

@@ -1,8 +1,5 @@
 """Reads a packed file around the page cache, on threads of its own."""
 
-import errno
-import fcntl
-import mmap
 import os
 import tempfile
 import threading
@@ -10,7 +7,6 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +14,9 @@ import numpy as np
 
 from hotcold.errors import InputError, ModelError, StorageError, WeightsLost
 from hotcold.formats.tensor_writer import PAGE
+from hotcold.system.files import UncachedFile
+from hotcold.system.mapping import lazy_bytes
+from hotcold.system.process import around_fork
 
 THREADS = 8  # reads in flight: an SSD reaches its rate only with several
 PIECE = 4 << 20  # bytes in one read of a long run
@@ -29,15 +28,11 @@ Result = TypeVar("Result")
 def pages(size: int) -> np.ndarray:
     """Bytes that start on a page, as direct reads need. They take memory once they are written."""
     try:
-        memory = mmap.mmap(-1, size + -size % PAGE or PAGE, access=mmap.ACCESS_COPY)
+        return lazy_bytes(size + -size % PAGE or PAGE, huge_pages=True)
     except OSError as error:
         raise InputError(
             f"there is no memory for {size / 2**30:.2f} GiB of weights: lower the RAM budget"
         ) from error
-    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
-        with suppress(OSError):  # only a hint
-            memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)
 
 
 class Disk:
@@ -48,31 +43,24 @@ class Disk:
     def __init__(self, path: Path) -> None:
         self.path, self.bytes_read = path, 0
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self._file = UncachedFile(path)
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}") from error
-        weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
-        self.direct = self._bypass_page_cache()
+        self._stamp = self._file.stamp()
+        self.size, self.direct = self._stamp.size, self._file.direct
         self._counting = threading.Lock()
         self._threads = ThreadPoolExecutor(THREADS, "disk")
         self._all.add(self)
 
     def read(self, offset: int, into: np.ndarray) -> None:
         """Fills `into`, or as much of it as lies before the file's end. Both are whole pages."""
-        wanted, done = min(len(into), self.size - offset), 0
+        wanted = min(len(into), self.size - offset)
         try:
-            while done < wanted and (
-                got := os.preadv(self._descriptor, [into[done:].data], offset + done)
-            ):
-                done += got
-            if not self.direct and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(self._descriptor, offset, len(into), os.POSIX_FADV_DONTNEED)
-            changed = self._current_stamp() != self._stamp
+            done = self._file.read(offset, into, wanted)
+            now = self._file.stamp()
         except OSError as error:
             raise WeightsLost(f"{self.path} cannot be read: {error.strerror}") from error
-        if changed or done < wanted:
+        if (now.size, now.written) != (self.size, self._stamp.written) or done < wanted:
             raise WeightsLost(f"{self.path} was changed while it was in use: load it again")
         with self._counting:
             self.bytes_read += done
@@ -103,28 +91,6 @@ class Disk:
             reader.result()
         return (self.bytes_read - before) / (time.perf_counter() - start)
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
-    def _bypass_page_cache(self) -> bool:
-        """False if the file system refuses. `read` then drops what each plain read has cached."""
-        descriptor = self._descriptor
-        try:
-            if no_cache := getattr(fcntl, "F_NOCACHE", None):  # macOS
-                fcntl.fcntl(descriptor, no_cache, 1)
-                return True
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            os.preadv(descriptor, [pages(PAGE).data], 0)  # some take the flag and refuse the read
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise ModelError(f"{self.path} cannot be read: {error.strerror}") from error
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-            if hasattr(os, "posix_fadvise"):  # reading ahead would cache pages beyond those read
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            return False
-        return True
-
     @classmethod
     def finish_all_reads(cls) -> None:
         """A forked child has no I/O threads, so it would wait for ever for a read in flight."""
@@ -148,4 +114,4 @@ def rate_in(folder: Path, size: int) -> float:
         raise StorageError(f"cannot measure the disk in {folder}: {error.strerror}") from error
 
 
-os.register_at_fork(before=Disk.finish_all_reads)
+around_fork(before=Disk.finish_all_reads)

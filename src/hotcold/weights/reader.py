@@ -1,6 +1,5 @@
 """Reads a packed file's units into memory of our own, and checks each the first time."""
 
-import mmap
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,13 +11,14 @@ from hotcold.formats.expert_units import StoredExperts
 from hotcold.formats.tensor_writer import PAGE
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.weights import Expert
+from hotcold.system.mapping import stop_reading_ahead
 from hotcold.weights.blocks import Block, finish
 from hotcold.weights.disk import PIECE, THREADS, Disk, pages
 
 
 class Reader:
     def __init__(self, file: TensorFile) -> None:
-        file.mapping.madvise(mmap.MADV_RANDOM)  # what is read through it must bring in no more
+        stop_reading_ahead(file.mapping)  # what is read through it must bring in no more
         self.disk, self._file, self._checksums = Disk(file.path), file, Checksums(file)
         if not self._checksums.by_unit:  # version 1
             self._checksums.check_whole(self._pieces(0, self.disk.size))

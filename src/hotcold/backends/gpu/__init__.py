@@ -1,11 +1,11 @@
 """The GPU backend. Its modules import PyTorch and Triton; this file imports neither."""
 
-import ctypes
 import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from hotcold.errors import Error
+from hotcold.system.libraries import has_cuda_library
 
 if TYPE_CHECKING:
     from hotcold.backends.gpu.device import Device
@@ -40,13 +40,7 @@ def aligned(size: int) -> int:
 
 def has_driver() -> bool:
     """Whether an NVIDIA GPU may be there, found without the seconds that PyTorch takes to load."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    try:
-        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and has_cuda_library()
 
 
 def open_device(kind: str) -> "Device":
