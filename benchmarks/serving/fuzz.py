@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    service = Service(hotcold.load(options.model, threads=1, device="cpu"), Settings())
+    service = Service(hotcold.load(options.model, threads=1, device="cpu").loaded, Settings())
     # Atheris's hook on imports would miss what `import hotcold` has already loaded.
     for item in gc.get_objects():
         if type(item) is FunctionType and (item.__module__ or "").startswith(_WATCHED):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hotcold import store
 from hotcold.backends.cpu import CpuBackend, thread_count
@@ -10,7 +11,7 @@ from hotcold.errors import ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.llm import Model
 from hotcold.loading.loaded import LoadedModel
-from hotcold.loading.options import LoadOptions
+from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names
 from hotcold.offline.recipe import make_recipe, without_mixed_rows
 from hotcold.offline.text.user_text import read_user_text
 from hotcold.sources.source import is_hub_id, locate
@@ -64,56 +65,21 @@ def prepare(
     return work.write(None if output is None else Path(os.path.expanduser(output)))  # noqa: PTH111
 
 
-def load(
-    model: Location = DEFAULT_MODEL,
-    threads: int | None = None,
-    context: int | None = None,
-    sparsity: float | str = "auto",
-    sparse_prefill: bool = False,
-    device: str = "auto",
-    vram_budget: float | None = None,
-    *,
-    reset_gpu_index: bool = False,
-    disable_gpu_index: bool = False,
-    profile: Location | None = None,
-    kv_tokens: int | None = None,
-    quiet: bool = False,
-    kv_cache: str = "f16",
-    speculate: str = "auto",
-    ram_budget: float | None = None,
-) -> Model:
+def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:
     """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use.
 
-    `vram_budget` is in GiB. It counts a KV cache of `kv_tokens`, by default the context, which all
-    sequences share. `profile` is a file of firing counts to place neurons by. `kv_cache` is "f16",
-    or "q8" for about half the bytes, on the CPU only. `speculate` is "auto" or "off", and changes
-    only the speed. `ram_budget` is in GiB, for the whole process, and by default what the machine
-    has free: weights that do not fit are read from disk.
+    The other arguments are the fields of `hotcold.loading.options.LoadOptions`, such as `threads`,
+    `context`, `sparsity`, `device`, and `vram_budget` and `ram_budget` in GiB.
     """
-    options = LoadOptions(
-        threads=threads,
-        context=context,
-        sparsity=sparsity,
-        sparse_prefill=sparse_prefill,
-        device=device,
-        vram_budget=vram_budget,
-        reset_gpu_index=reset_gpu_index,
-        disable_gpu_index=disable_gpu_index,
-        profile=profile,
-        kv_tokens=kv_tokens,
-        quiet=quiet,
-        kv_cache=kv_cache,
-        speculate=speculate,
-        ram_budget=ram_budget,
-    )
-    return load_model(model, options)
+    check_names(options, USER_OPTIONS, "load()")
+    return Model(load_model(model, LoadOptions(*args, **options)))
 
 
-def load_model(model: Location, options: LoadOptions) -> Model:
-    """`load`, for the commands and the server's replicas."""
+def load_model(model: Location, options: LoadOptions) -> LoadedModel:
+    """Without an engine, since a server brings its own."""
     backend = CpuBackend(options.threads, kv_cache=options.kv_cache)  # fails before a long prepare
     packed = open_packed(model, options.threads, options.quiet, check=False)
-    return Model(LoadedModel(packed, options, backend))
+    return LoadedModel(packed, options, backend)
 
 
 def open_packed(

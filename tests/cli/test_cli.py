@@ -255,7 +255,7 @@ def test_the_flags_are_the_librarys_settings(tiny_packed, capsys):
         "-n 40 -t 1 -c 99 -s 5 --temp 1.5 --top-k 9 --top-p 0.8 --min-p 0.2 --repeat-penalty 1.3 "
         "--ignore-eos --sparsity 0.4 --sparse-prefill --device cpu --system Rules -p Hello"
     )
-    llm = hotcold.load(tiny_packed, 1, 99, 0.4, True)
+    llm = hotcold.load(tiny_packed, 1, 99, 0.4, sparse_prefill=True)
     messages = [{"role": "system", "content": "Rules"}, user("Hello")]
     filters = {"top_k": 9, "top_p": 0.8, "min_p": 0.2, "repeat_penalty": 1.3}
     text = llm.chat(messages, 40, 1.5, 5, ignore_eos=True, **filters).text

@@ -260,6 +260,14 @@ def test_detokenize_undoes_tokenize(scripted):
     assert scripted.detokenize([]) == ""
 
 
+@pytest.mark.parametrize(
+    ("name", "hint"), [("thread", "did you mean 'threads'"), ("serving", "it has threads, context")]
+)
+def test_an_unknown_load_option_is_refused_with_what_was_meant(name, hint):
+    with pytest.raises(TypeError, match=rf"^load\(\) has no option '{name}': {hint}"):
+        hotcold.load("absent.hotcold", **{name: 1})
+
+
 @pytest.mark.parametrize("method", ["generate", "stream", "chat", "generate_many", "chat_many"])
 def test_an_unknown_argument_is_blamed_on_the_method_that_was_called(llm, method):
     with pytest.raises(TypeError, match=rf"^Model\.{method}\(\) .*'typo'"):

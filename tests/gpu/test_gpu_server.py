@@ -21,7 +21,7 @@ def traffic(server):
 
 def test_the_next_start_moves_the_neurons_that_fired_to_the_gpu(relu, tmp_path):  # noqa: F811
     path, gib = tmp_path / "counts", budget(relu, 0.5)
-    with stepped(llm := load(relu, gib), profile=path) as server:
+    with stepped(llm := load(relu, gib), live_profile=path) as server:
         server.stepper.let_go()
         before = traffic(server)
     (counts,) = read_profile(path, PackedFile(relu)).counts

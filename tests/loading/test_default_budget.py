@@ -298,4 +298,4 @@ def test_a_bad_input_late_in_a_list_fails_before_any_work(dense):
 def test_replicas_divide_what_the_file_leaves(dense, monkeypatch):
     leave_free(monkeypatch, holding(dense, 4 * 4800))
     replica = load_model(dense, LoadOptions(threads=1, device="cpu", replicas=4))
-    assert replica.loaded.ram.store is None and replica.context == 4800
+    assert replica.ram.store is None and replica.context == 4800

@@ -138,7 +138,7 @@ class Stepper:
 def stepped(model, port=0, **settings):
     """`model` is a packed file, or one that is loaded."""
     llm = model if isinstance(model, hotcold.Model) else hotcold.load(model, 1, device="cpu")
-    service = Service(llm, Settings(**settings))
+    service = Service(llm.loaded, Settings(**settings))
     stepper = Stepper(service.model.transformer)
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="none"))
     with bind("127.0.0.1", port) as bound:

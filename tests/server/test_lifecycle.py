@@ -62,7 +62,8 @@ def test_a_full_queue_gets_a_429_while_the_engine_is_busy(tiny_packed):
 
 @pytest.mark.parametrize("batching", ["look-ahead", "first-come"])
 def test_a_crowded_pool_changes_no_text(tiny_packed, batching):
-    with stepped(tiny_packed, kv_tokens=2048, batching=batching) as server:
+    llm = hotcold.load(tiny_packed, 1, device="cpu", kv_tokens=2048)
+    with stepped(llm, batching=batching) as server:
         server.stepper.let_go()
         # The oldest reply outgrows what the four slots leave free, so it must displace another.
         prompts = [[token] * 200 for token in (5, 6, 7, 8)]
@@ -114,7 +115,7 @@ def test_the_profile_counts_live_traffic_once_and_grows_over_starts(relu_packed,
     truth = np.stack([tally.firings for tally in model.tallies()])
 
     for start in (1, 2):
-        with stepped(relu_packed, profile=path) as server:
+        with stepped(relu_packed, live_profile=path) as server:
             server.stepper.let_go()
             server.complete(prompt, temperature=0, max_tokens=10, extra_body={"ignore_eos": True})
             server.settle()

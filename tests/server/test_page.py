@@ -198,13 +198,13 @@ def test_the_page_follows_a_server_through_ctrl_c_and_a_new_start(page, tiny_pac
         server.child.send_signal(signal.SIGINT)
         assert server.child.wait() in (0, 130)
     expect(page.get_by_role("alert")).to_have_text("The server is not answering.")
-    with puppeted(tiny_packed, port=server.port, name="after") as server:
+    with puppeted(tiny_packed, port=server.port, alias="after") as server:
         expect(page.locator("#model")).to_have_text("after")
         expect(page.locator("#notice")).to_be_hidden()
         begin(page, server.puppet, "Hi", "Half")
         server.puppet.fail(Refusal("the server is shutting down", status=503))
         expect(page.locator(".ending")).to_contain_text("shutting down")
-    with puppeted(tiny_packed, port=server.port, name="again"):
+    with puppeted(tiny_packed, port=server.port, alias="again"):
         expect(page.locator("#model")).to_have_text("again")
 
 

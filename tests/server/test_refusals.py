@@ -165,7 +165,7 @@ def test_other_sites_have_no_access(server):
 
 def test_an_api_key_and_an_allowed_origin(scripted):
     site = "https://site.example"
-    with stepped(scripted, api_key="secret", origins=[site]) as server:
+    with stepped(scripted, api_key="secret", allow_origin=[site]) as server:
         server.stepper.let_go()
         assert server.complete("t", temperature=0).choices[0].text == "uvwxyz"
         with pytest.raises(openai.AuthenticationError):

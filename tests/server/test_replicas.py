@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from hotcold.loading.options import LoadOptions
+
 ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 ISOLATED += [] if getattr(os, "geteuid", int)() == 0 else ["--map-root-user"]
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
@@ -23,6 +25,25 @@ def can_isolate():
         return subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
     except OSError:
         return False
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_the_arguments_are_the_load_options_and_the_settings_even_as_text():
+    pytest.importorskip("ray")
+    from hotcold.server.replicas import Deployment, read_arguments
+
+    words = (
+        "gpus=0.5 sparsity=0.4 profile=p sparse_prefill=true alias=7 allow_origin=http://A.test/"
+    )
+    wanted, options, settings = read_arguments(dict(word.split("=") for word in words.split()))
+    assert wanted == Deployment(gpus=0.5)
+    assert options == LoadOptions(sparsity=0.4, profile="p", sparse_prefill=True)
+    assert (settings.alias, settings.origins) == ("7", ["http://a.test"])
+    for name in ("api_key", "live_profile", "serving", "typo"):
+        with pytest.raises(TypeError, match=f"has no option '{name}'"):
+            read_arguments({name: "1"})
+    with pytest.raises(ValueError, match="parallel must be"):
+        read_arguments({"parallel": "0"})
 
 
 def test_two_replicas_answer_and_outlive_the_loss_of_one(tiny_packed):

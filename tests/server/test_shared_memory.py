@@ -88,8 +88,8 @@ def test_two_servers_on_one_profile_lose_no_counts(mixture, tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 def test_a_node_s_memory_is_divided_among_the_replicas_that_it_can_hold():
     pytest.importorskip("ray")
-    from hotcold.server.replicas import Arguments
+    from hotcold.server.replicas import Deployment
 
-    assert Arguments(replicas=3, threads=4).most_on_a_node({"CPU": 64}) == 3
-    assert Arguments(replicas=3, threads=4).most_on_a_node({"CPU": 10}) == 2
-    assert Arguments(replicas=3, gpus=1).most_on_a_node({"CPU": 64, "GPU": 1}) == 1
+    assert Deployment(replicas=3).most_on_a_node({"CPU": 64}, threads=4) == 3
+    assert Deployment(replicas=3).most_on_a_node({"CPU": 10}, threads=4) == 2
+    assert Deployment(replicas=3, gpus=1).most_on_a_node({"CPU": 64, "GPU": 1}, threads=2) == 1

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 import hotcold
-from hotcold.server.replicas import Arguments, build
+from hotcold.server.replicas import build
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"]
 model = sys.argv[1]
@@ -41,7 +41,7 @@ def metric(name):
 
 
 ray.init(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)
-serve.run(build(Arguments(model=model, replicas=2, threads=1)))
+serve.run(build({"model": model, "replicas": "2", "threads": "1"}))
 
 # A replica that has not seen the prompt reports none of it cached, which happens once for each.
 fresh = []

@@ -125,7 +125,7 @@ def main(
     scenario = SCENARIOS[scenario_name](agent, folder / "project")
     served = context // 2 if scenario.overflows else context
     llm = hotcold.load(model, 1, served, device="cpu", speculate="off", quiet=True)
-    service = Service(llm, Settings())
+    service = Service(llm.loaded, Settings())
     director, start = Director(service, scenario, wait, folder), time.monotonic()
     with bind("127.0.0.1", _PORT) as bound, ThreadPoolExecutor() as threads:
         bound.listen()

@@ -1,13 +1,17 @@
 """Options that several commands share, in llama.cpp's spelling where it has one."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from hotcold.api import DEFAULT_MODEL
 from hotcold.errors import InputError
-from hotcold.loading.options import check_sparsity
+from hotcold.loading.options import LoadOptions, check_sparsity
 
 _MODEL = "A Hugging Face id, a folder, a GGUF or packed file, or the start of a name in `list`."
 
@@ -21,17 +25,7 @@ Against = Annotated[
     Path | None, Option(metavar="FILE.gguf", help="Also measure llama.cpp on this file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Context = Annotated[
-    int,
-    Option("-c", "--ctx-size", min=0, help="In tokens; 0: the model's, up to 32768 if RAM allows."),
-]
-SparsePrefill = Annotated[
-    bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
-]
 KvCache = Annotated[str, Option(help="f16, or q8: about half the bytes, on the CPU only.")]
-Speculate = Annotated[
-    str, Option(help="auto guesses tokens ahead where that is faster, for the same text; or off.")
-]
 Device = Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")]
 VramBudget = Annotated[
     float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")
@@ -48,6 +42,55 @@ ResetGpuIndex = Annotated[
 DisableGpuIndex = Annotated[
     bool, Option("--disable-gpu-index", help="Put no FFN neurons on the GPU.")
 ]
+_CONTEXT = "In tokens; 0: the model's, up to 32768 if RAM allows."
+_SPECULATE = "auto guesses tokens ahead where that is faster, for the same text; or off."
+# The flag of each field of LoadOptions that has one.
+_LOAD_FLAGS = {
+    "threads": Threads,
+    "context": Annotated[int | None, Option("-c", "--ctx-size", min=0, help=_CONTEXT)],
+    "sparsity": Sparsity,
+    "sparse_prefill": Annotated[
+        bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
+    ],
+    "device": Device,
+    "vram_budget": VramBudget,
+    "ram_budget": RamBudget,
+    "reset_gpu_index": ResetGpuIndex,
+    "disable_gpu_index": DisableGpuIndex,
+    "kv_cache": KvCache,
+    "speculate": Annotated[str, Option(help=_SPECULATE)],
+}
+
+Command = Callable[..., None]
+
+
+def with_load_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Gives a command those flags, which reach it as one value: its keyword `loading`."""
+    flags = [
+        Parameter(
+            name,
+            Parameter.KEYWORD_ONLY,
+            default=getattr(LoadOptions, name),
+            annotation=flag,
+        )
+        for name, flag in _LOAD_FLAGS.items()
+        if name not in without
+    ]
+
+    def add_flags(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(**given: Any) -> None:
+            chosen = {flag.name: given.pop(flag.name) for flag in flags}
+            chosen["context"] = chosen.get("context") or None
+            chosen["sparsity"] = parsed_sparsity(chosen["sparsity"])
+            command(**given, loading=LoadOptions(**chosen))
+
+        own = [p for p in signature(command).parameters.values() if p.name != "loading"]
+        # Typer makes a command's flags from its signature.
+        with_flags.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
+        return with_flags
+
+    return add_flags
 
 
 def chosen_model(argument: str | None, option: str | None, required: bool = True) -> str:
@@ -59,11 +102,9 @@ def chosen_model(argument: str | None, option: str | None, required: bool = True
     return DEFAULT_MODEL if model is None else model
 
 
-def parsed_sparsity(text: str) -> float | str:
-    sparsity: float | str
-    try:
+def parsed_sparsity(text: str) -> float | Literal["auto"]:
+    sparsity: Any = text
+    with suppress(ValueError):
         sparsity = float(text)
-    except ValueError:
-        sparsity = text
     check_sparsity(sparsity)
-    return sparsity
+    return "auto" if sparsity == "auto" else float(sparsity)

@@ -1,6 +1,6 @@
 """`hotcold bench` and `eval`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,48 +17,33 @@ from hotcold.progress import printable
 from hotcold.text.files import read_text
 
 
+@options.with_load_flags(without=("context", "sparse_prefill", "speculate"))
 def bench(
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
     against: options.Against = None,
-    threads: options.Threads = None,
-    sparsity: options.Sparsity = "auto",
     rounds: Annotated[int, Option("-r", "--rounds", min=1, help="Runs of each engine.")] = 5,
     prefill: Annotated[
         int, Option("-p", "--prefill", min=0, help="Tokens to prefill; 0: none.")
     ] = 512,
     decode: Annotated[int, Option("-n", "--decode", min=1, help="Tokens to decode.")] = 128,
-    device: options.Device = "auto",
-    vram_budget: options.VramBudget = None,
-    ram_budget: options.RamBudget = None,
-    reset_gpu_index: options.ResetGpuIndex = False,
-    disable_gpu_index: options.DisableGpuIndex = False,
     as_json: options.Json = False,
     depth: Annotated[
         int, Option("-d", "--depth", min=0, help="Tokens of context before each run.")
     ] = 0,
-    kv_cache: options.KvCache = "f16",
     without_flash: Annotated[
         bool, Option("--without-flash", help="Also time llama.cpp without flash attention.")
     ] = False,
     speculate: Annotated[
         str, Option(help="auto also times speculation, on quoting a passage; or off.")
     ] = "off",
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
-    loading = LoadOptions(
-        threads=threads,
-        sparsity=options.parsed_sparsity(sparsity),
-        device=device,
-        vram_budget=vram_budget,
-        ram_budget=ram_budget,
-        reset_gpu_index=reset_gpu_index,
-        disable_gpu_index=disable_gpu_index,
-        kv_cache=kv_cache,
-        speculate=speculate,
-    )
+    loading = replace(loading, speculate=speculate)
     name = options.chosen_model(model, model_option)
-    packed = open_packed(name, threads, quiet=False, check=False)
+    packed = open_packed(name, loading.threads, quiet=False, check=False)
     report = speed.benchmark(
         packed,
         loading,
@@ -74,8 +59,8 @@ def bench(
         return
     gpu = "" if report.device == "cpu" else f", and the {report.device} device"
     print(printable(f"{report.model}, {report.threads} threads, {report.kernels} kernels{gpu}"))
-    if depth or kv_cache != "f16":
-        print(f"Each run starts after {depth} tokens; hotcold's KV cache is {kv_cache}")
+    if depth or loading.kv_cache != "f16":
+        print(f"Each run starts after {depth} tokens; hotcold's KV cache is {loading.kv_cache}")
     print(f"Medians of {rounds} alternating runs; memory reads at {report.bandwidth:.1f} GB/s")
     if report.llama_cpp:
         print(report.llama_cpp)

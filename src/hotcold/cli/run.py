@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +19,7 @@ from hotcold.progress import say
 from hotcold.text.stops import StopFilter
 
 
+@options.with_load_flags()
 def run(
     invocation: Context,
     model: options.ModelArgument = None,
@@ -51,8 +52,6 @@ def run(
     tokens: Annotated[
         int, Option("-n", "--n-predict", min=-1, help="The most tokens to generate; -1: no limit.")
     ] = -1,
-    threads: options.Threads = None,
-    context: options.Context = 0,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1: a random one.")] = -1,
     temp: Annotated[float, Option(help="0 picks the likeliest token.")] = 0.8,
     top_k: Annotated[int, Option(help="0 turns it off.")] = 40,
@@ -63,15 +62,8 @@ def run(
         list[str] | None, Option(metavar="TEXT", help="Stop before this text. Repeatable.")
     ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never pick an end token.")] = False,
-    sparsity: options.Sparsity = "auto",
-    sparse_prefill: options.SparsePrefill = False,
-    device: options.Device = "auto",
-    vram_budget: options.VramBudget = None,
-    ram_budget: options.RamBudget = None,
-    reset_gpu_index: options.ResetGpuIndex = False,
-    disable_gpu_index: options.DisableGpuIndex = False,
-    kv_cache: options.KvCache = "f16",
-    speculate: options.Speculate = "auto",
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Answer a prompt, which follows any text from stdin and -f. With none, start a chat.
 
@@ -80,21 +72,14 @@ def run(
     prompt = paragraphs(prompts) if prompts else None
     system = paragraphs(system_parts) if system_parts else None
     name, typed = _model_and_prompt(model, model_option, words or [], prompt)
-    loading = LoadOptions(
-        threads=threads,
-        context=context or None,
-        sparsity=options.parsed_sparsity(sparsity),
-        sparse_prefill=sparse_prefill,
-        device=device,
-        vram_budget=vram_budget,
-        ram_budget=ram_budget,
-        reset_gpu_index=reset_gpu_index,
-        disable_gpu_index=disable_gpu_index,
-        kv_cache=kv_cache,
-        speculate=speculate,
-        keep_replies=True,  # nothing else runs on this model, so no other result can change
+    sampling = Sampling(
+        temperature=temp,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        seed=None if seed < 0 else seed,
     )
-    sampling = Sampling(temp, top_k, top_p, min_p, repeat_penalty, None if seed < 0 else seed)
     StopFilter(stop or ())  # checked before any long work
     settings: dict[str, Any] = asdict(sampling)
     settings.update(max_tokens=None if tokens < 0 else tokens, stop=stop, ignore_eos=ignore_eos)
@@ -108,7 +93,8 @@ def run(
         settings["response_format"] = {"type": "json_object", "schema": _schema(json_schema)}
     parts = gather(typed, files or [])
 
-    with api.load_model(name, loading) as llm:
+    # Nothing else runs on this model, so keeping its replies can change no other result.
+    with api.Model(api.load_model(name, replace(loading, keep_replies=True))) as llm:
         if not raw and not llm.has_chat_template:
             if chat_flag:
                 raise InputError(f"{chat_flag} needs a chat template, and {name} has none")

@@ -13,6 +13,7 @@ from hotcold.loading.options import LoadOptions
 from hotcold.server.settings import Settings
 
 
+@options.with_load_flags()
 def serve(
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
@@ -47,55 +48,30 @@ def serve(
     timeout: Annotated[
         int, Option(help="Seconds for a request to arrive, and for a client to read on.")
     ] = Settings.timeout,
-    threads: options.Threads = None,
-    context: options.Context = 0,
-    sparsity: options.Sparsity = "auto",
-    sparse_prefill: options.SparsePrefill = False,
-    device: options.Device = "auto",
-    vram_budget: options.VramBudget = None,
-    ram_budget: options.RamBudget = None,
-    reset_gpu_index: options.ResetGpuIndex = False,
-    disable_gpu_index: options.DisableGpuIndex = False,
-    kv_cache: options.KvCache = "f16",
-    speculate: options.Speculate = "auto",
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     name = options.chosen_model(model, model_option, required=False)
-    origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     profile = profile and Path(os.path.expanduser(profile))  # noqa: PTH111
     settings = Settings(
-        name=alias,
+        alias=alias,
         parallel=parallel,
         queue=queue,
-        kv_tokens=kv_tokens,
         max_body=max_body,
         max_media=max_media,
         batching=batching,
-        profile=profile,
+        live_profile=profile,
         api_key=api_key,
-        origins=origins,
+        allow_origin=allow_origin or (),
         timeout=timeout,
     )
-    loading = LoadOptions(
-        serving=True,
-        threads=threads,
-        context=context or None,
-        sparsity=options.parsed_sparsity(sparsity),
-        sparse_prefill=sparse_prefill,
-        device=device,
-        vram_budget=vram_budget,
-        ram_budget=ram_budget,
-        reset_gpu_index=reset_gpu_index,
-        disable_gpu_index=disable_gpu_index,
-        kv_cache=kv_cache,
-        speculate=speculate,
-        profile=profile if profile and os.path.lexists(profile) else None,
-        kv_tokens=kv_tokens,
-    )
+    counted = profile if profile and os.path.lexists(profile) else None
+    loading = replace(loading, serving=True, profile=counted, kv_tokens=kv_tokens)
     # Deferred, so that no other command waits for FastAPI.
     from hotcold.server.listen import bind, is_loopback, listen
     from hotcold.server.service import Service
 
     with bind(host, port) as bound:
-        llm = api.load_model(name, loading)
-        listen(Service(llm, replace(settings, local=is_loopback(bound))), bound, drain)
+        loaded = api.load_model(name, loading)
+        listen(Service(loaded, replace(settings, local=is_loopback(bound))), bound, drain)

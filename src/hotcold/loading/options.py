@@ -1,7 +1,10 @@
 """How to load a model: one value, from the Python API, the commands and Ray alike."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import KW_ONLY, dataclass, fields
+from difflib import get_close_matches
+from typing import Literal
 
 from hotcold.backends.cpu import thread_count
 from hotcold.backends.protocol import checked_kv_cache
@@ -12,26 +15,29 @@ DEVICES = ("auto", "cpu", "cuda", "emulated")
 SPECULATE = ("auto", "off")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LoadOptions:
     """Checked when made, so that a slip does not surface only after minutes of preparing."""
 
     threads: int | None = None
     context: int | None = None
-    sparsity: float | str = "auto"
+    sparsity: float | Literal["auto"] = "auto"
+    _: KW_ONLY
     sparse_prefill: bool = False
     device: str = "auto"
     vram_budget: float | None = None  # GiB
     ram_budget: float | None = None  # GiB, for the whole process; by default what is free
-    serving: bool = False  # whether a server's requests need a part of the RAM budget
-    replicas: int = 1  # processes that load this model here, and share the default RAM budget
     reset_gpu_index: bool = False
     disable_gpu_index: bool = False
     profile: str | os.PathLike[str] | None = None  # firing counts to place neurons by
-    kv_tokens: int | None = None
-    kv_cache: str = "f16"
-    speculate: str = "auto"
+    kv_tokens: int | None = None  # the most that all sequences hold together
+    kv_cache: str = "f16"  # or "q8": about half the bytes, on the CPU only
+    speculate: str = "auto"  # changes only the speed
     quiet: bool = False
+
+    # The rest are set by the program that loads the model, and never by its user.
+    serving: bool = False  # whether a server's requests need a part of the RAM budget
+    replicas: int = 1  # processes that load this model here, and share the default RAM budget
     # Sparse decoding writes other keys and values than prefill would. Keeping them saves reading a
     # reply again in the next turn, but makes a result depend on what ran before.
     keep_replies: bool = False
@@ -59,6 +65,18 @@ class LoadOptions:
                 f"the {self.kv_cache} KV cache runs only on the CPU: "
                 f"with device {self.device}, use the f16 cache"
             )
+
+
+_INTERNAL = ("serving", "replicas", "keep_replies")
+USER_OPTIONS = [field.name for field in fields(LoadOptions) if field.name not in _INTERNAL]
+
+
+def check_names(given: Iterable[str], known: Collection[str], taker: str) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known)}"
+            raise TypeError(f"{taker} has no option {name!r}: {hint}")
 
 
 def check_sparsity(sparsity: object) -> None:

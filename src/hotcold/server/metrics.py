@@ -49,8 +49,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("hotcold_replay_tokens", "Left to prefill when idle.", pending)
         yield CounterMetricFamily("hotcold_preemptions", "For want of KV.", scheduler.preemptions)
         yield _labelled(CounterMetricFamily, "tokens", "Run or cached.", "kind", activity.tokens)
-        steps = {"automatic": activity.steps}  # each matrix chooses its own kernel
-        yield _labelled(CounterMetricFamily, "steps", "Batches run.", "kernel", steps)
+        yield CounterMetricFamily("hotcold_steps", "Batches run.", activity.steps)
         yield CounterMetricFamily("hotcold_drafted_tokens", "Guessed.", activity.drafted_tokens)
         yield CounterMetricFamily("hotcold_accepted_tokens", "Rightly.", activity.accepted_tokens)
         weights = dict(zip(UNITS, activity.layers.sum(axis=0).tolist(), strict=True))

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from hotcold.api import Model
 from hotcold.chat.messages import Conversation, read_response_format
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.batcher import Batcher
@@ -16,6 +15,7 @@ from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.loaded import LoadedModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.steps import StepCost
 from hotcold.server.fields import Generating
@@ -33,29 +33,26 @@ _REQUESTS_SHARE = 4  # they get a quarter of what the RAM budget has to spare
 
 
 class Service:
-    """Starts the engine's thread, which from then on is the model's only user.
+    """Starts the engine's thread, which from then on is the model's only user."""
 
-    The model must have been loaded with the settings' `kv_tokens`.
-    """
-
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.settings, self.model, self.tokenizer = settings, model.loaded, model.loaded.tokenizer
+    def __init__(self, model: LoadedModel, settings: Settings) -> None:
+        self.settings, self.model, self.tokenizer = settings, model, model.tokenizer
         packed = self.model.packed
         source = packed.manifest.source
         # A folder's path is not for clients to see.
-        self.name = settings.name or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
+        self.name = settings.alias or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
         share_one_heap()
         shares = self.model.ram.shares
         for_requests = shares.spare // _REQUESTS_SHARE
         self.memory = RequestMemory(REQUEST_BYTES + shares.requests + for_requests)
         self.most_tokenized = max(min(MOST_TOKENIZED, self.memory.most_tokenized), model.context)
-        self.created = int(model.path.stat().st_mtime)
+        self.created = int(packed.path.stat().st_mtime)
         # On a GPU, `load` has set aside this much, and more would displace neurons.
         contexts = _CONTEXTS if self.model.device == "cpu" else 1
-        kv_tokens = min(settings.kv_tokens or contexts * model.context, shares.longest)
+        kv_tokens = min(model.options.kv_tokens or contexts * model.context, shares.longest)
         if kv_tokens < model.context:
             raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
-        self.profile = LiveProfile(settings.profile, packed) if settings.profile else None
+        self.profile = LiveProfile(settings.live_profile, packed) if settings.live_profile else None
         estimate = self._step_cost(packed).estimate if settings.batching == "look-ahead" else None
         batching = Batching(
             parallel=settings.parallel,

@@ -20,16 +20,15 @@ BATCHING = ("look-ahead", "first-come")
 
 @dataclass(frozen=True)
 class Settings:
-    name: str | None = None  # in /v1/models; by default, that of the model's source
+    alias: str | None = None  # the model's name in /v1/models; by default, that of its source
     parallel: int = 8  # sequences in a step
     queue: int = 128  # sequences that may wait beyond those
-    kv_tokens: int | None = None
     max_body: int = _MAX_BODY  # bytes, apart from the media that are dropped
     max_media: int | None = None  # bytes of those; see `most_received`
     batching: str = BATCHING[0]
-    profile: Path | None = None
+    live_profile: Path | None = None  # the file that firing counts are added to
     api_key: str | None = field(default=None, repr=False)
-    origins: Sequence[str] = ()  # of other sites whose pages may call the server
+    allow_origin: str | Sequence[str] = ()  # other sites whose pages may call the server
     local: bool = True  # whether it is bound to loopback, and answers only to local names
     timeout: int = 60  # seconds for a request to arrive, and for a client to read on
 
@@ -40,8 +39,6 @@ class Settings:
         if self.max_media is not None:
             check_number("max_media", self.max_media, 0, whole=True)
         check_number("timeout", self.timeout, 1, whole=True)
-        if self.kv_tokens is not None:
-            check_number("kv_tokens", self.kv_tokens, 2, whole=True)
         if self.batching not in BATCHING:
             raise InputError(f"batching must be {' or '.join(BATCHING)}, not {self.batching!r}")
         key = self.api_key
@@ -50,6 +47,12 @@ class Settings:
         for origin in self.origins:
             if origin != "*" and not (host_of(origin) and origin.count("/") == 2):
                 raise InputError(f"an origin looks like https://example.org:8080, not {origin!r}")
+
+    @property
+    def origins(self) -> list[str]:
+        """`allow_origin`, as browsers spell an origin."""
+        given = [self.allow_origin] if isinstance(self.allow_origin, str) else self.allow_origin
+        return [origin.rstrip("/").lower() for origin in given]
 
     @property
     def most_received(self) -> int:
