@@ -21,7 +21,6 @@ from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.rows import Rows, encode_f16
 from hotcold.formats.weights import (
     HEAD_NORMS,
     SETTINGS,
@@ -41,6 +40,8 @@ from hotcold.offline.quantizing.quantize import encode
 from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.selectors.thresholds import fit_fine
+from hotcold.rows.base import Rows
+from hotcold.rows.float16 import Float16
 
 _CONSTANT = 8  # channels
 _GROWTH = 0.05  # roughly what all layers add to the residual's variance
@@ -163,7 +164,8 @@ class SyntheticMixture:
         if not config.tied_head:
             matrix = _normal(random, len(distinct), config.width, 2 * config.width**-0.5)
             head = _repeated(encode(matrix, recipe), config.vocab_size)
-            head.scales[len(matrix) :] *= random.random(len(head.scales[len(matrix) :]))  # no ties
+            if (scales := head.row_scales) is not None:
+                scales[len(matrix) :] *= random.random(len(scales[len(matrix) :]))  # no ties
         outer = OuterWeights(embedding, Norm(np.ones(config.width, np.float32)), head)
         hidden = self._inputs(random, _SAMPLE)
         return replace(outer, sketch=fit_sketch(CpuBackend(1), outer, config.norm_eps, hidden))
@@ -180,9 +182,9 @@ class SyntheticMixture:
         mixer = config.layer(index).mixer
         sites, counts = dict(self._mixers[mixer]), np.zeros(config.ffn_units, int)
         if isinstance(spec, ExpertsSpec):
-            router, width = Router(encode_f16(self.router(index))), config.width
+            router, width = Router(Float16.encode(self.router(index))), config.width
             each = [Expert(*map(shuffled, self._expert)) for _ in range(spec.routing.experts)]
-            gate = Router(encode_f16(_normal(random, 1, width, width**-0.5)))
+            gate = Router(Float16.encode(_normal(random, 1, width, width**-0.5)))
             experts = Experts(router, each, gate if spec.shared_gate else None)
             picks, _ = _route(router, spec.routing, self._tokens)
             counts = np.bincount(picks.ravel(), minlength=config.ffn_units)
@@ -235,7 +237,7 @@ class SyntheticMixture:
     def _expert(self) -> Expert:
         ffns = (layer.ffn for layer in self.config.layer_specs)
         spec, x = next(f for f in ffns if isinstance(f, ExpertsSpec)), self._tokens[:_SAMPLE]
-        _, weights = _route(Router(encode_f16(self.router(0))), spec.routing, x)
+        _, weights = _route(Router(Float16.encode(self.router(0))), spec.routing, x)
         x, random = np.repeat(x, spec.routing.picks, axis=0), np.random.default_rng([self.seed, 6])
         return self._ffn(random, spec.expert, x, weights.reshape(-1, 1))
 
@@ -299,7 +301,7 @@ class SyntheticMixture:
 def _delta(random: np.random.Generator, spec: DeltaSpec) -> DeltaWeights:
     heads = spec.value_heads
     return DeltaWeights(
-        rates=encode_f16(_normal(random, 2 * heads, spec.width, spec.width**-0.5)),
+        rates=Float16.encode(_normal(random, 2 * heads, spec.width, spec.width**-0.5)),
         convolution=_normal(random, spec.taps, spec.channels, spec.taps**-0.5),
         decay_bias=np.zeros(heads, np.float32),
         decay_scale=-np.geomspace(0.01, 1, heads, dtype=np.float32),
@@ -312,8 +314,7 @@ def _route(router: Router, routing: Routing, x: np.ndarray) -> Sequence[np.ndarr
 
 
 def _repeated(rows: Rows, count: int) -> Rows:
-    which = np.arange(count) % rows.count
-    return rows.take(which) if rows.format == "rotated" else replace(rows, data=rows.data[which])
+    return rows.take(np.arange(count) % rows.count)
 
 
 def _normal(random: np.random.Generator, rows: int, length: int, rms: float) -> np.ndarray:

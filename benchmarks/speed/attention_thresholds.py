@@ -12,13 +12,13 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend, CpuSite
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Site
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import profile_site
 from hotcold.offline.quantizing.quantize import centre_site
 from hotcold.offline.text.corpus import Window
+from hotcold.rows.plain import Plain
 
 ATTENTION = "qkv", "out"  # in the order of a Layer's sites
 
@@ -83,7 +83,7 @@ class Thresholded(PackedFile):
 
 
 def _fit(site: Site, x: np.ndarray, later: np.ndarray, share: float) -> Site:
-    decoded = replace(site, rows=Rows("plain", site.rows.length, site.rows.decode()))
+    decoded = replace(site, rows=Plain(site.rows.decode()))
     profile = profile_site(decoded, x, later)
     threshold = profile.scores[int(share * len(profile.scores))]
     thresholds = np.where(SETTINGS > 0, threshold, 0).astype(np.float32)

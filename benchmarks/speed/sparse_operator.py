@@ -11,7 +11,10 @@ import numpy as np
 from gguf import GGMLQuantizationType, quants
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
+from hotcold.rows.base import Rows
+from hotcold.rows.float16 import Float16
+from hotcold.rows.q4_0 import Q4_0
+from hotcold.rows.rotated import Rotated
 
 SIZE = 4096
 POOL = 1 << 30  # bytes of copies: even a tenth of them is more than any cache holds
@@ -54,11 +57,11 @@ def main() -> None:
         CpuBackend(options.threads),
         np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32),
     )
-    blocks = Rows("q4_0", SIZE, quants.quantize(matrix, GGMLQuantizationType.Q4_0))
+    blocks = Q4_0(SIZE, quants.quantize(matrix, GGMLQuantizationType.Q4_0))
     results = {}
-    for rows in (encode_rotated(matrix, 0), blocks, encode_f16(matrix), transpose_q4_0(blocks)):
+    for rows in (Rotated.encode(matrix, 0), blocks, Float16.encode(matrix), blocks.transposed()):
         matrices = copies(cpu, rows)
-        for operator in ("axpy",) if rows.format == "q4_0_t" else ("dot", "axpy"):
+        for operator in reversed(rows.cpu_operators):
             rounds = [
                 [seconds(cpu, operator, matrices, share, turn) for share in SKIPPED]
                 for turn in range(options.rounds)
@@ -69,5 +72,5 @@ def main() -> None:
                 if share
             }
             dense = round(1e6 * median(times[0] for times in rounds))
-            results[f"{rows.format} {operator}"] = {"dense_microseconds": dense, **speedups}
+            results[f"{rows.name} {operator}"] = {"dense_microseconds": dense, **speedups}
     print(json.dumps(results, indent=2))

@@ -8,9 +8,9 @@ import pytest
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import DeltaWeights
 from hotcold.layer_spec import DeltaSpec
+from hotcold.rows.float16 import Float16
 
 TOKENS = 50
 SPECS = {
@@ -27,7 +27,7 @@ def problem(spec):
         return random.standard_normal(shape, np.float32)
 
     weights = DeltaWeights(
-        rates=encode_f16(normal(2 * spec.value_heads, spec.width)),
+        rates=Float16.encode(normal(2 * spec.value_heads, spec.width)),
         convolution=normal(spec.taps, spec.channels),
         decay_bias=normal(spec.value_heads),
         decay_scale=-np.geomspace(1e-3, 30, spec.value_heads, dtype=np.float32),

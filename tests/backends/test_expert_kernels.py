@@ -11,10 +11,11 @@ from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.protocol import Picks
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.rows import encode_f16, encode_rotated
 from hotcold.formats.weights import Cutoff, Expert, Router, Site
 from hotcold.layer_spec import FfnSpec, Routing
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.rows.float16 import Float16
+from hotcold.rows.rotated import Rotated
 
 REFERENCE, SPEC = ReferenceBackend(), PLAIN.layer(0).ffn
 RANDOM = np.random.default_rng(0)
@@ -46,7 +47,7 @@ def test_routing_matches_the_reference(scoring, renormalize, preferring):
     matrix = random.normal(0, 0.1, (12, 96))
     matrix[7] = matrix[2]  # an exact tie, which the lower number wins
     preference = np.tile(random.normal(0, 0.1, 5), 3)[:12].astype(np.float32)
-    router = Router(encode_f16(matrix), preference if preferring else None)
+    router = Router(Float16.encode(matrix), preference if preferring else None)
     routing, cpu = Routing(12, 3, scoring, renormalize, scale=2.5), CpuBackend(3)
     ours = cpu.route(cpu.load_router(router, routing), X[:100])
     expected = REFERENCE.route((router, routing), X[:100])
@@ -78,7 +79,7 @@ def test_large_experts_are_shared_among_threads_with_the_same_bits():
     random, spec = np.random.default_rng(2), FfnSpec(2048, 2752, "silu")
     sites = []
     for site in spec.sites:
-        rows = encode_rotated(random.standard_normal((32, site.outputs), np.float32), wide=0)
+        rows = Rotated.encode(random.standard_normal((32, site.outputs), np.float32), wide=0)
         groups = site.inputs // 32
         data, scales = np.tile(rows.data, (groups, 1)), np.tile(rows.scales, groups)
         sites.append(Site.of(replace(rows, data=data, scales=scales)))

@@ -9,31 +9,34 @@ from gguf import GGMLQuantizationType, quants
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.rows import Rows, encode_f16, encode_rotated, pad, transpose_q4_0
 from hotcold.formats.weights import Cutoff, Norm, Site
 from hotcold.layer_spec import ACTIVATIONS, AttentionSpec
+from hotcold.rows.float16 import Float16
+from hotcold.rows.packing import pad
+from hotcold.rows.q4_0 import Q4_0
+from hotcold.rows.rotated import Rotated
 
 
 def q4_0(matrix):
     data = quants.quantize(pad(matrix, 32), GGMLQuantizationType.Q4_0)
-    return Rows("q4_0", matrix.shape[1], data)
+    return Q4_0(matrix.shape[1], data)
 
 
 def every_width(matrix):
     wide, six, five = np.diff(np.minimum([0, 32, 64, 128], len(matrix))).tolist()
-    return encode_rotated(matrix, wide, six=six, five=five)
+    return Rotated.encode(matrix, wide, six=six, five=five)
 
 
 REFERENCE = ReferenceBackend()
 FORMATS = {
-    "f16": encode_f16,
+    "f16": Float16.encode,
     "q4_0": q4_0,
-    "4 bits": lambda m: encode_rotated(m, 0),
-    "mixed": lambda m: encode_rotated(m, min(32, len(m))),
-    "5 bits": lambda m: encode_rotated(m, 0, five=len(m)),
-    "6 bits": lambda m: encode_rotated(m, 0, six=len(m)),
+    "4 bits": lambda m: Rotated.encode(m, 0),
+    "mixed": lambda m: Rotated.encode(m, min(32, len(m))),
+    "5 bits": lambda m: Rotated.encode(m, 0, five=len(m)),
+    "6 bits": lambda m: Rotated.encode(m, 0, six=len(m)),
     "every width": every_width,
-    "8 bits": lambda m: encode_rotated(m, len(m)),
+    "8 bits": lambda m: Rotated.encode(m, len(m)),
 }
 SHAPES = [(1, 1), (3, 65), (33, 64), (97, 449), (700, 1217), (37, 16500)]
 
@@ -73,7 +76,7 @@ def test_axpy_and_matmul_match_the_reference_and_each_other(cpu, kind, shape):
     rows = FORMATS[kind](normal(*shape))
     x = normal(11, shape[0], seed=2) * masks(11, shape[0])
     by_rows = weighted_sum(cpu, "axpy", rows, x)
-    assert errors(by_rows, REFERENCE.matmul(rows, x)).max() < 2e-5
+    assert errors(by_rows, rows.axpy(x)).max() < 2e-5
     assert not by_rows[0].any()
     assert np.array_equal(by_rows, weighted_sum(cpu, "matmul", rows, x))
 
@@ -82,10 +85,10 @@ def test_axpy_and_matmul_match_the_reference_and_each_other(cpu, kind, shape):
 def test_transposed_q4_0_keeps_every_value_and_sums_like_the_reference(cpu, shape):
     sizes = np.exp(normal(shape[1], 1, seed=3))
     source = q4_0(normal(*shape[::-1]) * sizes)
-    rows, x = transpose_q4_0(source), normal(11, shape[0], seed=2) * masks(11, shape[0])
+    rows, x = source.transposed(), normal(11, shape[0], seed=2) * masks(11, shape[0])
     assert np.array_equal(rows.decode(), source.decode().T)
     by_rows = weighted_sum(cpu, "axpy", rows, x)
-    assert errors(by_rows, REFERENCE.matmul(rows, x)).max() < 2e-5
+    assert errors(by_rows, rows.axpy(x)).max() < 2e-5
     assert np.array_equal(by_rows, weighted_sum(cpu, "matmul", rows, x))
     assert np.array_equal(
         by_rows[7:8], weighted_sum(CpuBackend(1, cpu.kernels), "axpy", rows, x[7:8])
@@ -97,17 +100,17 @@ def test_transposed_q4_0_keeps_every_value_and_sums_like_the_reference(cpu, shap
 def test_the_largest_q4_0_sums_do_not_overflow(cpu, byte):
     blocks = np.full((3, 256, 18), byte, np.uint8)
     blocks[:, :, :2] = np.float16([-65504]).view(np.uint8)
-    rows, x = Rows("q4_0", 8192, blocks.reshape(3, -1)), np.ones((2, 8192), "f4")
+    rows, x = Q4_0(8192, blocks.reshape(3, -1)), np.ones((2, 8192), "f4")
     x[1, 0] = 1e5
     expected = REFERENCE.dot(rows, x)
     assert errors(cpu.dot(cpu.load_rows(rows), x), expected).max() < 1e-4
-    assert errors(weighted_sum(cpu, "axpy", transpose_q4_0(rows), x), expected).max() < 1e-4
+    assert errors(weighted_sum(cpu, "axpy", rows.transposed(), x), expected).max() < 1e-4
 
 
 @every_format
 def test_the_reference_is_the_plain_product_of_the_decoded_rows(kind):
     rows, x, y = FORMATS[kind](normal(200, 300)), normal(4, 200, seed=1), normal(4, 300, seed=2)
-    assert errors(REFERENCE.matmul(rows, x), x @ rows.decode()).max() < 0.01  # int8 multipliers
+    assert errors(rows.axpy(x), x @ rows.decode()).max() < 0.01  # int8 multipliers
     assert errors(REFERENCE.dot(rows, y), y @ rows.decode().T).max() < 0.01
 
 
@@ -157,10 +160,10 @@ def test_no_batch_or_thread_count_changes_a_bit(cpu, kind, threads, tokens):
 @pytest.mark.parametrize("operator", ["axpy", "matmul"])
 def test_the_largest_sums_do_not_overflow(cpu, nibbles, wide, operator):
     data = np.full((8192 + wide, 32), nibbles, np.uint8)
-    rows = Rows("rotated", 64, data, np.ones(8192, "f4"), np.ones(64, "f4"))
+    rows = Rotated(64, data, np.ones(8192, "f4"), np.ones(64, "f4"))
     x = np.ones((5, 8192), "f4") * np.float32([[1], [-1], [1e20], [1e-20], [1]])
     x[4, 0] = 1e5
-    assert errors(weighted_sum(cpu, operator, rows, x), REFERENCE.matmul(rows, x)).max() < 1e-4
+    assert errors(weighted_sum(cpu, operator, rows, x), rows.axpy(x)).max() < 1e-4
 
 
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
@@ -169,7 +172,7 @@ def test_the_largest_sums_do_not_overflow(cpu, nibbles, wide, operator):
 @pytest.mark.parametrize("fine", [0, 2])
 def test_the_largest_sums_of_5_and_6_bit_rows_do_not_overflow(cpu, byte, plane, size, method, fine):
     data, thin = (np.full((8192, columns), byte, np.uint8) for columns in (128, size))
-    rows = Rows("rotated", 256, data, np.ones(8192, "f4"), np.ones(256, "f4"), **{plane: thin})
+    rows = Rotated(256, data, np.ones(8192, "f4"), np.ones(256, "f4"), **{plane: thin})
     x = np.ones((45, 8192), "f4")
     x[:5] *= np.float32([[1], [-1], [1e20], [1e-20], [1]])
     x[4, 0] = 1e5

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import hotcold
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
-from hotcold.formats.rows import encode_rotated
+from hotcold.rows.rotated import Rotated
 
 CPU = CpuBackend(2)
 
@@ -176,7 +176,7 @@ def test_arbitrary_arguments_raise_or_run_and_leave_the_pool_working(name, data)
 
 
 def product(cpu):
-    rows = cpu.load_rows(encode_rotated(np.random.default_rng(0).random((512, 512), "f4"), 32))
+    rows = cpu.load_rows(Rotated.encode(np.random.default_rng(0).random((512, 512), "f4"), 32))
     return lambda: cpu.dot(rows, ones(64, 512))
 
 

@@ -12,8 +12,6 @@ import torch
 
 from hotcold.backends.gpu import open_device
 from hotcold.config import ModelConfig
-from hotcold.formats.mxfp4 import Mxfp4
-from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
 from hotcold.formats.weights import (
     SETTINGS,
     HotRows,
@@ -25,6 +23,10 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
+from hotcold.rows.float16 import Float16
+from hotcold.rows.mxfp4 import Mxfp4
+from hotcold.rows.q4_0 import Q4_0
+from hotcold.rows.rotated import Rotated
 
 pytest.importorskip("triton", reason="Triton has wheels only for Linux")
 KIND = os.environ.get("HOTCOLD_TEST_DEVICE", "emulated")
@@ -61,20 +63,20 @@ def floats(random, *shape, scale=1.0, mean=0.0):
 
 def random_rows(random, kind, count, length, scale):
     if kind == "f16":
-        return encode_f16(floats(random, count, length, scale=scale))
+        return Float16.encode(floats(random, count, length, scale=scale))
     if kind == "rotated":
         six, five = (32 * (count >= least) for least in (96, 64))
         matrix = floats(random, count, length, scale=scale)
-        return encode_rotated(matrix, wide=32, six=six, five=five)
+        return Rotated.encode(matrix, wide=32, six=six, five=five)
     if kind == "mxfp4_t":
         shape = length, count // 32
         nibbles = random.integers(0, 16, (*shape, 32), np.uint8)
-        return Mxfp4(nibbles, random.integers(118, 123, shape, np.uint8)).by_input()
+        return Mxfp4.of(nibbles, random.integers(118, 123, shape, np.uint8)).transposed()
     if kind == "q4_0_t":
-        return transpose_q4_0(random_rows(random, "q4_0", length, count, scale))
+        return random_rows(random, "q4_0", length, count, scale).transposed()
     blocks = random.integers(0, 256, (count, length // 32, 18), np.uint8)
     blocks.view(np.float16)[..., 0] = floats(random, count, length // 32, scale=scale / 4.6)
-    return Rows("q4_0", length, blocks.reshape(count, -1))
+    return Q4_0(length, blocks.reshape(count, -1))
 
 
 def random_site(random, kind, inputs, outputs, centred=True, shuffled=True):
@@ -116,7 +118,7 @@ def random_model(config, kind, by_neuron, layer_norm=False, more=(), learned=Fal
         if copies:
             which = np.arange(0, count, 2, dtype=np.int32)
             parts = neurons.gate, neurons.up, sites["down"]
-            rows = (part and encode_f16(part.rows.decode(which)) for part in parts)
+            rows = (part and Float16.encode(part.rows.decode(which)) for part in parts)
             neurons = replace(neurons, hot=HotRows(which, *rows))
         norms = {name: norm(width if "output" in name else config.head_dim) for name in more}
         return LayerWeights(norm(), norm(), sites, neurons, None, norms)

@@ -25,6 +25,7 @@ from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.rows import rounding
 from hotcold.weights.contents import OnGpu
 
 TOKENS = np.random.default_rng(0).integers(0, 100, 64).tolist()
@@ -69,7 +70,7 @@ def test_logits_equal_the_cpus(kind, share, monkeypatch):
     placed, cpu = both(kind, share, CpuBackend(1))
     assert error(found := session(placed), session(cpu)) < 0.05
     if share == "all":  # nearly all of that is the CPU's rounding of its multipliers
-        monkeypatch.setattr(reference, "round_multipliers", lambda x, *_, **__: x)
+        monkeypatch.setattr(rounding, "round_multipliers", lambda x, *_, **__: x)
         exact = Transformer(reference.ReferenceBackend(), *synthetic(kind))
         assert error(found, session(exact)) < 0.005
     assert placed.device.peak_bytes() <= placed.vram + placed.device.overhead
@@ -77,7 +78,7 @@ def test_logits_equal_the_cpus(kind, share, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["experts", "gpt-oss"])
 def test_split_experts_skip_and_count_as_the_cpus_do(kind, monkeypatch):
-    monkeypatch.setattr(reference, "round_multipliers", lambda x, *_, **__: x)
+    monkeypatch.setattr(rounding, "round_multipliers", lambda x, *_, **__: x)
     found, expected = map(session, both(kind, "some", reference.ReferenceBackend(), 0.3))
     assert np.median([error(a[None], b[None]) for a, b in zip(found, expected, strict=True)]) < 0.01
     models = both(kind, "some", CpuBackend(1), 0.3)

@@ -9,6 +9,7 @@ from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles
 from hotcold.formats.weights import Cutoff, Norm, Router
 from hotcold.layer_spec import ACTIVATIONS, CLAMPED_GLU, Routing
+from hotcold.rows import rounding
 
 REFERENCE = reference.ReferenceBackend()
 # So that every loop and grid has several steps.
@@ -19,7 +20,7 @@ EXACT, HALF = 1e-5, 2e-3  # float32 sums; dense products in float16
 
 @pytest.fixture(autouse=True)
 def float_multipliers(monkeypatch):
-    monkeypatch.setattr(reference, "round_multipliers", lambda x, *_, **__: x)
+    monkeypatch.setattr(rounding, "round_multipliers", lambda x, *_, **__: x)
 
 
 @pytest.fixture

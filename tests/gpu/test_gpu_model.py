@@ -17,6 +17,7 @@ from hotcold.formats.weights import HEAD_NORMS, OUTPUT_NORMS
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
 from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.rows import rounding
 
 TOKENS = np.random.default_rng(0).integers(0, 100, 200).tolist()
 NONE, SOME, ALL = (np.flatnonzero(np.arange(160) * 37 % 100 < share) for share in (0, 37, 100))
@@ -80,7 +81,7 @@ HOT = {"FFNs": [NONE, ALL], "split": [SOME], "offloaded": [None, SOME]}
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_feature_matches_the_reference_with_selectors_on(variant, monkeypatch):
     """With float multipliers on both sides, only float16 parts them, and few selections flip."""
-    monkeypatch.setattr(reference, "round_multipliers", lambda x, *_, **__: x)
+    monkeypatch.setattr(rounding, "round_multipliers", lambda x, *_, **__: x)
     changes, options, split = VARIANTS[variant]
     config, host = replace(CONFIG, **changes), reference.ReferenceBackend()
     weights = random_model(config, *options)

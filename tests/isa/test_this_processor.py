@@ -10,9 +10,9 @@ from test_kernels import FORMATS, masks, normal
 
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
-from hotcold.formats.rows import Rows, transpose_q4_0
 from hotcold.formats.weights import Cutoff, Norm, Site
 from hotcold.layer_spec import AttentionSpec
+from hotcold.rows.base import Rows
 
 OUTPUTS, INPUTS = 4096, 1088  # 34 groups: at least two for each thread
 NEEDS = {
@@ -50,7 +50,7 @@ def assert_same_bits(pair: Pair, run: Callable[[CpuBackend], np.ndarray]) -> Non
 @cache
 def encoded(kind: str, count: int, length: int) -> Rows:
     if kind == "q4_0_t":
-        return transpose_q4_0(encoded("q4_0", length, count))
+        return encoded("q4_0", length, count).transposed()
     return FORMATS[kind](normal(count, length))
 
 

@@ -16,12 +16,12 @@ from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampling, Steering
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import encode_rotated
 from hotcold.formats.weights import OuterWeights
 from hotcold.model.head import SHORTLIST, HostHead
 from hotcold.model.transformer import Chunk
 from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.placement.demand import demand_of
+from hotcold.rows.rotated import Rotated
 
 VOCABULARY = 8200
 
@@ -144,7 +144,7 @@ def test_the_sketch_removes_the_error_of_a_few_strong_directions(packed):
     random, cpu = np.random.default_rng(0), CpuBackend(2)
     weights = random.standard_normal((VOCABULARY, 96)) * random.uniform(0.05, 0.3, 96)
     weights[:, 5] = 0
-    rows = encode_rotated(weights.astype(np.float32), VOCABULARY)
+    rows = Rotated.encode(weights.astype(np.float32), VOCABULARY)
     strong = np.linalg.svd(random.standard_normal((8, 96)), full_matrices=False).Vh
     hidden = random.normal(0, 2, (400, 8)) @ strong + random.normal(0, 0.02, (400, 96))
     seen, unseen = hidden.astype(np.float32).reshape(2, 200, 96)

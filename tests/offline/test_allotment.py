@@ -14,7 +14,6 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import encode_rotated
 from hotcold.formats.weights import SETTINGS
 from hotcold.layer_spec import FfnSpec
 from hotcold.model.head import Head
@@ -30,6 +29,7 @@ from hotcold.offline.survey.sensitivity import QUANTILES, measure, survey
 from hotcold.offline.text import more_text
 from hotcold.offline.text.corpus import built_in
 from hotcold.placement.demand import demand_of
+from hotcold.rows.rotated import Rotated
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
 from hotcold.text.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ def test_the_survey_foretells_the_kl_of_rounding_and_of_skipping(model, surveyed
     profile = profile_site(source, x)
     site = replace(source, centre=profile.centre, bias=source.bias + profile.centre @ matrix)
 
-    rounded = replace(site, rows=encode_rotated(matrix, 0, sizes=told.sizes))
+    rounded = replace(site, rows=Rotated.encode(matrix, 0, sizes=told.sizes))
     assert told.rounding.sum() == pytest.approx(kl_with(model, name, rounded), rel=0.3)
 
     threshold = np.quantile(profile.scores, 0.3)
@@ -90,7 +90,7 @@ def test_outputs_that_matter_get_finer_steps():
     dy[:, ::16] *= 20
     matrix[:, 5] = 0
     sizes = measure(matrix, SiteFlow(x, dy @ matrix.T, dy), np.ones(200, bool)).sizes
-    plain, balanced = (encode_rotated(matrix, 0, sizes=s).decode() - matrix for s in (None, sizes))
+    plain, balanced = (Rotated.encode(matrix, 0, sizes=s).decode() - matrix for s in (None, sizes))
     assert np.sum((dy @ balanced.T) ** 2) < 0.5 * np.sum((dy @ plain.T) ** 2)
     assert not balanced[:, 5].any()
 

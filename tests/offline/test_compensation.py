@@ -6,10 +6,10 @@ from tiny import save_llama
 
 import hotcold
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import encode_rotated
 from hotcold.offline.quantizing import quantize
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.text import more_text
+from hotcold.rows.rotated import Rotated
 
 COUNT = 200  # the last group is not whole
 
@@ -22,7 +22,7 @@ def error_ratio(shared, dead=0):
     x[:, :dead] = 0
     order, x, matrix = random.permutation(COUNT), x.astype("f4"), matrix.astype("f4")
     feedback = fit_feedback([x[:2500] + 3, x[2500:5000] + 3], np.full(COUNT, 3, "f4"), order)
-    ours, plain = (encode_rotated(matrix, 32, feedback=f).decode() for f in (feedback, None))
+    ours, plain = (Rotated.encode(matrix, 32, feedback=f).decode() for f in (feedback, None))
     return np.sum((x[5000:, order] @ (ours - matrix)) ** 2) / np.sum(
         (x[5000:, order] @ (plain - matrix)) ** 2
     )

@@ -10,13 +10,13 @@ import hotcold
 from hotcold import store
 from hotcold.formats.manifest import Quality
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import encode_rotated
 from hotcold.formats.weights import SETTINGS, Site
 from hotcold.offline.quality import auto
 from hotcold.offline.quantizing.widths import row_widths
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.survey.allotment import share_widths
 from hotcold.offline.text.corpus import without_long_preamble
+from hotcold.rows.rotated import Rotated
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_mixed_rows_have_the_recipes_bits(count):
 def test_a_survey_moves_mixed_rows_to_the_sites_that_gain():
     falling = 1 / np.arange(1, 2049)
     widths = share_widths([falling, 3 * falling], [64, 64], make_recipe())
-    assert widths[0].six < widths[1].six and widths[0].wide < widths[1].wide
+    assert widths[0].six < widths[1].six and widths[0].eight < widths[1].eight
     assert np.sum(np.dot(widths, [8, 6, 5])) / 4096 == pytest.approx(5.6, abs=0.02)
 
 
@@ -63,7 +63,7 @@ def test_bits_and_q4_mean_rows_of_4_and_8_bits():
 def time_of(length):
     """Of a model that is one matrix with rows of this length, and that skips each setting."""
     time = auto.TokenTime()
-    time.add_site(Site.of(encode_rotated(np.ones((256, length), np.float32), 0)), SETTINGS)
+    time.add_site(Site.of(Rotated.encode(np.ones((256, length), np.float32), 0)), SETTINGS)
     return time
 
 

@@ -8,11 +8,11 @@ import pytest
 
 import hotcold
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import encode_rotated
 from hotcold.offline.profiling.skew import skew
 from hotcold.offline.selectors.predictors.judge import threshold_for
 from hotcold.offline.selectors.predictors.problem import Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor, require_trainer, widths
+from hotcold.rows.rotated import Rotated
 
 efforts = pytest.mark.parametrize("effort", ["quick", "full"])
 
@@ -161,7 +161,7 @@ def test_fits_repeat_and_survive_four_bits(effort):
     problem = planted(8, shift=0.8, activation="drelu", gated=True)
     fitted, again = (fit_predictor(problem, effort, 16, 1) for _ in range(2))
     assert all(map(np.array_equal, fitted, again)) and fitted.relu == (effort == "full")
-    first, second = (encode_rotated(m.T, 0).decode().T for m in (fitted.first, fitted.second))
+    first, second = (Rotated.encode(m.T, 0).decode().T for m in (fitted.first, fitted.second))
     centres = problem.train.mean(axis=0), fitted.hidden(problem.train).mean(axis=0)
     stored = fitted._replace(
         first=first,

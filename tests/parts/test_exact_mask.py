@@ -10,9 +10,9 @@ from families import FAMILIES, RECTIFIED
 import hotcold
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, Predictor, Site
 from hotcold.model.transformer import Transformer
+from hotcold.rows.float16 import Float16
 
 SMOOTH = ["gpt2", "falcon-7b", "qwen3", "gemma2"]
 TOKENS = np.random.default_rng(0).integers(3, 290, 60).tolist()
@@ -21,8 +21,8 @@ TOKENS = np.random.default_rng(0).integers(3, 290, 60).tolist()
 def with_exact_predictor(config, layer):
     """Its scores are the gates. A smooth activation has no zeros, so its exact mask is all."""
     gate = layer.neurons.gate
-    first = Site.of(encode_f16(gate.rows.decode().T), gate.bias)
-    second = Site.of(encode_f16(np.eye(config.ffn_width, dtype=np.float32)))
+    first = Site.of(Float16.encode(gate.rows.decode().T), gate.bias)
+    second = Site.of(Float16.encode(np.eye(config.ffn_width, dtype=np.float32)))
     # The margin covers the rounding of a sum made in another order.
     threshold = config.relu_threshold - 1e-4 if config.rectified else -1e30
     predictor = Predictor(first, second, False, True, np.full(len(SETTINGS), threshold))

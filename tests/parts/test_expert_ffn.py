@@ -7,13 +7,13 @@ import pytest
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Router
 from hotcold.layer_spec import Routing
 from hotcold.model.batch import Batch
 from hotcold.model.ffns.experts import ExpertFfn
 from hotcold.model.tally import Tally
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.rows.plain import Plain
 
 X = np.random.default_rng(0).standard_normal((9, 96)).astype(np.float32)
 SPARSE = np.arange(9) > 1
@@ -65,7 +65,7 @@ def test_two_devices_can_share_the_picks():
 
 
 def test_a_preference_changes_the_picks_but_not_their_weights():
-    router = Router(Rows("plain", 1, np.array([[2.0], [1.0], [0.0], [0.0]], np.float32)))
+    router = Router(Plain(np.array([[2.0], [1.0], [0.0], [0.0]], np.float32)))
     routing, x = Routing(4, 2, "sigmoid", renormalize=False), np.ones((1, 1), np.float32)
     preferring = router._replace(preference=np.array([0, 0, 0.3, 0.3], np.float32))
     picks = ReferenceBackend().route((preferring, routing), x)

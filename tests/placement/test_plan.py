@@ -17,12 +17,12 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.placement import cache, hardware, memory, timings
-from hotcold.placement.blank import blank_rows
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.hardware import GpuRates, Hardware
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.placement.shapes import Shape
+from hotcold.rows.float16 import Float16
 
 # In f16 and with no skew, so that every sum is plain. A tenth fires, and 15% is predicted.
 FIELDS = {"layers": 2, "width": 256, "ffn_width": 1024, "heads": 4, "kv_heads": 4}
@@ -103,7 +103,7 @@ def test_timings_interpolate_in_share_and_in_one_over_the_side():
     found = timings.CpuTimings(1, {"dot f16": table}, 0, 0)
     for share in (0, 0.01, 0.4, 1):
         expected = 2 * 512 * 2048 * (1 + 10 * share) * (1 + (1 + 1 / 4) / 2)
-        assert found.seconds("dot", blank_rows("f16", 512, 2048), share) == pytest.approx(expected)
+        assert found.seconds("dot", Float16.blank(512, 2048), share) == pytest.approx(expected)
 
 
 def test_the_probe_measures_once_for_each_machine(quick_probe):

@@ -17,10 +17,10 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import InputError
 from hotcold.loading import devices, ram
 from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.placement import support, timings
-from hotcold.placement.blank import blank_rows
+from hotcold.placement import timings
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.shapes import Shape
+from hotcold.rows.stored import FORMATS
 from hotcold.weights.budget import GIB, MIB
 
 
@@ -44,8 +44,8 @@ def files(tmp_path_factory):
 
 def test_the_probe_times_every_format_that_a_file_can_have(quick_probe):  # noqa: F811
     found = timings.time_cpu(CpuBackend(1))
-    for name in support._FORMATS:
-        assert found.seconds("axpy", blank_rows(name, 64, 64), 0.5) > 0
+    for kind in FORMATS.values():
+        assert found.seconds("axpy", kind.blank(64, 64), 0.5) > 0
 
 
 @pytest.mark.parametrize("name", ["mixture", "dense"])

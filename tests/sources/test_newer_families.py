@@ -17,10 +17,10 @@ from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import ModelError
-from hotcold.formats.mxfp4 import Mxfp4
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.weights import Cutoff, Site
 from hotcold.model.transformer import Transformer
+from hotcold.rows.mxfp4 import Mxfp4
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.source import locate
 
@@ -90,7 +90,7 @@ def test_mxfp4_experts_are_kept_bit_for_bit_at_their_own_size(tmp_path, gguf):
 def test_mxfp4_kernels_give_the_same_bits_and_follow_the_reference(tokens):
     random = np.random.default_rng(0)
     nibbles = random.integers(0, 16, (330, 9, 32), np.uint8)
-    site = Site.of(Mxfp4(nibbles, random.integers(118, 126, (330, 9), np.uint8)).by_input())
+    site = Site.of(Mxfp4.of(nibbles, random.integers(118, 126, (330, 9), np.uint8)).transposed())
     inputs = random.standard_normal((tokens, 288), np.float32), Cutoff(0.5), np.ones(tokens, bool)
     expected, found = ReferenceBackend().project(site, *inputs), []
     for kernels in _native.instruction_sets():

@@ -138,7 +138,7 @@ def test_q4_0_is_kept_bit_for_bit(tmp_path):
     }
     for name, rows in by_row.items():
         blocks = gguf.quantize(original[f"{name}.weight"].astype(np.float32), KINDS.Q4_0)
-        assert rows.format == "q4_0" and np.array_equal(rows.data, blocks)
+        assert rows.name == "q4_0" and np.array_equal(rows.data, blocks)
     predictor = layer.neurons.predictor
     by_column = {"attn_output": layer.sites["out"], "fc1": predictor.first, "fc2": predictor.second}
     for name, site in by_column.items():

@@ -70,7 +70,7 @@ def test_calibrating_keeps_q4_0_bit_for_bit(upstream, text, capsys):
     for index, layer in enumerate(packed.layers()):
         pairs += zip(matrices(layer), matrices(model.stored(index)), strict=True)
         assert layer.sites["qkv"].thresholds[30] > 0
-    assert all(a.format == b.format and np.array_equal(a.data, b.data) for a, b in pairs)
+    assert all(a.name == b.name and np.array_equal(a.data, b.data) for a, b in pairs)
     assert call(capsys, "list").out.splitlines()[1].split()[3] == "4.5"  # bits
     dense, *sparse = levels(capsys, packed.path)
     assert dense["kl"] < 0.002

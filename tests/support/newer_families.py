@@ -8,7 +8,7 @@ import transformers
 from families import SIZES, WINDOW, YARN, edit_json, edit_tensors
 from tiny import randomize, save_model
 
-from hotcold.formats.mxfp4 import Mxfp4
+from hotcold.rows.mxfp4 import Mxfp4
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _GEMMA = {
@@ -81,7 +81,7 @@ def with_mxfp4_experts(model):
             shape, top = (experts, outputs, inputs // 32), 125 if "gate_up" in name else 120
             nibbles = random.integers(0, 16, (*shape, 32), np.uint8)
             exponents = random.integers(top - 3, top + 1, shape, np.uint8)
-            values = [Mxfp4(*parts).decode().T for parts in zip(nibbles, exponents, strict=True)]
+            values = [Mxfp4.of(*parts).decode().T for parts in zip(nibbles, exponents, strict=True)]
             tensor.copy_(torch.tensor(np.array(values)))
             tensors[name] = None
             tensors[f"{name}_blocks"] = torch.tensor(nibbles[..., ::2] | nibbles[..., 1::2] << 4)

@@ -13,10 +13,10 @@ import hotcold
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.errors import ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerInputWeights, Norm
 from hotcold.offline.quantizing.quantize import quantize_layer_input
 from hotcold.offline.recipe import make_recipe
+from hotcold.rows.plain import Plain
 
 VOCABULARY, SIZE, LAYERS, CONTEXT = 4096, 192, 3, 128
 MIXTURE = replace(PLAIN, vocab_size=VOCABULARY, layer_input_size=SIZE, layers=LAYERS)
@@ -29,7 +29,7 @@ class WithTables(SyntheticMixture):
     def layer(self, index):
         random, width = np.random.default_rng(index), self.config.width
         shapes = (VOCABULARY, SIZE), (SIZE, width), (width, SIZE)
-        matrices = [Rows("plain", s[1], random.standard_normal(s, np.float32) / 8) for s in shapes]
+        matrices = [Plain(random.standard_normal(s, np.float32) / 8) for s in shapes]
         plain = LayerInputWeights(*matrices, Norm(np.ones(width, np.float32)))
         return replace(super().layer(index), layer_input=quantize_layer_input(plain, self.recipe))
 

@@ -12,15 +12,24 @@ import numpy as np
 from hotcold.backends import _native
 from hotcold.backends.protocol import Picks, checked_kv_cache
 from hotcold.errors import InputError
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
 from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, LayerSpec, Routing
+from hotcold.rows.base import Rows
 from hotcold.system.cores import default_threads
 
 MOST_THREADS = 1024
 FUSED_TOKENS = 32  # the most that `decode` takes: kMostFusedTokens in csrc/bindings.cpp
 PAGE = 32  # positions in a page of the KV cache: kPage in csrc/kernels.h
 _FLOAT = np.dtype(np.float32)
+_NO_BITS, _NO_SCALES = np.empty((0, 0), np.uint8), np.empty(0, _FLOAT)
+# What `_native.Rows` takes, in order. Those that a format lacks are empty.
+_NATIVE_TENSORS: dict[str, np.ndarray] = {
+    "rows": _NO_BITS,
+    "scales": _NO_SCALES,
+    "columns": _NO_SCALES,
+    "thin6": _NO_BITS,
+    "thin5": _NO_BITS,
+}
 
 CpuRows = tuple[_native.Rows, Rows]
 CpuSite = tuple[_native.Site, int]  # and its number of outputs
@@ -82,8 +91,8 @@ class CpuBackend:
         self.native.use(method)
 
     def load_rows(self, rows: Rows) -> CpuRows:
-        arrays = rows.data, rows.scales, rows.columns, rows.thin6, rows.thin5
-        return _native.Rows(rows.format, rows.length, *arrays), rows
+        arrays = (_NATIVE_TENSORS | rows.tensors()).values()
+        return _native.Rows(rows.name, rows.length, *arrays), rows
 
     def load_site(self, site: Site) -> CpuSite:
         rows, _ = self.load_rows(site.rows)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from hotcold.errors import InputError
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
 from hotcold.layer_spec import AttentionSpec, DeltaSpec, FfnSpec, Routing
+from hotcold.rows.base import Rows
 
 Handle = Any  # something that a backend made, and that only it can use
 Array = Any  # NumPy's on the host and PyTorch's on a GPU: shared code uses what both have

@@ -7,7 +7,6 @@ import numpy as np
 
 from hotcold.backends import reference_delta
 from hotcold.backends.protocol import Picks, checked_kv_cache
-from hotcold.formats.rows import GROUP, Rows, hadamard, pad, sylvester
 from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
 from hotcold.layer_spec import (
     CLAMPED_GLU,
@@ -19,37 +18,10 @@ from hotcold.layer_spec import (
     FfnSpec,
     Routing,
 )
+from hotcold.rows.base import Rows
+from hotcold.rows.hadamard import sylvester
 
 _LARGEST_HALF = 65504
-# By the rows' bits, what the sizes of a group's multipliers may add up to before they are rounded.
-# The group's sum then fits an int16, as that of 4-bit rows does with any multipliers.
-_MOST_MULTIPLIERS = {5: 2015, 6: 999}
-
-
-def round_multipliers(
-    x: np.ndarray, bits: np.ndarray | None = None, mxfp4: bool = False
-) -> np.ndarray:
-    """Each token's values as the integer kernels see them, meeting rows of `bits`, or of 4.
-
-    A value is an int8 times its group's scale. Scales are whole numbers of one unit a token,
-    which is as small as lets every scale fit an int16 and every sum an int32.
-    """
-    sizes = np.abs(groups := pad(x, GROUP).reshape(len(x), -1, GROUP))
-    bits = np.full((groups.shape[1], 1), 4) if bits is None else bits[::GROUP, None]
-    peaks = sizes.max(axis=2, keepdims=True)
-    while sizes.shape[2] > 1:  # the kernels' order of adding
-        sizes = np.add(*np.split(sizes, 2, axis=2))
-    for width, most in _MOST_MULTIPLIERS.items():
-        peaks = np.where(bits == width, np.maximum(peaks, sizes * np.float32(127 / most)), peaks)
-    if mxfp4:  # its codes reach 12, so the limit of 5-bit rows serves
-        peaks = np.maximum(peaks, sizes * np.float32(127 / _MOST_MULTIPLIERS[5]))
-    weights = np.where(bits == 8, 17.0, 1.0)  # an 8-bit row is summed as two, of weight 16 and 1
-    by_sum = (peaks * weights).sum(axis=1, keepdims=True) / (65536 - weights.sum())
-    by_peak = (peaks * np.where(bits == 8, 17.0, 2.0 ** (bits - 4))).max(axis=1, keepdims=True)
-    unit = (np.maximum(np.maximum(by_sum, by_peak / 32000), 1e-30) / 127).astype(np.float32)
-    steps = unit * (np.floor(peaks * (1 / (127 * unit))) + 1)
-    rounded: np.ndarray = np.rint(groups * (1 / steps)) * steps
-    return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def round_heads(x: np.ndarray) -> np.ndarray:
@@ -105,22 +77,6 @@ class ReferenceBackend:
         normed: np.ndarray = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + eps) * norm.weight
         return normed if norm.bias is None else normed + norm.bias
 
-    def matmul(self, rows: Rows, x: np.ndarray, coarse: np.ndarray | None = None) -> np.ndarray:
-        """The sum of the rows, each times its value in x. `axpy` is this, skipping zeros.
-
-        `coarse`, shaped as x, flags the values that meet only the high 4 bits of their row.
-        """
-        if rows.format == "mxfp4_t":
-            return np.asarray(round_multipliers(x, mxfp4=True) @ rows.decode())
-        if rows.format != "rotated":
-            rounded = round_multipliers(x) if rows.format == "q4_0_t" else x
-            return np.asarray(rounded @ rows.decode())
-        multipliers = round_multipliers(x * rows.scales, rows.bits())
-        sums = multipliers @ rows.levels(np.arange(rows.count))
-        if coarse is not None:
-            sums -= (multipliers * coarse)[:, : rows.refined] @ rows.low_levels()
-        return np.ascontiguousarray((hadamard(sums) * rows.columns)[:, : rows.length])
-
     def dot(
         self,
         rows: Rows,
@@ -128,11 +84,7 @@ class ReferenceBackend:
         selected: np.ndarray | None = None,
         bias: np.ndarray | None = None,
     ) -> np.ndarray:
-        if rows.format == "rotated":
-            rotated = round_multipliers(hadamard(pad(x, 64) * rows.columns))
-            out = rotated @ rows.levels(np.arange(rows.count)).T * rows.scales
-        else:
-            out = (round_multipliers(x) if rows.format == "q4_0" else x) @ rows.decode().T
+        out = rows.dot(x)
         if bias is not None:
             out += bias
         return out if selected is None else np.where(selected, out, np.float32(0))
@@ -170,7 +122,7 @@ class ReferenceBackend:
             values[small & applies] = 0
             if cutoff.fine > 0 and site.rows.refined:
                 coarse = (scores < fine) & applies
-        out = self.matmul(site.rows, values, coarse)
+        out = site.rows.axpy(values, coarse)
         out += site.bias
         return out
 

@@ -128,6 +128,7 @@ def _row(path: Path) -> list[str]:
     manifest = packed.manifest
     if manifest.auto_sparsity is None:
         return [path.stem, size, "", "its predictors'", manifest.source]
-    # An import keeps its Q4_0 rows, whatever the recipe says: 18 bytes for 32 weights.
-    bits = 4.5 if neurons and neurons.gate.rows.format == "q4_0" else manifest.recipe.bits
+    bits = manifest.recipe.bits
+    if neurons and (rows := neurons.gate.rows).published:  # kept, whatever the recipe says
+        bits = 8 * rows.nbytes / (rows.count * rows.length)
     return [path.stem, size, f"{bits:g}", f"{manifest.auto_sparsity:g}", manifest.source]

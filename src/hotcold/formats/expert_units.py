@@ -5,15 +5,14 @@ All the experts of a layer have one layout, so the header describes it once.
 
 import math
 from collections.abc import Mapping
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hotcold.formats.rows import Rows
 from hotcold.formats.tensor_writer import LINE, PAGE
 from hotcold.formats.weights import Expert, LazyExperts, Site
+from hotcold.rows.stored import load_rows
 
 # By site: its rows' "format" and "length", and under "arrays" each one's offset, type and shape.
 UnitLayout = dict[str, dict[str, Any]]
@@ -30,7 +29,7 @@ def unit_layout(expert: Expert) -> UnitLayout:
         for part, array in _arrays(site).items():
             places[part] = [offset, array.dtype.name, list(array.shape)]
             offset += array.nbytes + -array.nbytes % LINE
-        layout[name] = {"format": site.rows.format, "length": site.rows.length, "arrays": places}
+        layout[name] = {"format": site.rows.name, "length": site.rows.length, "arrays": places}
     return layout
 
 
@@ -56,7 +55,8 @@ def read_unit(
             flat = np.frombuffer(unit.data, _DTYPES[dtype], math.prod(shape), offset)
             arrays[part] = flat.reshape(shape)
         vectors = {part: arrays.pop(part) for part in _VECTORS}
-        rows = Rows(layout[name]["format"], layout[name]["length"], **arrays)
+        arrays["rows"] = arrays.pop("data")
+        rows = load_rows(layout[name]["format"], layout[name]["length"], arrays)
         sites[name] = Site(rows, **vectors, **selectors[name])
     return Expert(**sites)
 
@@ -79,7 +79,6 @@ class StoredExperts(LazyExperts):
 
 def _arrays(site: Site) -> dict[str, np.ndarray]:
     """The short vectors lead, since a token reads all of them before any row."""
-    of_rows = {field.name: getattr(site.rows, field.name) for field in fields(Rows)}
-    held = {part: a for part, a in of_rows.items() if isinstance(a, np.ndarray) and a.size}
-    floats_first = sorted(held, key=lambda part: held[part].dtype == np.uint8)
-    return {part: getattr(site, part) for part in _VECTORS} | {p: held[p] for p in floats_first}
+    vectors = {part: getattr(site, part) for part in _VECTORS}
+    tensors = site.rows.tensors().items()  # a unit's name for "rows" is "data"
+    return vectors | {"data" if part == "rows" else part: array for part, array in tensors}

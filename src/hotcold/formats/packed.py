@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +13,6 @@ from hotcold.errors import ModelError
 from hotcold.formats.checksums import TABLE, Checksums, verify
 from hotcold.formats.expert_units import StoredExperts, UnitLayout, pack_unit, unit_layout
 from hotcold.formats.manifest import Manifest
-from hotcold.formats.rows import Rows
 from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.weights import (
@@ -37,12 +35,13 @@ from hotcold.formats.weights import (
     Sketch,
 )
 from hotcold.layer_spec import DeltaSpec, ExpertsSpec
+from hotcold.rows.base import Rows
+from hotcold.rows.stored import TENSORS, load_rows
 
 VERSION = 2
 _READABLE = ("1", "2")  # version 2 only adds to version 1, so one reader serves both
 SUFFIX = ".hotcold"
 
-_THIN_PLANES = ("thin6", "thin5")
 _SITE_VECTORS = ("order", "centre", "norms", "bias")
 _DELTA_VECTORS = ("convolution", "decay_bias", "decay_scale", "norm")
 
@@ -161,14 +160,9 @@ class PackedWriter:
             self._tensors.add(f"{name}.shares", site.shares)
 
     def _add_rows(self, name: str, rows: Rows) -> None:
-        self._row_formats[name] = (rows.format, rows.length)
-        if rows.format == "rotated":
-            self._tensors.add(f"{name}.scales", rows.scales)
-            self._tensors.add(f"{name}.columns", rows.columns)
-        self._tensors.add(f"{name}.rows", rows.data)
-        for plane in _THIN_PLANES:
-            if len(getattr(rows, plane)):
-                self._tensors.add(f"{name}.{plane}", getattr(rows, plane))
+        self._row_formats[name] = (rows.name, rows.length)
+        for part, tensor in rows.tensors().items():
+            self._tensors.add(f"{name}.{part}", tensor)
 
 
 class PackedFile:
@@ -317,7 +311,7 @@ class PackedFile:
     def _sketch(self, head: Rows) -> Sketch:
         with self._parsing():
             rank = len(self._array("sketch.first.rows"))
-            if head.wide != head.count:
+            if not head.has_planes:
                 raise ValueError("only an 8-bit head has a sketch")
         first = self._rows("sketch.first", rank, head.length)
         return Sketch(first, self._rows("sketch.second", rank, head.count))
@@ -376,12 +370,9 @@ class PackedFile:
     def _rows(self, name: str, count: int, length: int) -> Rows:
         with self._parsing():
             kind, stored_length = self._row_formats[name]
-            parts = ("rows", "scales", "columns") if kind == "rotated" else ("rows",)
-            rows = Rows(kind, stored_length, *(self._array(f"{name}.{p}") for p in parts))
-            thin = [plane for plane in _THIN_PLANES if f"{name}.{plane}" in self._names]
-            planes: dict[str, Any] = {plane: self._array(f"{name}.{plane}") for plane in thin}
-            rows = replace(rows, **planes)
-            if (rows.count, rows.length) != (count, length) or rows.refined > count:
+            parts = [part for part in TENSORS if f"{name}.{part}" in self._names]
+            rows = load_rows(kind, stored_length, {p: self._array(f"{name}.{p}") for p in parts})
+            if (rows.count, rows.length) != (count, length):
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows
 

@@ -94,7 +94,7 @@ def _identity(packed: PackedFile) -> dict[str, str]:
     order = xxhash.xxh3_64()
     for layer in packed.layers():
         down = layer.experts.each[0].down if layer.experts else layer.sites["down"]
-        for vector in (down.order, down.rows.scales, layer.counts):
+        for vector in (down.order, down.rows.row_scales, layer.counts):
             order.update(b"" if vector is None else vector.tobytes())
     return {
         "source": packed.manifest.source,

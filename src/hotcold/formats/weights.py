@@ -6,8 +6,9 @@ from typing import NamedTuple, overload
 
 import numpy as np
 
-from hotcold.formats.rows import Rows
 from hotcold.layer_spec import SiteSpec
+from hotcold.rows.base import Rows
+from hotcold.rows.plain import Plain
 
 # One setting turns every selector of a model up or down, and each stores a threshold for these
 # values of it. 0 turns them off. With input thresholds alone, it is the share of weights skipped.
@@ -82,7 +83,7 @@ class Site:
     @classmethod
     def unquantized(cls, weight: np.ndarray, bias: np.ndarray | None = None) -> "Site":
         """A checkpoint's (outputs, inputs) matrix."""
-        return cls.of(Rows("plain", len(weight), weight.T), bias)
+        return cls.of(Plain(weight.T), bias)
 
 
 @dataclass(frozen=True, eq=False)

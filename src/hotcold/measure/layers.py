@@ -81,6 +81,5 @@ def _hot_bytes(layer: LayerWeights) -> int:
     cold = layer.neurons.gate.rows, up and up.rows, layer.sites["down"].rows
     for exact, rows in zip((hot.gate, hot.up, hot.down), cold, strict=True):
         if exact and rows:
-            replaced = len(hot.neurons) + int(np.count_nonzero(hot.neurons < rows.wide))
-            total += exact.data.nbytes - replaced * rows.data.shape[1]
+            total += exact.nbytes - int(rows.row_bytes()[hot.neurons].sum())
     return total

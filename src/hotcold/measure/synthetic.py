@@ -19,7 +19,6 @@ from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.rows import GROUP, Rows, encode_f16, transpose_q4_0
 from hotcold.formats.weights import (
     SETTINGS,
     LayerWeights,
@@ -31,6 +30,9 @@ from hotcold.formats.weights import (
     Site,
 )
 from hotcold.offline.profiling.skew import skew
+from hotcold.rows.base import GROUP, Rows
+from hotcold.rows.encode import exact_rows
+from hotcold.rows.published import from_gguf
 
 _NIBBLE_RMS = 21.5**0.5  # of -8 to 7
 _NOISE = 0.15  # the part of a gate that the predictor cannot see, over the part that it can
@@ -172,9 +174,10 @@ class SyntheticModel:
         return Prediction(self.active, self.predicted, float(recall * self.active))
 
     def _rows(self, blocks: np.ndarray, by_input: bool = False) -> Rows:
-        rows = Rows("q4_0", GROUP * blocks.shape[1], blocks.reshape(len(blocks), -1))
-        rows = transpose_q4_0(rows) if by_input else rows
-        return encode_f16(rows.decode()) if self.weights == "f16" else rows
+        parts = [("a synthetic matrix", blocks.reshape(len(blocks), -1))]
+        rows = from_gguf("Q4_0", GROUP * blocks.shape[1], parts)
+        rows = rows.transposed() if by_input else rows
+        return exact_rows(rows.decode()) if self.weights == "f16" else rows
 
 
 def _scales(blocks: np.ndarray) -> np.ndarray:

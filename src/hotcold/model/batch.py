@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.protocol import Array
-from hotcold.formats.rows import Rows
+from hotcold.rows.base import Rows
 
 
 class Span(NamedTuple):

@@ -13,7 +13,6 @@ import numpy as np
 from hotcold.backends.protocol import Picks
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import ModelError
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Expert
 from hotcold.layer_spec import FfnSpec
 from hotcold.model.head import Head
@@ -21,6 +20,7 @@ from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.text.corpus import Window
+from hotcold.rows.plain import Plain
 from hotcold.sources.protocol import SourceModel
 
 Losses = dict[str, np.ndarray]  # by activation, each scored token's loss in nats
@@ -91,7 +91,7 @@ def measure_losses(
         layer = Layer(backend, config, index, model.weights(index))
         states.advance(layer, tokens=len(states.hidden))
         del layer  # before the next is read
-    floats = Rows("plain", outer.head.length, outer.head.decode())
+    floats = Plain(outer.head.decode())
     head = Head(ReferenceBackend(), config, replace(outer, head=floats))
     losses = {}
     for number, activation in enumerate(activations):

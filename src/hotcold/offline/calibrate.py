@@ -8,7 +8,6 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.layer_spec import ExpertsSpec, SiteSpec
 from hotcold.offline.experts import pack_experts
@@ -25,6 +24,7 @@ from hotcold.offline.survey.allotment import Allotment, allot
 from hotcold.offline.survey.gradients import has_gradients
 from hotcold.offline.survey.sensitivity import survey
 from hotcold.offline.text.corpus import Window
+from hotcold.rows.encode import exact_rows
 from hotcold.sources.protocol import SourceModel, StoredModel
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
@@ -123,7 +123,7 @@ class Calibration:
             weights = replace(weights, experts=experts)
             skipped += in_experts
         if source.delta:
-            rates = encode_f16(source.delta.rates.decode())
+            rates = exact_rows(source.delta.rates.decode())
             weights = replace(weights, delta=source.delta._replace(rates=rates))
         if source.layer_input:
             own = quantize_layer_input(source.layer_input, self._recipe)
@@ -147,7 +147,7 @@ class Calibration:
         if more:
             samples.append(more.inputs.pop(spec.name))
         profile, thresholded = profile_site(source, x, seen.later), self._selectors.thresholds
-        if stored and stored.rows.format == "q4_0_t":  # quantizing it again would only add error
+        if stored and stored.rows.published:  # quantizing it again would only add error
             site = centre_site(stored, source, profile)
         else:
             site = quantize_site(source, profile, recipe, thresholded, allotted, samples)
@@ -182,7 +182,7 @@ class Calibration:
                 Predictor(first, second, fitted.relu, True, SETTINGS),
                 fitted.resting,
             )
-        if stored and stored.neurons and stored.neurons.gate.rows.format == "q4_0":
+        if stored and stored.neurons and stored.neurons.gate.rows.published:
             neurons, down, order = stored.neurons, stored.sites["down"], np.arange(len(resting))
         else:
             packed = quantize_neurons(config, source, seen, self._recipe, predictor, resting)

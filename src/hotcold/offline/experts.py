@@ -13,12 +13,12 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import SETTINGS, Expert, Experts, Router, Site
 from hotcold.layer_spec import ExpertsSpec
 from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profile_site
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
+from hotcold.rows.encode import exact_rows
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to
 _MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
@@ -131,4 +131,4 @@ def _with_thresholds(
 
 
 def _in_f16(router: Router) -> Router:
-    return router._replace(rows=encode_f16(router.rows.decode()))
+    return router._replace(rows=exact_rows(router.rows.decode()))

@@ -134,7 +134,7 @@ class Preparation:
         source, config, own = model.source, model.config, bool(selectors.own)
         for note in getattr(model, "notes", ()):
             self._say(note)
-        if not own and recipe.weights != "f16" and _is_q4_0(model):
+        if not own and recipe.weights != "f16" and _is_quantized(model):
             self._say(
                 f"{source.name} is already quantized (Q4_0), and the threshold "
                 "selector quantizes it again, which adds error. --calibrate keeps its rows."
@@ -215,7 +215,7 @@ def _selectors(
     if stored and selectors.own:
         bits = without_mixed_rows(recipe).bits
         finer = recipe.hot_weights or bits not in (make_recipe("q4").bits, 16)
-        if finer and _is_q4_0(model):
+        if finer and _is_quantized(model):
             raise InputError(
                 f"{name} keeps its Q4_0 rows: --weights, --bits and --hot-weights cannot apply"
             )
@@ -224,10 +224,10 @@ def _selectors(
     return selectors
 
 
-def _is_q4_0(model: SourceModel) -> bool:
-    """Whether it is a stored model whose neurons are in Q4_0."""
+def _is_quantized(model: SourceModel) -> bool:
+    """Whether it is a stored model whose neurons are already quantized."""
     neurons = model.stored(0).neurons if isinstance(model, StoredModel) else None
-    return neurons is not None and neurons.gate.rows.format == "q4_0"
+    return neurons is not None and neurons.gate.rows.published
 
 
 def _refuse_to_overwrite(path: Path) -> None:

@@ -10,10 +10,10 @@ from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.profile import Profile
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights, Site
 from hotcold.layer_spec import ExpertsSpec, LayerSpec
 from hotcold.placement import memory
+from hotcold.rows.base import Rows
 
 # Where a file records nothing: the share of neurons that fire, and the share that a predictor
 # adds to them, which the paper's accuracy of 95% allows.
@@ -51,11 +51,7 @@ class Read(NamedTuple):
     @property
     def row_bytes(self) -> np.ndarray:
         """(rows,): what is read of each, on average."""
-        rows = self.rows
-        sizes = np.full(rows.count, rows.data.nbytes / (rows.count + rows.wide))
-        sizes[: rows.refined] += rows.low_bytes()
-        sizes *= self.times * self.chance
-        return sizes
+        return np.asarray(self.rows.row_bytes() * (self.times * self.chance), float)
 
     @property
     def weights(self) -> float:

@@ -4,10 +4,10 @@
 """
 
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import OUTPUT_NORMS
 from hotcold.layer_spec import AttentionSpec, ExpertsSpec
 from hotcold.placement.demand import LayerDemand
+from hotcold.rows.base import Rows
 
 SITE = 2  # the sums of its rows in parts, and their total
 EXCHANGE = 3  # a vector to the CPU, its sum back, and adding that
@@ -61,4 +61,4 @@ def dense_ffn(layer: LayerDemand) -> int:
 
 
 def _dot(rows: Rows) -> int:
-    return 2 if rows.format == "rotated" else 1
+    return 2 if rows.transformed else 1

@@ -8,10 +8,10 @@ from hotcold.backends.gpu import ALIGNMENT, KEPT_TOKENS, PARTIAL_SUMS, SLOT_STEP
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.table import COLUMNS
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Site
 from hotcold.layer_spec import AttentionSpec, ExpertsSpec, LayerSpec
 from hotcold.placement.placement import Placement
+from hotcold.rows.base import Rows
 
 DECODE_TOKENS = 32  # the largest batch that runs as a graph, and the most logits made at once
 _SNAPSHOT_ROOM = 512 << 20  # bytes, for all recurrent layers
@@ -38,9 +38,9 @@ def unit_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
         return np.zeros(units(spec), np.int64)
     down = layer.sites["down"].rows
     projections = [part.rows for part in (neurons.gate, neurons.up) if part]
-    sizes: np.ndarray = np.sum([_row_sizes(rows) for rows in (*projections, down)], axis=0)
+    sizes: np.ndarray = np.sum([rows.taken_bytes() for rows in (*projections, down)], axis=0)
     if hot := neurons.hot:
-        sizes[hot.neurons] = sum(r.data.shape[1] for r in (hot.gate, hot.up, hot.down) if r)
+        sizes[hot.neurons] = sum(r.taken_bytes() for r in (hot.gate, hot.up, hot.down) if r)
     # A bias for each projection; down's four vectors and its resting value; the table.
     sizes += 4 * (len(projections) + 6)
     return sizes
@@ -186,14 +186,6 @@ def _longest(config: ModelConfig) -> int:
     sites |= {s for spec in config.layer_specs for s in getattr(spec.ffn, "expert", spec.ffn).sites}
     longest = max(max(site.inputs, site.outputs) for site in sites)
     return longest + -longest % 64
-
-
-def _row_sizes(rows: Rows) -> np.ndarray:
-    if rows.format == "q4_0_t":  # its rows share scales, so a choice of them is held in f16
-        return np.full(rows.count, 2 * (rows.length + -rows.length % 32), np.int64)
-    sizes = np.full(rows.count, rows.data.shape[1], np.int64)
-    sizes[: rows.refined] += rows.low_bytes()
-    return sizes + 4 if rows.format == "rotated" else sizes  # with its scale
 
 
 def _norm_bytes(norms: Iterable[Norm]) -> int:

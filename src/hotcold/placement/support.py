@@ -9,9 +9,9 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import EXPERT_NORMS, HEAD_NORMS, OUTPUT_NORMS, LayerWeights
 from hotcold.layer_spec import ExpertsSpec, FfnSpec, LayerSpec, Routing
+from hotcold.rows.base import Rows
 
 _FIELDS = {
     "ModelConfig": """vocab_size width ffn_width layers heads kv_heads head_dim context norm_eps
@@ -31,7 +31,6 @@ _FIELDS = {
 }
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu", "clamped_glu")
 _SCORINGS = ("softmax", "sigmoid")
-_FORMATS = ("f16", "q4_0", "q4_0_t", "rotated", "mxfp4_t")
 
 
 def first_layer(config: ModelConfig, layers: Sequence[LayerWeights]) -> tuple[int, str | None]:
@@ -50,8 +49,8 @@ def _lacked(config: ModelConfig, spec: LayerSpec, weights: LayerWeights) -> Iter
     known = HEAD_NORMS + OUTPUT_NORMS + EXPERT_NORMS
     yield from (f"the norm {name!r}" for name in weights.more_norms if name not in known)
     for rows in _matrices(spec, weights):
-        if rows.format not in _FORMATS:
-            yield f"rows in the format {rows.format!r}"
+        if rows.gpu_kernel is None:
+            yield f"rows in the format {rows.name!r}"
 
 
 def _in_spec(part: Any) -> Iterator[str]:

@@ -14,13 +14,13 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Site
 from hotcold.layer_spec import AttentionSpec
-from hotcold.placement.blank import blank_rows
+from hotcold.rows.base import Rows
+from hotcold.rows.encode import Widths, blank_quantized
+from hotcold.rows.stored import FORMATS
 
-KERNELS = [f"{op} {rows}" for op in ("axpy", "dot") for rows in ("rotated", "f16", "q4_0")]
-KERNELS += ["axpy q4_0_t", "axpy mxfp4_t"]
+KERNELS = [f"{op} {name}" for name, kind in FORMATS.items() for op in kind.cpu_operators]
 SIDES = (512, 1024, 2048, 4096)  # of square matrices
 SHARES = (0.05, 0.25, 0.6, 1.0)  # of rows read
 SLOT = 32 << 20  # bytes of matrices in one measurement: the largest of them, in f16
@@ -45,13 +45,13 @@ class CpuTimings:
 
     def seconds(self, operator: str, rows: Rows, share: float) -> float:
         """Costs that grow with a matrix's edges, not its area, are linear in 1 / side."""
-        table = self.kernels[f"{operator} {rows.format}"]
+        table = self.kernels[f"{operator} {rows.name}"]
         by_side = [np.interp(share, SHARES, row) for row in table]
         if share < SHARES[0]:  # along the first segment, down to the cost of selecting nothing
             slopes = [max(0, row[1] - row[0]) / (SHARES[1] - SHARES[0]) for row in table]
             below = np.subtract(by_side, np.multiply(slopes, SHARES[0] - share))
             by_side = list(np.maximum(below, np.multiply(by_side, share / SHARES[0])))
-        edges = (1 / (rows.count + rows.wide) + 1 / rows.length) / 2
+        edges = (1 / rows.kernel_rows + 1 / rows.length) / 2
         return rows.nbytes * float(np.interp(-edges, -1 / np.array(SIDES), by_side))
 
 
@@ -96,11 +96,11 @@ def _pieces(slot: np.ndarray, size: int) -> Iterator[np.ndarray]:
 def _kernel(
     cpu: CpuBackend, slot: np.ndarray, kernel: str, side: int, share: float
 ) -> Callable[[], float]:
-    operator, layout = kernel.split()
-    blank, random = blank_rows(layout, side, side), np.random.default_rng(0)
+    operator, name = kernel.split()
+    blank, random = FORMATS[name].blank(side, side), np.random.default_rng(0)
     sparse, calls = np.ones(1, bool), list[Callable[[], object]]()
     for piece in _pieces(slot, blank.data.nbytes):
-        rows = Rows(layout, side, piece.reshape(blank.data.shape), blank.scales, blank.columns)
+        rows = replace(blank, data=piece.reshape(blank.data.shape))
         chosen = random.random((1, side)) < share
         x = (random.uniform(1, 2, (1, side)) * (chosen | (operator == "dot"))).astype(np.float32)
         if operator == "dot":
@@ -113,7 +113,7 @@ def _kernel(
 
 def _product(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
     side = SIDES[-1] // 2
-    blank = blank_rows("rotated", side, side)
+    blank = blank_quantized(side, side, Widths())
     rows = replace(blank, data=slot[: blank.data.nbytes].reshape(blank.data.shape))
     site, x = cpu.load_site(Site.of(rows)), np.ones((_PROMPT, side), np.float32)
     call = partial(cpu.project, site, x, Cutoff(0), np.zeros(_PROMPT, bool))

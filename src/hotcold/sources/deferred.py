@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Site
 from hotcold.layer_spec import LayerSpec, SiteSpec
+from hotcold.rows.plain import Plain
 
 # Bytes of a layer's float32 matrices that stay in memory once read. The others are read again at
 # each use, so a layer of any size fits.
@@ -38,7 +38,7 @@ class _Matrix:
 def deferred_sites(
     layer: LayerSpec, read: Callable[[str], np.ndarray], biases: Mapping[str, np.ndarray | None]
 ) -> dict[str, Site]:
-    """The layer's sites in "plain" rows, whose `decode` reads them.
+    """The layer's sites in `Plain` rows, whose `decode` reads them.
 
     `read` takes a site's name and gives its float32 (outputs, inputs) matrix.
     """
@@ -46,5 +46,5 @@ def deferred_sites(
     for spec in layer.sites:
         total += 4 * spec.weights
         matrix = cast(np.ndarray, _Matrix(spec, read, keep=total <= KEPT_BYTES))
-        sites[spec.name] = Site.of(Rows("plain", spec.outputs, matrix), biases[spec.name])
+        sites[spec.name] = Site.of(Plain(matrix), biases[spec.name])
     return sites

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from hotcold.formats.mxfp4 import Mxfp4
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Expert, Experts, LazyExperts, Router, Site
 from hotcold.layer_spec import ExpertsSpec
+from hotcold.rows.base import Rows
+from hotcold.rows.plain import Plain
 from hotcold.sources.layout import Arrays, ExpertNames, Fold, Parts
 from hotcold.sources.shards import Shards
 
-BiasedMatrix = tuple[np.ndarray | Mxfp4, np.ndarray]  # (outputs, inputs), and its bias
+BiasedMatrix = tuple[Rows, np.ndarray]  # (outputs, inputs), and its bias
 
 
 class SourceExperts(LazyExperts):
@@ -25,28 +25,27 @@ class SourceExperts(LazyExperts):
 def plain_router(
     matrix: np.ndarray, preference: np.ndarray | None = None, bias: np.ndarray | None = None
 ) -> Router:
-    return Router(Rows("plain", matrix.shape[1], matrix), preference, bias)
+    return Router(Plain(matrix), preference, bias)
 
 
 def biased_experts(
     router: Router,
     gate_up: Callable[[int], BiasedMatrix],
     down: Callable[[int], BiasedMatrix],
-    in_mxfp4: bool,
+    is_kept: bool,
 ) -> Experts:
-    """gpt-oss's. The two functions take an expert's number."""
+    """gpt-oss's. The two functions take an expert's number. `is_kept` needs published rows."""
 
-    def plain(matrix: np.ndarray | Mxfp4, bias: np.ndarray) -> Site:
-        return Site.unquantized(matrix.decode() if isinstance(matrix, Mxfp4) else matrix, bias)
+    def plain(matrix: Rows, bias: np.ndarray) -> Site:
+        return Site.unquantized(matrix.decode(), bias)
 
-    def kept(matrix: np.ndarray | Mxfp4, bias: np.ndarray) -> Site:
-        assert isinstance(matrix, Mxfp4)
-        return Site.of(matrix.by_input(), bias)
+    def kept(matrix: Rows, bias: np.ndarray) -> Site:
+        return Site.of(matrix.transposed(), bias)
 
     def each(site: Callable[..., Site]) -> LazyExperts:
         return LazyExperts(router.rows.count, lambda n: Expert(site(*gate_up(n)), site(*down(n))))
 
-    return Experts(router, each(plain), stored=each(kept) if in_mxfp4 else None)
+    return Experts(router, each(plain), stored=each(kept) if is_kept else None)
 
 
 def with_scales(

@@ -12,8 +12,8 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerInputWeights, Norm
+from hotcold.rows.plain import Plain
 
 Tokens = slice | np.ndarray
 
@@ -48,6 +48,4 @@ class FoldedTable:
 def layer_input(
     table: FoldedTable, gate: np.ndarray, projection: np.ndarray, norm: Norm
 ) -> LayerInputWeights:
-    matrices = cast(np.ndarray, table), gate, projection
-    folded, inward, outward = (Rows("plain", matrix.shape[1], matrix) for matrix in matrices)
-    return LayerInputWeights(folded, inward, outward, norm)
+    return LayerInputWeights(Plain(cast(np.ndarray, table)), Plain(gate), Plain(projection), norm)

@@ -37,7 +37,7 @@ class PredictorRepository:
             self._matrices(layer)
 
     def predictor(self, layer: int) -> Predictor:
-        """In "plain" float32 rows."""
+        """In `Plain` float32 rows."""
         path = self._folder / self._names[layer]
         first, second = (Site.unquantized(floats(m, path)) for m in self._matrices(layer))
         return upstream_predictor(first, second, self._threshold)

@@ -18,10 +18,10 @@ class SourceModel(Protocol):
     def tokenizer_files(self) -> Mapping[str, bytes]: ...
 
     def outer(self) -> OuterWeights:
-        """In "plain" rows, which may be read-only views in the stored type."""
+        """In `Plain` rows, which may be read-only views in the stored type."""
 
     def weights(self, layer: int) -> LayerWeights:
-        """Each of the layer's sites in "plain" rows, which are read only when they are decoded."""
+        """Each of the layer's sites in `Plain` rows, which are read only when they are decoded."""
 
     def predictor(self, layer: int) -> Predictor | None:
         """The model's own, in any row format. Either every layer has one, or none has."""

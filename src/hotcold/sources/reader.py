@@ -9,9 +9,9 @@ import numpy as np
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import SamplingDefaults
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
 from hotcold.layer_spec import ACTIVATIONS, DeltaSpec, ExpertsSpec
+from hotcold.rows.plain import Plain
 from hotcold.sources import families, files, vocabulary
 from hotcold.sources.deferred import deferred_sites
 from hotcold.sources.experts import RoutedLayer
@@ -94,11 +94,11 @@ class Checkpoint:
                 table.astype(np.float32) @ matrix
                 for table, matrix in zip(tables, (inward.T, outward), strict=True)
             ]
-        embedding, head = (Rows("plain", self.config.width, table) for table in tables)
+        embedding, head = (Plain(table) for table in tables)
         positions = None
         if layout.positions:
             rows = self._shards.stack(self._name(layout.positions))[layout.position_offset :]
-            positions = Rows("plain", self.config.width, rows)
+            positions = Plain(rows)
         final_norm = self._norms(self._read(layout.final_norm)).get("final_norm")
         if final_norm:
             final_norm.weight[:] *= layout.logit_scale

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import DeltaWeights
 from hotcold.layer_spec import DeltaSpec
+from hotcold.rows.plain import Plain
 from hotcold.sources.layout import Arrays
 
 
@@ -18,7 +18,7 @@ def delta_weights(arrays: Arrays) -> DeltaWeights:
     """From a checkpoint's arrays, once they are folded."""
     rates = arrays["delta.rates"]
     return DeltaWeights(
-        rates=Rows("plain", rates.shape[1], rates),
+        rates=Plain(rates),
         convolution=np.ascontiguousarray(arrays["delta.convolution"][:, 0].T),
         decay_bias=arrays["delta.decay_bias"],
         decay_scale=-np.exp(arrays["delta.log_decay_scale"]),

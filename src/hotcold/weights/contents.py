@@ -9,12 +9,11 @@ from hotcold.formats.expert_units import StoredExperts
 from hotcold.formats.packed import PackedFile
 from hotcold.weights.blocks import Block
 from hotcold.weights.budget import Sizes, slot_bytes
-from hotcold.weights.disk_rows import PLANES
 
 # Padding, and the second copies of hot neurons, which only a GPU reads.
 _UNUSED = re.compile(r"pad\.|layers\.\d+\.hot\b")
 _LAYER = re.compile(r"layers\.(\d+)\.")
-_TABLE = re.compile(r"layers\.(\d+)\.input\.table\.(\w+)")  # and which of its tensors
+_TABLE = re.compile(r"layers\.(\d+)\.input\.table\.")
 
 
 class OnGpu(NamedTuple):
@@ -37,7 +36,8 @@ class Contents:
                 continue
             if table := _TABLE.match(name):
                 # Its scales stay in RAM, and are not streamed with the layer.
-                (planes[int(table[1])] if table[2] in PLANES else names[None]).append(name)
+                is_bits = file.array(name).dtype == "uint8"
+                (planes[int(table[1])] if is_bits else names[None]).append(name)
             else:
                 layer = _LAYER.match(name)
                 names[int(layer[1]) if layer else None].append(name)

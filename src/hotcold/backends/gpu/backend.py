@@ -16,9 +16,9 @@ from hotcold.backends.gpu.matrices import Matrix
 from hotcold.backends.gpu.products import Products
 from hotcold.backends.gpu.subsets import Chosen
 from hotcold.backends.protocol import Picks
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import Cutoff, Norm, Router, Site
 from hotcold.layer_spec import AttentionSpec, FfnSpec, Routing
+from hotcold.rows.base import Rows
 
 _COPIED = 32  # slots at a time, to stay inside the scratch
 

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from hotcold.backends.gpu import DeviceError
 from hotcold.backends.gpu.device import Arena, Device
-from hotcold.backends.gpu.kernels.rows import FORMATS
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.subsets import Chosen, Piece
-from hotcold.formats.rows import GROUP
 from hotcold.formats.weights import Site
+from hotcold.rows.base import GROUP
 
 _GATHERERS = 4  # threads: one gathers at a third of a bus's speed or less
 _SHARED_FROM = 1 << 20  # bytes in a piece
@@ -37,12 +36,12 @@ class Matrix(NamedTuple):
         return cls(layout, floats, floats[min(columns // 4, len(floats) - 1) :], block[planes:])
 
     @property
-    def constants(self) -> dict[str, int]:
-        return {"PAIRS": self.layout.padded // 2, "FORMAT": FORMATS[self.layout.format]}
+    def constants(self) -> dict[str, Any]:
+        return {"PAIRS": self.layout.padded // 2, "FORMAT": self.layout.kind.gpu_kernel}
 
     @property
-    def widths(self) -> tuple[int, int, int, int]:
-        return self.layout.count, self.layout.wide, self.layout.six, self.layout.five
+    def widths(self) -> tuple[int, ...]:
+        return self.layout.count, *self.layout.widths
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -56,10 +55,10 @@ def vector_bytes(rows: Chosen, site: Site | None) -> np.ndarray:
     floats = np.zeros(planes // 4, np.float32)
     of_rows = floats[: by_row * layout.count].reshape(by_row, layout.count)
     of_columns = floats[columns // 4 :][: by_column * layout.padded].reshape(-1, layout.padded)
-    if layout.rotated:
-        of_rows[0] = stored.scales[rows.which]
-    if len(stored.columns):
-        of_columns[0] = stored.columns
+    if stored.row_scales is not None:
+        of_rows[0] = stored.row_scales[rows.which]
+    if stored.column_scales is not None:
+        of_columns[0] = stored.column_scales
     if site:
         of_rows[1].view(np.int32)[:] = site.order
         of_rows[2], of_rows[3], of_columns[1, : layout.length] = site.centre, site.norms, site.bias

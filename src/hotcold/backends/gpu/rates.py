@@ -10,7 +10,7 @@ import torch
 from hotcold.backends.gpu.device import Device
 from hotcold.backends.gpu.matrices import Streamer
 from hotcold.backends.gpu.subsets import Chosen
-from hotcold.formats.rows import Rows
+from hotcold.rows.float16 import Float16
 
 _BLOCK = 256 << 20  # bytes: more than any card's L2 cache
 _VECTOR = 16 << 10  # bytes: a 7B model's hidden state
@@ -41,7 +41,7 @@ def measure(device: Device) -> tuple[float, float, float, float, float, bool]:
         sent, small, near = first[: len(host)], first[:_VECTOR], host[:_VECTOR]
         slab = max(_VECTOR, size // 16)
         streamer = Streamer(device.arena(slab), slab)
-        rows = Rows("f16", 1024, np.ones((size // 2048, 2048), np.uint8))
+        rows = Float16(1024, np.ones((size // 2048, 2048), np.uint8))
         cold = Chosen.of(rows, np.arange(0, rows.count, 2))
 
         def round_trip() -> None:

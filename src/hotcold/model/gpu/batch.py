@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from hotcold.formats.rows import Rows
 from hotcold.model.batch import Batch
+from hotcold.rows.base import Rows
 
 
 @dataclass(frozen=True, kw_only=True)

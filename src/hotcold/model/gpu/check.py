@@ -7,15 +7,14 @@ import numpy as np
 
 from hotcold.backends.gpu import DeviceError
 from hotcold.backends.gpu.device import Device
-from hotcold.backends.gpu.subsets import take
 from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
-from hotcold.formats.rows import encode_f16
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.layer_spec import ExpertsSpec
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.rows.encode import exact_rows
 
 # Of the logits' RMS. The CPU's int8 multipliers alone account for 1 to 2.5% in a real model.
 TOLERANCE = 0.1
@@ -76,7 +75,7 @@ def _check(
     config = replace(config, vocab_size=rows)
     # Small inputs, so that the residual does not hide what the layer adds to it.
     inputs = np.random.default_rng(0).normal(0, 0.02, (tokens, config.width))
-    outer = OuterWeights(encode_f16(inputs), outer.final_norm, take(outer.head, np.arange(rows)))
+    outer = OuterWeights(exact_rows(inputs), outer.final_norm, outer.head.take(np.arange(rows)))
     # The CPU has no use for the 16-bit copies.
     layers = [replace(w, neurons=w.neurons and replace(w.neurons, hot=None)) for w in layers]
     placement = Placement(tuple(placed), head=True, vram=0)

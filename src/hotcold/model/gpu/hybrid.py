@@ -15,7 +15,6 @@ from torch import Tensor
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.subsets import Chosen
 from hotcold.backends.protocol import Backend
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import HotRows, LayerWeights, Neurons, Projection, Site
 from hotcold.layer_spec import FfnSpec
 from hotcold.model.batch import Batch
@@ -25,6 +24,7 @@ from hotcold.model.gpu.batch import GpuBatch
 from hotcold.model.gpu.layer import GpuThresholdFfn
 from hotcold.model.gpu.link import Link
 from hotcold.model.gpu.tally import GpuTally
+from hotcold.rows.base import Rows
 
 
 class HybridFfn:

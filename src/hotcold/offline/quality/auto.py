@@ -37,7 +37,7 @@ class TokenTime:
         """`skipped` is the share of its rows at each setting. Picked experts are `copies` of a
         site, which run together."""
         rows, read = site.rows, 1 - skipped
-        low = rows.low_bytes().sum() if rows.format == "rotated" else 0
+        low = rows.low_bytes().sum()
         reaching = read if site.fine is None else np.minimum(site.fine[1], read)
         gaps = rows.count * read * skipped
         self._bytes += copies * ((rows.nbytes - low) * read + low * reaching + _GAP * gaps) + _SITE

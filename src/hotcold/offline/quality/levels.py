@@ -6,7 +6,6 @@ from dataclasses import replace
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Quality
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
@@ -15,6 +14,7 @@ from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
+from hotcold.rows.plain import Plain
 from hotcold.sources.protocol import SourceModel
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
@@ -67,7 +67,7 @@ class LevelMeter:
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
         outer = self._model.outer()
-        floats = Rows("plain", outer.head.length, outer.head.decode())  # once, for all windows
+        floats = Plain(outer.head.decode())  # once, for all windows
         head = Head(ReferenceBackend(), self._model.config, replace(outer, head=floats))
         for index, window in enumerate(self._windows):
             yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))

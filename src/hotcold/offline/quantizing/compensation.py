@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.formats.rows import GROUP
+from hotcold.rows.base import GROUP
 
 _DAMPING = 0.1
 _TOKENS = 2048  # at a time
@@ -14,7 +14,7 @@ _TOKENS = 2048  # at a time
 def fit_feedback(
     inputs: Sequence[np.ndarray], centre: np.ndarray, order: np.ndarray
 ) -> np.ndarray | None:
-    """For `encode_rotated`, from (tokens, channels) samples. None if they are too few to help."""
+    """For `quantized_rows`, from (tokens, channels) samples. None if they are too few to help."""
     count, tokens = len(order), sum(map(len, inputs))
     if tokens < count:
         return None

@@ -6,7 +6,6 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import Rows, encode_f16
 from hotcold.formats.weights import (
     HotRows,
     LayerWeights,
@@ -18,6 +17,8 @@ from hotcold.formats.weights import (
 from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
 from hotcold.offline.profiling.skew import hottest
 from hotcold.offline.quantizing.quantize import by_importance, encode, quantize_site, reorder
+from hotcold.rows.base import Rows
+from hotcold.rows.encode import exact_rows
 
 _PROFILED_TOKENS = 4096  # enough to centre and order a predictor's rows
 
@@ -38,13 +39,13 @@ def quantize_neurons(
     first, x = source.sites["gate_up"], seen.inputs["gate_up"]
     matrix, sizes = first.rows.decode().T, np.sqrt(np.einsum("tc,tc->c", x, x) / len(x))
     parts = [order, order + config.ffn_width][: 1 + config.gated]
-    gate, *up = (Projection(encode(matrix[p], recipe, sizes), first.bias[p]) for p in parts)
+    gate, *up = (Projection(encode(matrix[p], recipe, inputs=sizes), first.bias[p]) for p in parts)
 
     hot = None
     if recipe.hot_weights:
         chosen = hottest(seen.counts[order])
-        exact, *more = (encode_f16(matrix[part[chosen]]) for part in parts)
-        rows = encode_f16(reorder(source.sites["down"].rows.decode(), order[chosen]))
+        exact, *more = (exact_rows(matrix[part[chosen]]) for part in parts)
+        rows = exact_rows(reorder(source.sites["down"].rows.decode(), order[chosen]))
         hot = HotRows(chosen, exact, more[0] if more else None, rows)
     if predictor:
         inputs = x if predictor.normed else seen.inputs[RESIDUAL]
@@ -61,7 +62,7 @@ def with_hot_rows(layer: LayerWeights) -> LayerWeights:
     def mixed(cold: Rows, exact: Rows) -> Rows:
         values = cold.decode()
         values[hot.neurons] = exact.decode()
-        return encode_f16(values)
+        return exact_rows(values)
 
     gate = neurons.gate._replace(rows=mixed(neurons.gate.rows, hot.gate))
     up = neurons.up

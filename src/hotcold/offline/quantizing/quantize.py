@@ -7,28 +7,32 @@ import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import Rows, encode_f16, encode_rotated
 from hotcold.formats.weights import LayerInputWeights, OuterWeights, Site
 from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.quantizing.widths import row_widths, wide_rows
 from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
+from hotcold.rows.base import Rows
+from hotcold.rows.encode import Widths, exact_rows, quantized_rows
 from hotcold.sources.protocol import SourceModel
 
 
 def encode(
     matrix: np.ndarray,
     recipe: Recipe,
+    *,
     inputs: np.ndarray | None = None,
     clipped_from: int | None = None,
     allotted: Allotment | None = None,
     feedback: np.ndarray | None = None,
 ) -> Rows:
     if recipe.weights == "f16":
-        return encode_f16(matrix)
-    wide, six, five = allotted.widths if allotted else row_widths(len(matrix), recipe)
+        return exact_rows(matrix)
+    widths = allotted.widths if allotted else row_widths(len(matrix), recipe)
     sizes = allotted.sizes if allotted else None
-    return encode_rotated(matrix, wide, inputs, clipped_from, sizes, feedback, six=six, five=five)
+    return quantized_rows(
+        matrix, widths, inputs=inputs, clipped_from=clipped_from, sizes=sizes, feedback=feedback
+    )
 
 
 def by_importance(profile: SiteProfile) -> np.ndarray:
@@ -54,9 +58,10 @@ def quantize_site(
     leading = allotted.leading if allotted else wide_rows(len(matrix), LEADING_BITS)
     feedback = fit_feedback(inputs, profile.centre, order) if recipe.bits < 8 else None
     ordered, clipped_from = reorder(matrix, order), leading if thresholded else None
+    rows = encode(ordered, recipe, clipped_from=clipped_from, allotted=allotted, feedback=feedback)
     return replace(
         source,
-        rows=encode(ordered, recipe, None, clipped_from, allotted, feedback),
+        rows=rows,
         order=order,
         centre=profile.centre[order],
         norms=profile.norms[order],
@@ -76,13 +81,13 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
         if not all(np.isfinite(part).all() for part in parts):
             raise ModelError(f"the {name} of {model.source.name} holds NaN or infinity")
         if recipe.weights == "f16":
-            return encode_f16(rows.data)
-        return encode_rotated(rows.data, wide=rows.count)
+            return exact_rows(rows.data)
+        return quantized_rows(rows.data, Widths(eight=rows.count))
 
     outer = model.outer()
     embedding = table("embedding", outer.embedding)
     head = embedding if model.config.tied_head else table("head", outer.head)
-    positions = outer.positions and encode_f16(outer.positions.decode())
+    positions = outer.positions and exact_rows(outer.positions.decode())
     return OuterWeights(embedding, outer.final_norm, head, positions)
 
 
@@ -90,12 +95,12 @@ def quantize_layer_input(source: LayerInputWeights, recipe: Recipe) -> LayerInpu
     """The tables can be a third of a model, so unlike the embedding they follow the recipe."""
     data, count = source.table.data, source.table.count
     if recipe.weights == "f16":
-        table = encode_f16(np.concatenate([data[i : i + 4096] for i in range(0, count, 4096)]))
+        table = exact_rows(np.concatenate([data[i : i + 4096] for i in range(0, count, 4096)]))
     elif recipe.weights == "q8":
-        table = encode_rotated(data, wide=count)
+        table = quantized_rows(data, Widths(eight=count))
     else:
-        table = encode_rotated(data, wide=0, six=count)
-    gate, projection = (encode_f16(rows.decode()) for rows in (source.gate, source.projection))
+        table = quantized_rows(data, Widths(six=count))
+    gate, projection = (exact_rows(rows.decode()) for rows in (source.gate, source.projection))
     return LayerInputWeights(table, gate, projection, source.norm)
 
 

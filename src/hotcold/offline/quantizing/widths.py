@@ -1,21 +1,12 @@
 """How many of a matrix's rows get 8, 6, 5 and 4 bits. The most important come first."""
 
-from typing import NamedTuple
-
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import GROUP
+from hotcold.rows.base import GROUP
+from hotcold.rows.encode import Widths
 
 # Mixed rows have no 4-bit ones: the error quadruples with each bit less, and few rows matter so
 # little. 8-bit rows take twice as long to prefill, so they are only for the largest inputs.
 MIXED_WIDE_SHARE = 1 / 32
-
-
-class Widths(NamedTuple):
-    """Numbers of rows, which end with whole groups. Any others have 4 bits."""
-
-    wide: int  # 8 bits
-    six: int = 0
-    five: int = 0
 
 
 def row_widths(count: int, recipe: Recipe) -> Widths:

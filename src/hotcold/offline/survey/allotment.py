@@ -7,11 +7,12 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.rows import GROUP
 from hotcold.formats.weights import SETTINGS
-from hotcold.offline.quantizing.widths import MIXED_WIDE_SHARE, Widths
+from hotcold.offline.quantizing.widths import MIXED_WIDE_SHARE
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.survey.sensitivity import QUANTILES, Survey
+from hotcold.rows.base import GROUP
+from hotcold.rows.encode import Widths
 
 LEADING_BITS = 4.25  # the rows that have 8 bits at this size are seldom read without the low 4
 # The most odds of skipping a row, over the whole model's: a site may matter more to other text.

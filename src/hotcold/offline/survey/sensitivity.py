@@ -8,13 +8,13 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.rows import block_sizes
 from hotcold.formats.weights import LayerWeights
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import medians
 from hotcold.offline.survey.gradients import SiteFlow, Tape, through_head
 from hotcold.offline.text.corpus import Window
+from hotcold.rows.hadamard import block_sizes
 from hotcold.sources.protocol import SourceModel
 
 QUANTILES = np.linspace(0, 0.99, 100)
@@ -26,7 +26,7 @@ _ROUNDING = 0.0115  # the squared error of 4 bits, for values of RMS 1
 class Sensitivity(NamedTuple):
     """Costs are in nats a token."""
 
-    sizes: np.ndarray  # (outputs,): of each column's rounding error, as `encode_rotated` takes them
+    sizes: np.ndarray  # (outputs,): of each column's rounding error, as `quantized_rows` takes them
     rounding: np.ndarray  # (inputs,): the cost of giving each row 4 bits
     skipping: np.ndarray  # the cost of skipping one more row, at each share in QUANTILES
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from hotcold.config import Mixture
 from hotcold.errors import ModelError
-from hotcold.formats.mxfp4 import Mxfp4
-from hotcold.formats.rows import GROUP
 from hotcold.formats.weights import Experts
 from hotcold.layer_spec import CLAMPED_GLU, GLU_LIMIT, GLU_SLOPE
+from hotcold.rows.base import GROUP
+from hotcold.rows.plain import Plain
+from hotcold.rows.published import from_safetensors
 from hotcold.sources.experts import BiasedMatrix, RoutedLayer, biased_experts, plain_router
 from hotcold.sources.families import common, llama, mixtures, rotary
 from hotcold.sources.families.common import Family
@@ -40,7 +41,7 @@ class _Routed(RoutedLayer):
             plain_router(stack(router), bias=stack(router.removesuffix("weight") + "bias")),
             self._reader(_FLOATS.gate_up[0], apart),
             self._reader(_FLOATS.down, slice(None)),
-            in_mxfp4=self.names is _BLOCKS,
+            is_kept=self.names is _BLOCKS,
         )
 
     def _reader(self, name: str, rows: np.ndarray | slice) -> Callable[[int], BiasedMatrix]:
@@ -49,12 +50,9 @@ class _Routed(RoutedLayer):
         def read(number: int) -> BiasedMatrix:
             bias = shards.stack(f"{name}_bias", index=number)[rows]
             if self.names is _FLOATS:
-                return shards.stack(name, index=number).T[rows], bias
-            pairs, exponents = (
-                shards.view(f"{name}_{n}")[number][rows] for n in ("blocks", "scales")
-            )
-            nibbles = np.stack([pairs & 15, pairs >> 4], axis=3).reshape(*exponents.shape, GROUP)
-            return Mxfp4(nibbles, exponents).checked(name), bias
+                return Plain(shards.stack(name, index=number).T[rows]), bias
+            blocks, scales = (shards.view(f"{name}_{n}")[number] for n in ("blocks", "scales"))
+            return from_safetensors(blocks[rows], scales[rows], name), bias
 
         return read
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from hotcold.formats.weights import Experts
 from hotcold.layer_spec import ExpertsSpec
+from hotcold.rows.plain import Plain
 from hotcold.sources.experts import (
     BiasedMatrix,
     SourceExperts,
@@ -15,7 +16,7 @@ from hotcold.sources.experts import (
 )
 from hotcold.sources.gguf.architectures import Architecture
 from hotcold.sources.gguf.file import GgufFile
-from hotcold.sources.gguf.tensors import Tensor, stack, stack_mxfp4
+from hotcold.sources.gguf.tensors import Tensor, stack, stack_kept
 
 
 class RoutedBlock:
@@ -79,16 +80,17 @@ class RoutedBlock:
 
     def _biased(self) -> Experts:
         of_router, of_down, *of_halves = self._biases
-        join = stack_mxfp4 if self.is_kept else stack
+        is_kept = self.is_kept
 
         def site(parts: Sequence[Tensor], biases: Sequence[Tensor], number: int) -> BiasedMatrix:
-            return join(parts), np.concatenate([bias[number : number + 1][0] for bias in biases])
+            matrix = stack_kept(parts) if is_kept else Plain(stack(parts))
+            return matrix, np.concatenate([bias[number : number + 1][0] for bias in biases])
 
         return biased_experts(
             plain_router(stack([self._router]), bias=of_router.vector()),
             lambda number: site(self._gate_up[number], of_halves, number),
             lambda number: site([self._down[number]], [of_down], number),
-            in_mxfp4=self.is_kept,
+            is_kept=is_kept,
         )
 
     def _each(self, part: str, outputs: int, inputs: int) -> list[Tensor]:

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import (
     EXPERT_NORMS,
     HEAD_NORMS,
@@ -18,6 +17,7 @@ from hotcold.formats.weights import (
     Predictor,
 )
 from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec
+from hotcold.rows.base import Rows
 from hotcold.sources.deferred import deferred_sites
 from hotcold.sources.folds import rotary_order
 from hotcold.sources.gguf.architectures import architecture, refuse_variants

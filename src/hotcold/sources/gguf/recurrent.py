@@ -6,9 +6,9 @@ import numpy as np
 
 from hotcold.config import ModelConfig, Recurrence
 from hotcold.errors import ModelError
-from hotcold.formats.rows import Rows
 from hotcold.formats.weights import DeltaWeights
 from hotcold.layer_spec import DeltaSpec
+from hotcold.rows.plain import Plain
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import KV_HEADS, RECURRENT_LAYERS
 from hotcold.sources.gguf.linear import Linear, read_linear, read_parts
@@ -89,7 +89,7 @@ class RecurrentBlock:
         self.sites = {"qkv": self._qkv(channels, values), "out": [replace(out, inputs=values)]}
         rates = stack([part.arranged() for part in self._rates(heads)])
         self.weights = DeltaWeights(
-            rates=Rows("plain", spec.width, rates),
+            rates=Plain(rates),
             convolution=np.ascontiguousarray(convolution[:][channels].T),
             decay_bias=bias.vector()[heads],
             decay_scale=scale.vector()[heads],

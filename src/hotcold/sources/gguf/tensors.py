@@ -9,9 +9,11 @@ import gguf
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.mxfp4 import Mxfp4
-from hotcold.formats.rows import Rows, encode_f16, encode_rotated, transpose_q4_0
 from hotcold.formats.tensorfile import bfloat16
+from hotcold.rows.base import Rows
+from hotcold.rows.encode import Widths, exact_rows, quantized_rows
+from hotcold.rows.plain import Plain
+from hotcold.rows.published import from_gguf
 from hotcold.sources.gguf.header import Header
 
 FLOATS = ("F32", "F16", "BF16")
@@ -59,20 +61,20 @@ class Tensor:
         return np.array(self[:][0])
 
     def table(self) -> Rows:
-        """Rows of the format "plain", in little memory: a view, or if quantized a float16 copy."""
+        """`Plain` rows, in little memory: a view, or if quantized a float16 copy."""
         if self.kind.name == "BF16":
-            return Rows("plain", self.shape[1], self.data.view(bfloat16()))
+            return Plain(self.data.view(bfloat16()))
         whole = self.data.view(np.float32) if self.kind.name == "F32" else self.halves()
-        return Rows("plain", self.shape[1], whole)
+        return Plain(whole)
 
     def rows(self) -> Rows:
         """Q4_0 as it is, floats as f16, and any other type in our own 8 bits."""
         if self.kind.name == "Q4_0":
-            self._require_halves(self.data.view(np.float16)[:, ::9])  # a scale leads 18 bytes
-            return Rows("q4_0", self.shape[1], self.data)
+            return stack_kept([self])
         if self.kind.name in FLOATS:
-            return encode_f16(self.halves())
-        return encode_rotated(cast(np.ndarray, self), wide=self.shape[0])  # it only takes slices
+            return exact_rows(self.halves())
+        matrix = cast(np.ndarray, self)  # only slices are taken of it
+        return quantized_rows(matrix, Widths(eight=self.shape[0]))
 
     def halves(self) -> np.ndarray:
         """The matrix in float16."""
@@ -123,18 +125,17 @@ def stack(parts: Sequence[Tensor]) -> np.ndarray:
     return whole
 
 
-def stack_mxfp4(parts: Sequence[Tensor]) -> Mxfp4:
-    """A block has an exponent, then 16 bytes: the first 16 values are their low nibbles."""
-    blocks = np.concatenate([part.data.reshape(len(part.data), -1, 17) for part in parts])
-    nibbles = np.concatenate([blocks[:, :, 1:] & 15, blocks[:, :, 1:] >> 4], axis=2)
-    return Mxfp4(nibbles, blocks[:, :, 0]).checked(parts[0].where)
+def stack_kept(parts: Sequence[Tensor]) -> Rows:
+    """The rows of several matrices of one type, Q4_0 or MXFP4, with their values as they are."""
+    first = parts[0]
+    return from_gguf(first.kind.name, first.shape[1], [(part.where, part.data) for part in parts])
 
 
 def by_input(parts: Sequence[Tensor]) -> Rows:
     """Several (outputs, inputs) matrices with a row for each input, in the formats of `rows`."""
     kinds, inputs = {part.kind.name for part in parts}, parts[0].shape[1]
     if kinds == {"Q4_0"}:
-        return transpose_q4_0(Rows("q4_0", inputs, np.concatenate([p.rows().data for p in parts])))
+        return stack_kept(parts).transposed()
     if kinds.issubset(FLOATS):
-        return encode_f16(np.concatenate([part.halves() for part in parts]).T)
-    return encode_rotated(stack(parts).T, wide=inputs)
+        return exact_rows(np.concatenate([part.halves() for part in parts]).T)
+    return quantized_rows(stack(parts).T, Widths(eight=inputs))

@@ -6,8 +6,12 @@ A pair is the two values in one byte of a 4-bit row, `RUN` columns apart. f16 is
 import triton
 import triton.language as tl
 
-FORMATS = {"f16": 0, "q4_0": 1, "q4_0_t": 2, "rotated": 3, "mxfp4_t": 4}
-F16, Q4_0, Q4_0_T, ROTATED, MXFP4_T = map(tl.constexpr, FORMATS.values())
+from hotcold.rows.stored import FORMATS
+
+F16, Q4_0, Q4_0_T, ROTATED, MXFP4_T = (
+    tl.constexpr(FORMATS[name].gpu_kernel)
+    for name in ("f16", "q4_0", "q4_0_t", "rotated", "mxfp4_t")
+)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Row formats: a matrix stored so that each row can be read, or skipped, by itself."""
