@@ -1,10 +1,13 @@
-"""Writes the folder 0.1.0: tiny packed files of random weights, their logits, and the surface.
+"""Writes the folder 399ba7e: packed files of version 2, their logits, a profile and a history.
 
-It must run on release 0.1.0 (commit f79f71b) with that release's `test` extra, and never on later
-code: the point is that what it wrote does not change.
+It runs only on that release, since the point is that what it wrote does not change. It was run so,
+where RELEASE is a checkout of commit 399ba7e with hotcold installed in its .venv:
 
-    git worktree add ../release f79f71b && make -C ../release .venv/test
-    ../release/.venv/bin/python tests/release/record.py ../release
+    PYTHONPATH=tests/support .venv/bin/python tests/release/checkpoints.py CHECKPOINTS
+    RELEASE/.venv/bin/python tests/release/record.py CHECKPOINTS
+
+The folder 0.1.0 has files of version 1, which release 0.1.0 wrote with the record.py that is in
+commit 399ba7e. Their logits are recorded here too: that commit gives them bit for bit.
 """
 
 import json
@@ -17,148 +20,91 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import surface
-from released import (
-    FOLDER,
-    GPU_TOKENS,
-    OWNER,
-    PROMPT_LENGTH,
-    TOKENS,
-    digest,
-    excerpt,
-    rotation_digest,
-)
+from released import HISTORY, OWNER, PROFILED_TOKENS, PROMPT_LENGTH, TOKENS, Release, excerpt
 
 import hotcold
+from hotcold import api
+from hotcold.cli import chat
+from hotcold.formats import profile
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile, write_profile
-from hotcold.sources.source import locate
 
-SIZES = {
-    "vocab_size": 259,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-    "tie_word_embeddings": True,
+FOLDER = Path(__file__).parent / "399ba7e"
+# The settings of `prepare`, where they are not the default.
+SETTINGS = {
+    "gemma2": {"weights": "q8"},
+    "gemma3": {"weights": "q4"},
+    "longrope": {"bits": 5},
+    "parallel": {"weights": "f16"},
+    "fatrelu": {"hot_weights": "f16"},
+    "nope": {"effort": "full"},
 }
-PROFILED_TOKENS = 1000
 
 
-def sources(work):
-    """Each file's source, with the settings of `prepare`. The helpers are the release's tests'."""
-    import families
-    import gguf_files
-    import planted
-    import tiny
-
-    llama = tiny.save_llama(work / "llama", **SIZES)
-    padded = SIZES | {"intermediate_size": 80, "num_hidden_layers": 1, "tie_word_embeddings": False}
-    untied = tiny.save_llama(work / "untied", **padded)
-    settings = SIZES | {"hidden_act": "relu", "mlp_bias": True, "intermediate_size": 160}
-    with patch("planted.save_llama", lambda folder, **_: tiny.save_llama(folder, **settings)):
-        relu = planted.save_planted(work / "relu")
-    gemma = SIZES | {
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 16,
-        "sliding_window": 6,
-    }
-    families.saved("gemma3_text", families._GEMMA3 | gemma)(work / "gemma")
-    gguf_files.write_powerinfer(work / "opt.gguf", "opt")
-    return {
-        "thresholds": (llama, {}),
-        "surveyed": (untied, {"effort": "full", "bits": 5}),
-        "predictors": (relu, {"hot_weights": "f16"}),
-        "windows": (work / "gemma", {"weights": "q8"}),
-        "import": (work / "opt.gguf", {}),
-    }
-
-
-def pack(name, source, settings):
+def pack(folder):
     """Into the cache, as if from the Hub, so that the file holds no path of this machine."""
-    found = replace(locate(source), name=f"{OWNER}/{name}", revision="0123456789" * 4)
-    with (
-        patch("hotcold.api.locate", lambda _: found),
-        patch("hotcold.offline.sketch._LEAST_TOKENS", 0),  # or a sketch would take 800 kB
-    ):
-        return hotcold.prepare(found.name, threads=1, quiet=True, **settings)
+    found = replace(api.locate(folder), name=f"{OWNER}/{folder.name}", revision="0123456789" * 4)
+    with patch("hotcold.api.locate", lambda _: found):
+        return hotcold.prepare(found.name, threads=1, quiet=True, **SETTINGS.get(folder.name, {}))
 
 
-def logits_of(path, kernels, **options):
-    with patch.dict(os.environ, HOTCOLD_KERNELS=kernels):
-        return hotcold.load(path, threads=1, device="cpu", **options).logits(TOKENS, PROMPT_LENGTH)
-
-
-def record_logits(name, path, excerpts):
+def cases_of(name, path):
     manifest = PackedFile(path).manifest
-    cases = {"dense": {"sparsity": 0}, "auto": {}}
+    cases = {"dense": {"sparsity": 0}}
+    if manifest.auto_sparsity != 0:
+        cases["auto"] = {}
     if manifest.levels:
-        cases["a measured level"] = {"sparsity": manifest.levels[-2].sparsity}
-        cases["between levels"] = {"sparsity": 0.33}
-    cases["sparse prefill"] = cases.get("between levels", {}) | {"sparse_prefill": True}
-    cases["q8 cache"] = {"sparsity": 0, "kv_cache": "q8"}
-    recorded = {}
-    for case, options in cases.items():
-        logits = {kernels: logits_of(path, kernels, **options) for kernels in ("portable", "avx2")}
-        excerpts[f"{name}/{case}"] = excerpt(logits["portable"])
-        digests = {kernels: digest(values) for kernels, values in logits.items()}
-        recorded[case] = {"options": options, "digests": digests}
-    return {"in the cache": path.name, "auto": manifest.auto_sparsity, "cases": recorded}
+        cases["sparse"] = {"sparsity": 0.4}
+    if name == "longrope":  # whose default context is the short one
+        cases["long context"] = {"sparsity": 0, "context": 64}
+    return {"in the cache": path.name, "auto": manifest.auto_sparsity, "cases": cases}
 
 
-def angles_of(paths):
-    """Every angle by which these models turn TOKENS."""
-    configs = [PackedFile(path).config for path in paths]
-    frequencies = {f for c in configs for f in (*c.rope_frequencies, *c.window_frequencies)}
-    positions = np.arange(len(TOKENS), dtype=np.float32)
-    return np.unique(np.outer(positions, np.array(sorted(frequencies), np.float32)))
+def logits_of(name, path, cases):
+    """From the whole head. With a sketch, both releases only estimated unlikely tokens' logits."""
+    found, outer = {}, PackedFile.outer
+    with patch.object(PackedFile, "outer", lambda packed: replace(outer(packed), sketch=None)):
+        for case, options in cases.items():
+            llm = hotcold.load(path, threads=1, device="cpu", **options)
+            found[f"{name}/{case}"] = excerpt(llm.logits(TOKENS, PROMPT_LENGTH))
+    return found
+
+
+def record_version_1(home):
+    first = Release("0.1.0")
+    for name, file in first.files.items():
+        path = first.unpack(name, home / f"{name}.hotcold")
+        first.arrays |= logits_of(name, path, file["cases"])
+    np.savez_compressed(FOLDER.with_name(first.name) / "arrays.npz", **first.arrays)
 
 
 def compress(path, name):
     (FOLDER / f"{name}.xz").write_bytes(lzma.compress(path.read_bytes(), preset=9))
 
 
-def save(name, value):
-    (FOLDER / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
-
-
-def main(release, work):
-    assert Path(hotcold.__file__).is_relative_to(release), "this is not the release's hotcold"
-    sys.path += [str(release / "tests"), str(release / "tests/sources")]
-    os.environ["HOTCOLD_HOME"] = str(work / "home")
-    paths = {name: pack(name, *source) for name, source in sources(work).items()}
-    excerpts, files = {}, {}
+def main(checkpoints, home):
+    assert not (Path(hotcold.__file__).parent / "system").exists(), "this is not that release"
+    os.environ.update(HOTCOLD_HOME=str(home), HOTCOLD_KERNELS="portable")
+    paths = {folder.name: pack(folder) for folder in sorted(checkpoints.iterdir())}
+    arrays, files = {}, {}
     for name, path in paths.items():
         compress(path, name)
-        files[name] = record_logits(name, path, excerpts)
+        files[name] = cases_of(name, path)
+        arrays |= logits_of(name, path, files[name]["cases"])
+    (FOLDER / "files.json").write_text(json.dumps(files, indent=1) + "\n")
 
-    relu = paths["predictors"]
-    on_gpu = hotcold.load(relu, threads=1, sparsity=0, device="emulated", quiet=True)
-    excerpts["hot weights"] = excerpt(on_gpu.logits(GPU_TOKENS, len(GPU_TOKENS)))
     counts = np.random.default_rng(0).integers(0, PROFILED_TOKENS, (2, 160))
-    write_profile(work / "profile", PackedFile(relu), Profile(counts, PROFILED_TOKENS))
-    compress(work / "profile", "profile")
-    angles = angles_of(paths.values())
-    np.savez_compressed(FOLDER / "arrays.npz", angles=angles, counts=counts, **excerpts)
-    save("logits", {"rotations": rotation_digest(angles), "files": files})
+    counted = profile.Profile(counts, PROFILED_TOKENS)
+    profile.write_profile(home / "profile", PackedFile(paths["fatrelu"]), counted)
+    compress(home / "profile", "profile")
+    np.savez_compressed(FOLDER / "arrays.npz", counts=counts, **arrays)
 
-    for name in paths.keys() - {"predictors"}:
-        paths[name].unlink()  # `list` then shows the same file here as in the tests
-    described = {
-        "signatures": surface.signatures(),
-        "attributes": surface.attributes(relu),
-        "commands": surface.commands(),
-        "reports": surface.reports(relu),
-        "variables": surface.variables(),
-        "ray": surface.ray_arguments(),
-        "routes": surface.routes(relu, work / "profile"),
-    }
-    save("surface", described)
+    history = chat._history()
+    for message in HISTORY:
+        history.append_string(message)
+    compress(home / "history", "history")
+    record_version_1(home)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]).resolve(), Path(folder))
+        main(Path(sys.argv[1]), Path(folder))

@@ -1,142 +1,103 @@
-"""Files that release 0.1.0 wrote open whole, with unchanged logits. Never record them again.
+"""Files that releases wrote open whole, and give the logits that they gave. Never write them again.
 
-The kernels are compiled without contraction and NumPy only adds exact sums, so one table of
-kernels gives the same bits on every machine, unless its C library rounds a sine otherwise. Bits
-are compared wherever that holds, and values everywhere.
+0.1.0 has packed files of version 1, and 399ba7e of version 2. record.py says how they were made.
 """
 
 import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
+from commands import call
 from huggingface_hub import constants
-from released import (
-    FOLDER,
-    GPU_TOKENS,
-    OWNER,
-    PROMPT_LENGTH,
-    TOKENS,
-    digest,
-    excerpt,
-    recorded,
-    rotation_digest,
-    unpack,
-)
+from released import HISTORY, OWNER, PROFILED_TOKENS, PROMPT_LENGTH, TOKENS, Release, excerpt
 
 import hotcold
-from hotcold.backends import _native
-from hotcold.cli.main import main
+from hotcold.cli.chat import open_history
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
-from hotcold.formats.weights import Cutoff
-from hotcold.model.stages import HostLogits
 
-RECORDED = recorded("logits")
-FILES = RECORDED["files"]
+FIRST, SECOND = Release("0.1.0"), Release("399ba7e")
+RELEASE_OF = {name: release for release in (FIRST, SECOND) for name in release.files}
+FILES = FIRST.files | SECOND.files
 CASES = [(name, case) for name, file in FILES.items() for case in file["cases"]]
-ARRAYS = dict(np.load(FOLDER / "arrays.npz"))
 
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    return {name: unpack(name, folder / f"{name}.hotcold") for name in FILES}
+    return {name: RELEASE_OF[name].unpack(name, folder / f"{name}.hotcold") for name in FILES}
 
 
-@pytest.fixture
-def released_head(monkeypatch):
-    """The recorded logits of a sparse token's unlikely successors are estimates from the sketch,
-    which hotcold only ranks by. This returns them, so that every stored tensor is compared."""
-
-    def run(stage, hidden, batch, states):
-        head, hidden, sparse = stage.head, hidden[batch.wanted], batch.sparse[batch.wanted]
-        logits = head.logits(hidden)
-        if stage.skips and head._sketch and sparse.any():
-            ops, x, place = head.backend, head._normed(hidden[sparse]), -head._sketch.rescored
-            high, low = (ops.dot(ops.load_rows(rows), x) for rows in head.rows[1].planes())
-            sketched = ops.project(head._second, ops.dot(head._first, x), Cutoff(0), sparse[sparse])
-            rough = sketched + high
-            likeliest = rough >= np.partition(rough, place)[:, place, None]
-            logits[sparse] = head.capped(np.where(likeliest, high + low, rough))
-        return logits
-
-    monkeypatch.setattr(HostLogits, "run", run)
+def load(path, **options):
+    return hotcold.load(path, threads=1, device="cpu", **options)
 
 
 def logits_of(path, options):
-    with hotcold.load(path, threads=1, device="cpu", **options) as llm:
-        return llm.logits(TOKENS, PROMPT_LENGTH)
+    return load(path, **options).logits(TOKENS, PROMPT_LENGTH)
 
 
-def errors(logits, expected):
-    """Each position's, relative to its logits."""
-    return np.linalg.norm(excerpt(logits) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-
-
-@pytest.mark.usefixtures("released_head")
-@pytest.mark.parametrize("kernels", ["portable", "avx2"])
 @pytest.mark.parametrize(("name", "case"), CASES)
-def test_logits_have_the_same_bits(paths, name, case, kernels, monkeypatch):
-    if kernels not in _native.instruction_sets():
-        pytest.skip(f"this processor has no {kernels}")
-    if rotation_digest(ARRAYS["angles"]) != RECORDED["rotations"]:
-        pytest.skip("this C library rounds sines or cosines otherwise")
-    monkeypatch.setenv("HOTCOLD_KERNELS", kernels)
-    expected = FILES[name]["cases"][case]
-    logits = logits_of(paths[name], expected["options"])
-    off_by = errors(logits, ARRAYS[f"{name}/{case}"]).max()
-    assert digest(logits) == expected["digests"][kernels], f"up to {off_by:.1e} from portable's"
-
-
-@pytest.mark.usefixtures("released_head")
-@pytest.mark.parametrize(("name", "case"), CASES)
-def test_logits_are_close_on_this_processors_kernels(paths, name, case):
+def test_logits_are_close_to_the_releases(paths, name, case):
     """Another order of sums can tip an input over a threshold. From `portable` to `avx2` that
-    moves the median position by up to 0.011, where a wrong level moves it by 0.1 or more."""
-    logits = logits_of(paths[name], FILES[name]["cases"][case]["options"])
-    assert np.median(errors(logits, ARRAYS[f"{name}/{case}"])) < 0.05
+    moves the median position by up to 0.011, where a wrong level moves it by 0.06 or more."""
+    expected = RELEASE_OF[name].arrays[f"{name}/{case}"]
+    logits = excerpt(logits_of(paths[name], FILES[name]["cases"][case]))
+    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.median(errors) < (0.005 if case == "dense" else 0.02), errors.round(3)
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_the_whole_head_gives_the_likeliest_token_its_released_logit(paths, name, request):
-    whole = logits_of(paths[name], {})
-    request.getfixturevalue("released_head")
-    np.testing.assert_allclose(whole.max(axis=1), logits_of(paths[name], {}).max(axis=1), 1e-5)
+def test_the_sketch_finds_the_likeliest_tokens(paths):
+    llm = load(paths["sketch"], sparsity=0.4, speculate="off")
+    sketched = llm.generate(TOKENS[:PROMPT_LENGTH], 8, ignore_eos=True)
+    whole = llm.generate(TOKENS[:PROMPT_LENGTH], 8, ignore_eos=True, logprobs=0)
+    assert sketched.token_ids == whole.token_ids
+    assert sketched.usage.bytes_per_step != whole.usage.bytes_per_step  # so it was read
+
+
+def test_run_follows_the_recommended_sampling(paths, capsys):
+    """It has a top_k of 1."""
+    command = ["run", paths["sketch"], "-p", "hi", "-n", 20, "--device", "cpu", "--seed", 1]
+    greedy = call(capsys, *command, "--temp", 0).out
+    assert call(capsys, *command, "--temp", 9).out == greedy
+    assert call(capsys, *command, "--temp", 9, "--top-k", 0).out != greedy
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_auto_is_the_same_level_and_the_commands_read_the_file(paths, name, capsys):
-    assert hotcold.load(paths[name], threads=1, device="cpu").sparsity == FILES[name]["auto"]
-    assert main(["inspect", str(paths[name])]) == 0
-    assert f"{OWNER}/{name}" in capsys.readouterr().out
-    assert main(["run", str(paths[name]), "-p", "hi", "-n", "3", "--device", "cpu"]) == 0
+    assert load(paths[name]).sparsity == FILES[name]["auto"]
+    assert f"{OWNER}/{name}" in call(capsys, "inspect", paths[name]).out
+    flags = ["-p", "hi", "-n", 3, "--raw", "--device", "cpu"]
+    assert call(capsys, "run", paths[name], *flags).status == 0
 
 
 def test_a_gpu_uses_the_hot_weights(paths):
+    tokens = TOKENS[:3]  # the emulated device is slow
     llm = hotcold.load(paths["predictors"], threads=1, sparsity=0, device="emulated", quiet=True)
-    expected, without = ARRAYS["hot weights"], ARRAYS["predictors/dense"][: len(GPU_TOKENS)]
+    expected, without = FIRST.arrays["hot weights"], FIRST.arrays["predictors/dense"][: len(tokens)]
     gain = np.abs(without - expected).mean()
-    assert np.abs(excerpt(llm.logits(GPU_TOKENS, len(GPU_TOKENS))) - expected).mean() < gain / 3
+    assert np.abs(excerpt(llm.logits(tokens, len(tokens))) - expected).mean() < gain / 3
 
 
-def test_the_profile_still_belongs_to_its_model(paths, tmp_path):
-    path = unpack("profile", tmp_path / "profile")
-    profile = read_profile(path, PackedFile(paths["predictors"]))
-    assert profile.tokens == 1000
-    np.testing.assert_array_equal(profile.counts, ARRAYS["counts"])
-    hotcold.load(paths["predictors"], device="cpu", profile=path).close()
+@pytest.mark.parametrize("name", ["predictors", "fatrelu"])
+def test_a_profile_still_belongs_to_its_model(paths, name, tmp_path):
+    path = RELEASE_OF[name].unpack("profile", tmp_path / "profile")
+    profile = read_profile(path, PackedFile(paths[name]))
+    assert profile.tokens == PROFILED_TOKENS
+    np.testing.assert_array_equal(profile.counts, RELEASE_OF[name].arrays["counts"])
+    load(paths[name], profile=path).close()
 
 
+@pytest.mark.parametrize("name", ["thresholds", "sketch", "post-norm"])
 @pytest.mark.parametrize(
     ("variable", "below"), [("HOTCOLD_HOME", "models"), ("XDG_CACHE_HOME", "hotcold/models")]
 )
-def test_a_model_left_in_the_cache_is_found_offline(variable, below, tmp_path, monkeypatch):
-    """It has the release's default settings, whatever today's are."""
+def test_a_model_left_in_the_cache_is_found_offline(name, variable, below, tmp_path, monkeypatch):
+    """It has its release's default settings, whatever today's are."""
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.delenv("HOTCOLD_HOME")
     monkeypatch.setenv(variable, str(tmp_path))
-    path = unpack("thresholds", tmp_path / below / FILES["thresholds"]["in the cache"])
-    for name in (f"{OWNER}/thresholds", path.stem):
-        assert hotcold.load(name, device="cpu").path == path
+    path = RELEASE_OF[name].unpack(name, tmp_path / below / FILES[name]["in the cache"])
+    for model in (f"{OWNER}/{name}", path.stem):
+        assert load(model).path == path
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -146,3 +107,8 @@ def test_a_released_file_runs_under_the_least_ram_budget(paths, name, monkeypatc
     options = {"context": len(TOKENS), "quiet": True}
     least = options | {"ram_budget": budget_for(paths[name], 0, len(TOKENS))}
     assert np.array_equal(logits_of(paths[name], least), logits_of(paths[name], options))
+
+
+def test_the_terminals_history_opens(home):
+    SECOND.unpack("history", home / "history")
+    assert list(open_history().load_history_strings()) == HISTORY[::-1]

@@ -70,7 +70,7 @@ def _editor() -> PromptSession[str]:
         multiline=True,
         prompt_continuation=". ",
         key_bindings=keys,
-        history=_history(),
+        history=open_history(),
         enable_suspend=True,
         output=output,
     )
@@ -97,7 +97,7 @@ def _inside_paste(event: KeyPressEvent) -> bool:
     return bool(following) and not any(line.strip() in _COMMANDS for line in lines)
 
 
-def _history() -> History:
+def open_history() -> History:
     if os.environ.get("HOTCOLD_HISTORY") != "0":
         path = store.folder().parent / "history"
         with suppress(OSError):  # a cache that cannot be written does not prevent a chat
