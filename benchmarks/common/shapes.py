@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from benchmarks.common.synthetic_mixtures import mixture_config, qwen3_30b
 from hotcold.config import Mixture, ModelConfig, Recurrence
-from hotcold.layer_spec import DeltaSpec, Routing
+from hotcold.parts.common.specs import Routing
+from hotcold.parts.delta import DeltaSpec
 
 
 def dense(layers: int, width: int, neurons: int, **sizes: int) -> ModelConfig:

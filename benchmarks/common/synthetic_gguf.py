@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import DeltaSpec
+from hotcold.parts.delta import DeltaSpec
 
 Kind = gguf.GGMLQuantizationType
 _RMS_OF_CODES = {Kind.Q4_K: (255 / 12) ** 0.5, Kind.Q6_K: (4095 / 12) ** 0.5}  # evenly spread

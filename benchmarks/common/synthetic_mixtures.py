@@ -21,7 +21,14 @@ from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.weights import (
+from hotcold.offline.profiling.skew import HOT_FIRINGS, skew
+from hotcold.offline.quantizing.quantize import encode
+from hotcold.offline.quantizing.sketch import fit_sketch
+from hotcold.offline.recipe import make_recipe
+from hotcold.offline.selectors.thresholds import fit_fine
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec
+from hotcold.parts.common.weights import (
     HEAD_NORMS,
     SETTINGS,
     DeltaWeights,
@@ -33,15 +40,10 @@ from hotcold.formats.weights import (
     Router,
     Site,
 )
-from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, Routing, SiteSpec
-from hotcold.measure.synthetic import byte_tokenizer
-from hotcold.offline.profiling.skew import HOT_FIRINGS, skew
-from hotcold.offline.quantizing.quantize import encode
-from hotcold.offline.quantizing.sketch import fit_sketch
-from hotcold.offline.recipe import make_recipe
-from hotcold.offline.selectors.thresholds import fit_fine
+from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
+from hotcold.sources.synthetic import byte_tokenizer
 
 _CONSTANT = 8  # channels
 _GROWTH = 0.05  # roughly what all layers add to the residual's variance
@@ -242,7 +244,7 @@ class SyntheticMixture:
         return self._ffn(random, spec.expert, x, weights.reshape(-1, 1))
 
     @cached_property
-    def _ordinary(self) -> dict[FfnSpec, Expert]:
+    def _ordinary(self) -> dict[NeuronSpec, Expert]:
         """Any dense layers' FFN, and any shared expert."""
         ffns = (layer.ffn for layer in self.config.layer_specs)
         specs = dict.fromkeys(f.shared if isinstance(f, ExpertsSpec) else f for f in ffns)
@@ -251,7 +253,7 @@ class SyntheticMixture:
         return {spec: self._ffn(random, spec, x, weights) for spec in specs if spec}
 
     def _ffn(
-        self, random: np.random.Generator, spec: FfnSpec, x: np.ndarray, weights: np.ndarray
+        self, random: np.random.Generator, spec: NeuronSpec, x: np.ndarray, weights: np.ndarray
     ) -> Expert:
         first, second = spec.sites
         gate_up = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)

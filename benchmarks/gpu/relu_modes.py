@@ -11,13 +11,13 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import open_device
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.devices import hardware_of
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.gpu.check import check_kinds
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
 from hotcold.placement.index import place
 from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 SHAPES = {  # width, FFN width, layers, vocabulary, predictor width
     "13b": (5120, 13824, 40, 32000, 1024),

@@ -11,9 +11,9 @@ from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.config import ModelConfig, Recurrence
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.weights import SETTINGS
-from hotcold.layer_spec import DeltaSpec
-from hotcold.measure.synthetic import byte_tokenizer
+from hotcold.parts.common.weights import SETTINGS
+from hotcold.parts.delta import DeltaSpec
+from hotcold.sources.synthetic import byte_tokenizer
 
 _END = "<|end|>"  # token 256, after the bytes
 _TEMPLATE = "{% for message in messages %}{{ message.content + '<|end|>' }}{% endfor %}"

@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM
 
 import hotcold
 from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.protocol import Picks
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.text.corpus import built_in
+from hotcold.parts.common.operators import Picks
 from hotcold.text.tokenizer import Tokenizer
 
 

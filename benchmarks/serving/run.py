@@ -23,9 +23,9 @@ import hotcold
 from benchmarks.serving.limits import cap_memory, limits
 from benchmarks.serving.served import CHAT, TEXT, Server
 from benchmarks.serving.soak import OPTIONS, soak
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in
 from hotcold.progress import say
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 STREAMS = (1, 2, 4, 8)
 LONG, SHORT = (400, 8), (24, 40)  # tokens of prompt and of reply

@@ -12,12 +12,12 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend, CpuSite
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Site
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import profile_site
 from hotcold.offline.quantizing.quantize import centre_site
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Site
 from hotcold.rows.plain import Plain
 
 ATTENTION = "qkv", "out"  # in the order of a Layer's sites

@@ -21,13 +21,13 @@ from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import LoadOptions
 from hotcold.measure.speed import _Ours
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in
 from hotcold.placement import hardware, shapes
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.index import place_demand
 from hotcold.placement.timings import time_cpu
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 from hotcold.text.tokenizer import Tokenizer
 
 TOLERANCE = 0.2

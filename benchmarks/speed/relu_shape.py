@@ -20,8 +20,8 @@ from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speed import _Ours, _prefill_rate
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.offline.text.corpus import built_in
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 from hotcold.text.tokenizer import Tokenizer
 
 Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K

@@ -8,8 +8,8 @@ import pytest
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.weights import DeltaWeights
-from hotcold.layer_spec import DeltaSpec
+from hotcold.parts.common.weights import DeltaWeights
+from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.float16 import Float16
 
 TOKENS = 50

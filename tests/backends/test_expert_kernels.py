@@ -9,11 +9,11 @@ from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.protocol import Picks
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.weights import Cutoff, Expert, Router, Site
-from hotcold.layer_spec import FfnSpec, Routing
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import NeuronSpec, Routing
+from hotcold.parts.common.weights import Cutoff, Expert, Router, Site
 from hotcold.rows.float16 import Float16
 from hotcold.rows.rotated import Rotated
 
@@ -76,7 +76,7 @@ def test_no_batch_or_thread_count_changes_a_bit(experts):
 
 
 def test_large_experts_are_shared_among_threads_with_the_same_bits():
-    random, spec = np.random.default_rng(2), FfnSpec(2048, 2752, "silu")
+    random, spec = np.random.default_rng(2), NeuronSpec(2048, 2752, "silu")
     sites = []
     for site in spec.sites:
         rows = Rotated.encode(random.standard_normal((32, site.outputs), np.float32), wide=0)

@@ -9,8 +9,9 @@ from gguf import GGMLQuantizationType, quants
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import ACTIVATIONS, AttentionSpec
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import ACTIVATIONS
+from hotcold.parts.common.weights import Cutoff, Norm, Site
 from hotcold.rows.float16 import Float16
 from hotcold.rows.packing import pad
 from hotcold.rows.q4_0 import Q4_0

@@ -15,8 +15,8 @@ from hotcold.engine.sampler import Sampling, Steering
 from hotcold.engine.speculation import Speculator
 from hotcold.errors import ModelError
 from hotcold.model.checkpoints import INTERVAL, MOST_CHECKPOINTS, CheckpointRule, Checkpoints
-from hotcold.model.snapshots import REPLAYABLE
 from hotcold.model.transformer import Chunk
+from hotcold.parts.common.snapshots import REPLAYABLE
 
 END = 2  # of a turn
 

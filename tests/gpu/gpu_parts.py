@@ -12,7 +12,7 @@ import torch
 
 from hotcold.backends.gpu import open_device
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import (
+from hotcold.parts.common.weights import (
     SETTINGS,
     HotRows,
     LayerWeights,

@@ -6,7 +6,8 @@ import numpy as np
 from gpu_parts import CONFIG, floats, random_rows, random_site
 
 from hotcold.config import Mixture, Recurrence
-from hotcold.formats.weights import (
+from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, Routing
+from hotcold.parts.common.weights import (
     EXPERT_NORMS,
     HEAD_NORMS,
     OUTPUT_NORMS,
@@ -19,7 +20,7 @@ from hotcold.formats.weights import (
     OuterWeights,
     Router,
 )
-from hotcold.layer_spec import CLAMPED_GLU, DeltaSpec, ExpertsSpec, Routing
+from hotcold.parts.delta import DeltaSpec
 
 _BASE = replace(CONFIG, activation="silu")
 KINDS = {

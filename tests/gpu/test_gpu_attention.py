@@ -9,7 +9,7 @@ from gpu_parts import error, floats, new_backend, new_device
 from hotcold.backends.gpu import attention
 from hotcold.backends.gpu import table as columns
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.layer_spec import AttentionSpec
+from hotcold.parts.attention import AttentionSpec
 
 REFERENCE = ReferenceBackend()
 GROUPED = AttentionSpec(64, 4, 2, 16, (1, 0.3) * 4)

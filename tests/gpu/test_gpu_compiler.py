@@ -18,8 +18,10 @@ from hotcold.backends.gpu import table as columns
 from hotcold.backends.gpu.delta import GpuDelta
 from hotcold.backends.gpu.device import tiles_for
 from hotcold.backends.gpu.experts import ExpertSlots
-from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router
-from hotcold.layer_spec import AttentionSpec, DeltaSpec, FfnSpec, Routing
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import NeuronSpec, Routing
+from hotcold.parts.common.weights import Cutoff, DeltaWeights, Expert, Norm, Router
+from hotcold.parts.delta import DeltaSpec
 
 KERNELS = {
     *("axpy", "select", "matmul", "finish", "rotate", "dot", "halve", "dot_many"),
@@ -29,7 +31,7 @@ WIDTH = 4096
 
 
 def launch_products(gpu, random):
-    ffn = FfnSpec(WIDTH, 32, "silu")
+    ffn = NeuronSpec(WIDTH, 32, "silu")
     for kind in ("rotated", *FORMATS[:-1], "mxfp4_t"):
         site = gpu.load_site(random_site(random, kind, 32, WIDTH))
         for tokens in (1, 9, 40)[: 3 if kind == "rotated" else 2]:
@@ -37,7 +39,7 @@ def launch_products(gpu, random):
             y = gpu.project_activated(site, x, ffn, Cutoff(1), sparse, None)
             if not kind.endswith("_t"):
                 gpu.dot(site, y, gpu.empty((tokens, 32)) > 0, x)
-    spec, routing = FfnSpec(64, 32, "clamped_glu"), Routing(128, 8)
+    spec, routing = NeuronSpec(64, 32, "clamped_glu"), Routing(128, 8)
     like = Expert(random_site(random, "rotated", 64, 64), random_site(random, "rotated", 32, 64))
     slots = ExpertSlots(gpu.products, gpu.arena, spec, like, 128, 2)
     router = gpu.load_router(Router(random_rows(random, "f16", 128, 64, 1)), routing)

@@ -13,14 +13,14 @@ import hotcold
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Manifest, Recipe
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.model.gpu.hybrid import OffloadedFfn
+from hotcold.model.gpu.hybrid import OffloadedNeurons
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
 from hotcold.placement.demand import demand_of
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.index import place_demand
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 LONG = 16384
 
@@ -58,7 +58,7 @@ def models():
 
 
 def ffns_on_gpu(model):
-    return sum(not isinstance(layer.ffn, OffloadedFfn) for layer in model.gpu_layers)
+    return sum(not isinstance(layer.ffn, OffloadedNeurons) for layer in model.gpu_layers)
 
 
 def crowd(model):

@@ -17,10 +17,10 @@ from hotcold.cli.main import main
 from hotcold.formats.manifest import Manifest, Quality, Recipe
 from hotcold.formats.packed import PackedFile, PackedWriter
 from hotcold.formats.profile import Profile, write_profile
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
 from hotcold.placement.hardware import Hardware
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 CONTEXT = 64
 TOKENS = np.random.default_rng(0).integers(0, 100, CONTEXT).tolist()

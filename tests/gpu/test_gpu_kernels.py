@@ -7,8 +7,8 @@ from gpu_parts import FORMATS, error, floats, new_backend, new_device, random_ro
 
 from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles
-from hotcold.formats.weights import Cutoff, Norm, Router
-from hotcold.layer_spec import ACTIVATIONS, CLAMPED_GLU, Routing
+from hotcold.parts.common.specs import ACTIVATIONS, CLAMPED_GLU, Routing
+from hotcold.parts.common.weights import Cutoff, Norm, Router
 from hotcold.rows import rounding
 
 REFERENCE = reference.ReferenceBackend()

@@ -13,8 +13,8 @@ import hotcold
 from hotcold.backends import reference
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu.device import Tiles
-from hotcold.formats.weights import HEAD_NORMS, OUTPUT_NORMS
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.parts.common.weights import HEAD_NORMS, OUTPUT_NORMS
 from hotcold.placement import memory
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.rows import rounding

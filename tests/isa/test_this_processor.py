@@ -10,8 +10,8 @@ from test_kernels import FORMATS, masks, normal
 
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import AttentionSpec
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.weights import Cutoff, Norm, Site
 from hotcold.rows.base import Rows
 
 OUTPUTS, INPUTS = 4096, 1088  # 34 groups: at least two for each thread

@@ -22,8 +22,8 @@ from hotcold.errors import InputError, PromptTooLong
 from hotcold.grammar import masks as grammar
 from hotcold.grammar.masks import Grammar
 from hotcold.grammar.schema import json_rule
-from hotcold.layer_spec import DeltaSpec
 from hotcold.loading.options import LoadOptions
+from hotcold.parts.delta import DeltaSpec
 from hotcold.weights.budget import GIB
 
 END = 256

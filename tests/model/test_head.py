@@ -16,10 +16,10 @@ from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampling, Steering
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import OuterWeights
 from hotcold.model.head import SHORTLIST, HostHead
 from hotcold.model.transformer import Chunk
 from hotcold.offline.quantizing.sketch import fit_sketch
+from hotcold.parts.common.weights import OuterWeights
 from hotcold.placement.demand import demand_of
 from hotcold.rows.rotated import Rotated
 

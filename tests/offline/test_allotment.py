@@ -14,8 +14,6 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SETTINGS
-from hotcold.layer_spec import FfnSpec
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.model.transformer import Chunk, Transformer
@@ -28,6 +26,8 @@ from hotcold.offline.survey.gradients import SiteFlow
 from hotcold.offline.survey.sensitivity import QUANTILES, measure, survey
 from hotcold.offline.text import more_text
 from hotcold.offline.text.corpus import built_in
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import SETTINGS
 from hotcold.placement.demand import demand_of
 from hotcold.rows.rotated import Rotated
 from hotcold.sources.opening import open_model
@@ -151,7 +151,7 @@ def files(tmp_path_factory):
 def test_a_model_with_a_layer_that_the_survey_does_not_know_is_packed_without_one(
     tiny_folder, tmp_path, monkeypatch, files
 ):
-    class OtherFfn(FfnSpec):
+    class OtherFfn(NeuronSpec):
         pass
 
     known = ModelConfig.layer

@@ -10,12 +10,12 @@ import hotcold
 from hotcold import store
 from hotcold.formats.manifest import Quality
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SETTINGS, Site
 from hotcold.offline.quality import auto
 from hotcold.offline.quantizing.widths import row_widths
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.survey.allotment import share_widths
 from hotcold.offline.text.corpus import without_long_preamble
+from hotcold.parts.common.weights import SETTINGS, Site
 from hotcold.rows.rotated import Rotated
 
 

@@ -12,10 +12,10 @@ from tiny import TRAINING_TEXT, save_llama
 import hotcold
 from hotcold.formats.manifest import Quality
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SETTINGS
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.text import corpus
 from hotcold.offline.text.user_text import UserText
+from hotcold.parts.common.weights import SETTINGS
 from hotcold.placement.demand import demand_of
 from hotcold.sources.reader import Checkpoint
 from hotcold.text.tokenizer import Tokenizer

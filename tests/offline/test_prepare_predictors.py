@@ -16,9 +16,9 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.cli.main import main
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.layers import layer_reports
-from hotcold.model.ffns.neuron import LoadedPredictor
 from hotcold.offline import calibrate
 from hotcold.offline.text import corpus, more_text
+from hotcold.parts.common.neurons import LoadedPredictor
 from hotcold.text.tokenizer import Tokenizer
 
 

@@ -10,8 +10,8 @@ from families import FAMILIES, RECTIFIED
 import hotcold
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import SETTINGS, Predictor, Site
 from hotcold.model.transformer import Transformer
+from hotcold.parts.common.weights import SETTINGS, Predictor, Site
 from hotcold.rows.float16 import Float16
 
 SMOOTH = ["gpt2", "falcon-7b", "qwen3", "gemma2"]

@@ -7,12 +7,12 @@ import pytest
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.weights import Router
-from hotcold.layer_spec import Routing
-from hotcold.model.batch import Batch
-from hotcold.model.ffns.experts import ExpertFfn
-from hotcold.model.tally import Tally
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.experts import ExpertFfn
+from hotcold.parts.common.specs import Routing
+from hotcold.parts.common.tally import Tally
+from hotcold.parts.common.weights import Router
 from hotcold.rows.plain import Plain
 
 X = np.random.default_rng(0).standard_normal((9, 96)).astype(np.float32)

@@ -11,12 +11,12 @@ from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.packed import PackedFile
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
-from hotcold.model.batch import Batch
-from hotcold.model.ffns.neuron import NeuronFfn
-from hotcold.model.tally import Tally
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.profiling.skew import skew
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.neurons import PredictedNeurons
+from hotcold.parts.common.tally import Tally
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 CONFIG = relu_llama(256, 1024, 2, vocab_size=2000)
 TOKENS = np.random.default_rng(0).integers(0, 2000, 400).tolist()
@@ -32,7 +32,7 @@ def inputs(model, count):
 
 
 def run(layer, backend, x, setting=ON):
-    ffn = NeuronFfn(backend, CONFIG.layer(0).ffn, layer, setting, Tally())
+    ffn = PredictedNeurons(backend, CONFIG.layer(0).ffn, layer, setting, Tally())
     return ffn.run(x, x, Batch(np.ones(len(x), bool)), None)
 
 
@@ -51,7 +51,7 @@ def test_a_synthetic_model_has_the_sparsity_and_skew_that_were_planted(planted):
 def test_synthetic_masks_vary_by_token_and_weights_by_seed(tmp_path):
     model = SyntheticModel(CONFIG)
     x = inputs(model, 2)
-    ffn = NeuronFfn(CpuBackend(1), CONFIG.layer(0).ffn, model.layer(0), ON, Tally())
+    ffn = PredictedNeurons(CpuBackend(1), CONFIG.layer(0).ffn, model.layer(0), ON, Tally())
     first, second = ffn.predict(x, np.ones(2, bool), x)
     assert 0.2 < (first & second).sum() / first.sum() < 0.8
     files = [

@@ -11,7 +11,7 @@ from small_mixtures import EVERY_OPTION, small_mixture
 from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.layer_spec import AttentionSpec
+from hotcold.parts.attention import AttentionSpec
 from hotcold.placement import memory, shapes
 from hotcold.placement.costs import CostModel
 from hotcold.placement.hardware import Hardware

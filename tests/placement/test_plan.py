@@ -15,7 +15,6 @@ from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.placement import cache, hardware, memory, timings
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
@@ -23,6 +22,7 @@ from hotcold.placement.hardware import GpuRates, Hardware
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.placement.shapes import Shape
 from hotcold.rows.float16 import Float16
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 # In f16 and with no skew, so that every sum is plain. A tenth fires, and 15% is predicted.
 FIELDS = {"layers": 2, "width": 256, "ffn_width": 1024, "heads": 4, "kv_heads": 4}

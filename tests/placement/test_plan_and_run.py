@@ -16,11 +16,11 @@ from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import InputError
 from hotcold.loading import devices, ram
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.placement import timings
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.shapes import Shape
 from hotcold.rows.stored import FORMATS
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 from hotcold.weights.budget import GIB, MIB
 
 

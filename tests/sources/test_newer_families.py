@@ -18,8 +18,8 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import ModelError
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import Cutoff, Site
 from hotcold.model.transformer import Transformer
+from hotcold.parts.common.weights import Cutoff, Site
 from hotcold.rows.mxfp4 import Mxfp4
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.source import locate

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from benchmarks.common.synthetic_mixtures import SyntheticMixture, mixture_config
 from hotcold.config import Mixture
-from hotcold.layer_spec import Routing
 from hotcold.offline.recipe import make_recipe
+from hotcold.parts.common.specs import Routing
 
 PLAIN = mixture_config(width=96, layers=2, experts=12, picks=3, neurons=72)
 # A dense first layer, sigmoid scores that are scaled, and a shared expert behind a gate.

@@ -13,9 +13,9 @@ import hotcold
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.errors import ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import LayerInputWeights, Norm
 from hotcold.offline.quantizing.quantize import quantize_layer_input
 from hotcold.offline.recipe import make_recipe
+from hotcold.parts.common.weights import LayerInputWeights, Norm
 from hotcold.rows.plain import Plain
 
 VOCABULARY, SIZE, LAYERS, CONTEXT = 4096, 192, 3, 128

@@ -18,7 +18,7 @@ import hotcold
 from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
 from hotcold.loading import ram
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 from hotcold.weights.budget import GIB
 from hotcold.weights.disk import THREADS
 

@@ -14,8 +14,8 @@ from hotcold.errors import Error
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
 from hotcold.formats.packed import PackedWriter
 from hotcold.loading.loaded import LoadedModel
-from hotcold.measure.synthetic import SyntheticModel, relu_llama
 from hotcold.model.transformer import Chunk
+from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
 # A real vocabulary, so that prompts have about as many tokens as the agents expect.
 _VOCABULARY, _VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152

@@ -1,24 +1,33 @@
 """The native kernels. A token's result never depends on its batch or on the thread count."""
 
 import math
-import mmap
 import os
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hotcold.backends import _native
-from hotcold.backends.protocol import Picks, checked_kv_cache
+from hotcold.backends.host import HostBackend, checked_kv_cache
 from hotcold.errors import InputError
-from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
-from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec, LayerSpec, Routing
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
+from hotcold.parts.common.weights import (
+    Cutoff,
+    DiskExperts,
+    Expert,
+    Norm,
+    Router,
+    Site,
+)
+from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
 from hotcold.system.cores import default_threads
+from hotcold.system.mapping import give_back, lazy_bytes
 
 MOST_THREADS = 1024
-FUSED_TOKENS = 32  # the most that `decode` takes: kMostFusedTokens in csrc/bindings.cpp
 PAGE = 32  # positions in a page of the KV cache: kPage in csrc/kernels.h
 _FLOAT = np.dtype(np.float32)
 _NO_BITS, _NO_SCALES = np.empty((0, 0), np.uint8), np.empty(0, _FLOAT)
@@ -31,11 +40,32 @@ _NATIVE_TENSORS: dict[str, np.ndarray] = {
     "thin5": _NO_BITS,
 }
 
-CpuRows = tuple[_native.Rows, Rows]
-CpuSite = tuple[_native.Site, int]  # and its number of outputs
 CpuExpert = tuple[_native.Site, _native.Site]
-CpuRouter = tuple[_native.Router, int]  # and its number of picks
-FusedLayer = _native.Layer
+
+
+class CpuRows(NamedTuple):
+    native: _native.Rows
+    stored: Rows
+
+
+class CpuSite(NamedTuple):
+    native: _native.Site
+    outputs: int
+
+
+class CpuRouter(NamedTuple):
+    native: _native.Router
+    picks: int
+
+
+class CpuRecurrence(NamedTuple):
+    spec: RecurrentSpec
+    native: _native.Delta
+
+
+class _OnDisk(NamedTuple):
+    experts: DiskExperts
+    spec: NeuronSpec
 
 
 def thread_count(threads: int | None) -> int:
@@ -51,17 +81,12 @@ def thread_count(threads: int | None) -> int:
 
 def release_pages(cache: np.ndarray, pages: np.ndarray) -> None:
     """Gives the flagged pages of a KV cache back to the system."""
-    memory: Any = cache
-    while not isinstance(memory, mmap.mmap):
-        memory = memory.obj if isinstance(memory, memoryview) else memory.base
     edges = np.flatnonzero(np.diff(pages, prepend=False, append=False)) * cache[0].nbytes
     for start, end in edges.reshape(-1, 2).tolist():
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        if start < end:
-            memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+        give_back(cache, start, end)
 
 
-class CpuBackend:
+class CpuBackend(HostBackend):
     """Owns a thread pool. Calls from several threads take turns."""
 
     def __init__(
@@ -86,57 +111,18 @@ class CpuBackend:
     def bytes_read(self) -> int:
         return self.native.bytes_read
 
-    def use(self, method: str) -> None:
-        """ "sparse" or "dense" kernels from now on, or "automatic". All give the same bits."""
-        self.native.use(method)
-
     def load_rows(self, rows: Rows) -> CpuRows:
         arrays = (_NATIVE_TENSORS | rows.tensors()).values()
-        return _native.Rows(rows.name, rows.length, *arrays), rows
+        return CpuRows(_native.Rows(rows.name, rows.length, *arrays), rows)
 
     def load_site(self, site: Site) -> CpuSite:
         rows, _ = self.load_rows(site.rows)
-        return _native.Site(rows, site.order, site.centre, site.norms, site.bias), site.rows.length
-
-    def fuse(
-        self,
-        spec: LayerSpec,
-        norms: Sequence[Norm],
-        eps: float,
-        sites: Sequence[CpuSite],
-        cutoffs: Sequence[Cutoff],
-        router: CpuRouter | None = None,
-        experts: _native.Experts | None = None,
-        picked: np.ndarray | None = None,
-    ) -> FusedLayer:
-        """A serial layer with a thresholded FFN or with experts, for `decode`.
-
-        `norms` are those of attention and of the FFN, then any of queries and keys. With experts,
-        each call leaves its first token's picks in `picked`, (1, picks) int32.
-        """
-        assert isinstance(spec.mixer, AttentionSpec)
-        ffn = spec.ffn.expert if isinstance(spec.ffn, ExpertsSpec) else spec.ffn
-        return _native.Layer(
-            norms,
-            eps,
-            [native for native, _ in sites],
-            cutoffs,
-            spec.mixer.frequency_array,
-            spec.mixer.kv_heads,
-            spec.mixer.window,
-            spec.mixer.cap,
-            ffn.activation,
-            ffn.relu_threshold,
-            router=router[0] if router else None,
-            experts=experts,
-            picked=picked,
-            growth=(spec.mixer.growth, spec.mixer.growth_span),
-            sinks=spec.mixer.sink_array,
-        )
+        native = _native.Site(rows, site.order, site.centre, site.norms, site.bias)
+        return CpuSite(native, site.rows.length)
 
     def decode(
         self,
-        layers: Sequence[FusedLayer],
+        layers: Sequence[_native.Layer],
         hidden: np.ndarray,
         sparse: np.ndarray,
         caches: Sequence[np.ndarray],
@@ -146,27 +132,23 @@ class CpuBackend:
         layers in one call. Returns the number of weights that each layer skipped."""
         return self.native.decode(layers, hidden, sparse, caches, start)
 
-    def cache_bytes(self, spec: AttentionSpec, capacity: int) -> int:
+    def cache_bytes(self, spec: KvSpec, capacity: int) -> int:
         cell, shape = self._cache_layout(spec, capacity)
         return cell.itemsize * math.prod(shape)
 
-    def _cache_layout(self, spec: AttentionSpec, capacity: int) -> tuple[np.dtype, tuple[int, ...]]:
+    def _cache_layout(self, spec: KvSpec, capacity: int) -> tuple[np.dtype, tuple[int, ...]]:
         # A float32 scale takes the room of four 8-bit cells.
         cell, scale = (np.dtype(np.int8), 4) if self.kv_cache == "q8" else (np.dtype(np.uint16), 0)
         return cell, (-(-capacity // PAGE), spec.kv_heads, 2, PAGE * (spec.head_dim + scale))
 
-    def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
+    def new_cache(self, spec: KvSpec, capacity: int) -> np.ndarray:
         cell, shape = self._cache_layout(spec, capacity)
         try:
-            # Pages cost nothing until they are written, and go back to the system when freed.
-            memory = mmap.mmap(-1, self.cache_bytes(spec, capacity), access=mmap.ACCESS_COPY)
+            # Huge pages would take 2 MiB for a layer's first token, and fill what was given back.
+            memory = lazy_bytes(self.cache_bytes(spec, capacity), huge_pages=False)
         except OSError as error:
             raise InputError(f"no memory for a context of {capacity} tokens") from error
-        # Huge pages would take 2 MiB for a layer's first token, and fill in what was given back.
-        if advice := getattr(mmap, "MADV_NOHUGEPAGE", None):
-            with suppress(OSError):  # a kernel without them
-                memory.madvise(advice)
-        return np.frombuffer(memory, cell).reshape(shape)
+        return memory.view(cell).reshape(shape)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
         pages = -(-length // PAGE)
@@ -192,41 +174,39 @@ class CpuBackend:
         return out
 
     def attend(
-        self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
-    ) -> None:
-        self.native.attend(
-            qkv,
-            spec.frequency_array,
-            cache,
-            start,
-            out,
-            spec.window,
-            spec.cap,
-            (spec.growth, spec.growth_span),
-            spec.sink_array,
-            spec.lender is not None,
-        )
-
-    def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> _native.Delta:
-        return _native.Delta(
-            key_heads=spec.key_heads,
-            convolution=weights.convolution,
-            decay_bias=weights.decay_bias,
-            decay_scale=weights.decay_scale,
-            norm=weights.norm,
-            eps=spec.norm_eps,
-        )
-
-    def recur(
         self,
-        delta: _native.Delta,
+        spec: AttentionSpec,
+        qkv: np.ndarray,
+        cache: np.ndarray,
+        start: int,
+        out: np.ndarray,
+        sinks: np.ndarray | None = None,
+    ) -> None:
+        frequencies, growth = spec.frequency_array, (spec.growth, spec.growth_span)
+        shared = spec.kv_source is not None
+        self.native.attend(
+            qkv, frequencies, cache, start, out, spec.window, spec.cap, growth, sinks, shared
+        )
+
+    def load_recurrence(
+        self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
+    ) -> CpuRecurrence:
+        own = {name.removeprefix(f"{spec.kind}."): vectors[name] for name in spec.vectors}
+        assert isinstance(spec, DeltaSpec)
+        return CpuRecurrence(
+            spec, _native.Delta(key_heads=spec.key_heads, eps=spec.norm_eps, **own)
+        )
+
+    def recur_from(
+        self,
+        kernel: CpuRecurrence,
         x: np.ndarray,
         rates: np.ndarray,
         before: np.ndarray | None,
         out: np.ndarray,
     ) -> np.ndarray:
-        after = np.empty(delta.snapshot_floats, _FLOAT)
-        self.native.recur(delta, x, rates, before, after, out)
+        after = np.empty(kernel.native.snapshot_floats, _FLOAT)
+        self.native.recur(kernel.native, x, rates, before, after, out)
         return after
 
     def activate(
@@ -259,21 +239,25 @@ class CpuBackend:
             scale=routing.scale,
             bias=router.bias,
         )
-        return native, routing.picks
+        return CpuRouter(native, routing.picks)
 
-    def load_experts(self, experts: Sequence[Expert], spec: FfnSpec) -> _native.Experts:
-        return self.group_experts([self.load_expert(expert) for expert in experts], spec)
+    def load_experts(
+        self, experts: Sequence[Expert], spec: NeuronSpec
+    ) -> _native.Experts | _OnDisk:
+        if isinstance(experts, DiskExperts):
+            return _OnDisk(experts, spec)
+        return self._group([self.load_expert(expert) for expert in experts], spec)
 
     def load_expert(self, expert: Expert) -> CpuExpert:
         """No row is copied. It does not wait for the pool, so I/O threads can call it."""
         return self.load_site(expert.gate_up)[0], self.load_site(expert.down)[0]
 
-    def group_experts(self, experts: Sequence[CpuExpert], spec: FfnSpec) -> _native.Experts:
+    def _group(self, experts: Sequence[CpuExpert], spec: NeuronSpec) -> _native.Experts:
         """What `mix` takes. Picks name the experts by their places here."""
         loaded = _native.Experts(
             count=len(experts),
             width=spec.width,
-            neurons=spec.neurons,
+            neurons=spec.count,
             gated=spec.gated,
             activation=spec.activation,
             threshold=spec.relu_threshold,
@@ -290,13 +274,43 @@ class CpuBackend:
 
     def mix(
         self,
-        experts: _native.Experts,
+        experts: _native.Experts | _OnDisk,
         x: np.ndarray,
         picks: Picks,
         cutoffs: tuple[Cutoff, Cutoff],
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
+        if isinstance(experts, _OnDisk):
+            out = self._mix_from_disk(experts, x, picks, cutoffs, sparse)
+            return out if add_to is None else np.add(add_to, out, out=add_to)
         out, add = np.empty(x.shape, _FLOAT) if add_to is None else add_to, add_to is not None
         self.native.mix(experts, x, picks.experts, picks.weights, cutoffs, sparse, out, add)
         return out
+
+    def _mix_from_disk(
+        self,
+        on_disk: _OnDisk,
+        x: np.ndarray,
+        picks: Picks,
+        cutoffs: tuple[Cutoff, Cutoff],
+        sparse: np.ndarray,
+    ) -> np.ndarray:
+        """The same bits, whichever experts are in RAM and in whatever order the others come.
+
+        Each pick runs as a token of its own, and a token's parts are added in the picks' order.
+        """
+        (experts, spec), (tokens, count) = on_disk, picks.experts.shape
+        numbers, weights = picks.experts.reshape(-1, 1), picks.weights.reshape(-1, 1)
+        parts = np.zeros((tokens * count, spec.width), np.float32)
+        for ready in experts.fetch(picks.experts):
+            places = np.full(len(experts) + 1, -1, np.int32)  # in `group`; the last is for -1
+            places[list(ready)] = range(len(ready))
+            group, own = self._group(list(ready.values()), spec), places[numbers]
+            rows = np.flatnonzero(own >= 0)
+            owners, own_picks = rows // count, Picks(own[rows], weights[rows])
+            parts[rows] = self.mix(group, x[owners], own_picks, cutoffs, sparse[owners])
+        total = parts[::count].copy()
+        for place in range(1, count):
+            total += parts[place::count]
+        return total

@@ -1,27 +1,31 @@
 """The operations in NumPy: the specification of the other backends, and the unquantized model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hotcold.backends import reference_delta
-from hotcold.backends.protocol import Picks, checked_kv_cache
-from hotcold.formats.weights import Cutoff, DeltaWeights, Expert, Norm, Router, Site
-from hotcold.layer_spec import (
+from hotcold.backends.host import HostBackend, checked_kv_cache
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.operators import Handle, Picks
+from hotcold.parts.common.specs import (
     CLAMPED_GLU,
     GLU_LIMIT,
     GLU_SLOPE,
     RECTIFIERS,
-    AttentionSpec,
-    DeltaSpec,
-    FfnSpec,
+    KvSpec,
+    NeuronSpec,
     Routing,
 )
+from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router, Site
+from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.hadamard import sylvester
 
 _LARGEST_HALF = 65504
+_RECURRENCES: dict[str, Callable[..., Handle]] = {"delta": reference_delta.recur}
 
 
 def round_heads(x: np.ndarray) -> np.ndarray:
@@ -52,7 +56,12 @@ def attention_mask(start: int, end: int, window: int) -> np.ndarray:
     return np.asarray(np.triu(hidden, start + 1) + np.tril(hidden, start - (window or end)))
 
 
-class ReferenceBackend:
+class _Recurrence(NamedTuple):
+    spec: RecurrentSpec
+    vectors: Mapping[str, np.ndarray]
+
+
+class ReferenceBackend(HostBackend):
     weights_skipped = bytes_read = 0  # not counted
 
     def __init__(self, kv_cache: str = "f16") -> None:
@@ -64,7 +73,7 @@ class ReferenceBackend:
     def load_site(self, site: Site) -> Site:
         return site
 
-    def new_cache(self, spec: AttentionSpec, capacity: int) -> np.ndarray:
+    def new_cache(self, spec: KvSpec, capacity: int) -> np.ndarray:
         cell = np.float32 if self.kv_cache == "q8" else np.float16
         return np.zeros((2, spec.kv_heads, capacity, spec.head_dim), cell)
 
@@ -127,13 +136,19 @@ class ReferenceBackend:
         return out
 
     def attend(
-        self, spec: AttentionSpec, qkv: np.ndarray, cache: np.ndarray, start: int, out: np.ndarray
+        self,
+        spec: AttentionSpec,
+        qkv: np.ndarray,
+        cache: np.ndarray,
+        start: int,
+        out: np.ndarray,
+        sinks: np.ndarray | None = None,
     ) -> None:
         _, kv_heads, _, size = cache.shape
         tokens, end = len(qkv), start + len(qkv)
         heads = qkv.reshape(tokens, -1, size).transpose(1, 0, 2)  # (heads, tokens, size)
         rotated = rope(heads[: spec.heads + kv_heads], spec.frequency_array, start)
-        if spec.lender is None:
+        if spec.kv_source is None:
             new = np.stack([rotated[-kv_heads:], heads[-kv_heads:]])
             if self.kv_cache == "q8":
                 cache[:, :, start:end] = round_heads(new)
@@ -145,9 +160,8 @@ class ReferenceBackend:
             queries *= (
                 1 + spec.growth * np.log1p(np.arange(start, end) // spec.growth_span)[:, None]
             )
-        sinks = np.array(spec.sinks or [-np.inf] * spec.heads, np.float32).reshape(
-            kv_heads, -1, 1, 1
-        )
+        sinks = np.full(spec.heads, -np.inf, np.float32) if sinks is None else sinks
+        sinks = sinks.reshape(kv_heads, -1, 1, 1)
         unseen, cap = attention_mask(start, end, spec.window), spec.cap
         by_head = out.reshape(tokens, kv_heads, -1, size)
         for head in range(kv_heads):
@@ -160,18 +174,20 @@ class ReferenceBackend:
             totals = scores.sum(axis=2, keepdims=True) + np.exp(sinks[head] - peaks)
             by_head[:, head] = (scores @ values / totals).swapaxes(0, 1)
 
-    def load_delta(self, spec: DeltaSpec, weights: DeltaWeights) -> tuple[DeltaSpec, DeltaWeights]:
-        return spec, weights
+    def load_recurrence(
+        self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
+    ) -> _Recurrence:
+        return _Recurrence(spec, vectors)
 
-    def recur(
+    def recur_from(
         self,
-        delta: tuple[DeltaSpec, DeltaWeights],
+        kernel: _Recurrence,
         x: np.ndarray,
         rates: np.ndarray,
-        before: reference_delta.Snapshot | None,
+        before: Handle | None,
         out: np.ndarray,
-    ) -> reference_delta.Snapshot:
-        return reference_delta.recur(*delta, x, rates, before, out)
+    ) -> Handle:
+        return _RECURRENCES[kernel.spec.kind](kernel.spec, kernel.vectors, x, rates, before, out)
 
     def activate(
         self, gate: np.ndarray, up: np.ndarray | None, activation: str, threshold: float = 0
@@ -203,8 +219,8 @@ class ReferenceBackend:
         return router, routing
 
     def load_experts(
-        self, experts: Sequence[Expert], spec: FfnSpec
-    ) -> tuple[Sequence[Expert], FfnSpec]:
+        self, experts: Sequence[Expert], spec: NeuronSpec
+    ) -> tuple[Sequence[Expert], NeuronSpec]:
         return experts, spec
 
     def route(self, router: tuple[Router, Routing], x: np.ndarray) -> Picks:
@@ -226,7 +242,7 @@ class ReferenceBackend:
 
     def mix(
         self,
-        experts: tuple[Sequence[Expert], FfnSpec],
+        experts: tuple[Sequence[Expert], NeuronSpec],
         x: np.ndarray,
         picks: Picks,
         cutoffs: tuple[Cutoff, Cutoff],
@@ -243,7 +259,3 @@ class ReferenceBackend:
             values = self._project(expert.down, values, cutoffs[1], flags, weights)
             out[tokens] += values * weights[:, None]
         return out if add_to is None else np.add(add_to, out, out=add_to)
-
-    def activate_halves(self, gate_up: np.ndarray, spec: FfnSpec) -> np.ndarray:
-        up = gate_up[:, spec.neurons :] if spec.gated else None
-        return self.activate(gate_up[:, : spec.neurons], up, spec.activation, spec.relu_threshold)

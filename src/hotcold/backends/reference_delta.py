@@ -4,12 +4,12 @@ Each value head keeps a matrix that maps keys to values. A token lets it decay, 
 gives for the token's key towards the token's value, and reads it with the token's query.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.formats.weights import DeltaWeights
-from hotcold.layer_spec import DeltaSpec
+from hotcold.parts.delta import DeltaSpec
 
 _UNIT_EPS = np.float32(1e-6)  # under the root that gives queries and keys a length of 1
 
@@ -23,13 +23,13 @@ class Snapshot(NamedTuple):
 
 def recur(
     spec: DeltaSpec,
-    weights: DeltaWeights,
+    vectors: Mapping[str, np.ndarray],
     x: np.ndarray,
     rates: np.ndarray,
     before: Snapshot | None,
     out: np.ndarray,
 ) -> Snapshot:
-    """See `DeltaBackend.recur`."""
+    """See `HostBackend.recur_from`."""
     tokens, heads = len(x), spec.value_heads
     matrices, history = before or Snapshot(
         np.zeros((heads, spec.key_dim, spec.value_dim), np.float32),
@@ -37,13 +37,14 @@ def recur(
     )
     inputs = np.concatenate([history, x[:, : spec.channels]])
     mixed = np.zeros((tokens, spec.channels), np.float32)
-    for tap, row in enumerate(weights.convolution):
+    for tap, row in enumerate(vectors["delta.convolution"]):
         mixed += inputs[tap : tap + tokens] * row
     queries, keys, values = np.split(mixed * sigmoid(mixed), [spec.keys, 2 * spec.keys], axis=1)
     queries = _unit_heads(spec, queries) * np.float32(spec.key_dim**-0.5)
     keys, values = _unit_heads(spec, keys), values.reshape(tokens, heads, 1, -1)
     strengths = sigmoid(rates[:, :heads])
-    decays = np.exp(weights.decay_scale * np.logaddexp(0, rates[:, heads:] + weights.decay_bias))
+    steps = np.logaddexp(0, rates[:, heads:] + vectors["delta.decay_bias"])
+    decays = np.exp(vectors["delta.decay_scale"] * steps)
 
     matrices, read = matrices.copy(), np.empty_like(values)
     for t in range(tokens):
@@ -52,7 +53,8 @@ def recur(
         matrices += keys[t].mT * correction
         read[t] = queries[t] @ matrices
 
-    read *= weights.norm / np.sqrt(np.mean(read * read, axis=3, keepdims=True) + spec.norm_eps)
+    sizes = np.sqrt(np.mean(read * read, axis=3, keepdims=True) + spec.norm_eps)
+    read *= vectors["delta.norm"] / sizes
     gates = x[:, spec.channels :]
     out[:] = read.reshape(tokens, -1) * gates * sigmoid(gates)
     return Snapshot(matrices, inputs[tokens:].copy())

@@ -47,9 +47,9 @@ def doctor(
 
 def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
     device = gpu.open_device(kind)
-    from hotcold.measure.synthetic import SyntheticModel, relu_llama
     from hotcold.model.gpu.check import check_kinds
     from hotcold.placement.placement import LayerPlacement
+    from hotcold.sources.synthetic import SyntheticModel, relu_llama
 
     report["gpu"] = {
         "name": device.name,

@@ -8,7 +8,7 @@ from typer import Option
 
 from hotcold.api import open_packed
 from hotcold.backends.cpu import thread_count
-from hotcold.backends.protocol import checked_kv_cache
+from hotcold.backends.host import checked_kv_cache
 from hotcold.cli import options
 from hotcold.cli.output import print_json, quality_table, table
 from hotcold.loading.options import LoadOptions

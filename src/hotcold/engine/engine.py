@@ -263,8 +263,8 @@ class Engine:
 
 def _new_pool(model: LoadedModel, batching: Batching, snapshots: int) -> KVPool:
     rule = None
-    if any(model.config.windows) or snapshots:
-        most = WINDOW_CHECKPOINTS if any(model.config.windows) else min(MOST_CHECKPOINTS, snapshots)
+    if model.config.slides or snapshots:
+        most = WINDOW_CHECKPOINTS if model.config.slides else min(MOST_CHECKPOINTS, snapshots)
         rule = CheckpointRule(frozenset(model.ends), model.keep_replies, most=most)
 
     def new_state(capacity: int) -> SequenceState:

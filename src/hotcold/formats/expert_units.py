@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hotcold.formats.tensor_writer import LINE, PAGE
-from hotcold.formats.weights import Expert, LazyExperts, Site
+from hotcold.parts.common.weights import Expert, LazyExperts, Site
 from hotcold.rows.stored import load_rows
 
 # By site: its rows' "format" and "length", and under "arrays" each one's offset, type and shape.

@@ -1,15 +1,17 @@
 """What a packed file says about itself: its origin, its settings and what was measured."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Container
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from hotcold.config import Mixture, ModelConfig, Recurrence
+from hotcold.config import ModelConfig
 from hotcold.errors import InputError
-from hotcold.formats.weights import SETTINGS
-from hotcold.layer_spec import DeltaSpec, Routing
+from hotcold.parts.common.weights import SETTINGS
+from hotcold.parts.stored import layers_from_json, layers_to_json
+from hotcold.parts.version_2 import layers_of_version_2
 
 AUTO_KL = 0.04  # nats that "auto" may at most add to the dense packed model's KL
 
@@ -97,7 +99,8 @@ class Manifest:
         if self.auto is not None:
             return self.auto
         # Predictors that rule nothing out have no level of their own.
-        limit = self.levels[: 1 + self.own_predictors][-1].kl + AUTO_KL
+        base = self.levels[1] if self.own_predictors and self.levels[1:] else self.levels[0]
+        limit = base.kl + AUTO_KL
         return max(level.sparsity for level in self.levels if level.kl <= limit)
 
     def setting(self, sparsity: float | None) -> float:
@@ -125,28 +128,29 @@ class Manifest:
         return float(np.interp(sparsity, self.shares, SETTINGS))
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        config = {field.name: getattr(self.config, field.name) for field in fields(self.config)}
+        config["layer_specs"] = layers_to_json(self.config.layer_specs)
+        return json.dumps(asdict(self) | {"config": config})
 
     @classmethod
-    def from_json(cls, text: str) -> "Manifest":
-        fields = _with_tuples(json.loads(text))
-        fields["recipe"] = Recipe(**fields["recipe"])
-        fields["config"] = _config(_with_tuples(fields["config"]))
-        fields["levels"] = tuple(Quality(**level) for level in fields["levels"])
-        fields["predictions"] = tuple(p and Prediction(**p) for p in fields["predictions"])
-        fields["sampling"] = SamplingDefaults(**fields.get("sampling", {}))  # not in version 1
-        return cls(**fields)
+    def from_json(cls, text: str, tensors: Container[str] = ()) -> "Manifest":
+        """A file of version 1 or 2 also needs the names of its `tensors`."""
+        stored = _with_tuples(json.loads(text))
+        stored["recipe"] = Recipe(**stored["recipe"])
+        stored["config"] = _config(_with_tuples(stored["config"]), tensors)
+        stored["levels"] = tuple(Quality(**level) for level in stored["levels"])
+        stored["predictions"] = tuple(p and Prediction(**p) for p in stored["predictions"])
+        stored["sampling"] = SamplingDefaults(**stored.get("sampling", {}))  # not in version 1
+        return cls(**stored)
 
 
-def _config(fields: dict[str, Any]) -> ModelConfig:
-    if mixture := fields.get("mixture"):
-        mixture["routing"] = Routing(**mixture["routing"])
-        fields["mixture"] = Mixture(**_with_tuples(mixture))
-    if recurrence := fields.get("recurrence"):
-        mixer = DeltaSpec(**recurrence["mixer"])
-        fields["recurrence"] = Recurrence(mixer, tuple(recurrence["layers"]))
-    return ModelConfig(**fields)
+def _config(stored: dict[str, Any], tensors: Container[str]) -> ModelConfig:
+    if "layer_specs" in stored:
+        stored["layer_specs"] = layers_from_json(stored["layer_specs"])
+        return ModelConfig(**stored)
+    stored["layer_specs"] = layers_of_version_2(stored, tensors)
+    return ModelConfig(**{field.name: stored[field.name] for field in fields(ModelConfig)})
 
 
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if type(value) is list else value for name, value in fields.items()}
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if type(value) is list else value for name, value in stored.items()}

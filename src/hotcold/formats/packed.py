@@ -1,7 +1,8 @@
 """The packed file: the only contract between preparing a model and running it."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
@@ -15,35 +16,31 @@ from hotcold.formats.expert_units import StoredExperts, UnitLayout, pack_unit, u
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
-from hotcold.formats.weights import (
-    EXPERT_NORMS,
-    HEAD_NORMS,
-    OUTPUT_NORMS,
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
+from hotcold.parts.common.weights import (
     SETTINGS,
-    DeltaWeights,
+    Expert,
     Experts,
     HotRows,
-    LayerInputWeights,
     LayerWeights,
     Neurons,
     Norm,
     OuterWeights,
     Predictor,
     Projection,
-    Router,
     Site,
     Sketch,
 )
-from hotcold.layer_spec import DeltaSpec, ExpertsSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.stored import TENSORS, load_rows
 
-VERSION = 2
-_READABLE = ("1", "2")  # version 2 only adds to version 1, so one reader serves both
+VERSION = 3
+# Version 2 only adds tensors to version 1. Version 3 has the same ones, and another config.
+_READABLE = ("1", "2", "3")
 SUFFIX = ".hotcold"
 
 _SITE_VECTORS = ("order", "centre", "norms", "bias")
-_DELTA_VECTORS = ("convolution", "decay_bias", "decay_scale", "norm")
 
 
 class PackedWriter:
@@ -73,41 +70,21 @@ class PackedWriter:
         self._add_rows("sketch.second", sketch.second)
 
     def add_layer(self, index: int, layer: LayerWeights) -> None:
-        self._add_norm(f"layers.{index}.attention_norm", layer.attention_norm)
-        self._add_norm(f"layers.{index}.ffn_norm", layer.ffn_norm)
-        for name, norm in layer.more_norms.items():
-            self._add_norm(f"layers.{index}.{name}", norm)
+        prefix = f"layers.{index}"
+        for name, norm in layer.norms.items():
+            self._add_norm(f"{prefix}.{name}", norm)
         if layer.counts is not None:
-            self._tensors.add(f"layers.{index}.counts", layer.counts)
+            self._tensors.add(f"{prefix}.counts", layer.counts)
         for name, site in layer.sites.items():
-            self._add_site(f"layers.{index}.{name}", site)
-        if layer.sinks is not None:
-            self._tensors.add(f"layers.{index}.sinks", layer.sinks)
-        if layer.output_scale is not None:
-            self._tensors.add(f"layers.{index}.output_scale", layer.output_scale)
-        if own := layer.layer_input:
-            self._add_norm(f"layers.{index}.input.norm", own.norm)
-            for name in ("table", "gate", "projection"):
-                self._add_rows(f"layers.{index}.input.{name}", getattr(own, name))
-        if layer.delta:
-            self._add_rows(f"layers.{index}.delta.rates", layer.delta.rates)
-            for name in _DELTA_VECTORS:
-                values = getattr(layer.delta, name).ravel()
-                self._tensors.add(f"layers.{index}.delta.{name}", values)
+            self._add_site(f"{prefix}.{name}", site)
+        for name, vector in layer.vectors.items():
+            self._tensors.add(f"{prefix}.{name}", vector.ravel())
+        for name, rows in {**layer.tables, **layer.matrices}.items():
+            self._add_rows(f"{prefix}.{name}", rows)
         if layer.experts:
-            self._add_experts(f"layers.{index}", layer.experts)
-        if neurons := layer.neurons:
-            for name, projection in (("gate", neurons.gate), ("up", neurons.up)):
-                if projection:
-                    self._tensors.add(f"layers.{index}.{name}.bias", projection.bias)
-                    self._add_rows(f"layers.{index}.{name}", projection.rows)
-            if neurons.predictor:
-                self._add_predictor(f"layers.{index}.predictor", neurons.predictor)
-            if hot := neurons.hot:
-                self._tensors.add(f"layers.{index}.hot", hot.neurons)
-                for name, rows in (("gate", hot.gate), ("up", hot.up), ("down", hot.down)):
-                    if rows:
-                        self._add_rows(f"layers.{index}.hot.{name}", rows)
+            self._add_experts(f"{prefix}.experts", layer.experts.each)
+        if layer.neurons:
+            self._add_neurons(prefix, layer.neurons)
 
     def finish(self, manifest: Manifest) -> None:
         self._tensors.finish(
@@ -121,19 +98,25 @@ class PackedWriter:
             }
         )
 
-    def _add_experts(self, layer: str, experts: Experts) -> None:
-        self._add_rows(f"{layer}.router", experts.router.rows)
-        if experts.router.preference is not None:
-            self._tensors.add(f"{layer}.router.preference", experts.router.preference)
-        if experts.router.bias is not None:
-            self._tensors.add(f"{layer}.router.bias", experts.router.bias)
-        if experts.shared_gate:
-            self._add_rows(f"{layer}.shared_gate", experts.shared_gate.rows)
-        name, first = f"{layer}.experts", experts.each[0]
+    def _add_experts(self, name: str, experts: Sequence[Expert]) -> None:
+        first = experts[0]
         self._expert_layouts[name] = layout = unit_layout(first)
         for part, site in first._asdict().items():
             self._add_selector(f"{name}.{part}", site)
-        self._tensors.add_stacked(name, (pack_unit(expert, layout) for expert in experts.each))
+        self._tensors.add_stacked(name, (pack_unit(expert, layout) for expert in experts))
+
+    def _add_neurons(self, layer: str, neurons: Neurons) -> None:
+        for name, projection in (("gate", neurons.gate), ("up", neurons.up)):
+            if projection:
+                self._tensors.add(f"{layer}.{name}.bias", projection.bias)
+                self._add_rows(f"{layer}.{name}", projection.rows)
+        if neurons.predictor:
+            self._add_predictor(f"{layer}.predictor", neurons.predictor)
+        if hot := neurons.hot:
+            self._tensors.add(f"{layer}.hot", hot.neurons)
+            for name, rows in (("gate", hot.gate), ("up", hot.up), ("down", hot.down)):
+                if rows:
+                    self._add_rows(f"{layer}.hot.{name}", rows)
 
     def _add_predictor(self, name: str, predictor: Predictor) -> None:
         self._predictors[name] = {"relu": predictor.relu, "normed": predictor.normed}
@@ -190,7 +173,7 @@ class PackedFile:
             self._row_formats = dict(json.loads(file.metadata["rows"]))
             self._predictors = dict(json.loads(file.metadata["predictors"]))
             self._expert_layouts = dict(json.loads(file.metadata.get("experts", "{}")))
-            self.manifest = Manifest.from_json(file.metadata["manifest"])
+            self.manifest = Manifest.from_json(file.metadata["manifest"], self._names)
             self.auto_sparsity = self.manifest.auto_sparsity
         self.config = self.manifest.config
         self.size = len(file.mapping)
@@ -214,9 +197,9 @@ class PackedFile:
     def stored_experts(self) -> dict[int, StoredExperts]:
         """By layer, of those that have experts."""
         return {
-            index: self._stored_experts(f"layers.{index}.experts", spec.ffn)
+            index: self._stored_experts(f"layers.{index}.experts", spec.experts)
             for index, spec in enumerate(self.config.layer_specs)
-            if isinstance(spec.ffn, ExpertsSpec)
+            if spec.experts
         }
 
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -232,67 +215,35 @@ class PackedFile:
         )
         return OuterWeights(
             embedding,
-            self._norm("final_norm") if "final_norm" in self._names else None,
+            self._norm("final_norm", config.width) if "final_norm" in self._names else None,
             head,
             self._rows("positions", config.context, config.width) if learned else None,
             self._sketch(head) if "sketch.first" in self._row_formats else None,
         )
 
     def layers(self) -> Iterator[LayerWeights]:
-        config = self.config
-        for index, spec in enumerate(config.layer_specs):
-            name = f"layers.{index}"
-            neurons = self._neurons(name) if f"{name}.gate" in self._row_formats else None
-            sites = [site for site in spec.sites if not (neurons and site.name == "gate_up")]
-            profiled = f"{name}.counts" in self._names
-            yield LayerWeights(
-                self._norm(f"{name}.attention_norm"),
-                self._norm(f"{name}.ffn_norm"),
-                {s.name: self._site(f"{name}.{s.name}", s.inputs, s.outputs) for s in sites},
-                neurons,
-                self._vector(f"{name}.counts", config.ffn_units) if profiled else None,
-                {
-                    norm: self._norm(f"{name}.{norm}", config.norm_size(norm, index))
-                    for norm in HEAD_NORMS + OUTPUT_NORMS + EXPERT_NORMS
-                    if f"{name}.{norm}" in self._names
-                },
-                self._experts(name, spec.ffn) if isinstance(spec.ffn, ExpertsSpec) else None,
-                self._delta(name, spec.mixer) if isinstance(spec.mixer, DeltaSpec) else None,
-                sinks=self._optional(f"{name}.sinks", config.heads),
-                layer_input=self._layer_input(f"{name}.input"),
-                output_scale=self._optional(f"{name}.output_scale", 1),
-            )
+        for index, spec in enumerate(self.config.layer_specs):
+            yield self._layer(f"layers.{index}", spec)
 
-    def _layer_input(self, name: str) -> LayerInputWeights | None:
-        if not (size := self.config.layer_input_size):
-            return None
-        return LayerInputWeights(
-            table=self._rows(f"{name}.table", self.config.vocab_size, size),
-            gate=self._rows(f"{name}.gate", size, self.config.width),
-            projection=self._rows(f"{name}.projection", self.config.width, size),
-            norm=self._norm(f"{name}.norm"),
+    def _layer(self, layer: str, spec: LayerSpec) -> LayerWeights:
+        neurons = experts = counts = None
+        if spec.neurons and f"{layer}.gate" in self._row_formats:
+            neurons = self._neurons(layer, spec.neurons)
+        if spec.experts:
+            experts = Experts(self._stored_experts(f"{layer}.experts", spec.experts))
+        if f"{layer}.counts" in self._names:
+            counts = self._vector(f"{layer}.counts", self.config.ffn_units)
+        sites = [site for site in spec.sites if not (neurons and site.name == "gate_up")]
+        return LayerWeights(
+            sites={s.name: self._site(f"{layer}.{s.name}", s.inputs, s.outputs) for s in sites},
+            norms={n: self._norm(f"{layer}.{n}", size) for n, size in spec.norms.items()},
+            vectors={n: self._vector(f"{layer}.{n}", *shape) for n, shape in spec.vectors.items()},
+            matrices={n: self._rows(f"{layer}.{n}", *shape) for n, shape in spec.matrices.items()},
+            tables={n: self._rows(f"{layer}.{n}", *shape) for n, shape in spec.tables.items()},
+            neurons=neurons,
+            experts=experts,
+            counts=counts,
         )
-
-    def _delta(self, layer: str, spec: DeltaSpec) -> DeltaWeights:
-        name = f"{layer}.delta"
-        taps = self._vector(f"{name}.convolution", spec.taps * spec.channels)
-        return DeltaWeights(
-            rates=self._rows(f"{name}.rates", 2 * spec.value_heads, spec.width),
-            convolution=taps.reshape(spec.taps, spec.channels),
-            decay_bias=self._vector(f"{name}.decay_bias", spec.value_heads),
-            decay_scale=self._vector(f"{name}.decay_scale", spec.value_heads),
-            norm=self._vector(f"{name}.norm", spec.value_dim),
-        )
-
-    def _experts(self, layer: str, spec: ExpertsSpec) -> Experts:
-        count, width = spec.routing.experts, self.config.width
-        router = Router(
-            self._rows(f"{layer}.router", count, width),
-            self._optional(f"{layer}.router.preference", count),
-            self._optional(f"{layer}.router.bias", count),
-        )
-        gate = Router(self._rows(f"{layer}.shared_gate", 1, width)) if spec.shared_gate else None
-        return Experts(router, self._stored_experts(f"{layer}.experts", spec), gate)
 
     def _stored_experts(self, name: str, spec: ExpertsSpec) -> StoredExperts:
         selectors = {s.name: self._selector(f"{name}.{s.name}") for s in spec.expert.sites}
@@ -316,8 +267,8 @@ class PackedFile:
         first = self._rows("sketch.first", rank, head.length)
         return Sketch(first, self._rows("sketch.second", rank, head.count))
 
-    def _neurons(self, layer: str) -> Neurons:
-        count, width = self.config.ffn_width, self.config.width
+    def _neurons(self, layer: str, spec: NeuronSpec) -> Neurons:
+        count, width = spec.count, spec.width
 
         def projection(name: str) -> Projection:
             return Projection(self._rows(name, count, width), self._vector(f"{name}.bias", count))
@@ -332,23 +283,22 @@ class PackedFile:
                     thresholds=self._vector(f"{name}.thresholds", len(SETTINGS)),
                     **self._predictors[name],
                 )
-        up = projection(f"{layer}.up") if self.config.gated else None
-        return Neurons(projection(f"{layer}.gate"), up, predictor, self._hot(f"{layer}.hot"))
+        up = projection(f"{layer}.up") if spec.gated else None
+        return Neurons(projection(f"{layer}.gate"), up, predictor, self._hot(f"{layer}.hot", spec))
 
-    def _hot(self, name: str) -> HotRows | None:
+    def _hot(self, name: str, spec: NeuronSpec) -> HotRows | None:
         if name not in self._names:
             return None
         neurons = self._array(name)
-        shape = neurons.size, self.config.width
+        shape = neurons.size, spec.width
         with self._parsing():
-            if np.diff(neurons, prepend=-1, append=self.config.ffn_width).min() < 1:
+            if np.diff(neurons, prepend=-1, append=spec.count).min() < 1:
                 raise ValueError(f"{name} does not list neurons in rising order")
-        up = self._rows(f"{name}.up", *shape) if self.config.gated else None
+        up = self._rows(f"{name}.up", *shape) if spec.gated else None
         gate, down = (self._rows(f"{name}.{part}", *shape) for part in ("gate", "down"))
         return HotRows(neurons, gate, up, down)
 
-    def _norm(self, name: str, size: int | None = None) -> Norm:
-        size = size or self.config.width
+    def _norm(self, name: str, size: int) -> Norm:
         names = (name, f"{name}.bias") if f"{name}.bias" in self._names else (name,)
         return Norm(*(self._vector(part, size) for part in names))
 
@@ -361,7 +311,7 @@ class PackedFile:
         """The fields of a `Site` that have a value for each setting."""
         fine = shares = None
         if f"{name}.fine" in self._names:
-            fine = self._vector(f"{name}.fine", 2 * len(SETTINGS)).reshape(2, -1)
+            fine = self._vector(f"{name}.fine", 2, len(SETTINGS))
         if f"{name}.shares" in self._names:
             shares = self._vector(f"{name}.shares", len(SETTINGS))
         thresholds = self._vector(f"{name}.thresholds", len(SETTINGS))
@@ -376,14 +326,12 @@ class PackedFile:
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows
 
-    def _optional(self, name: str, size: int) -> np.ndarray | None:
-        return self._vector(name, size) if name in self._names else None
-
-    def _vector(self, name: str, size: int) -> np.ndarray:
-        vector = self._array(name)
+    def _vector(self, name: str, *shape: int) -> np.ndarray:
+        """It is stored flat, whatever its shape."""
+        vector, size = self._array(name), math.prod(shape)
         if vector.shape != (size,):
             raise ModelError(f"{self.path} is damaged: {name} does not have {size} values")
-        return vector
+        return vector.reshape(shape)
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,10 +15,9 @@ from hotcold.config import ModelConfig
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
-from hotcold.layer_spec import ExpertsSpec
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Ram
-from hotcold.model.transformer import Transformer
+from hotcold.model.transformer import SparseTokens, Transformer
 from hotcold.progress import say
 from hotcold.weights.contents import OnGpu
 
@@ -46,6 +46,7 @@ def build(
     config: ModelConfig,
     context: int,
     sparsity: float | None,
+    sparse_tokens: SparseTokens,
     options: LoadOptions,
 ) -> tuple[Transformer, str]:
     """The transformer, and its device: "cpu" if no layer is anywhere else."""
@@ -55,8 +56,16 @@ def build(
 
     def on_cpu() -> tuple[Transformer, str]:
         weights = ram.open(tokens)
-        model = Transformer(cpu, config, weights.outer(), weights.layers(), setting)
-        ram.finish(model, counts)
+        model = Transformer(
+            cpu,
+            config,
+            weights.outer(),
+            weights.layers(),
+            setting,
+            sparse_tokens=sparse_tokens,
+            stream=ram.stream,
+        )
+        ram.fill(counts)
         return model, "cpu"
 
     if not _may_use_gpu(options):
@@ -80,11 +89,22 @@ def build(
         if options.device != "emulated":  # which tests compare in full
             layers = list(packed.layers())
             check_kinds(cpu, device, config, packed.outer(), layers, placement.layers)
-        parts = config, weights.outer(), weights.layers(), setting, placement, tokens
-        model = (FallingBack if may_fall_back else PlacedTransformer)(cpu, device, *parts)
-        if isinstance(model, FallingBack):
-            model.read_layers = packed.layers
-        ram.finish(model, counts, experts)
+        kind: Callable[..., PlacedTransformer] = PlacedTransformer
+        if may_fall_back:
+            kind = partial(FallingBack, read_layers=packed.layers)
+        model = kind(
+            cpu,
+            device,
+            config,
+            weights.outer(),
+            weights.layers(),
+            setting=setting,
+            placement=placement,
+            kv_tokens=tokens,
+            sparse_tokens=sparse_tokens,
+            stream=ram.stream,
+        )
+        ram.fill(counts, experts)
         return model
 
     try:
@@ -143,14 +163,12 @@ def _load_shrinking(
 
 
 def _summary(model: "PlacedTransformer") -> str:
-    from hotcold.placement.memory import units
-
     config, device, placement = model.config, model.device, model.placement
     pairs = zip(placement.layers, config.layer_specs, strict=True)
-    share = fmean(len(placed.hot) / units(spec) for placed, spec in pairs)
+    share = fmean([len(placed.hot) / spec.units for placed, spec in pairs if spec.units] or [1])
     line = (
         f"{device.name}: {len(model.gpu_layers)} of {config.layers} layers and {share:.0%} of the "
-        f"{'experts' if config.mixture else 'neurons'}, "
+        f"{'experts' if config.routed else 'neurons'}, "
         f"in {(model.vram + device.overhead) / _GIB:.2f} GiB of VRAM"
     )
     if movable := len(placement.movable_ffns):
@@ -162,16 +180,14 @@ def _summary(model: "PlacedTransformer") -> str:
 
 def held_by_gpu(config: ModelConfig, placement: "Placement") -> tuple[OnGpu, np.ndarray]:
     """What RAM need not hold, and flags for the experts among it, (layers, experts)."""
-    from hotcold.placement.memory import units
-
     experts, whole = np.zeros((config.layers, config.ffn_units), bool), []
     for index, (spec, placed) in enumerate(zip(config.layer_specs, placement.layers, strict=True)):
-        if routed := isinstance(spec.ffn, ExpertsSpec):
+        if spec.experts:
             experts[index, placed.hot] = True
         # A layer's own embedding stays on the host, and so do the thresholds of cold experts.
-        if len(placed.hot) == units(spec) and not (routed or config.layer_input_size):
+        if len(placed.hot) == spec.units and not (spec.experts or spec.tables):
             whole.append(index)
-    first = [placed.attention for placed in placement.layers].index(True)
+    first = [placed.on_gpu for placed in placement.layers].index(True)
     return OnGpu(first, tuple(whole), int(experts.sum())), experts
 
 

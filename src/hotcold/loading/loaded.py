@@ -55,19 +55,25 @@ class LoadedModel:
         sparse_prefill = options.sparse_prefill or config.masked
         decodes_like_prefill = sparse_prefill or manifest.setting(self.sparsity) == 0
         self.keep_replies = decodes_like_prefill or options.keep_replies
+        # Our selectors were not fitted to the first token, which every later one attends to.
+        untouched = manifest.own_predictors and not manifest.recipe.calibrate
+        sparse_tokens = SparseTokens(sparse_prefill, first=0 if untouched or config.masked else 1)
         try:
             self.transformer, self._device = build(
-                packed, self.ram, self.backend, config, self.context, self.sparsity, options
+                packed,
+                self.ram,
+                self.backend,
+                config,
+                context=self.context,
+                sparsity=self.sparsity,
+                sparse_tokens=sparse_tokens,
+                options=options,
             )
         except InputError:
             raise
         except (ValueError, TypeError) as error:  # the native module's checks
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
         self._fit_context()
-        # Our selectors were not fitted to the first token, which every later one attends to.
-        untouched = manifest.own_predictors and not manifest.recipe.calibrate
-        first_sparse = 0 if untouched or config.masked else 1
-        self.transformer.sparse_tokens = SparseTokens(sparse_prefill, first_sparse)
         self.speculates = options.speculate == "auto"
         self._block_weights = config.block_weights
 

@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from typing import Literal
 
 from hotcold.backends.cpu import thread_count
-from hotcold.backends.protocol import checked_kv_cache
+from hotcold.backends.host import checked_kv_cache
 from hotcold.errors import InputError, check_number
-from hotcold.formats.weights import SETTINGS
+from hotcold.parts.common.weights import SETTINGS
 
 DEVICES = ("auto", "cpu", "cuda", "emulated")
 SPECULATE = ("auto", "off")

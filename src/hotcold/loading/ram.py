@@ -12,15 +12,13 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.state_sizes import LEAST_SNAPSHOTS, Memory, StateSizes
-from hotcold.model.streamed import StreamedLayers
-from hotcold.model.transformer import Transformer
+from hotcold.model.transformer import CHUNK_TOKENS
 from hotcold.progress import progress
 from hotcold.system.memory import free_memory_bytes, memory_bytes, own_memory_bytes
 from hotcold.weights.budget import (
     GIB,
     MIB,
     MOST_OUTPUTS,
-    PROMPT_TOKENS,
     Tiers,
     divide,
     gib_above,
@@ -29,6 +27,7 @@ from hotcold.weights.budget import (
     working_bytes,
 )
 from hotcold.weights.contents import Contents, OnGpu
+from hotcold.weights.layer_stream import LayerStream
 from hotcold.weights.tiered import Traffic, WeightStore
 
 Weights = PackedFile | WeightStore
@@ -94,9 +93,7 @@ class Ram:
         self._packed, self._cpu, self._options = packed, cpu, options
         self._contents, self._given = Contents(packed), options.ram_budget is not None
         self.measure()
-        # These are set by `open`.
-        self._with_gpu = False
-        self.store: WeightStore | None = None  # unless the whole model fits
+        self.store: WeightStore | None = None  # set by `open`, unless the model fits
 
     def measure(self, pinned: int = 0) -> None:
         """Counts what the process holds now, and the bytes that it will pin for a GPU. Call it
@@ -111,6 +108,10 @@ class Ram:
             working = working_bytes(packed.config)
             self._room = (self._room + working) // options.replicas - working
             self._beside_file = (self._beside_file + working) // options.replicas - working
+
+    @property
+    def stream(self) -> LayerStream | None:
+        return self.store.stream if self.store else None
 
     def traffic(self) -> Traffic:
         """Running totals, which stay 0 if the model fits. Any thread may ask."""
@@ -164,12 +165,11 @@ class Ram:
         return Division(tokens, divide(weights, 0), least(tokens), refusal)
 
     def open(self, kv_tokens: int, gpu: OnGpu | None = None) -> Weights:
-        """The mapped file, checked, if all of it fits. Otherwise a store, which `finish` fills.
+        """The mapped file, checked, if all of it fits. Otherwise a store, which `fill` completes.
 
         The default budget may leave room for fewer tokens than these: see `shares.longest`.
         """
-        self.store, self._with_gpu = None, gpu is not None
-        gpu = gpu or OnGpu()
+        self.store, gpu = None, gpu or OnGpu()
         division = self.decide(kv_tokens, gpu)
         if not division.shares:
             raise InputError(division.refusal)
@@ -181,18 +181,12 @@ class Ram:
         self.store = WeightStore(self._packed, self._contents, tiers, load, gpu.whole_layers)
         return self.store
 
-    def finish(
-        self, model: Transformer, profile: Profile | None, on_gpu: np.ndarray | None = None
-    ) -> None:
-        """Takes the model that was built from what `open` gave. Says what lies where, and reads
-        the likeliest experts, except those that `on_gpu`, (layers, experts) bool, flags."""
+    def fill(self, profile: Profile | None, on_gpu: np.ndarray | None = None) -> None:
+        """Once the model is built from what `open` gave: says what lies where, and reads the
+        likeliest experts, except those that `on_gpu`, (layers, experts) bool, flags."""
         if not (store := self.store):
             return
         tiers = store.tiers
-        if not self._with_gpu:  # whose buffers have been sized already
-            model.chunk_tokens = PROMPT_TOKENS
-        if tiers.sizes.layers:
-            model.stages[0] = StreamedLayers(model.layers, store.stream)
         title = f"The model is larger than the RAM budget: {tiers}."
         with progress(title, tiers.slots, self._options.quiet or not tiers.on_disk) as advance:
             for _ in store.fill(profile, on_gpu):
@@ -204,7 +198,7 @@ class Ram:
         tokens = min(kv_tokens, most_tokens(states.least, room))
         rest = room - states.least(tokens)
 
-        long_steps = logits_bytes(config, Transformer.chunk_tokens - MOST_OUTPUTS)
+        long_steps = logits_bytes(config, CHUNK_TOKENS - MOST_OUTPUTS)
         for_logits = long_steps if long_steps <= rest // 8 else 0
         snapshots = for_snapshots = 0
         if states.snapshot:
@@ -222,7 +216,7 @@ class Ram:
             pool=Memory(pool, states.cache, states.running),
             spare=pool - states.cache(tokens) - states.running,
             snapshots=snapshots,
-            outputs=Transformer.chunk_tokens if for_logits else MOST_OUTPUTS,
+            outputs=CHUNK_TOKENS if for_logits else MOST_OUTPUTS,
             roomy=not self._given and rest >= states.least(tokens) + _ROOMY,
             requests=requests,
         )

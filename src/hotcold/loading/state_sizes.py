@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from hotcold.backends.cpu import PAGE, CpuBackend
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import AttentionSpec
-from hotcold.model.snapshots import REPLAYABLE
 from hotcold.model.windows import most_held
+from hotcold.parts.common.snapshots import REPLAYABLE
 from hotcold.weights.budget import PROMPT_TOKENS
 
 LEAST_SNAPSHOTS = 4  # beside those of running sequences: enough to keep one conversation
@@ -26,17 +25,14 @@ class Memory(NamedTuple):
 class StateSizes:
     def __init__(self, config: ModelConfig, cpu: CpuBackend, layers: int | None = None) -> None:
         """Only the first `layers` have their KV caches in RAM. A GPU's snapshots do move there."""
-        mixers = [spec.mixer for spec in config.layer_specs[:layers]]
-        caching = [m for m in mixers if isinstance(m, AttentionSpec) and m.lender is None]
+        caches = [spec.own_kv for spec in config.layer_specs[:layers] if spec.own_kv]
         # The number of layers that have each window and size of a page.
-        self._kinds = Counter((mixer.window, cpu.cache_bytes(mixer, PAGE)) for mixer in caching)
+        self._kinds = Counter((kv.window, cpu.cache_bytes(kv, PAGE)) for kv in caches)
         self.snapshot = config.snapshot_bytes
-        self.running = 0  # what a recurrent sequence takes for as long as it runs
-        if recurrence := config.recurrence:
-            delta = recurrence.mixer
-            inputs = 4 * (delta.channels + delta.values + 2 * delta.value_heads)
-            # A snapshot from before its last step and one from after, and the step's inputs.
-            self.running = 2 * self.snapshot + REPLAYABLE * inputs * len(recurrence.layers)
+        # What a recurrent sequence takes for as long as it runs: a snapshot from before its last
+        # step and one from after, and the step's inputs.
+        inputs = 4 * REPLAYABLE * sum(spec.replay_floats for spec in config.layer_specs)
+        self.running = 2 * self.snapshot + inputs
 
     def cache(self, capacity: int) -> int:
         """Of one sequence's keys and values."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from hotcold.formats.manifest import Prediction
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.weights import LayerWeights
 from hotcold.offline.profiling.skew import skew
+from hotcold.parts.common.weights import LayerWeights
 
 
 @dataclass(frozen=True)

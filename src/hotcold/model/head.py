@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hotcold.backends.protocol import Array, Backend, load_norm
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.formats.weights import Cutoff, OuterWeights, Site
+from hotcold.parts.common.operators import Array, Backend, load_norm
+from hotcold.parts.common.weights import Cutoff, OuterWeights, Site
 
 # The greatest logits that a shortlist is trusted to hold, and the fewest tokens that it has. The
 # errors of its estimates would have to span hundreds of ranks for one of the former to be left out.

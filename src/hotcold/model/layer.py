@@ -1,23 +1,25 @@
-"""One layer: a mixer and an FFN, with the norms and residual sums around them."""
+"""One layer on a backend: its parts, with the norms and residual sums around them."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from typing import NamedTuple
 
-from hotcold.backends.cpu import CpuBackend, FusedLayer
-from hotcold.backends.protocol import Array, Backend, Handle, load_norm
+from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.fused import FusedLayer, fuse
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import OUTPUT_NORMS, LayerWeights, Norm
-from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec
-from hotcold.model.batch import Batch
-from hotcold.model.ffns import Ffn
-from hotcold.model.ffns.experts import ExpertFfn, RoutedExperts
-from hotcold.model.ffns.neuron import NeuronFfn
-from hotcold.model.ffns.threshold import ThresholdFfn
-from hotcold.model.layer_input import LayerInput
-from hotcold.model.mixers import Mixer
-from hotcold.model.mixers.attention import Attention
-from hotcold.model.mixers.delta import DeltaNet
-from hotcold.model.tally import Tally
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.experts import ExpertRunner
+from hotcold.parts.common.layer import OUTPUT_SCALE
+from hotcold.parts.common.neurons import NeuronRunner
+from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
+from hotcold.parts.common.part import LoadedPart, Loading
+from hotcold.parts.common.tally import Tally
+from hotcold.parts.common.weights import LayerWeights, Norm
+
+
+class _Normed(NamedTuple):
+    part: LoadedPart
+    before: Norm | None
+    after: Norm | None
 
 
 class Layer:
@@ -28,109 +30,87 @@ class Layer:
         index: int,
         weights: LayerWeights,
         setting: float = 0,
-        ffn: Ffn | None = None,
+        *,
+        tally: Tally | None = None,
+        neurons: NeuronRunner | None = None,
+        experts: ExpertRunner | None = None,
     ) -> None:
-        """`ffn` takes the place of the one that the weights imply, as when devices share it."""
-        self.backend, self.config, self.spec = backend, config, config.layer(index)
-        self.index = index
-        if weights.sinks is not None and isinstance(mixer := self.spec.mixer, AttentionSpec):
-            self.spec = replace(
-                self.spec, mixer=replace(mixer, sinks=tuple(weights.sinks.tolist()))
-            )
-        self.tally = Tally(of_experts=config.mixture is not None)
-        self.norms = [load_norm(backend, n) for n in (weights.attention_norm, weights.ffn_norm)]
-        after = (weights.more_norms.get(name) for name in OUTPUT_NORMS)
-        self._after_mixer, self._after_ffn = (n and load_norm(backend, n) for n in after)
-        self.mixer = self._load_mixer(weights, setting)
-        self.ffn = ffn or self._load_ffn(weights, setting)
-        own, scale = weights.layer_input, weights.output_scale
-        self.input = LayerInput(backend, config, own) if own else None
-        self._output_scale = 1.0 if scale is None else float(scale[0])
-        self.fused = self._fuse()
+        """`Loading` explains the last two."""
+        self.backend, self.config, self.index = backend, config, index
+        self.spec = spec = config.layer_specs[index]
+        self.tally = tally or Tally(of_experts=config.routed)
+        loading = Loading(backend, weights, setting, config.norm_eps, self.tally, neurons, experts)
+        self.parts = [part.load(loading) for part in spec.parts]
+
+        def norm(name: str | None) -> Norm | None:
+            return load_norm(backend, weights.norms[name]) if name else None
+
+        pairs = list(zip(spec.parts, self.parts, strict=True))
+        self._normed = [_Normed(part, norm(s.input_norm), norm(s.output_norm)) for s, part in pairs]
+        self._with_state = next((part for s, part in pairs if s.kv or s.snapshot_bytes), None)
+        self._scale = float(weights.vectors[OUTPUT_SCALE][0]) if spec.scaled else 1.0
+        self.tables = list(weights.tables.values())  # of which a GPU gets the tokens' rows
+        self.fused: FusedLayer | None = None
+        if isinstance(backend, CpuBackend):
+            self.fused = fuse(backend, spec, self.parts, weights, config.norm_eps)
+
+    def new_state(self, capacity: int) -> Handle | None:
+        return self._with_state.new_state(capacity) if self._with_state else None
+
+    def copy_state(self, source: Handle, target: Handle, length: int) -> None:
+        if self._with_state:
+            self._with_state.copy_state(source, target, length)
 
     def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
-        """Updates hidden, (tokens, width), in place, and the state of each sequence."""
-        self.tally.tokens += len(hidden)
-        norm, eps, block = self.backend.norm, self.config.norm_eps, self.config.block
-        first, second = self.norms
+        """Updates hidden, (tokens, width), in place, the state of each sequence, and the tally."""
         skipped = self.backend.weights_skipped
-        if block == "serial":
-            self._mix(self.normed(hidden, first, self.mixer, batch), batch, states, hidden)
-            self._feed(self.normed(hidden, second, self.ffn, batch), batch, hidden)
-        elif block == "parallel":
-            x = norm(hidden, first, eps)
-            self._feed(norm(hidden, second, eps), batch, hidden)
-            self._mix(x, batch, states, hidden)
-        else:
-            self._mix(hidden, batch, states, hidden)
-            hidden[:] = norm(hidden, first, eps)
-            self._feed(hidden, batch, hidden)
-            hidden[:] = norm(hidden, second, eps)
-        if self.input:
-            self.input.run(hidden, batch)
-        if self._output_scale != 1:
-            hidden *= self._output_scale
+        self.compute(hidden, batch, states)
+        self.tally.add_tokens(len(hidden))
         self.tally.skipped += self.backend.weights_skipped - skipped
 
-    def normed(self, hidden: Array, norm: Norm, part: Mixer | Ffn, batch: Batch) -> Array:
-        """The input of one of its parts. A GPU does some of that part's work along with it."""
-        return self.backend.norm(hidden, norm, self.config.norm_eps)
+    def compute(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
+        """`run` without the tally's totals, which a recorded step on a GPU could not keep."""
+        if self.spec.block == "serial":
+            for each in self._normed:
+                self._add(each, self._input(each, hidden, batch), hidden, batch, states)
+        elif self.spec.block == "parallel":
+            inputs = [(each, self._norm(hidden, each.before)) for each in self._normed]
+            # Backwards, since an FFN's predictor may read the residual as it was.
+            for each, x in reversed(inputs):
+                self._add(each, x, hidden, batch, states)
+        else:
+            for each in self._normed:
+                self._add(each, hidden, hidden, batch, states)
+                hidden[:] = self._norm(hidden, each.before)
+        if self._scale != 1:
+            hidden *= self._scale
 
     def fused_for(self, tokens: int) -> FusedLayer | None:
         """What can take the place of `run` for a few tokens of one sequence, with the same bits."""
         # A fused layer shows no neuron's firing, and the experts of only one token.
-        if self.tally.counting and not (tokens == 1 and isinstance(self.ffn, ExpertFfn)):
+        if self.tally.counting and not (tokens == 1 and self.spec.experts):
             return None
         return self.fused
 
     def count_fused(self, tokens: int, skipped: int) -> None:
         """Adds a fused run to the tally."""
-        self.tally.tokens += tokens
+        self.tally.add_tokens(tokens)
         self.tally.skipped += skipped
-        if self.tally.counting and isinstance(self.ffn, ExpertFfn):
-            self.tally.add_picks(self.ffn.fused_picks)
+        if self.tally.counting and self.fused:
+            self.tally.add_picks(self.fused.picks)
 
-    def _load_mixer(self, weights: LayerWeights, setting: float) -> Mixer:
-        spec = self.spec.mixer
-        if isinstance(spec, DeltaSpec):
-            return DeltaNet(self.backend, spec, weights, setting)
-        return Attention(self.backend, spec, weights, setting)
+    def _input(self, each: _Normed, hidden: Array, batch: Batch) -> Array:
+        if each.before and (site := each.part.first_site):
+            return site.normed_input(hidden, batch, each.before, self.config.norm_eps)
+        return self._norm(hidden, each.before)
 
-    def _load_ffn(self, weights: LayerWeights, setting: float) -> Ffn:
-        spec = self.spec.ffn
-        if isinstance(spec, ExpertsSpec):
-            return ExpertFfn(self.backend, spec, weights, setting, self.tally, self.config.norm_eps)
-        kind = NeuronFfn if weights.neurons else ThresholdFfn
-        return kind(self.backend, spec, weights, setting, self.tally)
+    def _add(
+        self, each: _Normed, x: Array, hidden: Array, batch: Batch, states: Iterable[Handle]
+    ) -> None:
+        if each.after:
+            hidden += self._norm(each.part.run(x, hidden, batch, states, None), each.after)
+        else:
+            each.part.run(x, hidden, batch, states, hidden)
 
-    def _mix(self, x: Array, batch: Batch, states: Iterable[Handle], hidden: Array) -> None:
-        x = self.mixer.run(x, batch, states, None if self._after_mixer else hidden)
-        if self._after_mixer:
-            hidden += self.backend.norm(x, self._after_mixer, self.config.norm_eps)
-
-    def _feed(self, x: Array, batch: Batch, hidden: Array) -> None:
-        x = self.ffn.run(x, hidden, batch, None if self._after_ffn else hidden)
-        if self._after_ffn:
-            hidden += self.backend.norm(x, self._after_ffn, self.config.norm_eps)
-
-    def _fuse(self) -> FusedLayer | None:
-        """The usual kinds of layer, as the CPU's `decode` takes them."""
-        cpu, mixer, ffn = self.backend, self.mixer, self.ffn
-        if not isinstance(cpu, CpuBackend) or self.config.block != "serial":
-            return None
-        if self._after_mixer or self._after_ffn or self.input or self._output_scale != 1:
-            return None
-        if not isinstance(mixer, Attention) or not mixer.spec.plain_qkv:
-            return None
-        norms, eps = [*self.norms, *mixer.head_norms], self.config.norm_eps
-        if isinstance(ffn, ThresholdFfn):
-            sites, cutoffs = mixer.sites + ffn.sites, mixer.cutoffs + ffn.cutoffs
-            return cpu.fuse(self.spec, norms, eps, sites, cutoffs)
-        if not isinstance(ffn, ExpertFfn) or ffn.shared:
-            return None
-        if not isinstance(routed := ffn.routed, RoutedExperts) or routed.on_disk:
-            return None
-        experts = ffn.router, routed.experts, ffn.fused_picks
-        return cpu.fuse(
-            self.spec, norms, eps, mixer.sites, [*mixer.cutoffs, *routed.cutoffs], *experts
-        )
+    def _norm(self, x: Array, norm: Norm | None) -> Array:
+        return self.backend.norm(x, norm, self.config.norm_eps) if norm else x

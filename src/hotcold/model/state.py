@@ -2,13 +2,12 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from hotcold.backends.protocol import Handle
 from hotcold.errors import InputError
-from hotcold.layer_spec import AttentionSpec
 from hotcold.model.checkpoints import Checkpoints
-from hotcold.model.mixers import Mixer
-from hotcold.model.snapshots import Snapshots
+from hotcold.model.layer import Layer
 from hotcold.model.windows import Windows
+from hotcold.parts.common.operators import Handle
+from hotcold.parts.common.snapshots import Snapshots
 
 
 class CacheFull(InputError):
@@ -16,18 +15,18 @@ class CacheFull(InputError):
 
 
 class SequenceState:
-    """The tokens that have run, and what each layer's mixer keeps of them."""
+    """The tokens that have run, and what each layer keeps of them."""
 
-    def __init__(self, mixers: Sequence[Mixer], capacity: int) -> None:
-        self.mixers, self.capacity = mixers, capacity
-        self.layers = [mixer.new_state(capacity) for mixer in mixers]
+    def __init__(self, owners: Sequence[Layer], capacity: int) -> None:
+        self.owners, self.capacity = owners, capacity
+        self.layers: list[Handle] = [owner.new_state(capacity) for owner in owners]
         self._caching: dict[int, int] = {}  # the layers with a KV cache of their own: their windows
-        for index, mixer in enumerate(mixers):
-            if isinstance(spec := mixer.spec, AttentionSpec):
-                if spec.lender is None:
-                    self._caching[index] = spec.window
+        for index, owner in enumerate(owners):
+            if kv := owner.spec.kv:
+                if kv.source is None:
+                    self._caching[index] = kv.window
                 else:
-                    self.layers[index] = self.layers[spec.lender]
+                    self.layers[index] = self.layers[kv.source]
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints()
         self._recurrent: list[Snapshots] = []
@@ -86,9 +85,10 @@ class SequenceState:
     def grow(self, capacity: int) -> None:
         """Moves to larger caches a layer at a time, so that only one layer is ever held twice."""
         for index in self._caching:
-            old, new = self.layers[index], self.mixers[index].new_state(capacity)
+            old, new = self.layers[index], self.owners[index].new_state(capacity)
             self._copy_layer(index, new, len(self.tokens))
-            self.layers[:] = [new if held is old else held for held in self.layers]  # borrowers too
+            # Later layers may share it.
+            self.layers[:] = [new if held is old else held for held in self.layers]
         windows = self._new_windows(capacity)
         if windows and self._windows:
             windows.inherit(self._windows, len(self.tokens))
@@ -126,7 +126,7 @@ class SequenceState:
         if self._windows and self._windows.has_lost_pages(index):
             self._windows.copy_held(index, target, length)
         else:
-            self.mixers[index].copy_state(self.layers[index], target, length)
+            self.owners[index].copy_state(self.layers[index], target, length)
 
     def _new_windows(self, capacity: int) -> Windows | None:
         sliding = {index: size for index, size in self._caching.items() if 0 < size < capacity}
@@ -144,4 +144,4 @@ class SequenceState:
             layer.prune(len(self.tokens))
 
     def _blank(self, capacity: int) -> "SequenceState":
-        return SequenceState(self.mixers, capacity)
+        return SequenceState(self.owners, capacity)

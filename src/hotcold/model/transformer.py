@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
-from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.model.batch import Batch, Span
 from hotcold.model.head import HostHead
 from hotcold.model.layer import Layer
-from hotcold.model.stages import HostLayers, HostLogits, Stage
+from hotcold.model.stages import HostLayers, Stage, StreamedLayers
 from hotcold.model.state import SequenceState
-from hotcold.model.tally import Tally
+from hotcold.parts.common.batch import Batch, Span
+from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.tally import Tally
+from hotcold.parts.common.weights import LayerWeights, OuterWeights
+from hotcold.weights.budget import PROMPT_TOKENS
+from hotcold.weights.layer_stream import LayerStream
+
+CHUNK_TOKENS = 264  # of a prompt in a step: two panels of the matrix product, and little memory
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Chunk:
     outputs: int = 1  # how many of the last tokens need logits
     # Whether only their greatest logits are needed, up to `head.SHORTLIST`. Others may be -inf.
     shortlist: bool = False
+
+    @property
+    def positions(self) -> range:
+        return range(len(self.state.tokens), len(self.state.tokens) + len(self.tokens))
 
 
 class SparseTokens(NamedTuple):
@@ -44,8 +52,6 @@ class SparseTokens(NamedTuple):
 class Transformer:
     """On the CPU. `layers` has those in its first stage; `gpu/placed.py` adds a stage after it."""
 
-    chunk_tokens = 264  # of a prompt in a step: two panels of the matrix product, little memory
-    sparse_tokens = SparseTokens()
     most_sequences: int | None = None  # that should run at once
 
     def __init__(
@@ -55,13 +61,21 @@ class Transformer:
         outer: OuterWeights,
         layers: Iterable[LayerWeights],
         setting: float = 0,
+        *,
+        sparse_tokens: SparseTokens | None = None,
+        stream: LayerStream | None = None,
     ) -> None:
-        self.backend, self.config, self.outer = backend, config, outer
+        """A model with weights on disk has a `stream`, even if that holds none of its layers."""
+        self.backend, self.config, self.outer, self.setting = backend, config, outer, setting
+        self.sparse_tokens = sparse_tokens or SparseTokens()
+        self.chunk_tokens = CHUNK_TOKENS if stream is None else PROMPT_TOKENS
         self.layers = [
             Layer(backend, config, i, weights, setting) for i, weights in enumerate(layers)
         ]
         self.head = HostHead(backend, config, outer)
-        self.stages: list[Stage] = [HostLayers(self.layers), HostLogits(self.head, setting > 0)]
+        self.stages: list[Stage] = [HostLayers(self.layers)]
+        if stream is not None and any(layer.index in stream for layer in self.layers):
+            self.stages = [StreamedLayers(self.layers, stream)]
 
     @property
     def bytes_read(self) -> int:
@@ -82,41 +96,58 @@ class Transformer:
         return False
 
     def new_state(self, capacity: int) -> SequenceState:
-        return SequenceState([layer.mixer for layer in self.layers], capacity)
+        return SequenceState(self.layers, capacity)
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
-        values, batch = self._embed(chunks)
-        states = [chunk.state for chunk in chunks]
-        for chunk, state in zip(chunks, states, strict=True):
-            state.plan(chunk.tokens, chunk.prompt_length)
-        for stage in self.stages:  # from hidden states to hidden states, and at last to logits
-            values = stage.run(values, batch, states)
+        hidden = self.forward(self.embed(chunks), chunks)
+        # If one token needs the whole head, it is read once for all of them.
+        logits = self.logits(hidden, shortlist=all(map(self._takes_shortlist, chunks)))
         # Last, so that an interrupted step leaves each state as it was.
         for chunk in chunks:
             chunk.state.tokens += chunk.tokens
-        return values
+        return logits
 
-    def _embed(self, chunks: Sequence[Chunk]) -> tuple[np.ndarray, Batch]:
-        """The chunks' hidden states laid end to end, (tokens, width), and where each lies."""
+    def embed(self, chunks: Sequence[Chunk]) -> np.ndarray:
+        """The chunks' tokens laid end to end, (tokens, width)."""
+        for chunk in chunks:
+            if (end := chunk.positions.stop) > chunk.state.capacity:
+                raise InputError(f"{end} tokens do not fit a context of {chunk.state.capacity}")
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        positions = [position for chunk in chunks for position in chunk.positions]
+        return self.outer.embed(np.array(tokens), np.array(positions), self.config.embedding_scale)
+
+    def forward(self, embeddings: np.ndarray, chunks: Sequence[Chunk]) -> np.ndarray:
+        """From embeddings, which it overwrites, to the last hidden states of the chunks' outputs.
+
+        The layers then hold the chunks. Those count once their tokens are added to the states.
+        """
+        batch, states = self._batch(chunks), [chunk.state for chunk in chunks]
+        for chunk in chunks:
+            chunk.state.plan(chunk.tokens, chunk.prompt_length)
+        for stage in self.stages:
+            stage.run(embeddings, batch, states)
+        return np.asarray(embeddings[batch.wanted])
+
+    def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
+        return self.head.shortlist(hidden) if shortlist else self.head.logits(hidden)
+
+    def _takes_shortlist(self, chunk: Chunk) -> bool:
+        """Only tokens that skip rows get the shortlists that they ask for."""
+        first_output = chunk.positions.stop - chunk.outputs
+        sparse = self.setting > 0 and first_output >= self.sparse_tokens.start(chunk.prompt_length)
+        return not chunk.outputs or (chunk.shortlist and sparse)
+
+    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         spans: list[Span] = []
         tokens: list[int] = []
-        positions: list[int] = []
         sparse: list[bool] = []
         wanted: list[int] = []
-        shortlists: list[bool] = []
         for chunk in chunks:
-            start = len(chunk.state.tokens)
-            end = start + len(chunk.tokens)
-            if end > chunk.state.capacity:
-                raise InputError(f"{end} tokens do not fit a context of {chunk.state.capacity}")
-            spans.append(Span(slice(len(tokens), len(tokens) + end - start), start))
+            rows = slice(len(tokens), len(tokens) + len(chunk.tokens))
+            spans.append(Span(rows, chunk.positions.start))
             tokens += chunk.tokens
-            positions += range(start, end)
             sparse_from = self.sparse_tokens.start(chunk.prompt_length)
-            sparse += (position >= sparse_from for position in range(start, end))
-            wanted += range(len(tokens) - chunk.outputs, len(tokens))
-            shortlists += [chunk.shortlist] * chunk.outputs
-        scale = self.config.embedding_scale
-        hidden = self.outer.embed(np.array(tokens), np.array(positions), scale)
-        return hidden, Batch(np.array(sparse), spans, wanted, tokens, shortlists)
+            sparse += (position >= sparse_from for position in chunk.positions)
+            wanted += range(rows.stop - chunk.outputs, rows.stop)
+        return Batch(np.array(sparse), spans, wanted, tokens)

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.protocol import Picks
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import ModelError
-from hotcold.formats.weights import Cutoff, Expert
-from hotcold.layer_spec import FfnSpec
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import Cutoff, Expert
 from hotcold.rows.plain import Plain
 from hotcold.sources.protocol import SourceModel
 
@@ -151,7 +151,7 @@ class _ActivationByToken(ReferenceBackend):
 
     def mix(
         self,
-        experts: tuple[Sequence[Expert], FfnSpec],
+        experts: tuple[Sequence[Expert], NeuronSpec],
         x: np.ndarray,
         picks: Picks,
         cutoffs: tuple[Cutoff, Cutoff],

@@ -8,8 +8,6 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor, Site
-from hotcold.layer_spec import ExpertsSpec, SiteSpec
 from hotcold.offline.experts import pack_experts
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import RESIDUAL, ROUTED, Recording, profile_site, record
@@ -24,6 +22,8 @@ from hotcold.offline.survey.allotment import Allotment, allot
 from hotcold.offline.survey.gradients import has_gradients
 from hotcold.offline.survey.sensitivity import survey
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.common.specs import ExpertsSpec, SiteSpec
+from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.rows.encode import exact_rows
 from hotcold.sources.protocol import SourceModel, StoredModel
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.weights import SETTINGS, Expert, Experts, Router, Site
-from hotcold.layer_spec import ExpertsSpec
 from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profile_site
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Router, Site
 from hotcold.rows.encode import exact_rows
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to

@@ -10,7 +10,6 @@ import numpy as np
 from hotcold.formats.container import replacing
 from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.weights import SETTINGS
 from hotcold.offline.calibrate import Calibration
 from hotcold.offline.quality.auto import TokenTime, choose_level
 from hotcold.offline.quality.levels import LEVELS, MIXED_LEVELS, LevelMeter
@@ -18,6 +17,7 @@ from hotcold.offline.quantizing.quantize import quantize_outer
 from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.selectors import recall
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.common.weights import SETTINGS
 from hotcold.progress import Advance, progress
 from hotcold.sources.protocol import SourceModel, StoredModel
 

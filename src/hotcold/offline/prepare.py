@@ -13,7 +13,6 @@ from hotcold.errors import InputError, ModelError
 from hotcold.formats.container import locked
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
-from hotcold.layer_spec import CLAMPED_GLU
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
@@ -23,6 +22,7 @@ from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
+from hotcold.parts.common.specs import CLAMPED_GLU
 from hotcold.progress import say, say_if_slow
 from hotcold.sources.opening import open_model
 from hotcold.sources.predictors import PredictorRepository

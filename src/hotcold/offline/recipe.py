@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
-from hotcold.layer_spec import ACTIVATIONS
+from hotcold.parts.common.specs import ACTIVATIONS
 
 _BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
 _MIXED_BITS = 5.6

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import SETTINGS, Neurons, Predictor, Projection, Site
+from hotcold.parts.common.weights import SETTINGS, Neurons, Predictor, Projection, Site
 from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.encode import Widths, blank_exact, blank_quantized
 

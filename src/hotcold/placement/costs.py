@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.layer_spec import AttentionSpec
+from hotcold.parts.attention import AttentionSpec
 from hotcold.placement import launches, memory
 from hotcold.placement.demand import Demand, LayerDemand, Read
 from hotcold.placement.hardware import Hardware

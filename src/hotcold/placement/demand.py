@@ -10,8 +10,9 @@ from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.profile import Profile
-from hotcold.formats.weights import LayerWeights, OuterWeights, Site
-from hotcold.layer_spec import ExpertsSpec, LayerSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import LayerWeights, OuterWeights, Site
 from hotcold.placement import memory
 from hotcold.rows.base import Rows
 

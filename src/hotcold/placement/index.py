@@ -8,7 +8,7 @@ import numpy as np
 
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.layer_spec import AttentionSpec
+from hotcold.parts.attention import AttentionSpec
 from hotcold.placement import cache, memory, solver, support
 from hotcold.placement.demand import Demand, LayerDemand, demand_of
 from hotcold.placement.hardware import Hardware

@@ -4,8 +4,9 @@
 """
 
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import OUTPUT_NORMS
-from hotcold.layer_spec import AttentionSpec, ExpertsSpec
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import OUTPUT_NORMS
 from hotcold.placement.demand import LayerDemand
 from hotcold.rows.base import Rows
 

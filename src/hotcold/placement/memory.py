@@ -8,8 +8,10 @@ from hotcold.backends.gpu import ALIGNMENT, KEPT_TOKENS, PARTIAL_SUMS, SLOT_STEP
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.table import COLUMNS
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import LayerWeights, Norm, OuterWeights, Site
-from hotcold.layer_spec import AttentionSpec, ExpertsSpec, LayerSpec
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import LayerWeights, Norm, OuterWeights, Site
 from hotcold.placement.placement import Placement
 from hotcold.rows.base import Rows
 

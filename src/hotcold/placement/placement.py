@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class LayerPlacement:
-    attention: bool  # with the predictor and the KV cache; if not, the CPU runs the whole layer
+    on_gpu: bool  # with all but its cold units; if not, the CPU runs the whole layer
     # The neurons on the GPU, or in a mixture the experts: int32, in rising order. An FFN that is
     # not stored by neuron is placed whole, with none or all of its neurons.
     hot: np.ndarray

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from hotcold.layer_spec import ExpertsSpec
+from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.placement import memory
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, LayerDemand

@@ -9,7 +9,8 @@ import numpy as np
 from hotcold.config import Mixture, ModelConfig
 from hotcold.errors import Error, InputError
 from hotcold.formats.manifest import Manifest, Recipe
-from hotcold.formats.weights import (
+from hotcold.parts.common.specs import ExpertsSpec, Routing
+from hotcold.parts.common.weights import (
     SETTINGS,
     Expert,
     Experts,
@@ -18,7 +19,6 @@ from hotcold.formats.weights import (
     OuterWeights,
     Router,
 )
-from hotcold.layer_spec import ExpertsSpec, Routing
 from hotcold.placement.blank import MIXED_BITS, blank_matrix, blank_neurons, blank_site
 from hotcold.placement.demand import Demand, demand_of, with_mean
 from hotcold.placement.hardware import read_fields

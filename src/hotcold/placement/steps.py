@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.layer_spec import AttentionSpec, FfnSpec
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.placement.demand import Demand, LayerDemand, Read
 
 
@@ -75,7 +76,7 @@ class StepCost:
 def _in_prompts(layer: LayerDemand) -> list[tuple[Read, np.ndarray | float]]:
     """A prompt runs no predictor and reads every row, except those behind a rectifier's zeros."""
     ffn, (first, *later) = layer.spec.ffn, layer.ffn
-    after = layer.fired if isinstance(ffn, FfnSpec) and ffn.rectified else 1.0
+    after = layer.fired if isinstance(ffn, NeuronSpec) and ffn.rectified else 1.0
     whole = (*layer.attention, *layer.router, first)
     return [*((read, 1.0) for read in whole), *((read, after) for read in later)]
 

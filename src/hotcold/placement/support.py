@@ -9,8 +9,9 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import EXPERT_NORMS, HEAD_NORMS, OUTPUT_NORMS, LayerWeights
-from hotcold.layer_spec import ExpertsSpec, FfnSpec, LayerSpec, Routing
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
+from hotcold.parts.common.weights import EXPERT_NORMS, HEAD_NORMS, OUTPUT_NORMS, LayerWeights
 from hotcold.rows.base import Rows
 
 _FIELDS = {
@@ -23,7 +24,7 @@ _FIELDS = {
     "AttentionSpec": """width heads kv_heads head_dim frequencies window cap norm_eps gated growth
         growth_span sinks value_norm keys_as_values lender""",
     "DeltaSpec": "width key_heads value_heads key_dim value_dim taps norm_eps",
-    "FfnSpec": "width neurons activation gated relu_threshold",
+    "NeuronSpec": "width neurons activation gated relu_threshold",
     "ExpertsSpec": "expert routing shared shared_gate",
     "Routing": "experts picks scoring renormalize scale",
     "LayerWeights": """attention_norm ffn_norm sites neurons counts more_norms experts delta sinks
@@ -55,7 +56,7 @@ def _lacked(config: ModelConfig, spec: LayerSpec, weights: LayerWeights) -> Iter
 
 def _in_spec(part: Any) -> Iterator[str]:
     yield from _unknown_fields(part)
-    if isinstance(part, FfnSpec) and part.activation not in _ACTIVATIONS:
+    if isinstance(part, NeuronSpec) and part.activation not in _ACTIVATIONS:
         yield f"the activation {part.activation!r}"
     if isinstance(part, Routing) and part.scoring not in _SCORINGS:
         yield f"routers that score by {part.scoring!r}"

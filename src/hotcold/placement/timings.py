@@ -14,8 +14,8 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import Cutoff, Norm, Site
-from hotcold.layer_spec import AttentionSpec
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.weights import Cutoff, Norm, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import Widths, blank_quantized
 from hotcold.rows.stored import FORMATS

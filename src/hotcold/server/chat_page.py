@@ -49,7 +49,7 @@ def add_page(app: FastAPI, service: Service) -> list[str]:
             "sampling": {name: value for name, value in recommended.items() if value is not None},
             "layers": [dict(zip(UNITS, layer, strict=True)) for layer in done.layers.tolist()],
         }
-        if service.model.config.mixture and (firings := done.firings):
+        if service.model.config.routed and (firings := done.firings):
             picks, hot = firings.profile.counts, firings.hot.astype(int)
             report["experts"] = {"picks": picks.tolist(), "on_gpu": hot.tolist()}
         return JSONResponse(report)  # FastAPI's own encoder is slow for thousands of numbers

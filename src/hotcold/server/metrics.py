@@ -58,7 +58,7 @@ class Metrics(Collector):
             yield from _of_disk(store)
         if activity.firings:
             yield from _of_firings(activity.firings)
-            if self._batcher.engine.model.config.mixture:
+            if self._batcher.engine.model.config.routed:
                 yield from _of_experts(activity.firings)
 
 

@@ -60,7 +60,7 @@ class Service:
             kept_back=for_requests,
             estimate=estimate,
             # Counting a mixture's picks costs next to nothing, unlike a neuron's firings.
-            count_firings=self.profile is not None or self.model.config.mixture is not None,
+            count_firings=self.profile is not None or self.model.config.routed,
             may_draft=self.profile is None,  # which is of real text, and not of wrong guesses
         )
         self.batcher = Batcher(Engine(self.model, batching))

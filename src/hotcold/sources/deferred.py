@@ -5,8 +5,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from hotcold.formats.weights import Site
-from hotcold.layer_spec import LayerSpec, SiteSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import SiteSpec
+from hotcold.parts.common.weights import Site
 from hotcold.rows.plain import Plain
 
 # Bytes of a layer's float32 matrices that stay in memory once read. The others are read again at

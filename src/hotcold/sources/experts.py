@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from hotcold.formats.weights import Expert, Experts, LazyExperts, Router, Site
-from hotcold.layer_spec import ExpertsSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import Expert, Experts, LazyExperts, Router, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.plain import Plain
 from hotcold.sources.layout import Arrays, ExpertNames, Fold, Parts

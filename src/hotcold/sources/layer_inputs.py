@@ -12,7 +12,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.formats.weights import LayerInputWeights, Norm
+from hotcold.parts.common.weights import LayerInputWeights, Norm
 from hotcold.rows.plain import Plain
 
 Tokens = slice | np.ndarray

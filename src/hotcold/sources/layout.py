@@ -12,7 +12,7 @@ from hotcold.config import ModelConfig
 Parts = dict[str, tuple[int, ...]]
 
 # Float32 arrays named `<module>.weight` and `<module>.bias`. A module is a site, whose weight is
-# (outputs, inputs) once folded, or a norm named as in formats/weights.py.
+# (outputs, inputs) once folded, or a norm named as in parts/common/weights.py.
 Arrays = dict[str, np.ndarray]
 
 # Changes the arrays of the numbered layer, in place, into what the one transformer expects. It is

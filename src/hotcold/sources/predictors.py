@@ -8,7 +8,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.formats.weights import SETTINGS, Predictor, Site
+from hotcold.parts.common.weights import SETTINGS, Predictor, Site
 from hotcold.sources import files, hub, pickles, source
 from hotcold.sources.settings import Settings
 

@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import SamplingDefaults
-from hotcold.formats.weights import LayerWeights, OuterWeights, Predictor
+from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor
 from hotcold.sources.source import Source
 
 

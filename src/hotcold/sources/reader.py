@@ -9,8 +9,9 @@ import numpy as np
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import SamplingDefaults
-from hotcold.formats.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
-from hotcold.layer_spec import ACTIVATIONS, DeltaSpec, ExpertsSpec
+from hotcold.parts.common.specs import ACTIVATIONS, ExpertsSpec
+from hotcold.parts.common.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
+from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.plain import Plain
 from hotcold.sources import families, files, vocabulary
 from hotcold.sources.deferred import deferred_sites

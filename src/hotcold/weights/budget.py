@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import ExpertsSpec
 from hotcold.weights.layer_stream import BUFFERS
 
 GIB, MIB = 1 << 30, 1 << 20
@@ -107,8 +106,8 @@ def _without_tables(sizes: Sizes, room: int) -> Tiers:
 
 def slot_bytes(config: ModelConfig, unit: int) -> int:
     """Beside an expert's unit, the kernels keep a copy of its rows' order, and Python its views."""
-    assert config.mixture
-    return unit + 4 * (config.width + config.mixture.neurons) + _VIEWS
+    each = (layer.experts.expert for layer in config.layer_specs if layer.experts)
+    return unit + 4 * max(expert.width + expert.count for expert in each) + _VIEWS
 
 
 def working_bytes(config: ModelConfig) -> int:
@@ -116,9 +115,9 @@ def working_bytes(config: ModelConfig) -> int:
     floats = 0  # alive at once for each token of a step, in the widest layer
     for layer in config.layer_specs:
         # The kernels keep scratch of their own, about as large as their inputs and outputs.
-        own = 3 * max(site.inputs + site.outputs for site in layer.sites)
-        if isinstance(layer.ffn, ExpertsSpec):  # each pick's input, and three copies of its output
-            own += 4 * layer.ffn.routing.picks * config.width
+        own = 3 * max(site.inputs + site.outputs for site in layer.sites) if layer.sites else 0
+        if layer.experts:  # each pick's input, and three copies of its output
+            own += 4 * layer.experts.routing.picks * layer.experts.expert.width
         floats = max(floats, own + 4 * config.width)
     step = 4 * PROMPT_TOKENS * floats + logits_bytes(config, MOST_OUTPUTS)
     return _LATER + REQUEST_BYTES + _TOKEN * config.vocab_size + step

@@ -13,7 +13,6 @@ from hotcold.weights.budget import Sizes, slot_bytes
 # Padding, and the second copies of hot neurons, which only a GPU reads.
 _UNUSED = re.compile(r"pad\.|layers\.\d+\.hot\b")
 _LAYER = re.compile(r"layers\.(\d+)\.")
-_TABLE = re.compile(r"layers\.(\d+)\.input\.table\.")
 
 
 class OnGpu(NamedTuple):
@@ -31,16 +30,19 @@ class Contents:
         left_out = {LAST, TABLE, *(stored.name for stored in self.experts.values())}
         names: dict[int | None, list[str]] = defaultdict(list)
         planes: dict[int, list[str]] = defaultdict(list)
+        specs = enumerate(self.config.layer_specs)
+        tables = {f"layers.{index}.{name}" for index, spec in specs for name in spec.tables}
         for name in file.names:
             if name in left_out or _UNUSED.match(name):
                 continue
-            if table := _TABLE.match(name):
+            layer = _LAYER.match(name)
+            index = int(layer[1]) if layer else None
+            if index is not None and name.rpartition(".")[0] in tables:
                 # Its scales stay in RAM, and are not streamed with the layer.
                 is_bits = file.array(name).dtype == "uint8"
-                (planes[int(table[1])] if is_bits else names[None]).append(name)
+                (planes[index] if is_bits else names[None]).append(name)
             else:
-                layer = _LAYER.match(name)
-                names[int(layer[1]) if layer else None].append(name)
+                names[index].append(name)
         self.outer = Block(file, names[None])
         self.tables = {index: Block(file, planes[index]) for index in sorted(planes)}
         # Without their routed experts and their tables.

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from hotcold.backends.protocol import Handle
+from hotcold.parts.common.operators import Handle
 from hotcold.weights.disk import THREADS, Disk, pages
 
 # An expert's count shrinks by this for each token. The hot set differs from one text to the next,

@@ -10,7 +10,7 @@ from hotcold.formats.checksums import Checksums
 from hotcold.formats.expert_units import StoredExperts
 from hotcold.formats.tensor_writer import PAGE
 from hotcold.formats.tensorfile import TensorFile
-from hotcold.formats.weights import Expert
+from hotcold.parts.common.weights import Expert
 from hotcold.system.mapping import stop_reading_ahead
 from hotcold.weights.blocks import Block, finish
 from hotcold.weights.disk import PIECE, THREADS, Disk, pages

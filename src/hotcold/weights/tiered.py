@@ -11,10 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.protocol import Handle
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.formats.weights import Expert, LayerWeights, LazyExperts, OuterWeights
+from hotcold.parts.common.operators import Handle
+from hotcold.parts.common.weights import (
+    DiskExperts,
+    Expert,
+    Experts,
+    LayerWeights,
+    OuterWeights,
+)
 from hotcold.weights.budget import Tiers
 from hotcold.weights.contents import Contents
 from hotcold.weights.disk_rows import DiskRows
@@ -34,16 +40,6 @@ class Traffic(NamedTuple):
     @property
     def hit_rate(self) -> float:
         return self.hits / (self.hits + self.misses) if self.misses else 1.0
-
-
-class DiskExperts(LazyExperts):
-    """A layer's experts. Steps use `fetch`. Indexing reads one into memory of its own."""
-
-    def __init__(
-        self, count: int, read: Callable[[int], Expert], cache: ExpertCache, layer: int
-    ) -> None:
-        super().__init__(count, read)
-        self.fetch = partial(cache.fetch, layer)
 
 
 class WeightStore:
@@ -94,11 +90,14 @@ class WeightStore:
             if layer.experts:
                 stored = self._contents.experts[index]
                 read = partial(self._reader.expert, stored)
-                each = DiskExperts(len(stored), read, self.cache, index)
-                layer = replace(layer, experts=replace(layer.experts, each=each))
-            if (own := layer.layer_input) and index in self.tiers.tables:
-                table = DiskRows.of(own.table, f"layers.{index}.input.table", self._reader)
-                layer = replace(layer, layer_input=own._replace(table=table))
+                each = DiskExperts(len(stored), read, partial(self.cache.fetch, index))
+                layer = replace(layer, experts=Experts(each))
+            if index in self.tiers.tables:
+                tables = {
+                    name: DiskRows.of(rows, f"layers.{index}.{name}", self._reader)
+                    for name, rows in layer.tables.items()
+                }
+                layer = replace(layer, tables=tables)
             yield layer
 
     def fill(self, profile: Profile | None, on_gpu: np.ndarray | None) -> Iterator[None]:

@@ -8,20 +8,15 @@ from torch import Tensor
 from hotcold.backends.gpu import MOST_PARTS, padded_size, tiles_of
 from hotcold.backends.gpu.device import Device
 from hotcold.backends.gpu.kernels import attention
-from hotcold.layer_spec import AttentionSpec
-
-Positions = tuple[tuple[float, ...], float, int]
-
-
-def positions_of(spec: AttentionSpec) -> Positions:
-    """Layers for which this is equal share their `turns`."""
-    return spec.frequencies, spec.growth, spec.growth_span
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import Rope
 
 
-def turns(spec: AttentionSpec, positions: np.ndarray) -> np.ndarray:
+def rope_table(rope: Rope, positions: np.ndarray) -> np.ndarray:
     """(tokens, head size + 1): RoPE's cosines and sines, and what multiplies the scores."""
-    angles = positions.astype(np.float32)[:, None] * spec.frequency_array
-    gains = (1 + spec.growth * np.log1p(positions // spec.growth_span)) * spec.head_dim**-0.5
+    angles = positions.astype(np.float32)[:, None] * np.array(rope.frequencies, np.float32)
+    scale = (2 * len(rope.frequencies)) ** -0.5
+    gains = (1 + rope.growth * np.log1p(positions // rope.growth_span)) * scale
     return np.column_stack([np.cos(angles), np.sin(angles), gains]).astype(np.float32)
 
 
@@ -31,7 +26,7 @@ class LayerCache(NamedTuple):
     pool: Tensor  # (2 * kv_heads, slots, head size) float16: keys, then values
     table: Tensor  # the step's tokens: see table.py
     slots: Tensor  # (extent, 2) int32: the sequence and position in each of the leading slots
-    turns: Tensor
+    rope: Tensor  # the tokens' `rope_table`
 
 
 def attend(
@@ -43,8 +38,8 @@ def attend(
     out: Tensor,
 ) -> None:
     tokens, size, extent = len(qkv), spec.head_dim, len(cache.slots)
-    half, own = padded_size(size // 2), spec.lender is None
-    common = qkv, qkv.stride(0), cache.turns, cache.table, cache.pool, cache.pool.shape[1]
+    half, own = padded_size(size // 2), spec.kv_source is None
+    common = qkv, qkv.stride(0), cache.rope, cache.table, cache.pool, cache.pool.shape[1]
     constants = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": size, "HALF": half}
     if own and tokens > 1:  # they may see each other
         device.launch(attention.store, (spec.kv_heads, tokens), *common, **constants)

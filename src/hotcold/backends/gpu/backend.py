@@ -1,6 +1,6 @@
 """The operations on a GPU. Multipliers stay floats here, where the CPU rounds them to int8."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,17 +10,23 @@ from torch import Tensor
 
 from hotcold.backends.gpu import padded_size, tiles_of
 from hotcold.backends.gpu.attention import LayerCache, attend
+from hotcold.backends.gpu.delta import GpuDelta
 from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.kernels import vectors
 from hotcold.backends.gpu.matrices import Matrix
 from hotcold.backends.gpu.products import Products
 from hotcold.backends.gpu.subsets import Chosen
-from hotcold.backends.protocol import Picks
-from hotcold.formats.weights import Cutoff, Norm, Router, Site
-from hotcold.layer_spec import AttentionSpec, FfnSpec, Routing
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
+from hotcold.parts.common.weights import Cutoff, Norm, Router, Site
+from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
 
 _COPIED = 32  # slots at a time, to stay inside the scratch
+GpuRecurrence = GpuDelta
+_RECURRENCES: dict[str, Callable[..., GpuRecurrence]] = {"delta": GpuDelta}
 
 
 class GpuRouter(NamedTuple):
@@ -46,15 +52,15 @@ class GpuBackend:
 
     weights_skipped = bytes_read = 0  # reading `counters` would make the host wait
 
-    def __init__(self, products: Products, arena: Arena | None, counters: Tensor) -> None:
+    def __init__(
+        self, products: Products, arena: Arena | None, counters: Tensor, snapshots: int = 0
+    ) -> None:
+        """A recurrent part gets room for so many `snapshots`."""
         self.products, self.device = products, products.device
         self.arena, self.counters = arena, counters
-        self._sinks: Tensor | None = None
+        self._snapshots = snapshots
+        self.recurrences: list[GpuRecurrence] = []  # whose snapshots the stage looks after
         self._verdict: _Verdict | None = None
-
-    @property
-    def arrays(self) -> "GpuBackend":
-        return self
 
     def streaming(self) -> "GpuBackend":
         return GpuBackend(self.products, None, self.counters)
@@ -86,13 +92,8 @@ class GpuBackend:
         self.products.streamer.load(block, rows, site, planes=self.arena is not None)
         return Matrix.within(block, layout)._replace(on_host=None if self.arena else rows)
 
-    def load_sinks(self, spec: AttentionSpec) -> None:
-        self._sinks = None if spec.sink_array is None else self.load(spec.sink_array)
-
-    def new_cache(self, spec: AttentionSpec, capacity: int) -> Tensor:
-        """One pool for all sequences."""
-        assert self.arena
-        return self.arena.zeros((2 * spec.kv_heads, capacity, spec.head_dim), torch.float16)
+    def new_cache(self, spec: KvSpec, capacity: int) -> Tensor:
+        raise TypeError("all sequences on a GPU share its stage's pools")
 
     def copy_cache(
         self, source: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor], length: int
@@ -106,7 +107,6 @@ class GpuBackend:
         return self._norm(x, norm, eps, self.empty(x.shape))
 
     def norm_in_place(self, x: Tensor, norm: Norm, eps: float) -> None:
-        """Of each of the vectors that lie side by side in a token's row."""
         self._norm(x, norm, eps, x)
 
     def norm_for(
@@ -148,7 +148,7 @@ class GpuBackend:
         self,
         site: Matrix,
         gate_up: Tensor,
-        spec: FfnSpec,
+        spec: NeuronSpec,
         cutoff: Cutoff,
         sparse: Tensor,
         add_to: Tensor | None,
@@ -161,11 +161,40 @@ class GpuBackend:
     ) -> Tensor:
         return self.products.dot(rows, x, selected, bias, self.counters)
 
+    def exact_dot(self, rows: Matrix, x: Tensor) -> Tensor:
+        return self.products.dot(rows, x, None, None, self.counters, exact=True)
+
     def attend(
-        self, spec: AttentionSpec, qkv: Tensor, cache: LayerCache, start: int, out: Tensor
+        self,
+        spec: AttentionSpec,
+        qkv: Tensor,
+        cache: LayerCache,
+        start: int,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """For all the sequences of a step at once. Their positions are in the cache's table."""
-        attend(self.device, spec, qkv, cache, self._sinks, out)
+        attend(self.device, spec, qkv, cache, sinks, out)
+
+    def load_recurrence(
+        self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
+    ) -> GpuRecurrence:
+        kernel = _RECURRENCES[spec.kind](self.arena, spec, vectors, self._snapshots)
+        self.recurrences.append(kernel)
+        return kernel
+
+    def recur(
+        self,
+        kernel: GpuRecurrence,
+        x: Tensor,
+        rates: Tensor,
+        batch: Batch,
+        states: Iterable[Tensor],
+    ) -> Tensor:
+        """For all the sequences of a step at once. The one state is the step's table."""
+        (table,), mixed = states, self.empty((len(x), kernel.spec.values))
+        kernel.run(x, rates, table, mixed)
+        return mixed
 
     def activate(
         self, gate: Tensor, up: Tensor | None, activation: str, threshold: float = 0

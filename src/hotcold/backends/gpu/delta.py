@@ -1,22 +1,26 @@
 """Launches a Gated DeltaNet's recurrence, for all the sequences of a step at once."""
 
+from collections.abc import Mapping
+
+import numpy as np
 from torch import Tensor
 
 from hotcold.backends.gpu import KEPT_TOKENS, padded_size, tiles_of
 from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.kernels import delta
-from hotcold.formats.weights import DeltaWeights
-from hotcold.layer_spec import DeltaSpec
+from hotcold.parts.delta import DeltaSpec
 
 
 class GpuDelta:
     """One layer's small weights, its snapshots, and the inputs of its last short step."""
 
-    def __init__(self, arena: Arena, spec: DeltaSpec, weights: DeltaWeights, slots: int) -> None:
-        self._device, self._spec = arena.device, spec
-        self._taps = arena.load(weights.convolution)
+    def __init__(
+        self, arena: Arena, spec: DeltaSpec, vectors: Mapping[str, np.ndarray], slots: int
+    ) -> None:
+        self._device, self.spec = arena.device, spec
+        self._taps = arena.load(vectors["delta.convolution"])
         self._vectors = [
-            arena.load(v) for v in (weights.decay_bias, weights.decay_scale, weights.norm)
+            arena.load(vectors[f"delta.{name}"]) for name in ("decay_bias", "decay_scale", "norm")
         ]
         self.states = arena.empty((slots, spec.snapshot_bytes // 4))
         self._kept = arena.empty((KEPT_TOKENS, spec.channels + 2 * spec.value_heads))
@@ -24,10 +28,10 @@ class GpuDelta:
     def replay(self, first: int, table: Tensor) -> None:
         """Runs the kept tokens from this row on again, for the state after them."""
         kept = self._kept[first : first + len(table)]
-        self.run(kept, kept[:, self._spec.channels :], table, None)
+        self.run(kept, kept[:, self.spec.channels :], table, None)
 
     def run(self, x: Tensor, rates: Tensor, table: Tensor, out: Tensor | None) -> None:
-        device, spec, tokens = self._device, self._spec, len(x)
+        device, spec, tokens = self._device, self.spec, len(x)
         mixed, block = device.empty((tokens, spec.channels)), device.tiles.vector
         inputs = x, x.stride(0), rates, rates.stride(0), table
         device.launch(

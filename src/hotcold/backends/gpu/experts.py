@@ -9,9 +9,9 @@ from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.matrices import Matrix
 from hotcold.backends.gpu.products import Products, Routed
 from hotcold.backends.gpu.subsets import Chosen
-from hotcold.backends.protocol import Picks
-from hotcold.formats.weights import Cutoff, Expert
-from hotcold.layer_spec import FfnSpec
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import Cutoff, Expert
 
 
 class ExpertSlots:
@@ -21,7 +21,7 @@ class ExpertSlots:
         self,
         products: Products,
         arena: Arena,
-        spec: FfnSpec,
+        spec: NeuronSpec,
         like: Expert,
         experts: int,
         slots: int,

@@ -12,7 +12,7 @@ from hotcold.backends.gpu import DeviceError
 from hotcold.backends.gpu.device import Arena, Device
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.subsets import Chosen, Piece
-from hotcold.formats.weights import Site
+from hotcold.parts.common.weights import Site
 from hotcold.rows.base import GROUP
 
 _GATHERERS = 4  # threads: one gathers at a third of a bus's speed or less

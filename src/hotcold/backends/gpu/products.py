@@ -9,8 +9,8 @@ from hotcold.backends.gpu import tiles_of
 from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.kernels import dots, sums, vectors
 from hotcold.backends.gpu.matrices import Matrix, Streamer
-from hotcold.formats.weights import Cutoff
-from hotcold.layer_spec import FfnSpec
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import Cutoff
 
 _FEW_PICKS = 64  # up to so many in a step, few share an expert, and each reads its own rows
 
@@ -87,7 +87,7 @@ class Products:
         sparse: Tensor,
         add_to: Tensor | None,
         counters: Tensor,
-        ffn: FfnSpec | None = None,
+        ffn: NeuronSpec | None = None,
         routed: Routed | None = None,
     ) -> Tensor:
         """With `ffn`, x is what its first site gave, and is activated on the way. An expert's first

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from hotcold.model.batch import Batch
+from hotcold.parts.common.batch import Batch
 from hotcold.rows.base import Rows
 
 

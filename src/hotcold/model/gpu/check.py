@@ -7,12 +7,11 @@ import numpy as np
 
 from hotcold.backends.gpu import DeviceError
 from hotcold.backends.gpu.device import Device
-from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.layer_spec import ExpertsSpec
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.rows.encode import exact_rows
 
@@ -32,32 +31,17 @@ def check_kinds(
 ) -> float:
     """The largest error, if all are within the tolerance. Of the GPU's layers that have one spec,
     it takes the one with most units there."""
-    on_gpu = [index for index, layer in enumerate(placed) if layer.attention]
-    kinds = {config.layer(i): i for i in sorted(on_gpu, key=lambda i: len(placed[i].hot))}
+    on_gpu = [index for index, layer in enumerate(placed) if layer.on_gpu]
+    kinds = {config.layer_specs[i]: i for i in sorted(on_gpu, key=lambda i: len(placed[i].hot))}
     errors = []
     for spec, index in kinds.items():
-        lender = getattr(spec.mixer, "lender", None)
-        which = [index] if lender is None else [lender, index]
-        parts = [layers[i] for i in which], [placed[i] for i in which]
-        errors.append(_check(cpu, device, _cut(config, which), outer, *parts))
+        # One that shares a KV cache runs after the layer that fills it.
+        which = [index] if not spec.kv or spec.kv.source is None else [spec.kv.source, index]
+        specs = (config.layer_specs[i].changed(lambda part: part.reading(0)) for i in which)
+        cut = replace(config, layer_specs=tuple(specs), embedding_scale=1)
+        weights, places = [layers[i] for i in which], [placed[i] for i in which]
+        errors.append(_check(cpu, device, cut, outer, weights, places))
     return max(errors)
-
-
-def _cut(config: ModelConfig, which: list[int]) -> ModelConfig:
-    """To one layer, or to a lender and its borrower."""
-    spec, numbers, mixture = config.layer(which[-1]), tuple(range(len(which))), config.mixture
-    routed, recurrence = isinstance(spec.ffn, ExpertsSpec), config.recurrence
-    recurs = recurrence and which[-1] in recurrence.layers
-    return replace(
-        config,
-        layers=len(which),
-        windows=config.windows and tuple(config.windows[index] for index in which),
-        without_positions=numbers if which[-1] in config.without_positions else (),
-        mixture=replace(mixture, dense_layers=()) if mixture and routed else None,
-        recurrence=replace(recurrence, layers=numbers) if recurrence and recurs else None,
-        borrowers=len(which) - 1 or None,
-        embedding_scale=1,
-    )
 
 
 def _check(
@@ -70,7 +54,7 @@ def _check(
 ) -> float:
     """Selectors are off, since a score near a threshold may fall on either side of it. A router's
     near ties cannot be turned off, so in a mixture the median token counts."""
-    steps = _STEPS + (1, 1) * bool(config.mixture)
+    steps = (*_STEPS, 1, 1) if config.routed else _STEPS
     tokens, rows = sum(steps), min(_HEAD_ROWS, outer.head.count)
     config = replace(config, vocab_size=rows)
     # Small inputs, so that the residual does not hide what the layer adds to it.
@@ -90,8 +74,8 @@ def _check(
             for model, cache in zip(models, caches, strict=True)
         )
         each = np.linalg.norm(found - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-30)
-        errors.append(float(np.median(each) if config.mixture else np.mean(each)))
-    error = max(errors[0], float(np.median(errors[1:]))) if config.mixture else max(errors)
+        errors.append(float(np.median(each) if config.routed else np.mean(each)))
+    error = max(errors[0], float(np.median(errors[1:]))) if config.routed else max(errors)
     if error > TOLERANCE:
         raise DeviceError(f"a layer on {device.name} differs from the CPU's by {error:.0%}")
     return error

@@ -7,17 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.experts import ExpertSlots
-from hotcold.backends.protocol import Backend, Picks
-from hotcold.formats.weights import LayerWeights
-from hotcold.layer_spec import ExpertsSpec
-from hotcold.model.batch import Batch
-from hotcold.model.ffns.experts import ExpertFfn, RoutedExperts
 from hotcold.model.gpu.batch import GpuBatch
-from hotcold.model.gpu.layer import GpuThresholdFfn
-from hotcold.model.gpu.link import Link
-from hotcold.model.gpu.tally import GpuTally
+from hotcold.model.gpu.link import Sharing
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.experts import HostExperts
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import ExpertsSpec
 
 _MEMORY = 4096  # tokens, over which an expert's count fades to about a third
 _PRIOR = 256  # tokens' worth of trust in the first placement
@@ -33,16 +29,8 @@ class Swap(NamedTuple):
 
 
 class SplitExperts:
-    def __init__(
-        self,
-        gpu: GpuBackend,
-        cpu: Backend,
-        link: Link,
-        spec: ExpertsSpec,
-        weights: LayerWeights,
-        setting: float,
-        tally: GpuTally,
-    ) -> None:
+    def __init__(self, spec: ExpertsSpec, sharing: Sharing) -> None:
+        gpu, cpu, link, weights, setting, tally = sharing
         assert weights.experts and gpu.arena
         self._gpu, self._link, self._spec, self._tally = gpu, link, spec, tally
         self._each, self._cutoffs = weights.experts.each, weights.experts.cutoffs(setting)
@@ -55,7 +43,7 @@ class SplitExperts:
                 self.slots.put(number, self._each[number], slot)
             self.slots.publish()
         if len(hot) < experts:
-            self._cold = RoutedExperts(cpu, spec.expert, weights.experts, setting)
+            self._cold = HostExperts(cpu, spec, weights, setting)
         self._counts = tally.hot * (_PRIOR * spec.routing.picks / experts)
 
     def mix(self, x: Tensor, picks: Picks, batch: Batch, add_to: Tensor | None) -> Tensor:
@@ -102,19 +90,8 @@ class SplitExperts:
         self._counts *= np.exp(-len(x) / _MEMORY)
         self._counts += np.bincount(picks.experts.ravel(), minlength=len(self._counts))
         mine = picks.only(~self._tally.hot)
-        weights_met = int(np.count_nonzero(mine.experts >= 0)) * self._spec.expert_weights
+        weights_met = int(np.count_nonzero(mine.experts >= 0)) * self._spec.expert.weights
         work = (
             partial(self._cold.mix, x, mine, Batch(sparse[: len(x)]), None) if weights_met else None
         )
         return self._tally.run_on_cpu(self._cold.backend, weights_met, weights_met, work)
-
-
-class GpuExpertFfn(ExpertFfn):
-    """The router and any shared expert lie on the GPU."""
-
-    shared_kind = GpuThresholdFfn
-
-    @property
-    def first_to_read(self) -> object:
-        """The part whose site has a limit."""
-        return self.shared

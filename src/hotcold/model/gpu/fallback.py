@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from hotcold.backends.gpu import OutOfMemory
-from hotcold.formats.weights import LayerWeights
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.gpu.slots import PooledState
 from hotcold.model.layer import Layer
-from hotcold.model.stages import HostLayers, HostLogits
+from hotcold.model.stages import HostLayers
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, Transformer
+from hotcold.parts.common.weights import LayerWeights
 from hotcold.progress import say
 
 
 class FallingBack(PlacedTransformer):
     """Each sequence that began on the GPU is read again when it next takes part in a step."""
 
-    read_layers: Callable[[], Iterable[LayerWeights]]  # set by whoever loads it
-    on_cpu = False
+    def __init__(
+        self, *args: Any, read_layers: Callable[[], Iterable[LayerWeights]], **named: Any
+    ) -> None:
+        super().__init__(*args, **named)
+        self._read_layers, self.on_cpu = read_layers, False
 
     @property
     def bytes_read(self) -> int:
@@ -31,6 +35,9 @@ class FallingBack(PlacedTransformer):
 
     def new_state(self, capacity: int) -> SequenceState:
         return (Transformer if self.on_cpu else PlacedTransformer).new_state(self, capacity)
+
+    def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
+        return (Transformer if self.on_cpu else PlacedTransformer).logits(self, hidden, shortlist)
 
     def rebalance(self) -> bool:
         return not self.on_cpu and super().rebalance()
@@ -43,10 +50,7 @@ class FallingBack(PlacedTransformer):
                 self._leave_gpu()
         for chunk in chunks:
             if isinstance(state := chunk.state, PooledState) and state.on_gpu:
-                tokens, size = (
-                    state.leave_gpu([layer.mixer for layer in self.layers]),
-                    self.chunk_tokens,
-                )
+                tokens, size = state.leave_gpu(self.layers), self.chunk_tokens
                 for first in range(0, len(tokens), size):
                     super().step(
                         [Chunk(state, tokens[first : first + size], chunk.prompt_length, 0)]
@@ -55,22 +59,15 @@ class FallingBack(PlacedTransformer):
 
     def _leave_gpu(self) -> None:
         say("Warning: the GPU ran out of memory, so the model goes on on the CPU.")
-        first, tallies, self._gpu_bytes = (
-            len(self.layers),
-            self.gpu.tallies(),
-            self._tallies.bytes_read(),
-        )
+        first, tallies = len(self.layers), self.gpu.tallies()
+        self._gpu_bytes = self._tallies.bytes_read()
         moved = [
-            Layer(self.backend, self.config, index, weights, self._setting)
-            for index, weights in enumerate(islice(self.read_layers(), first, None), first)
+            Layer(self.backend, self.config, index, weights, self.setting)
+            for index, weights in enumerate(islice(self._read_layers(), first, None), first)
         ]
         for layer, tally in zip(moved, tallies, strict=True):  # totals must never fall
             for name in ("tokens", "skipped", "on_gpu", "counting", "counted_tokens", "firings"):
                 setattr(layer.tally, name, getattr(tally, name))
         self.layers = [*self.layers, *moved]
-        self.stages = [
-            self.stages[0],
-            HostLayers(moved, first),
-            HostLogits(self.head, self._setting > 0),
-        ]
+        self.stages = [self.stages[0], HostLayers(moved)]
         self.on_cpu = True

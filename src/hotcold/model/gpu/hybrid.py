@@ -1,6 +1,6 @@
 """The paper's hybrid FFN: hot neurons on the GPU, cold ones on the CPU, and both at work at once.
 
-The predictor runs on the GPU. Each unit looks up its own active neurons in its table and reads
+The predictor runs on the GPU. Each device looks up its own active neurons in its table and reads
 their rows, and the GPU adds the two sums. No weight moves, except for a long prompt: that wakes
 nearly every neuron, so the cold rows stream to the GPU, which is far faster at dense products.
 """
@@ -14,30 +14,18 @@ from torch import Tensor
 
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.subsets import Chosen
-from hotcold.backends.protocol import Backend
-from hotcold.formats.weights import HotRows, LayerWeights, Neurons, Projection, Site
-from hotcold.layer_spec import FfnSpec
-from hotcold.model.batch import Batch
-from hotcold.model.ffns.neuron import NeuronSet, load_predictor
-from hotcold.model.ffns.threshold import ThresholdFfn
 from hotcold.model.gpu.batch import GpuBatch
-from hotcold.model.gpu.layer import GpuThresholdFfn
-from hotcold.model.gpu.link import Link
-from hotcold.model.gpu.tally import GpuTally
+from hotcold.model.gpu.link import Sharing
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.neurons import NeuronRunner, NeuronSet, ThresholdNeurons, load_predictor
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import HotRows, Neurons, Projection, Site
 from hotcold.rows.base import Rows
 
 
-class HybridFfn:
-    def __init__(
-        self,
-        gpu: GpuBackend,
-        cpu: Backend,
-        link: Link,
-        spec: FfnSpec,
-        weights: LayerWeights,
-        setting: float,
-        tally: GpuTally,
-    ) -> None:
+class HybridNeurons(NeuronRunner):
+    def __init__(self, spec: NeuronSpec, sharing: Sharing) -> None:
+        gpu, cpu, link, weights, setting, tally = sharing
         assert weights.neurons
         self.gpu, self.link, self.spec, self.tally = gpu, link, spec, tally
         self.neurons, down = weights.neurons, weights.sites["down"]
@@ -82,8 +70,8 @@ class HybridFfn:
         if active is not None:
             mine &= active[: len(x)].view(bool)
         work = (lambda: self.cold.run(x, mine, None)) if mine.any() else None
-        met = len(x) * sum(site.weights for site in self.spec.sites)
-        own = met // self.spec.neurons * int(np.count_nonzero(self.is_cold))
+        met = len(x) * self.spec.weights
+        own = met // self.spec.count * int(np.count_nonzero(self.is_cold))
         return self.tally.run_on_cpu(self.cold.backend, met, own, work)
 
     def _share(
@@ -113,35 +101,29 @@ class HybridFfn:
         return numbers, NeuronSet(gpu, self.spec, neurons, site, self.tally.of(numbers))
 
 
-class OffloadedFfn:
-    """An FFN that is not stored by neuron, left whole to the CPU while attention is on the GPU."""
+class OffloadedNeurons(NeuronRunner):
+    """Those stored by input channel, left whole to the CPU while their layer is on the GPU."""
 
-    def __init__(
-        self,
-        gpu: GpuBackend,
-        cpu: Backend,
-        link: Link,
-        spec: FfnSpec,
-        weights: LayerWeights,
-        setting: float,
-        tally: GpuTally,
-    ) -> None:
-        self.gpu, self.link, self.tally = gpu, link, tally
-        self.parts = spec, weights, setting
-        self.cold = ThresholdFfn(cpu, *self.parts, tally.cpu)
+    def __init__(self, spec: NeuronSpec, sharing: Sharing) -> None:
+        self._spec, self._sharing = spec, sharing
+        weights, setting = sharing.weights, sharing.setting
+        self._cold = ThresholdNeurons(sharing.cpu, spec, weights, setting, sharing.tally.cpu)
 
     def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
         assert isinstance(batch, GpuBatch)
         total: Tensor
         if batch.streaming:
-            streamed = GpuThresholdFfn(self.gpu.streaming(), *self.parts, self.tally.of(None))
-            total = streamed.run(x, residual, batch, None)
+            total = self._on(self._sharing.gpu.streaming()).run(x, residual, batch, None)
         else:
             on_cpu = partial(self._on_cpu, batch.host_sparse)
-            total = self.link.exchange(x, None, batch, on_cpu, None)
+            total = self._sharing.link.exchange(x, None, batch, on_cpu, None)
         return total if add_to is None else add_to.add_(total)
 
+    def _on(self, gpu: GpuBackend) -> ThresholdNeurons:
+        weights, setting, tally = self._sharing.weights, self._sharing.setting, self._sharing.tally
+        return ThresholdNeurons(gpu, self._spec, weights, setting, tally.of(None))
+
     def _on_cpu(self, sparse: np.ndarray, x: np.ndarray, _: np.ndarray | None) -> np.ndarray | None:
-        work = partial(self.cold.run, x, x, Batch(sparse[: len(x)]), None)
-        weights = len(x) * sum(site.weights for site in self.cold.spec.sites)
-        return self.tally.run_on_cpu(self.cold.backend, weights, weights, work)
+        work = partial(self._cold.run, x, x, Batch(sparse[: len(x)]), None)
+        weights = len(x) * self._spec.weights
+        return self._sharing.tally.run_on_cpu(self._cold.backend, weights, weights, work)

@@ -1,14 +1,19 @@
 """The bus: activations go to the CPU and sums come back, through pinned buffers."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Arena
 from hotcold.config import ModelConfig
 from hotcold.model.gpu.batch import GpuBatch
+from hotcold.model.gpu.tally import GpuTally
+from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.weights import LayerWeights
 
 # From x, and the bytes that choose its neurons or experts, to their sum, or to None if there is
 # nothing to add. x has only the real tokens.
@@ -20,11 +25,13 @@ class Link:
 
     def __init__(self, arena: Arena, config: ModelConfig, tokens: int) -> None:
         self.device = device = arena.device
-        choice = max(config.ffn_width, 8 * config.ffn_units)  # bytes: flags, or picks and weights
-        self._x, self._host_x = device.pinned((tokens, config.width), torch.float32)
+        # In bytes: a flag for each neuron, or the picks and their weights.
+        choice = max(8 * spec.units if spec.experts else spec.units for spec in config.layer_specs)
+        # Flat, since experts may be narrower than the model.
+        self._x, self._host_x = device.pinned([tokens * config.width], torch.float32)
         self._choice, self._host_choice = device.pinned([tokens * choice], torch.uint8)
-        self._sum, self._host_sum = device.pinned((tokens, config.width), torch.float32)
-        self._received = arena.empty((tokens, config.width))
+        self._sum, self._host_sum = device.pinned([tokens * config.width], torch.float32)
+        self._received = arena.empty([tokens * config.width])
 
     def exchange(
         self,
@@ -34,10 +41,11 @@ class Link:
         cpu: CpuWork,
         gpu: Callable[[], object] | None,
     ) -> Tensor:
-        """Runs both units at once. Returns the CPU's sum, on the GPU."""
-        device, tokens, host_choice = self.device, len(x), None
-        received, live = self._received[:tokens], batch.live
-        self._x[:tokens].copy_(x, non_blocking=True)
+        """Runs both devices at once. Returns the CPU's sum, on the GPU."""
+        device, size, shape, host_choice = self.device, x.numel(), tuple(x.shape), None
+        received, live = self._received[:size].view(shape), batch.live
+        host_x, host_sum = self._host_x[:size].reshape(shape), self._host_sum[:size].reshape(shape)
+        self._x[:size].view(shape).copy_(x, non_blocking=True)
         if choice is not None:
             choice = choice.view(torch.uint8)
             self._choice[: choice.numel()].view(choice.shape).copy_(choice, non_blocking=True)
@@ -48,11 +56,22 @@ class Link:
 
         def meet() -> None:
             device.wait() if overlapped else device.synchronise()
-            if (result := cpu(self._host_x[: live()], host_choice)) is None:
+            if (result := cpu(host_x[: live()], host_choice)) is None:
                 received.zero_()  # selective synchronisation: nothing crosses back
             else:
-                self._host_sum[: len(result)], self._host_sum[len(result) : tokens] = result, 0
-                received.copy_(self._sum[:tokens], non_blocking=True)
+                host_sum[: len(result)], host_sum[len(result) :] = result, 0
+                received.copy_(self._sum[:size].view(shape), non_blocking=True)
 
         device.on_host(meet)
         return received
+
+
+class Sharing(NamedTuple):
+    """What it takes to divide one layer's neurons or experts between the two devices."""
+
+    gpu: GpuBackend
+    cpu: Backend
+    link: Link
+    weights: LayerWeights
+    setting: float
+    tally: GpuTally

@@ -11,23 +11,24 @@ from hotcold.backends.gpu import OutOfMemory
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Device
 from hotcold.backends.gpu.products import Products
-from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import LayerWeights, OuterWeights
-from hotcold.layer_spec import ExpertsSpec, LayerSpec
-from hotcold.model.ffns import Ffn
-from hotcold.model.gpu.experts import GpuExpertFfn, SplitExperts
-from hotcold.model.gpu.hybrid import HybridFfn, OffloadedFfn
-from hotcold.model.gpu.layer import GpuLayer, GpuThresholdFfn
-from hotcold.model.gpu.link import Link
+from hotcold.model.gpu.experts import SplitExperts
+from hotcold.model.gpu.hybrid import HybridNeurons, OffloadedNeurons
+from hotcold.model.gpu.link import Link, Sharing
+from hotcold.model.gpu.pools import MovableNeurons
 from hotcold.model.gpu.slots import PooledState, Slots
 from hotcold.model.gpu.stage import GpuStage
-from hotcold.model.gpu.tally import GpuTallies, GpuTally
+from hotcold.model.gpu.tally import GpuTallies
 from hotcold.model.head import Head
+from hotcold.model.layer import Layer
 from hotcold.model.state import SequenceState
-from hotcold.model.transformer import Chunk, Transformer
+from hotcold.model.transformer import Chunk, SparseTokens, Transformer
+from hotcold.parts.common.neurons import NeuronRunner, ThresholdNeurons
+from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.placement import memory
 from hotcold.placement.placement import Placement
+from hotcold.weights.layer_stream import LayerStream
 
 _MOVED_AT_ONCE = 64 << 20  # bytes of experts: about 10 ms, which a stream would not notice
 
@@ -43,43 +44,58 @@ class PlacedTransformer(Transformer):
         setting: float,
         placement: Placement,
         kv_tokens: int,
+        *,
+        sparse_tokens: SparseTokens | None = None,
+        stream: LayerStream | None = None,
     ) -> None:
         """If the placement says what VRAM it takes, `layers` is read only once, and in order."""
-        flags = [layer.attention for layer in placement.layers]
+        flags = [layer.on_gpu for layer in placement.layers]
         if flags != sorted(flags) or not flags[-1]:
             raise ValueError("the layers on the GPU must be the last ones")
         if not (vram := placement.vram):
             layers = list(layers)
             vram = memory.placed_bytes(config, outer, layers, placement, kv_tokens)
         first, weights = flags.index(True), iter(layers)
-        super().__init__(cpu, config, outer, islice(weights, first), setting)
-        self.device, self.placement, self.vram, self._setting = device, placement, vram, setting
+        on_cpu = islice(weights, first)
+        super().__init__(
+            cpu, config, outer, on_cpu, setting, sparse_tokens=sparse_tokens, stream=stream
+        )
+        self.device, self.placement, self.vram = device, placement, vram
         self.chunk_tokens = memory.step_tokens(config)
         self._slots = Slots(memory.kv_slots(kv_tokens))
         self._split: list[SplitExperts] = []
+        self._movable: list[MovableNeurons] = []
         with device.working():
             device.start_counting(vram)
             arena = device.arena(vram - memory.passing_bytes(config, kv_tokens))
             products = Products(arena, memory.slab_bytes(config), self.chunk_tokens)
-            self._link = Link(arena, config, self.chunk_tokens)
+            link = Link(arena, config, self.chunk_tokens)
             self._tallies = GpuTallies(arena, config, first, placement)
-            self.gpu_layers: list[GpuLayer] = []
-            for index, (layer, tally) in enumerate(
-                zip(weights, self._tallies.layers, strict=True), first
-            ):
-                gpu = GpuBackend(products, arena, tally.counters)
-                ffn = self._load_ffn(gpu, config.layer(index), layer, tally)
-                self.gpu_layers.append(GpuLayer(gpu, config, index, layer, setting, ffn))
+            snapshots = memory.snapshot_slots(config) if config.snapshot_bytes else 0
+            self.gpu_layers: list[Layer] = []
+            backends = []
+            pairs = zip(weights, self._tallies.layers, strict=True)
+            for index, (layer, tally) in enumerate(pairs, first):
+                backends.append(GpuBackend(products, arena, tally.counters, snapshots))
+                sharing = Sharing(backends[-1], cpu, link, layer, setting, tally)
+                self.gpu_layers.append(self._load_layer(index, sharing))
             gpu = GpuBackend(products, arena, self._tallies.head_counters)
-            head = Head(gpu, config, outer) if placement.head else None
-            parts = self.gpu_layers, head, self._tallies, self._slots
-            self.gpu = GpuStage(arena, config, *parts, placement)
+            self.gpu = GpuStage(
+                arena,
+                config,
+                layers=self.gpu_layers,
+                backends=backends,
+                head=Head(gpu, config, outer) if placement.head else None,
+                tallies=self._tallies,
+                slots=self._slots,
+                movable=self._movable,
+                stream_from=placement.stream_from,
+            )
             device.synchronise()
         if self.gpu.recurrent:
             self.most_sequences = memory.recurrent_sequences(config)
         self._copy_slots = partial(_copy_slots, gpu, self.gpu, self._slots)
-        host_layers, host_logits = self.stages
-        self.stages = [host_layers, self.gpu] if head else [host_layers, self.gpu, host_logits]
+        self.stages.append(self.gpu)
 
     @property
     def bytes_read(self) -> int:
@@ -87,12 +103,12 @@ class PlacedTransformer(Transformer):
 
     def count_firings(self, on: bool) -> None:
         """Unlike `tallies`, this does not wait for the GPU."""
-        for tally in [*(layer.tally for layer in self.layers), *self._tallies.layers]:
-            tally.count_firings(on, self.config.ffn_units)
+        for layer in [*self.layers, *self.gpu_layers]:
+            layer.tally.count_firings(on, self.config.ffn_units)
 
     def new_state(self, capacity: int) -> SequenceState:
-        mixers, recurrent = [layer.mixer for layer in self.layers], self.gpu.recurrent is not None
-        return PooledState(mixers, capacity, self._slots, self._copy_slots, recurrent)
+        recurrent = self.gpu.recurrent is not None
+        return PooledState(self.layers, capacity, self._slots, self._copy_slots, recurrent)
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         try:
@@ -102,6 +118,11 @@ class PlacedTransformer(Transformer):
                 if not self.gpu.graphs.give_way():
                     raise
         return super().step(chunks)  # a step that fails leaves every state as it was
+
+    def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
+        if self.gpu.head:
+            return self.gpu.logits(self.gpu.head, hidden)
+        return super().logits(hidden, shortlist)
 
     def rebalance(self) -> bool:
         swaps = heapq.merge(*(layer.swaps() for layer in self._split), key=lambda swap: -swap.gain)
@@ -114,19 +135,36 @@ class PlacedTransformer(Transformer):
                 layer.swap(cold, hot)
         return False
 
-    def _load_ffn(
-        self, gpu: GpuBackend, spec: LayerSpec, weights: LayerWeights, tally: GpuTally
-    ) -> Ffn:
-        ffn, shared = spec.ffn, (gpu, self.backend, self._link)
-        if isinstance(ffn, ExpertsSpec):
-            self._split.append(routed := SplitExperts(*shared, ffn, weights, self._setting, tally))
-            return GpuExpertFfn(
-                gpu, ffn, weights, self._setting, tally, self.config.norm_eps, routed
+    def _load_layer(self, index: int, sharing: Sharing) -> Layer:
+        spec, experts = self.config.layer_specs[index], None
+        if spec.experts:
+            self._split.append(experts := SplitExperts(spec.experts, sharing))
+        return Layer(
+            sharing.gpu,
+            self.config,
+            index,
+            sharing.weights,
+            self.setting,
+            tally=sharing.tally,
+            neurons=self._load_neurons(index, sharing),
+            experts=experts,
+        )
+
+    def _load_neurons(self, index: int, sharing: Sharing) -> NeuronRunner | None:
+        spec, weights, tally = self.config.layer_specs[index], sharing.weights, sharing.tally
+        if not spec.neurons:
+            return None
+        if weights.neurons:
+            return HybridNeurons(spec.neurons, sharing)
+        if tally.whole:
+            return ThresholdNeurons(
+                sharing.gpu, spec.neurons, weights, self.setting, tally.of(None)
             )
-        if tally.whole and not weights.neurons:
-            return GpuThresholdFfn(gpu, ffn, weights, self._setting, tally.of(None))
-        kind = HybridFfn if weights.neurons else OffloadedFfn
-        return kind(*shared, ffn, weights, self._setting, tally)
+        if most_slots := self.placement.movable_ffns.get(index):
+            size = memory.ffn_fixed_bytes(spec, weights)
+            self._movable.append(MovableNeurons(spec.neurons, sharing, size, most_slots))
+            return self._movable[-1]
+        return OffloadedNeurons(spec.neurons, sharing)
 
 
 def _copy_slots(gpu: GpuBackend, stage: GpuStage, slots: Slots, pairs: np.ndarray) -> None:

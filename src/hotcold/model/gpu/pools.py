@@ -13,32 +13,38 @@ from torch import Tensor
 
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Arena
-from hotcold.layer_spec import AttentionSpec
 from hotcold.model.gpu.graphs import Graphs
-from hotcold.model.gpu.hybrid import OffloadedFfn
-from hotcold.model.gpu.layer import GpuLayer, GpuThresholdFfn
+from hotcold.model.gpu.hybrid import OffloadedNeurons
+from hotcold.model.gpu.link import Sharing
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.neurons import ThresholdNeurons
+from hotcold.parts.common.operators import Array
+from hotcold.parts.common.specs import KvSpec, NeuronSpec
 from hotcold.placement import memory
 
 
-class MovableFfn:
-    """A layer's FFN, which is on the GPU while the pools have at most `most_slots`."""
+class MovableNeurons(OffloadedNeurons):
+    """They take `size` bytes on the GPU while the pools have at most `most_slots`."""
 
-    def __init__(self, layer: GpuLayer, most_slots: int) -> None:
-        assert isinstance(layer.ffn, OffloadedFfn)
-        self._layer, self._offloaded, self.most_slots = layer, layer.ffn, most_slots
-        _, weights, _ = layer.ffn.parts
-        self.size = memory.ffn_fixed_bytes(layer.spec, weights)
+    def __init__(self, spec: NeuronSpec, sharing: Sharing, size: int, most_slots: int) -> None:
+        super().__init__(spec, sharing)
+        self.size, self.most_slots = size, most_slots
+        self.on_gpu: ThresholdNeurons | None = None
+
+    def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Array:
+        run = self.on_gpu.run if self.on_gpu else super().run
+        return run(x, residual, batch, add_to)
 
     def to_gpu(self, arena: Arena) -> None:
-        if self._layer.ffn is self._offloaded:
-            own, tally = self._layer.backend, self._offloaded.tally
-            gpu = GpuBackend(own.products, arena, own.counters)
-            self._layer.ffn = GpuThresholdFfn(gpu, *self._offloaded.parts, tally.of(None))
-            tally.hot[:] = not tally.of_experts
+        if not self.on_gpu:
+            own, tally = self._sharing.gpu, self._sharing.tally
+            self.on_gpu = self._on(GpuBackend(own.products, arena, own.counters))
+            self.first_site = self.on_gpu.first_site
+            tally.hot[: self._spec.count] = not tally.of_experts
 
     def to_cpu(self) -> None:
-        self._layer.ffn = self._offloaded
-        self._offloaded.tally.hot[:] = False
+        self.on_gpu = self.first_site = None
+        self._sharing.tally.hot[:] = False
 
 
 class Pools:
@@ -47,9 +53,9 @@ class Pools:
     def __init__(
         self,
         arena: Arena,
-        specs: Mapping[int, AttentionSpec],
+        specs: Mapping[int, KvSpec],
         most_slots: int,
-        ffns: Sequence[MovableFfn],
+        ffns: Sequence[MovableNeurons],
         graphs: Graphs,
     ) -> None:
         """`specs` has the layers that keep keys and values of their own."""

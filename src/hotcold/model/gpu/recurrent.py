@@ -14,11 +14,11 @@ import numpy as np
 
 from hotcold.backends.gpu import KEPT_TOKENS
 from hotcold.backends.gpu import table as columns
-from hotcold.backends.gpu.delta import GpuDelta
+from hotcold.backends.gpu.backend import GpuRecurrence
 from hotcold.backends.gpu.device import Device
-from hotcold.model.batch import Span
 from hotcold.model.gpu.slots import PooledState
-from hotcold.model.snapshots import REPLAYABLE
+from hotcold.parts.common.batch import Span
+from hotcold.parts.common.snapshots import REPLAYABLE
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Plan:
 
 
 class RecurrentPool:
-    def __init__(self, device: Device, layers: Sequence[GpuDelta]) -> None:
+    def __init__(self, device: Device, layers: Sequence[GpuRecurrence]) -> None:
         self._device, self._layers, self.slots = device, layers, len(layers[0].states)
         self._holders: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
         self._replayable: weakref.WeakSet[PooledState] = weakref.WeakSet()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hotcold.backends.gpu import OutOfMemory
-from hotcold.model.mixers import Mixer
-from hotcold.model.snapshots import Snapshots
+from hotcold.model.layer import Layer
 from hotcold.model.state import CacheFull, SequenceState
+from hotcold.parts.common.snapshots import Snapshots
 
 
 class Slots:
@@ -56,23 +56,24 @@ class PooledState(SequenceState):
 
     def __init__(
         self,
-        mixers: Sequence[Mixer],
+        owners: Sequence[Layer],
         capacity: int,
         slots: Slots,
         copy: Callable[[np.ndarray], None],  # of (2, tokens): from some slots to others
         recurrent: bool,  # whether any of the GPU's layers is
     ) -> None:
-        super().__init__(mixers, capacity)
+        super().__init__(owners, capacity)
         self.sequence, self._slots, self._copy = slots.new_sequence(), slots, copy
         weakref.finalize(self, slots.release, self.sequence)
         self.on_gpu, self._tracks, self.recurrent = True, recurrent, Snapshots()
-        self.track([self.recurrent] * recurrent)
+        if recurrent:
+            self.track([self.recurrent])
 
-    def leave_gpu(self, mixers: Sequence[Mixer]) -> list[int]:
-        """Becomes an empty state of these mixers, on the CPU. Returns the tokens that it had."""
+    def leave_gpu(self, owners: Sequence[Layer]) -> list[int]:
+        """Becomes an empty state of these layers, on the CPU. Returns the tokens that it had."""
         tokens, rule = list(self.tokens), self.checkpoints.rule
         self.rewind(0)
-        SequenceState.__init__(self, mixers, self.capacity)
+        SequenceState.__init__(self, owners, self.capacity)
         self.on_gpu, self.checkpoints.rule = False, rule
         return tokens
 
@@ -103,4 +104,4 @@ class PooledState(SequenceState):
     def _blank(self, capacity: int) -> SequenceState:
         if not self.on_gpu:
             return super()._blank(capacity)
-        return PooledState(self.mixers, capacity, self._slots, self._copy, self._tracks)
+        return PooledState(self.owners, capacity, self._slots, self._copy, self._tracks)

@@ -9,23 +9,22 @@ import torch
 from torch import Tensor
 
 from hotcold.backends.gpu import table as columns
-from hotcold.backends.gpu.attention import LayerCache, positions_of, turns
+from hotcold.backends.gpu.attention import LayerCache, rope_table
+from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Arena
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import AttentionSpec
-from hotcold.model.batch import Batch, Span
 from hotcold.model.gpu.batch import GpuBatch
 from hotcold.model.gpu.graphs import Graphs
-from hotcold.model.gpu.layer import GpuDeltaNet, GpuLayer
-from hotcold.model.gpu.pools import MovableFfn, Pools
+from hotcold.model.gpu.pools import MovableNeurons, Pools
 from hotcold.model.gpu.recurrent import RecurrentPool
 from hotcold.model.gpu.slots import PooledState, Slots
 from hotcold.model.gpu.tally import GpuTallies
 from hotcold.model.head import Head
+from hotcold.model.layer import Layer
 from hotcold.model.state import SequenceState
-from hotcold.model.tally import Tally
+from hotcold.parts.common.batch import Batch, Span
+from hotcold.parts.common.tally import Tally
 from hotcold.placement import memory
-from hotcold.placement.placement import Placement
 
 
 class _Shape(NamedTuple):
@@ -55,62 +54,65 @@ class GpuStage:
         self,
         arena: Arena,
         config: ModelConfig,
-        layers: Sequence[GpuLayer],
+        *,
+        layers: Sequence[Layer],
+        backends: Sequence[GpuBackend],
         head: Head | None,
         tallies: GpuTallies,
         slots: Slots,
-        placement: Placement,
+        movable: Sequence[MovableNeurons],
+        stream_from: int,
     ) -> None:
+        """`backends` are those of the layers."""
         self.device, self.layers, self.head = arena.device, layers, head
         self.graphs, self._tallies, self._slots = Graphs(arena.device), tallies, slots
-        self.most_tokens, self.stream_from = memory.step_tokens(config), placement.stream_from
+        self.most_tokens, self.stream_from = memory.step_tokens(config), stream_from
 
         def by_token(*shape: int, dtype: torch.dtype = torch.float32) -> _Input:
             return _Input(arena, arena.empty((self.most_tokens, *shape), dtype))
 
-        self._attention = {
-            layer.index: spec
-            for layer in layers
-            if isinstance(spec := layer.mixer.spec, AttentionSpec)
-        }
-        caching = {index: spec for index, spec in self._attention.items() if spec.lender is None}
-        movable = [
-            MovableFfn(layer, placement.movable_ffns[layer.index])
-            for layer in layers
-            if layer.index in placement.movable_ffns
-        ]
+        caching = {layer.index: kv for layer in layers if (kv := layer.spec.own_kv)}
         self.pools = Pools(arena, caching, len(slots.table), movable, self.graphs)
-        deltas = [layer.mixer.delta for layer in layers if isinstance(layer.mixer, GpuDeltaNet)]
-        self.recurrent = RecurrentPool(self.device, deltas) if deltas else None
+        recurrences = [kernel for backend in backends for kernel in backend.recurrences]
+        self.recurrent = RecurrentPool(self.device, recurrences) if recurrences else None
         self._hidden, self._sparse = by_token(config.width), by_token(dtype=torch.bool)
         self._table = by_token(columns.COLUMNS, dtype=torch.int32)
-        self._live = _Input(arena, layers[0].backend.products.live)
+        self._live = _Input(arena, backends[0].products.live)
         self._slot_table = _Input(arena, arena.empty(slots.table.shape, torch.int32))
-        kinds = {positions_of(spec): spec for spec in self._attention.values()}
-        self._turns = {key: (spec, by_token(spec.head_dim + 1)) for key, spec in kinds.items()}
-        self._tables = [layer.input.table for layer in layers if layer.input]
-        self._looked_up = by_token(len(self._tables), config.layer_input_size or 0)
-        size = config.vocab_size if head else config.width
-        self._results, self._host_results = self.device.pinned(
-            (memory.DECODE_TOKENS, size), torch.float32
+        ropes = {layer.spec.kv.rope for layer in layers if layer.spec.kv}
+        self._ropes = {rope: by_token(2 * len(rope.frequencies) + 1) for rope in ropes}
+        self._tables = [table for layer in layers for table in layer.tables]
+        self._looked_up = by_token(sum(table.length for table in self._tables))
+        most, pinned = memory.DECODE_TOKENS, self.device.pinned
+        self._results, self._host_results = pinned((most, config.width), torch.float32)
+        self._scores, self._host_scores = pinned(
+            (most if head else 1, config.vocab_size), torch.float32
         )
 
-    def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> np.ndarray:
-        """Without the head, only the wanted tokens' hidden states come back."""
-        results = [np.empty((0, self._host_results.shape[1]), np.float32)]
+    def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> None:
+        """Only the wanted tokens' hidden states come back."""
         with self.device.working():
             try:
-                results += self._run(hidden, batch, cast(Sequence[PooledState], states))
+                results = self._run(hidden, batch, cast(Sequence[PooledState], states))
             except BaseException:
                 for state in states:
                     state.rewind(len(state.tokens))  # frees the slots that it took
                 raise
             finally:
                 self.device.decoding = False
-        if self.head:
-            return self.head.capped(np.concatenate(results))
         hidden[batch.wanted] = np.concatenate(results)
-        return hidden
+
+    def logits(self, head: Head, hidden: np.ndarray) -> np.ndarray:
+        scores = np.empty((len(hidden), self._host_scores.shape[1]), np.float32)
+        with self.device.working():
+            for first in range(0, len(hidden), memory.DECODE_TOKENS):
+                part = hidden[first : first + memory.DECODE_TOKENS]
+                self._live.host[0], padded = len(part), _power_of_two(len(part))
+                self._hidden.host[: len(part)], self._hidden.host[len(part) : padded] = part, 0
+                self.graphs.run(("head", padded), partial(self._launch_head, head, padded))
+                self.device.synchronise()
+                scores[first : first + len(part)] = self._host_scores[: len(part)]
+        return head.capped(scores)
 
     def tallies(self) -> list[Tally]:
         return self._tallies.settled()
@@ -146,17 +148,14 @@ class GpuStage:
     def _run_part(self, hidden: np.ndarray, batch: Batch, part: slice) -> list[np.ndarray]:
         """As many tokens as the buffers hold. Returns their results, in pieces."""
         wanted = [row - part.start for row in batch.wanted if part.start <= row < part.stop]
-        tokens, most, counting = (
-            part.stop - part.start,
-            memory.DECODE_TOKENS,
-            self._tallies.counting,
-        )
+        tokens, most = part.stop - part.start, memory.DECODE_TOKENS
+        counting = self._tallies.counting
         longest = max(span.rows.stop - span.rows.start for span in batch.spans)
         streaming = min(longest, tokens) >= self.stream_from
         # Generated tokens all need logits, and their steps recur. A prompt's do neither.
         recurs = len(wanted) == tokens <= most and not streaming
-        # A power of two, so that few graphs serve all batches. Firings would count the padding.
-        padded = 1 << (tokens - 1).bit_length() if recurs and not counting else tokens
+        # Firings would count the padding.
+        padded = _power_of_two(tokens) if recurs and not counting else tokens
         outputs = padded if recurs else min(len(wanted), most)
         any_sparse = bool(batch.sparse[part].any())
         shape = _Shape(padded, self._slots.extent(), outputs, any_sparse, counting, streaming)
@@ -182,10 +181,11 @@ class GpuStage:
         for buffer, values in ((self._hidden, hidden), (self._sparse, batch.sparse)):
             buffer.host[:tokens], buffer.host[tokens : shape.tokens] = values[part], 0
         self._slot_table.host[: shape.extent] = self._slots.table[: shape.extent]
-        for spec, buffer in self._turns.values():
-            buffer.host[:tokens] = turns(spec, self._table.host[:tokens, columns.POSITION])
-        for number, table in enumerate(self._tables):
-            self._looked_up.host[:tokens, number] = table.decode(np.array(batch.tokens[part]))
+        for rope, buffer in self._ropes.items():
+            buffer.host[:tokens] = rope_table(rope, self._table.host[:tokens, columns.POSITION])
+        if self._tables:
+            rows = [table.decode(np.array(batch.tokens[part])) for table in self._tables]
+            self._looked_up.host[:tokens] = np.hstack(rows)
 
     def _launch(self, shape: _Shape) -> None:
         """Queues a step. All host code that depends on its data goes through `on_host`."""
@@ -193,8 +193,9 @@ class GpuStage:
         self._live.send(1)
         hidden, table = self._hidden.send(tokens), self._table.send(tokens)
         slots = self._slot_table.send(shape.extent)
-        rotations = {key: buffer.send(tokens) for key, (_, buffer) in self._turns.items()}
-        rows = self._looked_up.send(tokens).unbind(1) if self._tables else ()
+        ropes = {rope: buffer.send(tokens) for rope, buffer in self._ropes.items()}
+        sizes = [table.length for table in self._tables]
+        rows = torch.split(self._looked_up.send(tokens), sizes, dim=1) if sizes else ()
         batch = GpuBatch(
             self._sparse.send(tokens),
             [Span(slice(None), 0)],  # a mixer takes all sequences at once, through the table
@@ -206,10 +207,10 @@ class GpuStage:
         )
         for layer in self.layers:
             state: Tensor | LayerCache = table
-            if spec := self._attention.get(layer.index):
-                pool = self.pools.by_layer[layer.index if spec.lender is None else spec.lender]
-                state = LayerCache(pool, table, slots, rotations[positions_of(spec)])
-            layer.run(hidden, batch, [state])
+            if kv := layer.spec.kv:
+                pool = self.pools.by_layer[layer.index if kv.source is None else kv.source]
+                state = LayerCache(pool, table, slots, ropes[kv.rope])
+            layer.compute(hidden, batch, [state])
         self._send_results(0, shape.outputs, every=shape.outputs == tokens)
 
     def _send_results(self, first: int, count: int, every: bool = False) -> None:
@@ -218,5 +219,13 @@ class GpuStage:
             if not every:
                 wanted = self._table.on_device[first : first + count, columns.WANTED].contiguous()
                 rows = self._hidden.on_device.index_select(0, wanted)
-            results = self.head.scores(rows) if self.head else rows
-            self._results[:count].copy_(results, non_blocking=True)
+            self._results[:count].copy_(rows, non_blocking=True)
+
+    def _launch_head(self, head: Head, tokens: int) -> None:
+        self._live.send(1)
+        self._scores[:tokens].copy_(head.scores(self._hidden.send(tokens)), non_blocking=True)
+
+
+def _power_of_two(tokens: int) -> int:
+    """Steps are padded to one, so that few graphs serve all batches."""
+    return 1 << (tokens - 1).bit_length()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from hotcold.backends.gpu.device import Arena
-from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
-from hotcold.layer_spec import AttentionSpec, ExpertsSpec, FfnSpec
-from hotcold.model.tally import Tally, fires
-from hotcold.placement.memory import position_bytes, units
+from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.tally import Tally
+from hotcold.placement.memory import position_bytes
 from hotcold.placement.placement import Placement
 
 SKIPPED, READ, RULED_OUT = range(3)  # a backend's counters; the kernels add to the first two
@@ -29,13 +29,13 @@ class GpuTally(Tally):
     def __init__(
         self, arena: Arena, config: ModelConfig, index: int, hot: np.ndarray, counters: Tensor
     ) -> None:
-        self.spec, self.counters = config.layer(index), counters
-        routed, mixture = isinstance(self.spec.ffn, ExpertsSpec), config.mixture is not None
-        self.cpu = Tally(of_experts=mixture)  # of the cold neurons' firings
+        self.spec, self.counters = config.layer_specs[index], counters
+        self.cpu = Tally(of_experts=config.routed)  # of the cold neurons' firings
         # A mixture's profile has no place for the neurons of its dense layers.
-        flags = np.isin(np.arange(config.ffn_units), hot if routed or not mixture else [])
-        super().__init__(hot=flags, of_experts=mixture)
-        self.whole = len(hot) == units(self.spec)  # whether the CPU has no share
+        counted = hot if self.spec.experts or not config.routed else hot[:0]
+        flags = np.isin(np.arange(config.ffn_units), counted)
+        super().__init__(hot=flags, of_experts=config.routed)
+        self.whole = len(hot) == self.spec.units  # whether the CPU has no share
         self._device, self._on_device = arena.device, arena.zeros([len(flags)], torch.int64)
         self._on_cpu = self._skipped_on_cpu = 0
 
@@ -50,18 +50,13 @@ class GpuTally(Tally):
     def firings(self, counts: np.ndarray) -> None:
         self.cpu.firings = counts
 
-    def count_firings(self, on: bool, neurons: int) -> None:
+    def count_firings(self, on: bool, units: int) -> None:
         self.counting = on
-        self.cpu.count_firings(on, neurons)
+        self.cpu.count_firings(on, units)
 
     def of(self, table: Tensor | None) -> "_Firings":
         """What counts the firings of the GPU's neurons in this table, or of all."""
         return _Firings(self.cpu, self._on_device, table)
-
-    def add_tokens(self, tokens: int) -> None:
-        self.tokens += tokens
-        if self.counting:
-            self.counted_tokens += tokens
 
     def add_ruled_out(self, neurons: Tensor) -> None:
         self.counters[RULED_OUT].add_(count_set(neurons))
@@ -112,12 +107,11 @@ class GpuTallies:
         seen: dict[int, int] = {}  # positions, by window
         for tally in self.layers:
             tally.add_tokens(len(lengths))
-            if not isinstance(mixer := tally.spec.mixer, AttentionSpec):
-                self._kv_read += len(lengths) * mixer.snapshot_bytes
-                continue
-            if mixer.window not in seen:
-                seen[mixer.window] = int(lengths.clip(0, mixer.window or None).sum())
-            self._kv_read += seen[mixer.window] * position_bytes(mixer)
+            self._kv_read += len(lengths) * tally.spec.snapshot_bytes
+            if kv := tally.spec.kv:
+                if kv.window not in seen:
+                    seen[kv.window] = int(lengths.clip(0, kv.window or None).sum())
+                self._kv_read += seen[kv.window] * position_bytes(kv)
 
     def bytes_read(self) -> int:
         return self._kv_read + int(self._fetch()[:, READ].sum())
@@ -137,9 +131,9 @@ class _Firings(NamedTuple):
     counts: Tensor
     table: Tensor | None
 
-    def add_firings(self, spec: FfnSpec, gate: Tensor, up: Tensor | None) -> None:
+    def add_firings(self, spec: NeuronSpec, gate: Tensor, up: Tensor | None) -> None:
         if self.switch.counting and not self.switch.of_experts:
-            fired = count_set(fires(spec, gate, up), 0)
+            fired = count_set(spec.fires(gate, up), 0)
             if self.table is None:
                 self.counts[: len(fired)].add_(fired)
             else:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.backends.protocol import Handle
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.formats.weights import OuterWeights
-from hotcold.layer_spec import AttentionSpec
-from hotcold.model.batch import Batch, Span
 from hotcold.model.layer import Layer
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.batch import Batch, Span
+from hotcold.parts.common.operators import Handle
+from hotcold.parts.common.weights import OuterWeights
 
 _BATCH = 1024  # tokens in one pass through a layer
 

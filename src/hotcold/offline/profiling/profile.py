@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hotcold.backends.protocol import Handle, Picks
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
-from hotcold.layer_spec import FfnSpec
-from hotcold.model.batch import Batch
-from hotcold.model.ffns.neuron import LoadedPredictor
 from hotcold.model.layer import Layer
-from hotcold.model.tally import Tally
 from hotcold.offline.profiling.layerwise import States
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.neurons import LoadedPredictor
+from hotcold.parts.common.operators import Handle, Picks
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.tally import Tally
+from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
 from hotcold.sources.protocol import SourceModel
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
@@ -89,7 +89,7 @@ class _PredictedFfn:
     read, and applies the `mask` that the model was trained with, if any."""
 
     def __init__(
-        self, recorder: Recorder, spec: FfnSpec, source: LayerWeights, mask: Predictor | None
+        self, recorder: Recorder, spec: NeuronSpec, source: LayerWeights, mask: Predictor | None
     ) -> None:
         self.tally = Tally()
         self._recorder, self._spec = recorder, spec

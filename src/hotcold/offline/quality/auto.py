@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from hotcold.formats.manifest import AUTO_KL, Manifest, Quality
-from hotcold.formats.weights import SETTINGS, LayerWeights, OuterWeights, Site
-from hotcold.layer_spec import ExpertsSpec, LayerSpec
 from hotcold.offline.selectors.thresholds import site_shares
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import SETTINGS, LayerWeights, OuterWeights, Site
 
 LEAST_SAVING = 0.05  # of a token's time: for less, skipping is not worth any KL
 # What `auto` may add to the KL of a file of mixed rows, in units of its dense KL. Both follow how

@@ -6,7 +6,6 @@ from dataclasses import replace
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Quality
-from hotcold.formats.weights import LayerWeights, OuterWeights
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States, new_caches
@@ -14,6 +13,7 @@ from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.rows.plain import Plain
 from hotcold.sources.protocol import SourceModel
 

@@ -6,7 +6,10 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.weights import (
+from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
+from hotcold.offline.profiling.skew import hottest
+from hotcold.offline.quantizing.quantize import by_importance, encode, quantize_site, reorder
+from hotcold.parts.common.weights import (
     HotRows,
     LayerWeights,
     Neurons,
@@ -14,9 +17,6 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
-from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
-from hotcold.offline.profiling.skew import hottest
-from hotcold.offline.quantizing.quantize import by_importance, encode, quantize_site, reorder
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import exact_rows
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.weights import LayerInputWeights, OuterWeights, Site
 from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.quantizing.widths import row_widths, wide_rows
 from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
+from hotcold.parts.common.weights import LayerInputWeights, OuterWeights, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import Widths, exact_rows, quantized_rows
 from hotcold.sources.protocol import SourceModel

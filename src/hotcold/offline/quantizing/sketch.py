@@ -3,7 +3,7 @@
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.formats.weights import OuterWeights, Sketch
+from hotcold.parts.common.weights import OuterWeights, Sketch
 from hotcold.rows.encode import exact_rows
 
 _RANK = 16

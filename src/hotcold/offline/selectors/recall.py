@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.protocol import Backend
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Prediction
-from hotcold.formats.weights import SETTINGS, LayerWeights, Predictor
-from hotcold.model.ffns.neuron import LoadedPredictor
-from hotcold.model.tally import fires
 from hotcold.offline.profiling.profile import RESIDUAL, Recording
+from hotcold.parts.common.neurons import LoadedPredictor
+from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.tally import fires
+from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor
 
 _MOST_TOKENS = 2048
 # The share of firings that a ReLU's predictor may miss. At the reported setting it is 4%, which

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from hotcold.formats.weights import SETTINGS, Site
-from hotcold.layer_spec import ExpertsSpec, LayerSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import SETTINGS, Site
 
 # The odds of skipping a row at a site that does not follow a norm, relative to the others'. Its
 # inputs are peaked at zero, and dropping their small values costs far less KL.

@@ -7,10 +7,10 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
-from hotcold.formats.weights import SETTINGS
 from hotcold.offline.quantizing.widths import MIXED_WIDE_SHARE
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.survey.sensitivity import QUANTILES, Survey
+from hotcold.parts.common.weights import SETTINGS
 from hotcold.rows.base import GROUP
 from hotcold.rows.encode import Widths
 

@@ -10,11 +10,13 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend, attention_mask, rope
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import HEAD_NORMS, Cutoff, LayerWeights, Norm, OuterWeights, Site
-from hotcold.layer_spec import AttentionSpec, FfnSpec, LayerSpec
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import HEAD_NORMS, Cutoff, LayerWeights, Norm, OuterWeights, Site
 
 _NUDGE = np.float32(1 / 128)  # of a gate, to find a smooth activation's slope
 
@@ -32,7 +34,7 @@ def has_gradients(layer: LayerSpec) -> bool:
     the layers before it too, so a model that has one is packed without a survey."""
     mixer = layer.mixer
     plain = type(mixer) is AttentionSpec and mixer.plain_qkv and not mixer.growth
-    return plain and type(layer.ffn) is FfnSpec
+    return plain and type(layer.ffn) is NeuronSpec
 
 
 def through_head(

@@ -8,12 +8,12 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.formats.weights import LayerWeights
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import medians
 from hotcold.offline.survey.gradients import SiteFlow, Tape, through_head
 from hotcold.offline.text.corpus import Window
+from hotcold.parts.common.weights import LayerWeights
 from hotcold.rows.hadamard import block_sizes
 from hotcold.sources.protocol import SourceModel
 

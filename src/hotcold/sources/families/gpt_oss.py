@@ -7,8 +7,8 @@ import numpy as np
 
 from hotcold.config import Mixture
 from hotcold.errors import ModelError
-from hotcold.formats.weights import Experts
-from hotcold.layer_spec import CLAMPED_GLU, GLU_LIMIT, GLU_SLOPE
+from hotcold.parts.common.specs import CLAMPED_GLU, GLU_LIMIT, GLU_SLOPE
+from hotcold.parts.common.weights import Experts
 from hotcold.rows.base import GROUP
 from hotcold.rows.plain import Plain
 from hotcold.rows.published import from_safetensors

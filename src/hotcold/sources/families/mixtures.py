@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from hotcold.config import Mixture
 from hotcold.errors import ModelError
-from hotcold.formats.weights import HEAD_NORMS
-from hotcold.layer_spec import Routing
+from hotcold.parts.common.specs import Routing
+from hotcold.parts.common.weights import HEAD_NORMS
 from hotcold.sources import folds
 from hotcold.sources.families import common, llama, rotary
 from hotcold.sources.families.common import Family

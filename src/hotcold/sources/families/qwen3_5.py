@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from hotcold.config import Mixture, ModelConfig, Recurrence
-from hotcold.layer_spec import DeltaSpec
+from hotcold.parts.delta import DeltaSpec
 from hotcold.sources.families import llama, mixtures, rotary
 from hotcold.sources.families.common import FULL, Family
 from hotcold.sources.layout import Arrays, Fold, Layout, Parts

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hotcold.errors import ModelError
-from hotcold.layer_spec import CLAMPED_GLU
+from hotcold.parts.common.specs import CLAMPED_GLU
 from hotcold.sources.settings import Settings
 
 GROWTH, YARN_DIVISOR = "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.formats.weights import Experts
-from hotcold.layer_spec import ExpertsSpec
+from hotcold.parts.common.specs import ExpertsSpec
+from hotcold.parts.common.weights import Experts
 from hotcold.rows.plain import Plain
 from hotcold.sources.experts import (
     BiasedMatrix,

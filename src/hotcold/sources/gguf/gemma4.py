@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from hotcold.config import ModelConfig
-from hotcold.formats.weights import LayerInputWeights, Norm
+from hotcold.parts.common.weights import LayerInputWeights, Norm
 from hotcold.rows.base import Rows
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import KV_HEADS, SLIDING_HEAD_SIZES, WINDOW_PATTERN

@@ -4,7 +4,6 @@ The gguf package's reader refuses PowerInfer's magic, makes arrays for every tok
 and follows a damaged count without end. So the header is read here, and only tensors go to it.
 """
 
-import mmap
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import lookalike, map_file
+from hotcold.system.mapping import MappedFile
 
 MAGICS = (b"GGUF", b"PWRI")
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
@@ -34,7 +34,7 @@ class _CutShort(ModelError):
 class _Reader:
     """Reads from the start of `mapping`, which need not hold the whole file."""
 
-    def __init__(self, path: Path | str, mapping: mmap.mmap | bytes) -> None:
+    def __init__(self, path: Path | str, mapping: MappedFile | bytes) -> None:
         self.path, self.mapping, self.magic = path, mapping, mapping[:4]
         self.metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}

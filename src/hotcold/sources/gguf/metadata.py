@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hotcold.config import Mixture, ModelConfig
 from hotcold.errors import ModelError
-from hotcold.layer_spec import Routing
+from hotcold.parts.common.specs import Routing
 from hotcold.sources.gguf import gemma4, positions, recurrent
 from hotcold.sources.gguf.architectures import Architecture
 from hotcold.sources.gguf.file import GgufFile

@@ -7,7 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from hotcold.formats.weights import (
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
+from hotcold.parts.common.weights import (
     EXPERT_NORMS,
     HEAD_NORMS,
     DeltaWeights,
@@ -16,7 +18,7 @@ from hotcold.formats.weights import (
     OuterWeights,
     Predictor,
 )
-from hotcold.layer_spec import AttentionSpec, DeltaSpec, ExpertsSpec, FfnSpec
+from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.base import Rows
 from hotcold.sources.deferred import deferred_sites
 from hotcold.sources.folds import rotary_order
@@ -234,7 +236,7 @@ class GgufModel:
                 heads *= self._query_gains(index)
         return norms
 
-    def _gate_up(self, layer: str, spec: FfnSpec, suffix: str = "") -> list[Linear]:
+    def _gate_up(self, layer: str, spec: NeuronSpec, suffix: str = "") -> list[Linear]:
         if self._kind.fused_gate_up:
             return [self._linear(f"{layer}.ffn_up", 2 * spec.neurons, spec.width)]
         halves = ("gate", "up") if spec.gated else ("up",)
@@ -263,7 +265,7 @@ class GgufModel:
             ]
         return [*turning, *values]
 
-    def _down(self, layer: str, spec: FfnSpec) -> Linear:
+    def _down(self, layer: str, spec: NeuronSpec) -> Linear:
         return self._linear(f"{layer}.ffn_down", spec.width, spec.neurons)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Linear:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.weights import (
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import (
     LayerWeights,
     Neurons,
     OuterWeights,
@@ -15,7 +16,6 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
-from hotcold.layer_spec import FfnSpec
 from hotcold.sources import files, pickles, predictors
 from hotcold.sources.gguf.linear import Linear, bias_of
 from hotcold.sources.gguf.model import GgufModel
@@ -82,7 +82,7 @@ class PowerInferModel(GgufModel):
             raise ModelError(f"{path} holds a negative count")
         return counts
 
-    def _down(self, layer: str, spec: FfnSpec) -> Linear:
+    def _down(self, layer: str, spec: NeuronSpec) -> Linear:
         name, config = f"{layer}.ffn_down_t", self.config
         weight = self._file.tensor(f"{name}.weight", config.ffn_width, config.width)
         biased = name if f"{name}.bias" in self._file else f"{layer}.ffn_down"

@@ -6,8 +6,8 @@ import numpy as np
 
 from hotcold.config import ModelConfig, Recurrence
 from hotcold.errors import ModelError
-from hotcold.formats.weights import DeltaWeights
-from hotcold.layer_spec import DeltaSpec
+from hotcold.parts.common.weights import DeltaWeights
+from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.plain import Plain
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import KV_HEADS, RECURRENT_LAYERS

@@ -2,7 +2,7 @@
 
 `table` has a row for each of the step's tokens, and `slots` the sequence and position that each
 slot holds. A query sees the slots of its own sequence, so no address changes from step to step.
-`turns` has each token's cosines, its sines, and a gain for its queries. A head is handled as two
+`rope` has each token's cosines, its sines, and a gain for its queries. A head is handled as two
 halves, which RoPE pairs, each padded to `HALF`.
 """
 
@@ -23,20 +23,20 @@ def _half(x):
 
 
 @triton.jit
-def _turned(head, turns, at, inside, SIZE: tl.constexpr):
+def _rotated(head, rope, at, inside, SIZE: tl.constexpr):
     front, back = tl.load(head + at, inside, 0), tl.load(head + SIZE // 2 + at, inside, 0)
-    cos, sin = tl.load(turns + at, inside, 0), tl.load(turns + SIZE // 2 + at, inside, 0)
+    cos, sin = tl.load(rope + at, inside, 0), tl.load(rope + SIZE // 2 + at, inside, 0)
     return front * cos - back * sin, back * cos + front * sin
 
 
 @triton.jit
 def _store(
-    qkv, turns, pool, capacity, slot, head,
+    qkv, rope, pool, capacity, slot, head,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     at = tl.arange(0, HALF)
     inside = (at < SIZE // 2) & (slot >= 0)  # a token that pads the step has no slot
-    front, back = _turned(qkv + (HEADS + head) * SIZE, turns, at, inside, SIZE)
+    front, back = _rotated(qkv + (HEADS + head) * SIZE, rope, at, inside, SIZE)
     keys = pool + (head.to(tl.int64) * capacity + slot) * SIZE + at
     tl.store(keys, _half(front), inside)
     tl.store(keys + SIZE // 2, _half(back), inside)
@@ -48,14 +48,14 @@ def _store(
 
 @triton.jit
 def store(
-    qkv, stride, turns, table, pool, capacity,
+    qkv, stride, rope, table, pool, capacity,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     """Grid: (key heads, tokens). Rotates a token's key, and puts it and its value in its slot."""
     head, token = tl.program_id(0), tl.program_id(1)
-    qkv, turns = qkv + token * stride, turns + token * (SIZE + 1)
+    qkv, rope = qkv + token * stride, rope + token * (SIZE + 1)
     slot = tl.load(table + token * _COLUMNS + _SLOT)
-    _store(qkv, turns, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
+    _store(qkv, rope, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _add_scores(scores, front, back, keys, mask, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "extent", "splits", "window"])
 def attend(
-    qkv, stride, turns, table, pool, capacity, slots, partial, tokens, extent, splits, window, cap,
+    qkv, stride, rope, table, pool, capacity, slots, partial, tokens, extent, splits, window, cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     CAPPED: tl.constexpr, STORES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -80,17 +80,17 @@ def attend(
     if STORES:
         slot = tl.load(table + _SLOT)
         if slot // KEYS % splits == split:
-            _store(qkv, turns, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
+            _store(qkv, rope, pool, capacity, slot, head, HEADS, KV_HEADS, SIZE, HALF)
         tl.debug_barrier()
     queries, at = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, HALF)[None, :]
     token, own = queries // GROUP, head * GROUP + queries % GROUP
     live = token < tokens
     sequence = tl.load(table + token * _COLUMNS + _SEQUENCE, live, -2)[:, None]
     position = tl.load(table + token * _COLUMNS + _POSITION, live, 0)[:, None]
-    inside, turns = live[:, None] & (at < SIZE // 2), turns + token[:, None] * (SIZE + 1)
+    inside, rope = live[:, None] & (at < SIZE // 2), rope + token[:, None] * (SIZE + 1)
     qkv = qkv + (token * stride + own * SIZE)[:, None]
-    front, back = _turned(qkv, turns, at, inside, SIZE)
-    front, back, gain = _half(front), _half(back), tl.load(turns + SIZE, live[:, None], 0)
+    front, back = _rotated(qkv, rope, at, inside, SIZE)
+    front, back, gain = _half(front), _half(back), tl.load(rope + SIZE, live[:, None], 0)
 
     keys = pool + head.to(tl.int64) * capacity * SIZE
     values = pool + (KV_HEADS + head).to(tl.int64) * capacity * SIZE + at
@@ -112,7 +112,7 @@ def attend(
                 for start in range(0, HALF, 64):
                     piece = start + tl.arange(0, 64)[None, :]
                     within = piece < SIZE // 2
-                    left, right = _turned(qkv, turns, piece, live[:, None] & within, SIZE)
+                    left, right = _rotated(qkv, rope, piece, live[:, None] & within, SIZE)
                     read = (needed > 0)[:, None] & within
                     scores = _add_scores(
                         scores, _half(left), _half(right), keys + cells + piece, read, SIZE

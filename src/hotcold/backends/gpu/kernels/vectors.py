@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotcold import layer_spec
+from hotcold.parts.common import specs as layer_spec
 
 ACTIVATIONS = (None, *layer_spec.ACTIVATIONS, "sigmoid", layer_spec.CLAMPED_GLU)
 NONE, SILU, GELU, GELU_TANH, RELU, RELU2, DRELU, SIGMOID, CLAMPED_GLU = map(

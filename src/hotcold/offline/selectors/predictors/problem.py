@@ -8,7 +8,7 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import ModelConfig
-from hotcold.model.tally import fires
+from hotcold.parts.common.tally import fires
 
 _CHUNK = 1 << 23  # tokens times neurons at a time
 

@@ -1,12 +1,12 @@
 """A model's weights as plain arrays, the same for every family and backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from hotcold.layer_spec import SiteSpec
+from hotcold.parts.common.specs import SiteSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.plain import Plain
 
@@ -14,12 +14,9 @@ from hotcold.rows.plain import Plain
 # values of it. 0 turns them off. With input thresholds alone, it is the share of weights skipped.
 SETTINGS = np.linspace(0, 0.9, 91)
 
-
-# Norms that only some families have: of each query and key head before RoPE, and of what
-# attention and the FFN add to the residual.
-HEAD_NORMS = ("query_norm", "key_norm")
-OUTPUT_NORMS = ("attention_output_norm", "ffn_output_norm")
-EXPERT_NORMS = ("shared_output_norm", "experts_output_norm")  # before the two are added
+# Takes the numbers of the experts that a step needs. Yields them, ready for the kernels and by
+# number, in groups as they come to be in RAM.
+Fetch = Callable[[np.ndarray], Iterator[dict[int, Any]]]
 
 
 class Cutoff(NamedTuple):
@@ -134,7 +131,7 @@ class Neurons:
 
 
 class Router(NamedTuple):
-    rows: Rows  # one an expert; never quantized, since a small error can change the picks
+    rows: Rows  # one an expert
     preference: np.ndarray | None = None  # (experts,): added to scores to pick, but not to weigh
     bias: np.ndarray | None = None  # (experts,): of the logits
 
@@ -165,14 +162,20 @@ class LazyExperts(Sequence[Expert]):
         return self._read(range(self._count)[index])
 
 
+class DiskExperts(LazyExperts):
+    """A layer's experts when only some are in RAM. Indexing reads one into memory of its own."""
+
+    def __init__(self, count: int, read: Callable[[int], Expert], fetch: Fetch) -> None:
+        super().__init__(count, read)
+        self.fetch = fetch
+
+
 @dataclass(frozen=True, eq=False)
 class Experts:
     """A layer's routed experts. They have one mix of row formats, and share their thresholds: a
     row is read if its score times the router's weight for the expert reaches them."""
 
-    router: Router
     each: Sequence[Expert]  # a checkpoint's are read one at a time, whenever they are indexed
-    shared_gate: Router | None = None  # one row, whose sigmoid weighs the shared expert
     stored: Sequence[Expert] | None = None  # a checkpoint's, in its own rows, if we can run those
 
     def cutoffs(self, setting: float) -> tuple[Cutoff, Cutoff]:
@@ -183,42 +186,19 @@ class Experts:
         return gate_up.cutoff(setting), down.cutoff(setting)
 
 
-class DeltaWeights(NamedTuple):
-    """What a Gated DeltaNet has beside its two sites."""
-
-    # (2 * value_heads, width): how strongly a token writes to each head, then how far each decays.
-    # They are never quantized or skipped: they are few, and an error would outlast its token.
-    rates: Rows
-    convolution: np.ndarray  # (taps, channels), the oldest token's first
-    # Both (value_heads,): a matrix decays by exp(scale * softplus(rate + bias)).
-    decay_bias: np.ndarray
-    decay_scale: np.ndarray
-    norm: np.ndarray  # (value_dim,): the weight of the RMSNorm of each head's output
-
-
-class LayerInputWeights(NamedTuple):
-    """A layer's own embedding: `norm(projection(activation(gate(hidden)) * table[token]))`."""
-
-    table: Rows  # (vocabulary, size)
-    gate: Rows  # (size, width); these two are small, and never quantized or skipped
-    projection: Rows  # (width, size)
-    norm: Norm
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class LayerWeights:
-    attention_norm: Norm
-    ffn_norm: Norm
-    sites: Mapping[str, Site]  # by the names in its LayerSpec; `neurons` replaces gate_up
+    """The mappings have the names and shapes of its `LayerSpec`."""
+
+    sites: Mapping[str, Site]  # without gate_up, if `neurons` takes its place
+    norms: Mapping[str, Norm]
+    vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
+    matrices: Mapping[str, Rows] = field(default_factory=dict)
+    tables: Mapping[str, Rows] = field(default_factory=dict)
     neurons: Neurons | None = None
+    experts: Experts | None = None
     # The profile, (ffn_units,) float32: how often each neuron fired, or each expert was picked.
     counts: np.ndarray | None = None
-    more_norms: Mapping[str, Norm] = field(default_factory=dict)  # by the names above
-    experts: Experts | None = None  # with them, gate_up and down in `sites` are the shared expert's
-    delta: DeltaWeights | None = None  # in a recurrent layer
-    sinks: np.ndarray | None = None  # (heads,): see `AttentionSpec.sinks`
-    layer_input: LayerInputWeights | None = None
-    output_scale: np.ndarray | None = None  # (1,): multiplies the residual after the layer
 
     def cutoff(self, spec: SiteSpec, setting: float) -> Cutoff:
         site = self.sites[spec.name]

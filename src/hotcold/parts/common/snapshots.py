@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import NamedTuple
 
-from hotcold.backends.protocol import Handle
+from hotcold.parts.common.operators import Handle
 
 # A step of at most this many tokens keeps its inputs, and can be taken back token by token, as a
 # rejected draft needs.

@@ -5,18 +5,12 @@ from typing import Protocol
 
 import numpy as np
 
-from hotcold.backends.protocol import Array
-from hotcold.layer_spec import FfnSpec
-
-
-def fires(spec: FfnSpec, gate: Array, up: Array | None) -> Array:
-    """Which neurons fire, from their inputs. Under a smooth activation, a positive gate counts."""
-    fired = gate > spec.relu_threshold
-    return fired & (up > 0) if up is not None and spec.activation == "drelu" else fired
+from hotcold.parts.common.operators import Array
+from hotcold.parts.common.specs import NeuronSpec
 
 
 class Firings(Protocol):
-    def add_firings(self, spec: FfnSpec, gate: Array, up: Array | None) -> None: ...
+    def add_firings(self, spec: NeuronSpec, gate: Array, up: Array | None) -> None: ...
 
 
 @dataclass
@@ -32,21 +26,23 @@ class Tally:
     # (ffn_units,): the tokens for which each neuron fired, or in a mixture that picked each expert.
     firings: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     hot: np.ndarray | None = None  # (ffn_units,) bool: those on the GPU, if any
-    of_experts: bool = False  # in a mixture, whose dense layers count only their tokens
+    of_experts: bool = False  # in a mixture, whose other layers count only their tokens
 
-    def count_firings(self, on: bool, neurons: int) -> None:
+    def count_firings(self, on: bool, units: int) -> None:
         self.counting = on
         if on and not len(self.firings):
-            self.firings = np.zeros(neurons, np.int64)
+            self.firings = np.zeros(units, np.int64)
 
-    def add_firings(self, spec: FfnSpec, gate: np.ndarray, up: np.ndarray | None) -> None:
+    def add_tokens(self, tokens: int) -> None:
+        self.tokens += tokens
         if self.counting:
-            self.counted_tokens += len(gate)
-            if not self.of_experts:
-                self.firings[: spec.neurons] += fires(spec, gate, up).sum(axis=0)
+            self.counted_tokens += tokens
+
+    def add_firings(self, spec: NeuronSpec, gate: np.ndarray, up: np.ndarray | None) -> None:
+        if self.counting and not self.of_experts:
+            self.firings[: spec.count] += spec.fires(gate, up).sum(axis=0)
 
     def add_picks(self, experts: np.ndarray) -> None:
         """`experts` is (tokens, picks), with none left out."""
         if self.counting:
-            self.counted_tokens += len(experts)
             self.firings += np.bincount(experts.ravel(), minlength=len(self.firings))

@@ -1,15 +1,50 @@
-"""An FFN stored by neuron, which reads only the neurons that its predictor expects to fire."""
+"""The two ways to run a set of neurons: by input thresholds, or by the paper's predictors."""
+
+from abc import ABC, abstractmethod
 
 import numpy as np
 
-from hotcold.backends.protocol import Array, Backend, arrays_of
-from hotcold.formats.weights import SETTINGS, Cutoff, LayerWeights, Neurons, Predictor, Site
-from hotcold.layer_spec import FfnSpec
-from hotcold.model.batch import Batch
-from hotcold.model.tally import Firings, Tally
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.operators import Array, Backend
+from hotcold.parts.common.sites import LoadedSite, load_sites
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.tally import Firings, Tally
+from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Neurons, Predictor, Site
 
 _ALL = Cutoff(0)  # a zero's row is still never read, but does not count as skipped
 _NONZERO = Cutoff(float(np.finfo(np.float32).tiny))
+
+
+class NeuronRunner(ABC):
+    first_site: LoadedSite | None = None  # as in `LoadedPart`
+
+    @abstractmethod
+    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+        """The neurons' sum for x, which is the residual after its norm."""
+
+
+class ThresholdNeurons(NeuronRunner):
+    """Stored by input channel, so that the rows of small inputs are skipped."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        spec: NeuronSpec,
+        weights: LayerWeights,
+        setting: float,
+        tally: Firings,
+    ) -> None:
+        self.backend, self.spec, self.tally = backend, spec, tally
+        self.sites = load_sites(backend, weights, spec.sites, setting)
+        self.first_site = self.sites[0]
+
+    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+        gate_up, down = self.sites
+        x = gate_up.project(x, batch)
+        self.tally.add_firings(self.spec, *self.spec.halves(x))
+        return self.backend.project_activated(
+            down.handle, x, self.spec, down.cutoff, batch.sparse, add_to
+        )
 
 
 class LoadedPredictor:
@@ -17,11 +52,10 @@ class LoadedPredictor:
         self.backend, self.relu, self.normed = backend, weights.relu, weights.normed
         self.first, self.second = map(backend.load_site, (weights.first, weights.second))
         self.threshold = float(np.interp(setting, SETTINGS, weights.thresholds))
-        self.arrays = arrays_of(backend)
 
     def scores(self, x: Array) -> Array:
         """(tokens, neurons)."""
-        flags = self.arrays.flags(len(x), False)
+        flags = self.backend.flags(len(x), False)
         x = self.backend.project(self.first, x, _ALL, flags)
         if self.relu:
             x = self.backend.activate(x, None, "relu")
@@ -39,13 +73,12 @@ def load_predictor(backend: Backend, neurons: Neurons, setting: float) -> Loaded
 
 
 class NeuronSet:
-    """Neurons whose rows one unit can read: all of an FFN's, or that unit's share."""
+    """Neurons whose rows one device can read: all of a layer's, or that device's share."""
 
     def __init__(
-        self, backend: Backend, spec: FfnSpec, neurons: Neurons, down: Site, tally: Firings
+        self, backend: Backend, spec: NeuronSpec, neurons: Neurons, down: Site, tally: Firings
     ) -> None:
-        self.backend, self.arrays = backend, arrays_of(backend)
-        self.spec, self.tally, load = spec, tally, self.arrays.load
+        self.backend, self.spec, self.tally, load = backend, spec, tally, backend.load
         self.gate = backend.load_rows(neurons.gate.rows), load(neurons.gate.bias)
         self.up = neurons.up and (backend.load_rows(neurons.up.rows), load(neurons.up.bias))
         self.down, self.resting = backend.load_site(down), load(down.centre)
@@ -61,17 +94,17 @@ class NeuronSet:
         values = ops.activate(gate, up, spec.activation, spec.relu_threshold)
         del gate, up  # a GPU's scratch is counted
         if active is not None and not spec.rectified:
-            values = self.arrays.where(active, values, self.resting)
-        return ops.project(self.down, values, _NONZERO, self.arrays.flags(len(x), True), add_to)
+            values = ops.where(active, values, self.resting)
+        return ops.project(self.down, values, _NONZERO, ops.flags(len(x), True), add_to)
 
 
-class NeuronFfn:
-    """The paper's neuron-aware FFN: it reads the rows of the neurons predicted to fire."""
+class PredictedNeurons(NeuronRunner):
+    """Stored by neuron, so that only those predicted to fire are read."""
 
     def __init__(
         self,
         backend: Backend,
-        spec: FfnSpec,
+        spec: NeuronSpec,
         weights: LayerWeights,
         setting: float,
         tally: Tally,

@@ -19,7 +19,8 @@ from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
 from hotcold.formats.packed import PackedWriter
-from hotcold.formats.weights import (
+from hotcold.offline.profiling.skew import skew
+from hotcold.parts.common.weights import (
     SETTINGS,
     LayerWeights,
     Neurons,
@@ -29,7 +30,6 @@ from hotcold.formats.weights import (
     Projection,
     Site,
 )
-from hotcold.offline.profiling.skew import skew
 from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.encode import exact_rows
 from hotcold.rows.published import from_gguf

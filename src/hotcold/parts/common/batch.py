@@ -1,4 +1,4 @@
-"""What every layer knows about the tokens of the current step."""
+"""What every part knows about the tokens of the current step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.protocol import Array
+from hotcold.parts.common.operators import Array
 from hotcold.rows.base import Rows
 
 
@@ -23,9 +23,8 @@ class Batch:
 
     sparse: Array  # (tokens,) bool, where the layer's backend reads it: the tokens that skip rows
     spans: Sequence[Span] = ()
-    wanted: list[int] = field(default_factory=list)  # the tokens that need logits
+    wanted: list[int] = field(default_factory=list)  # the tokens whose results the step returns
     tokens: Sequence[int] = ()
-    shortlists: Sequence[bool] = ()  # for each wanted token: whether its greatest logits are enough
 
     def rows_of(self, table: Rows) -> Array:
         """Each token's row of a table that lies on the host."""

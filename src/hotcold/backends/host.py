@@ -1,0 +1,93 @@
+"""What the backends on the host share: NumPy's arrays, and operators made of simpler ones."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from hotcold.errors import InputError
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.operators import Array, Backend, Handle
+from hotcold.parts.common.snapshots import REPLAYABLE, Recur, Snapshots
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import Cutoff, Norm
+
+
+def checked_kv_cache(kind: str) -> str:
+    if kind not in ("f16", "q8"):
+        raise InputError(f"the KV cache must be f16 or q8, not {kind!r}")
+    return kind
+
+
+class HostBackend(Backend):
+    def load(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def empty(self, shape: Sequence[int]) -> np.ndarray:
+        return np.empty(shape, np.float32)
+
+    def flags(self, count: int, value: bool) -> np.ndarray:
+        return np.ones(count, bool) if value else np.zeros(count, bool)
+
+    def where(self, condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return np.where(condition, chosen, other)
+
+    def norm_in_place(self, x: np.ndarray, norm: Norm, eps: float) -> None:
+        x[:] = self.norm(x.reshape(-1, len(norm.weight)), norm, eps).reshape(x.shape)
+
+    def norm_for(
+        self, site: Handle, cutoff: Cutoff, sparse: np.ndarray, x: Array, norm: Norm, eps: float
+    ) -> Array:
+        return self.norm(x, norm, eps)
+
+    def project_activated(
+        self,
+        site: Handle,
+        gate_up: np.ndarray,
+        spec: NeuronSpec,
+        cutoff: Cutoff,
+        sparse: np.ndarray,
+        add_to: np.ndarray | None,
+    ) -> Array:
+        return self.project(site, self.activate_halves(gate_up, spec), cutoff, sparse, add_to)
+
+    def activate_halves(self, gate_up: np.ndarray, spec: NeuronSpec) -> Array:
+        return self.activate(*spec.halves(gate_up), spec.activation, spec.relu_threshold)
+
+    def exact_dot(self, rows: Handle, x: np.ndarray) -> Array:
+        return self.dot(rows, x)
+
+    @abstractmethod
+    def recur_from(
+        self, kernel: Handle, x: Array, rates: Array, before: Handle | None, out: np.ndarray
+    ) -> Handle:
+        """Runs some tokens of one sequence, and returns a snapshot of the state after them.
+
+        `before` is an earlier result, which stays as it is, or None at the sequence's start.
+        """
+
+    def recur(
+        self,
+        kernel: Handle,
+        x: np.ndarray,
+        rates: np.ndarray,
+        batch: Batch,
+        states: Iterable[Snapshots],
+    ) -> np.ndarray:
+        def over(x: np.ndarray, rates: np.ndarray, out: np.ndarray | None) -> Recur:
+            """The recurrence over any of one sequence's tokens. A replay needs no `out`."""
+
+            def recur(before: Handle | None, part: slice) -> Handle:
+                target = self.empty((part.stop - part.start, values)) if out is None else out[part]
+                return self.recur_from(kernel, x[part], rates[part], before, target)
+
+            return recur
+
+        values = kernel.spec.values
+        mixed = self.empty((len(x), values))
+        for (rows, start), state in zip(batch.spans, states, strict=True):
+            count, replay = rows.stop - rows.start, None
+            if 1 < count <= REPLAYABLE:  # with copies, which let the rest of the batch go
+                replay = over(x[rows].copy(), rates[rows].copy(), None)
+            state.advance(start, count, over(x[rows], rates[rows], mixed[rows]), replay)
+        return mixed

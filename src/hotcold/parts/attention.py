@@ -1,0 +1,197 @@
+"""Causal attention, whose state is a KV cache."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol, Self, cast
+
+import numpy as np
+
+from hotcold.errors import ModelError
+from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
+from hotcold.parts.common.part import LoadedPart, Loading, Part
+from hotcold.parts.common.sites import LoadedSite
+from hotcold.parts.common.specs import KvSpec, Rope, SiteSpec, check_sizes
+from hotcold.parts.common.weights import Norm
+
+
+@dataclass(frozen=True)
+class AttentionSpec(Part):
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    # RoPE's, in radians per position. Frequency j rotates elements j and j + head_dim / 2 of a
+    # head. It is zero where they do not rotate, and all are in a layer without positions.
+    frequencies: tuple[float, ...]
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE: for contexts above `short_context`
+    short_context: int | None = None
+    window: int = 0  # the positions that a token sees, or 0 for all
+    cap: float = 0  # unless 0, scores become cap * tanh(score / cap)
+    gated: bool = False  # whether the sigmoid of a gate multiplies each of the heads' outputs
+    # A query at position p is multiplied by 1 + growth * ln(1 + p // growth_span).
+    growth: float = 0
+    growth_span: int = 1
+    sinks: bool = False  # whether each head has a score that joins the softmax but has no value
+    qk_norms: str | None = None  # before RoPE: of each "head", or of the "whole" of all heads
+    value_norm: bool = False  # whether each head of values is scaled to an RMS of 1
+    keys_as_values: bool = False  # whether one projection gives both, before their norms
+    kv_source: int | None = None  # the earlier layer whose keys and values it shares, having none
+    normed_output: bool = False
+
+    kind = "attention"
+    input_norm = "attention_norm"
+    on_gpu = True
+
+    def __post_init__(self) -> None:
+        check_sizes(self)
+        if self.heads % self.kv_heads:
+            raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
+        if self.head_dim % 8:
+            raise ModelError(f"head size {self.head_dim} is not supported: use a multiple of 8")
+        long = self.long_frequencies if self.short_context else self.frequencies
+        if {2 * len(self.frequencies), 2 * len(long)} != {self.head_dim}:
+            raise ModelError(f"the rotary frequencies do not fit a head of size {self.head_dim}")
+
+    @property
+    def queries(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def keys(self) -> int:
+        """The elements of the keys that it makes for a token."""
+        return self.kv_heads * self.head_dim if self.kv_source is None else 0
+
+    @cached_property
+    def frequency_array(self) -> np.ndarray:
+        return np.array(self.frequencies, np.float32)
+
+    @cached_property
+    def output_norm(self) -> str | None:
+        return "attention_output_norm" if self.normed_output else None
+
+    @cached_property
+    def sites(self) -> tuple[SiteSpec, ...]:
+        """The first one's outputs are the queries, then any keys, values and gates."""
+        values = 0 if self.keys_as_values else self.keys
+        gates = self.queries if self.gated else 0
+        return (
+            SiteSpec("qkv", self.width, self.queries + self.keys + values + gates, normed=True),
+            SiteSpec("out", self.queries, self.width, normed=False),
+        )
+
+    @cached_property
+    def vectors(self) -> dict[str, tuple[int, ...]]:
+        return {"sinks": (self.heads,)} if self.sinks else {}
+
+    @cached_property
+    def norms(self) -> dict[str, int]:
+        sizes = {"query_norm": self.queries, "key_norm": self.keys} if self.qk_norms else {}
+        whole = self.qk_norms == "whole"
+        return {name: size if whole else self.head_dim for name, size in sizes.items() if size}
+
+    @cached_property
+    def kv(self) -> KvSpec:
+        return KvSpec(
+            self.kv_heads,
+            self.head_dim,
+            window=self.window,
+            source=self.kv_source,
+            queries=self.queries,
+            rope=Rope(self.frequencies, self.growth, self.growth_span),
+        )
+
+    @cached_property
+    def native(self) -> bool:
+        """Its first site must give just the queries, keys and values that it attends with."""
+        return not (self.gated or self.value_norm or self.keys_as_values) and self.kv_source is None
+
+    @cached_property
+    def gpu_launches(self) -> int:
+        count = 2 + len(self.norms)  # the scores in splits, and their total
+        if self.gated:
+            count += 1
+        if self.keys and self.value_norm:
+            count += 1
+        if self.keys and self.keys_as_values:
+            count += 2  # copies
+        return count
+
+    def load(self, loading: Loading) -> "Attention":
+        return Attention(self, loading)
+
+    def for_context(self, context: int) -> Self:
+        """LongRoPE is chosen once, by the context: changing it midway would spoil the KV cache."""
+        if self.short_context and context > self.short_context:
+            return replace(self, frequencies=self.long_frequencies)
+        return self
+
+    def reading(self, source: int) -> Self:
+        return self if self.kv_source is None else replace(self, kv_source=source)
+
+
+class AttentionBackend(Backend, Protocol):
+    def attend(
+        self,
+        spec: AttentionSpec,
+        qkv: Array,
+        cache: Handle,
+        start: int,
+        out: Array,
+        sinks: Array | None = None,
+    ) -> None:
+        """Causal attention for one sequence's tokens from position `start`, which it caches."""
+
+
+class Attention(LoadedPart):
+    def __init__(self, spec: AttentionSpec, loading: Loading) -> None:
+        backend, weights = cast(AttentionBackend, loading.backend), loading.weights
+        self.spec, self._backend, self._eps = spec, backend, loading.norm_eps
+        self.sites = loading.sites(spec.sites)
+        self.sinks = backend.load(weights.vectors["sinks"]) if spec.sinks else None
+        norms = {name: weights.norms[name] for name in spec.norms}
+        if spec.value_norm and spec.keys:
+            norms["value_norm"] = Norm(np.ones(spec.head_dim, np.float32))
+        self.norms = {name: load_norm(backend, norm) for name, norm in norms.items()}
+        keys, values = spec.queries, spec.queries + spec.keys  # where they start
+        self._gates = values + spec.keys
+        self._columns = {
+            "query_norm": slice(keys),
+            "key_norm": slice(keys, values),
+            "value_norm": slice(values, self._gates),
+        }
+
+    @property
+    def first_site(self) -> LoadedSite:
+        return self.sites[0]
+
+    def new_state(self, capacity: int) -> Handle | None:
+        """None if it shares another layer's: it is then run with that one."""
+        return self._backend.new_cache(self.spec.kv, capacity) if self.spec.keys else None
+
+    def copy_state(self, source: Handle, target: Handle, length: int) -> None:
+        if self.spec.keys:
+            self._backend.copy_cache(source, target, length)
+
+    def run(
+        self,
+        x: Array,
+        residual: Array,
+        batch: Batch,
+        states: Iterable[Handle],
+        add_to: Array | None,
+    ) -> Array:
+        ops, spec, gates = self._backend, self.spec, self._gates
+        x = self.sites[0].project(x, batch)
+        if spec.keys_as_values and spec.keys:
+            both, x = x, ops.empty((len(x), gates))
+            x[:, : -spec.keys], x[:, -spec.keys :] = both, both[:, -spec.keys :]
+        for name, norm in self.norms.items():
+            ops.norm_in_place(x[:, self._columns[name]], norm, self._eps)
+        mixed = ops.empty((len(x), spec.queries))
+        for (rows, start), cache in zip(batch.spans, states, strict=True):
+            ops.attend(spec, x[rows, :gates], cache, start, mixed[rows], self.sinks)
+        if spec.gated:
+            mixed = ops.activate(x[:, gates:], mixed, "sigmoid")
+        return self.sites[1].project(mixed, batch, add_to)

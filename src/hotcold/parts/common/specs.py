@@ -1,0 +1,152 @@
+"""The terms in which a part describes itself: its sites, its KV cache, its neurons or experts.
+
+Neurons and experts are a layer's units. The profile counts them, and placement divides them into
+hot and cold.
+"""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, NamedTuple
+
+from hotcold.errors import ModelError
+
+# relu2 is ReLU squared. drelu is ReLU on the up projection as well as on the gate.
+RECTIFIERS = ("relu", "relu2", "drelu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
+# gpt-oss's: (up + 1) * gate * sigmoid(GLU_SLOPE * gate), where the gate is at most GLU_LIMIT, and
+# the up projection is within that of 0. No other model can be given it.
+CLAMPED_GLU, GLU_SLOPE, GLU_LIMIT = "clamped_glu", 1.702, 7.0
+SCORINGS = ("softmax", "sigmoid")
+
+
+def check_sizes(spec: Any) -> None:
+    """Every `int` field of a dataclass must be positive, or may be 0 if that is its default."""
+    for field in fields(spec):
+        value, least = getattr(spec, field.name), 1
+        if field.default is not MISSING and field.default == 0:
+            least = 0
+        if field.type is int and (type(value) is not int or value < least):
+            raise ModelError(f"{field.name} must be a positive whole number, not {value!r}")
+
+
+def check_activation(name: str) -> None:
+    if name not in (*ACTIVATIONS, CLAMPED_GLU):
+        raise ModelError(f"activation {name!r} is not supported (only {', '.join(ACTIVATIONS)})")
+
+
+class SiteSpec(NamedTuple):
+    """A place where a vector meets a matrix whose rows can be skipped."""
+
+    name: str  # unique in its layer
+    inputs: int
+    outputs: int
+    normed: bool  # whether it reads the residual after a norm, and not values made inside its part
+
+    @property
+    def weights(self) -> int:
+        return self.inputs * self.outputs
+
+
+class Rope(NamedTuple):
+    """How a token's position enters its queries and keys. `AttentionSpec` explains the fields."""
+
+    frequencies: tuple[float, ...]
+    growth: float
+    growth_span: int
+
+
+class KvSpec(NamedTuple):
+    """The KV cache that a part reads."""
+
+    kv_heads: int
+    head_dim: int
+    window: int  # the positions that a token sees, or 0 for all
+    source: int | None  # the earlier layer whose cache it is, or None for its own
+    queries: int  # the elements of a token's queries, each of which meets every position seen
+    rope: Rope
+
+    def fits(self, other: "KvSpec") -> bool:
+        """Whether one cache could serve both."""
+        return self._replace(source=None, queries=other.queries) == other._replace(source=None)
+
+
+@dataclass(frozen=True)
+class NeuronSpec:
+    """A set of neurons: those of an FFN, or of one expert."""
+
+    width: int
+    count: int
+    activation: str
+    gated: bool = True  # whether an up projection multiplies the activation
+    relu_threshold: float = 0  # FATReLU: a gate at or below it gives zero
+
+    def __post_init__(self) -> None:
+        check_sizes(self)
+        check_activation(self.activation)
+        if self.activation == "drelu" and not self.gated:
+            raise ModelError("activation 'drelu' needs a gated FFN")
+        if not self.relu_threshold >= 0:
+            raise ModelError(f"a ReLU's threshold cannot be {self.relu_threshold!r}")
+
+    @property
+    def rectified(self) -> bool:
+        """Whether a neuron that does not fire is exactly zero."""
+        return self.activation in RECTIFIERS
+
+    @property
+    def sites(self) -> tuple[SiteSpec, SiteSpec]:
+        """The first one's outputs are the gates, then any up projections."""
+        halves = 2 if self.gated else 1
+        return (
+            SiteSpec("gate_up", self.width, halves * self.count, normed=True),
+            SiteSpec("down", self.count, self.width, normed=False),
+        )
+
+    @property
+    def weights(self) -> int:
+        return sum(site.weights for site in self.sites)
+
+    def with_activation(self, name: str) -> "NeuronSpec":
+        return NeuronSpec(self.width, self.count, name, self.gated)
+
+    def halves(self, gate_up: Any) -> tuple[Any, Any | None]:
+        """The gates and any up projections, from the first site's output."""
+        return gate_up[:, : self.count], gate_up[:, self.count :] if self.gated else None
+
+    def fires(self, gate: Any, up: Any | None) -> Any:
+        """(tokens, count) bool. Under a smooth activation, a positive gate counts."""
+        fired = gate > self.relu_threshold
+        return fired & (up > 0) if up is not None and self.activation == "drelu" else fired
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits become a token's experts and their weights."""
+
+    experts: int
+    picks: int
+    scoring: str = "softmax"  # over all experts; or the sigmoid of each
+    renormalize: bool = True  # whether the picked scores are then made to add up to 1
+    scale: float = 1  # multiplies the weights last
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.picks <= self.experts:
+            raise ModelError(f"a token cannot pick {self.picks} of {self.experts} experts")
+        if self.scoring not in SCORINGS:
+            raise ModelError(f"a router that scores by {self.scoring!r} is not supported")
+        check_sizes(self)
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """Sets of neurons of one shape, of which each token runs the few that a router picks."""
+
+    expert: NeuronSpec  # whose width need not be the model's
+    routing: Routing
+
+    @property
+    def picked_sites(self) -> tuple[SiteSpec, ...]:
+        """Each of an expert's sites, with as many rows as one token meets in all its picks."""
+        return tuple(
+            site._replace(name=f"experts.{site.name}", inputs=self.routing.picks * site.inputs)
+            for site in self.expert.sites
+        )
