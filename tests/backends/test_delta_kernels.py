@@ -8,9 +8,7 @@ import pytest
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.parts.common.weights import DeltaWeights
 from hotcold.parts.delta import DeltaSpec
-from hotcold.rows.float16 import Float16
 
 TOKENS = 50
 SPECS = {
@@ -26,13 +24,8 @@ def problem(spec):
     def normal(*shape):
         return random.standard_normal(shape, np.float32)
 
-    weights = DeltaWeights(
-        rates=Float16.encode(normal(2 * spec.value_heads, spec.width)),
-        convolution=normal(spec.taps, spec.channels),
-        decay_bias=normal(spec.value_heads),
-        decay_scale=-np.geomspace(1e-3, 30, spec.value_heads, dtype=np.float32),
-        norm=normal(spec.value_dim),
-    )
+    weights = {name: normal(*shape) for name, shape in spec.vectors.items()}
+    weights["delta.decay_scale"] = -np.geomspace(1e-3, 30, spec.value_heads, dtype=np.float32)
     rates = 2 * normal(TOKENS, 2 * spec.value_heads)
     rates[7], rates[9] = 200, -200  # past the range of exp
     return weights, normal(TOKENS, spec.channels + spec.values), rates
@@ -40,10 +33,12 @@ def problem(spec):
 
 def run(backend, spec, cuts=()):
     weights, x, rates = problem(spec)
-    delta, snapshot = backend.load_delta(spec, weights), None
+    delta, snapshot = backend.load_recurrence(spec, weights), None
     out = np.empty((TOKENS, spec.values), np.float32)
     for first, end in pairwise([0, *cuts, TOKENS]):
-        snapshot = backend.recur(delta, x[first:end], rates[first:end], snapshot, out[first:end])
+        snapshot = backend.recur_from(
+            delta, x[first:end], rates[first:end], snapshot, out[first:end]
+        )
     return out, snapshot
 
 
@@ -71,16 +66,16 @@ def test_the_gate_of_attention(kernels):
 def test_shapes_that_do_not_fit_are_refused():
     spec, cpu = SPECS["uneven strips"], CpuBackend(1)
     weights, x, rates = problem(spec)
-    for change in (
-        {"convolution": weights.convolution[:, 1:]},
-        {"convolution": np.tile(weights.convolution, (3, 1))},
-        {"decay_scale": weights.decay_scale[1:]},
-        {"norm": weights.norm[1:]},
+    for name, wrong in (
+        ("delta.convolution", weights["delta.convolution"][:, 1:]),
+        ("delta.convolution", np.tile(weights["delta.convolution"], (3, 1))),
+        ("delta.decay_scale", weights["delta.decay_scale"][1:]),
+        ("delta.norm", weights["delta.norm"][1:]),
     ):
         with pytest.raises(ValueError):
-            cpu.load_delta(spec, weights._replace(**change))
-    delta, out = cpu.load_delta(spec, weights), np.empty((TOKENS, spec.values), np.float32)
-    snapshot = cpu.recur(delta, x, rates, None, out)
+            cpu.load_recurrence(spec, weights | {name: wrong})
+    delta, out = cpu.load_recurrence(spec, weights), np.empty((TOKENS, spec.values), np.float32)
+    snapshot = cpu.recur_from(delta, x, rates, None, out)
     for arguments in (
         (x[:, 1:], rates, None, out),
         (x, rates[1:], None, out),
@@ -89,4 +84,4 @@ def test_shapes_that_do_not_fit_are_refused():
         (x[:0], rates[:0], snapshot, out[:0]),
     ):
         with pytest.raises(ValueError):
-            cpu.recur(delta, *arguments)
+            cpu.recur_from(delta, *arguments)

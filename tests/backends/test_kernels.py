@@ -139,7 +139,7 @@ def test_dot_gives_the_same_bits_sparse_and_dense(cpu, kind, shape, tokens):
     alone = np.concatenate([cpu.dot(rows, token[None]) for token in x])
     for method in ("sparse", "dense"):
         forced, out = CpuBackend(3, cpu.kernels), np.full(selected.shape, np.nan, np.float32)
-        forced.use(method)
+        forced.native.use(method)
         forced.native.dot(rows[0], x, selected, out, bias)
         assert np.array_equal(out, np.where(selected, alone + bias, 0))
 
@@ -179,7 +179,7 @@ def test_the_largest_sums_of_5_and_6_bit_rows_do_not_overflow(cpu, byte, plane, 
     x[4, 0] = 1e5
     x[5:, ::32] = np.linspace(1, 5, 40)[:, None]  # so that the others round up, and down
     forced, site = CpuBackend(2, cpu.kernels), Site.of(rows)
-    forced.use(method)
+    forced.native.use(method)
     arguments = x, Cutoff(0, fine=fine), np.ones(len(x), bool)
     found = forced.project(forced.load_site(site), *arguments)
     assert errors(found, REFERENCE.project(site, *arguments)).max() < 1e-4
@@ -233,7 +233,7 @@ def test_skipped_rows_are_counted_and_never_read(cpu):
 def test_only_large_inputs_meet_the_low_bits(cpu, kind, method):
     site, x, sparse = random_site(kind), normal(1, 203, seed=3), np.ones(1, bool)
     rows, cutoff, forced = site.rows, Cutoff(0.3, fine=1.2), CpuBackend(2, cpu.kernels)
-    forced.use(method)
+    forced.native.use(method)
     scores = np.abs(x[0, site.order] - site.centre) * site.norms
     coarse = np.split(scores[: rows.refined] < 1.2, [rows.wide, rows.wide + rows.six])
     unread = {"data": np.append(scores < 0.3, coarse[0]), "thin6": coarse[1], "thin5": coarse[2]}
@@ -256,7 +256,7 @@ def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, leng
     alone = [cpu.project(site, x[t : t + 1], cutoff, sparse[t : t + 1])[0] for t in range(9)]
     for method in ("sparse", "dense", "shared", "automatic"):
         forced = CpuBackend(2, cpu.kernels)
-        forced.use(method)
+        forced.native.use(method)
         for tokens in (2, 3, 4, 5, 8, 9):
             found = forced.project(site, x[:tokens], cutoff, sparse[:tokens])
             assert np.array_equal(found, alone[:tokens])

@@ -19,7 +19,7 @@ def packed(tiny_packed):
 
 @pytest.fixture
 def profile(packed):
-    shape = packed.config.layers, packed.config.ffn_width
+    shape = packed.config.layers, packed.config.ffn_units
     return Profile(np.random.default_rng(0).integers(0, 1001, shape), 1000)
 
 

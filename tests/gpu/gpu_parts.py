@@ -12,6 +12,9 @@ import torch
 
 from hotcold.backends.gpu import open_device
 from hotcold.config import ModelConfig
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import (
     SETTINGS,
     HotRows,
@@ -23,6 +26,7 @@ from hotcold.parts.common.weights import (
     Projection,
     Site,
 )
+from hotcold.parts.ffn import FfnSpec
 from hotcold.rows.float16 import Float16
 from hotcold.rows.mxfp4 import Mxfp4
 from hotcold.rows.q4_0 import Q4_0
@@ -31,7 +35,21 @@ from hotcold.rows.rotated import Rotated
 pytest.importorskip("triton", reason="Triton has wheels only for Linux")
 KIND = os.environ.get("HOTCOLD_TEST_DEVICE", "emulated")
 FORMATS = ("f16", "q4_0", "q4_0_t", "rotated")
-CONFIG = ModelConfig(100, 64, 160, 2, 4, 2, 16, 512, 1e-5, "relu", (1, 0.3) * 4, False, ())
+ATTENTION = AttentionSpec(64, heads=4, kv_heads=2, head_dim=16, frequencies=(1, 0.3) * 4)
+
+
+def config_of(*layers, **fields):
+    fields = {"vocab_size": 100, "context": 512, "norm_eps": 1e-5} | fields
+    return ModelConfig(width=layers[0].parts[0].width, layer_specs=layers, **fields)
+
+
+def dense_layer(activation="relu", gated=True, block="serial", neurons=160, **attention):
+    mixer = replace(ATTENTION, **attention)
+    ffn = FfnSpec(NeuronSpec(mixer.width, neurons, activation, gated), mixer.normed_output)
+    return LayerSpec((mixer, ffn), block)
+
+
+CONFIG = config_of(dense_layer(), dense_layer())
 
 
 def new_device():
@@ -90,9 +108,9 @@ def random_site(random, kind, inputs, outputs, centred=True, shuffled=True):
     )
 
 
-def random_model(config, kind, by_neuron, layer_norm=False, more=(), learned=False, copies=False):
+def random_model(config, kind, by_neuron, layer_norm=False, learned=False, copies=False):
     """The outer weights and the layers."""
-    random, width, count = np.random.default_rng(0), config.width, config.ffn_width
+    random, width, count = np.random.default_rng(0), config.width, config.ffn_units
     by_input = "q4_0_t" if kind == "q4_0" else kind
 
     def norm(size=width):
@@ -114,18 +132,18 @@ def random_model(config, kind, by_neuron, layer_norm=False, more=(), learned=Fal
             sites["down"] = random_site(random, kind, count, width, not config.rectified, False)
             stages = (random_site(random, by_input, *shape) for shape in ((width, 32), (32, count)))
             predictor = Predictor(*stages, True, not layer_norm, np.zeros(len(SETTINGS), "f"))
-            neurons = Neurons(projection(), projection() if config.gated else None, predictor)
+            neurons = Neurons(projection(), projection() if spec.neurons.gated else None, predictor)
         if copies:
             which = np.arange(0, count, 2, dtype=np.int32)
             parts = neurons.gate, neurons.up, sites["down"]
             rows = (part and Float16.encode(part.rows.decode(which)) for part in parts)
             neurons = replace(neurons, hot=HotRows(which, *rows))
-        norms = {name: norm(width if "output" in name else config.head_dim) for name in more}
-        return LayerWeights(norm(), norm(), sites, neurons, None, norms)
+        norms = {name: norm(size) for name, size in spec.norms.items()}
+        return LayerWeights(sites=sites, norms=norms, neurons=neurons)
 
     outer = OuterWeights(
         random_rows(random, kind, config.vocab_size, width, 1),
-        None if config.block == "post_norm" else norm(),
+        None if config.layer_specs[0].block == "post_norm" else norm(),
         random_rows(random, kind, config.vocab_size, width, 2 * width**-0.5),
         random_rows(random, "f16", config.context, width, 0.5) if learned else None,
     )

@@ -3,58 +3,48 @@
 from dataclasses import replace
 
 import numpy as np
-from gpu_parts import CONFIG, floats, random_rows, random_site
+from gpu_parts import ATTENTION, config_of, floats, random_rows, random_site
 
-from hotcold.config import Mixture, Recurrence
-from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, Routing
-from hotcold.parts.common.weights import (
-    EXPERT_NORMS,
-    HEAD_NORMS,
-    OUTPUT_NORMS,
-    DeltaWeights,
-    Expert,
-    Experts,
-    LayerInputWeights,
-    LayerWeights,
-    Norm,
-    OuterWeights,
-    Router,
-)
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, NeuronSpec, Routing
+from hotcold.parts.common.weights import Expert, Experts, LayerWeights, Norm, OuterWeights
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.layer_embedding import LayerEmbeddingSpec
+from hotcold.parts.mixture import MixtureSpec
 
-_BASE = replace(CONFIG, activation="silu")
+
+def _neurons(count, activation="silu"):
+    return NeuronSpec(64, count, activation)
+
+
+def _mixture(routing, activation="silu", **options):
+    return MixtureSpec(64, ExpertsSpec(_neurons(64, activation), routing), **options)
+
+
+def _gemma4(neurons, **attention):
+    ffn = FfnSpec(_neurons(neurons, "gelu_tanh"), normed_output=True)
+    mixer = replace(_GEMMA4, keys_as_values=True, **attention)
+    return LayerSpec((mixer, ffn, LayerEmbeddingSpec(64, 100, 32, "gelu_tanh")), scaled=True)
+
+
+_FFN, _DELTA = FfnSpec(_neurons(160)), DeltaSpec(64, 2, 4, 16, 24, 4)
+_SIGMOID = Routing(6, 2, "sigmoid", renormalize=False, scale=1.5)
+_GATED = _mixture(_SIGMOID, shared=_neurons(32), shared_gate=True, router_bias=True)
+_OSS = _mixture(Routing(6, 3), CLAMPED_GLU, router_bias=True)
+_GEMMA4 = replace(ATTENTION, qk_norms="head", value_norm=True, normed_output=True)
+_SLIDING = replace(_GEMMA4, window=9, kv_heads=1, head_dim=32, frequencies=(0.4,) * 16)
+_NORMED = _mixture(Routing(6, 2), shared=_neurons(32), normed_experts=True, normed_output=True)
 KINDS = {
-    "experts": replace(
-        _BASE, mixture=Mixture(Routing(6, 2, "sigmoid", False, 1.5), 64, 32, True, (0,))
+    "experts": config_of(LayerSpec((ATTENTION, _FFN)), LayerSpec((ATTENTION, _GATED))),
+    "gpt-oss": config_of(LayerSpec((replace(ATTENTION, window=9, sinks=True), _OSS))),
+    "recurrent": config_of(
+        LayerSpec((_DELTA, _FFN)),
+        LayerSpec((replace(ATTENTION, gated=True, growth=0.3, growth_span=8), _FFN)),
     ),
-    "gpt-oss": replace(
-        _BASE, layers=1, activation=CLAMPED_GLU, windows=(9,), mixture=Mixture(Routing(6, 3), 64)
-    ),
-    "recurrent": replace(
-        _BASE,
-        gated_attention=True,
-        query_growth=0.3,
-        growth_span=8,
-        recurrence=Recurrence(DeltaSpec(64, 2, 4, 16, 24, 4), (0,)),
-    ),
-    "gemma4": replace(
-        _BASE,
-        activation="gelu_tanh",
-        value_norms=True,
-        keys_as_values=True,
-        borrowers=1,
-        borrower_ffn_width=192,
-        layer_input_size=32,
-    ),
-    "gemma4-experts": replace(
-        _BASE,
-        layers=1,
-        windows=(9,),
-        window_kv_heads=1,
-        window_frequencies=(0.4,) * 16,
-        value_norms=True,
-        mixture=Mixture(Routing(6, 2), 64, 32),
-    ),
+    "gemma4": config_of(_gemma4(160), _gemma4(192, kv_source=0)),
+    "gemma4-experts": config_of(LayerSpec((_SLIDING, _NORMED), scaled=True)),
+    "single parts": config_of(*(LayerSpec((part,)) for part in (_FFN, _DELTA, _GATED, ATTENTION))),
 }
 
 
@@ -66,38 +56,34 @@ def synthetic(kind):
     def norm(size=width):
         return Norm(floats(random, size, scale=0.2, mean=1))
 
-    def small(count, length, scale=None):
-        return random_rows(random, "f16", count, length, scale or length**-0.5)
+    def vector(name, shape):
+        if name.endswith("decay_scale"):
+            return -np.geomspace(0.01, 1, *shape, dtype=np.float32)
+        if name.endswith(("norm", "output_scale")):
+            return floats(random, *shape, scale=0.2, mean=1)
+        return floats(random, *shape, scale=0.5 if name.endswith("convolution") else 1)
+
+    def matrix(name, shape):
+        return random_rows(random, "f16", *shape, 0.3 if name == "router" else shape[1] ** -0.5)
 
     def site(spec, form="rotated"):
         return random_site(random, form, spec.inputs, spec.outputs)
 
-    def layer(index, spec):
-        mixer, more, names = spec.mixer, {}, ()
-        if isinstance(mixer, DeltaSpec):
-            heads, taps = mixer.value_heads, floats(random, mixer.taps, mixer.channels, scale=0.5)
-            decays = floats(random, heads), -np.geomspace(0.01, 1, heads, dtype=np.float32)
-            weight = norm(mixer.value_dim).weight
-            more["delta"] = DeltaWeights(small(2 * heads, width), taps, *decays, weight)
-        if isinstance(spec.ffn, ExpertsSpec):
-            form, count = "mxfp4_t" if kind == "gpt-oss" else "rotated", spec.ffn.routing.experts
-            each = [Expert(*(site(s, form) for s in spec.ffn.expert.sites)) for _ in range(count)]
-            router = Router(small(count, width, 0.3), bias=floats(random, count))
-            gate = Router(small(1, width)) if spec.ffn.shared_gate else None
-            more["experts"] = Experts(router, each, gate)
-        if kind == "gpt-oss":
-            more["sinks"] = floats(random, config.heads, mean=1)
-        if config.value_norms:
-            names = HEAD_NORMS[: 2 if mixer.lender is None else 1] + OUTPUT_NORMS
-            names += EXPERT_NORMS * bool(config.mixture)
-            more["output_scale"] = np.array([0.8], np.float32)
-        if size := config.layer_input_size:
-            matrices = small(config.vocab_size, size, 1), small(size, width), small(width, size)
-            more["layer_input"] = LayerInputWeights(*matrices, norm())
-        norms = {name: norm(config.norm_size(name, index)) for name in names}
-        sites = {part.name: site(part) for part in spec.sites}
-        return LayerWeights(norm(), norm(), sites, more_norms=norms, **more)
+    def experts(spec):
+        form = "mxfp4_t" if kind == "gpt-oss" else "rotated"
+        numbers = range(spec.routing.experts)
+        return Experts([Expert(*(site(s, form) for s in spec.expert.sites)) for _ in numbers])
+
+    def layer(spec):
+        return LayerWeights(
+            sites={part.name: site(part) for part in spec.sites},
+            norms={name: norm(size) for name, size in spec.norms.items()},
+            vectors={name: vector(name, shape) for name, shape in spec.vectors.items()},
+            matrices={name: matrix(name, shape) for name, shape in spec.matrices.items()},
+            tables={n: random_rows(random, "f16", *shape, 1) for n, shape in spec.tables.items()},
+            experts=spec.experts and experts(spec.experts),
+        )
 
     tables = (random_rows(random, "rotated", config.vocab_size, width, s) for s in (1, 0.25))
     outer = OuterWeights(next(tables), norm(), next(tables))
-    return config, outer, [layer(*pair) for pair in enumerate(config.layer_specs)]
+    return config, outer, [layer(spec) for spec in config.layer_specs]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from gpu_parts import error, floats, new_backend, new_device
 
 from hotcold.backends.gpu import attention
@@ -31,19 +32,23 @@ def assert_matches(gpu, spec, lengths, decoded=0):
     table = columns.blank(total)
     table[:, :2] = [(number, at) for number, size in enumerate(lengths, 1) for at in range(size)]
     table[:, columns.SLOT] = slots
-    pool, found, held = gpu.new_cache(spec, total), [], np.zeros((total, 2), np.int32)
-    gpu.load_sinks(spec)
+    pool = gpu.arena.zeros((2 * spec.kv_heads, total, spec.head_dim), torch.float16)
+    found, held = [], np.zeros((total, 2), np.int32)
+    sinks = np.float32([3, -1, 0.5, 40]) if spec.sinks else None
     for rows in np.split(np.arange(total), np.arange(total - decoded, total)):
         held[slots[rows]] = table[rows, :2]
-        turns = attention.turns(spec, table[rows, columns.POSITION])
-        cache = attention.LayerCache(pool, *map(gpu.load, (table[rows], held, turns)))
+        rope = attention.rope_table(spec.kv.rope, table[rows, columns.POSITION])
+        cache = attention.LayerCache(pool, *map(gpu.load, (table[rows], held, rope)))
         out = gpu.empty((len(rows), spec.heads * spec.head_dim))
-        gpu.attend(spec, gpu.load(qkv[rows]), cache, 0, out)
+        gpu.attend(
+            spec, gpu.load(qkv[rows]), cache, 0, out, gpu.load(sinks) if spec.sinks else None
+        )
         found.append(gpu.device.download(out))
     expected = np.empty((total, spec.heads * spec.head_dim), np.float32)
     for rows in np.split(np.arange(total), np.cumsum(lengths)[:-1]):
         part = slice(rows[0], rows[-1] + 1)
-        REFERENCE.attend(spec, qkv[part], REFERENCE.new_cache(spec, len(rows)), 0, expected[part])
+        cache = REFERENCE.new_cache(spec.kv, len(rows))
+        REFERENCE.attend(spec, qkv[part], cache, 0, expected[part], sinks)
     assert error(np.concatenate(found), expected) < 0.003
 
 
@@ -56,7 +61,7 @@ def test_the_last_token_of_a_step_sees_its_own_sequence(gpu, tokens):
     "options",
     [
         {"window": 7, "cap": 2.0},
-        {"sinks": (3.0, -1.0, 0.5, 40.0), "growth": 0.5, "growth_span": 16},
+        {"sinks": True, "growth": 0.5, "growth_span": 16},
         {"kv_heads": 1, "head_dim": 40, "frequencies": (0.0,) * 20},
         {"head_dim": 400, "frequencies": (1, 0.3) * 100},
     ],

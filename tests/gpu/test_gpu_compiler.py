@@ -20,7 +20,7 @@ from hotcold.backends.gpu.device import tiles_for
 from hotcold.backends.gpu.experts import ExpertSlots
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.specs import NeuronSpec, Routing
-from hotcold.parts.common.weights import Cutoff, DeltaWeights, Expert, Norm, Router
+from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router
 from hotcold.parts.delta import DeltaSpec
 
 KERNELS = {
@@ -54,18 +54,18 @@ def launch_products(gpu, random):
 def launch_mixers(gpu, random):
     for size, cap in ((128, 0), (64, 0), (256, 50), (512, 0)):
         spec = AttentionSpec(WIDTH, 16, 4, size, (0,) * (size // 2), cap=cap)
-        pool = gpu.new_cache(spec, 64)
+        pool = gpu.arena.zeros((8, 64, size), torch.float16)
         for tokens in (1, 9):
             held = gpu.device.empty((4096, 2), torch.int32)
-            table, turns = gpu.load(columns.blank(tokens)), gpu.empty((tokens, size + 1))
+            table, rope = gpu.load(columns.blank(tokens)), gpu.empty((tokens, size + 1))
             qkv, cache = (
                 gpu.empty((tokens, 24 * size)),
-                attention.LayerCache(pool, table, held, turns),
+                attention.LayerCache(pool, table, held, rope),
             )
             gpu.attend(spec, qkv, cache, 0, qkv)
     spec = DeltaSpec(WIDTH, 2, 4, 128, 128, 4)
-    vectors = floats(random, 4, spec.channels), *(floats(random, size) for size in (4, 4, 128))
-    delta, x = GpuDelta(gpu.arena, spec, DeltaWeights(None, *vectors), 2), gpu.empty((9, 2048))
+    vectors = {name: floats(random, *shape) for name, shape in spec.vectors.items()}
+    delta, x = GpuDelta(gpu.arena, spec, vectors, 2), gpu.empty((9, 2048))
     delta.run(x, x, table, x)
 
 

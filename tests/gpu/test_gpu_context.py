@@ -6,14 +6,13 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from gpu_parts import CONFIG, KIND, error, new_device, random_model
+from gpu_parts import KIND, config_of, dense_layer, error, new_device, random_model
 from test_gpu_devices import TOKENS, free_waits, load, relu  # noqa: F401
 
 import hotcold
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Manifest, Recipe
-from hotcold.model.gpu.hybrid import OffloadedNeurons
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
@@ -47,7 +46,7 @@ def test_the_default_context_is_the_cpus_wherever_the_layers_run(long_model, mon
 @pytest.fixture
 def models():
     """On a GPU whose budget holds attention and a long cache but no FFN, and on the CPU."""
-    config = replace(CONFIG, activation="silu", context=LONG)
+    config = config_of(dense_layer("silu"), dense_layer("silu"), context=LONG)
     outer, layers = random_model(config, "f16", by_neuron=False)
     demand = demand_of(Manifest("", "", Recipe("", 4, "", None), config), outer, layers, 0)
     budget = place_demand(demand, NAMED["a100"], 1 << 30, LONG, ffn=False).vram
@@ -58,7 +57,7 @@ def models():
 
 
 def ffns_on_gpu(model):
-    return sum(not isinstance(layer.ffn, OffloadedNeurons) for layer in model.gpu_layers)
+    return sum(layer.parts[1].runner.on_gpu is not None for layer in model.gpu_layers)
 
 
 def crowd(model):

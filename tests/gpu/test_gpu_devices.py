@@ -87,7 +87,7 @@ def session(llm):
 def test_logits_equal_the_cpus_with_none_some_and_all_neurons_on_the_gpu(request, kind, share):
     path = request.getfixturevalue(kind)
     llm, config = load(path, gib := budget(path, share)), PackedFile(path).config
-    placed = len(hot(llm)) / (config.layers * config.ffn_width)
+    placed = len(hot(llm)) / (config.layers * config.ffn_units)
     assert llm.device == KIND and (0 < placed < 1 if 0 < share < 1 else placed == share)
     assert error(session(llm), session(load(path, device="cpu"))) < 0.03
     assert llm.loaded.transformer.device.peak_bytes() <= gib * 2**30

@@ -41,8 +41,8 @@ def placement_of(config, share):
     """Of the experts; an ordinary FFN is placed whole, and with "some" in every second layer."""
     layers = []
     for index, spec in enumerate(config.layer_specs):
-        every = np.arange(memory.units(spec), dtype=np.int32)
-        some = every[::2] if hasattr(spec.ffn, "routing") else every[: len(every) * (index % 2)]
+        every = np.arange(spec.units, dtype=np.int32)
+        some = every[::2] if spec.experts else every[: len(every) * (index % 2)]
         layers.append(LayerPlacement(True, {"none": every[:0], "some": some, "all": every}[share]))
     return Placement(tuple(layers), True, 0)
 
@@ -112,7 +112,7 @@ def test_the_first_use_check_finds_a_fault_in_any_kind_of_layer(kind, monkeypatc
     assert check_kinds(*parts) < 0.05
     spoiled = {
         "recurrent": "hotcold.backends.gpu.delta.GpuDelta.run",
-        "gemma4": "hotcold.model.gpu.layer.GpuAttention.norm_heads",
+        "gemma4": "hotcold.backends.gpu.backend.GpuBackend.norm_in_place",
     }.get(kind, "hotcold.model.gpu.experts.SplitExperts._on_cpu")
     if kind == "recurrent":
         monkeypatch.setattr(spoiled, lambda self, x, rates, table, out: out.fill_(1))

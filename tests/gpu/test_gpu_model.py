@@ -1,20 +1,26 @@
 """The transformer split between the units, against the same one on the CPU."""
 
 import gc
-from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
+from gpu_parts import (
+    KIND,
+    config_of,
+    dense_layer,
+    error,
+    new_device,
+    random_model,
+    stream_from,
+)
 
 import hotcold
 from hotcold.backends import reference
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu.device import Tiles
 from hotcold.model.transformer import Chunk, Transformer
-from hotcold.parts.common.weights import HEAD_NORMS, OUTPUT_NORMS
 from hotcold.placement import memory
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.rows import rounding
@@ -35,7 +41,7 @@ def placed(cpu, config, weights, hot, setting=0, head=True, kv_tokens=128):
 
 
 def one_layer(hot=SOME, kind="f16", **options):
-    config = replace(CONFIG, layers=1)
+    config = config_of(dense_layer())
     return placed(CpuBackend(1), config, random_model(config, kind, True), [hot], **options)
 
 
@@ -49,29 +55,28 @@ def session(model):
     return np.concatenate([model.step(chunks) for chunks in steps])
 
 
-GEMMA = {
-    "activation": "gelu_tanh",
-    "windows": (5, 0),
-    "window_frequencies": (0.5,) * 8,
-    "attention_cap": 2.0,
-    "logit_cap": 3.0,
-    "embedding_scale": 2.0,
-}
+def gemma(**sizes):
+    options = {"cap": 2.0, "normed_output": True, "qk_norms": "head"} | sizes
+    sliding = dense_layer("gelu_tanh", window=5, frequencies=(0.5,) * 8, **options)
+    full = dense_layer("gelu_tanh", **options)
+    return config_of(sliding, full, logit_cap=3.0, embedding_scale=2.0)
+
+
 VARIANTS = {
-    "windows, caps, extra norms": (GEMMA, ("f16", False, False, HEAD_NORMS + OUTPUT_NORMS), "FFNs"),
+    "windows, caps, extra norms": (gemma(), {"kind": "f16", "by_neuron": False}, "FFNs"),
     "parallel, LayerNorm, no gate": (
-        {"block": "parallel", "gated": False, "activation": "relu2", "kv_heads": 1, "layers": 1},
-        ("q4_0", True, True),
+        config_of(dense_layer("relu2", gated=False, block="parallel", kv_heads=1)),
+        {"kind": "q4_0", "by_neuron": True, "layer_norm": True},
         "split",
     ),
     "post-norm, learned positions, 16-bit copies": (
-        {"block": "post_norm", "activation": "drelu", "rope_frequencies": (0,) * 8, "layers": 1},
-        ("q4_0", True, True, (), True, True),
+        config_of(dense_layer("drelu", block="post_norm", frequencies=(0,) * 8)),
+        {"kind": "q4_0", "by_neuron": True, "layer_norm": True, "learned": True, "copies": True},
         "split",
     ),
     "smooth neurons, a layer and the head on the CPU": (
-        {"activation": "silu"},
-        ("rotated", True),
+        config_of(dense_layer("silu"), dense_layer("silu")),
+        {"kind": "rotated", "by_neuron": True},
         "offloaded",
     ),
 }
@@ -82,9 +87,9 @@ HOT = {"FFNs": [NONE, ALL], "split": [SOME], "offloaded": [None, SOME]}
 def test_every_feature_matches_the_reference_with_selectors_on(variant, monkeypatch):
     """With float multipliers on both sides, only float16 parts them, and few selections flip."""
     monkeypatch.setattr(rounding, "round_multipliers", lambda x, *_, **__: x)
-    changes, options, split = VARIANTS[variant]
-    config, host = replace(CONFIG, **changes), reference.ReferenceBackend()
-    weights = random_model(config, *options)
+    config, options, split = VARIANTS[variant]
+    host = reference.ReferenceBackend()
+    weights = random_model(config, **options)
     found = session(placed(host, config, weights, HOT[split], ON, head=split != "offloaded"))
     expected, dense = (session(Transformer(host, config, *weights, s)) for s in (ON, 0))
     errors = [error(a[None], b[None]) for a, b in zip(found, expected, strict=True)]
@@ -138,7 +143,7 @@ def tally_of(model):
 
 @pytest.mark.parametrize("by_neuron", [True, False])
 def test_tallies_match_the_cpus(by_neuron):
-    config = replace(CONFIG, activation="relu" if by_neuron else "silu")
+    config = config_of(*[dense_layer("relu" if by_neuron else "silu")] * 2)
     weights, hot = random_model(config, "f16", by_neuron), [SOME if by_neuron else NONE, ALL]
     cpu = Transformer(CpuBackend(1), config, *weights, ON)
     gpu = placed(CpuBackend(1), config, weights, hot, ON)
@@ -155,12 +160,12 @@ def test_tallies_match_the_cpus(by_neuron):
         assert ours.ruled_out == pytest.approx(theirs.ruled_out, rel=0.02)
         assert np.abs(ours.firings - theirs.firings).sum() < 0.1 * theirs.firings.sum()
         assert np.array_equal(np.flatnonzero(ours.hot), neurons)
-        on_cpu = 12 * config.layer(0).weights - ours.on_gpu - ours.skipped
+        on_cpu = 12 * config.layer_specs[0].weights - ours.on_gpu - ours.skipped
         assert on_cpu == 0 if neurons is ALL else 0 < on_cpu < 12 * 3 * 64 * (160 - len(neurons))
 
 
 def test_the_gpu_reads_the_16_bit_copies_of_its_neurons():
-    config = replace(CONFIG, layers=1)
+    config = config_of(dense_layer())
     outer, [layer] = random_model(config, "q4_0", True, copies=True)
     host, which = reference.ReferenceBackend(), layer.neurons.hot.neurons
     expected = Transformer(host, config, outer, [layer])
@@ -198,10 +203,12 @@ def test_a_sequence_that_overflows_spoils_no_other():
 
 @emulated
 @pytest.mark.parametrize("by_neuron", [True, False])
-@pytest.mark.parametrize("changes", [{"gated": False}, GEMMA])
-def test_the_largest_steps_at_a_full_context_stay_inside_the_count(changes, by_neuron):
-    config = replace(CONFIG, width=256, ffn_width=1024, **changes)
-    weights = random_model(config, "q4_0", by_neuron, more=OUTPUT_NORMS)
+@pytest.mark.parametrize("ungated", [True, False])
+def test_the_largest_steps_at_a_full_context_stay_inside_the_count(ungated, by_neuron):
+    sizes = {"width": 256, "neurons": 1024}
+    plain = dense_layer(gated=False, normed_output=True, **sizes)
+    config = config_of(plain, plain) if ungated else gemma(**sizes)
+    weights = random_model(config, "q4_0", by_neuron)
     hot = [SOME if by_neuron else NONE, np.arange(1024)]
     model = placed(CpuBackend(1), config, weights, hot, ON, kv_tokens=1024)
     model.device._enqueue = lambda work: None  # only the allocations matter
@@ -222,7 +229,7 @@ def test_the_largest_steps_at_a_full_context_stay_inside_the_count(changes, by_n
 def test_nothing_crosses_back_when_the_cpu_has_no_active_neuron():
     crossed = []
     for bias in (-100, 100):
-        config = replace(CONFIG, layers=1)
+        config = config_of(dense_layer())
         outer, [layer] = random_model(config, "f16", True)
         layer.neurons.predictor.second.bias[np.setdiff1d(ALL, SOME)] = bias
         model = placed(CpuBackend(1), config, (outer, [layer]), [SOME], ON)
@@ -259,7 +266,7 @@ def test_the_emulated_device_refuses_what_a_real_one_would():
 
 def test_a_weight_that_moves_in_decode_is_an_error():
     model = one_layer()
-    ffn = model.gpu_layers[0].ffn
+    ffn = model.gpu_layers[0].parts[1].runner
     with model.device.working():
         ffn.hot = [ffn._share(ffn.gpu.streaming(), SOME)]
     with pytest.raises(hotcold.Error, match="a weight crossed the bus in decode"):

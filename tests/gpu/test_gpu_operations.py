@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_parts import CONFIG, KIND, new_device, random_model
+from gpu_parts import CONFIG, KIND, config_of, dense_layer, new_device, random_model
 from synthetic_layers import KINDS, synthetic
 from test_gpu_families import placement_of
 
@@ -30,7 +30,7 @@ def operations(config, outer, layers, share="all", batch=1, setting=0.3):
 
 def swiglu(layers):
     """With the 7B model's 32 query heads and 8 key heads, in the default format."""
-    config = replace(CONFIG, activation="silu", layers=layers, heads=32, kv_heads=8)
+    config = config_of(*[dense_layer("silu", heads=32, kv_heads=8)] * layers)
     return config, *random_model(config, "rotated", by_neuron=False)
 
 

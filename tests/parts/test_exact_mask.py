@@ -22,7 +22,7 @@ def with_exact_predictor(config, layer):
     """Its scores are the gates. A smooth activation has no zeros, so its exact mask is all."""
     gate = layer.neurons.gate
     first = Site.of(Float16.encode(gate.rows.decode().T), gate.bias)
-    second = Site.of(Float16.encode(np.eye(config.ffn_width, dtype=np.float32)))
+    second = Site.of(Float16.encode(np.eye(config.ffn_units, dtype=np.float32)))
     # The margin covers the rounding of a sum made in another order.
     threshold = config.relu_threshold - 1e-4 if config.rectified else -1e30
     predictor = Predictor(first, second, False, True, np.full(len(SETTINGS), threshold))
@@ -45,5 +45,5 @@ def test_with_an_exact_mask_sparse_equals_dense(family, tmp_path):
     errors = np.abs(logits - truth).max(axis=1)
     # A neuron within rounding of FATReLU's threshold jumps at a few tokens.
     assert (np.median(errors) if config.relu_threshold else errors.max()) < 0.03
-    ruled_out = sparse.tallies()[1].ruled_out / len(TOKENS) / config.ffn_width
+    ruled_out = sparse.tallies()[1].ruled_out / len(TOKENS) / config.ffn_units
     assert ruled_out > 0.4 if config.rectified else ruled_out == 0

@@ -32,7 +32,7 @@ def inputs(model, count):
 
 
 def run(layer, backend, x, setting=ON):
-    ffn = PredictedNeurons(backend, CONFIG.layer(0).ffn, layer, setting, Tally())
+    ffn = PredictedNeurons(backend, CONFIG.layer_specs[0].neurons, layer, setting, Tally())
     return ffn.run(x, x, Batch(np.ones(len(x), bool)), None)
 
 
@@ -51,7 +51,9 @@ def test_a_synthetic_model_has_the_sparsity_and_skew_that_were_planted(planted):
 def test_synthetic_masks_vary_by_token_and_weights_by_seed(tmp_path):
     model = SyntheticModel(CONFIG)
     x = inputs(model, 2)
-    ffn = PredictedNeurons(CpuBackend(1), CONFIG.layer(0).ffn, model.layer(0), ON, Tally())
+    ffn = PredictedNeurons(
+        CpuBackend(1), CONFIG.layer_specs[0].neurons, model.layer(0), ON, Tally()
+    )
     first, second = ffn.predict(x, np.ones(2, bool), x)
     assert 0.2 < (first & second).sum() / first.sum() < 0.8
     files = [
@@ -108,7 +110,7 @@ def test_no_chunking_batch_method_or_thread_count_changes_a_bit(kernels, weights
     expected = in_chunks(transformer(source, CpuBackend(1, kernels)), tokens, range(1, 90), 70)
     for threads, method in ((2, "automatic"), (3, "sparse"), (16, "dense")):
         backend = CpuBackend(threads, kernels)
-        backend.use(method)
+        backend.native.use(method)
         model = transformer(source, backend)
         assert np.array_equal(in_chunks(model, tokens, [3, 60, 75], 70), expected)
         batch = [Chunk(model.new_state(90), part, 70, 90) for part in (TOKENS[100:190], tokens)]
