@@ -34,4 +34,5 @@ def check_number(
     typed = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (typed and least <= value <= most and value != math.inf):  # type: ignore[operator]
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")
+        kind = "whole number" if whole else "number"
+        raise InputError(f"{name} must be a {kind} {span}, not {value!r}")

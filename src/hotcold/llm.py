@@ -4,7 +4,7 @@ import inspect
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, Self, TypeVar, overload
 
 import numpy as np
@@ -58,18 +58,11 @@ class _Settings:
         return cls(*args, **settings)
 
     def request(self, prompt: list[int]) -> Request:
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repeat_penalty=self.repeat_penalty,
-            seed=self.seed,
-        )
+        sampling = {field.name: getattr(self, field.name) for field in fields(Sampling)}
         return Request(
             prompt,
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
-            sampling=sampling,
+            sampling=Sampling(**sampling),
             stop=() if self.stop is None else self.stop,
             stop_token_ids=() if self.stop_token_ids is None else self.stop_token_ids,
             ignore_eos=self.ignore_eos,
@@ -120,53 +113,17 @@ class Model:
             self._device = self.loaded.device
         return self._device
 
-    def generate(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 128,
-        temperature: float = 0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        ignore_eos: bool = False,
-        **filters: Any,
-    ) -> Generation:
-        """Continues text, or token ids taken as they are. `filters` are those of `stream`."""
-        settings = _Settings.given_to(
-            "generate", max_tokens, temperature, seed, stop, ignore_eos, **filters
-        )
-        return Stream(self._inline, self._completion(prompt, settings)).finish()
+    def generate(self, prompt: Prompt, *args: Any, **settings: Any) -> Generation:
+        """Continues text, or token ids taken as they are. The settings are `max_tokens` (128),
+        `temperature` (0), `seed`, `stop` and `ignore_eos`, and by name only `top_k`, `top_p`,
+        `min_p`, `repeat_penalty`, `stop_token_ids` and `logprobs`."""
+        chosen = _Settings.given_to("generate", *args, **settings)
+        return Stream(self._inline, self._completion(prompt, chosen)).finish()
 
-    def stream(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 128,
-        temperature: float = 0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        ignore_eos: bool = False,
-        *,
-        top_k: int = 0,
-        top_p: float = 1,
-        min_p: float = 0,
-        repeat_penalty: float = 1,
-        stop_token_ids: Sequence[int] | None = None,
-        logprobs: int | None = None,
-    ) -> Stream:
+    def stream(self, prompt: Prompt, *args: Any, **settings: Any) -> Stream:
         """Like `generate`, a piece of text at a time. Bad input raises before the first."""
-        settings = _Settings(
-            max_tokens=max_tokens,
-            temperature=temperature,
-            seed=seed,
-            stop=stop,
-            ignore_eos=ignore_eos,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repeat_penalty=repeat_penalty,
-            stop_token_ids=stop_token_ids,
-            logprobs=logprobs,
-        )
-        return Stream(self._inline, self._completion(prompt, settings))
+        chosen = _Settings.given_to("stream", *args, **settings)
+        return Stream(self._inline, self._completion(prompt, chosen))
 
     @overload
     def chat(

@@ -11,7 +11,7 @@ from transformers.integrations.mistral.tokenizer import MistralConverter
 from vocabularies import CORPUS, TEXTS
 
 import hotcold
-from hotcold.chat.formats import format_of
+from hotcold.chat.formats import MISTRAL, MISTRAL_LIST, format_of
 from hotcold.chat.template import ChatTemplate
 from hotcold.errors import ModelError
 from hotcold.sources import vocabulary
@@ -93,7 +93,7 @@ def test_each_version_has_mistrals_prompt(tmp_path, version):
     template = template_of(tmp_path, tekken(version))
     assert template.render(MESSAGES, {"tools": [TOOL]}) == PROMPTS[version]
     listed = version in ("v3", "v7")
-    assert format_of(template.source).name == ("mistral-list" if listed else "mistral")
+    assert format_of(template.source) is (MISTRAL_LIST if listed else MISTRAL)
 
 
 def test_thinking_goes_back_to_a_model_that_has_its_tokens(tmp_path):

@@ -11,7 +11,10 @@ from toy_tokenizers import STYLES, build, controls_in, oracle, toy, toy_files, u
 
 from hotcold.chat.prompt import Chat
 from hotcold.errors import InputError, ModelError
-from hotcold.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from hotcold.text.settings import CONFIG, TEMPLATES, TOKEN_MAP, VOCABULARY
+from hotcold.text.tokenizer import Tokenizer
+
+TOKENIZER_FILES = (VOCABULARY, CONFIG, TOKEN_MAP, *TEMPLATES)
 
 TEXTS = ["", "Good day", " Good  day\n", "naïve 日本語 🙂", "one</s>Good<|end|> day", "a < b |> 9"]
 CHATS = [

@@ -1,7 +1,7 @@
 """How each family of models writes its reasoning and its tool calls."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hotcold.chat import readers
@@ -34,7 +34,6 @@ class Thinking:
 class Format:
     """A way to call tools. `rules` read a call; the other fields say how one is written."""
 
-    name: str
     signs: tuple[str, ...]  # regular expressions that are all found in such a chat template
     rules: tuple[Rule, ...]
     opener: str  # of a call, or of a list of calls
@@ -61,7 +60,6 @@ _JSON_HEAD = '{"name": "NAME", "arguments": '
 _HERMES_CALL = Rule("call", PAD + "<tool_call>", PAD + "</tool_call>", readers.read_json_calls)
 
 HERMES = Format(
-    "hermes",
     signs=("<tool_call>", r"""["']name\\?["']"""),
     rules=(_HERMES_CALL,),
     opener="<tool_call>",
@@ -71,7 +69,6 @@ HERMES = Format(
 )
 
 QWEN_XML = Format(
-    "qwen-xml",
     signs=("<tool_call>", "<function=", "<parameter="),
     rules=(
         Rule(
@@ -92,7 +89,6 @@ QWEN_XML = Format(
 
 # GLM-4.5 puts each tag on a line of its own, and GLM-4.7 writes no line ends.
 GLM = Format(
-    "glm",
     signs=("<tool_call>", "<arg_key>", "<arg_value>"),
     rules=(Rule("call", rf"{PAD}<tool_call>{PAD}{_NAME}(?P<body>[\s<])", read=GLM_TAGS.read),),
     opener="<tool_call>",
@@ -105,7 +101,6 @@ GLM = Format(
 )
 
 GRANITE = Format(
-    "granite",
     signs=(r"<\|tool_call\|>",),
     rules=(Rule("call", PAD + r"<\|tool_call\|>", read=readers.read_json_calls), _HERMES_CALL),
     opener="<|tool_call|>",
@@ -117,7 +112,6 @@ GRANITE = Format(
 
 _LLAMA_JSON = rf'(?P<body>\{{{PAD}"(?:name|type)"{PAD}:)'
 LLAMA = Format(
-    "llama",
     signs=("ipython", r"<\|start_header_id\|>|<\|header_start\|>"),
     rules=(
         Rule("call", rf"<\|python_tag\|>{PAD}(?P<body>\{{)", read=readers.read_json_calls),
@@ -147,27 +141,17 @@ _MISTRAL_RULES = (
     Rule("call", r"\[TOOL_CALLS\]", read=readers.read_json_calls),
 )
 MISTRAL = Format(
-    "mistral",
     signs=(r"\[TOOL_CALLS\]", r"\[ARGS\]"),
     rules=_MISTRAL_RULES,
     opener="[TOOL_CALLS]",
     head="NAME[ARGS]",
     short_ids=True,
 )
-MISTRAL_LIST = Format(
-    "mistral-list",
-    signs=(r"\[TOOL_CALLS\]",),
-    rules=_MISTRAL_RULES,
-    opener="[TOOL_CALLS]",
-    head=_JSON_HEAD,
-    tail="}",
-    listed=True,
-    separator=", ",
-    short_ids=True,
+MISTRAL_LIST = replace(
+    MISTRAL, signs=(r"\[TOOL_CALLS\]",), head=_JSON_HEAD, tail="}", listed=True, separator=", "
 )
 
 GEMMA = Format(
-    "gemma-4",
     signs=(r"<\|tool_call>",),
     rules=(
         Rule(
@@ -192,7 +176,6 @@ _HEADER_REST = r"(?:[^<]|<\|channel\|>|<\|constrain\|>){0,100}<\|message\|>"
 _RECIPIENT = rf"{_START}(?:<\|channel\|>\w{{1,20}})? to="
 _END = r"<\|end\|>"
 HARMONY = Format(
-    "harmony",
     signs=(r"<\|channel\|>", r"<\|message\|>"),
     rules=(
         Rule(

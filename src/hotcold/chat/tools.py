@@ -19,7 +19,7 @@ FREE_TEXT = "input"  # the one parameter of a custom tool, which takes text in p
 @dataclass(frozen=True)
 class ToolCall:
     name: str
-    arguments: dict[str, Any]
+    arguments: Json
     id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
 
     def to_dict(self) -> Json:

@@ -25,18 +25,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def quality_table(
     levels: Sequence[Quality], auto: float | None, rival: Quality | None = None
 ) -> str:
-    named = [
-        (f"{level.sparsity:g}" + " (auto)" * (level.sparsity == auto), level) for level in levels
-    ]
     by_neuron = any(level.neurons_skipped for level in levels)
-    return table(
-        ["sparsity", "skipped", *["neurons ruled out"] * by_neuron, "KL", "top-1", "perplexity"],
-        (
-            [name, f"{q.skipped:.1%}", *[f"{q.neurons_skipped:.1%}"] * by_neuron]
-            + [f"{q.kl:.4f}", f"{q.top1:.1%}", f"{q.perplexity:.3f}"]
-            for name, q in named + ([("llama.cpp", rival)] if rival else [])
-        ),
-    )
+
+    def row(name: str, q: Quality) -> list[str]:
+        shares = [q.skipped, q.neurons_skipped] if by_neuron else [q.skipped]
+        scores = [f"{q.kl:.4f}", f"{q.top1:.1%}", f"{q.perplexity:.3f}"]
+        return [name, *(f"{share:.1%}" for share in shares), *scores]
+
+    rows = [row(f"{q.sparsity:g}{' (auto)' if q.sparsity == auto else ''}", q) for q in levels]
+    if rival:
+        rows.append(row("llama.cpp", rival))
+    skipped = ["skipped", "neurons ruled out"] if by_neuron else ["skipped"]
+    return table(["sparsity", *skipped, "KL", "top-1", "perplexity"], rows)
 
 
 def print_stream(stream: Stream) -> None:

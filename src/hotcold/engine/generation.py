@@ -36,9 +36,7 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        while not (text := next(self._pieces).text):
-            pass
-        return text
+        return next(piece.text for piece in self._pieces if piece.text)
 
     def with_reasoning(self) -> Iterator[tuple[Literal["reasoning", "text"], str]]:
         """The pieces of the reasoning as well as of the text, each with its kind."""

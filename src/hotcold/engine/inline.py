@@ -22,15 +22,15 @@ _PATIENCE = 1  # second, for which a stream that nobody reads keeps its memory f
 _RETRY = 0.02  # seconds, between the attempts of a thread that waits for memory
 
 
-class Turns:
+class FairLock:
     """A lock that a waiting thread gets before the one that has just let go can take it again.
 
     A fork waits for its turn too, so that the child inherits no half-run step and no held lock.
     """
 
-    _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
+    _all: "weakref.WeakSet[FairLock]" = weakref.WeakSet()
     _registry = threading.Lock()
-    _forking: "list[Turns]" = []
+    _forking: "list[FairLock]" = []
 
     def __init__(self) -> None:
         # Reentrant, so that Ctrl-C just after it is taken cannot lock its own thread out.
@@ -50,28 +50,28 @@ class Turns:
     @classmethod
     def before_fork(cls) -> None:
         cls._registry.acquire()
-        for turns in list(cls._all):
-            turns._next_in_line.acquire()
-            turns._lock.acquire()
-            cls._forking.append(turns)
+        for each in list(cls._all):
+            each._next_in_line.acquire()
+            each._lock.acquire()
+            cls._forking.append(each)
 
     @classmethod
     def after_fork(cls) -> None:
         while cls._forking:
-            turns = cls._forking.pop()
-            turns._lock.release()
-            turns._next_in_line.release()
+            each = cls._forking.pop()
+            each._lock.release()
+            each._next_in_line.release()
         cls._registry.release()
 
 
-around_fork(Turns.before_fork, Turns.after_fork)
+around_fork(FairLock.before_fork, FairLock.after_fork)
 
 
 class _Caller:
     """Whoever reads one call's pieces."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    def __init__(self, lock: FairLock) -> None:
+        self._lock = lock
         self.arrive()
 
     def arrive(self) -> None:
@@ -83,7 +83,7 @@ class _Caller:
     def is_returning(self) -> bool:
         """Whether the thread whose turn it is may wait for it. Threads that took each other's
         memory at every turn would never get to the end of a long prompt."""
-        if self._thread is self._turns.holder or not self._thread.is_alive():
+        if self._thread is self._lock.holder or not self._thread.is_alive():
             return False
         return time.monotonic() < self._left + _PATIENCE
 
@@ -92,9 +92,9 @@ class Inline:
     """Threads take turns by the step. A step runs only the sequences of the caller whose turn it
     is, and all others stay paused, so nothing is generated that nobody has asked for."""
 
-    def __init__(self, model: LoadedModel, parallel: int = Batching.parallel) -> None:
-        self.model, self._turns, self._steps = model, Turns(), StepThread()
-        self._engine = Engine(model, Batching(parallel=parallel))
+    def __init__(self, model: LoadedModel) -> None:
+        self.model, self._lock, self._steps = model, FairLock(), StepThread()
+        self._engine = Engine(model, Batching())
         # The garbage collector may close a stream in the middle of a step, on any thread.
         self._abandoned: deque[Choice] = deque()
         # Those whose grammars are compiled, with their bytes. The least recently run are first.
@@ -103,7 +103,7 @@ class Inline:
     def announce(self, choice: Choice) -> None:
         """Counts the grammar of a stream that may be held for long before it runs."""
         if choice.request.grammar:
-            with self._turns:
+            with self._lock:
                 self._bound_grammars([choice])
 
     def width(self, count: int, longest: int) -> int:
@@ -119,7 +119,7 @@ class Inline:
 
         It takes the next choice only when fewer than `width` are running.
         """
-        waiting, caller = iter(choices), _Caller(self._turns)
+        waiting, caller = iter(choices), _Caller(self._lock)
         running: list[Choice] = []
         try:
             while (new := list(islice(waiting, width - len(running)))) or running:
@@ -141,11 +141,11 @@ class Inline:
         scheduler, length = self._engine.scheduler, len(tokens)
         out = np.empty((length, self.model.config.vocab_size), np.float32)
         job = Job(tokens, prompt_length, most=length, sparse_from=0, first_output=0)
-        job.returning = _Caller(self._turns).is_returning
+        job.returning = _Caller(self._lock).is_returning
         steps, done, borrowed = self.model.score(tokens, prompt_length), 0, False
         try:
             while done < length:
-                with self._turns:
+                with self._lock:
                     self._cancel_abandoned()
                     borrowed = borrowed or scheduler.borrow(job)
                     while borrowed and done < length:
@@ -161,7 +161,7 @@ class Inline:
                     time.sleep(_RETRY)
         finally:
             steps.close()  # which frees its state
-            with self._turns:
+            with self._lock:
                 scheduler.repay(job)
         return out
 
@@ -169,7 +169,7 @@ class Inline:
         self, caller: _Caller, running: list[Choice], new: Iterable[Choice], width: int
     ) -> list[Event]:
         engine = self._engine
-        with self._turns:
+        with self._lock:
             # The prefix cache keeps as many conversations as ran together, which is usually one.
             engine.scheduler.pool.most_idle = width
             self._cancel_abandoned()

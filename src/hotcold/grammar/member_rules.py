@@ -104,7 +104,9 @@ def _plan(shape: Object, listed: Mapping[str, Member], others: tuple[Member, ...
     if len(required) > _BITS:
         counted = required[_BITS_BESIDE_A_COUNT:]
         tracked, count = required[:_BITS_BESIDE_A_COUNT], len(counted)
-        return _Plan(tracked, len(tracked), counted, count, count, free=optional + others)
+        return _Plan(
+            tracked, len(tracked), counted, least=count, most=count, free=optional + others
+        )
     members = required + optional
     plain = _Plan(members[:_BITS], len(required), free=members[_BITS:] + others)
     if optional or len(required) > _BITS_BESIDE_A_COUNT or not others:
@@ -112,10 +114,13 @@ def _plan(shape: Object, listed: Mapping[str, Member], others: tuple[Member, ...
     # As in llguidance, minProperties and maxProperties bind only where no listed key is optional.
     least = min(max(shape.least - len(required), 0), _HIGHEST_COUNT)
     if shape.most is not None and (most := shape.most - len(required)) <= _HIGHEST_COUNT:
-        return _Plan(required, len(required), others if most > 0 else (), least, max(most, least))
+        counted = others if most > 0 else ()
+        return _Plan(required, len(required), counted, least=least, most=max(most, least))
     if least == 0:
         return plain
-    return _Plan(required, len(required), others, least, least, others, free_from=least)
+    return _Plan(
+        required, len(required), others, least=least, most=least, free=others, free_from=least
+    )
 
 
 def _loop(lark: Lark, plan: _Plan) -> str:

@@ -15,9 +15,8 @@ from hotcold.chat.schemas import (
     member,
     target_of,
 )
+from hotcold.chat.values import Json
 from hotcold.errors import InputError
-
-Schema = dict[str, Any]
 
 MOST_SUBSCHEMAS = 10_000
 _MOST_MERGED = 50_000  # visits to the parts of all compositions, which can share long chains
@@ -36,7 +35,7 @@ def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
     What cannot be enforced is refused by name or, if `lenient`, left to the model.
     """
     try:
-        root: Schema = json.loads(json.dumps(schema, allow_nan=False))  # a copy, to be changed
+        root: Json = json.loads(json.dumps(schema, allow_nan=False))  # a copy, to be changed
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the schema is not JSON: {error}") from None
     if not isinstance(root, dict):
@@ -68,7 +67,7 @@ def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
     return f"%json {json.dumps(root)}"
 
 
-def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
+def _subschemas(root: Json) -> Iterator[tuple[str, Json]]:
     """Each with its path, such as `properties.tags.items`. References are not followed."""
     waiting: list[tuple[str, Any]] = [("", root)]
     while waiting:
@@ -86,7 +85,7 @@ def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
                 waiting.append((prefix + keyword, value))
 
 
-def _unenforced(node: Schema) -> list[str]:
+def _unenforced(node: Json) -> list[str]:
     keywords = [keyword for keyword in _UNENFORCED if node.get(keyword, False) is not False]
     if isinstance(pattern := node.get("pattern"), str) and _NOT_REGULAR.search(pattern):
         keywords.append("pattern")
@@ -99,10 +98,10 @@ class _Closer:
     JSON Schema's default allows any key, and a model then invents keys until its limit.
     """
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Json) -> None:
         self._root, self._visits = root, 0
 
-    def close(self, nodes: list[Schema]) -> None:
+    def close(self, nodes: list[Json]) -> None:
         # The parts of an `allOf` describe one object together. Closed one by one, each would
         # forbid the keys of the others, so the whole is closed over the keys of all.
         parts_of = {id(node): self._parts(node) for node in nodes if _is_composed(node)}
@@ -126,7 +125,7 @@ class _Closer:
                 node["properties"] |= {key: {} for key in keys if key not in node["properties"]}
                 node["additionalProperties"] = False
 
-    def _parts(self, node: Schema) -> list[Schema]:
+    def _parts(self, node: Json) -> list[Json]:
         """`node`, then every subschema that applies to the same value."""
         parts, seen = [node], {id(node)}
         for part in parts:
@@ -140,9 +139,9 @@ class _Closer:
             self._count_visit(len(member(part, "required", list)))
         return parts
 
-    def _described_twice(self, parts: list[Schema]) -> Iterator[Schema]:
+    def _described_twice(self, parts: list[Json]) -> Iterator[Json]:
         """All that lies inside the properties that several of `parts` describe."""
-        descriptions: dict[str, list[Schema]] = {}
+        descriptions: dict[str, list[Json]] = {}
         for part in parts:
             for key, value in member(part, "properties", dict).items():
                 if isinstance(value, dict):
@@ -158,13 +157,13 @@ class _Closer:
             raise InputError("the schema merges too many subschemas")
 
 
-def _is_composed(node: Schema) -> bool:
+def _is_composed(node: Json) -> bool:
     """Whether several of its keywords can each describe an object's keys."""
     others = [keyword for keyword in ("properties", "$ref", "anyOf", "oneOf") if keyword in node]
     return len(member(node, "allOf", list)) + len(others) > 1
 
 
-def _listed_keys(parts: list[Schema]) -> list[str] | None:
+def _listed_keys(parts: list[Json]) -> list[str] | None:
     """None if the object lists no properties, as a dictionary does, or has its own rule."""
     if not any(isinstance(part.get("properties"), dict) for part in parts):
         return None

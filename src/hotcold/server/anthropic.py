@@ -5,10 +5,9 @@ from itertools import count
 
 from starlette.responses import JSONResponse
 
+from hotcold.chat.values import Json
 from hotcold.server.anthropic_input import MessageFields
 from hotcold.server.blocks import Block, BlockReply
-from hotcold.server.refusal import describe_for_anthropic
-from hotcold.server.reply import Json
 from hotcold.server.service import Service
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -69,9 +68,6 @@ class Message(BlockReply):
     def closing(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
-
-    def failure(self, error: Exception) -> Json:
-        return describe_for_anthropic(error)[1]
 
     def _ending(self) -> Json:
         found = self.choice.transcript.stop_string if self.finish_reason == "stop" else None

@@ -10,13 +10,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
+from hotcold.chat.values import Json
 from hotcold.errors import Error
 from hotcold.server import anthropic, chat_completions, chat_page, openai, responses, upstream
 from hotcold.server.bodies import Bodies
 from hotcold.server.gate import Gate
 from hotcold.server.metrics import CountResponses
 from hotcold.server.refusal import Refusal, error_response
-from hotcold.server.reply import Json, Reply
+from hotcold.server.reply import Reply
 from hotcold.server.request_log import LogRequests
 from hotcold.server.service import Service
 

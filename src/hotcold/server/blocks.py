@@ -8,11 +8,11 @@ from typing import Literal
 
 from hotcold.chat.messages import Conversation
 from hotcold.chat.tools import ToolCall
-from hotcold.chat.values import to_json
+from hotcold.chat.values import Json, to_json
 from hotcold.engine.choice import Piece
 from hotcold.server.fields import Generating
 from hotcold.server.refusal import Refusal
-from hotcold.server.reply import Json, Reply
+from hotcold.server.reply import Reply
 from hotcold.server.service import Service
 
 

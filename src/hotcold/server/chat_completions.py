@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 
 from hotcold.chat.tools import ToolCall
+from hotcold.chat.values import Json
 from hotcold.engine.choice import Piece
 from hotcold.server.chat_input import ChatFields
 from hotcold.server.openai import OpenAIReply
 from hotcold.server.refusal import Refusal
-from hotcold.server.reply import Json
 from hotcold.server.service import Service
 
 
 class ChatCompletion(OpenAIReply):
-    kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_object, streamed_object = (
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+    )
 
     def __init__(self, service: Service, body: bytes) -> None:
         fields = ChatFields.parse(body)

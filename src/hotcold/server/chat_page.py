@@ -8,10 +8,10 @@ from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
+from hotcold.chat.values import Json
 from hotcold.server.fields import Fields
 from hotcold.server.markdown import render
 from hotcold.server.metrics import UNITS
-from hotcold.server.reply import Json
 from hotcold.server.service import Service
 from hotcold.server.settings import LONGEST_MARKDOWN
 

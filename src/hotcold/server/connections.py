@@ -49,19 +49,7 @@ class Connection(H11Protocol):
         return now - self._waiting_since
 
 
-def drop_stalled(connections: Collection[object], seconds: float) -> None:
-    _drop(connections, lambda connection: connection.waited() > seconds)
-
-
-def drop_unfinished_requests(connections: Collection[object]) -> None:
-    _drop(connections, lambda connection: connection.receiving)
-
-
-def drop_all(connections: Collection[object]) -> None:
-    _drop(connections, lambda connection: True)
-
-
-def _drop(connections: Collection[object], chosen: Callable[[Connection], bool]) -> None:
+def drop(connections: Collection[object], chosen: Callable[[Connection], bool]) -> None:
     for connection in list(connections):
         if isinstance(connection, Connection) and chosen(connection):
             connection.transport.abort()

@@ -14,13 +14,7 @@ import uvicorn
 from hotcold.errors import InputError
 from hotcold.progress import say
 from hotcold.server.app import create_app
-from hotcold.server.connections import (
-    MOST_CONNECTIONS,
-    Connection,
-    drop_all,
-    drop_stalled,
-    drop_unfinished_requests,
-)
+from hotcold.server.connections import MOST_CONNECTIONS, Connection, drop
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_log import StandardErrorLog
 from hotcold.server.service import Service
@@ -93,18 +87,19 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, drain: int) -> None:
         super().__init__(config)
         self._batcher, self._drain = service.batcher, drain
-        self._timeout = service.settings.timeout
+        self._timeout, self._connections = service.settings.timeout, self.server_state.connections
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # twice a second
-            drop_stalled(self.server_state.connections, self._timeout + _GRACE)
+            drop(self._connections, lambda each: each.waited() > self._timeout + _GRACE)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Sequences that outlast the drain end with an error that their clients can read."""
         if load := self._batcher.load:
-            _log.info(f"Finishing {load} sequence{'s' * (load > 1)}; Ctrl-C stops at once.")
-        drop_unfinished_requests(self.server_state.connections)
+            noun = "sequence" if load == 1 else "sequences"
+            _log.info(f"Finishing {load} {noun}; Ctrl-C stops at once.")
+        drop(self._connections, lambda each: each.receiving)
         asyncio.get_running_loop().call_later(self._drain, self._abort)
         await super().shutdown(sockets)
 
@@ -116,4 +111,4 @@ class _Server(uvicorn.Server):
 
     def _abort(self) -> None:
         self._batcher.abort(Refusal("the server is shutting down", status=503))
-        asyncio.get_running_loop().call_later(_GRACE, drop_all, self.server_state.connections)
+        asyncio.get_running_loop().call_later(_GRACE, drop, self._connections, lambda each: True)

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from hotcold.chat.prompt import ChatPrompt
+from hotcold.chat.values import Json
 from hotcold.engine.choice import Choice, Piece, Score
 from hotcold.engine.request import MOST_LOGPROBS
 from hotcold.server.fields import Fields, Generating
 from hotcold.server.refusal import Refusal
-from hotcold.server.reply import Json, Reply, timings
+from hotcold.server.reply import Reply, timings
 from hotcold.server.service import Service
 
 
@@ -44,7 +45,9 @@ class CompletionFields(OpenAIFields):
 
 
 class OpenAIReply(Reply):
-    kinds: ClassVar[tuple[str, str, str]]  # the id's prefix, and `object` whole and streamed
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    streamed_object: ClassVar[str]
 
     def __init__(
         self,
@@ -57,8 +60,8 @@ class OpenAIReply(Reply):
         self.fields = fields
         self._unfinished = set(range(len(choices)))
         self._head = {
-            "id": f"{self.kinds[0]}-{uuid.uuid4().hex}",
-            "object": self.kinds[1 + fields.stream],
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.streamed_object if fields.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.name,
         }
@@ -126,7 +129,7 @@ class OpenAIReply(Reply):
 
 
 class Completion(OpenAIReply):
-    kinds = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_object, streamed_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: bytes) -> None:
         fields = CompletionFields.parse(body)
@@ -137,7 +140,9 @@ class Completion(OpenAIReply):
             given = [given]
         service.check_room(len(given) * fields.n)
         prompts = [service.prompt(prompt) for prompt in given]
-        choices = service.choices(fields, prompts, fields.limit(16), fields.logprobs, fields.echo)
+        choices = service.choices(
+            fields, prompts, fields.limit(16), top=fields.logprobs, echo=fields.echo
+        )
         super().__init__(service, choices, fields)
         self._echoes = [""] * len(given)
         if fields.echo:
@@ -145,7 +150,7 @@ class Completion(OpenAIReply):
 
     def content(self, index: int, piece: Piece, first: bool) -> Json:
         echo = self._echoes[index // self.fields.n]
-        content: Json = {"text": echo * first + piece.text}
+        content: Json = {"text": echo + piece.text if first else piece.text}
         if self.choices[index].request.logprobs is not None:
             moved = [score._replace(offset=score.offset + len(echo)) for score in piece.scores]
             scores = piece.prompt_scores + moved

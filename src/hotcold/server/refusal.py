@@ -1,10 +1,9 @@
 """Errors in each dialect's shape. SDKs retry a 5xx, so whatever the client caused is a 4xx."""
 
-from typing import Any
-
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from hotcold.chat.values import Json
 from hotcold.errors import Error, InputError, PromptTooLong, WeightsLost
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -25,8 +24,8 @@ class Refusal(InputError):
         self.param, self.status, self.code = param, status, code
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+def describe(error: Exception, path: str = "") -> tuple[int, Json]:
+    """The status and the body, in the shape of the route at `path`."""
     status, param, code = 400 if isinstance(error, InputError) else 500, None, None
     message = str(error) if isinstance(error, Error) else "an internal error: see the server's log"
     if isinstance(error, Refusal):
@@ -39,16 +38,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = error.status_code, error.detail
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     message = message[:_LONGEST].encode(errors="replace").decode()
+    if "/v1/messages" in path:
+        kind = _ANTHROPIC_TYPES.get(status, kind if status < 500 else "api_error")
+        return status, {"type": "error", "error": {"type": kind, "message": message}}
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, body = describe(error)
-    usual = body["error"]["type"] if status < 500 else "api_error"
-    details = {"type": _ANTHROPIC_TYPES.get(status, usual), "message": body["error"]["message"]}
-    return status, {"type": "error", "error": details}
-
-
 def error_response(error: Exception, path: str = "") -> JSONResponse:
-    status, body = describe_for_anthropic(error) if "/v1/messages" in path else describe(error)
+    status, body = describe(error, path)
     return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))

@@ -5,7 +5,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
@@ -13,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import ChatPrompt
+from hotcold.chat.values import Json
 from hotcold.engine.choice import Choice, Piece
 from hotcold.errors import Error
 from hotcold.server.arrivals import Arrivals
@@ -22,7 +22,6 @@ from hotcold.server.request_log import CHOICES, FAILED
 from hotcold.server.request_memory import MOST_UNSENT, request_bytes
 from hotcold.server.service import Service
 
-Json = dict[str, Any]
 LONGEST_SILENCE = 10.0  # seconds in a stream. Proxies wait 60 by default, and coding agents 300
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -73,7 +72,7 @@ class Reply(Response, ABC):
 
     def failure(self, error: Exception) -> Json:
         """The event that ends a stream which cannot go on."""
-        return describe(error)[1]
+        return describe(error, self.path)[1]
 
     def begin(self, index: int) -> bool:
         """Notes that the stream speaks of a choice. Returns whether that is the first time."""

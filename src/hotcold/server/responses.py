@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import count
 
 from hotcold.chat.tools import ToolCall
+from hotcold.chat.values import Json
 from hotcold.server.blocks import Block, BlockReply
 from hotcold.server.refusal import describe
-from hotcold.server.reply import Json
 from hotcold.server.responses_input import ResponseFields
 from hotcold.server.service import Service
 

@@ -37,8 +37,7 @@ class Service:
 
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
         self.settings, self.model, self.tokenizer = settings, model, model.tokenizer
-        packed = self.model.packed
-        source = packed.manifest.source
+        packed, source = model.packed, model.packed.manifest.source
         # A folder's path is not for clients to see.
         self.name = settings.alias or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
         share_one_heap()
@@ -93,7 +92,7 @@ class Service:
         echo: bool = False,
     ) -> list[Choice]:
         """`n` for each prompt that is to be completed."""
-        max_tokens = self._limit(fields, prompts, max_tokens, top, echo)
+        max_tokens = self._limit(fields, prompts, max_tokens, top=top, echo=echo)
         schema = read_response_format(fields.response_format)
         if schema is not None and fields.ignore_eos:
             raise Refusal("JSON must be able to end, so ignore_eos cannot be set", "ignore_eos")
@@ -116,7 +115,7 @@ class Service:
     ) -> list[Choice]:
         """`n` replies to a conversation."""
         prompt = self.prompt(chat.tokens)
-        max_tokens = self._limit(fields, [prompt], max_tokens, top, echo=False)
+        max_tokens = self._limit(fields, [prompt], max_tokens, top=top, echo=False)
         plain = self._request(fields, prompt, max_tokens, top)
         return self._copies(fields, [chat_request(self.model, chat, plain)])
 
@@ -152,7 +151,7 @@ class Service:
     ) -> int | None:
         """The `max_tokens` to use. A request that names none gets what its memory holds."""
         if top is not None:
-            max_tokens = self._limit_scores(fields, prompts, max_tokens, top, echo)
+            max_tokens = self._limit_scores(fields, prompts, max_tokens, top=top, echo=echo)
         if max_tokens is None and (sequences := len(prompts) * fields.n) > 1:
             return self.memory.most_replied // sequences
         return max_tokens

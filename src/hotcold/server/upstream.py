@@ -6,10 +6,11 @@ from typing import Any
 from pydantic import AliasChoices, Field, field_validator
 from starlette.responses import JSONResponse
 
+from hotcold.chat.values import Json
 from hotcold.engine.choice import Piece
 from hotcold.server.fields import Fields, Generating
 from hotcold.server.refusal import Refusal
-from hotcold.server.reply import Json, Reply, timings
+from hotcold.server.reply import Reply, timings
 from hotcold.server.service import Service
 from hotcold.text.length import encode_within
 

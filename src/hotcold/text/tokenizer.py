@@ -7,11 +7,9 @@ from itertools import takewhile
 
 from hotcold.errors import InputError, ModelError
 from hotcold.text.guard import Guard, run_tokenizer
-from hotcold.text.settings import CONFIG, TEMPLATES, TOKEN_MAP, VOCABULARY, Settings, one_line
+from hotcold.text.settings import VOCABULARY, Settings, one_line
 from hotcold.text.splitting import BYTE_OF
 from hotcold.text.vocabulary import load_vocabulary
-
-TOKENIZER_FILES = (VOCABULARY, CONFIG, TOKEN_MAP, *TEMPLATES)
 
 _TAG = re.compile(r"<[!-~]+>")  # spelled the same in every kind of vocabulary
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -19,7 +17,7 @@ _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 
 
 class Tokenizer:
-    """Built from the contents of `TOKENIZER_FILES`. It never changes, so threads can share it."""
+    """Of tokenizer.json and the files beside it. It never changes, so threads can share it."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.settings = Settings(files)
