@@ -1,7 +1,7 @@
 // A DeltaNet's own weights as Python gives them, checked.
 #pragma once
 
-#include "bindings.h"
+#include "bind_checks.h"
 #include "delta.h"
 
 namespace hotcold {

@@ -1,7 +1,7 @@
 // Routers and experts as Python gives them, checked.
 #pragma once
 
-#include "bindings.h"
+#include "bind_rows.h"
 #include "experts.h"
 
 namespace hotcold {

@@ -1,10 +1,9 @@
 // The Python module. Every shape and index is checked here, and all work runs without the GIL.
-#include "bindings.h"
-
 #include <nanobind/stl/tuple.h>
 
 #include "bind_delta.h"
 #include "bind_experts.h"
+#include "bind_rows.h"
 #include "layer.h"
 #include "mapping_guard.h"
 

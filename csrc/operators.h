@@ -1,5 +1,5 @@
 // The operators: each divides its work among the pool's threads and calls the kernels.
-// They trust their arguments, which bindings.cpp checks.
+// They trust their arguments, which the bindings check.
 #pragma once
 
 #include <cstdint>
