@@ -26,8 +26,9 @@ constexpr float kRounder = 0x1.8p23f;
 
 // 2^n times a Taylor polynomial of the remainder; relative error under 3e-7.
 inline float exponential(float x) {
-    x = x < -87.0f ? -87.0f : x;
-    x = x > 87.0f ? 87.0f : x;
+    // With a constant on each side, GCC would work out the caller's result for e^87 in every lane.
+    // SiLU's is mostly subnormal, which is slow.
+    x = __builtin_fabsf(x) > 87.0f ? __builtin_copysignf(87.0f, x) : x;
     const float shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
     const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2, in two parts
     const float tail = 1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720)));
@@ -156,10 +157,9 @@ void activate(const float* gate, const float* up, int size, Activation activatio
         for (int i = 0; i < size; ++i) out[i] = function(gate[i]);
     };
     if (activation == Activation::clamped_glu) {
-        apply([](float x) {
-            x = x > kGluLimit ? kGluLimit : x;
-            return x / (1.0f + exponential(-1.702f * x));
-        });
+        // Two loops, for the reason given in `exponential`.
+        apply([](float x) { return x > kGluLimit ? kGluLimit : x; });
+        for (int i = 0; i < size; ++i) out[i] /= 1.0f + exponential(-1.702f * out[i]);
         for (int i = 0; up && i < size; ++i)
             out[i] *= (up[i] > kGluLimit ? kGluLimit : up[i] < -kGluLimit ? -kGluLimit : up[i]) + 1;
         return;
