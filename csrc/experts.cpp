@@ -90,7 +90,8 @@ public:
 
     void run_experts(const float* x) {
         const int threads = cpu_.pool.threads(), tasks = int(tasks_.size());
-        const bool large = 3 * int64_t(width_) * experts_.gates.size >= kLargeExpert;
+        const bool large =
+            int64_t(width_) * (experts_.halves + experts_.gates.size) >= kLargeExpert;
         if (tasks == 1 || (large && tasks < 4 * threads)) {
             for (const Task& task : tasks_) run_expert(cpu_, task, x);
             return;
