@@ -40,12 +40,23 @@ def inspect(
 
 
 def _shape(config: ModelConfig) -> str:
-    if not (mixture := config.mixture):
-        return f"{config.layers} layers of {config.ffn_width} {config.activation} neurons"
+    """Such as "24 layers of 4864 silu neurons", or "24 layers, 12 of 4864 silu neurons"."""
+    routed = [spec.experts for spec in config.layer_specs if spec.experts]
+    with_units = routed or [spec.neurons for spec in config.layer_specs if spec.neurons]
+    layers = f"{config.layers} layers"
+    if not with_units:
+        return layers
+    if any(not spec.units for spec in config.layer_specs):
+        layers += f", {len(with_units)}"
+    if not routed:
+        counts = sorted({spec.units for spec in config.layer_specs} - {0})
+        sizes = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+        return f"{layers} of {sizes} {config.activation} neurons"
+    routing, expert = routed[0].routing, routed[0].expert
     active = config.parameters - sum(s.stored_weights - s.weights for s in config.layer_specs)
     return (
-        f"{config.layers} layers that pick {mixture.routing.picks} of {mixture.routing.experts} "
-        f"experts of {mixture.neurons} {config.activation} neurons, "
+        f"{layers} that pick {routing.picks} of {routing.experts} "
+        f"experts of {expert.count} {expert.activation} neurons, "
         f"{active / 1e6:,.0f} of {config.parameters / 1e6:,.0f} million weights a token"
     )
 
@@ -68,7 +79,7 @@ def report(packed: PackedFile, every_layer: bool) -> str:
     """The layers' table is left out where it has no predictor to show, unless it is asked for."""
     manifest, layers, lines = packed.manifest, layer_reports(packed), []
     scored = bool(manifest.predictions)
-    if every_layer and packed.config.mixture:
+    if every_layer and packed.config.routed:
         header = ["layer", "sparsity", "skew", "selector", "MB an expert", "unreached"]
         lines += [table(header, (_routed_row(i, layer) for i, layer in enumerate(layers)))]
         lines += ["Skew is the share of experts that gives 80% of picks."]
@@ -80,9 +91,9 @@ def report(packed: PackedFile, every_layer: bool) -> str:
     if scored and not manifest.levels:
         lines += ["The model is synthetic: its counts and scores are planted, not measured."]
     elif scored and not manifest.own_predictors:
-        sparsity = manifest.shares[round(100 * reported_setting(packed.config))]
+        sparsity = manifest.shares[round(100 * reported_setting(packed.config.rectified))]
         lines += [f"Predictors are scored on held-out text, at sparsity {sparsity:.3g}."]
-    if packed.config.mixture and not manifest.levels:
+    if packed.config.routed and not manifest.levels:
         return "\n".join([*lines, "The model is synthetic, and its quality is unmeasured."])
     if not manifest.levels:
         lines += ["It runs on its own predictors, at their own threshold. Quality is unmeasured."]

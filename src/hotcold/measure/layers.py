@@ -1,6 +1,6 @@
 """`inspect`: each layer's sparsity, skew and predictor, as stored in a packed file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,26 +29,29 @@ class LayerReport:
     unreached_experts: int | None  # those that calibration never picked
 
 
+def profiles(packed: PackedFile) -> dict[int, np.ndarray]:
+    """The counts of each profiled layer's own units. In a mixture, only experts are profiled."""
+    config = packed.config
+    return {
+        index: layer.counts[: spec.units]
+        for index, (spec, layer) in enumerate(zip(config.layer_specs, packed.layers(), strict=True))
+        if layer.counts is not None and (spec.experts if config.routed else spec.neurons)
+    }
+
+
 def layer_reports(packed: PackedFile) -> list[LayerReport]:
-    manifest = packed.manifest
+    manifest, counts = packed.manifest, profiles(packed)
     predictions = manifest.predictions or (None,) * packed.config.layers
-    layers = list(packed.layers())
-    if packed.config.mixture:  # its dense layers are not profiled
-        layers = [layer if layer.experts else replace(layer, counts=None) for layer in layers]
-    else:  # a profile has room for the widest layer
-        layers = [
-            replace(layer, counts=layer.counts[: packed.config.ffn_neurons(index)])
-            if layer.counts is not None
-            else layer
-            for index, layer in enumerate(layers)
-        ]
-    pairs = zip(layers, predictions, strict=True)
-    return [_report(layer, prediction, manifest.profiled_tokens) for layer, prediction in pairs]
+    return [
+        _report(layer, counts.get(index), predictions[index], manifest.profiled_tokens)
+        for index, layer in enumerate(packed.layers())
+    ]
 
 
-def _report(layer: LayerWeights, found: Prediction | None, tokens: int) -> LayerReport:
-    counts, predictor = layer.counts, layer.neurons.predictor if layer.neurons else None
-    experts = layer.experts
+def _report(
+    layer: LayerWeights, counts: np.ndarray | None, found: Prediction | None, tokens: int
+) -> LayerReport:
+    experts, predictor = layer.experts, layer.neurons.predictor if layer.neurons else None
     return LayerReport(
         sparsity=1 - float(counts.mean()) / tokens if counts is not None and tokens else None,
         skew=None if counts is None else skew(counts),

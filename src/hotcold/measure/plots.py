@@ -8,6 +8,7 @@ import numpy as np
 from hotcold.errors import InputError
 from hotcold.formats.container import replacing
 from hotcold.formats.packed import PackedFile
+from hotcold.measure.layers import profiles
 from hotcold.offline.profiling.skew import skew
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -16,12 +17,8 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def plot_skew(packed: PackedFile, path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
-    units, events = ("experts", "picks") if packed.config.mixture else ("neurons", "firings")
-    counts = {
-        index: layer.counts
-        for index, layer in enumerate(packed.layers())
-        if layer.counts is not None and (layer.experts or not packed.config.mixture)
-    }
+    units, events = ("experts", "picks") if packed.config.routed else ("neurons", "firings")
+    counts = profiles(packed)
     if not any(layer.any() for layer in counts.values()):
         raise InputError(f"{packed.path} has no firing counts: `prepare --calibrate` makes them")
     try:

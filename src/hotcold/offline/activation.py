@@ -56,8 +56,9 @@ class _Gain(NamedTuple):
 
 def fitting_activation(model: SourceModel, windows: Sequence[Window]) -> str:
     """The one that the source names, unless another plainly gives a lower loss."""
-    named = model.config.activation
-    rivals = _rivals(named, model.config.gated)
+    neurons = model.config.first_neurons
+    assert neurons, "only neurons have an activation"
+    named, rivals = neurons.activation, _rivals(neurons)
     highest = _MOST_OF_GUESSING * np.log(model.config.vocab_size)
     for total, each in _TRIALS:
         losses = measure_losses(model, [named, *rivals], _beginnings(windows, total, each))
@@ -110,10 +111,11 @@ def _beginnings(windows: Sequence[Window], total: int, each: int) -> list[Window
     return beginnings[: np.searchsorted(np.cumsum([*map(len, beginnings)]), total) + 1]
 
 
-def _rivals(named: str, gated: bool) -> list[str]:
+def _rivals(spec: NeuronSpec) -> list[str]:
     """The two forms of GELU differ by under 0.001, so they count as one."""
-    kinds = ["silu", "gelu_tanh", "relu", "relu2", *(["drelu"] if gated else [])]
-    return [kind for kind in kinds if kind != ("gelu_tanh" if named == "gelu" else named)]
+    kinds = ["silu", "gelu_tanh", "relu", "relu2", *(["drelu"] if spec.gated else [])]
+    named = "gelu_tanh" if spec.activation == "gelu" else spec.activation
+    return [kind for kind in kinds if kind != named]
 
 
 def _gain(losses: Losses, of: str, over: str) -> _Gain:
@@ -132,7 +134,7 @@ def _scaled_losses(head: Head, hidden: np.ndarray, window: Window) -> np.ndarray
 class _ActivationByToken(ReferenceBackend):
     """Wherever the model applies the `named` activation, each token of a batch gets its own."""
 
-    def __init__(self, named: str, activations: np.ndarray) -> None:
+    def __init__(self, named: str | None, activations: np.ndarray) -> None:
         super().__init__()
         self._named, self._activations = named, activations
 

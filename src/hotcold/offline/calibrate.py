@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.reference_gradients import has_gradients
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.experts import pack_experts
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import RESIDUAL, ROUTED, Recording, profile_site, record
 from hotcold.offline.quantizing.neurons import quantize_neurons
-from hotcold.offline.quantizing.quantize import centre_site, quantize_layer_input, quantize_site
+from hotcold.offline.quantizing.quantize import centre_site, quantize_site, quantize_table
 from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors import recall
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, site_shares
 from hotcold.offline.survey.allotment import Allotment, allot
-from hotcold.offline.survey.gradients import has_gradients
 from hotcold.offline.survey.sensitivity import survey
 from hotcold.offline.text.corpus import Window
-from hotcold.parts.common.specs import ExpertsSpec, SiteSpec
+from hotcold.parts.common.specs import NeuronSpec, SiteSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.rows.encode import exact_rows
 from hotcold.sources.protocol import SourceModel, StoredModel
@@ -88,9 +88,9 @@ class Calibration:
         return np.asarray(self._states.hidden[self._states.positions > 0])
 
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
-        config, by_neuron = self._config, self._selectors.neurons
-        layer = config.layer(index)
-        by_input = layer.mixer.sites if by_neuron else layer.sites
+        layer = self._config.layer_specs[index]
+        by_neuron = layer.neurons if self._selectors.neurons else None
+        by_input = layer.fixed_sites if by_neuron else layer.sites
         wanted = {site.name for site in layer.sites}
         seen = record(
             self._model, index, source, self._states, {*wanted, *self.ffn_inputs, *ROUTED}
@@ -100,7 +100,7 @@ class Calibration:
             wanted = {*(site.name for site in by_input), "gate_up", *ROUTED}
             more = record(self._model, index, source, self._generated, wanted)
         stored = None
-        if isinstance(self._model, StoredModel) and by_neuron:
+        if isinstance(self._model, StoredModel) and self._selectors.neurons:
             stored = self._model.stored(index)
 
         sites, skipped = {}, np.zeros(len(SETTINGS))
@@ -111,24 +111,23 @@ class Calibration:
             skipped += shares * spec.weights
         weights, order = replace(source, sites=sites), np.arange(len(seen.counts))
         if by_neuron:
-            ffn, shares, order = self._by_neuron(index, source, stored, seen, more)
+            ffn, shares, order = self._by_neuron(index, by_neuron, source, stored, seen, more)
             weights = replace(ffn, sites={**sites, **ffn.sites})
-            skipped += shares * sum(site.weights for site in layer.ffn.sites)
-        if isinstance(layer.ffn, ExpertsSpec) and source.experts:
+            skipped += shares * by_neuron.weights
+        if layer.experts and source.experts:
             planned = site_shares(layer) if self._selectors.thresholds else None
             passes = [seen, more] if more else [seen]
             experts, in_experts = pack_experts(
-                layer.ffn, source.experts, passes, self._recipe, planned
+                layer.experts, source.experts, passes, self._recipe, planned
             )
             weights = replace(weights, experts=experts)
             skipped += in_experts
-        if source.delta:
-            rates = exact_rows(source.delta.rates.decode())
-            weights = replace(weights, delta=source.delta._replace(rates=rates))
-        if source.layer_input:
-            own = quantize_layer_input(source.layer_input, self._recipe)
-            weights = replace(weights, layer_input=own)
-        weights = replace(weights, counts=seen.counts[order])
+        weights = replace(
+            weights,
+            matrices={name: exact_rows(rows.decode()) for name, rows in source.matrices.items()},
+            tables={name: quantize_table(t, self._recipe) for name, t in source.tables.items()},
+            counts=np.concatenate([seen.counts[order], seen.counts[len(order) :]]),
+        )
         return PackedLayer(weights, skipped / layer.weights, order)
 
     def _pack_site(
@@ -141,7 +140,7 @@ class Calibration:
         more: Recording | None,
     ) -> tuple[Site, np.ndarray]:
         """And the share of its rows skipped at each of SETTINGS. It uses up the site's inputs."""
-        recipe, layer = self._recipe, self._config.layer(index)
+        recipe, layer = self._recipe, self._config.layer_specs[index]
         x, allotted = seen.inputs.pop(spec.name), self._allotments.get((index, spec.name))
         samples = [x] if recipe.effort == "full" else []
         if more:
@@ -155,7 +154,7 @@ class Calibration:
             return site, np.zeros(len(SETTINGS))
 
         wanted = allotted.shares if allotted else site_shares(layer)[spec.name]
-        rectified = self._config.rectified and spec in layer.ffn.sites and not spec.normed
+        rectified = self._config.rectified and spec.name == "down"
         thresholds, shares = fit_thresholds(profile.scores, wanted, rectified)
         stated = shares.astype(np.float32) if allotted else None
         site = replace(site, thresholds=thresholds, shares=stated)
@@ -166,16 +165,17 @@ class Calibration:
     def _by_neuron(
         self,
         index: int,
+        spec: NeuronSpec,
         source: LayerWeights,
         stored: LayerWeights | None,
         seen: Recording,
         more: Recording | None,
     ) -> PackedLayer:
         """Only the result's FFN is packed, and its shares are the FFN's."""
-        config, own = self._config, self._selectors.own
+        own = self._selectors.own
         held_out = seen.later & (seen.windows % HELD_OUT == 1)
-        predictor, resting = own and own(index), np.zeros(config.ffn_width, np.float32)
-        if not own and (fitted := self._fit(index, source, seen, more, held_out)):
+        predictor, resting = own and own(index), np.zeros(spec.count, np.float32)
+        if not own and (fitted := self._fit(index, spec, source, seen, more, held_out)):
             first = Site.unquantized(fitted.first, fitted.first_bias)
             second = Site.unquantized(fitted.second, fitted.second_bias)
             predictor, resting = (
@@ -185,21 +185,22 @@ class Calibration:
         if stored and stored.neurons and stored.neurons.gate.rows.published:
             neurons, down, order = stored.neurons, stored.sites["down"], np.arange(len(resting))
         else:
-            packed = quantize_neurons(config, source, seen, self._recipe, predictor, resting)
+            packed = quantize_neurons(spec, source, seen, self._recipe, predictor, resting)
             neurons, down, order = packed
         predictor = neurons.predictor
-        outcomes = recall.observe(self.cpu, config, source, order, predictor, seen, held_out)
+        outcomes = recall.observe(self.cpu, spec, source, order, predictor, seen, held_out)
         if predictor and not own:
-            thresholds = recall.fit_predictor_thresholds(config, outcomes)
+            thresholds = recall.fit_predictor_thresholds(spec, outcomes)
             predictor = replace(predictor, thresholds=thresholds)
         weights = replace(
             source, sites={"down": down}, neurons=replace(neurons, predictor=predictor)
         )
-        return PackedLayer(weights, recall.rows_skipped(config, outcomes, predictor), order)
+        return PackedLayer(weights, recall.rows_skipped(spec, outcomes, predictor), order)
 
     def _fit(
         self,
         index: int,
+        spec: NeuronSpec,
         source: LayerWeights,
         seen: Recording,
         more: Recording | None,
@@ -211,9 +212,10 @@ class Calibration:
             train = np.concatenate([train, more.inputs["gate_up"][more.later]])
         first, down = source.sites["gate_up"], source.sites["down"].rows.decode()
         norms = np.sqrt(np.einsum("rc,rc->r", down, down))
-        problem = Problem(config, first.rows.decode().T, first.bias, norms, train, x[held_out])
-        per_unit = config.width + config.ffn_width
-        most_width = int(self._budget / (config.layers - index) / per_unit)
+        problem = Problem(spec, first.rows.decode().T, first.bias, norms, train, x[held_out])
+        per_unit = spec.width + spec.count
+        ffns_left = sum(1 for layer in config.layer_specs[index:] if layer.neurons)
+        most_width = int(self._budget / ffns_left / per_unit)
 
         def fit() -> Arrays:
             fitted = fit_predictor(problem, effort, most_width, self.cpu.threads)

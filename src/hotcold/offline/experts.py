@@ -17,8 +17,7 @@ from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profil
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
 from hotcold.parts.common.specs import ExpertsSpec
-from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Router, Site
-from hotcold.rows.encode import exact_rows
+from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Site
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to
 _MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
@@ -95,8 +94,7 @@ def pack_experts(
             skipped += reached * site_spec.weights
         by_site.append(sites)
     each = [Expert(gate_up, down) for gate_up, down in zip(*by_site, strict=True)]
-    gate = source.shared_gate and _in_f16(source.shared_gate)
-    return Experts(_in_f16(source.router), each, gate), skipped
+    return Experts(each), skipped
 
 
 def _quantize(
@@ -128,7 +126,3 @@ def _with_thresholds(
         each = [fit_fine(replace(site, thresholds=thresholds), x) for site, x in reached]
         fine = np.average(each, axis=0, weights=[len(x) for _, x in reached]).astype(np.float32)
     return [replace(site, thresholds=thresholds, fine=fine) for site, _ in fitted], shares
-
-
-def _in_f16(router: Router) -> Router:
-    return router._replace(rows=exact_rows(router.rows.decode()))

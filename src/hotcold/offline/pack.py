@@ -60,22 +60,22 @@ def pack_calibrated(
         shares, time = np.zeros(len(SETTINGS)), TokenTime()
         predictions: list[Prediction | None] = [None] * config.layers
         advance()
-        for index in range(config.layers):
+        for index, spec in enumerate(config.layer_specs):
             source = model.weights(index)
             weights, skipped, order = calibration.pack(index, source)
             writer.add_layer(index, weights)
-            shares += skipped * config.layer(index).weights / config.block_weights
-            time.add_layer(config.layer(index), weights)
+            shares += skipped * spec.weights / config.block_weights
+            time.add_layer(spec, weights)
             predictor = weights.neurons and weights.neurons.predictor
             if meter:
                 seen = meter.advance(
                     index, source, weights, calibration.ffn_inputs if predictor else ()
                 )
-                if predictor:
+                if predictor and spec.neurons:
                     outcomes = recall.observe(
-                        cpu, config, source, order, predictor, seen, seen.later
+                        cpu, spec.neurons, source, order, predictor, seen, seen.later
                     )
-                    predictions[index] = recall.assess(config, outcomes, predictor)
+                    predictions[index] = recall.assess(spec.neurons, outcomes, predictor)
             del source, weights  # before the next layer is read
             advance()
         if sketch := fit_sketch(cpu, outer, config.norm_eps, calibration.hidden()):
@@ -99,7 +99,7 @@ def pack_calibrated(
 
 def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
     """Those to measure. The lowest above 0 has a model's own predictors, and little else."""
-    if manifest.recipe.weights == "mixed" and not manifest.config.mixture:
+    if manifest.recipe.weights == "mixed" and not manifest.config.routed:
         return list(MIXED_LEVELS)
     lowest = [float(SETTINGS[1])] if manifest.own_predictors else [0.1] * by_neuron
     # Many 8-bit rows lose their low bits along with the first rows skipped.

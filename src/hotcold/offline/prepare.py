@@ -47,7 +47,7 @@ class Preparation:
     ) -> None:
         model = open_model(source, recipe.activation)
         self._text, self._threads, self._quiet = text, threads, quiet
-        if model.config.mixture and (predictors or recipe.hot_weights):
+        if model.config.routed and (predictors or recipe.hot_weights):
             flag = "--predictors" if predictors else "--hot-weights"
             raise InputError(_ROUTED.format(source.name, flag))
         repository = None if predictors is None else PredictorRepository(predictors, model.config)
@@ -59,7 +59,7 @@ class Preparation:
             recipe.activation is not None
             or isinstance(model, StoredModel)
             or model.config.masked
-            or model.config.activation == CLAMPED_GLU
+            or model.config.activation in (CLAMPED_GLU, None)
         )
         self._plan(model)
 
@@ -195,11 +195,9 @@ def _selectors(
     if repository and (brought or recipe.selector == "threshold"):
         cause = f"{name} has its own" if brought else "the threshold selector uses none"
         raise InputError(f"--predictors cannot be used: {cause}")
-    if model.config.mixture and recipe.selector == "predictor":
+    if model.config.routed and recipe.selector == "predictor":
         raise InputError(_ROUTED.format(name, "--selector predictor"))
-    if model.config.value_norms and (repository or recipe.selector == "predictor"):
-        raise InputError(f"{name} has layers of a kind that runs only with the threshold selector")
-    if recipe.selector == "threshold" or model.config.mixture or model.config.value_norms:
+    if recipe.selector == "threshold" or model.config.routed:
         if model.config.masked:
             raise InputError(f"{name} was trained with its predictors, and needs them")
         selectors = Selectors(True, False, None)

@@ -19,9 +19,10 @@ def check_resources(name: str, config: ModelConfig, bits: float, path: Path, flo
             f"packing {name} needs over {size / 1e6:,.0f} MB, but {path.parent} has "
             f"{free / 1e6:,.0f} MB free (-o or HOTCOLD_HOME moves it)"
         )
-    largest = max(site.weights for layer in config.layer_specs for site in layer.sites)
-    if config.mixture:
-        largest = max(largest, 2 * config.width * config.mixture.neurons)
+    sites = [site for layer in config.layer_specs for site in layer.sites]
+    for layer in config.layer_specs:
+        sites += layer.experts.expert.sites if layer.experts else ()
+    largest = max(site.weights for site in sites)
     needed = 4 * max(1.5 * largest, config.vocab_size * config.width)
     if floats and (memory := memory_bytes()) and needed > memory:
         raise ModelError(

@@ -8,7 +8,6 @@ from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.model.layer import Layer
 from hotcold.offline.text.corpus import Window
-from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.batch import Batch, Span
 from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.weights import OuterWeights
@@ -39,7 +38,7 @@ class States:
                 f"but the model has only {outer.embedding.count} tokens"
             )
         self._tokens = tokens
-        self._lent: dict[int, list[Handle]] = {}  # by layer, the caches that later layers borrow
+        self._shared: dict[int, list[Handle]] = {}  # by layer: caches that later ones read
         self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
         self.hidden = outer.embed(tokens, self.positions, config.embedding_scale)
 
@@ -51,10 +50,10 @@ class States:
     ) -> None:
         """Passes through one layer, about `tokens` at a time. Generated halves need the caches
         that their prompts filled."""
-        if isinstance(spec := layer.spec.mixer, AttentionSpec) and spec.lender is not None:
-            caches = self._lent[spec.lender]
-        if lends := layer.index in layer.config.lenders:
-            caches = caches or new_caches(layer, self.windows)
+        if (kv := layer.spec.kv) and kv.source is not None:
+            caches = self._shared[kv.source]
+        if is_source := layer.index in layer.config.kv_sources:
+            caches = caches or new_states(layer, self.windows)
         step = max(1, tokens * len(self.windows) // len(self.hidden))
         for first in range(0, len(self.windows), step):
             batch = slice(first, first + step)
@@ -64,14 +63,14 @@ class States:
                 Span(slice(edges[i] - edges[0], edges[i + 1] - edges[0]), start)
                 for i, start in enumerate(self._starts[batch])
             ]
-            held = new_caches(layer, self.windows[batch]) if caches is None else caches[batch]
+            held = new_states(layer, self.windows[batch]) if caches is None else caches[batch]
             ids = self._tokens[edges[0] : edges[-1]].tolist()
             layer.run(hidden, Batch(np.full(len(hidden), self._sparse), spans, tokens=ids), held)
-        if lends and caches:  # copies, since other levels go on to write to the same caches
-            self._lent[layer.index] = copies = new_caches(layer, self.windows)
+        if is_source and caches:  # copies, since other levels go on to write to the same caches
+            self._shared[layer.index] = copies = new_states(layer, self.windows)
             for cache, copy, window in zip(caches, copies, self.windows, strict=True):
-                layer.mixer.copy_state(cache, copy, len(window))
+                layer.copy_state(cache, copy, len(window))
 
 
-def new_caches(layer: Layer, windows: Sequence[Window]) -> list[Handle]:
-    return [layer.mixer.new_state(len(window)) for window in windows]
+def new_states(layer: Layer, windows: Sequence[Window]) -> list[Handle]:
+    return [layer.new_state(len(window)) for window in windows]

@@ -9,7 +9,7 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.parts.common.batch import Batch
-from hotcold.parts.common.neurons import LoadedPredictor
+from hotcold.parts.common.neurons import LoadedPredictor, NeuronRunner
 from hotcold.parts.common.operators import Handle, Picks
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.tally import Tally
@@ -84,15 +84,19 @@ class Recorder(ReferenceBackend):
         return {name: np.concatenate(self._parts.pop(name)) for name in reached}
 
 
-class _PredictedFfn:
+class _PredictedFfn(NeuronRunner):
     """The source's FFN in a model with predictors. It records the residual, which some of them
     read, and applies the `mask` that the model was trained with, if any."""
 
     def __init__(
-        self, recorder: Recorder, spec: NeuronSpec, source: LayerWeights, mask: Predictor | None
+        self,
+        recorder: Recorder,
+        spec: NeuronSpec,
+        source: LayerWeights,
+        mask: Predictor | None,
+        tally: Tally,
     ) -> None:
-        self.tally = Tally()
-        self._recorder, self._spec = recorder, spec
+        self._recorder, self._spec, self._tally = recorder, spec, tally
         self._first, self._down = (source.sites[site.name] for site in spec.sites)
         self._mask = mask and LoadedPredictor(ReferenceBackend(), mask, float(SETTINGS[1]))
 
@@ -101,9 +105,8 @@ class _PredictedFfn:
     ) -> np.ndarray:
         ops, spec = self._recorder, self._spec
         ops.keep(RESIDUAL, residual)
-        both = ops.project(self._first, x, Cutoff(0), batch.sparse)
-        gate, up = both[:, : spec.neurons], both[:, spec.neurons :] if spec.gated else None
-        self.tally.add_firings(spec, gate, up)
+        gate, up = spec.halves(ops.project(self._first, x, Cutoff(0), batch.sparse))
+        self._tally.add_firings(spec, gate, up)
         values = ops.activate(gate, up, spec.activation, spec.relu_threshold)
         if self._mask:
             values[self._mask.rules_out(x, residual, batch.sparse)] = 0
@@ -114,13 +117,13 @@ def record(
     model: SourceModel, index: int, source: LayerWeights, states: States, wanted: Collection[str]
 ) -> Recording:
     """Advances `states` through the layer, keeping the inputs that are `wanted`."""
-    config, recorder, ffn = model.config, Recorder(source, wanted), None
-    if config.masked or RESIDUAL in wanted:
-        mask = model.predictor(index) if config.masked else None
-        ffn = _PredictedFfn(recorder, config.dense_ffn, source, mask)
-    layer = Layer(recorder, config, index, source, ffn=ffn)
-    tally = ffn.tally if ffn else layer.tally
+    config, recorder, runner = model.config, Recorder(source, wanted), None
+    tally, neurons = Tally(of_experts=config.routed), config.layer_specs[index].neurons
     tally.count_firings(True, config.ffn_units)
+    if neurons and (config.masked or RESIDUAL in wanted):
+        mask = model.predictor(index) if config.masked else None
+        runner = _PredictedFfn(recorder, neurons, source, mask, tally)
+    layer = Layer(recorder, config, index, source, tally=tally, neurons=runner)
     if source.experts:  # every pass reads them again
         states.advance(layer, tokens=_ROUTED_BATCH)
     else:

@@ -8,7 +8,7 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Quality
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
-from hotcold.offline.profiling.layerwise import States, new_caches
+from hotcold.offline.profiling.layerwise import States, new_states
 from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.quantizing.neurons import with_hot_rows
@@ -54,7 +54,7 @@ class LevelMeter:
         for setting, states in self._levels.items():
             if setting in self._prompts:
                 layer = Layer(self._cpu, config, index, packed, setting if config.masked else 0)
-                caches = new_caches(layer, self._windows)
+                caches = new_states(layer, self._windows)
                 self._prompts[setting].advance(layer, caches)
             layer = Layer(self._cpu, config, index, packed, setting)
             states.advance(layer, caches)
@@ -83,10 +83,11 @@ class LevelMeter:
             if self._hot:
                 hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
         tokens = sum(len(window) - len(window) // 2 for window in self._windows)
+        all_neurons = sum(spec.neurons.count for spec in config.layer_specs if spec.neurons)
         levels = []
         for setting, score in scores.items():
             skipped, name = self._skipped[setting] / tokens / config.block_weights, names[setting]
-            neurons = self._ruled_out[setting] / tokens / config.layers / config.ffn_width
+            neurons = self._ruled_out[setting] / tokens / max(1, all_neurons)
             sparsity = round(skipped, 3) if name is None else name
             levels.append(score.quality(sparsity, skipped, setting, neurons))
         return levels, hot.quality().kl if self._hot else None

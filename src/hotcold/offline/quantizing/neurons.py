@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
 from hotcold.offline.profiling.skew import hottest
 from hotcold.offline.quantizing.quantize import by_importance, encode, quantize_site, reorder
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import (
     HotRows,
     LayerWeights,
@@ -24,7 +24,7 @@ _PROFILED_TOKENS = 4096  # enough to centre and order a predictor's rows
 
 
 def quantize_neurons(
-    config: ModelConfig,
+    spec: NeuronSpec,
     source: LayerWeights,
     seen: Recording,
     recipe: Recipe,
@@ -38,7 +38,7 @@ def quantize_neurons(
 
     first, x = source.sites["gate_up"], seen.inputs["gate_up"]
     matrix, sizes = first.rows.decode().T, np.sqrt(np.einsum("tc,tc->c", x, x) / len(x))
-    parts = [order, order + config.ffn_width][: 1 + config.gated]
+    parts = [order, order + spec.count] if spec.gated else [order]
     gate, *up = (Projection(encode(matrix[p], recipe, inputs=sizes), first.bias[p]) for p in parts)
 
     hot = None

@@ -11,7 +11,7 @@ from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.quantizing.widths import row_widths, wide_rows
 from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
-from hotcold.parts.common.weights import LayerInputWeights, OuterWeights, Site
+from hotcold.parts.common.weights import OuterWeights, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import Widths, exact_rows, quantized_rows
 from hotcold.sources.protocol import SourceModel
@@ -91,17 +91,13 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
     return OuterWeights(embedding, outer.final_norm, head, positions)
 
 
-def quantize_layer_input(source: LayerInputWeights, recipe: Recipe) -> LayerInputWeights:
-    """The tables can be a third of a model, so unlike the embedding they follow the recipe."""
-    data, count = source.table.data, source.table.count
+def quantize_table(source: Rows, recipe: Recipe) -> Rows:
+    """Layers' tables can be a third of a model, so unlike the embedding they follow the recipe."""
+    data, count = source.data, source.count
     if recipe.weights == "f16":
-        table = exact_rows(np.concatenate([data[i : i + 4096] for i in range(0, count, 4096)]))
-    elif recipe.weights == "q8":
-        table = quantized_rows(data, Widths(eight=count))
-    else:
-        table = quantized_rows(data, Widths(six=count))
-    gate, projection = (exact_rows(rows.decode()) for rows in (source.gate, source.projection))
-    return LayerInputWeights(table, gate, projection, source.norm)
+        return exact_rows(np.concatenate([data[i : i + 4096] for i in range(0, count, 4096)]))
+    widths = Widths(eight=count) if recipe.weights == "q8" else Widths(six=count)
+    return quantized_rows(data, widths)
 
 
 def reorder(matrix: np.ndarray, order: np.ndarray, step: int = 32) -> np.ndarray:

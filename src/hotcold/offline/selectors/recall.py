@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Prediction
 from hotcold.offline.profiling.profile import RESIDUAL, Recording
 from hotcold.parts.common.neurons import LoadedPredictor
 from hotcold.parts.common.operators import Backend
-from hotcold.parts.common.tally import fires
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor
 
 _MOST_TOKENS = 2048
@@ -26,14 +25,14 @@ class Outcomes(NamedTuple):
     fired: np.ndarray
 
 
-def reported_setting(config: ModelConfig) -> float:
+def reported_setting(rectified: bool) -> float:
     """Where recall is reported: near 95% for a ReLU, and otherwise at half of the neurons."""
-    return 0.3 if config.rectified else 0.5
+    return 0.3 if rectified else 0.5
 
 
 def observe(
     backend: Backend,
-    config: ModelConfig,
+    spec: NeuronSpec,
     source: LayerWeights,
     order: np.ndarray,
     predictor: Predictor | None,
@@ -44,26 +43,24 @@ def observe(
     chosen = np.flatnonzero(tokens)
     chosen = chosen[:: -(-len(chosen) // _MOST_TOKENS)]
     first, x = source.sites["gate_up"], seen.inputs["gate_up"][chosen]
-    gate, *up = np.split(x @ first.rows.decode() + first.bias, 1 + config.gated, axis=1)
-    fired = fires(config.dense_ffn, gate, up[0] if up else None)[:, order]
+    gate, up = spec.halves(x @ first.rows.decode() + first.bias)
+    fired = spec.fires(gate, up)[:, order]
     if predictor:
         x = x if predictor.normed else seen.inputs[RESIDUAL][chosen]
         scores = LoadedPredictor(backend, predictor, 0).scores(x)
     else:
         scores = np.full(gate.shape, np.inf, np.float32)
-    return Outcomes(scores, (gate > config.relu_threshold)[:, order], fired)
+    return Outcomes(scores, (gate > spec.relu_threshold)[:, order], fired)
 
 
-def fit_predictor_thresholds(config: ModelConfig, outcomes: Outcomes) -> np.ndarray:
+def fit_predictor_thresholds(spec: NeuronSpec, outcomes: Outcomes) -> np.ndarray:
     """Equal recall in every layer for a ReLU; otherwise a setting is the share to rule out."""
-    by_recall = config.rectified and outcomes.fired.any()
+    by_recall = spec.rectified and outcomes.fired.any()
     scores = np.sort(outcomes.scores[outcomes.fired] if by_recall else outcomes.scores, axis=None)
     return np.take(scores, ((_MISSED if by_recall else SETTINGS) * len(scores)).astype(int))
 
 
-def rows_skipped(
-    config: ModelConfig, outcomes: Outcomes, predictor: Predictor | None
-) -> np.ndarray:
+def rows_skipped(spec: NeuronSpec, outcomes: Outcomes, predictor: Predictor | None) -> np.ndarray:
     """The share of the FFN's weights that go unread at each of SETTINGS."""
     thresholds = np.where(SETTINGS > 0, predictor.thresholds if predictor else 0, -np.inf)
 
@@ -72,14 +69,16 @@ def rows_skipped(
         return np.asarray((scores.size - below) / outcomes.scores.size)
 
     gate = read(outcomes.scores)
-    if not config.rectified:
+    if not spec.rectified:
         return np.asarray(1 - gate)
-    up = read(outcomes.scores[outcomes.gate_open]) if config.gated else 0
-    return np.asarray(1 - (gate + up + read(outcomes.scores[outcomes.fired])) / (2 + config.gated))
+    matrices = [gate, read(outcomes.scores[outcomes.fired])]
+    if spec.gated:
+        matrices.insert(1, read(outcomes.scores[outcomes.gate_open]))
+    return np.asarray(1 - np.mean(matrices, axis=0))
 
 
-def assess(config: ModelConfig, outcomes: Outcomes, predictor: Predictor) -> Prediction:
-    threshold = np.interp(reported_setting(config), SETTINGS, predictor.thresholds)
+def assess(spec: NeuronSpec, outcomes: Outcomes, predictor: Predictor) -> Prediction:
+    threshold = np.interp(reported_setting(spec.rectified), SETTINGS, predictor.thresholds)
     predicted = outcomes.scores >= threshold
     masks = outcomes.fired, predicted, outcomes.fired & predicted
     return Prediction(*(float(np.count_nonzero(mask) / mask.size) for mask in masks))

@@ -3,7 +3,6 @@
 import numpy as np
 
 from hotcold.parts.common.layer import LayerSpec
-from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, Site
 
 # The odds of skipping a row at a site that does not follow a norm, relative to the others'. Its
@@ -21,7 +20,7 @@ def site_shares(layer: LayerSpec) -> dict[str, np.ndarray]:
     """The share of each site's rows to skip, for each share of the layer in SETTINGS, in a
     model that was not surveyed. Routed experts' sites are named as in `picked_sites`."""
     base = np.linspace(0, 1, 1001)
-    picked = layer.ffn.picked_sites if isinstance(layer.ffn, ExpertsSpec) else ()
+    picked = layer.experts.picked_sites if layer.experts else ()
     shares, whole = {}, np.zeros(len(base))
     for site in (*layer.sites, *picked):
         odds = (1 if site.normed else _INNER_ODDS) * (_EXPERT_ODDS if site in picked else 1)

@@ -35,7 +35,7 @@ class Allotment(NamedTuple):
 def allot(config: ModelConfig, sites: Survey, recipe: Recipe) -> dict[tuple[int, str], Allotment]:
     if not sites:
         return {}
-    lengths = [config.layer(index).site(name).outputs for index, name in sites]
+    lengths = [config.layer_specs[index].site(name).outputs for index, name in sites]
     rounding = [site.rounding for site in sites.values()]
     widths = share_widths(rounding, lengths, recipe)
     leading = share_wide_rows(rounding, lengths, LEADING_BITS)
@@ -88,17 +88,17 @@ def share_skipping(
     config: ModelConfig, sites: Sequence[tuple[int, str]], costs: np.ndarray
 ) -> np.ndarray:
     """(sites, SETTINGS): shares that add up to each setting. `costs` is (sites, QUANTILES)."""
-    specs = [config.layer(index).site(name) for index, name in sites]
+    specs = [config.layer_specs[index].site(name) for index, name in sites]
     counts, lengths = np.array([(spec.inputs, spec.outputs) for spec in specs]).T
     prices = costs[:, 1:] / lengths[:, None]
     # Steps in the order of their prices. Free ones, such as a ReLU's zeros, go side by side.
     ranks = np.argsort(prices.T, axis=None, kind="stable").argsort().reshape(prices.T.shape).T + 1
-    turns = np.linspace(0, ranks.size, 1000)
-    shares = np.array([np.interp(turns, [0, *row], QUANTILES) for row in ranks])
+    steps = np.linspace(0, ranks.size, 1000)
+    shares = np.array([np.interp(steps, [0, *row], QUANTILES) for row in ranks])
     weights = counts * lengths / (counts @ lengths)
     normed = np.array([[spec.normed] for spec in specs])
     odds = np.where(normed, _MOST_NORMED_ODDS, _MOST_INNER_ODDS)
-    unsurveyed = [site_shares(config.layer(index))[name] for index, name in sites]
+    unsurveyed = [site_shares(config.layer_specs[index])[name] for index, name in sites]
     caps = np.minimum(
         odds * SETTINGS / (1 - SETTINGS + odds * SETTINGS),
         np.where(normed, np.maximum(_MOST_NORMED_SHARE, unsurveyed), 1),

@@ -8,12 +8,14 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from hotcold.backends.reference import ReferenceBackend
+from hotcold.backends.reference_gradients import SiteFlow, Tape, capped, through_norm
+from hotcold.config import ModelConfig
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import medians
-from hotcold.offline.survey.gradients import SiteFlow, Tape, through_head
+from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.text.corpus import Window
-from hotcold.parts.common.weights import LayerWeights
+from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.rows.hadamard import block_sizes
 from hotcold.sources.protocol import SourceModel
 
@@ -51,12 +53,34 @@ def survey(model: SourceModel, windows: Sequence[Window], advance: Callable[[], 
     gradient = through_head(config, model.outer(), states.hidden, np.random.default_rng(0))
     for index in reversed(range(config.layers)):
         states.hidden, weights = entering.pop().astype(np.float32), model.weights(index)
-        visitor = partial(visit, index, weights)
-        gradient = Tape(config, index, weights, states).backward(gradient, visitor)
-        del weights, visitor  # before the next layer is read
+        spec, visitor = config.layer_specs[index], partial(visit, index, weights)
+        tape = Tape(spec, weights, config.norm_eps, visitor)
+        states.advance(Layer(tape, config, index, weights), tokens=len(states.hidden))
+        gradient = tape.backward(gradient)
+        del weights, visitor, tape  # before the next layer is read
         advance()
     sound = all(np.isfinite(part).all() for site in found.values() for part in site)
     return found if sound else {}
+
+
+def through_head(
+    config: ModelConfig, outer: OuterWeights, hidden: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """A random gradient whose covariance is the Fisher information of each token's prediction.
+
+    So half the mean square of its product with a small change is the KL that the change causes.
+    """
+    head, norm, eps = outer.head.decode(), outer.final_norm, config.norm_eps
+    x = ReferenceBackend().norm(hidden, norm, eps) if norm else hidden
+    dx = np.empty_like(x)
+    for first in range(0, len(x), 128):
+        logits, slopes = capped(x[first : first + 128] @ head.T, config.logit_cap)
+        probs = np.exp(log_softmax(logits))
+        # Random signs on every token vary far less than one sampled successor would.
+        noise = np.sqrt(probs) * (2 * random.integers(0, 2, probs.shape, np.int8) - 1)
+        noise -= probs * noise.sum(axis=1, keepdims=True)
+        dx[first : first + 128] = (noise * slopes) @ head
+    return through_norm(norm, eps, hidden, dx) if norm else dx
 
 
 def measure(matrix: np.ndarray, flow: SiteFlow, later: np.ndarray) -> Sensitivity:

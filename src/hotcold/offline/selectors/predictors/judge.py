@@ -34,7 +34,7 @@ class Judge:
     """Compares one layer's predictors on the same tokens."""
 
     def __init__(self, problem: Problem, resting: np.ndarray) -> None:
-        self._config = problem.config
+        self._spec = problem.spec
         self._x = problem.sample(problem.held_out)
         self._worth = problem.worth(self._x, resting)
         self.true_share = np.count_nonzero(self._worth) / self._worth.size
@@ -45,10 +45,10 @@ class Judge:
         return self._ffn_reads(1)
 
     def __call__(self, fitted: Fitted) -> Verdict:
-        config = self._config
+        spec = self._spec
         selected = self._selected(fitted.scores(self._x))
         live = np.count_nonzero(fitted.hidden(self._x)) / len(self._x)  # a zero's row is not read
-        own = fitted.width / config.ffn_width + float(live) / config.width
+        own = fitted.width / spec.count + float(live) / spec.width
         return Verdict(selected, own + self._ffn_reads(selected))
 
     def _selected(self, scores: np.ndarray) -> float:
@@ -56,5 +56,6 @@ class Judge:
         return float(np.count_nonzero(scores >= threshold) / scores.size)
 
     def _ffn_reads(self, selected: float) -> float:
-        config = self._config
-        return selected + (1 + config.gated) * (self.true_share if config.rectified else selected)
+        spec = self._spec
+        after_gate = 2 if spec.gated else 1  # any up projection, and down
+        return selected + after_gate * (self.true_share if spec.rectified else selected)

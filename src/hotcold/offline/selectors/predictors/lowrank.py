@@ -12,14 +12,14 @@ class LowRank:
     """One decomposition, from which a predictor of any width up to `most_width` is cut."""
 
     def __init__(self, problem: Problem, most_width: int) -> None:
-        self._problem, config = problem, problem.config
+        self._problem, spec = problem, problem.spec
         self._sample = problem.sample(problem.train)
         self.counts = problem.fires(self._sample).sum(axis=0)
-        self._values = None if config.rectified else problem.values(self._sample)
+        self._values = None if spec.rectified else problem.values(self._sample)
 
         self._mean, root = _moments(problem.train)
-        gate = np.asarray(problem.weight[: config.ffn_width], np.float32)
-        self._centres = gate @ self._mean + problem.bias[: len(gate)] - config.relu_threshold
+        gate = np.asarray(problem.weight[: spec.count], np.float32)
+        self._centres = gate @ self._mean + problem.bias[: len(gate)] - spec.relu_threshold
         white = gate @ root  # the gates as functions of uncorrelated inputs
         self._variances = np.einsum("nc,nc->n", white, white) + np.float32(1e-12)
         # Each gate counts at unit variance, and for more the more often it crosses zero.
@@ -27,7 +27,7 @@ class LowRank:
         scales = (((rarer + 0.5) / len(self._sample)) ** 0.25 / self._variances**0.5)[:, None]
         scales = scales.astype(np.float32)
         white *= scales
-        span = (config.width - most_width, config.width - 1)
+        span = (spec.width - most_width, spec.width - 1)
         energies, axes = eigh(white.T @ white, subset_by_index=span, overwrite_a=True)
         energies, mix = energies[::-1], white @ axes[:, ::-1].copy()
         self._loadings = mix / scales  # (neurons, most_width)

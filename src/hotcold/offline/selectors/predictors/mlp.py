@@ -43,10 +43,10 @@ class Trainer:
 
         # What skipping each neuron on each token costs, in units of what selecting one does.
         unit = 1 / _MISS
-        if not problem.config.rectified:
+        if not problem.spec.rectified:
             worth = problem.worth(sample, start.resting)
             unit = float(np.mean(worth**0.5)) ** 2 + 1e-30  # that of a score of 1
-        self._stakes = np.empty((len(problem.train), problem.config.ffn_width), np.uint8)
+        self._stakes = np.empty((len(problem.train), problem.spec.count), np.uint8)
         for first in range(0, len(problem.train), 1024):
             worth = problem.worth(problem.train[first : first + 1024], start.resting)
             stakes = worth * np.float32(_FINE / unit) + 0.5
@@ -55,7 +55,7 @@ class Trainer:
     def train(self, start: Fitted) -> tuple[Fitted, Verdict]:
         """The best that training passes through, on held-out tokens. It may be `start` itself."""
         best = start, self._judge(start)
-        tokens, rectified = len(self._stakes), self._problem.config.rectified
+        tokens, rectified = len(self._stakes), self._problem.spec.rectified
         steps = min(max(_EPOCHS * tokens // _BATCH, _LEAST_STEPS), _MOST_STEPS)
         steps -= steps % _CHECKS
         tensors, rates = self._begin(start)
@@ -92,7 +92,7 @@ class Trainer:
     def _begin(self, start: Fitted) -> tuple[list[torch.Tensor], list[float]]:
         """The closed form as logits of standardized inputs, and each tensor's learning rate."""
         # A smooth neuron's logit is the log of its score squared, here as the tangent at 1.
-        gain, offset = (_PROBIT, np.log(_MISS)) if self._problem.config.rectified else (2, -2)
+        gain, offset = (_PROBIT, np.log(_MISS)) if self._problem.spec.rectified else (2, -2)
         first, second = start.first * self._deviations, gain * start.second
         first_bias = start.first_bias + start.first @ self._mean + _LIFT
         arrays = (first, first_bias, second, gain * start.second_bias + offset)

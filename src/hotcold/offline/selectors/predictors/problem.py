@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import ModelConfig
-from hotcold.parts.common.tally import fires
+from hotcold.parts.common.specs import NeuronSpec
 
 _CHUNK = 1 << 23  # tokens times neurons at a time
 
@@ -17,8 +16,8 @@ _CHUNK = 1 << 23  # tokens times neurons at a time
 class Problem:
     """One FFN, with samples of its input."""
 
-    config: ModelConfig
-    weight: np.ndarray  # ((1 + gated) * neurons, width): gate rows, then up rows
+    spec: NeuronSpec
+    weight: np.ndarray  # (rows, width): the gates, then any up projections
     bias: np.ndarray
     down_norms: np.ndarray  # (neurons,): the length of each neuron's row of down
     train: np.ndarray  # (tokens, width): the FFN's inputs, after its norm
@@ -26,25 +25,23 @@ class Problem:
 
     def fires(self, x: np.ndarray) -> np.ndarray:
         """(tokens, neurons) bool."""
-        with_up = self.config.activation == "drelu"
-        return np.concatenate(
-            [fires(self.config.dense_ffn, *pair) for pair in self._inputs(x, with_up)]
-        )
+        with_up = self.spec.activation == "drelu"
+        return np.concatenate([self.spec.fires(*pair) for pair in self._inputs(x, with_up)])
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """(tokens, neurons): what multiplies each row of down."""
-        config, activate = self.config, ReferenceBackend().activate
+        spec, activate = self.spec, ReferenceBackend().activate
         return np.concatenate(
             [
-                activate(gate, up, config.activation, config.relu_threshold)
-                for gate, up in self._inputs(x, config.gated)
+                activate(gate, up, spec.activation, spec.relu_threshold)
+                for gate, up in self._inputs(x, spec.gated)
             ]
         )
 
     def worth(self, x: np.ndarray, resting: np.ndarray) -> np.ndarray:
         """(tokens, neurons): what skipping loses. That is a firing for ReLU kinds, and otherwise
         the squared error in the FFN's output. Recall is the share of it that is selected."""
-        if self.config.rectified:
+        if self.spec.rectified:
             return self.fires(x)
         return np.asarray(np.square(self.errors(self.values(x), resting)))
 
@@ -59,13 +56,13 @@ class Problem:
 
     def sample(self, x: np.ndarray) -> np.ndarray:
         """As many of the tokens as keep a float for each neuron within 64 MB."""
-        return spread(x, max(256, 2 * _CHUNK // self.config.ffn_width))
+        return spread(x, max(256, 2 * _CHUNK // self.spec.count))
 
     def _inputs(
         self, x: np.ndarray, with_up: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        neurons = self.config.ffn_width
-        rows, step = (1 + with_up) * neurons, max(1, _CHUNK // neurons)
+        neurons = self.spec.count
+        rows, step = 2 * neurons if with_up else neurons, max(1, _CHUNK // neurons)
         weight = np.asarray(self.weight[:rows], np.float32)
         for first in range(0, len(x), step):
             out = np.asarray(x[first : first + step], np.float32) @ weight.T

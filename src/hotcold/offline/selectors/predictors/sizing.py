@@ -27,7 +27,7 @@ def require_trainer() -> None:
 
 def widths(problem: Problem, most_width: int) -> list[int]:
     """The widths to choose from, each about 1.4 times the last."""
-    most = max(1, min(most_width, problem.config.width, problem.config.ffn_width))
+    most = max(1, min(most_width, problem.spec.width, problem.spec.count))
     step = 32 if most >= 96 else 16 if most >= 48 else min(8, most)
     top = most // step
     return [step * n for n in sorted({top, *(round(2 ** (i / 2)) for i in range(24))}) if n <= top]
@@ -49,11 +49,11 @@ def fit_predictor(problem: Problem, effort: str, most_width: int, threads: int) 
 
             with torch_threads(threads):
                 trainer = Trainer(problem, fits[cheapest], judge)
-                if not problem.config.rectified:  # no true share to size it by
+                if not problem.spec.rectified:  # no true share to size it by
                     return trainer.train(fits[cheapest])[0]
                 return _adapt(found, trainer.train, judge, skew(closed.counts))
     pays = found[cheapest][1].reads <= _PAYS * judge.exact_reads
-    return fits[cheapest] if pays or not problem.config.rectified else None
+    return fits[cheapest] if pays or not problem.spec.rectified else None
 
 
 def _adapt(
