@@ -191,7 +191,7 @@ class CpuBackend(HostBackend):
     def load_recurrence(
         self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
     ) -> CpuRecurrence:
-        own = {name.removeprefix(f"{spec.kind}."): vectors[name] for name in spec.vectors}
+        own = spec.own_vectors(vectors)
         assert isinstance(spec, DeltaSpec)
         return CpuRecurrence(
             spec, _native.Delta(key_heads=spec.key_heads, eps=spec.norm_eps, **own)

@@ -78,6 +78,10 @@ class RecurrentSpec(Part):
     def replay_floats(self) -> int:
         return self.channels + self.values + self.rates
 
+    def own_vectors(self, vectors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Its own among a layer's, named without its kind."""
+        return {name.removeprefix(f"{self.kind}."): vectors[name] for name in self.vectors}
+
     def load(self, loading: Loading) -> "Recurrent":
         return Recurrent(self, loading)
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from hotcold.backends.gpu import KEPT_TOKENS
 from hotcold.backends.gpu import table as columns
-from hotcold.backends.gpu.backend import GpuRecurrence
 from hotcold.backends.gpu.device import Device
 from hotcold.model.gpu.slots import PooledState
 from hotcold.parts.common.batch import Span
+from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.snapshots import REPLAYABLE
 
 
@@ -44,7 +44,8 @@ class Plan:
 
 
 class RecurrentPool:
-    def __init__(self, device: Device, layers: Sequence[GpuRecurrence]) -> None:
+    def __init__(self, device: Device, layers: Sequence[Handle]) -> None:
+        """`layers` has what the GPU's `load_recurrence` gave."""
         self._device, self._layers, self.slots = device, layers, len(layers[0].states)
         self._holders: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
         self._replayable: weakref.WeakSet[PooledState] = weakref.WeakSet()
