@@ -1,18 +1,19 @@
 """Published models' shapes, for synthetic weights. Each function takes the number of layers."""
 
 from dataclasses import replace
+from typing import Any
 
-from benchmarks.common.synthetic_mixtures import mixture_config, qwen3_30b
-from hotcold.config import Mixture, ModelConfig, Recurrence
-from hotcold.parts.common.specs import Routing
+from benchmarks.common.synthetic_mixtures import mixture_config, qwen3_30b, with_layers
+from hotcold.config import ModelConfig
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.part import Part
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.mixture import MixtureSpec
 
 
-def dense(layers: int, width: int, neurons: int, **sizes: int) -> ModelConfig:
-    config = mixture_config(
-        width=width, layers=layers, experts=1, picks=1, neurons=neurons, **sizes
-    )
-    return replace(config, mixture=None)
+def dense(layers: int, width: int, neurons: int, **sizes: Any) -> ModelConfig:
+    return mixture_config(width=width, layers=layers, experts=0, picks=0, neurons=neurons, **sizes)
 
 
 def mistral_7b(layers: int = 32) -> ModelConfig:
@@ -20,10 +21,13 @@ def mistral_7b(layers: int = 32) -> ModelConfig:
     return dense(layers, 4096, 14336, **sizes)
 
 
-def _qwen3_5(config: ModelConfig, value_heads: int) -> ModelConfig:
-    recurrent = tuple(index for index in range(config.layers) if (index + 1) % 4)
-    mixer = DeltaSpec(config.width, 16, value_heads, key_dim=128, value_dim=128, taps=4)
-    return replace(config, gated_attention=True, recurrence=Recurrence(mixer, recurrent))
+def _qwen3_5(config: ModelConfig, value_heads: int, mixture: Part | None = None) -> ModelConfig:
+    attention, ffn = config.layer_specs[0].parts
+    assert isinstance(attention, AttentionSpec)
+    attention = replace(attention, gated=True, qk_norms="head")
+    delta = DeltaSpec(config.width, 16, value_heads, key_dim=128, value_dim=128, taps=4)
+    mixers = (delta if (index + 1) % 4 else attention for index in range(config.layers))
+    return with_layers(config, ((mixer, mixture or ffn) for mixer in mixers))
 
 
 def qwen3_5_27b(layers: int = 64) -> ModelConfig:
@@ -33,8 +37,9 @@ def qwen3_5_27b(layers: int = 64) -> ModelConfig:
 
 def qwen3_5_35b(layers: int = 40) -> ModelConfig:
     config = dense(layers, 2048, 4096, heads=16, kv_heads=2, head_dim=256, vocab_size=248320)
-    mixture = Mixture(Routing(256, 8), neurons=512, shared_neurons=512, shared_gate=True)
-    return _qwen3_5(replace(config, mixture=mixture), value_heads=32)
+    expert = NeuronSpec(2048, 512, "silu")
+    mixture = MixtureSpec(2048, ExpertsSpec(expert, Routing(256, 8)), expert, shared_gate=True)
+    return _qwen3_5(config, value_heads=32, mixture=mixture)
 
 
 SHAPES = {"qwen3-30b-a3b": qwen3_30b, "qwen3.5-27b": qwen3_5_27b, "qwen3.5-35b-a3b": qwen3_5_35b}

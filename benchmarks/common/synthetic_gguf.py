@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import gguf
 import numpy as np
 
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.config import ModelConfig
+from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.mixture import MixtureSpec
 
+T = TypeVar("T")
 Kind = gguf.GGMLQuantizationType
 _RMS_OF_CODES = {Kind.Q4_K: (255 / 12) ** 0.5, Kind.Q6_K: (4095 / 12) ** 0.5}  # evenly spread
 _SHARPNESS = 3  # of the norms of queries and keys, as in the packed file
@@ -24,16 +27,23 @@ class _Tensor(NamedTuple):
     make: Callable[[], np.ndarray]  # its bytes
 
 
+def _first(config: ModelConfig, kind: type[T]) -> T | None:
+    parts = (part for layer in config.layer_specs for part in layer.parts)
+    return next((part for part in parts if isinstance(part, kind)), None)
+
+
 def begin_gguf(path: Path, architecture: str, config: ModelConfig) -> gguf.GGUFWriter:
     """With the sizes that every architecture has, and a vocabulary of bytes and fillers."""
+    attention, neurons = _first(config, AttentionSpec), config.first_neurons
+    assert attention and neurons
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.ffn_width)
+    writer.add_feed_forward_length(neurons.count)
     writer.add_block_count(config.layers)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    writer.add_rope_dimension_count(attention.head_dim)
     writer.add_layer_norm_rms_eps(config.norm_eps)
     kinds = gguf.TokenType
     fillers = [f"▁{number}" for number in range(config.vocab_size - 260)]
@@ -56,25 +66,26 @@ def write_twin(model: SyntheticMixture, path: Path) -> Path:
     token ids. Its other weights are random codes. Widths must be multiples of 256.
     """
     config, unfinished = model.config, path.with_suffix(".partial")
-    architecture = ("qwen35" if config.recurrence else "qwen3") + "moe" * bool(config.mixture)
+    attention, delta = _first(config, AttentionSpec), _first(config, DeltaSpec)
+    assert attention
+    architecture = ("qwen35" if delta else "qwen3") + ("moe" if config.routed else "")
     writer = begin_gguf(unfinished, architecture, config)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
+    writer.add_key_length(attention.head_dim)
+    writer.add_value_length(attention.head_dim)
     writer.add_rope_freq_base(1e6)
-    if mixture := config.mixture:
-        writer.add_expert_count(mixture.routing.experts)
-        writer.add_expert_used_count(mixture.routing.picks)
-        writer.add_expert_feed_forward_length(mixture.neurons)
-        if mixture.shared_neurons:
-            writer.add_expert_shared_feed_forward_length(mixture.shared_neurons)
-    if config.recurrence:
-        delta = config.recurrence.mixer
+    if mixture := _first(config, MixtureSpec):
+        writer.add_expert_count(mixture.experts.routing.experts)
+        writer.add_expert_used_count(mixture.experts.routing.picks)
+        writer.add_expert_feed_forward_length(mixture.experts.expert.count)
+        if mixture.shared:
+            writer.add_expert_shared_feed_forward_length(mixture.shared.count)
+    if delta:
         writer.add_ssm_conv_kernel(delta.taps)
         writer.add_ssm_state_size(delta.key_dim)
         writer.add_ssm_group_count(delta.key_heads)
         writer.add_ssm_time_step_rank(delta.value_heads)
         writer.add_ssm_inner_size(delta.values)
-        writer.add_rope_dimension_sections([config.head_dim // 2, 0, 0, 0])
+        writer.add_rope_dimension_sections([attention.head_dim // 2, 0, 0, 0])
     tensors = list(_tensors(model))
     for name, shape, kind, _ in tensors:
         stored = gguf.quant_shape_to_byte_shape(shape, kind)
@@ -92,8 +103,7 @@ def write_twin(model: SyntheticMixture, path: Path) -> Path:
 
 def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     config, random = model.config, np.random.default_rng(model.seed)
-    width, mixture = config.width, config.mixture
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    width, ffn_norm = config.width, "post_attention_norm" if config.snapshot_bytes else "ffn_norm"
 
     def matrix(name: str, *shape: int, kind: Kind = Kind.Q4_K, rms: float = width**-0.5) -> _Tensor:
         return _Tensor(name, shape, kind, partial(_blocks, random, shape, kind, rms))
@@ -107,12 +117,13 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
         size = model.output_size(neurons)
         yield matrix(f"{layer}.ffn_down{suffix}", *stacked, width, neurons, kind=finer, rms=size)
 
-    def attention(layer: str, finer: Kind) -> Iterator[_Tensor]:
-        yield matrix(f"{layer}.attn_q", queries * (1 + config.gated_attention), width)
+    def attention(layer: str, spec: AttentionSpec, finer: Kind) -> Iterator[_Tensor]:
+        queries, keys = spec.queries, spec.keys
+        yield matrix(f"{layer}.attn_q", 2 * queries if spec.gated else queries, width)
         yield matrix(f"{layer}.attn_k", keys, width)
         yield matrix(f"{layer}.attn_v", keys, width, kind=finer)
-        yield norm(f"{layer}.attn_q_norm", config.head_dim, value=_SHARPNESS)
-        yield norm(f"{layer}.attn_k_norm", config.head_dim, value=_SHARPNESS)
+        yield norm(f"{layer}.attn_q_norm", spec.head_dim, value=_SHARPNESS)
+        yield norm(f"{layer}.attn_k_norm", spec.head_dim, value=_SHARPNESS)
         yield matrix(f"{layer}.attn_output", width, queries, rms=model.output_size(queries))
 
     def delta_net(layer: str, spec: DeltaSpec, finer: Kind) -> Iterator[_Tensor]:
@@ -137,20 +148,21 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     for index in range(config.layers):
         layer, finer = f"blk.{index}", _finer_kind(index, config.layers)
         yield norm(f"{layer}.attn_norm", width)
-        if isinstance(mixer := config.layer(index).mixer, DeltaSpec):
+        mixer, mixture = config.layer_specs[index].parts
+        if isinstance(mixer, DeltaSpec):
             yield from delta_net(layer, mixer, finer)
-        else:
-            yield from attention(layer, finer)
-        yield norm(f"{layer}.{'post_attention' if config.recurrence else 'ffn'}_norm", width)
-        if not mixture:
-            yield from ffn(layer, "", neurons=config.ffn_width, finer=finer)
+        elif isinstance(mixer, AttentionSpec):
+            yield from attention(layer, mixer, finer)
+        yield norm(f"{layer}.{ffn_norm}", width)
+        if not isinstance(mixture, MixtureSpec):
+            yield from ffn(layer, "", neurons=config.layer_specs[index].units, finer=finer)
             continue
-        experts, router = mixture.routing.experts, partial(model.router, index)
+        experts, router = mixture.experts.routing.experts, partial(model.router, index)
         yield _Tensor(f"{layer}.ffn_gate_inp", (experts, width), Kind.F32, router)
-        yield from ffn(layer, "_exps", experts, neurons=mixture.neurons, finer=finer)
-        if mixture.shared_neurons:
+        yield from ffn(layer, "_exps", experts, neurons=mixture.experts.expert.count, finer=finer)
+        if mixture.shared:
             yield norm(f"{layer}.ffn_gate_inp_shexp", width, value=0)
-            yield from ffn(layer, "_shexp", neurons=mixture.shared_neurons, finer=finer)
+            yield from ffn(layer, "_shexp", neurons=mixture.shared.count, finer=finer)
 
 
 def _finer_kind(index: int, layers: int) -> Kind:

@@ -5,7 +5,7 @@ which gives every expert an offset in its router. Layers add little to the resid
 follow mostly from the token, in any engine that is given the same embedding and routers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,10 @@ import numpy as np
 from scipy.optimize import bisect
 from scipy.special import ndtri
 
+from benchmarks.common.synthetic_relu import byte_tokenizer
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import Mixture, ModelConfig
+from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
@@ -27,11 +28,11 @@ from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.selectors.thresholds import fit_fine
 from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec
 from hotcold.parts.common.weights import (
-    HEAD_NORMS,
     SETTINGS,
-    DeltaWeights,
     Expert,
     Experts,
     LayerWeights,
@@ -40,10 +41,10 @@ from hotcold.parts.common.weights import (
     Router,
     Site,
 )
-from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.mixture import MixtureSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
-from hotcold.sources.synthetic import byte_tokenizer
 
 _CONSTANT = 8  # channels
 _GROWTH = 0.05  # roughly what all layers add to the residual's variance
@@ -67,28 +68,29 @@ def mixture_config(
     head_dim: int = 32,
     vocab_size: int = 256,
     context: int = 2048,
+    head_norms: bool = False,
 ) -> ModelConfig:
-    """Qwen3-MoE's arithmetic at any size. `dataclasses.replace` gives it another `Mixture`."""
+    """Qwen3-MoE's arithmetic at any size, or with 0 experts Qwen3's."""
+    frequencies = tuple((1e6 ** -(np.arange(0, head_dim, 2) / head_dim)).tolist())
+    qk_norms = "head" if head_norms else None
+    attention = AttentionSpec(width, heads, kv_heads, head_dim, frequencies, qk_norms=qk_norms)
+    each = NeuronSpec(width, neurons, "silu")
+    ffn = (
+        MixtureSpec(width, ExpertsSpec(each, Routing(experts, picks))) if experts else FfnSpec(each)
+    )
+    specs = (LayerSpec((attention, ffn)),) * layers
     return ModelConfig(
-        vocab_size=vocab_size,
-        width=width,
-        ffn_width=picks * neurons,
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        context=context,
-        norm_eps=1e-6,
-        activation="silu",
-        rope_frequencies=tuple((1e6 ** -(np.arange(0, head_dim, 2) / head_dim)).tolist()),
-        tied_head=False,
-        end_tokens=(),
-        mixture=Mixture(Routing(experts, picks), neurons),
+        vocab_size=vocab_size, width=width, context=context, norm_eps=1e-6, layer_specs=specs
     )
 
 
+def with_layers(config: ModelConfig, layers: Iterable[Iterable[Part]]) -> ModelConfig:
+    """With other layers, each given as its parts."""
+    return replace(config, layer_specs=tuple(LayerSpec(tuple(parts)) for parts in layers))
+
+
 def qwen3_30b(layers: int = 48) -> ModelConfig:
-    """Qwen3-30B-A3B's shape, which also has `head_norms`."""
+    """Qwen3-30B-A3B's shape."""
     return mixture_config(
         width=2048,
         layers=layers,
@@ -99,6 +101,7 @@ def qwen3_30b(layers: int = 48) -> ModelConfig:
         kv_heads=4,
         head_dim=128,
         vocab_size=151936,
+        head_norms=True,
     )
 
 
@@ -106,20 +109,19 @@ def qwen3_30b(layers: int = 48) -> ModelConfig:
 class SyntheticMixture:
     """At a setting, each of its sites skips about that share of its rows.
 
-    A config with no experts gives a dense model, and one with a recurrence Gated DeltaNets.
+    Its layers may have any parts. All that have experts must route alike.
     """
 
     config: ModelConfig
     skew: float = 0.5  # the share of experts that gives 80% of picks
     recipe: Recipe = field(default_factory=make_recipe)  # only its weights and bits matter
-    head_norms: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
         config = self.config
         if config.vocab_size < 256 or config.width < 4 * _CONSTANT:
             raise InputError("a synthetic mixture has 256 tokens and 32 channels at least")
-        if not config.mixture:
+        if not config.routed:
             return
         least = np.ceil(HOT_FIRINGS * self._routing.picks) / self._routing.experts
         if not least <= self.skew <= HOT_FIRINGS:
@@ -129,9 +131,9 @@ class SyntheticMixture:
         """Writes a packed file, in memory that does not grow with the layers or the experts."""
         config = self.config
         manifest = Manifest(
-            f"synthetic {'mixture' if config.mixture else 'model'} "
+            f"synthetic {'mixture' if config.routed else 'model'} "
             f"{config.width}x{config.ffn_units}x{config.layers}",
-            f"{self.skew}-{self.head_norms}-{self.seed}",
+            f"{self.skew}-{self.seed}",
             self.recipe,
             config,
             shares=tuple(SETTINGS.tolist()),
@@ -180,28 +182,31 @@ class SyntheticMixture:
         def shuffled(site: Site) -> Site:
             return replace(site, order=random.permutation(site.order))
 
-        spec, experts = config.layer(index).ffn, None
-        mixer = config.layer(index).mixer
-        sites, counts = dict(self._mixers[mixer]), np.zeros(config.ffn_units, int)
-        if isinstance(spec, ExpertsSpec):
-            router, width = Router(Float16.encode(self.router(index))), config.width
-            each = [Expert(*map(shuffled, self._expert)) for _ in range(spec.routing.experts)]
-            gate = Router(Float16.encode(_normal(random, 1, width, width**-0.5)))
-            experts = Experts(router, each, gate if spec.shared_gate else None)
-            picks, _ = _route(router, spec.routing, self._tokens)
+        spec, experts, counts = config.layer_specs[index], None, np.zeros(config.ffn_units, int)
+        matrices = {
+            name: _normal(random, *shape, shape[1] ** -0.5) for name, shape in spec.matrices.items()
+        }
+        if spec.experts:
+            matrices["router"], expert = self.router(index), self._experts[spec.experts]
+            experts = Experts([Expert(*map(shuffled, expert)) for _ in range(spec.units)])
+            picks, _ = _route(matrices["router"], spec.experts.routing, self._tokens)
             counts = np.bincount(picks.ravel(), minlength=config.ffn_units)
-        if ordinary := spec.shared if isinstance(spec, ExpertsSpec) else spec:
-            sites |= self._ordinary[ordinary]._asdict()
-        sharp = {n: Norm(np.full(config.norm_size(n), _SHARPNESS, np.float32)) for n in HEAD_NORMS}
-        norm = Norm(np.ones(config.width, np.float32))
+        sharp = dict.fromkeys(("query_norm", "key_norm"), _SHARPNESS)
         return LayerWeights(
-            attention_norm=norm,
-            ffn_norm=norm,
-            sites={name: shuffled(site) for name, site in sites.items()},
-            counts=counts.astype(np.float32),
-            more_norms=sharp if self.head_norms and isinstance(mixer, AttentionSpec) else {},
+            sites={
+                n: shuffled(site) for part in spec.parts for n, site in self._sites[part].items()
+            },
+            norms={
+                n: Norm(np.full(size, sharp.get(n, 1), np.float32))
+                for n, size in spec.norms.items()
+            },
+            vectors={name: _vector(random, name, shape) for name, shape in spec.vectors.items()},
+            matrices={name: Float16.encode(matrix) for name, matrix in matrices.items()},
+            tables={
+                n: Float16.encode(_normal(random, *shape, 1)) for n, shape in spec.tables.items()
+            },
             experts=experts,
-            delta=_delta(random, mixer) if isinstance(mixer, DeltaSpec) else None,
+            counts=counts.astype(np.float32),
         )
 
     def output_size(self, inputs: int) -> float:
@@ -213,53 +218,59 @@ class SyntheticMixture:
         return self._inputs(np.random.default_rng([self.seed, 4]), _TOKENS)
 
     @cached_property
-    def _mixers(self) -> dict[AttentionSpec | DeltaSpec, dict[str, Site]]:
+    def _sites(self) -> dict[Part, dict[str, Site]]:
         random = np.random.default_rng([self.seed, 5])
-        specs = dict.fromkeys(layer.mixer for layer in self.config.layer_specs)
-        return {spec: self._mixer(random, spec) for spec in specs}
+        parts = dict.fromkeys(part for layer in self.config.layer_specs for part in layer.parts)
+        return {part: self._part(random, part) for part in parts}
 
-    def _mixer(
-        self, random: np.random.Generator, spec: AttentionSpec | DeltaSpec
-    ) -> dict[str, Site]:
+    def _part(self, random: np.random.Generator, part: Part) -> dict[str, Site]:
+        if part.kv or part.snapshot_bytes:
+            return self._mixer(random, part)
+        sites = {}
+        if neurons := part.shared if isinstance(part, MixtureSpec) else part.neurons:
+            sites = self._ffn(random, neurons, np.ones((_SAMPLE, 1), np.float32))._asdict()
+        for site in part.sites:
+            if site.name not in sites:  # it leads to experts of another width, or back from them
+                matrix = self._inward(random, site) if site.normed else self._output(random, site)
+                sites[site.name] = self._site(matrix, _normal(random, _SAMPLE, site.inputs, 1))
+        return sites
+
+    def _mixer(self, random: np.random.Generator, spec: Part) -> dict[str, Site]:
         first, second = spec.sites
-        qkv = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
+        qkv = self._inward(random, first)
         mixed = _normal(random, _SAMPLE, second.inputs, 0.9)
         gates = _normal(random, _SAMPLE, second.inputs, 1) if getattr(spec, "gated", True) else None
         if isinstance(spec, AttentionSpec):
-            qkv[:, : (spec.heads + spec.kv_heads) * spec.head_dim] *= _SHARPNESS
+            qkv[:, : spec.queries + spec.keys] *= _SHARPNESS
         if gates is not None:
-            activation = "sigmoid" if isinstance(spec, AttentionSpec) else "silu"
-            mixed = ReferenceBackend().activate(gates, mixed, activation)
+            mixed = ReferenceBackend().activate(gates, mixed, "sigmoid" if spec.kv else "silu")
         return {
             "qkv": self._site(qkv, self._tokens[:_SAMPLE]),
             "out": self._site(self._output(random, second), mixed),
         }
 
     @cached_property
-    def _expert(self) -> Expert:
-        ffns = (layer.ffn for layer in self.config.layer_specs)
-        spec, x = next(f for f in ffns if isinstance(f, ExpertsSpec)), self._tokens[:_SAMPLE]
-        _, weights = _route(Router(Float16.encode(self.router(0))), spec.routing, x)
-        x, random = np.repeat(x, spec.routing.picks, axis=0), np.random.default_rng([self.seed, 6])
-        return self._ffn(random, spec.expert, x, weights.reshape(-1, 1))
+    def _experts(self) -> dict[ExpertsSpec, Expert]:
+        random = np.random.default_rng([self.seed, 6])
+        _, weights = _route(self.router(0), self._routing, self._tokens[:_SAMPLE])
+        specs = dict.fromkeys(layer.experts for layer in self.config.layer_specs)
+        return {spec: self._ffn(random, spec.expert, weights) for spec in specs if spec}
 
-    @cached_property
-    def _ordinary(self) -> dict[NeuronSpec, Expert]:
-        """Any dense layers' FFN, and any shared expert."""
-        ffns = (layer.ffn for layer in self.config.layer_specs)
-        specs = dict.fromkeys(f.shared if isinstance(f, ExpertsSpec) else f for f in ffns)
-        random, x = np.random.default_rng([self.seed, 7]), self._tokens[:_SAMPLE]
-        weights = np.ones((_SAMPLE, 1), np.float32)
-        return {spec: self._ffn(random, spec, x, weights) for spec in specs if spec}
-
-    def _ffn(
-        self, random: np.random.Generator, spec: NeuronSpec, x: np.ndarray, weights: np.ndarray
-    ) -> Expert:
+    def _ffn(self, random: np.random.Generator, spec: NeuronSpec, weights: np.ndarray) -> Expert:
+        """`weights` are the router's, (_SAMPLE, picks)."""
         first, second = spec.sites
-        gate_up = _normal(random, first.inputs, first.outputs, first.inputs**-0.5)
+        x = self._tokens[:_SAMPLE]
+        if spec.width != self.config.width:
+            x = _normal(random, _SAMPLE, spec.width, 1)
+        x, weights = np.repeat(x, weights.shape[1], axis=0), weights.reshape(-1, 1)
+        gate_up = self._inward(random, first)
         values = ReferenceBackend().activate_halves(x @ gate_up, spec)
         down = self._output(random, second)
         return Expert(self._site(gate_up, x * weights), self._site(down, values * weights))
+
+    def _inward(self, random: np.random.Generator, spec: SiteSpec) -> np.ndarray:
+        """A matrix that keeps the size of its input."""
+        return _normal(random, spec.inputs, spec.outputs, spec.inputs**-0.5)
 
     def _site(self, matrix: np.ndarray, x: np.ndarray) -> Site:
         """With thresholds for inputs like x."""
@@ -281,8 +292,7 @@ class SyntheticMixture:
 
     @property
     def _routing(self) -> Routing:
-        assert self.config.mixture
-        return self.config.mixture.routing
+        return next(layer.experts.routing for layer in self.config.layer_specs if layer.experts)
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -300,19 +310,18 @@ class SyntheticMixture:
         return np.asarray(bisect(excess, 0, 100, xtol=0.01) * quantiles)
 
 
-def _delta(random: np.random.Generator, spec: DeltaSpec) -> DeltaWeights:
-    heads = spec.value_heads
-    return DeltaWeights(
-        rates=Float16.encode(_normal(random, 2 * heads, spec.width, spec.width**-0.5)),
-        convolution=_normal(random, spec.taps, spec.channels, spec.taps**-0.5),
-        decay_bias=np.zeros(heads, np.float32),
-        decay_scale=-np.geomspace(0.01, 1, heads, dtype=np.float32),
-        norm=np.ones(spec.value_dim, np.float32),
-    )
+def _vector(random: np.random.Generator, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if name.endswith("convolution"):
+        taps, channels = shape
+        return _normal(random, taps, channels, taps**-0.5)
+    if name.endswith("decay_scale"):
+        return -np.geomspace(0.01, 1, *shape, dtype=np.float32)
+    multiplies = name.endswith(("norm", "scale", "skip"))
+    return np.full(shape, 1 if multiplies else 0, np.float32)
 
 
-def _route(router: Router, routing: Routing, x: np.ndarray) -> Sequence[np.ndarray]:
-    return ReferenceBackend().route((router, routing), x)
+def _route(router: np.ndarray, routing: Routing, x: np.ndarray) -> Sequence[np.ndarray]:
+    return ReferenceBackend().route((Router(Float16.encode(router)), routing), x)
 
 
 def _repeated(rows: Rows, count: int) -> Rows:

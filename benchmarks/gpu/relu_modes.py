@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import open_device
 from hotcold.formats.packed import PackedFile
@@ -17,7 +18,7 @@ from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
 from hotcold.placement.index import place
 from hotcold.placement.placement import LayerPlacement, Placement
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 SHAPES = {  # width, FFN width, layers, vocabulary, predictor width
     "13b": (5120, 13824, 40, 32000, 1024),

@@ -8,12 +8,12 @@ from tokenizers import Tokenizer
 
 from benchmarks.common.shapes import dense
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
+from benchmarks.common.synthetic_relu import byte_tokenizer
 from hotcold.config import ModelConfig, Recurrence
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedWriter
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.parts.delta import DeltaSpec
-from hotcold.sources.synthetic import byte_tokenizer
 
 _END = "<|end|>"  # token 256, after the bytes
 _TEMPLATE = "{% for message in messages %}{{ message.content + '<|end|>' }}{% endfor %}"

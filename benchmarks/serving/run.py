@@ -20,12 +20,13 @@ from statistics import mean, median
 import numpy as np
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from benchmarks.serving.limits import cap_memory, limits
 from benchmarks.serving.served import CHAT, TEXT, Server
 from benchmarks.serving.soak import OPTIONS, soak
 from hotcold.offline.text.corpus import built_in
 from hotcold.progress import say
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 STREAMS = (1, 2, 4, 8)
 LONG, SHORT = (400, 8), (24, 40)  # tokens of prompt and of reply

@@ -86,7 +86,7 @@ def main() -> str | None:
     add("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    model = SyntheticMixture(qwen3_30b(options.layers), skew=0.5, head_norms=True)
+    model = SyntheticMixture(qwen3_30b(options.layers), skew=0.5)
     needed = model.config.parameters * BITS / 8 + SPARE_DISK
     if shutil.disk_usage(options.work).free < needed:
         return f"{options.work} needs {needed / 1e9:.0f} GB free."

@@ -16,6 +16,7 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
@@ -27,7 +28,7 @@ from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.index import place_demand
 from hotcold.placement.timings import time_cpu
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 from hotcold.text.tokenizer import Tokenizer
 
 TOLERANCE = 0.2

@@ -219,7 +219,7 @@ def main() -> None:
     if min(options.layers, options.rounds) < 1:
         parser.error("--layers and --rounds must be at least 1")
     options.work.mkdir(parents=True, exist_ok=True)
-    model = SyntheticMixture(SHAPES[options.shape](options.layers), head_norms=True)
+    model = SyntheticMixture(SHAPES[options.shape](options.layers))
     path, twin = (
         options.work / f"{options.shape}-{options.layers}.{end}" for end in ("hotcold", "gguf")
     )

@@ -14,6 +14,7 @@ import hotcold
 from benchmarks.common import turns
 from benchmarks.common.processes import watch
 from benchmarks.common.synthetic_gguf import begin_gguf
+from benchmarks.common.synthetic_relu import SyntheticModel
 from benchmarks.speed.attention_thresholds import Thresholded, WatchedBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
@@ -21,7 +22,7 @@ from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.speed import _Ours, _prefill_rate
 from hotcold.offline.text.corpus import built_in
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 from hotcold.text.tokenizer import Tokenizer
 
 Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K

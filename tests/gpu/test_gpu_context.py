@@ -10,6 +10,7 @@ from gpu_parts import KIND, config_of, dense_layer, error, new_device, random_mo
 from test_gpu_devices import TOKENS, free_waits, load, relu  # noqa: F401
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Manifest, Recipe
@@ -19,7 +20,7 @@ from hotcold.placement import memory
 from hotcold.placement.demand import demand_of
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.index import place_demand
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 LONG = 16384
 

@@ -11,6 +11,7 @@ import torch
 from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from benchmarks.gpu import timings
 from hotcold.backends import gpu
 from hotcold.cli.main import main
@@ -20,7 +21,7 @@ from hotcold.formats.profile import Profile, write_profile
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
 from hotcold.placement.hardware import Hardware
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 CONTEXT = 64
 TOKENS = np.random.default_rng(0).integers(0, 100, CONTEXT).tolist()

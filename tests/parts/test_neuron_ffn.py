@@ -7,6 +7,7 @@ import pytest
 from comparisons import in_chunks, kl
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
@@ -16,7 +17,7 @@ from hotcold.offline.profiling.skew import skew
 from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.neurons import PredictedNeurons
 from hotcold.parts.common.tally import Tally
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 CONFIG = relu_llama(256, 1024, 2, vocab_size=2000)
 TOKENS = np.random.default_rng(0).integers(0, 2000, 400).tolist()

@@ -11,6 +11,7 @@ from budgets import count_only_the_model
 from commands import call
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
@@ -22,7 +23,7 @@ from hotcold.placement.hardware import GpuRates, Hardware
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.placement.shapes import Shape
 from hotcold.rows.float16 import Float16
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 # In f16 and with no skew, so that every sum is plain. A tenth fires, and 15% is predicted.
 FIELDS = {"layers": 2, "width": 256, "ffn_width": 1024, "heads": 4, "kv_heads": 4}

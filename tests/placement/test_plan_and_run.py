@@ -12,6 +12,7 @@ from small_mixtures import PLAIN, small_mixture
 from test_plan import quick_probe  # noqa: F401
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import InputError
@@ -20,7 +21,7 @@ from hotcold.placement import timings
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.shapes import Shape
 from hotcold.rows.stored import FORMATS
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 from hotcold.weights.budget import GIB, MIB
 
 

@@ -24,7 +24,7 @@ def test_the_twin_picks_the_same_experts(tmp_path):
     tokens, picks = np.random.default_rng(0).integers(5000, size=60).tolist(), []
     for outer, layer in ((model.outer(), model.layer), (twin.outer(), twin.weights)):
         backend = NotingReference()
-        all_logits(Transformer(backend, config, outer, map(layer, range(3))), tokens)
+        all_logits(Transformer(backend, model.config, outer, map(layer, range(3))), tokens)
         picks.append(np.array(backend.noted))
     ours, theirs = picks
     assert (ours[..., None] == theirs[..., None, :]).any(axis=-1).mean() > 0.85

@@ -15,10 +15,11 @@ from commands import call
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 import hotcold
+from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
 from hotcold.loading import ram
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 from hotcold.weights.budget import GIB
 from hotcold.weights.disk import THREADS
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from benchmarks.common.synthetic_relu import SyntheticModel
 from benchmarks.serving.agents.agents import Call
 from hotcold.errors import Error
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
 from hotcold.formats.packed import PackedWriter
 from hotcold.loading.loaded import LoadedModel
 from hotcold.model.transformer import Chunk
-from hotcold.sources.synthetic import SyntheticModel, relu_llama
+from hotcold.sources.synthetic import relu_llama
 
 # A real vocabulary, so that prompts have about as many tokens as the agents expect.
 _VOCABULARY, _VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152

@@ -49,7 +49,7 @@ def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
     device = gpu.open_device(kind)
     from hotcold.model.gpu.check import check_kinds
     from hotcold.placement.placement import LayerPlacement
-    from hotcold.sources.synthetic import SyntheticModel, relu_llama
+    from hotcold.sources.synthetic import small_model
 
     report["gpu"] = {
         "name": device.name,
@@ -57,10 +57,9 @@ def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
         "free_bytes": device.free_bytes(),
         **{name: str(sys.modules[name].__version__) for name in ("torch", "triton")},
     }
-    model = SyntheticModel(relu_llama(128, 256, 1, vocab_size=256))
+    config, outer, layers = small_model()
     half = LayerPlacement(True, np.arange(0, 256, 2, dtype=np.int32))
-    weights = model.outer(), [model.layer(0)]
-    report["layer_error"] = check_kinds(cpu, device, model.config, *weights, [half])
+    report["layer_error"] = check_kinds(cpu, device, config, outer, layers, [half])
 
 
 def _lines(report: dict[str, Any], device: str) -> list[str]:

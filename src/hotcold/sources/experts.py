@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from hotcold.parts.common.specs import ExpertsSpec
-from hotcold.parts.common.weights import Expert, Experts, LazyExperts, Router, Site
+from hotcold.parts.common.weights import Expert, LazyExperts, Router, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.plain import Plain
+from hotcold.sources.flat import Experts, ExpertsSpec
 from hotcold.sources.layout import Arrays, ExpertNames, Fold, Parts
 from hotcold.sources.shards import Shards
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hotcold.config import ModelConfig
+from hotcold.sources.flat import ModelConfig
 from hotcold.sources.layout import Arrays, Fold
 
 

@@ -10,10 +10,10 @@ from typing import cast
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.parts.common.weights import LayerInputWeights, Norm
+from hotcold.parts.common.weights import Norm
 from hotcold.rows.plain import Plain
+from hotcold.sources.flat import LayerInputWeights, ModelConfig
 
 Tokens = slice | np.ndarray
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hotcold.config import ModelConfig
+from hotcold.sources.flat import ModelConfig
 
 # Names in the checkpoint and their shapes, in the order in which their rows are stacked.
 Parts = dict[str, tuple[int, ...]]

@@ -54,12 +54,12 @@ class PredictorRepository:
         if others := sorted(set(file.names).difference(_MATRICES)):
             raise ModelError(f"{file.path} holds {others[0]!r}, which has no place in a predictor")
         hidden = len(first) if first.ndim == 2 and len(first) else "r"
-        expected = (hidden, config.width), (config.ffn_width, hidden)
+        expected = (hidden, config.width), (config.ffn_units, hidden)
         if (first.shape, second.shape) != expected:
             raise ModelError(
                 f"{file.path} has matrices of {first.shape} and {second.shape}, but a model of "
-                f"width {config.width} with {config.ffn_width} neurons a layer needs "
-                f"({hidden}, {config.width}) and ({config.ffn_width}, {hidden})"
+                f"width {config.width} with {config.ffn_units} neurons a layer needs "
+                f"({hidden}, {config.width}) and ({config.ffn_units}, {hidden})"
             )
         return [first, second]
 

@@ -6,16 +6,23 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import SamplingDefaults
-from hotcold.parts.common.specs import ACTIVATIONS, ExpertsSpec
-from hotcold.parts.common.weights import SETTINGS, LayerWeights, Norm, OuterWeights, Predictor, Site
-from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.common import weights as new
+from hotcold.parts.common.specs import ACTIVATIONS
+from hotcold.parts.common.weights import SETTINGS, Norm, OuterWeights, Predictor, Site
 from hotcold.rows.plain import Plain
 from hotcold.sources import families, files, vocabulary
 from hotcold.sources.deferred import deferred_sites
 from hotcold.sources.experts import RoutedLayer
+from hotcold.sources.flat import (
+    DeltaSpec,
+    ExpertsSpec,
+    LayerWeights,
+    ModelConfig,
+    as_parts,
+    config_of_parts,
+)
 from hotcold.sources.layer_inputs import FoldedTable, layer_input
 from hotcold.sources.layout import Arrays, Parts
 from hotcold.sources.recurrent import delta_weights
@@ -68,12 +75,13 @@ class Checkpoint:
             ends.update(generation.several("eos_token_id", int))
             self.sampling = read_sampling(generation.values)
             self._suppressed = generation.several("suppress_tokens", int)
-        self.config: ModelConfig = replace(
+        self._flat: ModelConfig = replace(
             config,
             tied_head=tied and not layout.projections,
             end_tokens=tuple(sorted(end for end in ends if 0 <= end < config.vocab_size)),
             masked=masked,
         )
+        self.config = config_of_parts(self._flat, self.weights)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -103,13 +111,16 @@ class Checkpoint:
         final_norm = self._norms(self._read(layout.final_norm)).get("final_norm")
         if final_norm:
             final_norm.weight[:] *= layout.logit_scale
-        head = embedding if self.config.tied_head else head
+        head = embedding if self._flat.tied_head else head
         return OuterWeights(embedding, final_norm, head, positions)
 
-    def weights(self, layer: int) -> LayerWeights:
-        if not 0 <= layer < self.config.layers:
-            raise IndexError(f"no layer {layer} in a model of {self.config.layers}")
-        spec = self.config.layer(layer)
+    def weights(self, layer: int) -> new.LayerWeights:
+        return as_parts(self._weights(layer))
+
+    def _weights(self, layer: int) -> LayerWeights:
+        if not 0 <= layer < self._flat.layers:
+            raise IndexError(f"no layer {layer} in a model of {self._flat.layers}")
+        spec = self._flat.layer(layer)
         matrices = {f"{site.name}.weight" for site in spec.sites}
         vectors = [name for name in self._modules(layer) if name not in matrices]
         of_norms = [name for name in vectors if name.endswith("_norm.weight")]
@@ -126,7 +137,7 @@ class Checkpoint:
         experts = routed.read(self._layout.folds, layer) if routed else None
         delta = delta_weights(arrays) if self._is_recurrent(layer) else None
         own = None
-        if self.config.layer_input_size:
+        if self._flat.layer_input_size:
             parts = arrays["input.gate"], arrays["input.projection"], norms.pop("input_norm")
             own = layer_input(self._folded_table(layer), *parts)
         return LayerWeights(
@@ -147,11 +158,11 @@ class Checkpoint:
         part = slice(layer * len(weight), (layer + 1) * len(weight))
         own, matrix = self._shards.view(table)[:, part], self._shards.table(projection)[part]
         return FoldedTable(
-            self.config, own.__getitem__, self._tables[0], matrix.astype(np.float32), weight
+            self._flat, own.__getitem__, self._tables[0], matrix.astype(np.float32), weight
         )
 
     def predictor(self, layer: int) -> Predictor | None:
-        if not self.config.masked:
+        if not self._flat.masked:
             return None
         names = (self._name(name, layer) for name in self._layout.predictor)
         first, second = (Site.unquantized(self._shards.stack(name)) for name in names)

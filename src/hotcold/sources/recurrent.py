@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.parts.common.weights import DeltaWeights
-from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.plain import Plain
+from hotcold.sources.flat import DeltaSpec, DeltaWeights
 from hotcold.sources.layout import Arrays
 
 

@@ -1,25 +1,11 @@
-"""Seeded random ReLU models of any shape, with planted sparsity and skew.
-
-They are for tests and timing, and write nonsense. The residual's first block of channels is
-constant, which gives every neuron an offset without a bias. Gates lean on the next few channels,
-and so does the predictor: its masks are computed as a real one's are, and vary with the token.
-"""
-
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+"""A small random ReLU model, for `hotcold doctor` to run on each device."""
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import ndtr, ndtri
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hotcold.config import ModelConfig
-from hotcold.errors import InputError
-from hotcold.formats.container import locked, replacing
-from hotcold.formats.manifest import Manifest, Prediction, Recipe
-from hotcold.formats.packed import PackedWriter
-from hotcold.offline.profiling.skew import skew
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import (
     SETTINGS,
     LayerWeights,
@@ -30,177 +16,68 @@ from hotcold.parts.common.weights import (
     Projection,
     Site,
 )
+from hotcold.parts.ffn import FfnSpec
 from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.encode import exact_rows
 from hotcold.rows.published import from_gguf
 
 _NIBBLE_RMS = 21.5**0.5  # of -8 to 7
-_NOISE = 0.15  # the part of a gate that the predictor cannot see, over the part that it can
-_GROWTH = 0.1  # roughly what all layers add to the residual's variance
-_TOKENS = 100_000  # that the planted firing counts stand for
 
 
 def relu_llama(
-    width: int, ffn_width: int, layers: int, vocab_size: int = 32000, context: int = 2048
+    width: int, neurons: int, layers: int, vocab_size: int = 32000, context: int = 2048
 ) -> ModelConfig:
     """ReluLLaMA's arithmetic at any size. The 7B model is (4096, 11008, 32)."""
     size = next(size for size in (128, 64, 32) if width % (2 * size) == 0 or size == 32)
     heads, frequencies = width // size, tuple((1e4 ** -(np.arange(0, size, 2) / size)).tolist())
-    sizes = vocab_size, width, ffn_width, layers, heads, heads, size, context
-    return ModelConfig(*sizes, 1e-5, "relu", frequencies, tied_head=False, end_tokens=())
+    attention = AttentionSpec(width, heads, heads, head_dim=size, frequencies=frequencies)
+    layer = LayerSpec((attention, FfnSpec(NeuronSpec(width, neurons, "relu"))))
+    return ModelConfig(
+        vocab_size=vocab_size,
+        width=width,
+        context=context,
+        norm_eps=1e-5,
+        layer_specs=(layer,) * layers,
+    )
 
 
-@dataclass(frozen=True)
-class SyntheticModel:
-    config: ModelConfig
-    active: float = 0.1  # the share of neurons that fire for a token
-    predicted: float = 0.13
-    skew: float = 0.26  # the share of neurons that gives 80% of firings
-    predictor_width: int = 128
-    weights: str = "q4_0"  # or "f16"
-    seed: int = 0
+def small_model() -> tuple[ModelConfig, OuterWeights, list[LayerWeights]]:
+    """One layer in Q4_0, which runs on a predictor."""
+    width, count = 128, 256
+    config, random = relu_llama(width, count, 1, vocab_size=256), np.random.default_rng(0)
 
-    def __post_init__(self) -> None:
-        config = self.config
-        sizes = config.width, config.ffn_width, config.heads * config.head_dim, self.predictor_width
-        if any(size % GROUP for size in sizes) or min(config.width, self.predictor_width) < 96:
-            raise InputError("a synthetic model's widths are multiples of 32, and at least 96")
-        if not config.rectified or config.vocab_size < 256 or self.weights not in ("q4_0", "f16"):
-            raise InputError("a synthetic model has a ReLU, 256 tokens or more, and q4_0 or f16")
-        if not (0 < self.active <= self.predicted < 1 and self.active < self.skew < 0.8):
-            raise InputError("a synthetic model needs active <= predicted, and active < skew < 0.8")
+    def rows(number: int, rms: float = width**-0.5) -> Rows:
+        return block_rows(random_blocks(random, number, width, rms))
 
-    def save(self, path: Path) -> Path:
-        """Writes a packed file that runs on its own predictors."""
-        config, recipe = (
-            self.config,
-            Recipe(self.weights, 16 if self.weights == "f16" else 4.5, "", None),
-        )
-        manifest = Manifest(
-            f"synthetic {config.width}x{config.ffn_width}x{config.layers}",
-            f"{self.active}-{self.predicted}-{self.skew}-{self.predictor_width}-{self.seed}",
-            recipe,
-            config,
-            profiled_tokens=_TOKENS,
-            predictions=(self._prediction(),) * config.layers,
-            own_predictors=True,
-        )
-        with locked(path), replacing(path) as file:
-            writer = PackedWriter(file, config.layers)
-            writer.add_tokenizer(byte_tokenizer())
-            writer.add_outer(self.outer())
-            for index in range(config.layers):
-                writer.add_layer(index, self.layer(index))
-            writer.finish(manifest)
-        return path
-
-    def outer(self) -> OuterWeights:
-        config, random = self.config, np.random.default_rng([self.seed, 0])
-        embedding = _random(random, config.vocab_size, config.width, 1)
-        _set_constant(embedding[:, 0], 1)
-        head = _random(random, config.vocab_size, config.width, 2 * config.width**-0.5)
-        rows = self._rows(embedding)
-        norm = Norm(np.ones(config.width, np.float32))
-        return OuterWeights(rows, norm, rows if config.tied_head else self._rows(head))
-
-    def layer(self, index: int) -> LayerWeights:
-        blocks, rates = self.blocks(index)
-        zeros, norm = np.zeros(len(rates), np.float32), Norm(np.ones(self.config.width, np.float32))
-        first, second, qkv, out = (
-            Site.of(self._rows(blocks[name], by_input=True))
-            for name in ("fc1", "fc2", "qkv", "out")
-        )
-        neurons = Neurons(
-            Projection(self._rows(blocks["gate"]), zeros),
-            Projection(self._rows(blocks["up"]), zeros) if self.config.gated else None,
-            Predictor(first, second, True, False, np.zeros(len(SETTINGS), np.float32)),
-        )
-        sites = {"qkv": qkv, "out": out, "down": Site.of(self._rows(blocks["down"]))}
-        return LayerWeights(norm, norm, sites, neurons, np.rint(rates * _TOKENS).astype(np.float32))
-
-    def blocks(self, index: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """A layer's matrices as Q4_0 blocks, (rows, blocks, 18), and its neurons' firing rates."""
-        config, random = self.config, np.random.default_rng([self.seed, 1 + index])
-        width, neurons, mixed = config.width, config.ffn_width, config.heads * config.head_dim
-        seen = min((self.predictor_width - GROUP) // 64, width // GROUP - 2)  # in blocks
-        offsets, share = random.permutation(self._offsets), (_GROWTH / config.layers) ** 0.5
-
-        gate = _random(random, neurons, width, _NOISE * (width - GROUP * (1 + seen)) ** -0.5)
-        gate[:, 1 : 1 + seen] = _random(random, neurons, GROUP * seen, (GROUP * seen) ** -0.5)
-        _set_constant(gate[:, 0], offsets / GROUP)
-
-        # Hidden units: the constants, then the positive and the negative part of each channel seen.
-        fc1 = np.zeros((self.predictor_width, width // GROUP, 18), np.uint8)
-        units = np.arange(GROUP * (1 + 2 * seen))
-        negative = units >= GROUP * (1 + seen)
-        block, place = np.divmod(units - negative * GROUP * seen, GROUP)
-        picks = np.full((len(units), 18), 0x88, np.uint8)
-        picks[units, 2 + place % 16] += np.where(place < 16, 1, 16).astype(np.uint8)
-        _scales(picks)[:] = np.where(negative, -1, 1)
-        fc1[units, block] = picks
-        fc2 = np.zeros((neurons, self.predictor_width // GROUP, 18), np.uint8)
-        fc2[:, 1 : 1 + 2 * seen] = np.tile(gate[:, 1 : 1 + seen], (1, 2, 1))
-        _scales(fc2)[:, 1 + seen :] *= -1
-        _set_constant(fc2[:, 0], (offsets + self._margin) / GROUP)
-
-        out = _random(random, width, mixed, share * mixed**-0.5)
-        down = _random(random, neurons, width, share * (self.active * neurons) ** -0.5)
-        out[:GROUP], down[:, 0] = 0, 0  # nothing writes to the constant channels
-        qkv = _random(random, config.layer(0).site("qkv").outputs, width, width**-0.5)
-        up = _random(random, neurons, width, width**-0.5)
-        matrices = {"qkv": qkv, "out": out, "gate": gate, "up": up, "down": down}
-        return matrices | {"fc1": fc1, "fc2": fc2}, ndtr(offsets / np.hypot(1, _NOISE))
-
-    @cached_property
-    def _offsets(self) -> np.ndarray:
-        """Normally spread, as widely as gives the skew."""
-        quantiles = ndtri((np.arange(self.config.ffn_width) + 0.5) / self.config.ffn_width)
-
-        def spread(by: float) -> np.ndarray:
-            return np.asarray(ndtri(self.active) * np.hypot(1, by) + by * quantiles)
-
-        by = brentq(lambda by: skew(ndtr(spread(by))) - self.skew, 0, 50)
-        return np.asarray(spread(by) * np.hypot(1, _NOISE))
-
-    @cached_property
-    def _margin(self) -> float:
-        return float(brentq(lambda m: ndtr(self._offsets + m).mean() - self.predicted, -50, 50))
-
-    def _prediction(self) -> Prediction:
-        """What is planted, not a measurement."""
-        signal, noise = np.random.default_rng(0).standard_normal((2, 64, len(self._offsets)))
-        fired = signal + _NOISE * noise + self._offsets > 0
-        recall = (signal + self._offsets + self._margin >= 0)[fired].mean()
-        return Prediction(self.active, self.predicted, float(recall * self.active))
-
-    def _rows(self, blocks: np.ndarray, by_input: bool = False) -> Rows:
-        parts = [("a synthetic matrix", blocks.reshape(len(blocks), -1))]
-        rows = from_gguf("Q4_0", GROUP * blocks.shape[1], parts)
-        rows = rows.transposed() if by_input else rows
-        return exact_rows(rows.decode()) if self.weights == "f16" else rows
+    (spec,), norm = config.layer_specs, Norm(np.ones(width, np.float32))
+    gate, zeros = rows(count), np.zeros(count, np.float32)
+    # It predicts the gates themselves, so a neuron on which two devices disagree is nearly zero.
+    predictor = Predictor(
+        first=Site.of(gate.transposed()),
+        second=Site.of(exact_rows(np.eye(count, dtype=np.float32))),
+        relu=True,
+        normed=False,
+        thresholds=np.full(len(SETTINGS), 1e-3, np.float32),
+    )
+    sites = {site.name: Site.of(rows(site.outputs).transposed()) for site in spec.fixed_sites}
+    layer = LayerWeights(
+        sites=sites | {"down": Site.of(rows(count))},
+        norms=dict.fromkeys(spec.norms, norm),
+        neurons=Neurons(Projection(gate, zeros), Projection(rows(count), zeros), predictor),
+    )
+    return config, OuterWeights(rows(config.vocab_size, 1), norm, rows(config.vocab_size)), [layer]
 
 
-def _scales(blocks: np.ndarray) -> np.ndarray:
-    return blocks.view(np.float16)[..., 0]
+def block_rows(blocks: np.ndarray) -> Rows:
+    parts = [("a synthetic matrix", blocks.reshape(len(blocks), -1))]
+    return from_gguf("Q4_0", GROUP * blocks.shape[1], parts)
 
 
-def _random(random: np.random.Generator, rows: int, length: int, rms: float) -> np.ndarray:
+def random_blocks(random: np.random.Generator, rows: int, length: int, rms: float) -> np.ndarray:
+    """A matrix as Q4_0 blocks, (rows, blocks, 18)."""
     size = rows * (length // GROUP) * 18
     raw = random.bit_generator.random_raw(-(-size // 8))
     blocks = np.asarray(raw).view(np.uint8)[:size].reshape(rows, -1, 18)
     words = blocks.view(np.uint16)[..., 0]
     words[:] = words & 0x8000 | np.float16(rms / _NIBBLE_RMS).view(np.uint16)  # a random sign
     return blocks
-
-
-def _set_constant(blocks: np.ndarray, values: np.ndarray | float) -> None:
-    blocks[:, 2:] = 0x99  # both nibbles stand for 1
-    _scales(blocks)[:] = values
-
-
-def byte_tokenizer() -> dict[str, bytes]:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return {"tokenizer.json": tokenizer.to_str().encode()}

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
+from hotcold.sources.flat import ModelConfig
 from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
 

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from hotcold.config import Mixture, ModelConfig
 from hotcold.parts.common.specs import Routing
 from hotcold.sources.families import common, llama, mixtures, rotary
 from hotcold.sources.families.common import FULL, SLIDING, Family
+from hotcold.sources.flat import Mixture, ModelConfig
 from hotcold.sources.layout import Arrays, ExpertNames, Layout, Parts, norm
 from hotcold.sources.settings import Settings
 

@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.config import Mixture
 from hotcold.errors import ModelError
 from hotcold.parts.common.specs import CLAMPED_GLU, GLU_LIMIT, GLU_SLOPE
-from hotcold.parts.common.weights import Experts
 from hotcold.rows.base import GROUP
 from hotcold.rows.plain import Plain
 from hotcold.rows.published import from_safetensors
 from hotcold.sources.experts import BiasedMatrix, RoutedLayer, biased_experts, plain_router
 from hotcold.sources.families import common, llama, mixtures, rotary
 from hotcold.sources.families.common import Family
+from hotcold.sources.flat import Experts, Mixture
 from hotcold.sources.layout import ExpertNames, Fold, Layout, Parts
 from hotcold.sources.settings import Settings
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from hotcold.parts.common.weights import HEAD_NORMS
 from hotcold.sources.families import common, rotary
 from hotcold.sources.families.common import Family
+from hotcold.sources.flat import HEAD_NORMS
 from hotcold.sources.layout import Layout, norm, separate_qkv, site
 from hotcold.sources.settings import Settings
 

@@ -6,13 +6,12 @@ Defaults are those of transformers' configs.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hotcold.config import Mixture
 from hotcold.errors import ModelError
 from hotcold.parts.common.specs import Routing
-from hotcold.parts.common.weights import HEAD_NORMS
 from hotcold.sources import folds
 from hotcold.sources.families import common, llama, rotary
 from hotcold.sources.families.common import Family
+from hotcold.sources.flat import HEAD_NORMS, Mixture
 from hotcold.sources.layout import ExpertNames, Layout, Parts, norm
 from hotcold.sources.settings import Settings
 

@@ -7,10 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from hotcold.config import Mixture, ModelConfig, Recurrence
-from hotcold.parts.delta import DeltaSpec
 from hotcold.sources.families import llama, mixtures, rotary
 from hotcold.sources.families.common import FULL, Family
+from hotcold.sources.flat import DeltaSpec, Mixture, ModelConfig, Recurrence
 from hotcold.sources.layout import Arrays, Fold, Layout, Parts
 from hotcold.sources.recurrent import next_qkv_order, next_rates_order, ungrouped
 from hotcold.sources.settings import Settings

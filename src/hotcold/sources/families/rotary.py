@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.sources import folds
 from hotcold.sources.families.common import LIMITS
+from hotcold.sources.flat import ModelConfig
 from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
 

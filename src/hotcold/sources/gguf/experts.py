@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.parts.common.specs import ExpertsSpec
-from hotcold.parts.common.weights import Experts
 from hotcold.rows.plain import Plain
 from hotcold.sources.experts import (
     BiasedMatrix,
@@ -14,6 +12,7 @@ from hotcold.sources.experts import (
     plain_router,
     with_scales,
 )
+from hotcold.sources.flat import Experts, ExpertsSpec
 from hotcold.sources.gguf.architectures import Architecture
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.tensors import Tensor, stack, stack_kept

@@ -6,9 +6,9 @@ from functools import partial
 import gguf
 import numpy as np
 
-from hotcold.config import ModelConfig
-from hotcold.parts.common.weights import LayerInputWeights, Norm
+from hotcold.parts.common.weights import Norm
 from hotcold.rows.base import Rows
+from hotcold.sources.flat import LayerInputWeights, ModelConfig
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import KV_HEADS, SLIDING_HEAD_SIZES, WINDOW_PATTERN
 from hotcold.sources.gguf.tensors import stack

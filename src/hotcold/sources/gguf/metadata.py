@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from hotcold.config import Mixture, ModelConfig
 from hotcold.errors import ModelError
 from hotcold.parts.common.specs import Routing
+from hotcold.sources.flat import Mixture, ModelConfig
 from hotcold.sources.gguf import gemma4, positions, recurrent
 from hotcold.sources.gguf.architectures import Architecture
 from hotcold.sources.gguf.file import GgufFile

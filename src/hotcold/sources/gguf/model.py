@@ -7,20 +7,22 @@ from functools import cached_property
 
 import numpy as np
 
-from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
-from hotcold.parts.common.weights import (
-    EXPERT_NORMS,
-    HEAD_NORMS,
-    DeltaWeights,
-    LayerWeights,
-    Norm,
-    OuterWeights,
-    Predictor,
-)
-from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.common import weights as new
+from hotcold.parts.common.weights import Norm, OuterWeights, Predictor
 from hotcold.rows.base import Rows
 from hotcold.sources.deferred import deferred_sites
+from hotcold.sources.flat import (
+    EXPERT_NORMS,
+    HEAD_NORMS,
+    AttentionSpec,
+    DeltaSpec,
+    DeltaWeights,
+    ExpertsSpec,
+    LayerWeights,
+    as_parts,
+    config_of_parts,
+)
+from hotcold.sources.flat import FfnSpec as NeuronSpec
 from hotcold.sources.folds import rotary_order
 from hotcold.sources.gguf.architectures import architecture, refuse_variants
 from hotcold.sources.gguf.experts import RoutedBlock
@@ -60,7 +62,7 @@ class GgufModel:
         config, self._scales = describe(file, name, kind)
         self._tokenizer = EmbeddedTokenizer(file.metadata, name, config.vocab_size)
         config = config if activation is None else replace(config, activation=activation)
-        self.config = replace(config, end_tokens=self._tokenizer.end_tokens)
+        self._flat = replace(config, end_tokens=self._tokenizer.end_tokens)
         self.sampling = read_sampling(file.metadata.values)
 
         self._embedding = file.tensor("token_embd.weight", config.vocab_size, config.width)
@@ -78,6 +80,7 @@ class GgufModel:
         self.notes: list[str] = []  # for the user, before the work starts
         self._finish_opening()
         file.refuse_unused()
+        self.config = config_of_parts(self._flat, self.weights)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -86,7 +89,10 @@ class GgufModel:
     def outer(self) -> OuterWeights:
         return self._plain_outer
 
-    def weights(self, layer: int) -> LayerWeights:
+    def weights(self, layer: int) -> new.LayerWeights:
+        return as_parts(self._weights(layer))
+
+    def _weights(self, layer: int) -> LayerWeights:
         block = self._blocks[layer]
         biases = {
             site: self._scaled(layer, site, bias_of(parts)) for site, parts in block.sites.items()
@@ -98,7 +104,7 @@ class GgufModel:
                 matrix *= block.ffn_norm.weight
             return matrix
 
-        sites = deferred_sites(self.config.layer(layer), read, biases)
+        sites = deferred_sites(self._flat.layer(layer), read, biases)
         ffn_norm = block.ffn_norm
         if self._folds_ffn_norm:
             ffn_norm = Norm(np.ones_like(ffn_norm.weight))
@@ -133,7 +139,7 @@ class GgufModel:
     @property
     def _folds_ffn_norm(self) -> bool:
         """Gemma 4's FFN, router and experts each scale the normed residual in their own way."""
-        return self._kind.gemma4 and self.config.mixture is not None
+        return self._kind.gemma4 and self._flat.mixture is not None
 
     @cached_property
     def _plain_outer(self) -> OuterWeights:
@@ -154,7 +160,7 @@ class GgufModel:
         """A site's matrix or bias, with the file's scales folded in."""
         block = self._blocks[index]
         if site == "qkv" and not block.delta and "query_norm" not in block.more_norms:
-            gains = np.tile(self._query_gains(index), self.config.heads)
+            gains = np.tile(self._query_gains(index), self._flat.heads)
             if (gains != 1).any():
                 queries = array[: len(gains)].T
                 queries *= gains
@@ -164,7 +170,7 @@ class GgufModel:
 
     def _query_gains(self, index: int) -> np.ndarray:
         """(head_dim,), in our order: what multiplies a head of this layer's queries."""
-        config, scales = self.config, self._scales
+        config, scales = self._flat, self._scales
         gains = np.full(config.head_dim, scales.scores, np.float32)
         local = self._kind.local_base and config.windows and config.windows[index]
         if not local and index not in config.without_positions:
@@ -174,10 +180,10 @@ class GgufModel:
     @cached_property
     def _spread(self) -> np.ndarray:
         """Our order of a head's dimensions, if the file has those that turn first."""
-        return rotary_order(self.config.head_dim, self._scales.turned or self.config.head_dim)
+        return rotary_order(self._flat.head_dim, self._scales.turned or self._flat.head_dim)
 
     def _block(self, index: int) -> Block:
-        config, kind, width = self.config, self._kind, self.config.width
+        config, kind, width = self._flat, self._kind, self._flat.width
         layer, mixer, spec = f"blk.{index}", config.layer(index).mixer, config.layer(index).ffn
         if kind.block == "parallel":  # Falcon, whose second norm, if it has one, is attention's
             attention = ffn = self._norm(f"{layer}.attn_norm", width)
@@ -220,17 +226,17 @@ class GgufModel:
 
     def _head_norms(self, index: int) -> dict[str, Norm]:
         names = dict(zip(HEAD_NORMS, ("attn_q_norm", "attn_k_norm"), strict=True))
-        if self.config.attention(index).lender is not None:
+        if self._flat.attention(index).lender is not None:
             del names["key_norm"]
         norms = {
-            ours: self._norm(f"blk.{index}.{theirs}", self.config.norm_size(ours, index))
+            ours: self._norm(f"blk.{index}.{theirs}", self._flat.norm_size(ours, index))
             for ours, theirs in names.items()
         }
         if self._kind.gemma4:  # its scores are not divided by the root of the head's size
             norms["query_norm"].weight[:] *= len(norms["query_norm"].weight) ** 0.5
             return norms
         for name, norm in norms.items():
-            heads = norm.weight.reshape(-1, self.config.head_dim)
+            heads = norm.weight.reshape(-1, self._flat.head_dim)
             heads[:] = heads[:, self._spread]
             if name == "query_norm":  # it would undo a scaled matrix
                 heads *= self._query_gains(index)
@@ -243,7 +249,7 @@ class GgufModel:
         return [self._linear(f"{layer}.ffn_{h}{suffix}", spec.neurons, spec.width) for h in halves]
 
     def _qkv(self, layer: str, spec: AttentionSpec) -> list[Linear]:
-        config, size = self.config, spec.head_dim
+        config, size = self._flat, spec.head_dim
         if config.gated_attention:
             return gated_qkv(self._file, layer, config, self._spread)
         heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}

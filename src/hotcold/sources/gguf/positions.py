@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.sources.families import rotary
+from hotcold.sources.flat import ModelConfig
 from hotcold.sources.gguf.architectures import GROWTH, WINDOW, YARN_DIVISOR, Architecture
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import ROPE_GAIN, ROPE_PATTERN, WINDOW_PATTERN, YARN, YARN_GAIN

@@ -7,16 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.parts.common.specs import NeuronSpec
-from hotcold.parts.common.weights import (
-    LayerWeights,
-    Neurons,
-    OuterWeights,
-    Predictor,
-    Projection,
-    Site,
-)
+from hotcold.parts.common import weights as new
+from hotcold.parts.common.weights import Neurons, OuterWeights, Predictor, Projection, Site
 from hotcold.sources import files, pickles, predictors
+from hotcold.sources.flat import FfnSpec as NeuronSpec
+from hotcold.sources.flat import LayerWeights, as_parts
 from hotcold.sources.gguf.linear import Linear, bias_of
 from hotcold.sources.gguf.model import GgufModel
 from hotcold.sources.gguf.names import COUNTS
@@ -29,7 +24,7 @@ class PowerInferModel(GgufModel):
     def stored_outer(self) -> OuterWeights:
         return self._outer(Tensor.rows)
 
-    def stored(self, layer: int) -> LayerWeights:
+    def stored(self, layer: int) -> new.LayerWeights:
         block = self._blocks[layer]
         sites = {}
         for name in ("qkv", "out"):
@@ -40,14 +35,14 @@ class PowerInferModel(GgufModel):
         gate, *up = (Projection(part.weight.rows(), part.bias) for part in block.sites["gate_up"])
         neurons = Neurons(gate, up[0] if up else None, self.predictor(layer))
         counts = self._counts[layer] if self._counts else None
-        return LayerWeights(block.attention_norm, block.ffn_norm, sites, neurons, counts)
+        return as_parts(LayerWeights(block.attention_norm, block.ffn_norm, sites, neurons, counts))
 
     def predictor(self, layer: int) -> Predictor:
         first, second = (Site.of(by_input([matrix])) for matrix in self._predictors[layer])
         return predictors.upstream_predictor(first, second, self._threshold)
 
     def _finish_opening(self) -> None:
-        file, config = self._file, self.config
+        file, config = self._file, self._flat
         self._threshold = predictors.threshold(file.metadata, "powerinfer.sparse_threshold")
         self._predictors = []
         for layer in range(config.layers):
@@ -57,7 +52,7 @@ class PowerInferModel(GgufModel):
         self._counts = self._read_counts()
 
     def _read_counts(self) -> list[np.ndarray]:
-        folder, config = self._file.path.with_name(COUNTS), self.config
+        folder, config = self._file.path.with_name(COUNTS), self._flat
         present = files.list_folder(folder) if folder.is_dir() else set()
         if not any(name.endswith(".pt") for name in present):
             return []
@@ -72,10 +67,10 @@ class PowerInferModel(GgufModel):
 
     def _layer_counts(self, path: Path) -> np.ndarray:
         counts = pickles.as_array(pickles.load(path), f"what {path} holds")
-        if counts.shape != (self.config.ffn_width,):
+        if counts.shape != (self._flat.ffn_width,):
             raise ModelError(
                 f"{path} has counts of shape {counts.shape}, "
-                f"but a layer of {self._file.path.name} has {self.config.ffn_width} neurons"
+                f"but a layer of {self._file.path.name} has {self._flat.ffn_width} neurons"
             )
         counts = predictors.floats(counts, path)
         if counts.min() < 0:
@@ -83,7 +78,7 @@ class PowerInferModel(GgufModel):
         return counts
 
     def _down(self, layer: str, spec: NeuronSpec) -> Linear:
-        name, config = f"{layer}.ffn_down_t", self.config
+        name, config = f"{layer}.ffn_down_t", self._flat
         weight = self._file.tensor(f"{name}.weight", config.ffn_width, config.width)
         biased = name if f"{name}.bias" in self._file else f"{layer}.ffn_down"
         return Linear(weight, self._bias(biased, config.width))

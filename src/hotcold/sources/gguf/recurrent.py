@@ -4,11 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.config import ModelConfig, Recurrence
 from hotcold.errors import ModelError
-from hotcold.parts.common.weights import DeltaWeights
-from hotcold.parts.delta import DeltaSpec
 from hotcold.rows.plain import Plain
+from hotcold.sources.flat import DeltaSpec, DeltaWeights, ModelConfig, Recurrence
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import KV_HEADS, RECURRENT_LAYERS
 from hotcold.sources.gguf.linear import Linear, read_linear, read_parts
