@@ -22,15 +22,17 @@ from hotcold.loading.devices import cause, hardware_of, held_by_gpu, pinned_byte
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Division, Ram, default_budget, less_margin, process_bytes
 from hotcold.loading.state_sizes import StateSizes
-from hotcold.placement import hardware, shapes
+from hotcold.placement import hardware
+from hotcold.placement.blank import shape_demand
+from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, demand_of
 from hotcold.placement.hardware import GIB, Hardware
 from hotcold.placement.index import place_demand
 from hotcold.placement.on_disk import shape_sizes
 from hotcold.placement.placement import Placement
 from hotcold.placement.report import Plan, make_plan, with_disk
-from hotcold.placement.shapes import Shape
 from hotcold.progress import printable, say
+from hotcold.sources import shapes
 from hotcold.weights.budget import divide, gib_above
 from hotcold.weights.contents import OnGpu
 from hotcold.weights.disk import PIECE, Disk, rate_in
@@ -76,7 +78,7 @@ def plan(
     shape = _shape(name, weights, profile)
     packed = ram = None
     if shape:
-        demand = shape.demand("auto" if weights is None else weights, level)
+        demand = shape_demand(shape, "auto" if weights is None else weights, level)
         context = context or longest_context(demand.config)
     else:
         packed = open_packed(name, threads, quiet=False, check=False)
@@ -99,7 +101,8 @@ def plan(
     position = position or min(_POSITION, tokens)
     check_number("--position", position, 1, tokens, whole=True)
     host_cache = StateSizes(demand.config, CpuBackend(1), held.first_layer).least(tokens)
-    report = make_plan(demand, machine, placement, budget, context, position, host_cache)
+    costs = CostModel(demand, machine, position)
+    report = make_plan(costs, placement, budget=budget, context=context, host_cache=host_cache)
     report = replace(report, context=tokens)
     division = division or _shape_division(demand, placement, report, ram_bytes)
     tiers, refusal = division.tiers, division.refusal
@@ -116,11 +119,11 @@ def plan(
         print(printable(describe(name, machine, report, ram_bytes, refusal)))
 
 
-def _shape(name: str, weights: str | None, profile: Path | None) -> Shape | None:
+def _shape(name: str, weights: str | None, profile: Path | None) -> shapes.Shape | None:
     """None if the name is a model's."""
     shape = None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
     if name.lower().endswith(".json"):
-        shape = shapes.read_shape(Path(name))
+        shape = hardware.read_dataclass(Path(name), shapes.Shape)
     if shape and profile:
         raise InputError("--profile needs the packed model that it was recorded with")
     if not shape and weights is not None:

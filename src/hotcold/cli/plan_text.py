@@ -20,7 +20,7 @@ def describe(
         [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes), _whole(launches)]
         for way, rate, *sizes, launches in map(astuple, report.strategies)
     )
-    count, resident = len(report.layers), sum(layer.attention_on_gpu for layer in report.layers)
+    count, resident = len(report.layers), [layer for layer in report.layers if layer.on_gpu]
     units, work, share = "neurons", "activations", report.gpu_neurons
     if report.gpu_experts is not None:
         units, work, share = "experts", "picks", report.gpu_experts
@@ -32,7 +32,7 @@ def describe(
         "",
         _tiers(report),
         "",
-        f"On the GPU: the attention of {resident} of {count} layers, and {share:.1%} of {units}",
+        f"On the GPU: {len(resident)} of {count} layers, and {share:.1%} of {units}",
         *_movable(report),
         f"Predicted: {report.predicted_gpu_activations:.1%} of {work} on the GPU, and "
         f"{report.predicted_skipped:.1%} of block weights skipped",

@@ -1,41 +1,89 @@
-"""Matrices with the sizes of real ones and no memory behind them."""
+"""What a token would read of a shape: its matrices have real sizes, and no memory behind them."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from hotcold.config import ModelConfig
-from hotcold.parts.common.weights import SETTINGS, Neurons, Predictor, Projection, Site
+from hotcold.errors import InputError
+from hotcold.formats.manifest import Manifest, Recipe
+from hotcold.parts.common import weights as stored
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.weights import SETTINGS, LayerWeights, Norm, Site
+from hotcold.placement.demand import Demand, demand_of, with_mean
 from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.encode import Widths, blank_exact, blank_quantized
+from hotcold.sources.shapes import HOT_FIRINGS, Shape
 
-MIXED_BITS = 5.6
+_BITS = {"auto": 5.6, "q4": 4.25, "q8": 8, "f16": 16}
+_TOKENS = 10**9  # that the made-up counts stand for
 
 
-def blank_matrix(count: int, length: int, bits: float) -> Rows:
+def shape_demand(shape: Shape, weights: str = "auto", sparsity: float | str = "auto") -> Demand:
+    """As if packed by `prepare`. The sparsity "auto" is the paper's way: predictors alone."""
+    if weights not in _BITS:
+        raise InputError(f"weights must be auto, q4, q8 or f16, not {weights!r}")
+    config = shape.config
+    spec, four_bits = config.layer_specs[0], _BITS["q4" if weights == "auto" else weights]
+    by_neuron = config.rectified and not config.routed
+    bits = four_bits if by_neuron else _BITS[weights]
+    layer = replace(blank_layer(spec, bits), counts=firing_rates(shape) * _TOKENS)
+    if shape.four_bit_experts:
+        layer = replace(layer, experts=blank_layer(spec, four_bits).experts)
+    if by_neuron:
+        units = shape.predictors * config.parameters / (shape.width + shape.ffn_width)
+        sites = {name: site for name, site in layer.sites.items() if name != "gate_up"}
+        neurons = _neurons(shape, max(1, round(units / shape.layers)), bits)
+        layer = replace(layer, sites=sites, neurons=neurons)
+    table = _matrix(shape.vocab_size, shape.width, max(8, bits))
+    outer = stored.OuterWeights(table, Norm(np.zeros(shape.width, np.float32)), table)
+    recipe = Recipe(weights, bits, effort="", text=None)
+    manifest = Manifest("", "", recipe, config, shares=tuple(SETTINGS), profiled_tokens=_TOKENS)
+    return demand_of(manifest, outer, [layer] * shape.layers, sparsity)
+
+
+def firing_rates(shape: Shape) -> np.ndarray:
+    """(units,): a power law of the rank, capped at 1, with the shape's mean and skew."""
+    ranks = np.arange(shape.experts or shape.ffn_width) + 0.5
+    low, high = 0.0, 20.0
+    for _ in range(30):
+        exponent = (low + high) / 2
+        rates = with_mean(ranks**-exponent, shape.active)
+        steep = rates[ranks < shape.skew * len(ranks)].sum() > HOT_FIRINGS * rates.sum()
+        low, high = (low, exponent) if steep else (exponent, high)
+    return rates
+
+
+def blank_layer(spec: LayerSpec, bits: float) -> LayerWeights:
+    experts = None
+    if spec.experts:
+        sites = (_site(site.inputs, site.outputs, bits) for site in spec.experts.expert.sites)
+        experts = stored.Experts([stored.Expert(*sites)] * spec.units)
+    return LayerWeights(
+        sites={site.name: _site(site.inputs, site.outputs, bits) for site in spec.sites},
+        norms={name: Norm(np.zeros(size, np.float32)) for name, size in spec.norms.items()},
+        matrices={name: blank_exact(*shape) for name, shape in spec.matrices.items()},
+        experts=experts,
+    )
+
+
+def _neurons(shape: Shape, hidden: int, bits: float) -> stored.Neurons:
+    rows = _matrix(shape.ffn_width, shape.width, bits)
+    gate = stored.Projection(rows, np.zeros(shape.ffn_width, np.float32))
+    first, second = _site(shape.width, hidden, bits), _site(hidden, shape.ffn_width, bits)
+    predictor = stored.Predictor(first, second, relu=True, normed=True, thresholds=SETTINGS)
+    return stored.Neurons(gate, gate if shape.gated else None, predictor)
+
+
+def _site(inputs: int, outputs: int, bits: float) -> Site:
+    return replace(Site.of(_matrix(inputs, outputs, bits)), thresholds=SETTINGS)
+
+
+def _matrix(count: int, length: int, bits: float) -> Rows:
     """In the format that `prepare` gives to this many bits a weight."""
     if bits == 16:
         return blank_exact(count, length)
+    if bits == _BITS["auto"]:  # 1/32 of the rows have 8 bits, half have 6, and the others 5
+        eight, six = (GROUP * round(count * share / GROUP) for share in (1 / 32, 1 / 2))
+        return blank_quantized(count, length, Widths(eight, six, count - eight - six))
     eight = count if bits == 8 else GROUP * round(count * (bits - 4) / 4 / GROUP)
     return blank_quantized(count, length, Widths(eight))
-
-
-def blank_mixed(count: int, length: int) -> Rows:
-    """As `prepare`'s default: 1/32 of the rows have 8 bits, half have 6, and the others 5."""
-    eight, six = (GROUP * round(count * share / GROUP) for share in (1 / 32, 1 / 2))
-    return blank_quantized(count, length, Widths(eight, six, count - eight - six))
-
-
-def blank_site(inputs: int, outputs: int, bits: float) -> Site:
-    mixed = bits == MIXED_BITS
-    rows = blank_mixed(inputs, outputs) if mixed else blank_matrix(inputs, outputs, bits)
-    return replace(Site.of(rows), thresholds=SETTINGS)
-
-
-def blank_neurons(config: ModelConfig, predictor_width: int, bits: float) -> Neurons:
-    rows = blank_matrix(config.ffn_width, config.width, bits)
-    gate = Projection(rows, np.zeros(config.ffn_width, np.float32))
-    first = blank_site(config.width, predictor_width, bits)
-    second = blank_site(predictor_width, config.ffn_width, bits)
-    predictor = Predictor(first, second, relu=True, normed=True, thresholds=SETTINGS)
-    return Neurons(gate, gate if config.gated else None, predictor)

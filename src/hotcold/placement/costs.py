@@ -1,21 +1,21 @@
 """The cost model: seconds for one decoded token, by our engine and by other ways to offload."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.parts.attention import AttentionSpec
 from hotcold.placement import launches, memory
-from hotcold.placement.demand import Demand, LayerDemand, Read
+from hotcold.placement.demand import Demand, LayerDemand, evenly, stored_bytes
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import last_layers
-from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.placement.placement import ON_CPU, Placement, with_units
+from hotcold.placement.steps import Matrices, StepCost, Work, state_bytes
 
 
 class Cost(NamedTuple):
-    """One token's. The units' times overlap where they work at once, so `seconds` is no sum."""
+    """One token's. The devices' times overlap where they work at once, so `seconds` is no sum."""
 
     seconds: float = 0
     cpu_bytes: float = 0  # read from host memory
@@ -40,148 +40,105 @@ class CostModel:
 
     def hybrid(self, placement: Placement) -> Cost:
         """Ours: hot neurons on the GPU while the CPU computes the cold ones."""
-        costs = [self._head(placement.head, crossed=placement.vram > 0)]
-        for index, placed in enumerate(placement.layers):
-            layer = self.demand.layers[index]
-            if placed.attention:
-                costs += [self._on_gpu(index), self._split(layer, placed)]
+        costs, on_cpu, head = [], [], self.demand.outer.head
+        for layer, placed in zip(self.demand.layers, placement.layers, strict=True):
+            if placed.on_gpu:
+                size = sum(read.bytes for read in layer.resident) + self._state_bytes([layer])
+                costs += [self._gpu(size, launches.resident(layer)), self._split(layer, placed.hot)]
             else:
-                costs.append(self._on_cpu(index, layer.predictor + layer.ffn))
-        return in_turn(costs)
+                on_cpu.append(layer)
+        if placement.vram:  # the one trip that a token makes to the GPU's layers and back
+            costs += [self._gpu(0, launches.STEP), self._sync()]
+        if placement.head:
+            costs += [self._gpu(head.nbytes, launches.head(head)), self._sync()]
+        on_host = () if placement.head else self.demand.head
+        rest = replace(self.demand, layers=tuple(on_cpu), head=on_host)
+        reads = [*on_host, *(read for layer in on_cpu for read in layer.resident + layer.units)]
+        size = sum(read.cpu_bytes for read in reads) + self._state_bytes(on_cpu)
+        seconds = StepCost(rest, self.hardware.prices).estimate(self._work)
+        return in_turn([*costs, Cost(seconds, cpu_bytes=size)])
 
     def cpu_only(self) -> Cost:
-        nothing = LayerPlacement(False, np.empty(0, np.int32))
-        return self.hybrid(Placement((nothing,) * len(self.demand.layers), False, 0))
+        return self.hybrid(Placement((ON_CPU,) * len(self.demand.layers), head=False, vram=0))
 
-    def layer_offloading(self, budget: int, kv_tokens: int) -> Cost:
-        """Dense, as llama.cpp's -ngl: the last layers that fit run on the GPU."""
-        layers, caches = self.demand.layers, self._caches(kv_tokens)
-        sizes = [caches[i] + _stored(d.attention + d.router + d.ffn) for i, d in enumerate(layers)]
-        first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
-        costs = [self._head(head, crossed=vram > 0, dense=True)]
-        for index, layer in enumerate(layers):
-            if index < first:
-                costs.append(self._on_cpu(index, _dense(layer.ffn), dense=True))
-            else:
-                costs += [self._on_gpu(index, dense=True), self._dense_ffn(layer)]
-        return in_turn(costs)
+    def offloading(self, budget: int, kv_tokens: int, *, whole_layers: bool) -> Cost:
+        """Dense. With `whole_layers`, as llama.cpp's -ngl: the last that fit run on the GPU.
 
-    def ffn_offloading(self, budget: int, kv_tokens: int) -> Cost:
-        """Dense, with attention on the GPU and FFNs on the CPU, but for those that also fit.
-
-        For a mixture, this is llama.cpp's --n-cpu-moe: a layer's experts stay together.
+        Otherwise as its --n-cpu-moe: a layer's units stay together, and get the room that is left.
         """
-        layers, caches = self.demand.layers, self._caches(kv_tokens)
-        sizes = [caches[i] + _stored(d.attention + d.router) for i, d in enumerate(layers)]
-        first, head, vram = last_layers(self.demand, sizes, budget, kv_tokens)
-        costs = [self._head(head, crossed=vram > 0, dense=True)]
-        for index, layer in enumerate(layers):
-            ffn = _dense(layer.ffn)
-            if index < first:
-                costs.append(self._on_cpu(index, ffn, dense=True))
-            elif vram + _stored(ffn) <= budget:
-                vram += _stored(ffn)
-                costs += [self._on_gpu(index, dense=True), self._dense_ffn(layer)]
-            else:
-                costs += [self._on_gpu(index, dense=True), self._gpu(0, launches.EXCHANGE)]
-                costs += [self._sync(), self._cpu(ffn)]
-        return in_turn(costs)
+        dense = self.demand.dense()
+        sizes = np.add(self._caches(kv_tokens), [stored_bytes(d.resident) for d in dense.layers])
+        later = np.array([stored_bytes(layer.units) for layer in dense.layers])
+        if whole_layers:
+            sizes, later = sizes + later, np.zeros_like(later)
+        first, head, vram = last_layers(dense, sizes.tolist(), budget, kv_tokens)
+        placed = [ON_CPU] * first
+        for layer, size in zip(dense.layers[first:], later[first:].tolist(), strict=True):
+            if fits := vram + size <= budget:
+                vram += size
+            placed.append(with_units(layer.spec.units if fits else 0))
+        return replace(self, demand=dense).hybrid(Placement(tuple(placed), head, vram))
 
     def weight_streaming(self, budget: int, kv_tokens: int) -> Cost:
         """As FlexGen: dense and all on the GPU, while what does not fit crosses the link.
 
         Experts get the room that is left, without a profile, and only picked ones cross.
         """
-        layers, head = self.demand.layers, self.demand.outer.head
-        reads = [read for layer in layers for read in layer.attention + layer.router + layer.ffn]
-        experts = [read for read in reads if read.copies > 1]
-        kv, room = self._kv_first(budget, kv_tokens)
-        room -= _stored(reads) - _stored(experts) + head.nbytes
-        absent = 1 - min(1, max(0, room) / (_stored(experts) or 1))
-        crossing = kv + max(0, -room) + absent * _read(_dense(experts))
-        compute = [self._gpu(head.nbytes, launches.STEP + launches.head(head))]
-        for index, layer in enumerate(layers):
-            compute += [self._on_gpu(index, dense=True), self._dense_ffn(layer)]
-        return in_turn([at_once(in_turn(compute), self._link(crossing)), self._sync()])
+        layers = self.demand.dense().layers
+        experts = [read for layer in layers if layer.spec.experts for read in layer.units]
+        others = sum(stored_bytes(d.resident + d.units) for d in layers) - stored_bytes(experts)
+        always, absent = self._crossing(budget, kv_tokens, others, stored_bytes(experts))
+        link = self._link(always + absent * sum(read.bytes for read in experts))
+        return at_once(self._all_on_gpu(layers), in_turn([link, self._sync()]))
 
     def neuron_streaming(self, budget: int, kv_tokens: int) -> Cost:
         """As DejaVu, offloaded: predicted neurons cross the link once their predictor has run.
 
-        The budget holds attention and predictors first, then neurons chosen without a profile.
+        Neurons get the room that is left, without a profile.
         """
-        layers, head = self.demand.layers, self.demand.outer.head.nbytes
-        always = head + _stored(read for d in layers for read in d.attention + d.predictor)
-        kv, room = self._kv_first(budget, kv_tokens)
-        ffns = [_stored(layer.ffn) for layer in layers]
-        absent = 1 - min(1, max(0, room - always) / sum(ffns))
-        costs = [self._link(kv + max(0, always - room)), self._head(True, crossed=True)]
-        for index, (layer, size) in enumerate(zip(layers, ffns, strict=True)):
-            predicted = size * (
-                layer.ffn[0].bytes / _stored(layer.ffn[:1]) if layer.predictor else 1
-            )
-            scoring = self._gpu(_read(layer.predictor), launches.SITE * len(layer.predictor))
-            ffn = self._gpu(predicted, launches.dense_ffn(layer))
-            costs += [self._on_gpu(index, dense=True), scoring, ffn]
-            costs += [self._sync(), self._link(absent * predicted)] if absent else []
-        return in_turn(costs)
+        layers = [_predicted_only(layer) for layer in self.demand.layers]
+        others = sum(stored_bytes(layer.resident) for layer in layers)
+        neurons = [read for layer in layers for read in layer.units]
+        always, absent = self._crossing(budget, kv_tokens, others, stored_bytes(neurons))
+        link = self._link(always + absent * sum(read.bytes for read in neurons))
+        waits = [self._sync() for layer in layers if absent and layer.units]
+        return in_turn([self._all_on_gpu(layers), link, *waits])
 
-    def _split(self, layer: LayerDemand, placed: LayerPlacement) -> Cost:
+    def _split(self, layer: LayerDemand, hot: np.ndarray) -> Cost:
         """A layer's neurons or experts."""
-        cold, reads = np.ones(len(layer.fired)), layer.ffn
-        cold[placed.hot] = 0
-        if layer.routed:
-            size = float(layer.impact[placed.hot].sum())
+        cold, impact, reads = np.ones(layer.spec.units), layer.impact, layer.units
+        cold[hot] = 0
+        if layer.spec.experts:
             reads = tuple(read._replace(times=float(layer.fired @ cold)) for read in reads)
-        elif layer.weights.neurons:  # the GPU's copy of a neuron may have more bits
-            chance = layer.impact / np.sum([r.row_bytes for r in _dense(layer.ffn)], axis=0)
-            size = float(memory.unit_bytes(layer.spec, layer.weights) @ (chance * (1 - cold)))
-            if len(placed.hot):
-                reads = tuple(read._replace(chance=read.chance * cold) for read in reads)
-        else:
-            size = _read(layer.ffn) if len(placed.hot) else 0
-        count = launches.units(layer, len(placed.hot))
+        elif layer.by_neuron:  # the GPU's copy of a neuron may have more bits
+            stored = np.sum([read.rows.row_bytes() for read in reads], axis=0)
+            impact = impact * memory.unit_bytes(layer.spec, layer.weights) / stored
+            reads = tuple(read._replace(chance=read.chance * cold) for read in reads)
+        size, count = float(impact[hot].sum()), launches.units(layer, len(hot))
         if not cold.any():
             return self._gpu(size, count)
-        exchange = launches.units(layer, 0)  # before and after the two units' work
-        both = at_once(self._gpu(size, count - exchange), self._cpu(reads))
+        exchange = launches.units(layer, 0)  # before and after the two devices' work
+        seconds = Matrices(reads, self.hardware.prices).seconds(sparse=1)
+        on_cpu = Cost(seconds, cpu_bytes=sum(read.cpu_bytes for read in reads))
+        both = at_once(self._gpu(size, count - exchange), on_cpu)
         return in_turn([both, self._gpu(0, exchange), self._sync()])
 
-    def _on_gpu(self, index: int, dense: bool = False) -> Cost:
-        """A layer without its neurons or experts."""
-        layer = self.demand.layers[index]
-        reads = _dense(layer.attention) if dense else [*layer.attention, *layer.predictor]
-        count = launches.resident(self.demand.config, layer, dense)
-        return self._gpu(_read([*reads, *layer.router]) + self._kv(index), count)
+    def _all_on_gpu(self, layers: Sequence[LayerDemand]) -> Cost:
+        placed = tuple(with_units(layer.spec.units) for layer in layers)
+        model = replace(self, demand=replace(self.demand, layers=tuple(layers)))
+        return model.hybrid(Placement(placed, head=True, vram=1))
 
-    def _dense_ffn(self, layer: LayerDemand) -> Cost:
-        return self._gpu(_read(_dense(layer.ffn)), launches.dense_ffn(layer))
+    def _crossing(self, budget: int, kv_tokens: int, first: int, last: int) -> tuple[int, float]:
+        """The bytes that cross the link for every token, and the share of `last` that has no room.
 
-    def _on_cpu(self, index: int, more: Sequence[Read], dense: bool = False) -> Cost:
-        layer, kv, timings = self.demand.layers[index], self._kv(index), self.hardware.timings
-        seconds = kv / (1e9 * self.hardware.cpu_bandwidth)
-        if timings:  # query heads that share keys multiply the arithmetic, not the bytes
-            mixer, products = layer.spec.mixer, 0
-            if isinstance(mixer, AttentionSpec):
-                products = self._seen(mixer) * mixer.heads * mixer.head_dim
-            seconds = timings.layer + max(seconds, products * timings.attention)
-        reads = [*(_dense(layer.attention) if dense else layer.attention), *layer.router, *more]
-        return in_turn([Cost(seconds, cpu_bytes=kv), self._cpu(reads)])
-
-    def _head(self, on_gpu: bool, crossed: bool, dense: bool = False) -> Cost:
-        """With the one trip that a token makes to the GPU's layers and back."""
-        reads = self.demand.head(dense or on_gpu)
-        cost = self._gpu(_read(reads), launches.head(reads[0].rows)) if on_gpu else self._cpu(reads)
-        return in_turn([cost, self._gpu(0, launches.STEP), self._sync()]) if crossed else cost
-
-    def _cpu(self, reads: Sequence[Read]) -> Cost:
-        size, timings = sum(read.cpu_bytes for read in reads), self.hardware.timings
-        if not timings:
-            return Cost(size / (1e9 * self.hardware.cpu_bandwidth), cpu_bytes=size)
-        seconds = 0.0
-        for read in reads:
-            share = read._replace(times=1).cpu_bytes / read.rows.nbytes
-            seconds += read.times * timings.seconds(read.operator, read.rows, share)
-        return Cost(seconds, size)
+        A KV cache that fits stays. The head and the `first` bytes of weights come next.
+        """
+        room = max(0, budget - memory.scratch_bytes(self.demand.config, kv_tokens))
+        state = self._state_bytes(self.demand.layers)
+        if (cache := sum(self._caches(kv_tokens))) <= room:
+            room, state = room - cache, 0
+        room -= first + self.demand.outer.head.nbytes
+        return state + max(0, -room), 1 - min(1, max(0, room) / (last or 1))
 
     def _gpu(self, size: float, count: int) -> Cost:
         """`count` operations that read `size` bytes in all."""
@@ -196,36 +153,20 @@ class CostModel:
     def _sync(self) -> Cost:
         return Cost(1e-6 * self.hardware.sync_microseconds)
 
-    def _seen(self, mixer: AttentionSpec) -> int:
-        return min(self.position, mixer.window or self.position)
+    @property
+    def _work(self) -> Work:
+        return Work(sparse=1, outputs=1, positions=self.position)
 
-    def _kv(self, index: int) -> int:
-        """A recurrent layer reads one snapshot and writes another."""
-        if isinstance(mixer := self.demand.layers[index].spec.mixer, AttentionSpec):
-            return memory.position_bytes(mixer) * self._seen(mixer)
-        return 2 * mixer.snapshot_bytes
+    def _state_bytes(self, layers: Iterable[LayerDemand]) -> int:
+        return sum(state_bytes(layer.spec, self._work) for layer in layers)
 
     def _caches(self, kv_tokens: int) -> list[int]:
         config = self.demand.config
         return [memory.kv_bytes(config, kv_tokens, index) for index in range(config.layers)]
 
-    def _kv_first(self, budget: int, kv_tokens: int) -> tuple[int, int]:
-        """The KV bytes that cross the link, and the room for weights. A cache that fits stays."""
-        config = self.demand.config
-        room = max(0, budget - memory.scratch_bytes(config, kv_tokens))
-        cache = sum(self._caches(kv_tokens))
-        if cache <= room:
-            return 0, room - cache
-        return sum(map(self._kv, range(config.layers))), room
 
-
-def _dense(reads: Iterable[Read]) -> list[Read]:
-    return [read._replace(chance=1.0, low=None) for read in reads]
-
-
-def _read(reads: Iterable[Read]) -> float:
-    return sum(read.bytes for read in reads)
-
-
-def _stored(reads: Iterable[Read]) -> int:
-    return sum(read.copies * read.rows.nbytes for read in reads)
+def _predicted_only(layer: LayerDemand) -> LayerDemand:
+    """Dense but for the neurons that its predictor rules out, which runs as two plain sites."""
+    dense = layer.dense()
+    share = layer.units[0].bytes / layer.units[0].rows.nbytes if layer.predictor else 1
+    return replace(dense, fixed=dense.fixed + layer.predictor, units=evenly(layer.units, share))

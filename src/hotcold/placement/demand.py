@@ -1,6 +1,6 @@
-"""What a token reads of a model, and what its parts take on a GPU. No weights are touched."""
+"""What a token reads of a model. No weights are touched."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,9 +11,8 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.profile import Profile
 from hotcold.parts.common.layer import LayerSpec
-from hotcold.parts.common.specs import ExpertsSpec
-from hotcold.parts.common.weights import LayerWeights, OuterWeights, Site
-from hotcold.placement import memory
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor, Site
 from hotcold.rows.base import Rows
 
 # Where a file records nothing: the share of neurons that fire, and the share that a predictor
@@ -29,8 +28,24 @@ class Read(NamedTuple):
     rows: Rows
     chance: np.ndarray | float = 1.0  # that a row is read: one for all, or one for each
     low: float | None = None  # that the CPU reads a row's low bits, if not `chance`
+    in_prompts: np.ndarray | float = 1.0  # `chance`, for a token that no selector applies to
     times: float = 1  # how many such matrices a token meets: for an expert's, the picks
     copies: int = 1  # how many are stored
+
+    @property
+    def share(self) -> float:
+        return float(np.mean(self.chance))
+
+    @property
+    def row_bytes(self) -> np.ndarray:
+        """(rows,): what is read of each, on average."""
+        return np.asarray(self.rows.row_bytes() * (self.times * self.chance), float)
+
+    @property
+    def bytes(self) -> float:
+        if isinstance(self.chance, np.ndarray):
+            return float(self.row_bytes.sum())
+        return self.times * self.chance * self.rows.nbytes
 
     @property
     def cpu_bytes(self) -> float:
@@ -40,51 +55,41 @@ class Read(NamedTuple):
         return self.times * (self.share * (self.rows.nbytes - low) + self.low * low)
 
     @property
-    def share(self) -> float:
-        return float(np.mean(self.chance))
-
-    @property
-    def bytes(self) -> float:
-        if isinstance(self.chance, np.ndarray):
-            return float(self.row_bytes.sum())
-        return self.times * self.chance * self.rows.nbytes
-
-    @property
-    def row_bytes(self) -> np.ndarray:
-        """(rows,): what is read of each, on average."""
-        return np.asarray(self.rows.row_bytes() * (self.times * self.chance), float)
-
-    @property
     def weights(self) -> float:
         """That a token meets, whether it reads them or not."""
         return self.times * self.rows.count * self.rows.length
 
 
-@dataclass(frozen=True, eq=False)
+Reads = tuple[Read, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class LayerDemand:
     spec: LayerSpec
     weights: LayerWeights
-    attention: tuple[Read, ...]  # the mixer's, and any shared expert's, which lies with it
-    predictor: tuple[Read, ...]
-    ffn: tuple[Read, ...]
+    fixed: Reads  # of the sites that lie wherever the layer does
+    matrices: Reads
+    predictor: Reads
+    units: Reads  # of its neurons or experts
+    by_neuron: bool  # whether each neuron has rows of its own, and so can be placed by itself
     fired: np.ndarray  # (units,): the share of tokens for which each neuron fires or expert runs
     profiled: bool  # if not, `fired` is assumed
-    router: tuple[Read, ...] = ()
 
     @property
-    def reads(self) -> tuple[Read, ...]:
-        return self.attention + self.router + self.predictor + self.ffn
-
-    @property
-    def routed(self) -> bool:
-        return isinstance(self.spec.ffn, ExpertsSpec)
+    def resident(self) -> Reads:
+        return self.fixed + self.matrices + self.predictor
 
     @property
     def impact(self) -> np.ndarray:
-        """(units,): the bytes of each that a token reads, for experts or rows stored by neuron."""
-        if self.routed:
-            return np.asarray(self.fired * sum(read.bytes / read.times for read in self.ffn))
-        return np.asarray(np.sum([read.row_bytes for read in self.ffn], axis=0))
+        """(units,): the bytes of each that a token reads."""
+        if self.by_neuron:
+            return np.asarray(np.sum([read.row_bytes for read in self.units], axis=0))
+        shares = self.fired if self.spec.experts else np.ones(len(self.fired))
+        return np.asarray(shares / shares.sum() * sum(read.bytes for read in self.units))
+
+    def dense(self) -> "LayerDemand":
+        fixed, units = evenly(self.fixed, 1), evenly(self.units, 1)
+        return replace(self, fixed=fixed, units=units, predictor=(), by_neuron=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,28 +97,20 @@ class Demand:
     config: ModelConfig
     outer: OuterWeights
     layers: tuple[LayerDemand, ...]
-    sparse: bool = False
+    head: Reads  # on the CPU. A GPU reads it whole
 
-    def head(self, dense: bool = False) -> list[Read]:
-        """What the CPU reads of it for a shortlist. A GPU reads it whole."""
-        head, sketch = self.outer.head, self.outer.sketch
-        if dense or not (sketch and self.sparse):
-            return [Read("dot", head)]
-        high, _ = head.planes()
-        rescored = Read("dot", head, sketch.rescored / head.count)
-        return [Read("dot", high), rescored, Read("dot", sketch.first), Read("axpy", sketch.second)]
+    @property
+    def sites(self) -> list[Read]:
+        """Those of block weights."""
+        return [read for layer in self.layers for read in layer.fixed + layer.units]
 
     @property
     def skipped(self) -> float:
-        """The share of block weights."""
-        reads = [read for layer in self.layers for read in layer.attention + layer.ffn]
-        return 1 - sum(r.share * r.weights for r in reads) / sum(r.weights for r in reads)
+        return 1 - sum(r.share * r.weights for r in self.sites) / sum(r.weights for r in self.sites)
 
-    def resident_bytes(self, index: int, kv_tokens: int) -> int:
-        """What a layer takes on the GPU before any of its FFN."""
-        layer = self.layers[index]
-        cache = memory.kv_bytes(self.config, kv_tokens, index)
-        return memory.attention_bytes(layer.spec, layer.weights) + cache
+    def dense(self) -> "Demand":
+        layers = tuple(layer.dense() for layer in self.layers)
+        return replace(self, layers=layers, head=head_reads(self.outer, setting=0))
 
 
 def demand_of(
@@ -133,8 +130,32 @@ def demand_of(
         _layer(spec, layers[index], setting, fired[index], predicted[index])
         for index, spec in enumerate(config.layer_specs)
     )
-    demand = Demand(config, outer, tuple(each), sparse=setting > 0)
+    demand = Demand(config, outer, tuple(each), head_reads(outer, setting))
     return _with_thresholds(demand, level) if level else demand
+
+
+def site_read(site: Site, setting: float, chance: float = 1.0) -> Read:
+    threshold, share = site.fine_at(setting)
+    chance = min(chance, 1 - (site.share_at(setting) or 0))
+    return Read("axpy", site.rows, chance, low=share if threshold else None)
+
+
+def head_reads(outer: OuterWeights, setting: float) -> Reads:
+    """With a sketch, a sparse token reads the high bits, and only a shortlist's rows whole."""
+    head, sketch = outer.head, outer.sketch
+    if not (sketch and setting):
+        return (Read("dot", head),)
+    high, _ = head.planes()
+    rescored = Read("dot", head, sketch.rescored / head.count)
+    return Read("dot", high), rescored, Read("dot", sketch.first), Read("axpy", sketch.second)
+
+
+def evenly(reads: Iterable[Read], chance: float) -> Reads:
+    return tuple(read._replace(chance=chance, low=None) for read in reads)
+
+
+def stored_bytes(reads: Iterable[Read]) -> int:
+    return sum(read.copies * read.rows.nbytes for read in reads)
 
 
 def with_mean(weights: np.ndarray, mean: float) -> np.ndarray:
@@ -205,75 +226,69 @@ def _layer(
     rates: np.ndarray | None,
     predicted: float,
 ) -> LayerDemand:
-    if isinstance(spec.ffn, ExpertsSpec):
-        return _routed_layer(spec, weights, setting, rates)
-    fired = np.full(spec.ffn.neurons, min(ASSUMED_FIRED, predicted)) if rates is None else rates
-    fired = fired[: spec.ffn.neurons]  # a profile has room for the widest layer
-    sites, predictor = weights.sites, None
-
-    def read(name: str, chance: float = 1.0) -> Read:
-        return _read(sites[name], setting, chance)
-
-    ffn: list[Read]
-    if neurons := weights.neurons:
-        active = with_mean(fired, predicted)
-        # A rectifier's zeros spare the rows after the gate, with or without a predictor.
-        later = np.minimum(active, fired) if spec.ffn.rectified else active
-        ffn = [Read("dot", neurons.gate.rows, active), Read("axpy", sites["down"].rows, later)]
-        if neurons.up:
-            ffn.append(Read("dot", neurons.up.rows, later))
-        predictor = neurons.predictor if predicted < 1 else None
-    else:
-        after = float(fired.mean()) if spec.ffn.rectified else 1.0  # the activation
-        ffn = [read(site.name, 1.0 if site.normed else after) for site in spec.ffn.sites]
-    scoring: tuple[Read, ...] = ()
-    if predictor:  # about half of a ReLU's units are zero, and their rows go unread
-        second = Read("axpy", predictor.second.rows, 0.5 if predictor.relu else 1)
-        scoring = Read("axpy", predictor.first.rows), second
-    attention = tuple(read(site.name) for site in spec.mixer.sites)
-    return LayerDemand(spec, weights, attention, scoring, tuple(ffn), fired, rates is not None)
-
-
-def _routed_layer(
-    spec: LayerSpec, weights: LayerWeights, setting: float, rates: np.ndarray | None
-) -> LayerDemand:
-    assert isinstance(spec.ffn, ExpertsSpec) and weights.experts
-    experts, picks = spec.ffn.routing.experts, spec.ffn.routing.picks
-    fired = with_mean(np.ones(experts) if rates is None else rates, picks / experts)
-    resident = tuple(_read(weights.sites[site.name], setting) for site in spec.sites)
-    ffn = tuple(
-        _read(site, setting)._replace(times=picks, copies=experts)
-        for site in weights.experts.each[0]
+    fired = np.full(spec.units, min(ASSUMED_FIRED, predicted)) if rates is None else rates
+    fired = fired[: spec.units]  # a profile has room for the widest layer
+    units: Reads = ()
+    if spec.experts and weights.experts:
+        picks = spec.experts.routing.picks
+        fired = with_mean(fired, picks / spec.units)
+        reads = (site_read(site, setting) for site in weights.experts.each[0])
+        units = tuple(read._replace(times=picks, copies=spec.units) for read in reads)
+    elif spec.neurons:
+        units = _neuron_reads(spec.neurons, weights, setting, fired, predicted)
+    predictor = weights.neurons and weights.neurons.predictor
+    return LayerDemand(
+        spec=spec,
+        weights=weights,
+        fixed=tuple(site_read(weights.sites[site.name], setting) for site in spec.fixed_sites),
+        matrices=tuple(Read("dot", rows) for rows in weights.matrices.values()),
+        predictor=_predictor_reads(predictor) if predictor and predicted < 1 else (),
+        units=units,
+        by_neuron=weights.neurons is not None,
+        fired=fired,
+        profiled=rates is not None,
     )
-    routers = weights.experts.router, weights.experts.shared_gate
-    router = tuple(Read("dot", found.rows) for found in routers if found)
-    return LayerDemand(spec, weights, resident, (), ffn, fired, rates is not None, router)
 
 
-def _read(site: Site, setting: float, chance: float = 1.0) -> Read:
-    threshold, share = site.fine_at(setting)
-    chance = min(chance, 1 - (site.share_at(setting) or 0))
-    return Read("axpy", site.rows, chance, share if threshold else None)
+def _neuron_reads(
+    spec: NeuronSpec, weights: LayerWeights, setting: float, fired: np.ndarray, predicted: float
+) -> Reads:
+    """A rectifier's zeros spare the rows after the gate, in prompts too."""
+    nonzero = fired if spec.rectified else np.ones(len(fired))
+    if not (neurons := weights.neurons):
+        gate_up, down = (weights.sites[site.name] for site in spec.sites)
+        last = site_read(down, setting, float(nonzero.mean()))
+        return site_read(gate_up, setting), last._replace(in_prompts=nonzero)
+    active = with_mean(fired, predicted)
+    last = Read("axpy", weights.sites["down"].rows, np.minimum(active, nonzero), in_prompts=nonzero)
+    up = [last._replace(operator="dot", rows=neurons.up.rows)] if neurons.up else []
+    return Read("dot", neurons.gate.rows, active), last, *up
+
+
+def _predictor_reads(predictor: Predictor) -> Reads:
+    """About half of a ReLU's units are zero, and their rows go unread."""
+    first = Read("axpy", predictor.first.rows, in_prompts=0)
+    return first, first._replace(rows=predictor.second.rows, chance=0.5 if predictor.relu else 1)
 
 
 def _with_thresholds(demand: Demand, sparsity: float) -> Demand:
     """Spreads what neurons leave of the sparsity evenly over the sites that have thresholds."""
-    thinned = {
-        site.rows
-        for layer in demand.layers
-        for name, site in layer.weights.sites.items()
-        if site.thresholds.any() and not (name == "down" and layer.weights.neurons)
-    }
-    thinned |= {read.rows for layer in demand.layers if layer.routed for read in layer.ffn}
-    reads = [read for layer in demand.layers for read in layer.attention + layer.ffn]
-    open_to = sum(read.share * read.weights for read in reads if read.rows in thinned)
-    missing = (sparsity - demand.skipped) * sum(read.weights for read in reads)
+    thinned: set[Rows] = set()
+    for layer in demand.layers:
+        thinned |= {site.rows for site in layer.weights.sites.values() if site.thresholds.any()}
+        units = {read.rows for read in layer.units}
+        if layer.by_neuron:
+            thinned -= units
+        elif layer.spec.experts:
+            thinned |= units
+    open_to = sum(read.share * read.weights for read in demand.sites if read.rows in thinned)
+    missing = (sparsity - demand.skipped) * sum(read.weights for read in demand.sites)
     if missing <= 0 or not open_to:
         return demand
     kept = max(0, 1 - missing / open_to)
 
-    def thin(part: tuple[Read, ...]) -> tuple[Read, ...]:
-        return tuple(r._replace(chance=kept * r.chance) if r.rows in thinned else r for r in part)
+    def thin(reads: Reads) -> Reads:
+        return tuple(r._replace(chance=kept * r.chance) if r.rows in thinned else r for r in reads)
 
-    layers = (replace(d, attention=thin(d.attention), ffn=thin(d.ffn)) for d in demand.layers)
+    layers = (replace(d, fixed=thin(d.fixed), units=thin(d.units)) for d in demand.layers)
     return replace(demand, layers=tuple(layers))

@@ -3,20 +3,22 @@
 import json
 import os
 import platform
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.errors import InputError
+from hotcold.errors import Error, InputError
 from hotcold.placement import cache
+from hotcold.placement.steps import Prices, at_peak
 from hotcold.placement.timings import CpuTimings, time_cpu
 from hotcold.progress import say
 from hotcold.system.memory import physical_memory_bytes
 
 GIB = 1 << 30
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
-_VERSION = 3  # of the probe, in the cache's keys
+_VERSION = 4  # of the probe, in the cache's keys
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ class Hardware:
     timings: CpuTimings | None = None  # without them, every operator reads at `cpu_bandwidth`
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise InputError(f"name must be a string, not {self.name!r}")
         for field in fields(self):
             value = getattr(self, field.name)
             number = isinstance(value, int | float) and not isinstance(value, bool)
             if field.type is float and not (number and 0 <= value <= 1e9):
                 raise InputError(f"{field.name} must be a number from 0 to 1e9, not {value!r}")
-        needed = ["cpu_bandwidth"] + ["gpu_bandwidth", "link_bandwidth"] * bool(self.vram)
-        for name in needed:
+        of_gpu = ["gpu_bandwidth", "link_bandwidth"] if self.vram else []
+        for name in ["cpu_bandwidth", *of_gpu]:
             if getattr(self, name) < 1e-6:
                 raise InputError(f"{name} must be given, and above 0")
 
@@ -50,12 +54,25 @@ class Hardware:
     def default_budget(self) -> int:
         return max(0, int(self.vram * GIB) - VRAM_MARGIN)
 
+    @property
+    def prices(self) -> Prices:
+        """The CPU's. The timed layer has two parts."""
+        peak = at_peak(self.cpu_bandwidth)
+        if not (timings := self.timings):
+            return peak
+        return peak._replace(matrix=timings.price, query=timings.attention, part=timings.layer / 2)
+
 
 # The makers' peak figures. Links are 16 lanes of PCIe 4.0 or 3.0.
+_PC_HIGH = Hardware(
+    "PC-High (RTX 4090)", 67.2, ram=192, vram=24, gpu_bandwidth=1000, link_bandwidth=31.5
+)
 NAMED = {
-    "pc-high": Hardware("PC-High (RTX 4090)", 67.2, 192, 24, 1000, 31.5),
-    "pc-low": Hardware("PC-Low (RTX 2080 Ti)", 38.4, 64, 11, 616, 15.75),
-    "a100": Hardware("A100 80 GB in PC-High's host", 67.2, 192, 80, 1935, 31.5),
+    "pc-high": _PC_HIGH,
+    "pc-low": Hardware(
+        "PC-Low (RTX 2080 Ti)", 38.4, ram=64, vram=11, gpu_bandwidth=616, link_bandwidth=15.75
+    ),
+    "a100": replace(_PC_HIGH, name="A100 80 GB in PC-High's host", vram=80, gpu_bandwidth=1935),
 }
 
 
@@ -80,6 +97,10 @@ class Gpu(Protocol):
     def measure(self) -> GpuRates: ...
 
 
+Figures = TypeVar("Figures", CpuTimings, GpuRates)
+T = TypeVar("T")
+
+
 def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardware:
     """This machine, with the backend's threads and kernels. `reset` measures it again.
 
@@ -87,22 +108,12 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
     """
     ram = physical_memory_bytes() or 0
     host = _VERSION, platform.node(), platform.machine(), os.cpu_count(), ram
-    key = repr((host, cpu.threads, cpu.kernels)).encode()
-    if not reset and (stored := cache.load("hardware", key)):
-        timings = CpuTimings(**json.loads(stored))
-    else:
-        timings = time_cpu(cpu)
-        _keep(key, asdict(timings), timings.steady, "CPU")
+    timings = _measured(CpuTimings, lambda: time_cpu(cpu), (host, cpu.threads, cpu.kernels), reset)
     name = f"this machine ({cpu.threads} threads, {cpu.kernels} kernels, "
     hardware = Hardware(name + "no GPU)", timings.bandwidth, ram / GIB, timings=timings)
     if gpu is None:
         return hardware
-    key = repr((host, gpu.name, gpu.total_bytes)).encode()
-    if not reset and (stored := cache.load("hardware", key)):
-        rates = GpuRates(*json.loads(stored))
-    else:
-        rates = gpu.measure()
-        _keep(key, rates, rates.steady, "GPU")
+    rates = _measured(GpuRates, gpu.measure, (host, gpu.name, gpu.total_bytes), reset)
     return replace(
         hardware,
         name=f"{name}{gpu.name})",
@@ -115,11 +126,16 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
     )
 
 
-def _keep(key: bytes, figures: object, steady: bool, unit: str) -> None:
-    if steady:
+def _measured(kind: type[Figures], measure: Callable[[], Figures], of: Any, reset: bool) -> Figures:
+    key = repr(of).encode()
+    if not reset and (stored := cache.load("hardware", key)):
+        return kind(*json.loads(stored))
+    if (figures := measure()).steady:
         cache.save("hardware", key, json.dumps(figures).encode())
     else:
+        unit = "GPU" if kind is GpuRates else "CPU"
         say(f"Warning: the {unit} is busy, so its measured speeds may be low. They are not kept.")
+    return figures
 
 
 def named_or_read(name: str) -> Hardware:
@@ -128,16 +144,13 @@ def named_or_read(name: str) -> Hardware:
         return NAMED[name.lower()]
     if not os.path.lexists(name):
         raise InputError(f"hardware {name!r} is neither a file nor one of: {', '.join(NAMED)}")
-    known = [field.name for field in fields(Hardware) if field.name != "timings"]
-    given = read_fields(Path(name), known, required=["cpu_bandwidth"])
-    try:
-        return Hardware(str(given.pop("name", name)), **given)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
+    return read_dataclass(Path(name), Hardware, name=name)
 
 
-def read_fields(path: Path, known: list[str], required: list[str]) -> dict[str, Any]:
-    """A small JSON object that a user wrote."""
+def read_dataclass(path: Path, kind: type[T], **defaults: object) -> T:
+    """From a small JSON object that a user wrote."""
+    given_by_users = [field for field in fields(cast(Any, kind)) if field.name != "timings"]
+    known = [field.name for field in given_by_users]
     try:
         if not path.is_file() or path.stat().st_size > 1 << 20:
             raise InputError(f"{path} is not a small JSON file")
@@ -150,6 +163,10 @@ def read_fields(path: Path, known: list[str], required: list[str]) -> dict[str, 
         raise InputError(f"{path} must hold an object with the fields: {', '.join(known)}")
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"{path} has the field {unknown[0]!r}; known are: {', '.join(known)}")
-    if missing := [name for name in required if name not in given]:
+    given = defaults | given
+    if missing := [f.name for f in given_by_users if f.default is MISSING and f.name not in given]:
         raise InputError(f"{path} lacks the field {missing[0]!r}")
-    return given
+    try:
+        return kind(**given)
+    except Error as error:
+        raise InputError(f"{path}: {error}") from error

@@ -1,4 +1,4 @@
-"""From a model, a machine and a budget to a placement: attention first, then the solver."""
+"""From a model, a machine and a budget to a placement: whole layers first, then their units."""
 
 import math
 from collections.abc import Sequence
@@ -8,17 +8,15 @@ import numpy as np
 
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.parts.attention import AttentionSpec
-from hotcold.placement import cache, memory, solver, support
-from hotcold.placement.demand import Demand, LayerDemand, demand_of
+from hotcold.placement import cache, memory, solver
+from hotcold.placement.demand import Demand, LayerDemand, demand_of, stored_bytes
 from hotcold.placement.hardware import Hardware
-from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.placement.placement import ON_CPU, LayerPlacement, Placement, with_units
 from hotcold.placement.solver import Groups
 
 _VERSION = 2  # of the program, in the cache's keys
 _LEAST_STREAMED = 17  # tokens: more than a draft has, so that no weight moves in decode
 _LEAST_CACHE = 4096  # tokens that the KV cache has room for at once; it doubles from there
-_NONE = np.empty(0, np.int32)
 
 
 def place(
@@ -47,27 +45,27 @@ def place_demand(
     reset: bool = False,
     ffn: bool = True,
 ) -> Placement:
-    count = len(demand.layers)
-    sizes = [demand.resident_bytes(index, kv_tokens) for index in range(count)]
-    earliest, limit = support.first_layer(demand.config, [d.weights for d in demand.layers])
+    config, count = demand.config, len(demand.layers)
+    sizes = [
+        memory.resident_bytes(config, d.spec, d.weights) + memory.kv_bytes(config, kv_tokens, index)
+        for index, d in enumerate(demand.layers)
+    ]
+    earliest, limit = _earliest_layer(demand)
     sizes[:earliest] = [budget_bytes + 1] * earliest  # so that they never fit
     first, head, vram = last_layers(demand, sizes, budget_bytes, kv_tokens)
-    if min(demand.config.lenders, default=count) < first < count:
+    if min(config.kv_sources, default=count) < first < count:
         first, head, vram = count, False, 0
         limit = "The layers that share keys and values do not all fit the VRAM budget, so the "
         limit += "model runs on the CPU."
-    hot = [_NONE] * count
-    if ffn and first < count:
-        membership, layers = zip(
-            *(_groups(d, hardware) for d in demand.layers[first:]), strict=True
-        )
-        answer = _answer(layers, budget_bytes - vram, reset)
-        vram += solver.total_size(layers, answer)
-        pairs = zip(answer, membership, strict=True)
-        hot[first:] = (np.flatnonzero(on[group]).astype(np.int32) for on, group in pairs)
-    placed = tuple(LayerPlacement(i >= first, hot[i]) for i in range(count))
+    placed = [ON_CPU] * first + [with_units(0)] * (count - first)
+    if divided := [index for index in range(first, count) if ffn and demand.layers[index].units]:
+        members, groups = zip(*(_groups(demand.layers[i], hardware) for i in divided), strict=True)
+        answer = _answer(groups, budget_bytes - vram, reset)
+        vram += solver.total_size(groups, answer)
+        for index, on, group in zip(divided, answer, members, strict=True):
+            placed[index] = LayerPlacement(True, np.flatnonzero(on[group]).astype(np.int32))
     movable = _movable_ffns(demand, placed, kv_tokens) if ffn else {}
-    return Placement(placed, head, vram, _stream_from(demand, hardware), limit, movable)
+    return Placement(tuple(placed), head, vram, _stream_from(demand, hardware), limit, movable)
 
 
 def at_length(demand: Demand, placement: Placement, tokens: int) -> Placement:
@@ -75,9 +73,24 @@ def at_length(demand: Demand, placement: Placement, tokens: int) -> Placement:
     layers = list(placement.layers)
     for index, most_tokens in placement.movable_ffns.items():
         if tokens <= most_tokens:
-            every = np.arange(len(demand.layers[index].fired), dtype=np.int32)
-            layers[index] = LayerPlacement(True, every)
+            layers[index] = with_units(demand.layers[index].spec.units)
     return replace(placement, layers=tuple(layers), movable_ffns={})
+
+
+def _earliest_layer(demand: Demand) -> tuple[int, str | None]:
+    """The first layer that may go on a GPU, which takes the last ones, and why no earlier may."""
+    for index, layer in reversed(list(enumerate(demand.layers))):
+        lacked = [
+            f"parts of the kind {part.kind!r}" for part in layer.spec.parts if not part.on_gpu
+        ]
+        stored = (read.rows for read in layer.resident + layer.units)
+        lacked += [f"rows in the format {r.name!r}" for r in stored if r.gpu_kernel is None]
+        if lacked:
+            which = (
+                "the model runs" if index == len(demand.layers) - 1 else f"layers 0 to {index} run"
+            )
+            return index + 1, f"The GPU's code lacks {lacked[0]}, so {which} on the CPU."
+    return 0, None
 
 
 def _movable_ffns(
@@ -85,13 +98,11 @@ def _movable_ffns(
 ) -> dict[int, int]:
     """Fills the KV cache's room from its end with whole FFNs that the budget has left to the CPU.
     Of neurons and experts, a long cache displaces only the coldest, which matter little."""
-    on_gpu = {index: layer for index, layer in enumerate(demand.layers) if placed[index].attention}
-    mixers = [layer.spec.mixer for layer in on_gpu.values()]
-    own = [mixer for mixer in mixers if isinstance(mixer, AttentionSpec) and mixer.lender is None]
-    token_bytes = sum(map(memory.position_bytes, own))
+    on_gpu = {index: layer for index, layer in enumerate(demand.layers) if placed[index].on_gpu}
+    token_bytes = sum(memory.position_bytes(kv) for d in on_gpu.values() if (kv := d.spec.own_kv))
     room, movable = token_bytes * memory.kv_slots(kv_tokens), {}
     for index, layer in reversed(on_gpu.items()):
-        if len(placed[index].hot) or layer.routed or layer.weights.neurons:
+        if len(placed[index].hot) or not layer.spec.neurons or layer.by_neuron:
             continue
         room -= memory.ffn_fixed_bytes(layer.spec, layer.weights)
         if room < token_bytes * _LEAST_CACHE:
@@ -102,12 +113,11 @@ def _movable_ffns(
 
 def _stream_from(demand: Demand, hardware: Hardware) -> int:
     """The number of tokens that take the CPU as long as their weights take to reach the GPU."""
-    if not (hardware.timings and hardware.staging_bandwidth):
+    reads = [layer.units[0] for layer in demand.layers if layer.units]
+    if not (reads and hardware.timings and hardware.staging_bandwidth):
         return Placement.stream_from
-    rows = demand.layers[-1].ffn[0].rows
-    crossing = rows.nbytes / (1e9 * hardware.staging_bandwidth)
-    computing = rows.count * rows.length * hardware.timings.product
-    return max(_LEAST_STREAMED, math.ceil(crossing / computing))
+    crossing = 1e-9 / hardware.staging_bandwidth  # seconds for a byte
+    return max(_LEAST_STREAMED, math.ceil(crossing / hardware.prices.matrix(reads[-1]).product))
 
 
 def last_layers(
@@ -132,19 +142,23 @@ def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]
 
     An expert is a group by itself, and so is a whole FFN that is not stored by neuron.
     """
-    width, fixed = len(layer.fired), memory.ffn_fixed_bytes(layer.spec, layer.weights)
-    if layer.routed:  # a layer waits for the CPU with or without them, so a single one pays
-        each = layer.impact, memory.unit_bytes(layer.spec, layer.weights), np.ones(width, np.int64)
-        return np.arange(width), Groups(*each, least=1, fixed=fixed)
-    if not layer.weights.neurons:
-        impact = np.array([sum(read.bytes for read in layer.ffn)])
-        return np.zeros(width, np.int32), Groups(impact, np.array([fixed]), np.array([width]), 0, 0)
+    count, fixed = layer.spec.units, memory.ffn_fixed_bytes(layer.spec, layer.weights)
     impact, sizes = layer.impact, memory.unit_bytes(layer.spec, layer.weights)
-    group = solver.group_neurons(impact / sizes)  # per byte, since some rows have more bits
+    if layer.spec.experts:  # a layer waits for the CPU with or without them, so a single one pays
+        group, least = np.arange(count), 1
+    elif layer.by_neuron:
+        group = solver.group_neurons(impact / sizes)  # per byte, since some rows have more bits
+        least = solver.least_neurons(
+            count,
+            size=stored_bytes(layer.units) / count,
+            cpu=1e9 * hardware.cpu_bandwidth,
+            gpu=1e9 * hardware.gpu_bandwidth,
+            sync=1e-6 * hardware.sync_microseconds,
+        )
+    else:
+        whole = Groups(impact.sum(keepdims=True), np.array([fixed]), np.array([count]), 0, 0)
+        return np.zeros(count, np.int32), whole
     size = np.bincount(group, sizes).astype(np.int64)
-    stored = sum(read.rows.nbytes for read in layer.ffn) / width
-    speeds = 1e9 * hardware.cpu_bandwidth, 1e9 * hardware.gpu_bandwidth
-    least = solver.least_neurons(width, stored, *speeds, 1e-6 * hardware.sync_microseconds)
     return group, Groups(np.bincount(group, impact), size, np.bincount(group), least, fixed)
 
 

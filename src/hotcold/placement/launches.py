@@ -3,62 +3,45 @@
 `tests/gpu/test_gpu_operations.py` holds these counts to what the engine does.
 """
 
-from hotcold.config import ModelConfig
-from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.common.specs import ExpertsSpec
-from hotcold.parts.common.weights import OUTPUT_NORMS
 from hotcold.placement.demand import LayerDemand
 from hotcold.rows.base import Rows
 
-SITE = 2  # the sums of its rows in parts, and their total
-EXCHANGE = 3  # a vector to the CPU, its sum back, and adding that
 STEP = 7  # copies of the hidden state, of five tables, and of the results
-_NORM = 1
+_SITE = 2  # the sums of its rows in parts, and their total
+_EXCHANGE = 3  # a vector to the CPU, its sum back, and adding that
 _RULING_OUT = 8  # a predictor's ReLU, comparing its scores, and counting what they rule out
-_MIXING = 2  # attention's splits and their total, or a DeltaNet's convolution and its recurrence
 
 
 def head(rows: Rows) -> int:
-    return _NORM + _dot(rows)
+    """With its norm, and copies of the number of tokens, the hidden state and the logits."""
+    return 4 + _dot(rows)
 
 
-def resident(config: ModelConfig, layer: LayerDemand, dense: bool = False) -> int:
-    """Of a layer on the GPU, apart from its units. A dense one has no use for its predictor."""
-    weights, mixer = layer.weights, layer.spec.mixer
-    count = 2 * _NORM + _MIXING + SITE * len(layer.attention) + _NORM * len(weights.more_norms)
-    count += sum(name in weights.more_norms for name in OUTPUT_NORMS)  # which are then added
-    if not isinstance(mixer, AttentionSpec):
-        count += 1  # its rates
-    else:
-        count += mixer.gated + (mixer.lender is None) * (
-            mixer.value_norm + 2 * mixer.keys_as_values
-        )
-    count += 5 * bool(weights.layer_input) + (weights.output_scale is not None)
-    if config.block == "post_norm":
-        count += 2  # the norms replace the residual
-    if layer.predictor and not dense:
-        count += 2 * SITE + _RULING_OUT
-    if isinstance(ffn := layer.spec.ffn, ExpertsSpec):
-        count += 2 * len(layer.router) + bool(ffn.shared) + ffn.shared_gate
-    return count
+def resident(layer: LayerDemand) -> int:
+    """Of a layer on the GPU, apart from its units."""
+    count = _SITE * len(layer.fixed + layer.predictor) + (_RULING_OUT if layer.predictor else 0)
+    for part in layer.spec.parts:
+        count += part.gpu_launches
+        if part.input_norm:  # a norm that comes afterwards is copied over the residual
+            count += 2 if layer.spec.block == "post_norm" else 1
+        if part.output_norm:  # its result is then added
+            count += 2
+    return count + 1 if layer.spec.scaled else count
 
 
 def units(layer: LayerDemand, hot: int) -> int:
-    """Of its FFN, with this many neurons or experts on the GPU."""
-    count, neurons = 0, layer.weights.neurons
-    if hot < len(layer.fired):  # the picks or the active neurons cross too
-        count += EXCHANGE + bool(layer.routed or layer.predictor)
-    if not neurons:
-        return count + 2 * SITE * bool(hot)
+    """Of its neurons or experts, with this many on the GPU."""
+    count = 0
+    if hot < layer.spec.units:  # any picks or active neurons cross too
+        count += _EXCHANGE + 1 if layer.spec.experts or layer.predictor else _EXCHANGE
+    if not layer.by_neuron:
+        return count + 2 * _SITE if hot else count
     count += 2  # the bias starts a sum, which is then added to the residual
     if not hot:
         return count
-    count += bool(layer.predictor) + _dot(neurons.gate.rows) + 1 + SITE
-    return count + (1 + _dot(neurons.up.rows) if neurons.up else 0)
-
-
-def dense_ffn(layer: LayerDemand) -> int:
-    return 2 * SITE
+    # One more for each projection: to find the neurons that need the next, or for the activation.
+    count += _SITE + sum(1 + _dot(read.rows) for read in layer.units if read.operator == "dot")
+    return count + 1 if layer.predictor else count
 
 
 def _dot(rows: Rows) -> int:

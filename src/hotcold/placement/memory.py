@@ -8,10 +8,9 @@ from hotcold.backends.gpu import ALIGNMENT, KEPT_TOKENS, PARTIAL_SUMS, SLOT_STEP
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.table import COLUMNS
 from hotcold.config import ModelConfig
-from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.layer import LayerSpec
-from hotcold.parts.common.specs import ExpertsSpec
-from hotcold.parts.common.weights import LayerWeights, Norm, OuterWeights, Site
+from hotcold.parts.common.specs import KvSpec
+from hotcold.parts.common.weights import LayerWeights, OuterWeights, Site
 from hotcold.placement.placement import Placement
 from hotcold.rows.base import Rows
 
@@ -27,17 +26,12 @@ def site_bytes(site: Site) -> int:
     return Layout.of(site.rows, site=True).nbytes
 
 
-def units(spec: LayerSpec) -> int:
-    """The number of parts of the FFN that a placement names: experts, or else neurons."""
-    return spec.ffn.routing.experts if isinstance(spec.ffn, ExpertsSpec) else spec.ffn.neurons
-
-
 def unit_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
     """(units,) int64: rows, biases and table entries. Zeros for a threshold layer."""
     if layer.experts:
-        return np.full(units(spec), sum(map(site_bytes, layer.experts.each[0])), np.int64)
+        return np.full(spec.units, sum(map(site_bytes, layer.experts.each[0])), np.int64)
     if not (neurons := layer.neurons):
-        return np.zeros(units(spec), np.int64)
+        return np.zeros(spec.units, np.int64)
     down = layer.sites["down"].rows
     projections = [part.rows for part in (neurons.gate, neurons.up) if part]
     sizes: np.ndarray = np.sum([rows.taken_bytes() for rows in (*projections, down)], axis=0)
@@ -50,52 +44,44 @@ def unit_bytes(spec: LayerSpec, layer: LayerWeights) -> np.ndarray:
 
 def ffn_fixed_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
     """What any GPU share of the FFN costs beside its neurons; for a threshold layer, all of it."""
-    if layer.experts:
+    if not spec.neurons:
         return 0
-    if not (neurons := layer.neurons):
-        return sum(site_bytes(layer.sites[site.name]) for site in spec.ffn.sites)
+    if not layer.neurons:
+        return sum(site_bytes(layer.sites[site.name]) for site in spec.neurons.sites)
     # Four vectors by column, and ten arrays by neuron.
-    share = 4 * aligned(4 * (spec.mixer.width + 64)) + 10 * ALIGNMENT
-    return share * (2 if neurons.hot else 1)
+    share = 4 * aligned(4 * (spec.neurons.width + 64)) + 10 * ALIGNMENT
+    return share * (2 if layer.neurons.hot else 1)
 
 
-def attention_bytes(spec: LayerSpec, layer: LayerWeights) -> int:
-    """A GPU layer without its units and KV cache: its mixer, norms, counters, and its predictor,
-    or its router and shared expert."""
-    resident = spec.sites if layer.experts else spec.mixer.sites
-    sites = [layer.sites[site.name] for site in resident]
-    norms = [layer.attention_norm, layer.ffn_norm, *layer.more_norms.values()]
-    counted = units(spec) if layer.counts is None else max(units(spec), len(layer.counts))
-    # Counters, the table of experts, a split FFN's bias, and a value norm or sinks.
-    small = aligned(8 * counted) + aligned(4 * units(spec)) * bool(layer.experts) + ALIGNMENT
-    small += aligned(4 * spec.mixer.width) + aligned(4 * getattr(spec.mixer, "head_dim", 0))
-    if layer.sinks is not None:
-        small += _bytes([layer.sinks])
-    if layer.delta:
-        small += rows_bytes(layer.delta.rates) + _bytes(layer.delta[1:])
-    if own := layer.layer_input:
-        small += rows_bytes(own.gate) + rows_bytes(own.projection) + _norm_bytes([own.norm])
-    return sum(map(site_bytes, sites)) + _norm_bytes(norms) + predictor_bytes(layer) + small
+def hot_bytes(spec: LayerSpec, layer: LayerWeights, hot: np.ndarray) -> int:
+    return ffn_fixed_bytes(spec, layer) + int(unit_bytes(spec, layer)[hot].sum()) if len(hot) else 0
+
+
+def resident_bytes(config: ModelConfig, spec: LayerSpec, layer: LayerWeights) -> int:
+    """A layer on the GPU, without its units and its state."""
+    size = sum(site_bytes(layer.sites[site.name]) for site in spec.fixed_sites)
+    size += sum(map(rows_bytes, layer.matrices.values())) + predictor_bytes(layer)
+    size += _bytes(layer.vectors.values()) + sum(map(_bytes, layer.norms.values()))
+    # Its counters and firing counts, a split FFN's bias, a table of experts, a norm of values.
+    made = [ALIGNMENT, 8 * config.ffn_units, 4 * config.width]
+    made += [4 * spec.units if spec.experts else 0, 4 * spec.kv.head_dim if spec.kv else 0]
+    return size + sum(map(aligned, made))
 
 
 def predictor_bytes(layer: LayerWeights) -> int:
-    """Of the predictor, or of the routers, each with two numbers for each of its experts."""
-    if experts := layer.experts:
-        routers = [router.rows for router in (experts.router, experts.shared_gate) if router]
-        return sum(rows_bytes(rows) + 2 * aligned(4 * rows.count) for rows in routers)
     predictor = layer.neurons and layer.neurons.predictor
     return site_bytes(predictor.first) + site_bytes(predictor.second) if predictor else 0
 
 
 def head_bytes(outer: OuterWeights) -> int:
-    return rows_bytes(outer.head) + _norm_bytes([outer.final_norm] if outer.final_norm else [])
+    return rows_bytes(outer.head) + _bytes(outer.final_norm or ())
 
 
 def kv_slots(tokens: int) -> int:
     return tokens + -tokens % SLOT_STEP
 
 
-def position_bytes(spec: AttentionSpec) -> int:
+def position_bytes(spec: KvSpec) -> int:
     """One token's keys and values in one layer, in float16."""
     return 4 * spec.kv_heads * spec.head_dim
 
@@ -111,11 +97,11 @@ def snapshot_slots(config: ModelConfig) -> int:
 
 def kv_bytes(config: ModelConfig, tokens: int, index: int = 0) -> int:
     """What one layer keeps of all sequences: keys and values in float16, or its snapshots."""
-    mixer = config.layer_specs[index].mixer
-    if isinstance(mixer, AttentionSpec):
-        return position_bytes(mixer) * kv_slots(tokens) if mixer.lender is None else 0
-    kept = 4 * KEPT_TOKENS * (mixer.channels + 2 * mixer.value_heads)
-    return aligned(snapshot_slots(config) * mixer.snapshot_bytes) + aligned(kept)
+    spec = config.layer_specs[index]
+    if not spec.snapshot_bytes:
+        return position_bytes(spec.own_kv) * kv_slots(tokens) if spec.own_kv else 0
+    kept = 4 * KEPT_TOKENS * spec.replay_floats
+    return aligned(snapshot_slots(config) * spec.snapshot_bytes) + aligned(kept)
 
 
 def step_tokens(config: ModelConfig) -> int:
@@ -129,32 +115,29 @@ def slab_bytes(config: ModelConfig) -> int:
     return aligned(max(min(16 << 20, largest // 4), 64 * _longest(config)))
 
 
-def buffer_bytes(config: ModelConfig, context: int) -> int:
-    """The part of the scratch that is allocated once."""
-    mixers = (spec.mixer for spec in config.layer_specs)
-    rotations = {m.frequencies: m.head_dim + 1 for m in mixers if isinstance(m, AttentionSpec)}
-    looked_up = config.layers * (config.layer_input_size or 0)
-    floats = [config.width, config.width, COLUMNS, 1, 1, 1, looked_up, *rotations.values()]
-    by_token = sum(aligned(4 * step_tokens(config) * size) for size in floats)
-    # A mixture's dense layers have a counter for each expert.
-    counters = config.layers * aligned(8 * config.ffn_units) if config.mixture else 0
-    return slab_bytes(config) + by_token + 8 * kv_slots(context) + counters + 8 * ALIGNMENT
-
-
 def scratch_bytes(config: ModelConfig, context: int) -> int:
     """`context` is the number of tokens in the KV cache."""
-    return buffer_bytes(config, context) + passing_bytes(config, context)
+    ropes = {spec.kv.rope for spec in config.layer_specs if spec.kv}
+    looked_up = sum(size for spec in config.layer_specs for _, size in spec.tables.values())
+    # A token's hidden state, its sum from the CPU, its place, three flags, and its tables' rows.
+    floats = [config.width, config.width, COLUMNS, 1, 1, 1, looked_up]
+    floats += [2 * len(rope.frequencies) + 1 for rope in ropes]
+    by_token = sum(aligned(4 * step_tokens(config) * size) for size in floats)
+    buffers = slab_bytes(config) + by_token + 8 * kv_slots(context) + 8 * ALIGNMENT
+    return buffers + passing_bytes(config, context)
 
 
 def passing_bytes(config: ModelConfig, context: int) -> int:
     """The intermediate values of an eager step, and of the graphs, which keep theirs."""
-    longest, floats = _longest(config), 0
-    for spec in set(config.layer_specs):  # a token's, in the mixer or the FFN, which take turns
-        floats = max(floats, 3 * longest, 3 * spec.mixer.sites[0].outputs, 5 * units(spec))
-        if isinstance(spec.ffn, ExpertsSpec):  # each pick's input, and two of its results
-            each = 2 * (config.width + 64) + 4 * (spec.ffn.expert.neurons + 64)
-            floats = max(floats, spec.ffn.routing.picks * each + 2 * units(spec))
-    per_token, sums = 4 * (floats + 4 * config.width), 4 * (longest + 2 * config.heads)
+    longest, floats, heads = _longest(config), 0, 0
+    for spec in config.layer_specs:  # a token's, in any one part, since they take turns
+        floats = max(floats, 3 * longest, 5 * spec.units)
+        if experts := spec.experts:  # each pick's input, and two of its results
+            each = 2 * (experts.expert.width + 64) + 4 * (experts.expert.count + 64)
+            floats = max(floats, experts.routing.picks * each + 2 * spec.units)
+        if spec.kv:
+            heads = max(heads, spec.kv.queries // spec.kv.head_dim)
+    per_token, sums = 4 * (floats + 4 * config.width), 4 * (longest + 2 * heads)
     # Each token has one row of partial sums among its floats, and a few tokens have more.
     eager = max(
         tokens * per_token + max(0, PARTIAL_SUMS - tokens) * sums
@@ -174,25 +157,20 @@ def placed_bytes(
     """Everything, for a placement that has a layer on the GPU."""
     total = scratch_bytes(config, context) + (head_bytes(outer) if placement.head else 0)
     for index, (layer, placed) in enumerate(zip(layers, placement.layers, strict=True)):
-        spec = config.layer(index)
-        if placed.attention:
-            total += attention_bytes(spec, layer) + kv_bytes(config, context, index)
-        if len(placed.hot):
-            total += ffn_fixed_bytes(spec, layer) + int(unit_bytes(spec, layer)[placed.hot].sum())
+        spec = config.layer_specs[index]
+        if placed.on_gpu:
+            total += resident_bytes(config, spec, layer) + kv_bytes(config, context, index)
+        total += hot_bytes(spec, layer, placed.hot)
     return total
 
 
 def _longest(config: ModelConfig) -> int:
     """The longest vector in a layer, padded as rows are."""
     sites = {site for spec in config.layer_specs for site in spec.sites}
-    sites |= {s for spec in config.layer_specs for s in getattr(spec.ffn, "expert", spec.ffn).sites}
-    longest = max(max(site.inputs, site.outputs) for site in sites)
+    sites |= {s for spec in config.layer_specs if spec.experts for s in spec.experts.expert.sites}
+    longest = max(config.width, *(max(site.inputs, site.outputs) for site in sites))
     return longest + -longest % 64
 
 
-def _norm_bytes(norms: Iterable[Norm]) -> int:
-    return _bytes(part for norm in norms for part in norm if part is not None)
-
-
-def _bytes(arrays: Iterable[np.ndarray]) -> int:
-    return sum(aligned(array.nbytes) for array in arrays)
+def _bytes(arrays: Iterable[np.ndarray | None]) -> int:
+    return sum(aligned(array.nbytes) for array in arrays if array is not None)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hotcold.placement.demand import Demand
+from hotcold.placement.costs import Cost, at_once, in_turn
+from hotcold.placement.demand import Demand, stored_bytes
 from hotcold.placement.placement import Placement
 from hotcold.weights.budget import Sizes, Tiers, slot_bytes
 
@@ -21,36 +22,30 @@ class OnDisk:
     disk_bandwidth: float  # GB/s
     predicted_hit_rate: float
     predicted_disk_bytes: float  # for a token
-    predicted_tokens_per_second: float = 0
-
-    def token_seconds(self, resident: float) -> float:
-        """Layers are read ahead of their use. An expert is known only when it is needed."""
-        reading = self.predicted_disk_bytes / (1e9 * self.disk_bandwidth)
-        return resident + reading if self.part == "experts" else max(resident, reading)
+    predicted_tokens_per_second: float
 
 
 def shape_sizes(demand: Demand, placement: Placement, cpu_bytes: int) -> Sizes:
     """Of a model that has no file, given the bytes of weights and KV cache that the GPU leaves."""
-    if demand.config.mixture:
-        routed = next(layer for layer in demand.layers if layer.routed)
+    if demand.config.routed:
+        routed = next(layer for layer in demand.layers if layer.spec.experts)
         count = len(_cold_picks(demand, placement))
-        size = sum(read.rows.nbytes for read in routed.ffn)
+        size = sum(read.rows.nbytes for read in routed.units)
         slot = slot_bytes(demand.config, size)
         return Sizes(cpu_bytes - count * size, experts=count, expert=size, slot=slot)
+    pairs = enumerate(zip(demand.layers, placement.layers, strict=True))
     layers = {
-        index: sum(read.rows.nbytes for read in demand.layers[index].reads)
-        for index, placed in enumerate(placement.layers)
-        if not placed.attention
+        i: stored_bytes(d.resident + d.units) for i, (d, placed) in pairs if not placed.on_gpu
     }
     return Sizes(cpu_bytes - sum(layers.values()), layers)
 
 
 def on_disk(
-    demand: Demand, placement: Placement, tiers: Tiers, runs: bool, rate: DiskRate
+    demand: Demand, placement: Placement, tiers: Tiers, *, runs: bool, rate: DiskRate, in_ram: Cost
 ) -> OnDisk:
     """A cache of experts is taken to hold the profile's commonest. In use it follows the text."""
     sizes = tiers.sizes
-    if demand.config.mixture:
+    if demand.config.routed:
         picked = _cold_picks(demand, placement)
         missed = float(picked[tiers.slots :].sum())
         part, piece, read = "experts", sizes.expert, missed * sizes.expert
@@ -59,18 +54,23 @@ def on_disk(
         part, piece = "layers", max(sizes.layers.values(), default=1)
         read = sum(sizes.layers[index] for index in tiers.streamed)  # of a table, only a row
         hit_rate = 1 - len(tiers.streamed) / max(1, len(sizes.layers))
+    bandwidth = rate(piece)
+    reading = Cost(read / (1e9 * bandwidth))
+    # Layers are read ahead of their use. An expert is known only when it is needed.
+    token = in_turn([in_ram, reading]) if demand.config.routed else at_once(in_ram, reading)
     return OnDisk(
         part,
-        tiers.on_disk,
-        runs,
-        disk_bandwidth=rate(piece),
+        stored_bytes=tiers.on_disk,
+        runs=runs,
+        disk_bandwidth=bandwidth,
         predicted_hit_rate=hit_rate,
         predicted_disk_bytes=read,
+        predicted_tokens_per_second=1 / token.seconds,
     )
 
 
 def _cold_picks(demand: Demand, placement: Placement) -> np.ndarray:
     """How often a token picks each of the experts that the GPU lacks, falling."""
     pairs = zip(demand.layers, placement.layers, strict=True)
-    cold = [np.delete(layer.fired, placed.hot) for layer, placed in pairs if layer.routed]
+    cold = [np.delete(layer.fired, placed.hot) for layer, placed in pairs if layer.spec.experts]
     return np.sort(np.concatenate(cold))[::-1]

@@ -14,6 +14,14 @@ class LayerPlacement:
     hot: np.ndarray
 
 
+ON_CPU = LayerPlacement(on_gpu=False, hot=np.empty(0, np.int32))
+
+
+def with_units(count: int) -> LayerPlacement:
+    """On the GPU, with this many of its neurons or experts."""
+    return LayerPlacement(on_gpu=True, hot=np.arange(count, dtype=np.int32))
+
+
 @dataclass(frozen=True, eq=False)
 class Placement:
     layers: tuple[LayerPlacement, ...]

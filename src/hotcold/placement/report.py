@@ -2,13 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from statistics import fmean
 
-from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.placement import memory
-from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import Demand, LayerDemand
-from hotcold.placement.hardware import Hardware
+from hotcold.placement.costs import Cost, CostModel
+from hotcold.placement.demand import Demand, LayerDemand, stored_bytes
 from hotcold.placement.index import at_length
 from hotcold.placement.on_disk import DiskRate, OnDisk, on_disk
 from hotcold.placement.placement import LayerPlacement, Placement
@@ -16,7 +13,7 @@ from hotcold.weights.budget import Tiers
 
 
 @dataclass(frozen=True)
-class Part:
+class Portion:
     name: str
     gpu_bytes: int
     cpu_bytes: int
@@ -25,7 +22,7 @@ class Part:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    attention_on_gpu: bool
+    on_gpu: bool
     gpu_neurons: int
     predicted_gpu_activations: float  # a share: of firings, or of a router's picks
     gpu_experts: int | None = None  # in a layer that has experts
@@ -51,11 +48,11 @@ class Plan:
     position: int  # the tokens in the KV cache when the predicted one is made
     gpu_bytes: int
     cpu_bytes: int  # what the CPU reads from; the mapped file's other pages can be dropped
-    parts: list[Part]
+    parts: list[Portion]
     head_on_gpu: bool
     gpu_neurons: float  # a share
     gpu_experts: float | None  # a share, in a mixture
-    profiled_layers: int  # in the others, all neurons are taken to fire alike
+    profiled_layers: int  # in the others, all units are taken to fire alike
     predicted_gpu_activations: float  # a share: of firings, or in a mixture of picks
     predicted_skipped: float  # the share of block weights
     strategies: list[Strategy]  # ours first
@@ -65,49 +62,32 @@ class Plan:
 
 
 def make_plan(
-    demand: Demand,
-    hardware: Hardware,
-    placement: Placement,
-    budget: int,
-    context: int,
-    position: int,
-    host_cache: int,
+    model: CostModel, placement: Placement, *, budget: int, context: int, host_cache: int
 ) -> Plan:
     """`host_cache` is the RAM that the states of the CPU's layers take, in bytes."""
-    model = CostModel(demand, hardware, position)
-    costs = {"hotcold, CPU only": model.cpu_only()}
-    if placement.vram:
-        costs = {"hotcold": model.hybrid(at_length(demand, placement, position)), **costs}
-    if budget <= memory.scratch_bytes(demand.config, context):
-        costs["dense, CPU only"] = model.layer_offloading(0, context)
-    else:
-        costs["layer offloading, dense"] = model.layer_offloading(budget, context)
-        units = "experts" if demand.config.mixture else "FFNs"
-        costs[f"{units} on the CPU, dense"] = model.ffn_offloading(budget, context)
-        costs["FlexGen-style streaming"] = model.weight_streaming(budget, context)
-        if any(layer.predictor for layer in demand.layers):
-            costs["DejaVu-style streaming"] = model.neuron_streaming(budget, context)
+    demand, routed = model.demand, model.demand.config.routed
     pairs = list(zip(demand.layers, placement.layers, strict=True))
-    layers = [
-        _layer_plan(layer, placed, placement.movable_ffns.get(index))
-        for index, (layer, placed) in enumerate(pairs)
-    ]
-    routed = [(layer, placed) for layer, placed in pairs if layer.routed]
-    firings = [(float(d.fired[p.hot].sum()), float(d.fired.sum())) for d, p in routed or pairs]
-    neurons = sum(len(layer.fired) * _neurons_a_unit(layer) for layer in demand.layers)
-    parts = _parts(demand, placement, context, host_cache)
+    layers = [_layer_plan(d, p, placement.movable_ffns.get(i)) for i, (d, p) in enumerate(pairs)]
+    # The layers whose units a profile counts.
+    counted = [(d, p) for d, p in pairs if (d.spec.experts if routed else d.spec.neurons)]
+    fired = sum(float(d.fired.sum()) for d, _ in counted)
+    neurons = sum(layer.spec.units * _neurons_a_unit(layer) for layer in demand.layers)
+    experts = [len(p.hot) / d.spec.units for d, p in counted if routed]
+    parts = _portions(demand, placement, context, host_cache)
+    costs = _costs(model, placement, budget, context)
     return Plan(
-        budget,
-        context,
-        position,
+        budget_bytes=budget,
+        context=context,
+        position=model.position,
         gpu_bytes=placement.vram,
         cpu_bytes=sum(part.cpu_bytes for part in parts),
         parts=parts,
         head_on_gpu=placement.head,
-        gpu_neurons=sum(layer.gpu_neurons for layer in layers) / neurons,
-        gpu_experts=fmean(len(p.hot) / len(d.fired) for d, p in routed) if routed else None,
-        profiled_layers=len(pairs) - sum(not layer.profiled for layer, _ in routed or pairs),
-        predicted_gpu_activations=sum(hot for hot, _ in firings) / sum(n for _, n in firings),
+        gpu_neurons=sum(layer.gpu_neurons for layer in layers) / (neurons or 1),
+        gpu_experts=sum(experts) / len(experts) if routed else None,
+        profiled_layers=len(pairs) - len([d for d, _ in counted if not d.profiled]),
+        predicted_gpu_activations=sum(float(d.fired[p.hot].sum()) for d, p in counted)
+        / (fired or 1),
         predicted_skipped=demand.skipped,
         strategies=[Strategy(name, 1 / cost.seconds, *cost[1:]) for name, cost in costs.items()],
         layers=layers,
@@ -119,69 +99,73 @@ def with_disk(
     plan: Plan, demand: Demand, placement: Placement, tiers: Tiers, runs: bool, rate: DiskRate
 ) -> Plan:
     """The strategies stay as if there were enough RAM."""
-    disk = on_disk(demand, placement, tiers, runs, rate)
-    seconds = disk.token_seconds(1 / plan.strategies[0].predicted_tokens_per_second)
+    in_ram = Cost(1 / plan.strategies[0].predicted_tokens_per_second)
+    disk = on_disk(demand, placement, tiers, runs=runs, rate=rate, in_ram=in_ram)
     moved: Counter[str] = Counter()
     for index in tiers.streamed:
-        moved.update(_mixer_bytes(demand.layers[index]))
-        moved["FFNs"] += _ffn_bytes(demand.layers[index], placement.layers[index])[1]
-    tables = (demand.layers[index].weights.layer_input for index in tiers.tables)
-    moved["embedding"] = sum(own.table.nbytes for own in tables if own)
+        moved.update(_resident_bytes(demand, index), FFNs=stored_bytes(demand.layers[index].units))
+    moved["embedding"] = sum(_table_bytes(demand.layers[index]) for index in tiers.tables)
     absent = 1 - tiers.slots / tiers.sizes.experts if tiers.sizes.experts else 0
     moved["experts"] = round(absent * sum(p.cpu_bytes for p in plan.parts if p.name == "experts"))
     parts = [replace(part, disk_bytes=moved[part.name]) for part in plan.parts]
-    return replace(plan, parts=parts, disk=replace(disk, predicted_tokens_per_second=1 / seconds))
+    return replace(plan, parts=parts, disk=disk)
+
+
+def _costs(model: CostModel, placement: Placement, budget: int, context: int) -> dict[str, Cost]:
+    demand, costs = model.demand, {}
+    if placement.vram:
+        costs["hotcold"] = model.hybrid(at_length(demand, placement, model.position))
+    costs["hotcold, CPU only"] = model.cpu_only()
+    if budget <= memory.scratch_bytes(demand.config, context):
+        return costs | {"dense, CPU only": model.offloading(0, context, whole_layers=True)}
+    units = "experts" if demand.config.routed else "FFNs"
+    costs["layer offloading, dense"] = model.offloading(budget, context, whole_layers=True)
+    costs[f"{units} on the CPU, dense"] = model.offloading(budget, context, whole_layers=False)
+    costs["FlexGen-style streaming"] = model.weight_streaming(budget, context)
+    if any(layer.predictor for layer in demand.layers):
+        costs["DejaVu-style streaming"] = model.neuron_streaming(budget, context)
+    return costs
 
 
 def _layer_plan(layer: LayerDemand, placed: LayerPlacement, up_to: int | None) -> LayerPlan:
-    share, hot = float(layer.fired[placed.hot].sum() / layer.fired.sum()), len(placed.hot)
-    experts = hot if layer.routed else None
-    return LayerPlan(placed.attention, hot * _neurons_a_unit(layer), share, experts, up_to)
+    share, hot = float(layer.fired[placed.hot].sum() / (layer.fired.sum() or 1)), len(placed.hot)
+    experts = hot if layer.spec.experts else None
+    return LayerPlan(placed.on_gpu, hot * _neurons_a_unit(layer), share, experts, up_to)
 
 
 def _neurons_a_unit(layer: LayerDemand) -> int:
-    return layer.spec.ffn.expert.neurons if isinstance(layer.spec.ffn, ExpertsSpec) else 1
+    return layer.spec.experts.expert.count if layer.spec.experts else 1
 
 
-def _parts(demand: Demand, placement: Placement, context: int, host_cache: int) -> list[Part]:
-    names = ["attention", "predictors", "routers", "shared experts", "FFNs", "experts"]
-    names += ["KV cache", "head", "embedding", "scratch"]
-    sizes = {name: [0, 0] for name in names}  # on the GPU, and on the CPU
+def _portions(demand: Demand, placement: Placement, context: int, host_cache: int) -> list[Portion]:
+    config, outer = demand.config, demand.outer
+    gpu, cpu = Counter[str](), Counter({"KV cache": host_cache})
     for index, (layer, placed) in enumerate(zip(demand.layers, placement.layers, strict=True)):
-        side, weights = int(not placed.attention), layer.weights
-        for name, size in _mixer_bytes(layer).items():
-            sizes[name][side] += size
-        if placed.attention:
-            sizes["KV cache"][0] += memory.kv_bytes(demand.config, context, index)
-        for side, size in enumerate(_ffn_bytes(layer, placed)):
-            sizes["experts" if layer.routed else "FFNs"][side] += size
-        if weights.layer_input:
-            sizes["embedding"][1] += weights.layer_input.table.nbytes
-    sizes["KV cache"][1], outer = host_cache, demand.outer
-    sizes["head"][not placement.head] = memory.head_bytes(outer)
-    if placement.head or not demand.config.tied_head:
-        sizes["embedding"][1] += memory.rows_bytes(outer.embedding)
-    if placement.vram:
-        sizes["scratch"][0] = memory.scratch_bytes(demand.config, context)
-    return [Part(name, *pair) for name, pair in sizes.items() if any(pair)]
+        (gpu if placed.on_gpu else cpu).update(_resident_bytes(demand, index))
+        gpu["KV cache"] += memory.kv_bytes(config, context, index) if placed.on_gpu else 0
+        units, stored = "experts" if layer.spec.experts else "FFNs", stored_bytes(layer.units)
+        gpu[units] += memory.hot_bytes(layer.spec, layer.weights, placed.hot)
+        cpu[units] += stored - stored * len(placed.hot) // (layer.spec.units or 1)
+        cpu["embedding"] += _table_bytes(layer)
+    (gpu if placement.head else cpu)["head"] = memory.head_bytes(outer)
+    if placement.head or not config.tied_head:
+        cpu["embedding"] += memory.rows_bytes(outer.embedding)
+    gpu["scratch"] = memory.scratch_bytes(config, context) if placement.vram else 0
+    names = ["mixers", "predictors", "routers", "shared experts", "FFNs", "experts"]
+    names += ["KV cache", "head", "embedding", "scratch"]
+    return [Portion(name, gpu[name], cpu[name]) for name in names if gpu[name] or cpu[name]]
 
 
-def _mixer_bytes(layer: LayerDemand) -> dict[str, int]:
-    """With the other parts that always lie where the mixer does."""
-    weights, scoring, shared = layer.weights, memory.predictor_bytes(layer.weights), 0
-    if layer.routed:
-        shared = sum(memory.site_bytes(weights.sites[site.name]) for site in layer.spec.ffn.sites)
-    return {
-        "attention": memory.attention_bytes(layer.spec, weights) - scoring - shared,
-        "routers" if layer.routed else "predictors": scoring,
-        "shared experts": shared,
-    }
+def _resident_bytes(demand: Demand, index: int) -> dict[str, int]:
+    """What always lies where the layer does. Its norms and small arrays count with the mixers."""
+    spec, weights = demand.layers[index].spec, demand.layers[index].weights
+    sizes = {"predictors": memory.predictor_bytes(weights)}
+    for part in (part for part in spec.parts if part.experts):
+        sizes["routers"] = sum(memory.rows_bytes(weights.matrices[name]) for name in part.matrices)
+        sizes["shared experts"] = sum(memory.site_bytes(weights.sites[s.name]) for s in part.sites)
+    whole = memory.resident_bytes(demand.config, spec, weights)
+    return sizes | {"mixers": whole - sum(sizes.values())}
 
 
-def _ffn_bytes(layer: LayerDemand, placed: LayerPlacement) -> tuple[int, int]:
-    stored = sum(read.copies * read.rows.nbytes for read in layer.ffn)
-    if not len(placed.hot):
-        return 0, stored
-    hot = int(memory.unit_bytes(layer.spec, layer.weights)[placed.hot].sum())
-    cold = stored - stored * len(placed.hot) // len(layer.fired)
-    return memory.ffn_fixed_bytes(layer.spec, layer.weights) + hot, cold
+def _table_bytes(layer: LayerDemand) -> int:
+    return sum(table.nbytes for table in layer.weights.tables.values())

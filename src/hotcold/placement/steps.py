@@ -1,17 +1,21 @@
-"""What a step of several tokens costs the CPU, from the same `Demand` that placement uses.
+"""The CPU's time for a step, from what it reads and a set of prices.
 
 Each token keeps its own mask, so a batch computes every active (token, row) pair, but reads the
-union of the active rows once. The scheduler only compares steps, so no probe is needed.
+union of the active rows once.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.common.specs import NeuronSpec
-from hotcold.placement.demand import Demand, LayerDemand, Read
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import KvSpec
+from hotcold.placement.demand import Demand, Read
+from hotcold.placement.memory import position_bytes
+
+_GROUPS = 16  # of a matrix's rows with similar chances
 
 
 class Work(NamedTuple):
@@ -23,67 +27,107 @@ class Work(NamedTuple):
     positions: int = 0  # that all the tokens together attend to
 
 
-class _Prices(NamedTuple):
-    """Picoseconds for 4 bits of weights, measured on one Zen 3 core. Only their ratios matter."""
+class Price(NamedTuple):
+    """Of one matrix, in seconds. It runs row by row, or for several tokens as a dense product."""
 
-    read: float  # row by row: for a row in the union
-    pair: float  # for each token that selects the row
-    scan: float  # for each token, whatever it selects
-    unpack: float  # as a dense product: once
-    product: float  # for each token
-
-
-_PRICES = {"axpy": _Prices(14, 13.5, 4.7, 120, 10.3), "dot": _Prices(14, 16, 2.7, 480, 12)}
-_ATTENTION = 45  # for each element of a key or value that a query meets
-_GROUPS = 16  # of a matrix's rows with similar chances
+    read: float  # row by row: for a byte that any token selects, with one token's arithmetic
+    unpack: float  # as a product: for a byte
+    product: float = 0  # as a product: for a byte and a token
+    again: float = 0  # for a byte and each further token that selects it
+    scan: float = 0  # for a byte and each further token, whatever it selects
+    gap: float = 0  # to start reading after a skipped row, which the prefetcher did not foresee
+    call: float = 0  # whatever it reads
 
 
-class _Matrices:
-    """Each is a `Read`, and the chance that a prompt's token reads its rows."""
+class Prices(NamedTuple):
+    matrix: Callable[[Read], Price]
+    state: float = 0  # seconds for a byte of a sequence's state
+    query: float = 0  # for each element of a query, and each position that it meets
+    part: float = 0  # for a part's norm, and its rotation or activation
 
-    def __init__(self, reads: Sequence[tuple[Read, np.ndarray | float]]) -> None:
-        self._prices = np.array([_PRICES[read.operator] for read, _ in reads]).T
-        self._nibbles = np.array([2.0 * read.copies * read.rows.nbytes for read, _ in reads])
+
+# Of one Zen 3 core. They serve where only ratios matter: the scheduler then needs no probe, and a
+# model gets the same level on every machine.
+_AXPY = Price(
+    read=55e-12, unpack=240e-12, product=21e-12, again=27e-12, scan=9.4e-12, gap=82e-9, call=16.5e-6
+)
+_DOT = _AXPY._replace(read=60e-12, unpack=960e-12, product=24e-12, again=32e-12, scan=5.4e-12)
+FIXED = Prices(lambda read: _DOT if read.operator == "dot" else _AXPY, query=90e-12)
+
+
+def at_peak(bandwidth: float) -> Prices:
+    """Every byte moves at so many GB/s, and arithmetic is free."""
+    byte = 1e-9 / bandwidth
+    return Prices(lambda _: Price(read=byte, unpack=byte), state=byte)
+
+
+class Matrices:
+    """Reads and their prices as arrays: the scheduler weighs many steps for each that it runs."""
+
+    def __init__(self, reads: Sequence[Read], prices: Prices) -> None:
+        self._price = Price(*np.reshape([*map(prices.matrix, reads)], (-1, len(Price._fields))).T)
+        self._rows = np.array([read.copies * read.rows.count for read in reads])
+        self._bytes = np.array([read.copies * read.rows.nbytes for read in reads])
         # The chance that a token meets the matrix at all, which is below 1 for an expert's.
-        self._met = np.array([read.times / read.copies for read, _ in reads])
-        # (matrices, groups): the chance that a token reads a row.
-        self._sparse = self._met[:, None] * [_grouped(read.chance) for read, _ in reads]
-        self._dense = self._met[:, None] * [_grouped(chance) for _, chance in reads]
+        self._met = np.array([read.times / read.copies for read in reads])
+        # (groups, matrices): the chance that a token that meets it reads a row.
+        self._sparse = np.reshape([_grouped(read.chance) for read in reads], (-1, _GROUPS)).T
+        self._dense = np.reshape([_grouped(read.in_prompts) for read in reads], (-1, _GROUPS)).T
+        # The bytes that a sparse token reads of a row, over those of the average row.
+        self._depth = np.array([_depth(read) for read in reads])
 
-    def cost(self, sparse: int, dense: int) -> float:
-        """Each matrix runs row by row or as a dense product, whichever is cheaper."""
-        read, pair, scan, unpack, product = self._prices
-        union = 1 - np.mean((1 - self._sparse) ** sparse * (1 - self._dense) ** dense, axis=1)
-        pairs = np.mean(sparse * self._sparse + dense * self._dense, axis=1)
-        tokens, met = self._met * (sparse + dense), 1 - (1 - self._met) ** (sparse + dense)
-        by_rows = read * union + pair * pairs + scan * tokens
-        return float(self._nibbles @ np.minimum(by_rows, unpack * met + product * tokens))
+    def seconds(self, sparse: int, dense: int = 0) -> float:
+        price, met = self._price, self._met
+        tokens = sparse + np.where(self._dense.any(axis=0), dense, 0)  # a prompt runs no predictor
+        touched = 1 - (1 - met) ** tokens
+        unread = (1 - met * self._sparse) ** sparse * (1 - met * self._dense) ** dense
+        union = 1 - unread.mean(axis=0)
+        pairs = met * (sparse * self._sparse + dense * self._dense).mean(axis=0)
+        by_byte = price.read * union + price.again * (pairs - union)
+        by_byte = by_byte * (1 if dense else self._depth) + price.scan * (met * tokens - touched)
+        gaps = self._rows * union * (1 - union / np.where(touched, touched, 1))
+        by_rows = self._bytes * by_byte + price.gap * gaps
+        as_product = self._bytes * (price.unpack * touched + price.product * met * tokens)
+        cheaper = np.minimum(by_rows, as_product) if sparse + dense > 1 else by_rows
+        return float(np.sum(cheaper + price.call, where=tokens > 0))
 
 
 class StepCost:
-    def __init__(self, demand: Demand) -> None:
-        self._layers = _Matrices([pair for layer in demand.layers for pair in _in_prompts(layer)])
-        self._head = _Matrices([(read, 1.0) for read in demand.head()])
-        mixers = [layer.spec.mixer for layer in demand.layers]
-        queries = sum(m.heads * m.head_dim for m in mixers if isinstance(m, AttentionSpec))
-        self._position = 2 * _ATTENTION * queries
+    def __init__(self, demand: Demand, prices: Prices = FIXED) -> None:
+        reads = [read for layer in demand.layers for read in layer.resident + layer.units]
+        self._layers, self._head = Matrices(reads, prices), Matrices(demand.head, prices)
+        self._specs, self._prices = Counter(layer.spec for layer in demand.layers), prices
 
     def estimate(self, work: Work) -> float:
-        weights = self._layers.cost(work.sparse, work.dense) + self._head.cost(work.outputs, 0)
-        return weights + self._position * work.positions
+        seconds = self._layers.seconds(work.sparse, work.dense) + self._head.seconds(work.outputs)
+        for spec, count in self._specs.items():
+            # Query heads that share keys multiply the arithmetic, and not the bytes.
+            products = spec.kv.queries * _seen(spec.kv, work) if spec.kv else 0
+            mixing = max(
+                self._prices.state * state_bytes(spec, work), self._prices.query * products
+            )
+            seconds += count * (mixing + self._prices.part * len(spec.parts))
+        return seconds
 
 
-def _in_prompts(layer: LayerDemand) -> list[tuple[Read, np.ndarray | float]]:
-    """A prompt runs no predictor and reads every row, except those behind a rectifier's zeros."""
-    ffn, (first, *later) = layer.spec.ffn, layer.ffn
-    after = layer.fired if isinstance(ffn, NeuronSpec) and ffn.rectified else 1.0
-    whole = (*layer.attention, *layer.router, first)
-    return [*((read, 1.0) for read in whole), *((read, after) for read in later)]
+def state_bytes(spec: LayerSpec, work: Work) -> int:
+    """What a layer reads of its KV cache, or reads and writes of its snapshots."""
+    if spec.kv:
+        return position_bytes(spec.kv) * _seen(spec.kv, work)
+    return 2 * spec.snapshot_bytes * (work.sparse + work.dense)
+
+
+def _seen(kv: KvSpec, work: Work) -> int:
+    return min(work.positions, kv.window * (work.sparse + work.dense) or work.positions)
+
+
+def _depth(read: Read) -> float:
+    return read.cpu_bytes / (read.times * read.share * read.rows.nbytes or 1)
 
 
 def _grouped(chance: np.ndarray | float) -> np.ndarray:
     """(groups,): the mean chances of equally many rows, rising."""
     rising = np.sort(np.atleast_1d(chance))
-    if len(rising) < _GROUPS:
-        return np.full(_GROUPS, rising.mean())
-    return np.array([group.mean() for group in np.array_split(rising, _GROUPS)])
+    edges = np.linspace(0, len(rising), _GROUPS + 1)
+    sums = np.interp(edges, np.arange(len(rising) + 1), np.append(0, np.cumsum(rising)))
+    return np.minimum(1, np.diff(sums) / np.diff(edges))

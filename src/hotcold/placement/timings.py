@@ -6,19 +6,20 @@ the prefetcher, and small matrices pay for each call.
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, product
+from typing import NamedTuple
 
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.config import ModelConfig
-from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.weights import Cutoff, Norm, Site
-from hotcold.rows.base import Rows
+from hotcold.placement.demand import Read
+from hotcold.placement.steps import Price
 from hotcold.rows.encode import Widths, blank_quantized
 from hotcold.rows.stored import FORMATS
+from hotcold.sources.shapes import Shape
 
 KERNELS = [f"{op} {name}" for name, kind in FORMATS.items() for op in kind.cpu_operators]
 SIDES = (512, 1024, 2048, 4096)  # of square matrices
@@ -31,11 +32,12 @@ ROUNDS = 5
 MOST_WAITING = 0.15
 MOST_SPREAD = 1.3
 _PROMPT = 64  # tokens in the timed product
-_LAYER = ModelConfig(1, 2048, 8192, 1, 16, 4, 128, 512, 1e-5, "silu", (0.1,) * 64, True, ())
+_LAYER = Shape(
+    layers=1, width=2048, ffn_width=8192, heads=16, kv_heads=4, vocab_size=1, context=512
+)
 
 
-@dataclass(frozen=True)
-class CpuTimings:
+class CpuTimings(NamedTuple):
     bandwidth: float  # GB/s, of a plain read
     kernels: dict[str, list[list[float]]]  # seconds per stored byte, for each of SIDES and SHARES
     layer: float  # seconds for a layer's norms, rotation and activation
@@ -43,16 +45,20 @@ class CpuTimings:
     product: float = 0  # seconds for each weight and token of a prompt
     steady: bool = True  # False if other work disturbed the probe
 
-    def seconds(self, operator: str, rows: Rows, share: float) -> float:
-        """Costs that grow with a matrix's edges, not its area, are linear in 1 / side."""
-        table = self.kernels[f"{operator} {rows.name}"]
-        by_side = [np.interp(share, SHARES, row) for row in table]
-        if share < SHARES[0]:  # along the first segment, down to the cost of selecting nothing
-            slopes = [max(0, row[1] - row[0]) / (SHARES[1] - SHARES[0]) for row in table]
-            below = np.subtract(by_side, np.multiply(slopes, SHARES[0] - share))
-            by_side = list(np.maximum(below, np.multiply(by_side, share / SHARES[0])))
+    def price(self, read: Read) -> Price:
+        """The straight line through the two timings that are nearest to the share read."""
+        rows, table = read.rows, self.kernels[f"{read.operator} {read.rows.name}"]
+        # Costs that grow with a matrix's edges, not its area, are linear in 1 / side.
         edges = (1 / rows.kernel_rows + 1 / rows.length) / 2
-        return rows.nbytes * float(np.interp(-edges, -1 / np.array(SIDES), by_side))
+        times = [np.interp(-edges, -1 / np.array(SIDES), column) for column in np.transpose(table)]
+        # Selecting nothing costs what the first two timings point to.
+        nothing = times[0] - SHARES[0] * (times[1] - times[0]) / (SHARES[1] - SHARES[0])
+        shares, times = (0, *SHARES), [np.clip(nothing, 0, times[0]), *times]
+        below = np.searchsorted(SHARES[:-1], read.cpu_bytes / (read.times * rows.nbytes))
+        slope = (times[below + 1] - times[below]) / (shares[below + 1] - shares[below])
+        call = read.times * rows.nbytes * (times[below] - slope * shares[below])
+        further = self.product * rows.count * rows.length / rows.nbytes
+        return Price(read=slope, unpack=times[-1], product=further, again=further, call=call)
 
 
 def time_cpu(cpu: CpuBackend) -> CpuTimings:
@@ -120,22 +126,16 @@ def _product(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
     return _timer([call], _PROMPT * side * side)
 
 
-def _attention_spec() -> AttentionSpec:
-    spec = _LAYER.layer(0).mixer
-    assert isinstance(spec, AttentionSpec)
-    return spec
-
-
 def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], object]:
-    spec = _attention_spec()
-    blank = cpu.new_cache(spec, position + 1)
+    spec = _LAYER.mixer
+    blank = cpu.new_cache(spec.kv, position + 1)
     cache = memory[: blank.nbytes].view(blank.dtype).reshape(blank.shape)
     qkv = np.full((1, spec.sites[0].outputs), 0.05, np.float32)
     return partial(cpu.attend, spec, qkv, cache, position, np.empty((1, _LAYER.width), np.float32))
 
 
 def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
-    pieces = _pieces(slot, cpu.new_cache(_attention_spec(), _LAYER.context).nbytes)
+    pieces = _pieces(slot, cpu.new_cache(_LAYER.mixer.kv, _LAYER.context).nbytes)
     calls = [_attend(cpu, piece, _LAYER.context - 1) for piece in pieces]
     return _timer(calls, len(calls) * _LAYER.context * _LAYER.width)
 
@@ -143,7 +143,7 @@ def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
 def _layer(cpu: CpuBackend, buffer: np.ndarray) -> Callable[[], float]:
     """Weights pass between these steps, and push their code and data out of the core's caches."""
     x, wide = (np.ones((1, size), np.float32) for size in (_LAYER.width, _LAYER.ffn_width))
-    norm = partial(cpu.norm, x, Norm(x[0]), _LAYER.norm_eps)
+    norm = partial(cpu.norm, x, Norm(x[0]), 1e-5)
     steps = norm, _attend(cpu, buffer[0], 0), norm, partial(cpu.activate, wide, wide, "silu")
     timers = [_timer([step], len(buffer)) for step in steps]
 

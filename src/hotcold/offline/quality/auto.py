@@ -1,57 +1,54 @@
 """Chooses the sparsity level of `auto`, from each level's KL and the time that it should save."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from hotcold.formats.manifest import AUTO_KL, Manifest, Quality
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.parts.common.layer import LayerSpec
-from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, OuterWeights, Site
+from hotcold.placement.demand import Read, head_reads, site_read
+from hotcold.placement.steps import FIXED, Matrices
 
 LEAST_SAVING = 0.05  # of a token's time: for less, skipping is not worth any KL
 # What `auto` may add to the KL of a file of mixed rows, in units of its dense KL. Both follow how
 # sensitive the model is, as the KL of any other quantization does.
 MIXED_ALLOWANCE = 0.75
-# Times, as the bytes that could be read in them. They are constants, and not timings, so that a
-# model gets the same level on every machine.
-_GAP = 1500  # to start reading again after a skipped row, which the prefetcher did not foresee
-_SITE = 300_000  # what a site costs whatever it reads
 
 
 class TokenTime:
-    """Predicts a generated token's time on a CPU at each of SETTINGS, from the rows' lengths."""
+    """A generated token's time at each of SETTINGS, added up as the layers are packed."""
 
     def __init__(self) -> None:
-        self._bytes = np.zeros(len(SETTINGS))
+        self._seconds = np.zeros(len(SETTINGS))
 
     def add_layer(self, spec: LayerSpec, layer: LayerWeights) -> None:
         unsurveyed = site_shares(spec)
+        self._seconds += _seconds([Read("dot", rows) for rows in layer.matrices.values()])
         for name, site in layer.sites.items():
             self.add_site(site, unsurveyed[name] if site.shares is None else site.shares)
-        if isinstance(spec.ffn, ExpertsSpec) and layer.experts:
-            for picked, site in zip(spec.ffn.picked_sites, layer.experts.each[0], strict=True):
-                self.add_site(site, unsurveyed[picked.name], spec.ffn.routing.picks)
+        if spec.experts and layer.experts:
+            for picked, site in zip(spec.experts.picked_sites, layer.experts.each[0], strict=True):
+                self.add_site(site, unsurveyed[picked.name], spec.experts.routing.picks)
 
-    def add_site(self, site: Site, skipped: np.ndarray, copies: int = 1) -> None:
-        """`skipped` is the share of its rows at each setting. Picked experts are `copies` of a
-        site, which run together."""
-        rows, read = site.rows, 1 - skipped
-        low = rows.low_bytes().sum()
-        reaching = read if site.fine is None else np.minimum(site.fine[1], read)
-        gaps = rows.count * read * skipped
-        self._bytes += copies * ((rows.nbytes - low) * read + low * reaching + _GAP * gaps) + _SITE
+    def add_site(self, site: Site, skipped: np.ndarray, picks: int = 1) -> None:
+        """`skipped` is the share of its rows at each setting."""
+        reads = (site_read(site, *each) for each in zip(SETTINGS, 1 - skipped, strict=True))
+        self._seconds += [_seconds([read._replace(times=picks, copies=picks)]) for read in reads]
 
     def add_head(self, outer: OuterWeights) -> None:
-        whole = sparse = outer.head.nbytes
-        if outer.sketch:  # the high 4 bits, and some rows whole
-            sparse = whole // 2 + outer.sketch.rescored * (outer.head.length + _GAP)
-        self._bytes += np.where(SETTINGS > 0, sparse, whole)
+        dense, sparse = (_seconds(head_reads(outer, setting)) for setting in SETTINGS[:2])
+        self._seconds += np.where(SETTINGS > 0, sparse, dense)
 
     def saving(self, setting: float) -> float:
         """As a share of a dense token's time."""
-        return float(1 - np.interp(setting, SETTINGS, self._bytes) / self._bytes[0])
+        return float(1 - np.interp(setting, SETTINGS, self._seconds) / self._seconds[0])
+
+
+def _seconds(reads: Sequence[Read]) -> float:
+    return Matrices(reads, FIXED).seconds(sparse=1)
 
 
 def choose_level(manifest: Manifest, time: TokenTime) -> float:
@@ -62,7 +59,7 @@ def choose_level(manifest: Manifest, time: TokenTime) -> float:
     levels, most = manifest.levels, dense + allowance
     last = max(index for index, level in enumerate(levels) if level.kl <= most)
     sparsity, setting = levels[last].sparsity, levels[last].setting
-    if manifest.recipe.weights == "mixed" and not manifest.config.mixture and levels[last + 1 :]:
+    if manifest.recipe.weights == "mixed" and not manifest.config.routed and levels[last + 1 :]:
         sparsity, setting = _between(levels[last], levels[last + 1], most)
     return sparsity if time.saving(setting) >= LEAST_SAVING else 0.0
 
