@@ -26,14 +26,14 @@ from hotcold.placement import hardware
 from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, demand_of
-from hotcold.placement.hardware import GIB, Hardware
+from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place_demand
 from hotcold.placement.on_disk import shape_sizes
 from hotcold.placement.placement import Placement
 from hotcold.placement.report import Plan, make_plan, with_disk
 from hotcold.progress import printable, say
 from hotcold.sources import shapes
-from hotcold.weights.budget import divide, gib_above
+from hotcold.weights.budget import GIB, divide, gib_above
 from hotcold.weights.contents import OnGpu
 from hotcold.weights.disk import PIECE, Disk, rate_in
 
@@ -94,7 +94,7 @@ def plan(
     machine, budget = _machine(described, vram_budget, threads, reset)
     if ram and budget and not described:  # a GPU of this machine will be used
         ram.measure(pinned_bytes(demand.config))
-    placement = place_demand(demand, machine, budget, context, reset, ffn=not no_ffn)
+    placement = place_demand(demand, machine, budget, context, reset=reset, ffn=not no_ffn)
     held = held_by_gpu(demand.config, placement)[0] if placement.vram else OnGpu()
     division = ram.decide(context, held) if ram else None
     tokens = division.tokens if division else context  # the default RAM budget may cut it

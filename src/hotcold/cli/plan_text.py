@@ -3,8 +3,9 @@
 from dataclasses import astuple
 
 from hotcold.cli.output import table
-from hotcold.placement.hardware import GIB, Hardware
+from hotcold.placement.hardware import Hardware
 from hotcold.placement.report import Plan
+from hotcold.weights.budget import GIB
 
 
 def describe(

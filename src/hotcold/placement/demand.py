@@ -118,9 +118,9 @@ def demand_of(
     outer: OuterWeights,
     layers: Sequence[LayerWeights],
     sparsity: float | str | None = "auto",
-    counts: Profile | np.ndarray | None = None,
+    counts: Profile | None = None,
 ) -> Demand:
-    """`counts`, (layers, units), replace the layers' own wherever they are not all zero."""
+    """`counts` replace the layers' own wherever they are not all zero."""
     config = manifest.config
     level = manifest.auto_sparsity if sparsity in ("auto", None) else float(sparsity or 0)
     setting = manifest.setting(level)
@@ -170,29 +170,26 @@ def with_mean(weights: np.ndarray, mean: float) -> np.ndarray:
 
 
 def _firing_rates(
-    manifest: Manifest, layers: Sequence[LayerWeights], counts: Profile | np.ndarray | None
+    manifest: Manifest, layers: Sequence[LayerWeights], counts: Profile | None
 ) -> list[np.ndarray | None]:
     """Half a firing is added to each count, so that one never seen is still worth free room."""
-    sources: list[tuple[Sequence[np.ndarray | None], int]] = []
+    sources = [([layer.counts for layer in layers], manifest.profiled_tokens)]
     if counts is not None:
-        profile = counts if isinstance(counts, Profile) else Profile(counts, 0)
-        if profile.counts.shape != (len(layers), manifest.config.ffn_units):
-            raise InputError(f"counts of the shape {profile.counts.shape} do not fit this model")
-        sources.append((list(profile.counts), profile.tokens))
-    sources.append(([layer.counts for layer in layers], manifest.profiled_tokens))
+        if counts.counts.shape != (len(layers), manifest.config.ffn_units):
+            raise InputError(f"counts of the shape {counts.counts.shape} do not fit this model")
+        sources.append((list(counts.counts), counts.tokens))
     rates: list[np.ndarray | None] = [None] * len(layers)
-    for rows, tokens in sources:
+    for rows, tokens in sources:  # the later replaces the earlier
         usable = {i: row for i, row in enumerate(rows) if row is not None and _sound(row)}
         # Where the tokens were not counted, the hottest neuron is taken to fire for all of them.
         most = max([tokens, *(float(row.max()) for row in usable.values())])
         for index, row in usable.items():
-            if rates[index] is None:
-                rates[index] = (row.astype(np.float64) + 0.5) / (most + 1)
+            rates[index] = (row.astype(np.float64) + 0.5) / (most + 1)
     return rates
 
 
 def _sound(counts: np.ndarray) -> bool:
-    return bool(counts.min() >= 0 and 0 < counts.max() < np.inf)
+    return bool(counts.any() and counts.min() >= 0 and counts.max() < np.inf)
 
 
 def _predicted_shares(

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.errors import Error, InputError
+from hotcold.errors import Error, InputError, check_number
 from hotcold.placement import cache
 from hotcold.placement.steps import Prices, at_peak
 from hotcold.placement.timings import CpuTimings, time_cpu
 from hotcold.progress import say
 from hotcold.system.memory import physical_memory_bytes
+from hotcold.weights.budget import GIB
 
-GIB = 1 << 30
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
 _VERSION = 4  # of the probe, in the cache's keys
 
@@ -41,10 +41,8 @@ class Hardware:
         if not isinstance(self.name, str):
             raise InputError(f"name must be a string, not {self.name!r}")
         for field in fields(self):
-            value = getattr(self, field.name)
-            number = isinstance(value, int | float) and not isinstance(value, bool)
-            if field.type is float and not (number and 0 <= value <= 1e9):
-                raise InputError(f"{field.name} must be a number from 0 to 1e9, not {value!r}")
+            if field.type is float:
+                check_number(field.name, getattr(self, field.name), 0, 1e9)
         of_gpu = ["gpu_bandwidth", "link_bandwidth"] if self.vram else []
         for name in ["cpu_bandwidth", *of_gpu]:
             if getattr(self, name) < 1e-6:

@@ -25,7 +25,7 @@ def place(
     budget_bytes: int,
     kv_tokens: int,
     sparsity: float | str | None,
-    counts: Profile | np.ndarray | None = None,
+    counts: Profile | None = None,
     reset: bool = False,
     ffn: bool = True,
 ) -> Placement:
@@ -34,7 +34,7 @@ def place(
     `counts` replace the file's own. `reset` solves again, and `ffn=False` leaves FFNs to the CPU.
     """
     demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity, counts)
-    return place_demand(demand, hardware, budget_bytes, kv_tokens, reset, ffn)
+    return place_demand(demand, hardware, budget_bytes, kv_tokens, reset=reset, ffn=ffn)
 
 
 def place_demand(
@@ -42,6 +42,7 @@ def place_demand(
     hardware: Hardware,
     budget_bytes: int,
     kv_tokens: int,
+    *,
     reset: bool = False,
     ffn: bool = True,
 ) -> Placement:
@@ -79,16 +80,13 @@ def at_length(demand: Demand, placement: Placement, tokens: int) -> Placement:
 
 def _earliest_layer(demand: Demand) -> tuple[int, str | None]:
     """The first layer that may go on a GPU, which takes the last ones, and why no earlier may."""
+    last = len(demand.layers) - 1
     for index, layer in reversed(list(enumerate(demand.layers))):
-        lacked = [
-            f"parts of the kind {part.kind!r}" for part in layer.spec.parts if not part.on_gpu
-        ]
+        lacked = [f"parts of the kind {p.kind!r}" for p in layer.spec.parts if not p.on_gpu]
         stored = (read.rows for read in layer.resident + layer.units)
         lacked += [f"rows in the format {r.name!r}" for r in stored if r.gpu_kernel is None]
         if lacked:
-            which = (
-                "the model runs" if index == len(demand.layers) - 1 else f"layers 0 to {index} run"
-            )
+            which = "the model runs" if index == last else f"layers 0 to {index} run"
             return index + 1, f"The GPU's code lacks {lacked[0]}, so {which} on the CPU."
     return 0, None
 
@@ -148,13 +146,9 @@ def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]
         group, least = np.arange(count), 1
     elif layer.by_neuron:
         group = solver.group_neurons(impact / sizes)  # per byte, since some rows have more bits
-        least = solver.least_neurons(
-            count,
-            size=stored_bytes(layer.units) / count,
-            cpu=1e9 * hardware.cpu_bandwidth,
-            gpu=1e9 * hardware.gpu_bandwidth,
-            sync=1e-6 * hardware.sync_microseconds,
-        )
+        cpu, gpu = 1e9 * hardware.cpu_bandwidth, 1e9 * hardware.gpu_bandwidth
+        each, sync = stored_bytes(layer.units) / count, 1e-6 * hardware.sync_microseconds
+        least = solver.least_neurons(count, each, cpu=cpu, gpu=gpu, sync=sync)
     else:
         whole = Groups(impact.sum(keepdims=True), np.array([fixed]), np.array([count]), 0, 0)
         return np.zeros(count, np.int32), whole

@@ -30,13 +30,11 @@ def shape_sizes(demand: Demand, placement: Placement, cpu_bytes: int) -> Sizes:
     if demand.config.routed:
         routed = next(layer for layer in demand.layers if layer.spec.experts)
         count = len(_cold_picks(demand, placement))
-        size = sum(read.rows.nbytes for read in routed.units)
+        size = stored_bytes(routed.units) // routed.spec.units
         slot = slot_bytes(demand.config, size)
         return Sizes(cpu_bytes - count * size, experts=count, expert=size, slot=slot)
-    pairs = enumerate(zip(demand.layers, placement.layers, strict=True))
-    layers = {
-        i: stored_bytes(d.resident + d.units) for i, (d, placed) in pairs if not placed.on_gpu
-    }
+    on_cpu = {i: layer for i, layer in enumerate(demand.layers) if not placement.layers[i].on_gpu}
+    layers = {index: stored_bytes(layer.resident + layer.units) for index, layer in on_cpu.items()}
     return Sizes(cpu_bytes - sum(layers.values()), layers)
 
 

@@ -71,6 +71,7 @@ def make_plan(
     # The layers whose units a profile counts.
     counted = [(d, p) for d, p in pairs if (d.spec.experts if routed else d.spec.neurons)]
     fired = sum(float(d.fired.sum()) for d, _ in counted)
+    fired_hot = sum(float(d.fired[p.hot].sum()) for d, p in counted)
     neurons = sum(layer.spec.units * _neurons_a_unit(layer) for layer in demand.layers)
     experts = [len(p.hot) / d.spec.units for d, p in counted if routed]
     parts = _portions(demand, placement, context, host_cache)
@@ -86,8 +87,7 @@ def make_plan(
         gpu_neurons=sum(layer.gpu_neurons for layer in layers) / (neurons or 1),
         gpu_experts=sum(experts) / len(experts) if routed else None,
         profiled_layers=len(pairs) - len([d for d, _ in counted if not d.profiled]),
-        predicted_gpu_activations=sum(float(d.fired[p.hot].sum()) for d, p in counted)
-        / (fired or 1),
+        predicted_gpu_activations=fired_hot / (fired or 1),
         predicted_skipped=demand.skipped,
         strategies=[Strategy(name, 1 / cost.seconds, *cost[1:]) for name, cost in costs.items()],
         layers=layers,
@@ -96,7 +96,7 @@ def make_plan(
 
 
 def with_disk(
-    plan: Plan, demand: Demand, placement: Placement, tiers: Tiers, runs: bool, rate: DiskRate
+    plan: Plan, demand: Demand, placement: Placement, tiers: Tiers, *, runs: bool, rate: DiskRate
 ) -> Plan:
     """The strategies stay as if there were enough RAM."""
     in_ram = Cost(1 / plan.strategies[0].predicted_tokens_per_second)

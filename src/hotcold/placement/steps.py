@@ -79,12 +79,14 @@ class Matrices:
     def seconds(self, sparse: int, dense: int = 0) -> float:
         price, met = self._price, self._met
         tokens = sparse + np.where(self._dense.any(axis=0), dense, 0)  # a prompt runs no predictor
+        # Shares: of its copies that any token meets, and of all rows, as a union and as a sum.
         touched = 1 - (1 - met) ** tokens
         unread = (1 - met * self._sparse) ** sparse * (1 - met * self._dense) ** dense
         union = 1 - unread.mean(axis=0)
         pairs = met * (sparse * self._sparse + dense * self._dense).mean(axis=0)
         by_byte = price.read * union + price.again * (pairs - union)
         by_byte = by_byte * (1 if dense else self._depth) + price.scan * (met * tokens - touched)
+        # A row that is read follows one that is not, within a copy that is met.
         gaps = self._rows * union * (1 - union / np.where(touched, touched, 1))
         by_rows = self._bytes * by_byte + price.gap * gaps
         as_product = self._bytes * (price.unpack * touched + price.product * met * tokens)
@@ -100,13 +102,12 @@ class StepCost:
 
     def estimate(self, work: Work) -> float:
         seconds = self._layers.seconds(work.sparse, work.dense) + self._head.seconds(work.outputs)
+        prices = self._prices
         for spec, count in self._specs.items():
             # Query heads that share keys multiply the arithmetic, and not the bytes.
             products = spec.kv.queries * _seen(spec.kv, work) if spec.kv else 0
-            mixing = max(
-                self._prices.state * state_bytes(spec, work), self._prices.query * products
-            )
-            seconds += count * (mixing + self._prices.part * len(spec.parts))
+            mixing = max(prices.state * state_bytes(spec, work), prices.query * products)
+            seconds += count * (mixing + prices.part * len(spec.parts))
         return seconds
 
 
@@ -127,7 +128,8 @@ def _depth(read: Read) -> float:
 
 def _grouped(chance: np.ndarray | float) -> np.ndarray:
     """(groups,): the mean chances of equally many rows, rising."""
-    rising = np.sort(np.atleast_1d(chance))
-    edges = np.linspace(0, len(rising), _GROUPS + 1)
-    sums = np.interp(edges, np.arange(len(rising) + 1), np.append(0, np.cumsum(rising)))
-    return np.minimum(1, np.diff(sums) / np.diff(edges))
+    if not isinstance(chance, np.ndarray):
+        return np.full(_GROUPS, chance)
+    edges = np.linspace(0, len(chance), _GROUPS + 1)
+    sums = np.interp(edges, np.arange(len(chance) + 1), np.append(0, np.cumsum(np.sort(chance))))
+    return np.asarray(np.diff(sums) / np.diff(edges))

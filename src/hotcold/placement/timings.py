@@ -32,9 +32,8 @@ ROUNDS = 5
 MOST_WAITING = 0.15
 MOST_SPREAD = 1.3
 _PROMPT = 64  # tokens in the timed product
-_LAYER = Shape(
-    layers=1, width=2048, ffn_width=8192, heads=16, kv_heads=4, vocab_size=1, context=512
-)
+_CONTEXT = 512  # tokens in the timed KV cache
+_LAYER = Shape(layers=1, width=2048, ffn_width=8192, heads=16, kv_heads=4, vocab_size=1)
 
 
 class CpuTimings(NamedTuple):
@@ -75,7 +74,8 @@ def time_cpu(cpu: CpuBackend) -> CpuTimings:
     *kernels, attention, layer, read, many = np.median(rounds, axis=0).tolist()
     tables = np.reshape(kernels, (len(KERNELS), len(SIDES), len(SHARES))).tolist()
     found = dict(zip(KERNELS, tables, strict=True))
-    return CpuTimings(1e-9 / read, found, layer, attention, many, is_steady(rounds, waiting))
+    steady = is_steady(rounds, waiting)
+    return CpuTimings(1e-9 / read, found, layer, attention, product=many, steady=steady)
 
 
 def is_steady(rounds: np.ndarray, waiting: float) -> bool:
@@ -108,12 +108,12 @@ def _kernel(
     for piece in _pieces(slot, blank.data.nbytes):
         rows = replace(blank, data=piece.reshape(blank.data.shape))
         chosen = random.random((1, side)) < share
-        x = (random.uniform(1, 2, (1, side)) * (chosen | (operator == "dot"))).astype(np.float32)
+        x = random.uniform(1, 2, (1, side)).astype(np.float32)
         if operator == "dot":
             calls.append(partial(cpu.dot, cpu.load_rows(rows), x, chosen))
         else:
             site = cpu.load_site(Site.of(rows))
-            calls.append(partial(cpu.project, site, x, Cutoff(0.5), sparse))
+            calls.append(partial(cpu.project, site, x * chosen, Cutoff(0.5), sparse))
     return _timer(calls, len(calls) * blank.data.nbytes)
 
 
@@ -135,9 +135,9 @@ def _attend(cpu: CpuBackend, memory: np.ndarray, position: int) -> Callable[[], 
 
 
 def _attention(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
-    pieces = _pieces(slot, cpu.new_cache(_LAYER.mixer.kv, _LAYER.context).nbytes)
-    calls = [_attend(cpu, piece, _LAYER.context - 1) for piece in pieces]
-    return _timer(calls, len(calls) * _LAYER.context * _LAYER.width)
+    pieces = _pieces(slot, cpu.new_cache(_LAYER.mixer.kv, _CONTEXT).nbytes)
+    calls = [_attend(cpu, piece, _CONTEXT - 1) for piece in pieces]
+    return _timer(calls, len(calls) * _CONTEXT * _LAYER.width)
 
 
 def _layer(cpu: CpuBackend, buffer: np.ndarray) -> Callable[[], float]:

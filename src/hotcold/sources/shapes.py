@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 
 from hotcold.config import ModelConfig
-from hotcold.errors import InputError
+from hotcold.errors import InputError, check_number
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
@@ -38,10 +38,9 @@ class Shape:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, most = getattr(self, field.name), _MOST.get(field.name, 1 << 24)
-            whole = field.type is int or (field.type == int | None and value is not None)
-            if whole and not (type(value) is int and 1 <= value <= most):
-                raise InputError(f"{field.name} must be a whole number from 1 to {most}")
+            value = getattr(self, field.name)
+            if field.type is int or (field.type == int | None and value is not None):
+                check_number(field.name, value, 1, _MOST.get(field.name, 1 << 24), whole=True)
             if field.type is float and not (type(value) in (int, float) and 0 < value < 1):
                 raise InputError(f"{field.name} must lie between 0 and 1, not {value!r}")
             if field.type is bool and type(value) is not bool:

@@ -35,8 +35,9 @@ class TokenTime:
 
     def add_site(self, site: Site, skipped: np.ndarray, picks: int = 1) -> None:
         """`skipped` is the share of its rows at each setting."""
-        reads = (site_read(site, *each) for each in zip(SETTINGS, 1 - skipped, strict=True))
-        self._seconds += [_seconds([read._replace(times=picks, copies=picks)]) for read in reads]
+        for index, setting in enumerate(SETTINGS):
+            read = site_read(site, setting, chance=1 - skipped[index])
+            self._seconds[index] += _seconds([read._replace(times=picks, copies=picks)])
 
     def add_head(self, outer: OuterWeights) -> None:
         dense, sparse = (_seconds(head_reads(outer, setting)) for setting in SETTINGS[:2])
