@@ -20,7 +20,7 @@ from transformers import AutoTokenizer, T5EncoderModel
 import hotcold
 from hotcold.config import ModelConfig
 from hotcold.offline.profiling.skew import skew
-from hotcold.offline.quantizing.widths import wide_rows
+from hotcold.offline.quantizing.widths import eight_bit_rows
 from hotcold.offline.selectors.predictors.judge import RECALL, threshold_for
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
@@ -87,7 +87,7 @@ def rounded(matrix: np.ndarray, bias: np.ndarray, x: np.ndarray) -> tuple[np.nda
     """A matrix at 4.25 bits, and its bias with the product of the median input kept exact."""
     centre = np.median(x, axis=0)
     order = np.argsort(-np.mean((x - centre) ** 2, axis=0) * np.sum(matrix**2, axis=0))
-    rows = Rotated.encode(matrix.T[order], wide_rows(len(order), 4.25))
+    rows = Rotated.encode(matrix.T[order], eight_bit_rows(len(order), 4.25))
     stored = rows.decode(np.argsort(order)).T
     return stored, bias + (matrix - stored) @ centre
 

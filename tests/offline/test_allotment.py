@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 from families import edit_tensors
+from hotcold.offline.survey.gradients import SiteFlow
 from safetensors.torch import load_file
 from tiny import save_llama
 
@@ -21,8 +22,7 @@ from hotcold.offline import calibrate
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import profile_site, record
 from hotcold.offline.quality.score import log_softmax
-from hotcold.offline.survey.allotment import share_skipping, share_wide_rows
-from hotcold.offline.survey.gradients import SiteFlow
+from hotcold.offline.survey.allotment import share_skipping, share_eight_bits
 from hotcold.offline.survey.sensitivity import QUANTILES, measure, survey
 from hotcold.offline.text import more_text
 from hotcold.offline.text.corpus import built_in
@@ -117,7 +117,7 @@ def test_a_site_that_seems_free_is_not_dropped_whole(model):
 def test_8_bit_rows_go_where_a_byte_gains_most(bits):
     falling = 1 / np.arange(1, 1001)
     costs, lengths = [falling, 4 * falling[::-1], falling, 0 * falling], [64, 64, 256, 64]
-    wide = share_wide_rows(costs, lengths, bits)
+    wide = share_eight_bits(costs, lengths, bits)
     assert 4 + 4 * np.dot(wide, lengths) / 448000 == pytest.approx(bits, abs=0.04)
     assert all(count % 32 == 0 or count == 1000 for count in wide)
     gains = [np.sort(rows)[::-1] / length for rows, length in zip(costs, lengths, strict=True)]

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from families import FAMILIES
+from hotcold.offline.survey.gradients import Tape, through_head
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
-from hotcold.offline.survey.gradients import Tape, through_head
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
 

@@ -3,7 +3,7 @@ import pytest
 from scipy.linalg import block_diag
 from scipy.linalg import hadamard as sylvester
 
-from hotcold.offline.quantizing.widths import wide_rows
+from hotcold.offline.quantizing.widths import eight_bit_rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.hadamard import hadamard
 from hotcold.rows.q4_0 import Q4_0
@@ -116,4 +116,4 @@ def test_q4_0_is_read_as_gguf_reads_it():
     [(2048, 4.25, 128), (2048, 4, 0), (2048, 5, 512), (200, 8, 200), (96, 4.25, 32), (20, 5, 20)],
 )
 def test_bits_set_the_share_of_8_bit_rows(count, bits, wide):
-    assert wide_rows(count, bits) == wide
+    assert eight_bit_rows(count, bits) == wide

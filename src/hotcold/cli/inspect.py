@@ -40,17 +40,16 @@ def inspect(
 
 
 def _shape(config: ModelConfig) -> str:
-    """Such as "24 layers of 4864 silu neurons", or "24 layers, 12 of 4864 silu neurons"."""
+    """Such as "24 layers of 4864 silu neurons", or "24 layers, 12 of 64 to 96 silu neurons"."""
     routed = [spec.experts for spec in config.layer_specs if spec.experts]
-    with_units = routed or [spec.neurons for spec in config.layer_specs if spec.neurons]
+    counts = [spec.units for spec in config.layer_specs if spec.units]
     layers = f"{config.layers} layers"
-    if not with_units:
+    if not counts:
         return layers
-    if any(not spec.units for spec in config.layer_specs):
-        layers += f", {len(with_units)}"
+    if len(counts) < config.layers:
+        layers += f", {len(routed or counts)}"
     if not routed:
-        counts = sorted({spec.units for spec in config.layer_specs} - {0})
-        sizes = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+        sizes = " to ".join(map(str, sorted({min(counts), max(counts)})))
         return f"{layers} of {sizes} {config.activation} neurons"
     routing, expert = routed[0].routing, routed[0].expert
     active = config.parameters - sum(s.stored_weights - s.weights for s in config.layer_specs)

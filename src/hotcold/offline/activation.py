@@ -5,7 +5,6 @@ model loads without an error, and writes poor text.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +13,12 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import ModelError
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
-from hotcold.offline.profiling.layerwise import States
+from hotcold.offline.profiling.layerwise import States, source_head
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import Cutoff, Expert
-from hotcold.rows.plain import Plain
 from hotcold.sources.protocol import SourceModel
 
 Losses = dict[str, np.ndarray]  # by activation, each scored token's loss in nats
@@ -85,16 +83,14 @@ def measure_losses(
     model: SourceModel, activations: Sequence[str], windows: Sequence[Window]
 ) -> Losses:
     """Runs the windows under every activation in one batch, so that each weight is read once."""
-    config, outer = model.config, model.outer()
-    states = States(config, outer, [*windows] * len(activations))
+    config = model.config
+    states = States(config, model.outer(), [*windows] * len(activations))
     backend = _ActivationByToken(config.activation, np.repeat(activations, sum(map(len, windows))))
     for index in range(config.layers):
         layer = Layer(backend, config, index, model.weights(index))
         states.advance(layer, tokens=len(states.hidden))
         del layer  # before the next is read
-    floats = Plain(outer.head.decode())
-    head = Head(ReferenceBackend(), config, replace(outer, head=floats))
-    losses = {}
+    head, losses = source_head(model), {}
     for number, activation in enumerate(activations):
         by_window = [
             _scaled_losses(head, states.of(number * len(windows) + index), window)

@@ -13,9 +13,9 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Recipe
-from hotcold.offline.profiling.profile import ROUTED, Recording, medians, profile_site
+from hotcold.offline.profiling.profile import ROUTED, Recording, centres, profile_site
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site
-from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds
+from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, row_scores
 from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Site
 
@@ -30,6 +30,7 @@ class _Sample(NamedTuple):
     x: np.ndarray  # (tokens, inputs)
     weights: np.ndarray  # (tokens, 1): the router's
     scored: np.ndarray  # the tokens that stand for this expert in its layer's thresholds
+    rectified: bool = False  # whether x comes from a ReLU
 
 
 class _Routed:
@@ -42,13 +43,9 @@ class _Routed:
         later = np.concatenate([seen.later for seen in recordings])
         self._most_own, self._random = most_own, np.random.default_rng(0)
         self._pooled = self._random.permutation(np.flatnonzero(later))[:_POOLED]
-        scored = self._random.permutation(np.flatnonzero(later))
-        self._scored = np.isin(np.arange(len(later)), scored[: -(-_SCORED // self.picks)])
+        scored, picks = self._random.permutation(np.flatnonzero(later)), self._experts.shape[1]
+        self._scored = np.isin(np.arange(len(later)), scored[: -(-_SCORED // picks)])
         self._first = ~later
-
-    @property
-    def picks(self) -> int:
-        return int(self._experts.shape[1])
 
     def sample(self, expert: int) -> _Sample:
         tokens, places = np.nonzero(self._experts == expert)
@@ -68,13 +65,13 @@ def pack_experts(
     source: Experts,
     recordings: Sequence[Recording],
     recipe: Recipe,
-    shares: Mapping[str, np.ndarray] | None,
+    shares: Mapping[str, np.ndarray],
 ) -> tuple[Experts, np.ndarray]:
     """And the number of weights that a token skips in them at each of SETTINGS.
 
-    `shares` is the layer's `site_shares`, or None for no thresholds.
+    `shares` is the layer's `site_shares`, or empty for no thresholds.
     """
-    routed, thresholded = _Routed(recordings, _MOST_OWN[recipe.effort]), shares is not None
+    routed, thresholded = _Routed(recordings, _MOST_OWN[recipe.effort]), bool(shares)
     firsts: list[tuple[Site, np.ndarray]] = []
     seconds: list[tuple[Site, np.ndarray]] = []
     for number in range(spec.routing.experts):
@@ -83,7 +80,8 @@ def pack_experts(
         firsts.append(_quantize(gate_up, kept[0], sample, recipe, thresholded))
         halves = sample.x @ gate_up.rows.decode() + gate_up.bias
         values = ReferenceBackend().activate_halves(halves, spec.expert)
-        seconds.append(_quantize(down, kept[1], sample._replace(x=values), recipe, thresholded))
+        sample = sample._replace(x=values, rectified=spec.expert.rectified)
+        seconds.append(_quantize(down, kept[1], sample, recipe, thresholded))
 
     skipped, by_site = np.zeros(len(SETTINGS)), []
     for site_spec, fitted in zip(spec.picked_sites, (firsts, seconds), strict=True):
@@ -102,13 +100,13 @@ def _quantize(
 ) -> tuple[Site, np.ndarray]:
     """And the sample's scored inputs, moved towards the centre by their weights: a site without a
     router gives those the scores that an expert gives to the real ones."""
-    centre = medians(sample.x)
+    centre = centres(sample.x, sample.rectified)
     weighted = centre + (sample.x - centre) * sample.weights
     profile = profile_site(source, weighted, centre=centre)
     if stored:
-        return centre_site(stored, source, profile), weighted[sample.scored]
-    inputs = [weighted] if recipe.effort == "full" else []
-    site = quantize_site(source, profile, recipe, thresholded, inputs=inputs)
+        site = centre_site(stored, source, profile)
+    else:
+        site = quantize_site(source, profile, recipe, thresholded, inputs=[weighted])
     return site, weighted[sample.scored]
 
 
@@ -117,12 +115,11 @@ def _with_thresholds(
 ) -> tuple[list[Site], np.ndarray]:
     """One site of every expert, with thresholds that they share, and the shares that they skip."""
     reached = [(site, x) for site, x in fitted if len(x)]
-    parts = [np.abs(x[:, site.order] - site.centre) * site.norms for site, x in reached]
-    thresholds, shares = fit_thresholds(
-        np.sort(np.concatenate(parts), axis=None), shares, rectified
-    )
-    fine = None
+    scores = np.sort(np.concatenate([row_scores(site, x) for site, x in reached]), axis=None)
+    thresholds, shares = fit_thresholds(scores, shares, rectified)
+    fine, stated = None, shares.astype(np.float32) if rectified else None
     if fitted[0][0].rows.refined:
         each = [fit_fine(replace(site, thresholds=thresholds), x) for site, x in reached]
         fine = np.average(each, axis=0, weights=[len(x) for _, x in reached]).astype(np.float32)
-    return [replace(site, thresholds=thresholds, fine=fine) for site, _ in fitted], shares
+    sites = [replace(site, thresholds=thresholds, fine=fine, shares=stated) for site, _ in fitted]
+    return sites, shares

@@ -15,7 +15,7 @@ from hotcold.offline.quality.auto import TokenTime, choose_level
 from hotcold.offline.quality.levels import LEVELS, MIXED_LEVELS, LevelMeter
 from hotcold.offline.quantizing.quantize import quantize_outer
 from hotcold.offline.quantizing.sketch import fit_sketch
-from hotcold.offline.selectors import recall
+from hotcold.offline.selectors.recall import observe
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.progress import Advance, progress
@@ -37,26 +37,21 @@ def import_stored(model: StoredModel, path: Path, manifest: Manifest, quiet: boo
 
 
 def pack_calibrated(
-    model: SourceModel,
-    path: Path,
-    manifest: Manifest,
-    calibration: Calibration,
-    check: Sequence[Window],
-    quiet: bool,
+    calibration: Calibration, path: Path, manifest: Manifest, check: Sequence[Window], quiet: bool
 ) -> None:
     """Measures each level on `check`, if it has any windows."""
-    config, recipe, cpu = model.config, manifest.recipe, calibration.cpu
+    model, cpu, states = calibration.model, calibration.cpu, calibration.states
+    config, recipe, by_neuron = model.config, manifest.recipe, calibration.selectors.neurons
     title, extra = f"Preparing {model.source.name}", _SURVEY_STEP * calibration.survey_steps
     with _writing(model, path, title, quiet, extra) as (writer, advance):
-        if isinstance(model, StoredModel):
-            outer = model.stored_outer()
-        else:
-            outer = quantize_outer(model, recipe)
+        outer = quantize_outer(model, recipe)
         writer.add_outer(outer)
         calibration.survey(lambda: advance(_SURVEY_STEP))
-        settings, meter = _settings(manifest, calibration.by_neuron), None
+        settings, meter = _settings(manifest, by_neuron), None
         if check:
-            meter = LevelMeter(model, outer, check, cpu.threads, settings, bool(recipe.hot_weights))
+            meter = LevelMeter(
+                model, outer, check, cpu.threads, settings, hot=bool(recipe.hot_weights)
+            )
         shares, time = np.zeros(len(SETTINGS)), TokenTime()
         predictions: list[Prediction | None] = [None] * config.layers
         advance()
@@ -64,23 +59,20 @@ def pack_calibrated(
             source = model.weights(index)
             weights, skipped, order = calibration.pack(index, source)
             writer.add_layer(index, weights)
-            shares += skipped * spec.weights / config.block_weights
+            shares += skipped / config.block_weights
             time.add_layer(spec, weights)
             predictor = weights.neurons and weights.neurons.predictor
-            if meter:
-                seen = meter.advance(
-                    index, source, weights, calibration.ffn_inputs if predictor else ()
-                )
-                if predictor and spec.neurons:
-                    outcomes = recall.observe(
-                        cpu, spec.neurons, source, order, predictor, seen, seen.later
-                    )
-                    predictions[index] = recall.assess(spec.neurons, outcomes, predictor)
+            if meter and predictor and spec.neurons:
+                seen = meter.advance(index, source, weights, calibration.ffn_inputs)
+                found = observe(cpu, spec.neurons, source, order, predictor, seen, seen.later)
+                predictions[index] = found.assess(predictor)
+            elif meter:
+                meter.advance(index, source, weights)
             del source, weights  # before the next layer is read
             advance()
-        if sketch := fit_sketch(cpu, outer, config.norm_eps, calibration.hidden()):
+        if sketch := fit_sketch(cpu, outer, config.norm_eps, states.hidden[states.positions > 0]):
             writer.add_sketch(sketch)
-        manifest = replace(manifest, profiled_tokens=calibration.tokens)
+        manifest = replace(manifest, profiled_tokens=len(states.hidden))
         if meter:
             levels, hot_kl = meter.finish(_sparsities(settings, shares))
             manifest = replace(
@@ -90,7 +82,7 @@ def pack_calibrated(
                 predictions=tuple(predictions) if any(predictions) else (),
                 hot_kl=hot_kl,
             )
-            if not calibration.by_neuron:
+            if not by_neuron:
                 time.add_head(replace(outer, sketch=sketch))
                 manifest = replace(manifest, auto=choose_level(manifest, time))
         writer.finish(manifest)
@@ -101,10 +93,13 @@ def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
     """Those to measure. The lowest above 0 has a model's own predictors, and little else."""
     if manifest.recipe.weights == "mixed" and not manifest.config.routed:
         return list(MIXED_LEVELS)
-    lowest = [float(SETTINGS[1])] if manifest.own_predictors else [0.1] * by_neuron
+    settings = set(LEVELS)
+    if by_neuron:
+        settings.add(float(SETTINGS[1]) if manifest.own_predictors else 0.1)
     # Many 8-bit rows lose their low bits along with the first rows skipped.
-    finer = [0.1, 0.15] if 5 <= manifest.recipe.bits <= 8 else []
-    return sorted({*LEVELS, *lowest, *finer})
+    if 5 <= manifest.recipe.bits <= 8:
+        settings |= {0.1, 0.15}
+    return sorted(settings)
 
 
 def _sparsities(settings: Sequence[float], shares: np.ndarray) -> dict[float, float]:

@@ -134,9 +134,9 @@ class Preparation:
         source, config, own = model.source, model.config, bool(selectors.own)
         for note in getattr(model, "notes", ()):
             self._say(note)
-        if not own and recipe.weights != "f16" and _is_quantized(model):
+        if not own and recipe.weights != "f16" and (kind := _published_format(model)):
             self._say(
-                f"{source.name} is already quantized (Q4_0), and the threshold "
+                f"{source.name} is already quantized ({kind}), and the threshold "
                 "selector quantizes it again, which adds error. --calibrate keeps its rows."
             )
         manifest = Manifest(
@@ -162,9 +162,10 @@ class Preparation:
             if count := more_text.windows_missing(config, fit, trains):
                 kept = resume.kept("text", lambda: self._generate(manifest, fit, count, resume))
                 generated = kept["tokens"].tolist()
-        calibration = Calibration(model, recipe, selectors, fit, generated, self._threads, resume)
-        check = [] if unmeasured else check
-        pack_calibrated(model, path, manifest, calibration, check, self._quiet)
+        calibration = Calibration(
+            model, recipe, selectors, fit, generated=generated, threads=self._threads, resume=resume
+        )
+        pack_calibrated(calibration, path, manifest, [] if unmeasured else check, self._quiet)
         resume.clear()
 
     def _generate(
@@ -172,9 +173,9 @@ class Preparation:
     ) -> Arrays:
         """Generating needs the whole model at once, so a plain 4-bit one is packed first."""
         model, recipe, path = self._model, make_recipe("q4"), resume.path(f"draft{SUFFIX}")
-        plain, short = Selectors(False, False, None), [window[:128] for window in fit[:8]]
-        calibration = Calibration(model, recipe, plain, short, [], self._threads, resume)
-        pack_calibrated(model, path, replace(manifest, recipe=recipe), calibration, [], self._quiet)
+        plain, short = Selectors(thresholds=False), [window[:128] for window in fit[:8]]
+        calibration = Calibration(model, recipe, plain, short, threads=self._threads, resume=resume)
+        pack_calibrated(calibration, path, replace(manifest, recipe=recipe), [], self._quiet)
         seeds = [window for index, window in enumerate(fit) if index % HELD_OUT != 1]
         try:
             draft = PackedFile(path)
@@ -191,41 +192,42 @@ def _selectors(
     model: SourceModel, recipe: Recipe, repository: PredictorRepository | None
 ) -> Selectors:
     name, stored = model.source.name, isinstance(model, StoredModel)
-    brought = stored or model.predictor(0) is not None
+    ffns = [index for index, spec in enumerate(model.config.layer_specs) if spec.neurons]
+    brought = stored or (bool(ffns) and model.predictor(ffns[0]) is not None)
     if repository and (brought or recipe.selector == "threshold"):
         cause = f"{name} has its own" if brought else "the threshold selector uses none"
         raise InputError(f"--predictors cannot be used: {cause}")
     if model.config.routed and recipe.selector == "predictor":
         raise InputError(_ROUTED.format(name, "--selector predictor"))
-    if recipe.selector == "threshold" or model.config.routed:
+    if recipe.selector == "threshold" or model.config.routed or not ffns:
         if model.config.masked:
             raise InputError(f"{name} was trained with its predictors, and needs them")
-        selectors = Selectors(True, False, None)
+        selectors = Selectors(thresholds=True)
     elif repository or brought:
         thresholds = recipe.calibrate and recipe.selector == "auto"
-        selectors = Selectors(thresholds, True, (repository or model).predictor)
+        selectors = Selectors(thresholds, neurons=True, own=(repository or model).predictor)
     else:
         neurons = recipe.selector == "predictor" or model.config.rectified
-        selectors = Selectors(recipe.selector == "auto", neurons, None)
+        selectors = Selectors(thresholds=recipe.selector == "auto", neurons=neurons)
 
     if recipe.hot_weights and not selectors.neurons:
         raise InputError("--hot-weights needs FFNs stored by neuron: add --selector predictor")
     if stored and selectors.own:
         bits = without_mixed_rows(recipe).bits
         finer = recipe.hot_weights or bits not in (make_recipe("q4").bits, 16)
-        if finer and _is_quantized(model):
+        if finer and (kind := _published_format(model)):
             raise InputError(
-                f"{name} keeps its Q4_0 rows: --weights, --bits and --hot-weights cannot apply"
+                f"{name} keeps its {kind} rows: --weights, --bits and --hot-weights cannot apply"
             )
         if (finer or recipe.text or recipe.effort == "full") and not recipe.calibrate:
             raise InputError(f"{name} is imported as it is; these settings need --calibrate")
     return selectors
 
 
-def _is_quantized(model: SourceModel) -> bool:
-    """Whether it is a stored model whose neurons are already quantized."""
+def _published_format(model: SourceModel) -> str | None:
+    """That of a stored model whose neurons are already quantized."""
     neurons = model.stored(0).neurons if isinstance(model, StoredModel) else None
-    return neurons is not None and neurons.gate.rows.published
+    return neurons.gate.rows.name.upper() if neurons and neurons.gate.rows.published else None
 
 
 def _refuse_to_overwrite(path: Path) -> None:

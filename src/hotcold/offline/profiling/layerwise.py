@@ -1,18 +1,23 @@
 """Text carried through a model a layer at a time, so that only one layer is ever in memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
+from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.batch import Batch, Span
 from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.weights import OuterWeights
+from hotcold.rows.plain import Plain
+from hotcold.sources.protocol import SourceModel
 
-_BATCH = 1024  # tokens in one pass through a layer
+BATCH = 1024  # tokens in one pass through a layer
 
 
 class States:
@@ -46,7 +51,7 @@ class States:
         return self.hidden[self.offsets[window] : self.offsets[window + 1]]
 
     def advance(
-        self, layer: Layer, caches: Sequence[Handle] | None = None, tokens: int = _BATCH
+        self, layer: Layer, caches: Sequence[Handle] | None = None, tokens: int = BATCH
     ) -> None:
         """Passes through one layer, about `tokens` at a time. Generated halves need the caches
         that their prompts filled."""
@@ -70,6 +75,12 @@ class States:
             self._shared[layer.index] = copies = new_states(layer, self.windows)
             for cache, copy, window in zip(caches, copies, self.windows, strict=True):
                 layer.copy_state(cache, copy, len(window))
+
+
+def source_head(model: SourceModel) -> Head:
+    """For the states after the last layer. It is decoded once, for all windows."""
+    outer = model.outer()
+    return Head(ReferenceBackend(), model.config, replace(outer, head=Plain(outer.head.decode())))
 
 
 def new_states(layer: Layer, windows: Sequence[Window]) -> list[Handle]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.layer import Layer
-from hotcold.offline.profiling.layerwise import States
+from hotcold.offline.profiling.layerwise import BATCH, States
 from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.neurons import LoadedPredictor, NeuronRunner
 from hotcold.parts.common.operators import Handle, Picks
@@ -36,7 +37,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class SiteProfile:
-    centre: np.ndarray  # (inputs,): each channel's median
+    centre: np.ndarray  # (inputs,): see `centres`
     norms: np.ndarray  # (inputs,): the length of each channel's row
     importance: np.ndarray  # (inputs,): mean((x - centre)^2) * norm^2
     scores: np.ndarray  # a sorted sample of abs(x - centre) * norm
@@ -50,29 +51,14 @@ class Recorder(ReferenceBackend):
         self._names = {site: name for name, site in source.sites.items()}
         self._parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
 
-    def project(
-        self,
-        site: Site,
-        x: np.ndarray,
-        cutoff: Cutoff,
-        sparse: np.ndarray,
-        add_to: np.ndarray | None = None,
-    ) -> np.ndarray:
+    def project(self, site: Site, x: np.ndarray, *args: Any, **kwargs: Any) -> np.ndarray:
         self.keep(self._names[site], x)
-        return super().project(site, x, cutoff, sparse, add_to)
+        return super().project(site, x, *args, **kwargs)
 
-    def mix(
-        self,
-        experts: Handle,
-        x: np.ndarray,
-        picks: Picks,
-        cutoffs: tuple[Cutoff, Cutoff],
-        sparse: np.ndarray,
-        add_to: np.ndarray | None = None,
-    ) -> np.ndarray:
+    def mix(self, experts: Handle, x: np.ndarray, picks: Picks, *args: Any, **kwargs: Any) -> Any:
         for name, values in zip(ROUTED, (x, picks.experts, picks.weights), strict=True):
             self.keep(name, values)
-        return super().mix(experts, x, picks, cutoffs, sparse, add_to)
+        return super().mix(experts, x, picks, *args, **kwargs)
 
     def keep(self, name: str, x: np.ndarray) -> None:
         if name in self._parts:
@@ -84,33 +70,29 @@ class Recorder(ReferenceBackend):
         return {name: np.concatenate(self._parts.pop(name)) for name in reached}
 
 
+@dataclass
 class _PredictedFfn(NeuronRunner):
     """The source's FFN in a model with predictors. It records the residual, which some of them
     read, and applies the `mask` that the model was trained with, if any."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        spec: NeuronSpec,
-        source: LayerWeights,
-        mask: Predictor | None,
-        tally: Tally,
-    ) -> None:
-        self._recorder, self._spec, self._tally = recorder, spec, tally
-        self._first, self._down = (source.sites[site.name] for site in spec.sites)
-        self._mask = mask and LoadedPredictor(ReferenceBackend(), mask, float(SETTINGS[1]))
+    recorder: Recorder
+    spec: NeuronSpec
+    source: LayerWeights
+    mask: Predictor | None
+    tally: Tally
 
     def run(
         self, x: np.ndarray, residual: np.ndarray, batch: Batch, add_to: np.ndarray | None
     ) -> np.ndarray:
-        ops, spec = self._recorder, self._spec
+        ops, spec, sites = self.recorder, self.spec, self.source.sites
         ops.keep(RESIDUAL, residual)
-        gate, up = spec.halves(ops.project(self._first, x, Cutoff(0), batch.sparse))
-        self._tally.add_firings(spec, gate, up)
-        values = ops.activate(gate, up, spec.activation, spec.relu_threshold)
-        if self._mask:
-            values[self._mask.rules_out(x, residual, batch.sparse)] = 0
-        return ops.project(self._down, values, Cutoff(0), batch.sparse, add_to)
+        gate_up = ops.project(sites["gate_up"], x, Cutoff(0), batch.sparse)
+        self.tally.add_firings(spec, *spec.halves(gate_up))
+        values = ops.activate_halves(gate_up, spec)
+        if self.mask:
+            mask = LoadedPredictor(ReferenceBackend(), self.mask, float(SETTINGS[1]))
+            values[mask.rules_out(x, residual, batch.sparse)] = 0
+        return ops.project(sites["down"], values, Cutoff(0), batch.sparse, add_to)
 
 
 def record(
@@ -124,10 +106,8 @@ def record(
         mask = model.predictor(index) if config.masked else None
         runner = _PredictedFfn(recorder, neurons, source, mask, tally)
     layer = Layer(recorder, config, index, source, tally=tally, neurons=runner)
-    if source.experts:  # every pass reads them again
-        states.advance(layer, tokens=_ROUTED_BATCH)
-    else:
-        states.advance(layer)
+    # Every batch reads the source's experts again, so it is larger for them.
+    states.advance(layer, tokens=_ROUTED_BATCH if source.experts else BATCH)
     windows = np.repeat(np.arange(len(states.windows)), np.diff(states.offsets))
     counts = tally.firings.astype(np.float32)
     return Recording(recorder.take_inputs(), counts, windows, states.positions > 0)
@@ -136,7 +116,7 @@ def record(
 def profile_site(
     site: Site, x: np.ndarray, later: np.ndarray | None = None, centre: np.ndarray | None = None
 ) -> SiteProfile:
-    rows, centre = site.rows.decode(), medians(x) if centre is None else centre
+    rows, centre = site.rows.decode(), centres(x) if centre is None else centre
     norms = np.sqrt(np.einsum("rc,rc->r", rows, rows))
     parts = (x[first : first + 256] - centre for first in range(0, len(x), 256))
     squares = sum(np.einsum("tr,tr->r", part, part) for part in parts)
@@ -146,7 +126,11 @@ def profile_site(
     return SiteProfile(centre, norms, squares / len(x) * norms**2, scores)
 
 
-def medians(x: np.ndarray, step: int = 64) -> np.ndarray:
-    """Sorting narrow transposed strips is several times faster than np.median down columns."""
+def centres(x: np.ndarray, rectified: bool = False, step: int = 64) -> np.ndarray:
+    """Each channel's median, or zero after a ReLU: a neuron that does not fire then adds nothing,
+    and its row goes unread at no loss, even if it fires for most tokens."""
+    if rectified:
+        return np.zeros(x.shape[1], np.float32)
+    # Sorting narrow transposed strips is several times faster than np.median down columns.
     strips = (x[:, first : first + step].T.copy() for first in range(0, x.shape[1], step))
     return np.concatenate([np.sort(strip)[:, len(x) // 2].copy() for strip in strips])

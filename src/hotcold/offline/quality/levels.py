@@ -1,20 +1,17 @@
 """Each sparsity level's quality, measured on the real kernels a layer at a time."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.reference import ReferenceBackend
 from hotcold.formats.manifest import Quality
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
-from hotcold.offline.profiling.layerwise import States, new_states
+from hotcold.offline.profiling.layerwise import States, new_states, source_head
 from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth
 from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import LayerWeights, OuterWeights
-from hotcold.rows.plain import Plain
 from hotcold.sources.protocol import SourceModel
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
@@ -66,9 +63,7 @@ class LevelMeter:
 
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
-        outer = self._model.outer()
-        floats = Plain(outer.head.decode())  # once, for all windows
-        head = Head(ReferenceBackend(), self._model.config, replace(outer, head=floats))
+        head = source_head(self._model)
         for index, window in enumerate(self._windows):
             yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))
 

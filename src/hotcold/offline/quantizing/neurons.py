@@ -7,16 +7,9 @@ import numpy as np
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
 from hotcold.offline.profiling.skew import hottest
-from hotcold.offline.quantizing.quantize import by_importance, encode, quantize_site, reorder
+from hotcold.offline.quantizing.quantize import encode, quantize_site, reorder
 from hotcold.parts.common.specs import NeuronSpec
-from hotcold.parts.common.weights import (
-    HotRows,
-    LayerWeights,
-    Neurons,
-    Predictor,
-    Projection,
-    Site,
-)
+from hotcold.parts.common.weights import HotRows, LayerWeights, Neurons, Predictor, Projection, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import exact_rows
 
@@ -33,7 +26,8 @@ def quantize_neurons(
 ) -> tuple[Neurons, Site, np.ndarray]:
     """The neurons, their `down` site, and the source's number for each of them."""
     profile = profile_site(source.sites["down"], seen.inputs["down"], seen.later, resting)
-    order, down = by_importance(profile), quantize_site(source.sites["down"], profile, recipe)
+    down = quantize_site(source.sites["down"], profile, recipe)
+    order = down.order  # the neurons are stored in it, so the site's inputs then are too
     down = replace(down, order=np.arange(len(order), dtype=np.int32), norms=np.ones_like(resting))
 
     first, x = source.sites["gate_up"], seen.inputs["gate_up"]

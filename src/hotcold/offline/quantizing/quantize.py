@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,35 +10,21 @@ from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
-from hotcold.offline.quantizing.widths import row_widths, wide_rows
+from hotcold.offline.quantizing.widths import eight_bit_rows, row_widths
 from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
 from hotcold.parts.common.weights import OuterWeights, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import Widths, exact_rows, quantized_rows
-from hotcold.sources.protocol import SourceModel
+from hotcold.sources.protocol import SourceModel, StoredModel
 
 
 def encode(
-    matrix: np.ndarray,
-    recipe: Recipe,
-    *,
-    inputs: np.ndarray | None = None,
-    clipped_from: int | None = None,
-    allotted: Allotment | None = None,
-    feedback: np.ndarray | None = None,
+    matrix: np.ndarray, recipe: Recipe, widths: Widths | None = None, **options: Any
 ) -> Rows:
+    """`widths` are by default the recipe's. The options are those of `quantized_rows`."""
     if recipe.weights == "f16":
         return exact_rows(matrix)
-    widths = allotted.widths if allotted else row_widths(len(matrix), recipe)
-    sizes = allotted.sizes if allotted else None
-    return quantized_rows(
-        matrix, widths, inputs=inputs, clipped_from=clipped_from, sizes=sizes, feedback=feedback
-    )
-
-
-def by_importance(profile: SiteProfile) -> np.ndarray:
-    """In this order the widest rows lead, and a group's multipliers are of like size."""
-    return np.argsort(-profile.importance, kind="stable").astype(np.int32)
+    return quantized_rows(matrix, widths or row_widths(len(matrix), recipe), **options)
 
 
 def quantize_site(
@@ -48,17 +35,21 @@ def quantize_site(
     allotted: Allotment | None = None,
     inputs: Sequence[np.ndarray] = (),
 ) -> Site:
-    """`source` has its rows in the inputs' order, and no centre. With samples of `inputs`, the
-    rows make up for each other's errors."""
+    """`source` has its rows in the inputs' order, and no centre. With a full effort and samples
+    of `inputs`, the rows make up for each other's errors."""
     matrix = source.rows.decode()
-    if allotted:
-        profile = replace(profile, importance=allotted.importance)
-    order = by_importance(profile)
-    # Only thresholds leave low bits unread.
-    leading = allotted.leading if allotted else wide_rows(len(matrix), LEADING_BITS)
-    feedback = fit_feedback(inputs, profile.centre, order) if recipe.bits < 8 else None
-    ordered, clipped_from = reorder(matrix, order), leading if thresholded else None
-    rows = encode(ordered, recipe, clipped_from=clipped_from, allotted=allotted, feedback=feedback)
+    # In this order the widest rows lead, and a group's multipliers are of like size.
+    order = np.argsort(-(allotted or profile).importance, kind="stable").astype(np.int32)
+    compensated = recipe.effort == "full" and recipe.bits < 8
+    leading = allotted.leading if allotted else eight_bit_rows(len(matrix), LEADING_BITS)
+    rows = encode(
+        reorder(matrix, order),
+        recipe,
+        allotted.widths if allotted else None,
+        sizes=allotted.sizes if allotted else None,
+        clipped_from=leading if thresholded else None,  # only thresholds leave low bits unread
+        feedback=fit_feedback(inputs, profile.centre, order) if compensated else None,
+    )
     return replace(
         source,
         rows=rows,
@@ -70,7 +61,7 @@ def quantize_site(
 
 
 def centre_site(stored: Site, source: Site, profile: SiteProfile) -> Site:
-    """Makes rows that are already quantized ready for thresholds, and changes none of them."""
+    """Readies quantized rows for thresholds. Quantizing them again would only add error."""
     bias = source.bias + profile.centre @ source.rows.decode()
     return replace(stored, centre=profile.centre, norms=profile.norms, bias=bias)
 
@@ -84,6 +75,8 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
             return exact_rows(rows.data)
         return quantized_rows(rows.data, Widths(eight=rows.count))
 
+    if isinstance(model, StoredModel):
+        return model.stored_outer()
     outer = model.outer()
     embedding = table("embedding", outer.embedding)
     head = embedding if model.config.tied_head else table("head", outer.head)

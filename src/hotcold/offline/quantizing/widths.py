@@ -6,21 +6,21 @@ from hotcold.rows.encode import Widths
 
 # Mixed rows have no 4-bit ones: the error quadruples with each bit less, and few rows matter so
 # little. 8-bit rows take twice as long to prefill, so they are only for the largest inputs.
-MIXED_WIDE_SHARE = 1 / 32
+MIXED_EIGHT_BIT_SHARE = 1 / 32
 
 
 def row_widths(count: int, recipe: Recipe) -> Widths:
     if recipe.weights != "mixed":
-        return Widths(wide_rows(count, recipe.bits))
-    share = max(MIXED_WIDE_SHARE, (recipe.bits - 6) / 2)
-    wide = min(count, max(GROUP, _whole_groups(count * share)))
-    six = min(count - wide, max(0, _whole_groups(count * (recipe.bits - 5) - 3 * wide)))
-    if share > MIXED_WIDE_SHARE:
-        six = count - wide
-    return Widths(wide, six, count - wide - six)
+        return Widths(eight_bit_rows(count, recipe.bits))
+    share = max(MIXED_EIGHT_BIT_SHARE, (recipe.bits - 6) / 2)
+    eight = min(count, max(GROUP, _whole_groups(count * share)))
+    six = min(count - eight, max(0, _whole_groups(count * (recipe.bits - 5) - 3 * eight)))
+    if share > MIXED_EIGHT_BIT_SHARE:
+        six = count - eight
+    return Widths(eight, six, count - eight - six)
 
 
-def wide_rows(count: int, bits: float) -> int:
+def eight_bit_rows(count: int, bits: float) -> int:
     """Where the others have 4 bits. Above 4 bits in all, it is one group at least."""
     if bits in (4, 8):
         return count if bits == 8 else 0

@@ -17,17 +17,43 @@ _MOST_TOKENS = 2048
 _MISSED = 0.04 * (SETTINGS / 0.3) ** 2
 
 
-class Outcomes(NamedTuple):
-    """(tokens, neurons), in the stored order."""
+def reported_setting(rectified: bool) -> float:
+    """Where recall is reported: near 95% for a ReLU, and otherwise at half of the neurons."""
+    return 0.3 if rectified else 0.5
 
+
+class Outcomes(NamedTuple):
+    """The arrays are (tokens, neurons), in the stored order."""
+
+    spec: NeuronSpec
     scores: np.ndarray  # infinite without a predictor
     gate_open: np.ndarray
     fired: np.ndarray
 
+    def fit_thresholds(self) -> np.ndarray:
+        """Equal recall in every layer for a ReLU; otherwise a setting is the share to rule out."""
+        by_recall = self.spec.rectified and self.fired.any()
+        scores = np.sort(self.scores[self.fired] if by_recall else self.scores, axis=None)
+        return np.take(scores, ((_MISSED if by_recall else SETTINGS) * len(scores)).astype(int))
 
-def reported_setting(rectified: bool) -> float:
-    """Where recall is reported: near 95% for a ReLU, and otherwise at half of the neurons."""
-    return 0.3 if rectified else 0.5
+    def rows_skipped(self, predictor: Predictor | None) -> np.ndarray:
+        """The share of the FFN's weights that go unread at each of SETTINGS."""
+        thresholds = np.where(SETTINGS > 0, predictor.thresholds if predictor else 0, -np.inf)
+        by_matrix = [self.scores]  # the scores of the rows that are read unless ruled out
+        if self.spec.rectified:
+            needed = [self.gate_open, self.fired] if self.spec.gated else [self.fired]
+            by_matrix += [self.scores[rows] for rows in needed]
+        read = [
+            scores.size - np.searchsorted(np.sort(scores, axis=None), thresholds.astype(np.float32))
+            for scores in by_matrix
+        ]
+        return np.asarray(1 - np.mean(read, axis=0) / self.scores.size)
+
+    def assess(self, predictor: Predictor) -> Prediction:
+        setting = reported_setting(self.spec.rectified)
+        predicted = self.scores >= np.interp(setting, SETTINGS, predictor.thresholds)
+        masks = self.fired, predicted, self.fired & predicted
+        return Prediction(*(float(mask.mean()) for mask in masks))
 
 
 def observe(
@@ -44,41 +70,10 @@ def observe(
     chosen = chosen[:: -(-len(chosen) // _MOST_TOKENS)]
     first, x = source.sites["gate_up"], seen.inputs["gate_up"][chosen]
     gate, up = spec.halves(x @ first.rows.decode() + first.bias)
-    fired = spec.fires(gate, up)[:, order]
     if predictor:
         x = x if predictor.normed else seen.inputs[RESIDUAL][chosen]
         scores = LoadedPredictor(backend, predictor, 0).scores(x)
     else:
         scores = np.full(gate.shape, np.inf, np.float32)
-    return Outcomes(scores, (gate > spec.relu_threshold)[:, order], fired)
-
-
-def fit_predictor_thresholds(spec: NeuronSpec, outcomes: Outcomes) -> np.ndarray:
-    """Equal recall in every layer for a ReLU; otherwise a setting is the share to rule out."""
-    by_recall = spec.rectified and outcomes.fired.any()
-    scores = np.sort(outcomes.scores[outcomes.fired] if by_recall else outcomes.scores, axis=None)
-    return np.take(scores, ((_MISSED if by_recall else SETTINGS) * len(scores)).astype(int))
-
-
-def rows_skipped(spec: NeuronSpec, outcomes: Outcomes, predictor: Predictor | None) -> np.ndarray:
-    """The share of the FFN's weights that go unread at each of SETTINGS."""
-    thresholds = np.where(SETTINGS > 0, predictor.thresholds if predictor else 0, -np.inf)
-
-    def read(scores: np.ndarray) -> np.ndarray:
-        below = np.searchsorted(np.sort(scores, axis=None), thresholds.astype(np.float32))
-        return np.asarray((scores.size - below) / outcomes.scores.size)
-
-    gate = read(outcomes.scores)
-    if not spec.rectified:
-        return np.asarray(1 - gate)
-    matrices = [gate, read(outcomes.scores[outcomes.fired])]
-    if spec.gated:
-        matrices.insert(1, read(outcomes.scores[outcomes.gate_open]))
-    return np.asarray(1 - np.mean(matrices, axis=0))
-
-
-def assess(spec: NeuronSpec, outcomes: Outcomes, predictor: Predictor) -> Prediction:
-    threshold = np.interp(reported_setting(spec.rectified), SETTINGS, predictor.thresholds)
-    predicted = outcomes.scores >= threshold
-    masks = outcomes.fired, predicted, outcomes.fired & predicted
-    return Prediction(*(float(np.count_nonzero(mask) / mask.size) for mask in masks))
+    gate_open, fired = gate > spec.relu_threshold, spec.fires(gate, up)
+    return Outcomes(spec, scores, gate_open[:, order], fired[:, order])

@@ -35,18 +35,23 @@ def fit_thresholds(
     """For each of `shares`, the site's threshold and the share of its rows that it does skip.
 
     `scores` is a sorted sample. `rectified` says that the inputs come from a ReLU, whose zeros go
-    first, and all at once.
+    at every setting, 0 included.
     """
-    thresholds = np.maximum(scores[(shares * len(scores)).astype(int)], np.finfo(np.float32).tiny)
+    quantiles = np.where(shares > 0, scores[(shares * len(scores)).astype(int)], 0)
+    thresholds = np.maximum(quantiles, np.finfo(np.float32).tiny)
     if rectified:
-        shares = np.where(shares > 0, np.maximum(shares, np.mean(scores == 0)), 0)
+        shares = np.maximum(shares, np.mean(scores == 0))
     return np.where(shares > 0, thresholds, 0).astype(np.float32), shares
+
+
+def row_scores(site: Site, x: np.ndarray) -> np.ndarray:
+    """(tokens, rows): what the site's thresholds apply to."""
+    return np.asarray(np.abs(x[:, site.order] - site.centre) * site.norms)
 
 
 def fit_fine(site: Site, x: np.ndarray) -> np.ndarray:
     """`Site.fine`, from some inputs of a site with thresholds and rows of over 4 bits."""
-    rows = slice(site.rows.refined)
-    scores = np.abs(x[:, site.order[rows]] - site.centre[rows]) * site.norms[rows]
+    scores = row_scores(site, x)[:, : site.rows.refined]
     thresholds = _FINE * site.thresholds
     below = np.searchsorted(np.sort(scores, axis=None), thresholds) / scores.size
     return np.array([thresholds, 1 - below], np.float32)

@@ -1,4 +1,4 @@
-"""Shares skipping and wide rows among all sites, so that a byte costs the same KL at each."""
+"""Shares skipping and 8-bit rows among all sites, so that a byte costs the same KL at each."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
-from hotcold.offline.quantizing.widths import MIXED_WIDE_SHARE
+from hotcold.offline.quantizing.widths import MIXED_EIGHT_BIT_SHARE
 from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.survey.sensitivity import QUANTILES, Survey
 from hotcold.parts.common.weights import SETTINGS
@@ -38,7 +38,7 @@ def allot(config: ModelConfig, sites: Survey, recipe: Recipe) -> dict[tuple[int,
     lengths = [config.layer_specs[index].site(name).outputs for index, name in sites]
     rounding = [site.rounding for site in sites.values()]
     widths = share_widths(rounding, lengths, recipe)
-    leading = share_wide_rows(rounding, lengths, LEADING_BITS)
+    leading = share_eight_bits(rounding, lengths, LEADING_BITS)
     skipping = np.array([site.skipping for site in sites.values()])
     shares = share_skipping(config, list(sites), skipping)
     return {
@@ -52,18 +52,20 @@ def share_widths(
 ) -> list[Widths]:
     """Each site's, from what each of its rows costs with 4 bits."""
     if recipe.weights != "mixed":
-        return [Widths(wide) for wide in share_wide_rows(costs, lengths, min(recipe.bits, 8))]
-    # `share_wide_rows` picks the costliest share s of all weights when it is asked for 4 + 4s bits.
-    wide = share_wide_rows(costs, lengths, 4 + 4 * MIXED_WIDE_SHARE)
-    wide_share = np.dot(wide, lengths) / np.dot([len(rows) for rows in costs], lengths)
-    over_five = share_wide_rows(costs, lengths, 4 + 4 * max(recipe.bits - 5 - 2 * wide_share, 0.01))
+        return [Widths(eight) for eight in share_eight_bits(costs, lengths, min(recipe.bits, 8))]
+    # Asked for 4 + 4s bits, `share_eight_bits` picks the costliest share s of all weights.
+    eights = share_eight_bits(costs, lengths, 4 + 4 * MIXED_EIGHT_BIT_SHARE)
+    eight_share = np.dot(eights, lengths) / np.dot([len(rows) for rows in costs], lengths)
+    over_five = share_eight_bits(
+        costs, lengths, 4 + 4 * max(recipe.bits - 5 - 2 * eight_share, 0.01)
+    )
     return [
         Widths(eight, max(0, finer - eight), len(rows) - max(finer, eight))
-        for rows, eight, finer in zip(costs, wide, over_five, strict=True)
+        for rows, eight, finer in zip(costs, eights, over_five, strict=True)
     ]
 
 
-def share_wide_rows(costs: Sequence[np.ndarray], lengths: Sequence[int], bits: float) -> list[int]:
+def share_eight_bits(costs: Sequence[np.ndarray], lengths: Sequence[int], bits: float) -> list[int]:
     """How many rows of each site get 8 bits, from what each row costs with 4.
 
     They come in whole groups, and above 4 bits every site has one.
@@ -75,13 +77,13 @@ def share_wide_rows(costs: Sequence[np.ndarray], lengths: Sequence[int], bits: f
         parts = np.split(np.sort(rows)[::-1], range(GROUP, len(rows), GROUP))
         gains = [np.inf, *(part.mean() / length for part in parts[1:])]
         groups += [(gain, site, len(part)) for gain, part in zip(gains, parts, strict=True)]
-    wide, left = [0] * len(costs), (bits - 4) / 4 * np.dot([*map(len, costs)], lengths)
+    eights, left = [0] * len(costs), (bits - 4) / 4 * np.dot([*map(len, costs)], lengths)
     for gain, site, count in sorted(groups, key=lambda group: -group[0]):
         if gain < np.inf and 2 * left < count * lengths[site]:
             break
-        wide[site] += count
+        eights[site] += count
         left -= count * lengths[site]
-    return wide
+    return eights
 
 
 def share_skipping(

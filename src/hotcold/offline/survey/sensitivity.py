@@ -12,7 +12,7 @@ from hotcold.backends.reference_gradients import SiteFlow, Tape, capped, through
 from hotcold.config import ModelConfig
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
-from hotcold.offline.profiling.profile import medians
+from hotcold.offline.profiling.profile import centres
 from hotcold.offline.quality.score import log_softmax
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import LayerWeights, OuterWeights
@@ -48,7 +48,8 @@ def survey(model: SourceModel, windows: Sequence[Window], advance: Callable[[], 
         advance()
 
     def visit(index: int, weights: LayerWeights, name: str, flow: SiteFlow) -> None:
-        found[index, name] = measure(weights.sites[name].rows.decode(), flow, states.positions > 0)
+        matrix, rectified = weights.sites[name].rows.decode(), config.rectified and name == "down"
+        found[index, name] = measure(matrix, flow, states.positions > 0, rectified)
 
     gradient = through_head(config, model.outer(), states.hidden, np.random.default_rng(0))
     for index in reversed(range(config.layers)):
@@ -83,10 +84,12 @@ def through_head(
     return through_norm(norm, eps, hidden, dx) if norm else dx
 
 
-def measure(matrix: np.ndarray, flow: SiteFlow, later: np.ndarray) -> Sensitivity:
+def measure(
+    matrix: np.ndarray, flow: SiteFlow, later: np.ndarray, rectified: bool = False
+) -> Sensitivity:
     """`later` flags the tokens that may skip. A first token's rounding matters to all the rest,
     so its huge inputs count, but each token counts by its own gradient."""
-    squares, (tokens, length) = flow.x - medians(flow.x[::_STRIDE]), flow.dy.shape
+    squares, (tokens, length) = flow.x - centres(flow.x[::_STRIDE], rectified), flow.dy.shape
     squares *= squares
     moves = flow.dy * flow.dy
     matrix = matrix * matrix

@@ -38,22 +38,16 @@ class Judge:
         self._x = problem.sample(problem.held_out)
         self._worth = problem.worth(self._x, resting)
         self.true_share = np.count_nonzero(self._worth) / self._worth.size
-
-    @property
-    def exact_reads(self) -> float:
-        """What a ReLU kind reads with no predictor: every gate, and the rest of what fires."""
-        return self._ffn_reads(1)
+        # What a ReLU kind reads with no predictor: every gate, and the rest of what fires.
+        self.exact_reads = self._ffn_reads(1)
 
     def __call__(self, fitted: Fitted) -> Verdict:
         spec = self._spec
-        selected = self._selected(fitted.scores(self._x))
+        scores = fitted.scores(self._x)
+        selected = float(np.mean(scores >= threshold_for(scores, self._worth, RECALL)))
         live = np.count_nonzero(fitted.hidden(self._x)) / len(self._x)  # a zero's row is not read
         own = fitted.width / spec.count + float(live) / spec.width
         return Verdict(selected, own + self._ffn_reads(selected))
-
-    def _selected(self, scores: np.ndarray) -> float:
-        threshold = threshold_for(scores, self._worth, RECALL)
-        return float(np.count_nonzero(scores >= threshold) / scores.size)
 
     def _ffn_reads(self, selected: float) -> float:
         spec = self._spec

@@ -8,6 +8,7 @@ import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import SETTINGS, Predictor, Site
 
 _CHUNK = 1 << 23  # tokens times neurons at a time
 
@@ -31,12 +32,8 @@ class Problem:
     def values(self, x: np.ndarray) -> np.ndarray:
         """(tokens, neurons): what multiplies each row of down."""
         spec, activate = self.spec, ReferenceBackend().activate
-        return np.concatenate(
-            [
-                activate(gate, up, spec.activation, spec.relu_threshold)
-                for gate, up in self._inputs(x, spec.gated)
-            ]
-        )
+        parts = self._inputs(x, spec.gated)
+        return np.concatenate([activate(*p, spec.activation, spec.relu_threshold) for p in parts])
 
     def worth(self, x: np.ndarray, resting: np.ndarray) -> np.ndarray:
         """(tokens, neurons): what skipping loses. That is a firing for ReLU kinds, and otherwise
@@ -93,6 +90,12 @@ class Fitted(NamedTuple):
         scores: np.ndarray = self.hidden(x) @ self.second.T
         scores += self.second_bias
         return scores
+
+    def predictor(self) -> Predictor:
+        """Not yet quantized, and with placeholders for thresholds."""
+        first = Site.unquantized(self.first, self.first_bias)
+        second = Site.unquantized(self.second, self.second_bias)
+        return Predictor(first, second, relu=self.relu, normed=True, thresholds=SETTINGS)
 
 
 def spread(x: np.ndarray, most: int) -> np.ndarray:
