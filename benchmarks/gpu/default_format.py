@@ -38,8 +38,17 @@ def placed(packed, args, tokens, budget=None, ffn=True):
     cpu, device = CpuBackend(args.threads), open_device(args.device)
     hardware, room = hardware_of(cpu, device), budget or device.free_bytes() * 9 // 10
     placement = place(packed, hardware, room, tokens, SPARSITY, ffn=ffn)
-    parts = packed.config, packed.outer(), packed.layers(), SPARSITY, placement, tokens
-    return PlacedTransformer(cpu, device, *parts), hardware
+    model = PlacedTransformer(
+        cpu,
+        device,
+        packed.config,
+        packed.outer(),
+        packed.layers(),
+        setting=SPARSITY,
+        placement=placement,
+        kv_tokens=tokens,
+    )
+    return model, hardware
 
 
 def decode(model, depth, steps):
@@ -107,7 +116,7 @@ def time_mixture(args, folder, report, save):
 def time_threads(args, folder, report, save):
     """The dense model's first 8 layers on the CPU, beside the bandwidth of as many threads."""
     packed, probe = dense_file(args, folder), _probe()
-    config = replace(packed.config, layers=min(8, packed.config.layers))
+    config = replace(packed.config, layer_specs=packed.config.layer_specs[:8])
     layers = list(packed.layers())[: config.layers]
     for threads in THREADS:
         if threads <= len(os.sched_getaffinity(0)):

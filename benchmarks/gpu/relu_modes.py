@@ -47,7 +47,7 @@ class Setup:
 
     def placement(self, mode, layers):
         count, random = len(layers), np.random.default_rng(0)
-        every = np.arange(self.config.ffn_width, dtype=np.int32)
+        every = np.arange(self.config.ffn_units, dtype=np.int32)
         if mode == "hybrid":
             return self.hybrid
         if mode == "random":  # as many neurons in each layer
@@ -57,7 +57,7 @@ class Setup:
             )
             return replace(self.hybrid, layers=tuple(chosen), vram=0)
         # The last layers go whole. Streaming keeps every layer's attention, and moves the FFNs.
-        for whole in range(count, 0 - (mode == "streaming"), -1):
+        for whole in range(count, -1 if mode == "streaming" else 0, -1):
             rest = (LayerPlacement(mode == "streaming", every[:0]),) * (count - whole)
             placement = Placement(rest + (LayerPlacement(True, every),) * whole, True, 0)
             size = memory.placed_bytes(self.config, self.outer, layers, placement, CONTEXT)
@@ -71,13 +71,21 @@ class Setup:
         """None if the mode does not fit."""
         config, layers, setting = self.config, self.layers, self.packed.manifest.setting(None)
         if mode in DENSE:  # under SiLU no neuron is zero, so every row is read
-            config, setting = replace(config, activation="silu"), 0
+            config, setting = config.with_activation("silu"), 0
             layers = [replace(w, neurons=replace(w.neurons, predictor=None)) for w in layers]
         placement = self.placement(mode, layers)
-        if placement is None or not placement.layers[-1].attention:
+        if placement is None or not placement.layers[-1].on_gpu:
             return None
-        parts = config, self.outer, layers, setting, placement, CONTEXT
-        model = PlacedTransformer(self.cpu, self.device, *parts)
+        model = PlacedTransformer(
+            self.cpu,
+            self.device,
+            config,
+            self.outer,
+            layers,
+            setting=setting,
+            placement=placement,
+            kv_tokens=CONTEXT,
+        )
         if mode == "streaming":
             model.gpu.stream_from = 1
         return model
@@ -124,7 +132,7 @@ def time_batch(model, batch, args):
 
 
 def work(model):
-    size = model.config.layer(0).weights
+    size = model.config.layer_specs[0].weights
     return np.sum([(t.on_gpu, t.tokens * size - t.skipped) for t in model.tallies()], axis=0)
 
 

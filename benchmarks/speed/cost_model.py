@@ -23,23 +23,29 @@ from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import LoadOptions
 from hotcold.measure.speed import _Ours
 from hotcold.offline.text.corpus import built_in
-from hotcold.placement import hardware, shapes
+from hotcold.placement import hardware
+from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.index import place_demand
 from hotcold.placement.timings import time_cpu
+from hotcold.sources import shapes
 from hotcold.sources.synthetic import relu_llama
 from hotcold.text.tokenizer import Tokenizer
 
 TOLERANCE = 0.2
 SOLVE_SECONDS = 30
 LEAD = 8  # tokens of untimed prompt
+
+
+def ungated(part):
+    return replace(part, neurons=replace(part.neurons, gated=False)) if part.neurons else part
+
+
 SYNTHETIC = {
     "narrow": SyntheticModel(relu_llama(1024, 4096, 24), predictor_width=256),
     "wide": SyntheticModel(relu_llama(4096, 11008, 10), predictor_width=1024),
-    "f16": SyntheticModel(
-        replace(relu_llama(2048, 8192, 6), gated=False), 0.04, 0.08, weights="f16"
-    ),
+    "f16": SyntheticModel(relu_llama(2048, 8192, 6).changed(ungated), 0.04, 0.08, weights="f16"),
 }
 
 
@@ -90,12 +96,12 @@ def decode(paths: list[Path], cpu: CpuBackend, rounds: int, tokens: int) -> dict
 def solve(machine: str) -> dict:
     """From the shape to the placement, with no cache. The first call also imports SciPy."""
     start, described = time.perf_counter(), hardware.NAMED[machine]
-    demand = shapes.NAMED["opt-175b"].demand()
+    demand = shape_demand(shapes.NAMED["opt-175b"])
     placement = place_demand(demand, described, described.default_budget, 2048, reset=True)
     return {
         "hardware": machine,
         "seconds": time.perf_counter() - start,
-        "layers_in_the_program": sum(layer.attention for layer in placement.layers),
+        "layers_in_the_program": sum(layer.on_gpu for layer in placement.layers),
     }
 
 

@@ -1,26 +1,28 @@
 """Experts in the integer program, the cost model and `hotcold plan`."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from commands import call
 from small_mixtures import EVERY_OPTION, small_mixture
 
-from hotcold.config import ModelConfig
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.parts.attention import AttentionSpec
-from hotcold.placement import memory, shapes
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.mixture import MixtureSpec
+from hotcold.placement import memory
+from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place, place_demand
-from hotcold.placement.shapes import Shape
+from hotcold.sources import shapes
+from hotcold.sources.shapes import Shape
 
 FIELDS = {"layers": 2, "width": 256, "ffn_width": 64, "heads": 4, "kv_heads": 2, "vocab_size": 500}
 FIELDS |= {"gated": True, "activation": "silu", "experts": 16, "picks": 4, "skew": 0.5}
-DEMAND = Shape(**FIELDS).demand("f16")
+DEMAND = shape_demand(Shape(**FIELDS), "f16")
 EXPERT = 2 * 3 * 256 * 64  # bytes
 PC = Hardware("pc", 10, 1, 1, 100, 5, sync_microseconds=3, launch_microseconds=0)
 
@@ -50,7 +52,7 @@ def test_the_cpu_computes_cold_picks_while_the_gpu_computes_hot_ones():
     cold = 2 * EXPERT * DEMAND.layers[0].fired[4:].sum()
     assert [none.cpu_bytes, some.cpu_bytes] == pytest.approx([2 * 4 * EXPERT, cold])
     assert every.gpu_bytes == pytest.approx(some.gpu_bytes + cold) and not every.cpu_bytes
-    assert some.seconds == pytest.approx(none.gpu_bytes / 100e9 + cold / 10e9 + 3 * 3e-6)
+    assert some.seconds == pytest.approx(none.gpu_bytes / 100e9 + cold / 10e9 + 4 * 3e-6)
 
 
 def test_each_launch_takes_time():
@@ -67,11 +69,11 @@ def test_a_profile_chooses_a_packed_files_experts(tmp_path):
     packed = PackedFile(small_mixture(EVERY_OPTION).save(tmp_path / "mixture.hotcold"))
     layer = list(packed.layers())[1]
     budget = place(packed, PC, 1 << 30, 64, 0).vram
-    budget -= 4 * int(memory.unit_bytes(packed.config.layer(1), layer)[0])
+    budget -= 4 * int(memory.unit_bytes(packed.config.layer_specs[1], layer)[0])
     counts = np.full((3, 12), 30)
     counts[0], counts[1, [2, 7, 9]], counts[2, 5] = 0, 1, 1
     dense, *routed = place(packed, PC, budget, 64, 0, Profile(counts, 100)).layers
-    assert len(dense.hot) == packed.config.ffn_width
+    assert len(dense.hot) == packed.config.layer_specs[0].units
     assert [np.setdiff1d(range(12), layer.hot).tolist() for layer in routed] == [[2, 7, 9], [5]]
 
 
@@ -96,17 +98,23 @@ def test_a_mixtures_shape_is_read_from_a_file_whatever_its_suffixs_case(capsys, 
         assert cause in call(capsys, "plan", path, "--hardware", "a100").error()
 
 
-@dataclass(frozen=True)
-class NewAttention(AttentionSpec):
-    slope: float = 0
+class NewMixture(MixtureSpec):
+    kind, on_gpu = "new", False
 
 
-@pytest.mark.parametrize(("slopes", "on_gpu"), [((0, 0), 2), ((1, 0), 1), ((0, 1), 0)])
-def test_a_layer_with_an_unknown_option_stays_on_the_cpu(slopes, on_gpu, monkeypatch):
-    usual = DEMAND.config.layer(0)
-    options = {name: getattr(usual.mixer, name) for name in AttentionSpec.__match_args__}
-    specs = [replace(usual, mixer=NewAttention(**options, slope=slope)) for slope in slopes]
-    monkeypatch.setattr(ModelConfig, "layer", lambda self, index: specs[index])
-    placement = place_demand(replace(DEMAND, config=replace(DEMAND.config)), PC, 1 << 30, 64)
-    assert sum(layer.attention for layer in placement.layers) == on_gpu
-    assert placement.limit is None if on_gpu == 2 else "the option 'slope'" in placement.limit
+@pytest.mark.parametrize(("index", "on_gpu"), [(0, 1), (1, 0)])
+def test_a_layer_with_a_part_that_the_gpu_lacks_stays_on_the_cpu(index, on_gpu):
+    layers = list(DEMAND.layers)
+    mixer, mixture = layers[index].spec.parts
+    spec = LayerSpec((mixer, NewMixture(mixture.width, mixture.experts)))
+    layers[index] = replace(layers[index], spec=spec)
+    placement = place_demand(replace(DEMAND, layers=tuple(layers)), PC, 1 << 30, 64)
+    assert sum(layer.on_gpu for layer in placement.layers) == on_gpu
+    assert "parts of the kind 'new'" in placement.limit
+    assert place_demand(DEMAND, PC, 1 << 30, 64).limit is None
+
+
+def test_rows_that_the_gpu_cannot_read_keep_the_model_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(type(DEMAND.layers[0].units[0].rows), "gpu_kernel", None)
+    placement = place_demand(DEMAND, PC, 1 << 30, 64)
+    assert not placement.vram and "rows in the format 'f16'" in placement.limit

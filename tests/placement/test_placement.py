@@ -13,14 +13,16 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest, Prediction, Quality, Recipe
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
-from hotcold.placement import cache, memory, shapes, solver
+from hotcold.placement import cache, memory, solver
+from hotcold.placement.blank import firing_rates, shape_demand
 from hotcold.placement.demand import demand_of, with_mean
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.index import place, place_demand
-from hotcold.placement.shapes import Shape
+from hotcold.sources import shapes
+from hotcold.sources.shapes import Shape
 
-SHAPE = Shape(3, 256, 640, 4, 2, 500, gated=True)
-RELU, SWIGLU = SHAPE.demand(), replace(SHAPE, activation="silu").demand()
+SHAPE = Shape(layers=3, width=256, ffn_width=640, heads=4, kv_heads=2, vocab_size=500, gated=True)
+RELU, SWIGLU = shape_demand(SHAPE), shape_demand(replace(SHAPE, activation="silu"))
 PC = replace(NAMED["pc-high"], sync_microseconds=0.6)  # 97 of these neurons pay for it
 TOKENS = 100
 
@@ -29,10 +31,9 @@ def vram(demand, placement):
     """Counted again, from the parts."""
     total = placement.head * memory.head_bytes(demand.outer)
     for layer, placed in zip(demand.layers, placement.layers, strict=True):
-        if placed.attention:
-            total += memory.attention_bytes(layer.spec, layer.weights) + memory.kv_bytes(
-                demand.config, TOKENS
-            )
+        if placed.on_gpu:
+            total += memory.resident_bytes(demand.config, layer.spec, layer.weights)
+            total += memory.kv_bytes(demand.config, TOKENS)
         if len(placed.hot):
             total += memory.ffn_fixed_bytes(layer.spec, layer.weights)
             total += memory.unit_bytes(layer.spec, layer.weights)[placed.hot].sum()
@@ -60,30 +61,30 @@ def test_every_budget_works(kind, thousandths):
     budget = max(0, between(demand, share))
     placement = place_demand(demand, PC, budget, TOKENS)
     assert placement.vram == vram(demand, placement) <= budget
-    on_gpu = [layer.attention for layer in placement.layers]
+    on_gpu = [layer.on_gpu for layer in placement.layers]
     assert on_gpu == sorted(on_gpu) and all(on_gpu) == (share >= 0)
     for layer in placement.layers:
         assert layer.hot.dtype == np.int32 and (np.diff(layer.hot) > 0).all()
         least = 640 if demand is SWIGLU or share >= 1 else 97
-        assert len(layer.hot) >= least and layer.attention or share < 1 and not len(layer.hot)
+        assert len(layer.hot) >= least and layer.on_gpu or share < 1 and not len(layer.hot)
 
 
 @pytest.mark.parametrize("demand", [RELU, SWIGLU])
 def test_the_ends_of_the_range(demand):
     for budget in (0, memory.scratch_bytes(demand.config, TOKENS)):
         placement = place_demand(demand, PC, budget, TOKENS)
-        assert not (placement.vram or placement.head or any(p.attention for p in placement.layers))
+        assert not (placement.vram or placement.head or any(p.on_gpu for p in placement.layers))
     full = between(demand, 1)
     sizes = [
         [len(p.hot) for p in place_demand(demand, PC, b, TOKENS).layers] for b in (full, full - 1)
     ]
     assert sizes[0] == [640] * 3 and sum(sizes[1]) == 3 * 640 - (64 if demand is RELU else 640)
     without = place_demand(demand, PC, full, TOKENS, ffn=False)
-    assert without.head and all(p.attention and not len(p.hot) for p in without.layers)
+    assert without.head and all(p.on_gpu and not len(p.hot) for p in without.layers)
 
 
 def test_the_hottest_neurons_go_first_and_counts_replace_the_files():
-    layers = [layer.weights for layer in SHAPE.demand("f16").layers]
+    layers = [layer.weights for layer in shape_demand(SHAPE, "f16").layers]
     counts = np.tile(np.arange(640), (3, 1))
     counts[1] = 0  # never counted, so the file's own apply
     demand = remade(layers, counts=Profile(counts, 1000))
@@ -93,7 +94,7 @@ def test_the_hottest_neurons_go_first_and_counts_replace_the_files():
     assert len(first) and first.tolist() == list(range(640 - len(first), 640))
     assert len(second) and second.tolist() == list(range(len(second)))
     with pytest.raises(InputError, match="do not fit"):
-        remade(layers, counts=counts[1:])
+        remade(layers, counts=Profile(counts[1:], 1000))
 
 
 def test_answers_are_cached_by_all_that_they_depend_on(monkeypatch, home):
@@ -112,7 +113,10 @@ def test_answers_are_cached_by_all_that_they_depend_on(monkeypatch, home):
     assert solves() == (True, hot) and solves() == (False, hot)
     assert solves(more=1)[0] and solves(tokens=2 * TOKENS)[0]
     assert solves(hardware=replace(PC, sync_microseconds=1))[0]
-    assert solves(SHAPE.demand(sparsity=0))[0] and solves(replace(SHAPE, skew=0.3).demand())[0]
+    assert (
+        solves(shape_demand(SHAPE, sparsity=0))[0]
+        and solves(shape_demand(replace(SHAPE, skew=0.3)))[0]
+    )
     monkeypatch.setenv("HOTCOLD_HOME", str(path))  # a file, so nothing can be written under it
     assert solves() == (True, hot)
 
@@ -127,7 +131,7 @@ def test_cached_and_trivial_answers_do_not_import_scipy(tiny_packed):
     packed = PackedFile(tiny_packed)
     full = place(packed, NAMED["pc-high"], 1 << 40, TOKENS, "auto").vram
     hot = [len(p.hot) for p in place(packed, NAMED["pc-high"], full - 1, TOKENS, "auto").layers]
-    assert sorted(hot) == [0, packed.config.ffn_width]
+    assert sorted(hot) == [0, packed.config.ffn_units]
     script = f"""
 import pathlib, sys
 from hotcold.placement import hardware, index
@@ -142,15 +146,15 @@ assert not {{"scipy", "torch"}} & set(sys.modules)
 def test_opt_175b_gets_a_feasible_answer(monkeypatch):
     solve = solver.solve
     monkeypatch.setattr(solver, "solve", lambda *given: solve(*given, time_limit=1))
-    demand, budget = shapes.NAMED["opt-175b"].demand(), 60 << 30
+    demand, budget = shape_demand(shapes.NAMED["opt-175b"]), 60 << 30
     placement = place_demand(demand, NAMED["a100"], budget, TOKENS)
     assert 0.999 * budget < placement.vram == vram(demand, placement) <= budget
-    assert all(layer.attention and 0 < len(layer.hot) < 49152 for layer in placement.layers)
+    assert all(layer.on_gpu and 0 < len(layer.hot) < 49152 for layer in placement.layers)
 
 
 @pytest.mark.parametrize(("fired", "skew"), [(0.03, 0.26), (0.2, 0.43), (0.5, 0.8), (0.3, 0.26)])
 def test_a_shape_has_its_sparsity_and_skew(fired, skew):
-    rates = replace(SHAPE, ffn_width=5000, fired=fired, skew=skew).rates()
+    rates = firing_rates(replace(SHAPE, ffn_width=5000, fired=fired, skew=skew))
     assert rates.max() <= 1 and rates.mean() == pytest.approx(fired)
     assert rates[: round(5000 * skew)].sum() / rates.sum() == pytest.approx(0.8, abs=1e-3)
 
@@ -165,7 +169,7 @@ def test_predicted_shares_follow_the_measured_levels():
     layers = [layer.weights for layer in RELU.layers]
     facts = {"predictions": measured, "levels": levels, "profiled_tokens": 10**9}
     sparse, dense = (remade(layers, level, **facts) for level in (0.8, 0))
-    assert [layer.ffn[0].share for layer in sparse.layers] == pytest.approx([0.05, 0.1, 0.15])
+    assert [layer.units[0].share for layer in sparse.layers] == pytest.approx([0.05, 0.1, 0.15])
     assert sparse.skipped == pytest.approx(0.8)
-    assert [read.share for read in dense.layers[0].ffn] == pytest.approx([1, 0.1, 0.1])
+    assert [read.share for read in dense.layers[0].units] == pytest.approx([1, 0.1, 0.1])
     assert sparse.layers[0].predictor and not dense.layers[0].predictor

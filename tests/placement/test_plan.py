@@ -17,18 +17,20 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, write_profile
 from hotcold.placement import cache, hardware, memory, timings
+from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import Read, demand_of
 from hotcold.placement.hardware import GpuRates, Hardware
-from hotcold.placement.placement import LayerPlacement, Placement
-from hotcold.placement.shapes import Shape
+from hotcold.placement.placement import Placement, with_units
+from hotcold.placement.steps import Matrices, Prices
 from hotcold.rows.float16 import Float16
+from hotcold.sources.shapes import Shape
 from hotcold.sources.synthetic import relu_llama
 
 # In f16 and with no skew, so that every sum is plain. A tenth fires, and 15% is predicted.
 FIELDS = {"layers": 2, "width": 256, "ffn_width": 1024, "heads": 4, "kv_heads": 4}
 FIELDS |= {"vocab_size": 500, "skew": 0.8}
-DEMAND = Shape(**FIELDS).demand("f16")
+DEMAND = shape_demand(Shape(**FIELDS), "f16")
 PC = Hardware("pc", 10, ram=1, vram=1, gpu_bandwidth=100, link_bandwidth=5, sync_microseconds=3)
 PC = replace(PC, launch_microseconds=0)
 MODEL = CostModel(DEMAND, PC, position=10)
@@ -42,7 +44,7 @@ def seconds(cpu=0, gpu=0, link=0, syncs=0):
 
 
 def hybrid(hot):
-    layer = LayerPlacement(True, np.arange(hot, dtype=np.int32))
+    layer = with_units(hot)
     return MODEL.hybrid(Placement((layer, layer), True, 1)).seconds
 
 
@@ -60,21 +62,23 @@ def test_the_cpu_alone_reads_predicted_gates_and_fired_downs():
 
 
 def test_a_split_layer_takes_its_slower_unit_and_a_round_trip():
+    """The step takes a round trip too, and the head another."""
     always, on_gpu = 2 * (ATTENTION + KV + PREDICTOR) + HEAD, 0.125 * 1024 * (1024 + 24)
-    assert hybrid(0) == seconds(cpu=2 * 0.25 * MATRIX, gpu=always, syncs=3)
-    assert hybrid(512) == seconds(cpu=0.25 * MATRIX, gpu=always, syncs=3)
-    assert hybrid(992) == seconds(gpu=always + 2 * on_gpu * 992 / 1024, syncs=3)
-    assert hybrid(1024) == seconds(gpu=always + 2 * on_gpu, syncs=1)
+    assert hybrid(0) == seconds(cpu=2 * 0.25 * MATRIX, gpu=always, syncs=4)
+    assert hybrid(512) == seconds(cpu=0.25 * MATRIX, gpu=always, syncs=4)
+    assert hybrid(992) == seconds(gpu=always + 2 * on_gpu * 992 / 1024, syncs=4)
+    assert hybrid(1024) == seconds(gpu=always + 2 * on_gpu, syncs=2)
 
 
 def test_offloading():
     fixed, layer = SCRATCH + memory.head_bytes(DEMAND.outer), ATTENTION + 2 * MATRIX
-    found = MODEL.layer_offloading(fixed + layer + CACHE, 64).seconds
-    assert found == seconds(cpu=layer + KV, gpu=layer + KV + HEAD, syncs=1)
+    found = MODEL.offloading(fixed + layer + CACHE, 64, whole_layers=True).seconds
+    assert found == seconds(cpu=layer + KV, gpu=layer + KV + HEAD, syncs=2)
     budget, always = fixed + 2 * (ATTENTION + CACHE), 2 * (ATTENTION + KV) + HEAD
-    assert MODEL.ffn_offloading(budget, 64).seconds == seconds(4 * MATRIX, always, syncs=3)
-    found = MODEL.ffn_offloading(budget + 2 * MATRIX, 64).seconds
-    assert found == seconds(2 * MATRIX, always + 2 * MATRIX, syncs=2)
+    found = MODEL.offloading(budget, 64, whole_layers=False).seconds
+    assert found == seconds(4 * MATRIX, always, syncs=4)
+    found = MODEL.offloading(budget + 2 * MATRIX, 64, whole_layers=False).seconds
+    assert found == seconds(2 * MATRIX, always + 2 * MATRIX, syncs=3)
 
 
 def test_streaming():
@@ -83,7 +87,7 @@ def test_streaming():
     budget += 2 * DEMAND.layers[0].weights.neurons.predictor.nbytes
     read = 2 * (ATTENTION + KV + PREDICTOR + 0.3 * MATRIX) + HEAD
     found = MODEL.neuron_streaming(budget, 64).seconds
-    assert found == seconds(gpu=read, link=0.15 * 3 * MATRIX, syncs=3)
+    assert found == seconds(gpu=read, link=0.15 * 3 * MATRIX, syncs=4)
 
 
 @pytest.mark.parametrize(("relu", "sparsity"), [(0, 0), (0, 0.3), (1, 0), (1, "auto")])
@@ -101,10 +105,11 @@ def test_timings_interpolate_in_share_and_in_one_over_the_side():
     table = [
         [(1 + 10 * share) * (1 + 512 / side) for share in timings.SHARES] for side in timings.SIDES
     ]
-    found = timings.CpuTimings(1, {"dot f16": table}, 0, 0)
+    prices = Prices(timings.CpuTimings(1, {"dot f16": table}, 0, 0).price)
     for share in (0, 0.01, 0.4, 1):
         expected = 2 * 512 * 2048 * (1 + 10 * share) * (1 + (1 + 1 / 4) / 2)
-        assert found.seconds("dot", Float16.blank(512, 2048), share) == pytest.approx(expected)
+        read = Read("dot", Float16.blank(512, 2048), share)
+        assert Matrices([read], prices).seconds(sparse=1) == pytest.approx(expected)
 
 
 def test_the_probe_measures_once_for_each_machine(quick_probe):

@@ -18,9 +18,11 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import InputError
 from hotcold.loading import devices, ram
 from hotcold.placement import timings
+from hotcold.placement.demand import Read
 from hotcold.placement.hardware import NAMED
-from hotcold.placement.shapes import Shape
+from hotcold.placement.steps import Matrices, Prices
 from hotcold.rows.stored import FORMATS
+from hotcold.sources.shapes import Shape
 from hotcold.sources.synthetic import relu_llama
 from hotcold.weights.budget import GIB, MIB
 
@@ -37,16 +39,16 @@ def machine(monkeypatch):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plans")
     models = {
-        "mixture": small_mixture(replace(PLAIN, layers=4, context=40_000)),
+        "mixture": small_mixture(replace(PLAIN, layer_specs=2 * PLAIN.layer_specs, context=40_000)),
         "dense": SyntheticModel(replace(relu_llama(128, 256, 7, vocab_size=256), context=40_000)),
     }
     return {name: model.save(folder / f"{name}.hotcold") for name, model in models.items()}
 
 
 def test_the_probe_times_every_format_that_a_file_can_have(quick_probe):  # noqa: F811
-    found = timings.time_cpu(CpuBackend(1))
+    prices = Prices(timings.time_cpu(CpuBackend(1)).price)
     for kind in FORMATS.values():
-        assert found.seconds("axpy", kind.blank(64, 64), 0.5) > 0
+        assert Matrices([Read("axpy", kind.blank(64, 64), 0.5)], prices).seconds(sparse=1) > 0
 
 
 @pytest.mark.parametrize("name", ["mixture", "dense"])
@@ -109,13 +111,16 @@ def test_plan_places_as_a_load_on_the_emulated_gpu_does(files, capsys, monkeypat
         hotcold.load(files["dense"], 1, vram_budget=budget)
     _, placement, *_ = loading.call_args.args
     assert report["context"] == 32768 and report["gpu_bytes"] == placement.vram
-    on_gpu = sum(layer.attention for layer in placement.layers)
+    on_gpu = sum(layer.on_gpu for layer in placement.layers)
     cache = next(part for part in report["parts"] if part["name"] == "KV cache")
     assert 0 < on_gpu < 7 and cache["cpu_bytes"] >= cache["gpu_bytes"] / on_gpu * (7 - on_gpu)
 
 
 def test_a_long_context_costs_a_dense_model_nothing_in_a_short_conversation(capsys, tmp_path):
-    llama_8b = Shape(32, 4096, 14336, 32, 8, 128256, 131072, gated=True, activation="silu")
+    llama_8b = Shape(
+        layers=32, width=4096, ffn_width=14336, heads=32, kv_heads=8, vocab_size=128256
+    )
+    llama_8b = replace(llama_8b, context=131072, gated=True, activation="silu")
     (path := tmp_path / "8b.json").write_text(json.dumps(vars(llama_8b)))
     command = "plan", path, "--hardware", "pc-low", "--vram-budget", 7.25
 

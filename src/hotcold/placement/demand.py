@@ -226,7 +226,7 @@ def _layer(
     fired = np.full(spec.units, min(ASSUMED_FIRED, predicted)) if rates is None else rates
     fired = fired[: spec.units]  # a profile has room for the widest layer
     units: Reads = ()
-    if spec.experts and weights.experts:
+    if spec.experts and weights.experts:  # no profile says what a rectifier spares inside them
         picks = spec.experts.routing.picks
         fired = with_mean(fired, picks / spec.units)
         reads = (site_read(site, setting) for site in weights.experts.each[0])
