@@ -17,7 +17,8 @@ from hotcold.parts.common.weights import Cutoff, Expert, Router, Site
 from hotcold.rows.float16 import Float16
 from hotcold.rows.rotated import Rotated
 
-REFERENCE, SPEC = ReferenceBackend(), PLAIN.layer(0).ffn
+REFERENCE, SPEC = ReferenceBackend(), PLAIN.layer_specs[0].experts
+ROUTER = Router(small_mixture().layer(0).matrices["router"])
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((600, 96)).astype(np.float32)  # a hot expert gets several tasks
 SPARSE = RANDOM.random(600) < 0.7
@@ -29,8 +30,8 @@ def experts(request):
     return small_mixture(weights=request.param).layer(0).experts
 
 
-def picks_of(experts):
-    return REFERENCE.route((experts.router, SPEC.routing), X)
+def routed_picks():
+    return REFERENCE.route((ROUTER, SPEC.routing), X)
 
 
 def mixed(backend, experts, picks, tokens=slice(None), setting=0.4):
@@ -59,7 +60,7 @@ def test_routing_matches_the_reference(scoring, renormalize, preferring):
 @pytest.mark.parametrize("kernels", _native.instruction_sets())
 @pytest.mark.parametrize("setting", [0, 0.4])
 def test_mixing_matches_the_reference(experts, kernels, setting):
-    picks, tokens = picks_of(experts).only(np.arange(12) != 5), slice(80)
+    picks, tokens = routed_picks().only(np.arange(12) != 5), slice(80)
     ours = mixed(CpuBackend(2, kernels), experts, picks, tokens, setting)
     expected = mixed(REFERENCE, experts, picks, tokens, setting)
     errors = np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -68,7 +69,7 @@ def test_mixing_matches_the_reference(experts, kernels, setting):
 
 
 def test_no_batch_or_thread_count_changes_a_bit(experts):
-    picks = picks_of(experts)
+    picks = routed_picks()
     whole = mixed(CpuBackend(1), experts, picks)
     assert np.array_equal(mixed(CpuBackend(5), experts, picks), whole)
     for tokens in (slice(0, 1), slice(7, 8), slice(3, 5), slice(10, 19), slice(100, 170)):
@@ -105,15 +106,16 @@ def test_a_light_expert_reads_less_and_a_pick_left_out_nothing(experts):
 
 
 @pytest.mark.parametrize(
-    "config",
-    [PLAIN, replace(PLAIN, whole_qk_norms=True), EVERY_OPTION],
+    ("config", "norms"),
+    [(PLAIN, "head"), (PLAIN, "whole"), (EVERY_OPTION, "head")],
     ids=["plain", "whole norms", "every option"],
 )
-def test_a_model_decodes_the_bits_of_one_long_step(config):
-    source, tokens = small_mixture(config, head_norms=True), list(range(40, 70))
+def test_a_model_decodes_the_bits_of_one_long_step(config, norms):
+    config = config.changed(lambda part: replace(part, qk_norms=norms) if part.kv else part)
+    source, tokens = small_mixture(config), list(range(40, 70))
     layers = [source.layer(index) for index in range(config.layers)]
     model = Transformer(CpuBackend(2), config, source.outer(), layers, 0.4)
-    assert (model.layers[1].fused is None) == (config is EVERY_OPTION)
+    assert (model.layers[1].fused is None) == bool(config.layer_specs[1].parts[1].shared)
     model.count_firings(True)
     whole = model.step([Chunk(model.new_state(30), tokens, 10, 20)])
     state, before = model.new_state(30), sum(tally.skipped for tally in model.tallies())
@@ -130,7 +132,7 @@ def test_a_model_decodes_the_bits_of_one_long_step(config):
 
 
 def test_an_expert_can_leave_memory_and_come_back_elsewhere(experts):
-    cpu, picks = CpuBackend(2), picks_of(experts)
+    cpu, picks = CpuBackend(2), routed_picks()
     number, cutoffs = int(picks.experts[0, 0]), experts.cutoffs(0.4)
     handle = cpu.load_experts(experts.each, SPEC.expert)
     before = cpu.mix(handle, X, picks, cutoffs, SPARSE)
@@ -146,7 +148,7 @@ def test_an_expert_can_leave_memory_and_come_back_elsewhere(experts):
 def test_nan_goes_on_and_picks_real_experts(experts):
     cpu, x = CpuBackend(2), X[:2].copy()
     x[0, 3] = np.nan
-    picks = cpu.route(cpu.load_router(experts.router, SPEC.routing), x)
+    picks = cpu.route(cpu.load_router(ROUTER, SPEC.routing), x)
     assert picks.experts[0].tolist() == [0, 1, 2]
     out = cpu.mix(cpu.load_experts(experts.each, SPEC.expert), x, picks, DENSE, SPARSE[:2])
     assert np.isnan(out[0]).all() and np.isfinite(out[1]).all()
@@ -155,7 +157,7 @@ def test_nan_goes_on_and_picks_real_experts(experts):
 def test_the_bindings_refuse_what_does_not_fit():
     cpu, experts = CpuBackend(1), small_mixture().layer(0).experts
     handle, first = cpu.load_experts(experts.each, SPEC.expert), experts.each[0]
-    numbers, weights = (part[:4] for part in picks_of(experts))
+    numbers, weights = (part[:4] for part in routed_picks())
     for x, picks, sparse, message in [
         (X[:4], Picks(numbers + 12, weights), SPARSE[:4], "no such expert"),
         (X[:4], Picks(numbers - 13, weights), SPARSE[:4], "no such expert"),
@@ -174,9 +176,9 @@ def test_the_bindings_refuse_what_does_not_fit():
         with pytest.raises(ValueError, match=message):
             cpu.load_experts(each, SPEC.expert)
     for router, routing, message in [
-        (experts.router, Routing(20, 13), "more experts than there are"),
+        (ROUTER, Routing(20, 13), "more experts than there are"),
         (Router(first.down.rows), SPEC.routing, "must be f16"),
-        (experts.router._replace(preference=X[0]), SPEC.routing, "one entry an expert"),
+        (ROUTER._replace(preference=X[0]), SPEC.routing, "one entry an expert"),
     ]:
         with pytest.raises(ValueError, match=message):
             cpu.load_router(router, routing)

@@ -32,8 +32,8 @@ def test_experts_come_back_as_they_were_written(tmp_path, weights):
     dense, _, last = packed.layers()
     assert dense.experts is None
     written = model.layer(2).experts
-    assert_same(last.experts.router.rows, written.router.rows)
-    assert_same(last.experts.shared_gate.rows, written.shared_gate.rows)
+    for name in ("router", "shared_gate"):
+        assert_same(last.matrices[name], model.layer(2).matrices[name])
     for ours, theirs in zip(last.experts.each, written.each, strict=True):
         assert_same(ours.gate_up, theirs.gate_up)
         assert_same(ours.down, theirs.down)
@@ -83,6 +83,4 @@ def test_impossible_mixtures_are_refused():
     with pytest.raises(InputError, match="skew"):
         small_mixture(skew=0.1)
     with pytest.raises(ModelError, match="pick 13 of 12"):
-        replace(PLAIN.mixture.routing, picks=13)
-    with pytest.raises(ModelError, match="without experts"):
-        replace(PLAIN, mixture=replace(PLAIN.mixture, dense_layers=(0, 1)))
+        replace(PLAIN.layer_specs[0].experts.routing, picks=13)

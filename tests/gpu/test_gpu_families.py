@@ -1,17 +1,17 @@
 """Every kind of layer on the GPU and split, against the CPU."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from budgets import budget_for, count_only_the_model
 from gpu_parts import KIND, error, new_device
-from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
+from small_mixtures import ATTENTION, FFN, PLAIN, small_mixture
 from synthetic_layers import KINDS, synthetic
 
 import hotcold
+from benchmarks.common.synthetic_mixtures import with_layers
 from hotcold.backends import gpu, reference
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.choice import Choice
@@ -161,7 +161,7 @@ def test_a_vram_budget_and_a_ram_budget_combine(mixture, tmp_path, monkeypatch, 
     count_only_the_model(monkeypatch)
     path, gib, held = mixture, half_of_the_experts(mixture), OnGpu(0, (), 12)
     if kind == "dense":
-        config = replace(EVERY_OPTION, mixture=None, layers=4)
+        config = with_layers(PLAIN, [(ATTENTION, FFN)] * 4)
         path = small_mixture(config, "auto").save(tmp_path / "dense.hotcold")
         gib, held = 0.5, OnGpu(0, (0, 1, 2, 3))
     options = {"device": KIND, "vram_budget": gib, "quiet": True}

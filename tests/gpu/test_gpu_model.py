@@ -107,8 +107,8 @@ def test_replays_equal_eager_steps_and_move_no_weights():
         assert model.device.uploaded == loaded
     assert np.array_equal(*results)
     assert [tally_of(models[0])] == [tally_of(models[1])]
-    if KIND == "emulated":  # three steps, cut before and after the hot neurons
-        assert [model.device.replays for model in models] == [3 * 3, 0]
+    if KIND == "emulated":  # three steps, cut before and after the hot neurons, and their heads
+        assert [model.device.replays for model in models] == [3 * 4, 0]
 
 
 def replays(model, batch):
@@ -121,11 +121,11 @@ def replays(model, batch):
 def test_no_graph_replays_after_an_interrupted_capture(monkeypatch):
     model = one_layer(ALL)
     model.device._enqueue = lambda work: None
-    assert [replays(model, batch) for batch in (1, 1, 1, 2)] == [0, 0, 1, 0]
+    assert [replays(model, batch) for batch in (1, 1, 1, 2)] == [0, 0, 2, 0]  # the layer and head
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(model.device, "_end_graph", Mock(side_effect=KeyboardInterrupt))
         replays(model, 2)
-    assert [replays(model, 1) for _ in range(2)] == [0, 1]
+    assert [replays(model, 1) for _ in range(2)] == [0, 2]
 
 
 def test_steps_run_eagerly_after_a_failed_capture(capsys):
@@ -274,6 +274,6 @@ def test_a_weight_that_moves_in_decode_is_an_error():
 
 
 def test_a_part_that_takes_more_than_was_counted_is_an_error(monkeypatch):
-    monkeypatch.setattr(memory, "attention_bytes", lambda spec, layer: 0)
+    monkeypatch.setattr(memory, "resident_bytes", lambda config, spec, layer: 0)
     with pytest.raises(hotcold.Error, match="more than the .* bytes counted"):
         one_layer()

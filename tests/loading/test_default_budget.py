@@ -27,10 +27,16 @@ from hotcold.parts.delta import DeltaSpec
 from hotcold.weights.budget import GIB
 
 END = 256
-SMALL = {"heads": 1, "kv_heads": 1}
-DENSE = replace(MODELS["dense"], **SMALL)
-DELTA = replace(MODELS["recurrent"].recurrence, mixer=DeltaSpec(32, 1, 2, 64, 64, taps=4))
-RECURRENT = replace(MODELS["recurrent"], recurrence=DELTA, **SMALL)
+DELTA = DeltaSpec(32, 1, 2, 64, 64, taps=4)
+
+
+def small(part):
+    if isinstance(part, DeltaSpec):
+        return DELTA
+    return replace(part, heads=1, kv_heads=1) if part.kv else part
+
+
+DENSE, RECURRENT = (MODELS[name].changed(small) for name in ("dense", "recurrent"))
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.parts.common.batch import Batch
-from hotcold.parts.common.experts import ExpertFfn
+from hotcold.parts.common.part import Loading
 from hotcold.parts.common.specs import Routing
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import Router
@@ -21,6 +21,10 @@ SPARSE = np.arange(9) > 1
 
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
+
+
+def loaded(spec, layer, setting):
+    return spec.load(Loading(ReferenceBackend(), layer, setting, 1e-6, Tally()))
 
 
 def ffn_of(gate_up, down, x, weight=1, thresholds=(0, 0)):
@@ -35,13 +39,11 @@ def ffn_of(gate_up, down, x, weight=1, thresholds=(0, 0)):
 @pytest.mark.parametrize("config", [PLAIN, EVERY_OPTION], ids=["plain", "every option"])
 @pytest.mark.parametrize("setting", [0, 0.4])
 def test_a_token_gets_the_weighted_sum_of_its_picks(config, setting):
-    layer, spec = small_mixture(config, "f16").layer(1), config.layer(1).ffn
+    layer, spec = small_mixture(config, "f16").layer(1), config.layer_specs[1].parts[1]
     experts, cutoffs = layer.experts, layer.experts.cutoffs(setting)
-    out = ExpertFfn(ReferenceBackend(), spec, layer, setting, Tally()).run(
-        X, X, Batch(SPARSE), None
-    )
+    out = loaded(spec, layer, setting).run(X, X, Batch(SPARSE), [], None)
     for x, sparse, found in zip(X, SPARSE, out, strict=True):
-        logits = experts.router.rows.decode() @ x
+        logits = layer.matrices["router"].decode() @ x
         picked = np.argsort(-logits)[:3]
         weights = np.exp(logits[picked]) / np.exp(logits[picked]).sum()
         expected = 0
@@ -49,7 +51,7 @@ def test_a_token_gets_the_weighted_sum_of_its_picks(config, setting):
             weights = 1.5 * sigmoid(logits[picked])
             shared = [layer.cutoff(site, setting * sparse).threshold for site in spec.sites]
             expected = ffn_of(layer.sites["gate_up"], layer.sites["down"], x, 1, shared)
-            expected *= sigmoid(experts.shared_gate.rows.decode() @ x)
+            expected *= sigmoid(layer.matrices["shared_gate"].decode() @ x)
         thresholds = [cutoff.threshold * sparse for cutoff in cutoffs]
         for number, weight in zip(picked, weights, strict=True):
             expected += ffn_of(*experts.each[number], x, weight, thresholds)
@@ -57,8 +59,8 @@ def test_a_token_gets_the_weighted_sum_of_its_picks(config, setting):
 
 
 def test_two_devices_can_share_the_picks():
-    ffn = ExpertFfn(ReferenceBackend(), PLAIN.layer(0).ffn, small_mixture().layer(0), 0.3, Tally())
-    picks, hot = ffn.backend.route(ffn.router, X), np.arange(12) % 3 == 0
+    ffn = loaded(PLAIN.layer_specs[0].parts[1], small_mixture().layer(0), 0.3)
+    picks, hot = ReferenceBackend().route(ffn.router, X), np.arange(12) % 3 == 0
     parts = [ffn.routed.mix(X, picks.only(held), Batch(SPARSE), None) for held in (hot, ~hot)]
     assert all(part.any() for part in parts)
     np.testing.assert_allclose(sum(parts), ffn.routed.mix(X, picks, Batch(SPARSE), None), atol=1e-6)

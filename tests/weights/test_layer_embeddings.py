@@ -6,32 +6,34 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
-from small_mixtures import PLAIN
+from small_mixtures import ATTENTION, PLAIN, PLAIN_MIXTURE
 from test_ram_budget import flip
 
 import hotcold
-from benchmarks.common.synthetic_mixtures import SyntheticMixture
+from benchmarks.common.synthetic_mixtures import SyntheticMixture, with_layers
 from hotcold.errors import ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
-from hotcold.offline.quantizing.quantize import quantize_layer_input
+from hotcold.offline.quantizing.quantize import quantize_table
 from hotcold.offline.recipe import make_recipe
-from hotcold.parts.common.weights import LayerInputWeights, Norm
+from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.rows.plain import Plain
 
 VOCABULARY, SIZE, LAYERS, CONTEXT = 4096, 192, 3, 128
-MIXTURE = replace(PLAIN, vocab_size=VOCABULARY, layer_input_size=SIZE, layers=LAYERS)
-DENSE = replace(MIXTURE, mixture=None)
+OWN = LayerEmbeddingSpec(PLAIN.width, VOCABULARY, SIZE, "silu")
+MIXTURE, DENSE = (
+    with_layers(replace(PLAIN, vocab_size=VOCABULARY), [(ATTENTION, ffn, OWN)] * LAYERS)
+    for ffn in (PLAIN_MIXTURE, FfnSpec(PLAIN_MIXTURE.experts.expert))
+)
 TOKENS = [0, VOCABULARY - 1, 7, 7, *np.random.default_rng(0).integers(0, VOCABULARY, 60).tolist()]
 
 
 @dataclass(frozen=True)
 class WithTables(SyntheticMixture):
     def layer(self, index):
-        random, width = np.random.default_rng(index), self.config.width
-        shapes = (VOCABULARY, SIZE), (SIZE, width), (width, SIZE)
-        matrices = [Plain(random.standard_normal(s, np.float32) / 8) for s in shapes]
-        plain = LayerInputWeights(*matrices, Norm(np.ones(width, np.float32)))
-        return replace(super().layer(index), layer_input=quantize_layer_input(plain, self.recipe))
+        table = np.random.default_rng(index).standard_normal((VOCABULARY, SIZE), np.float32) / 8
+        tables = dict.fromkeys(OWN.tables, quantize_table(Plain(table), self.recipe))
+        return replace(super().layer(index), tables=tables)
 
 
 @pytest.fixture(autouse=True)

@@ -36,7 +36,7 @@ def only_the_model(monkeypatch):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("larger")
     models = {
-        "mixture": small_mixture(replace(PLAIN, layers=4, context=40_000)),
+        "mixture": small_mixture(replace(PLAIN, layer_specs=PLAIN.layer_specs * 2, context=40_000)),
         "shared": small_mixture(EVERY_OPTION, "auto"),
         "relu": SyntheticModel(relu_llama(128, 256, 7, vocab_size=256)),
     }
