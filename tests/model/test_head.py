@@ -68,7 +68,7 @@ def test_it_reads_the_bytes_that_the_plan_counts(packed):
         logits(np.ones((1, 96), np.float32))
         read[sparsity] = head.backend.bytes_read - before
         demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
-        assert read[sparsity] == pytest.approx(sum(r.bytes for r in demand.head()), rel=0.01)
+        assert read[sparsity] == pytest.approx(sum(r.bytes for r in demand.head), rel=0.01)
     sketch = sum(rows.nbytes for rows in packed.outer().sketch)
     assert read[0.3] - sketch == pytest.approx((1 / 2 + 1 / 16) * read[0], rel=0.01)
 

@@ -24,7 +24,7 @@ def with_exact_predictor(config, layer):
     first = Site.of(Float16.encode(gate.rows.decode().T), gate.bias)
     second = Site.of(Float16.encode(np.eye(config.ffn_units, dtype=np.float32)))
     # The margin covers the rounding of a sum made in another order.
-    threshold = config.relu_threshold - 1e-4 if config.rectified else -1e30
+    threshold = config.first_neurons.relu_threshold - 1e-4 if config.rectified else -1e30
     predictor = Predictor(first, second, False, True, np.full(len(SETTINGS), threshold))
     return replace(layer, neurons=replace(layer.neurons, predictor=predictor))
 
@@ -44,6 +44,6 @@ def test_with_an_exact_mask_sparse_equals_dense(family, tmp_path):
     assert np.array_equal(logits, in_chunks(dense, TOKENS, [], 0))
     errors = np.abs(logits - truth).max(axis=1)
     # A neuron within rounding of FATReLU's threshold jumps at a few tokens.
-    assert (np.median(errors) if config.relu_threshold else errors.max()) < 0.03
+    assert (np.median(errors) if config.first_neurons.relu_threshold else errors.max()) < 0.03
     ruled_out = sparse.tallies()[1].ruled_out / len(TOKENS) / config.ffn_units
     assert ruled_out > 0.4 if config.rectified else ruled_out == 0
