@@ -9,7 +9,7 @@ from hotcold.placement.steps import StepCost, Work, at_peak
 from hotcold.sources.shapes import Shape
 
 RELU = Shape(layers=4, width=2048, ffn_width=8192, heads=32, kv_heads=32, vocab_size=32000)
-RELU = replace(RELU, gated=True)
+RELU = replace(RELU, gated=True, predictors=0.001)  # which cost the same at any skew
 SILU = replace(RELU, activation="silu")
 
 
