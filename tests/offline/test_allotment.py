@@ -1,19 +1,18 @@
 """What the survey foretells, and how skipping and 8-bit rows are shared out by it."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 from families import edit_tensors
-from hotcold.offline.survey.gradients import SiteFlow
 from safetensors.torch import load_file
 from tiny import save_llama
 
 import hotcold
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import ModelConfig
+from hotcold.backends.reference_gradients import SiteFlow
 from hotcold.formats.packed import PackedFile
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
@@ -22,11 +21,10 @@ from hotcold.offline import calibrate
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import profile_site, record
 from hotcold.offline.quality.score import log_softmax
-from hotcold.offline.survey.allotment import share_skipping, share_eight_bits
+from hotcold.offline.survey.allotment import share_eight_bits, share_skipping
 from hotcold.offline.survey.sensitivity import QUANTILES, measure, survey
 from hotcold.offline.text import more_text
 from hotcold.offline.text.corpus import built_in
-from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.placement.demand import demand_of
 from hotcold.rows.rotated import Rotated
@@ -97,7 +95,9 @@ def test_outputs_that_matter_get_finer_steps():
 
 def test_a_byte_costs_the_same_at_every_site(model):
     sites, rates = list(product(range(2), SITES)), np.array([1, 1, 1, 1, 3, 0.5, 2, 1.5])
-    counts, lengths = np.array([(s.inputs, s.outputs) for s in model.config.layer(0).sites * 2]).T
+    counts, lengths = np.array(
+        [(s.inputs, s.outputs) for s in model.config.layer_specs[0].sites * 2]
+    ).T
     shares = share_skipping(model.config, sites, rates[:, None] * QUANTILES**2)
     np.testing.assert_allclose(counts * lengths @ shares / (counts @ lengths), SETTINGS, atol=1e-6)
     assert (np.diff(shares) >= 0).all() and not shares[:, 0].any()
@@ -107,7 +107,8 @@ def test_a_byte_costs_the_same_at_every_site(model):
 
 def test_a_site_that_seems_free_is_not_dropped_whole(model):
     costs = np.array([0, 0, 1, 1] + [1] * 12)[:, None] * QUANTILES**2
-    shares = share_skipping(model.config, list(product(range(4), SITES)), costs)
+    config = replace(model.config, layer_specs=model.config.layer_specs * 2)
+    shares = share_skipping(config, list(product(range(4), SITES)), costs)
     assert (np.diff(shares) >= 0).all()
     odds = shares[:2, 30] / (1 - shares[:2, 30]) / (0.3 / 0.7)
     np.testing.assert_allclose(odds, [3, 8])
@@ -151,16 +152,12 @@ def files(tmp_path_factory):
 def test_a_model_with_a_layer_that_the_survey_does_not_know_is_packed_without_one(
     tiny_folder, tmp_path, monkeypatch, files
 ):
-    class OtherFfn(NeuronSpec):
-        pass
-
-    known = ModelConfig.layer
-
-    def layer(config, index):
-        spec = known(config, index)
-        return replace(spec, ffn=OtherFfn(**asdict(spec.ffn))) if index == 1 else spec
-
-    monkeypatch.setattr(ModelConfig, "layer", layer)
+    model = open_model(locate(tiny_folder))
+    first, second = model.config.layer_specs
+    attention, ffn = second.parts
+    growing = replace(second, parts=(replace(attention, growth=0.1), ffn))
+    model.config = replace(model.config, layer_specs=(first, growing))
+    monkeypatch.setattr("hotcold.offline.prepare.open_model", lambda *_: model)
     monkeypatch.setattr(more_text, "windows_missing", lambda *_: 0)
     path = hotcold.prepare(tiny_folder, tmp_path / "other.hotcold", effort="full", quiet=True)
     surveyed, other = (
@@ -176,7 +173,8 @@ def skipped_by_layer(packed, sparsity):
     for window in built_in("check", Tokenizer(packed.tokenizer_files()))[:4]:
         model.step([Chunk(model.new_state(128), window[:128], 1)])
     return (
-        np.array([t.skipped / t.tokens for t in model.tallies()]) / packed.config.layer(0).weights
+        np.array([t.skipped / t.tokens for t in model.tallies()])
+        / packed.config.layer_specs[0].weights
     )
 
 
@@ -203,7 +201,7 @@ def test_a_site_that_skips_much_does_not_take_its_tokens_for_sinks(files, sparsi
 def test_a_plan_follows_each_layers_share(files):
     packed = files[0]
     demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), 0.3)
-    read = [sum(r.share * r.weights for r in d.attention + d.ffn) for d in demand.layers]
-    planned = 1 - np.array(read) / packed.config.layer(0).weights
+    read = [sum(r.share * r.weights for r in d.fixed + d.units) for d in demand.layers]
+    planned = 1 - np.array(read) / packed.config.layer_specs[0].weights
     assert planned[0] > planned[1] + 0.15
     np.testing.assert_allclose(planned, skipped_by_layer(packed, 0.3), atol=0.04)

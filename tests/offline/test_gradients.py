@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from families import FAMILIES
-from hotcold.offline.survey.gradients import Tape, through_head
 
 from hotcold.backends.reference import ReferenceBackend
+from hotcold.backends.reference_gradients import Tape
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.score import log_softmax
+from hotcold.offline.survey.sensitivity import through_head
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
 
@@ -63,7 +64,9 @@ def test_gradients_foretell_what_a_small_step_does(tmp_path, kind):
         return np.sum(states.hidden * dy, dtype=np.float64)
 
     states.hidden, flows = start.copy(), {}
-    dx = Tape(config, 0, weights, states).backward(dy, flows.__setitem__)
+    tape = Tape(config.layer_specs[0], weights, config.norm_eps, flows.__setitem__)
+    states.advance(Layer(tape, config, 0, weights), tokens=len(start))
+    dx = tape.backward(dy)
     for name, gradient in [
         (None, dx),
         *((name, flows[name].dy.sum(axis=0)) for name in weights.sites),
@@ -72,7 +75,9 @@ def test_gradients_foretell_what_a_small_step_does(tmp_path, kind):
         seen = [(outcome(step, name) - outcome(-step, name)) / 2 for step in steps]
         foretold = [np.sum(step * gradient) for step in steps]
         assert cosine_and_ratio(foretold, seen) == pytest.approx((1, 1), abs=0.02), name
-    if config.block == "post_norm":  # the site reads the residual itself, which then changes
+    if (
+        config.layer_specs[0].block == "post_norm"
+    ):  # the site reads the residual itself, which then changes
         np.testing.assert_array_equal(flows["qkv"].x, start)
 
 

@@ -7,24 +7,21 @@ import numpy as np
 import pytest
 
 import hotcold
-from hotcold.config import ModelConfig
 from hotcold.offline.profiling.skew import skew
 from hotcold.offline.selectors.predictors.judge import threshold_for
 from hotcold.offline.selectors.predictors.problem import Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor, require_trainer, widths
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.rows.rotated import Rotated
 
 efforts = pytest.mark.parametrize("effort", ["quick", "full"])
 
 
-def planted(
-    rank=8, *, shift=1.5, unevenness=0.0, tokens=2000, width=96, neurons=384, **config_overrides
-):
+def planted(rank=8, *, shift=1.5, unevenness=0.0, tokens=2000, width=96, neurons=384, **overrides):
     """Gates of about this rank and of unit variance, `shift` below zero on average."""
     rng = np.random.default_rng(0)
-    config = ModelConfig(8, width, neurons, 1, 1, 1, 8, 8, 1e-5, "relu", (0,) * 4, True, ())
-    config = replace(config, **{"gated": False} | config_overrides)
-    rows = (1 + config.gated) * neurons
+    spec = NeuronSpec(width, neurons, **{"activation": "relu", "gated": False} | overrides)
+    rows = spec.sites[0].outputs
     weight = rng.normal(size=(rows, rank)) @ rng.normal(size=(rank, width)) / rank**0.5
     weight += 0.1 * rng.normal(size=weight.shape)
     weight /= np.linalg.norm(weight, axis=1, keepdims=True)
@@ -33,7 +30,7 @@ def planted(
     bias[:neurons] -= shift
     train, held_out = (mean + rng.normal(size=(count, width)) for count in (tokens, 500))
     arrays = (weight, bias, rng.lognormal(0, 0.5, neurons), train, held_out)
-    return Problem(config, *(array.astype(np.float32) for array in arrays))
+    return Problem(spec, *(array.astype(np.float32) for array in arrays))
 
 
 def excess(problem, fitted):
@@ -80,7 +77,7 @@ def test_full_effort_keeps_the_narrowest_width_that_meets_its_goal():
 @pytest.mark.parametrize("most", [1, 5, 8, 31, 50, 100, 256, 1000, 5000])
 def test_widths_are_round_and_within_the_budget(most):
     problem = planted(width=8, neurons=8)
-    problem = replace(problem, config=replace(problem.config, width=4096, ffn_width=11008))
+    problem = replace(problem, spec=replace(problem.spec, width=4096, count=11008))
     ladder = widths(problem, most)
     assert min(most, 4096) * 0.7 < ladder[-1] <= min(most, 4096)
     assert all(width % (32 if most >= 96 else min(most, 8)) == 0 for width in ladder)

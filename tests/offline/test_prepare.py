@@ -60,7 +60,7 @@ def test_a_level_that_was_not_measured_needs_no_repacking(packed, sparsity):
 
 
 def test_the_sites_shares_add_up_to_the_layers(packed):
-    layer = packed.config.layer(0)
+    layer = packed.config.layer_specs[0]
     total = sum(site_shares(layer)[site.name] * site.weights for site in layer.sites)
     np.testing.assert_allclose(total / layer.weights, SETTINGS, atol=1e-6)
 
@@ -81,7 +81,7 @@ def test_a_sparse_8_bit_file_reads_low_bits_as_it_records(tiny_folder):
         llm = hotcold.load(packed.path, sparsity=sparsity)
         usage = llm.generate(TRAINING_TEXT, 60, temperature=1, seed=0, ignore_eos=True).usage
         demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
-        planned = sum(r.cpu_bytes for d in demand.layers for r in d.attention + d.ffn)
+        planned = sum(r.cpu_bytes for d in demand.layers for r in d.fixed + d.units)
         read[sparsity] = np.array([usage.bytes_per_step, planned])
     saved, planned = read[0] - read[0.15]
     assert saved == pytest.approx(planned, rel=0.1)
@@ -131,6 +131,6 @@ def test_only_one_layer_of_the_source_is_held_at_a_time(tmp_path, monkeypatch):
 def test_the_packed_file_is_plain_safetensors_with_aligned_rows(packed):
     rows = next(packed.layers()).sites["down"].rows
     with safe_open(packed.path, "numpy") as file:
-        assert file.metadata()["version"] == "2"
+        assert file.metadata()["version"] == "3"
         assert np.array_equal(file.get_tensor("layers.0.down.rows"), rows.data)
     assert rows.data.ctypes.data % 64 == 0

@@ -17,6 +17,7 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
+from hotcold.parts.common.weights import Router
 from hotcold.sources.experts import SourceExperts
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.source import locate
@@ -65,10 +66,12 @@ def test_the_profile_counts_picks(glm):
 
 def test_an_expert_that_was_never_reached_is_as_good_as_the_others(glm):
     folder, packed = glm
-    source, stored = Checkpoint(locate(folder)).weights(1).experts, [*packed.layers()][1].experts
-    backend, spec = ReferenceBackend(), packed.config.layer(1).ffn
+    layer = Checkpoint(locate(folder)).weights(1)
+    source, stored = layer.experts, [*packed.layers()][1].experts
+    router = Router(layer.matrices["router"], layer.vectors["router.preference"])
+    backend, spec = ReferenceBackend(), packed.config.layer_specs[1].experts
     x = np.random.default_rng(1).standard_normal((50, 96)).astype(np.float32)
-    picks = backend.route((source.router, spec.routing), x)
+    picks = backend.route((router, spec.routing), x)
 
     def error(number, setting):
         forced = picks._replace(experts=np.tile([number, -1, -1], (50, 1)))

@@ -107,7 +107,7 @@ def test_a_layer_where_no_predictor_pays_computes_its_gate_and_skips_the_rest(tm
     assert {layer.selector for layer in layer_reports(packed)} == {"exact gate"}
     (level,) = [q for q in packed.manifest.levels if q.sparsity == packed.auto_sparsity]
     assert level.kl < 1e-4
-    assert level.skipped == pytest.approx(200 * 96 / packed.config.layer(0).weights, rel=0.1)
+    assert level.skipped == pytest.approx(200 * 96 / packed.config.layer_specs[0].weights, rel=0.1)
 
 
 def test_selectors_can_be_swapped(folder, tiny_folder, short_text):
@@ -124,7 +124,7 @@ def test_selectors_can_be_swapped(folder, tiny_folder, short_text):
     half = silu.manifest.levels[-1]
     assert half.neurons_skipped == pytest.approx(0.5, abs=0.05)
     assert half.skipped == pytest.approx(
-        half.neurons_skipped * 600 * 96 / silu.config.layer(0).weights
+        half.neurons_skipped * 600 * 96 / silu.config.layer_specs[0].weights
     )
     with pytest.raises(hotcold.Error, match=r"reach a sparsity of 0\.\d+, not 0.8"):
         hotcold.load(silu.path, sparsity=0.8)
