@@ -7,9 +7,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.common.shapes import dense
-from benchmarks.common.synthetic_mixtures import SyntheticMixture
+from benchmarks.common.synthetic_mixtures import SyntheticMixture, with_layers
 from benchmarks.common.synthetic_relu import byte_tokenizer
-from hotcold.config import ModelConfig, Recurrence
+from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedWriter
 from hotcold.parts.common.weights import SETTINGS
@@ -22,10 +22,15 @@ _SIZES = {"heads": 8, "kv_heads": 8, "head_dim": 128, "vocab_size": 288, "contex
 # A token's keys and values take 32 KiB, and a snapshot of the recurrent layers 3.3 MiB.
 _DENSE = replace(dense(layers=8, width=32, neurons=32, **_SIZES), end_tokens=(256,))
 _DELTA = DeltaSpec(width=32, key_heads=1, value_heads=4, key_dim=256, value_dim=256, taps=4)
+_ATTENTION, _FFN = _DENSE.layer_specs[0].parts
+_MIXERS = {
+    "dense": [_ATTENTION] * 8,
+    "sliding": [replace(_ATTENTION, window=32)] * 7 + [_ATTENTION],
+    "recurrent": [_DELTA] * 3 + [_ATTENTION],
+}
 MODELS = {
-    "dense": _DENSE,
-    "sliding": replace(_DENSE, windows=(32,) * 7 + (0,)),
-    "recurrent": replace(_DENSE, layers=4, recurrence=Recurrence(_DELTA, layers=(0, 1, 2))),
+    name: with_layers(_DENSE, [(mixer, _FFN) for mixer in mixers])
+    for name, mixers in _MIXERS.items()
 }
 
 

@@ -59,7 +59,8 @@ def check(name: str, text: UserText | None) -> bool:
     model = open_model(source)
     right, tokenizer = model.config.activation, Tokenizer(model.tokenizer_files)
     windows, _ = corpus.calibration(text, tokenizer, model.config.context, "quick", predictors=True)
-    kinds = ["silu", "gelu_tanh", "relu", "relu2", *(["drelu"] if model.config.gated else [])]
+    has_up = model.config.first_neurons.gated
+    kinds = ["silu", "gelu_tanh", "relu", "relu2", *(["drelu"] if has_up else [])]
     losses = measure_losses(model, kinds, [window[:32] for window in windows[:8]])
     print(f"{name}, trained with {right}, on {'its own' if text else 'the built-in'} text")
     sound = True

@@ -58,7 +58,7 @@ class Theirs:
         self.identity = ledger.checksum(gguf), self._model.version
 
     def reply(self, messages: Messages) -> Row:
-        endless = self._model.likeliest(Chat(self._tokenizer).encode(messages))
+        endless = self._model.llama.generate(Chat(self._tokenizer).encode(messages), temp=0)
         tokens = list(takewhile(lambda t: t not in self._ends, islice(endless, MAX_TOKENS)))
         return {"text": self._tokenizer.decode(tokens), "tokens": len(tokens)}
 

@@ -18,12 +18,12 @@ import torch
 from transformers import AutoTokenizer, T5EncoderModel
 
 import hotcold
-from hotcold.config import ModelConfig
 from hotcold.offline.profiling.skew import skew
 from hotcold.offline.quantizing.widths import eight_bit_rows
 from hotcold.offline.selectors.predictors.judge import RECALL, threshold_for
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.rows.rotated import Rotated
 
 MODEL = "google-t5/t5-small"
@@ -71,15 +71,13 @@ def record() -> list[tuple[Problem, np.ndarray]]:
         for tokens in documents:
             model(torch.tensor([tokens]))
 
-    width, neurons = model.config.d_model, model.config.d_ff
-    attention = (1, 1, 8, WINDOW)  # never used
-    config = ModelConfig(1, width, neurons, 1, *attention, 0, "relu", (0,) * 4, True, (), False)
+    spec = NeuronSpec(model.config.d_model, model.config.d_ff, "relu", gated=False)
     layers = []
     for ffn in ffns:
         train, held_out, report = map(np.concatenate, inputs.pop(ffn))
         weight, norms = ffn.wi.weight.detach().numpy(), ffn.wo.weight.norm(dim=0).numpy()
-        bias = np.zeros(neurons, np.float32)
-        layers.append((Problem(config, weight, bias, norms, train, held_out), report))
+        bias = np.zeros(spec.count, np.float32)
+        layers.append((Problem(spec, weight, bias, norms, train, held_out), report))
     return layers
 
 

@@ -32,8 +32,8 @@ def memory(model: str, path: Path, threads: str) -> dict:
     prompt = "The committee met on Tuesday to discuss the harbour. " * 100
     packed, tokens = PackedFile(path), len(hotcold.load(path).tokenize(prompt)) + 128
     run = watch(["run", model, "-t", threads, "--raw", "-p", prompt, "-n", "128", "--ignore-eos"])
-    config = packed.config
-    cache = tokens * config.layers * config.kv_heads * config.head_dim * 2 * 2
+    caches = [layer.own_kv for layer in packed.config.layer_specs if layer.own_kv]
+    cache = tokens * sum(kv.kv_heads * kv.head_dim for kv in caches) * 2 * 2
     sizes = {"peak": run.resident, "file": packed.size, "kv": cache}
     return {
         f"{k}_mb": v / 1e6

@@ -20,7 +20,7 @@ from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Site
 from hotcold.rows.plain import Plain
 
-ATTENTION = "qkv", "out"  # in the order of a Layer's sites
+ATTENTION = "qkv", "out"  # in the order of the part's sites
 
 
 class WatchedBackend(CpuBackend):
@@ -33,9 +33,9 @@ class WatchedBackend(CpuBackend):
 
     def watch(self, layers: Sequence[Layer]) -> None:
         self._names = {
-            id(site): name
+            id(site.handle): name
             for layer in layers
-            for name, site in zip(ATTENTION, layer.mixer.sites, strict=True)
+            for name, site in zip(ATTENTION, layer.parts[0].sites, strict=True)
         }
         self._skipped, self._weights = Counter(), Counter()
         self.inputs: dict[str, list[np.ndarray]] = defaultdict(list)

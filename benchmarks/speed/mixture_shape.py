@@ -87,7 +87,7 @@ def their_picks(path: Path, text: list[int], picks: int) -> list[set[int]]:
 
 
 def routing(model: SyntheticMixture, path: Path, twin: Path, sparsity: float) -> dict[str, float]:
-    text, picks = random_text(model, TOKENS), model.config.mixture.routing.picks
+    text, picks = random_text(model, TOKENS), model.config.layer_specs[0].experts.routing.picks
     options = LoadOptions(context=TOKENS, device="cpu", sparsity=sparsity)
     ours = our_picks(LoadedModel(PackedFile(path), options, CpuBackend(1)), text)
     theirs, layers = their_picks(twin, text, picks), model.config.layers
@@ -132,8 +132,9 @@ def speed(
 def write_checkpoint(model: SyntheticMixture, folder: Path) -> None:
     """As Qwen3-MoE is published, with the model's embedding and routers and so with its skew."""
     config, random, where = model.config, np.random.default_rng(0), {}
-    width, neurons, experts = config.width, config.mixture.neurons, config.mixture.routing.experts
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    attention, mixture = config.layer_specs[0].parts
+    width, neurons, routing = config.width, mixture.experts.expert.count, mixture.experts.routing
+    queries, keys = attention.queries, attention.keys
     noise = random.standard_normal(1 << 24, np.float32)
     sizes = width**-0.5, model.output_size(queries), model.output_size(neurons)
     usual, out, down = ((noise * size).astype(ml_dtypes.bfloat16) for size in sizes)
@@ -158,15 +159,15 @@ def write_checkpoint(model: SyntheticMixture, folder: Path) -> None:
         layer = {
             "input_layernorm": np.ones(width),
             "post_attention_layernorm": np.ones(width),
-            "self_attn.q_norm": np.ones(config.head_dim),
-            "self_attn.k_norm": np.ones(config.head_dim),
+            "self_attn.q_norm": np.ones(attention.head_dim),
+            "self_attn.k_norm": np.ones(attention.head_dim),
             "self_attn.q_proj": cut(usual, queries, width),
             "self_attn.k_proj": cut(usual, keys, width),
             "self_attn.v_proj": cut(usual, keys, width),
             "self_attn.o_proj": cut(out, width, queries),
             "mlp.gate": model.router(index),
         }
-        for number in range(experts):
+        for number in range(routing.experts):
             layer[f"mlp.experts.{number}.gate_proj"] = cut(usual, neurons, width)
             layer[f"mlp.experts.{number}.up_proj"] = cut(usual, neurons, width)
             layer[f"mlp.experts.{number}.down_proj"] = cut(down, width, neurons)
@@ -174,15 +175,15 @@ def write_checkpoint(model: SyntheticMixture, folder: Path) -> None:
     settings = {
         "model_type": "qwen3_moe",
         "hidden_size": width,
-        "intermediate_size": config.ffn_width,
+        "intermediate_size": neurons,
         "moe_intermediate_size": neurons,
-        "num_experts": experts,
-        "num_experts_per_tok": config.mixture.routing.picks,
+        "num_experts": routing.experts,
+        "num_experts_per_tok": routing.picks,
         "norm_topk_prob": True,
         "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_dim,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "vocab_size": config.vocab_size,
     }
     (folder / "config.json").write_text(json.dumps(settings))
@@ -227,10 +228,10 @@ def main() -> None:
     if "files" in options.only:
         files = model.save(path), write_twin(model, twin)
         results["file_mb"] = {file.name: file.stat().st_size / 1e6 for file in files}
-    if "routing" in options.only and model.config.mixture:
+    if "routing" in options.only and model.config.routed:
         results["routing"] = routing(model, path, twin, options.sparsity)
     if "speed" in options.only:
         results["speed"] = speed(model, path, twin, options)
-    if "prepare" in options.only and not model.config.recurrence:
+    if "prepare" in options.only and not model.config.snapshot_bytes:
         results["prepare"] = prepare(model, options.work, options.threads)
     print(json.dumps(results, indent=2))

@@ -79,7 +79,7 @@ def predicted_share(path: Path) -> float:
     """Of neurons, on text like the benchmark's."""
     with hotcold.load(path, sparse_prefill=True) as llm:
         llm.logits(llm.tokenize("The committee met on Tuesday, to discuss a new harbour wall."), 0)
-        tallies, width = llm.loaded.transformer.tallies(), llm.loaded.config.ffn_width
+        tallies, width = llm.loaded.transformer.tallies(), llm.loaded.config.ffn_units
     return 1 - sum(t.ruled_out for t in tallies) / sum(t.tokens for t in tallies) / width
 
 

@@ -1,6 +1,6 @@
 """llama.cpp, through llama-cpp-python, with the settings that its own tools default to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class LlamaCpp:
         types = ("type_k", "type_v") if q8_cache else ()
         cache: dict[str, Any] = dict.fromkeys(types, llama_cpp.GGML_TYPE_Q8_0)
         try:
-            self._model: Any = llama_cpp.Llama(
+            self.llama: Any = llama_cpp.Llama(
                 str(path),
                 n_threads=threads,
                 n_threads_batch=threads,
@@ -43,7 +43,7 @@ class LlamaCpp:
             )
         except ValueError as error:
             raise ModelError(f"llama.cpp cannot load {path}: is it a whole GGUF file?") from error
-        if (size := self._model.n_vocab()) != vocab_size:
+        if (size := self.llama.n_vocab()) != vocab_size:
             raise ModelError(f"{path} is another model: it has {size} tokens, not {vocab_size}")
         # A build without this processor's instructions is many times slower, and no baseline.
         self.build = llama_cpp.llama_print_system_info().decode().strip(" |")
@@ -58,17 +58,13 @@ class LlamaCpp:
 
     def prefill(self, tokens: Sequence[int]) -> None:
         """Starts a new sequence, after what was filled."""
-        self._model.reset()
-        self._model.n_tokens = self._depth  # `eval` drops the positions from here on
-        self._model.eval(tokens)
+        self.llama.reset()
+        self.llama.n_tokens = self._depth  # `eval` drops the positions from here on
+        self.llama.eval(tokens)
 
     def decode(self, token: int) -> None:
-        self._model.eval([token])
-
-    def likeliest(self, prompt: Sequence[int]) -> Iterator[int]:
-        """Greedy tokens without end. The cache keeps what the prompt shares with the last one."""
-        yield from self._model.generate(prompt, temp=0)
+        self.llama.eval([token])
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         self.prefill(tokens)
-        return np.asarray(self._model.scores[: len(tokens)])
+        return np.asarray(self.llama.scores[: len(tokens)])
