@@ -3,10 +3,10 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
-from typing import Protocol
 
 import numpy as np
 
@@ -60,20 +60,13 @@ class SpeedReport:
     speculation: Comparison | None = None  # on a passage that the model is led to repeat
 
 
-class _Runner(Protocol):
-    def prefill(self, tokens: Sequence[int]) -> None: ...
-
-    def decode(self, token: int) -> None: ...
-
-
 class _Ours:
     def __init__(self, model: LoadedModel, share: "_Ours | None" = None) -> None:
         """`share` is another level of the model on the same backend, whose cache serves both."""
         self._model, self.usage, self._depth = model, Usage(), 0
         self._reads = ReadMeter(self.usage)
-        self._cache: SequenceState = (
-            share._cache if share else model.transformer.new_state(model.context)
-        )
+        self._cache: SequenceState
+        self._cache = share._cache if share else model.transformer.new_state(model.context)
 
     def fill(self, tokens: Sequence[int]) -> None:
         """Runs, once, the tokens with which every later sequence begins."""
@@ -96,6 +89,9 @@ class _Ours:
             self._reads.add(reads)
         if self._model.ram.store:
             self._reads.add_traffic(self._model.ram.traffic().since(before), decoding=True)
+
+
+_Runner = _Ours | LlamaCpp
 
 
 def benchmark(
@@ -130,23 +126,14 @@ def benchmark(
     text, chosen = _real_text(model.tokenizer, context), _Ours(model)
     # A budget holds one model with one cache, so under it we decode at one level only.
     roomy = model.device == "cpu" and model.ram.shares.roomy
-    both = roomy and model.sparsity != 0
     dense = chosen
-    if both:
+    if roomy and model.sparsity != 0:
         unskipped = replace(options, sparsity=0, device="cpu")
         dense = _Ours(LoadedModel(packed, unskipped, backend), chosen)
-    decoders: dict[str, _Ours | LlamaCpp] = {"dense": dense} if both else {}
-    if model.sparsity is None:
-        decoders["own predictors"] = chosen
-    else:
-        decoders[f"sparsity {model.sparsity:g}" if model.sparsity else "dense"] = chosen
-    rivals = _rivals(against, packed.config.vocab_size, backend, context) if against else {}
-    if against and without_flash:
-        rivals["llama.cpp, no flash attention"] = LlamaCpp(
-            against, packed.config.vocab_size, backend.threads, context, flash_attention=False
-        )
+    rivals = _rivals(against, model, without_flash) if against else {}
     rival = rivals.get("llama.cpp")
-    decoders |= rivals
+    ours = {_name(model): chosen} if dense is chosen else {"dense": dense, _name(model): chosen}
+    decoders: dict[str, _Runner] = {**ours, **rivals}
     prefillers: dict[str, _Runner] = {"dense": dense, **rivals} if prefill_tokens else {}
     if depth:
         with progress("Filling the caches", len(decoders)) as advance:
@@ -154,7 +141,6 @@ def benchmark(
                 filled.fill(text[:depth])
                 advance()
         del text[:depth]
-    runner: _Runner
     for runner in decoders.values():
         runner.prefill(text[:_LEAD])  # brings the weights into memory
 
@@ -172,7 +158,6 @@ def benchmark(
                     bandwidths.append(_bandwidth(backend, probe))
                 decodes[name].append(_decode_rate(runner, text[: _LEAD + decode_tokens]))
                 advance()
-    quotes = model.speculates and roomy
     return SpeedReport(
         model=packed.manifest.source,
         threads=backend.threads,
@@ -186,7 +171,7 @@ def benchmark(
         llama_cpp=f"{rival.version}; {rival.build}" if rival else None,
         depth=depth,
         kv_cache=options.kv_cache,
-        speculation=_quoting(model, decode_tokens) if quotes else None,
+        speculation=_quoting(model, decode_tokens) if model.speculates and roomy else None,
     )
 
 
@@ -198,15 +183,23 @@ def _quoting(model: LoadedModel, tokens: int) -> Comparison:
     return Rivals(model, context=2 * length).compare(request)
 
 
-def _rivals(path: Path, vocab_size: int, ours: CpuBackend, context: int) -> dict[str, LlamaCpp]:
+def _name(model: LoadedModel) -> str:
+    if model.sparsity is None:
+        return "own predictors"
+    return f"sparsity {model.sparsity:g}" if model.sparsity else "dense"
+
+
+def _rivals(path: Path, ours: LoadedModel, without_flash: bool) -> dict[str, LlamaCpp]:
     """llama.cpp with its default cache, and with its 8-bit one if ours is."""
-    settings = path, vocab_size, ours.threads, context
-    rivals = {"llama.cpp": LlamaCpp(*settings)}
-    if ours.kv_cache == "q8":
+    start = partial(LlamaCpp, path, ours.config.vocab_size, ours.backend.threads, ours.context)
+    rivals = {"llama.cpp": start()}
+    if ours.backend.kv_cache == "q8":
         try:
-            rivals["llama.cpp, q8_0 cache"] = LlamaCpp(*settings, q8_cache=True)
+            rivals["llama.cpp, q8_0 cache"] = start(q8_cache=True)
         except ModelError:  # its blocks of 32 may not fit the head size
             say("llama.cpp cannot run this model with a q8_0 cache, so that row is left out.")
+    if without_flash:
+        rivals["llama.cpp, no flash attention"] = start(flash_attention=False)
     return rivals
 
 
@@ -245,19 +238,15 @@ def _bandwidth(backend: CpuBackend, probe: np.ndarray, passes: int = 8) -> float
 def _summary(name: str, rates: dict[str, list[float]], decoder: _Runner | None) -> Rate:
     runs, baseline = rates[name], rates.get("llama.cpp")
     ratio = median(a / b for a, b in zip(runs, baseline, strict=True)) if baseline else None
+    rate = Rate(name, median(runs), runs, ratio)
     if not isinstance(decoder, _Ours):
-        return Rate(name, median(runs), runs, ratio)
-    usage, rate = decoder.usage, median(runs)
-    return Rate(
-        name,
+        return rate
+    usage, on_disk = decoder.usage, decoder.usage.hit_rate is not None
+    return replace(
         rate,
-        runs,
-        ratio,
         skipped=usage.skipped,
         bytes_per_token=usage.bytes_per_step,
-        gb_per_second=usage.bytes_per_step * rate / 1e9,
-        disk_bytes_per_token=None
-        if usage.hit_rate is None
-        else usage.disk_bytes / usage.decode_steps,
+        gb_per_second=usage.bytes_per_step * median(runs) / 1e9,
+        disk_bytes_per_token=usage.disk_bytes / usage.decode_steps if on_disk else None,
         hit_rate=usage.hit_rate,
     )

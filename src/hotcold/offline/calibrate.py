@@ -179,9 +179,8 @@ class Calibration:
 
     def _fit(self, layer: _Recorded, spec: NeuronSpec, held_out: np.ndarray) -> Fitted | None:
         effort, x = self._recipe.effort, layer.seen.inputs["gate_up"]
-        generated = [seen.inputs["gate_up"][seen.later] for seen in layer.generated]
+        generated = (seen.inputs["gate_up"][seen.later] for seen in layer.generated)
         train = np.concatenate([x[layer.seen.later & ~held_out], *generated])
-        del generated  # a copy of up to 32,768 tokens
         first, down = layer.source.sites["gate_up"], layer.source.sites["down"].rows.decode()
         norms = np.sqrt(np.einsum("rc,rc->r", down, down))
         problem = Problem(spec, first.rows.decode().T, first.bias, norms, train, x[held_out])

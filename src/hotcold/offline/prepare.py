@@ -66,6 +66,7 @@ class Preparation:
     def _plan(self, model: SourceModel) -> None:
         """The selectors and the rows' bits follow from the model's activation."""
         self._model, self._selectors = model, _selectors(model, self._asked, self._repository)
+        self._unmeasured = bool(self._selectors.own) and not self._asked.calibrate
         recipe = for_source(self._asked, getattr(model, "source_bits", 16))
         self._recipe = without_mixed_rows(recipe) if self._selectors.neurons else recipe
 
@@ -92,10 +93,6 @@ class Preparation:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._model.tokenizer_files)
-
-    @property
-    def _unmeasured(self) -> bool:
-        return bool(self._selectors.own) and not self._recipe.calibrate
 
     def _check_before_work(self, path: Path) -> None:
         name, config = self._model.source.name, self._model.config

@@ -45,7 +45,14 @@ def make_recipe(
     else:
         bits = _BITS[weights]
     return Recipe(
-        weights, bits, effort, text, selector, activation, None, bool(calibrate), hot_weights
+        weights,
+        bits,
+        effort,
+        text,
+        selector=selector,
+        activation=activation,
+        calibrate=bool(calibrate),
+        hot_weights=hot_weights,
     )
 
 

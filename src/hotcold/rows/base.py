@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 GROUP = 32  # rows whose int8 multipliers share a scale; rows of one width come in whole groups
+_ZERO = np.uint8(0)
 
 Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
 Piece = tuple[str, np.ndarray]  # a tensor's name, and the numbers of some of its rows
@@ -128,18 +129,14 @@ class Rows(ABC):
         return {name: tensor.shape for name, tensor in self.tensors().items()} == shapes
 
     @classmethod
-    def blank(cls, count: int, length: int) -> Self:
+    def blank(cls, count: int, length: int, **widths: int) -> Self:
         """A matrix with the sizes of a real one, and no memory behind its bits."""
-        return cls.of_tensors(length, blank_tensors(cls.shapes(count, length)))
+        tensors = {  # vectors are scales, and the others bits
+            name: np.ones(shape, np.float32) if len(shape) == 1 else np.broadcast_to(_ZERO, shape)
+            for name, shape in cls.shapes(count, length, **widths).items()
+        }
+        return cls.of_tensors(length, tensors)
 
     @classmethod
     def padded(cls, length: int) -> int:
         return length + -length % cls.multiple
-
-
-def blank_tensors(shapes: Shapes) -> dict[str, np.ndarray]:
-    """Vectors are scales, and the others bits."""
-    return {
-        name: np.ones(shape, np.float32) if len(shape) == 1 else np.broadcast_to(np.uint8(0), shape)
-        for name, shape in shapes.items()
-    }

@@ -1,6 +1,6 @@
 """Rows by what they are for. This is the one place that chooses a format for new weights."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,33 +25,9 @@ def exact_rows(matrix: np.ndarray) -> Rows:
     return Float16.encode(matrix)
 
 
-def quantized_rows(
-    matrix: np.ndarray,
-    widths: Widths,
-    *,
-    inputs: np.ndarray | None = None,
-    clipped_from: int | None = None,
-    sizes: np.ndarray | None = None,
-    feedback: np.ndarray | None = None,
-) -> Rows:
-    """The matrix may be one that gives only slices.
-
-    For `dot`, `inputs` is the RMS of what meets each column: those that meet more get finer steps.
-    Rows from `clipped_from` on give up their largest values, which suits their high 4 bits.
-    `sizes` take the place of the columns' RMS, and so set the size of each one's error.
-    With `feedback`, (count, count), row r also carries `feedback[r, s]` times the error of each
-    row s of an earlier group.
-    """
-    return Rotated.encode(
-        matrix,
-        wide=widths.eight,
-        six=widths.six,
-        five=widths.five,
-        inputs=inputs,
-        clipped_from=clipped_from,
-        sizes=sizes,
-        feedback=feedback,
-    )
+def quantized_rows(matrix: np.ndarray, widths: Widths, **options: Any) -> Rows:
+    """The matrix may be one that gives only slices. `Rotated.encode` describes the options."""
+    return Rotated.encode(matrix, widths.eight, six=widths.six, five=widths.five, **options)
 
 
 def blank_exact(count: int, length: int) -> Rows:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from hotcold.rows import rounding
-from hotcold.rows.base import GROUP, Piece, ReadPiece, Rows, Shapes, blank_tensors
+from hotcold.rows.base import GROUP, Piece, ReadPiece, Rows, Shapes
 from hotcold.rows.hadamard import hadamard
 from hotcold.rows.packing import pack, pad, unpack
 
@@ -111,9 +111,8 @@ class Rotated(Rows):
         return self.wide == self.count
 
     def planes(self) -> tuple["Rotated", "Rotated"]:
-        scales = self.scales[: self.wide]
-        high = Rotated(self.length, self.data[: self.wide], 16 * scales, self.columns)
-        return high, replace(high, data=self.data[self.count :], scales=scales)
+        high = replace(self, data=self.data[: self.count], scales=16 * self.scales)
+        return high, replace(self, data=self.data[self.count :])
 
     def decode(self, which: np.ndarray | None = None) -> np.ndarray:
         which = np.arange(self.count) if which is None else which
@@ -180,12 +179,6 @@ class Rotated(Rows):
         return _between_groups(ends, self.count) and self.has_shapes(shapes)
 
     @classmethod
-    def blank(
-        cls, count: int, length: int, wide: int = 0, six: int = 0, five: int = 0
-    ) -> "Rotated":
-        return cls.of_tensors(length, blank_tensors(cls.shapes(count, length, wide, six, five)))
-
-    @classmethod
     def encode(
         cls,
         matrix: np.ndarray,
@@ -198,8 +191,14 @@ class Rotated(Rows):
         sizes: np.ndarray | None = None,
         feedback: np.ndarray | None = None,
     ) -> "Rotated":
-        """`wide` rows of 8 bits, `six` of 6, `five` of 5, and the others of 4. `quantized_rows`
-        describes the options."""
+        """`wide` rows of 8 bits, `six` of 6, `five` of 5, and the others of 4.
+
+        For `dot`, `inputs` is the RMS of what meets each column: more of it gives finer steps.
+        Rows from `clipped_from` on give up their largest values, which suits their high 4 bits.
+        `sizes` take the place of the columns' RMS, and so set the size of each one's error.
+        With `feedback`, (count, count), row r also carries `feedback[r, s]` times the error of
+        each row s of an earlier group.
+        """
         count, length = matrix.shape
         ends = [wide, wide + six, wide + six + five]
         if not _between_groups(ends, count):

@@ -84,5 +84,7 @@ class LevelMeter:
             skipped, name = self._skipped[setting] / tokens / config.block_weights, names[setting]
             neurons = self._ruled_out[setting] / tokens / max(1, all_neurons)
             sparsity = round(skipped, 3) if name is None else name
-            levels.append(score.quality(sparsity, skipped, setting, neurons))
+            levels.append(
+                score.quality(sparsity, setting=setting, skipped=skipped, neurons=neurons)
+            )
         return levels, hot.quality().kl if self._hot else None
