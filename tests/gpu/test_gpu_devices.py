@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -42,7 +41,7 @@ def relu(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def swiglu(relu):
-    config, path = replace(CONFIG, activation="silu"), relu.with_name("swiglu.hotcold")
+    config, path = CONFIG.with_activation("silu"), relu.with_name("swiglu.hotcold")
     outer, layers = random_model(config, "rotated", by_neuron=False)
     with path.open("w+b") as file:
         writer = PackedWriter(file, config.layers)
@@ -60,7 +59,8 @@ def budget(path, ffn_share, layers=None):
     packed = PackedFile(path)
     size = memory.scratch_bytes(packed.config, CONTEXT) + memory.head_bytes(packed.outer())
     for layer in list(zip(packed.config.layer_specs, packed.layers(), strict=True))[:layers]:
-        size += memory.attention_bytes(*layer) + memory.kv_bytes(packed.config, CONTEXT)
+        size += memory.resident_bytes(packed.config, *layer)
+        size += memory.kv_bytes(packed.config, CONTEXT)
         size += ffn_share * (memory.ffn_fixed_bytes(*layer) + memory.unit_bytes(*layer).sum())
     return (int(size) + new_device().overhead) / 2**30
 
