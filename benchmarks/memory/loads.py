@@ -111,10 +111,10 @@ def _run(model: str, load: str, requests: int, budget: Budget) -> None:
         ram.free_memory_bytes = lambda: int(budget.gib * GIB) + _MARGIN - ram.own_memory_bytes()
     given = budget.gib if budget.given else None
     if load == "server":
-        from hotcold.cli.serve import serve
+        from hotcold.cli.main import main
 
-        serve(model, port=0, threads=1, device="cpu", ram_budget=given)
-        return
+        flags = [] if given is None else ["--ram-budget", str(given)]
+        sys.exit(main(["serve", model, "--port", "0", "-t", "1", "--device", "cpu", *flags]))
     llm = hotcold.load(model, 1, device="cpu", ram_budget=given)
     {"streams": streams, "threads": threads, "chat_many": chat_many}[load](llm, requests)
     print("Done", file=sys.stderr)
