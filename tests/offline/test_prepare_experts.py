@@ -17,8 +17,7 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
-from hotcold.parts.common.weights import Router
-from hotcold.sources.experts import SourceExperts
+from hotcold.parts.common.weights import LazyExperts, Router
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.source import locate
 
@@ -96,7 +95,7 @@ def test_sparsity_is_a_share_of_what_the_router_picked(glm, text):
 
 
 def test_few_source_experts_are_held_at_once(glm, text, tmp_path, monkeypatch):
-    held, most, read = weakref.WeakSet(), [], SourceExperts.__getitem__
+    held, most, read = weakref.WeakSet(), [], LazyExperts.__getitem__
 
     def watched(self, index):
         expert = read(self, index)
@@ -104,7 +103,7 @@ def test_few_source_experts_are_held_at_once(glm, text, tmp_path, monkeypatch):
         most.append(len(held))
         return expert
 
-    monkeypatch.setattr(SourceExperts, "__getitem__", watched)
+    monkeypatch.setattr(LazyExperts, "__getitem__", watched)
     path = hotcold.prepare(
         glm[0], tmp_path / "m.hotcold", text=text, effort="full", threads=1, quiet=True
     )

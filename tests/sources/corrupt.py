@@ -41,7 +41,7 @@ def read_tokenizer(folder):
 
 
 def read_predictors(folder):
-    repository = PredictorRepository(folder, SimpleNamespace(layers=2, width=4, ffn_width=8))
+    repository = PredictorRepository(folder, SimpleNamespace(layers=2, width=4, ffn_units=8))
     repository.predictor(0), repository.predictor(1)
 
 

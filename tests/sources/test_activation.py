@@ -78,26 +78,30 @@ def test_a_corrected_model_is_found_in_the_cache_and_can_be_evaluated(trained, t
 def test_a_gguf_file_that_implies_silu_is_corrected(trained, tmp_path):
     source = open_model(locate(trained))
     config, outer = source.config, source.outer()
+    spec = config.layer_specs[0].parts[0]
     tensors = {"token_embd": outer.embedding.decode(), "output": outer.head.decode()}
     tensors["output_norm"] = outer.final_norm.weight
     for index in range(config.layers):
         layer = source.weights(index)
         qkv, out, gate_up, down = (site.rows.decode().T for site in layer.sites.values())
-        q, k, v = np.split(qkv, np.cumsum([config.heads, config.kv_heads]) * config.head_dim)
+        q, k, v = np.split(qkv, np.cumsum([spec.heads, spec.kv_heads]) * spec.head_dim)
         # llama.cpp rotates neighbouring elements, where transformers pairs a head's halves.
         q, k = (m.reshape(-1, 2, 8, 64).swapaxes(1, 2).reshape(-1, 64) for m in (q, k))
         own = {"attn_q": q, "attn_k": k, "attn_v": v, "attn_output": out, "ffn_down": down}
         own |= dict(zip(("ffn_gate", "ffn_up"), np.split(gate_up, 2), strict=True))
-        own |= {"attn_norm": layer.attention_norm.weight, "ffn_norm": layer.ffn_norm.weight}
+        own |= {
+            "attn_norm": layer.norms["attention_norm"].weight,
+            "ffn_norm": layer.norms["ffn_norm"].weight,
+        }
         tensors |= {f"blk.{index}.{name}": values for name, values in own.items()}
     metadata = {
         "general.architecture": "llama",
         "llama.context_length": config.context,
         "llama.embedding_length": config.width,
-        "llama.feed_forward_length": config.ffn_width,
+        "llama.feed_forward_length": config.ffn_units,
         "llama.block_count": config.layers,
-        "llama.attention.head_count": config.heads,
-        "llama.attention.head_count_kv": config.kv_heads,
+        "llama.attention.head_count": spec.heads,
+        "llama.attention.head_count_kv": spec.kv_heads,
         "llama.attention.layer_norm_rms_epsilon": config.norm_eps,
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",

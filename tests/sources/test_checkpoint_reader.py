@@ -54,8 +54,8 @@ def test_weights_match_transformers(tmp_path, options):
         attention, mlp = block.self_attn, block.mlp
         layer = checkpoint.weights(index)
         pairs = [
-            (layer.attention_norm.weight, block.input_layernorm.weight),
-            (layer.ffn_norm.weight, block.post_attention_layernorm.weight),
+            (layer.norms["attention_norm"].weight, block.input_layernorm.weight),
+            (layer.norms["ffn_norm"].weight, block.post_attention_layernorm.weight),
         ]
         for site, linears in {
             "qkv": [attention.q_proj, attention.k_proj, attention.v_proj],
@@ -186,7 +186,7 @@ def test_a_site_is_read_when_it_is_used_and_kept_only_while_there_is_room(folder
         return stack(shards, *names)
 
     monkeypatch.setattr(Shards, "stack", noted)
-    attention = sum(site.weights for site in checkpoint.config.layer(0).mixer.sites)
+    attention = sum(site.weights for site in checkpoint.config.layer_specs[0].fixed_sites)
     monkeypatch.setattr(deferred, "KEPT_BYTES", 4 * attention)
     sites = checkpoint.weights(0).sites
     assert not read

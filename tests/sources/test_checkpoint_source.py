@@ -393,6 +393,6 @@ def test_predictors_from_the_hub(hub):
         PredictorRepository(REPO, SimpleNamespace(layers=2))
     assert not hub.fetched
     for hub.down in (None, ConnectionError()):
-        found = PredictorRepository(REPO, SimpleNamespace(layers=1, width=4, ffn_width=8))
+        found = PredictorRepository(REPO, SimpleNamespace(layers=1, width=4, ffn_units=8))
         assert (found.name, found.revision, found.predictor(0).thresholds[0]) == (REPO, COMMIT, 0.5)
     assert hub.fetched == set(needed)

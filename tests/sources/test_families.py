@@ -124,8 +124,8 @@ def test_the_activation_can_be_overridden(tmp_path):
 
 def test_an_override_drops_fatrelus_threshold(tmp_path):
     FAMILIES["prosparse"](tmp_path)
-    thresholds = [Checkpoint(locate(tmp_path), a).config.relu_threshold for a in (None, "relu")]
-    assert thresholds == [0.3, 0]
+    configs = [Checkpoint(locate(tmp_path), name).config for name in (None, "relu")]
+    assert [config.first_neurons.relu_threshold for config in configs] == [0.3, 0]
 
 
 @pytest.mark.parametrize("layer", [0, 1])

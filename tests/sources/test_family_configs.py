@@ -95,7 +95,7 @@ def test_a_config_means_what_transformers_would_save_for_it(kind, changes):
 def test_scaled_positions_match_transformers(rope):
     values = values_of("llama", {"rope_parameters": rope})
     settings, plain = Settings(values, "config.json"), config_of(values_of("llama", {}))
-    ours = rotary.read(settings, rotary.section(settings), plain)
+    ours = rotary.read(settings, rotary.section(settings), 16, plain.context)
     long = ours.frequencies if ours.long_frequencies is None else ours.long_frequencies
     for length, frequencies in ((1, ours.frequencies), (10**6, long)):
         theirs, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](oracle_of(values), seq_len=length)
@@ -111,7 +111,7 @@ def test_yarns_attn_factor_is_ignored_as_transformers_ignores_it():
     rope = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}  # DeepSeek's
     values = values_of("qwen3", {"rope_scaling": rope})
     settings = Settings(values, "config.json")
-    found = rotary.read(settings, rotary.section(settings), config_of(values))
+    found = rotary.read(settings, rotary.section(settings), 128, config_of(values).context)
     assert found.gain == pytest.approx(1 + 0.1 * math.log(4))
 
 
@@ -137,7 +137,7 @@ def test_quantization_is_also_found_in_the_text_config():
 def test_other_names_for_a_rectifier():
     assert config_of(values_of("falcon", {"hidden_act": "relu"})).activation == "relu"
     plain = config_of(values_of("sparsellama", {"hidden_act": "relu", "hidden_act_param": 0.01}))
-    assert (plain.activation, plain.relu_threshold) == ("relu", 0)
+    assert (plain.activation, plain.first_neurons.relu_threshold) == ("relu", 0)
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "llama4", "phimoe"])

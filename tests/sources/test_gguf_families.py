@@ -110,7 +110,8 @@ def test_early_files_of_gemma_2_leave_its_window_and_caps_unsaid(tmp_path):
     own = GEMMA_KEYS | dict.fromkeys(keys) | {"context_length": 8192}
     write(tmp_path / "m.gguf", metadata_of("gemma2", **own), tensors_of(model, "gemma2"))
     config = open_gguf(tmp_path / "m.gguf").config
-    assert (config.windows, config.attention_cap, config.logit_cap) == ((4096, 0), 50, 30)
+    found = [(layer.parts[0].window, layer.parts[0].cap) for layer in config.layer_specs]
+    assert (found, config.logit_cap) == ([(4096, 50), (0, 50)], 30)
 
 
 def test_sliding_layers_share_the_scaling_in_all_but_gemma_3_and_4(tmp_path):
@@ -129,15 +130,15 @@ def test_gemma_27b_is_known_by_its_depth(tmp_path):
     settings["query_pre_attn_scalar"] = WIDTH // 4
     keys = {"block_count": 62, "attention.sliding_window_pattern": None, "rope.freq_base_swa": None}
     model, path = written(tmp_path, "gemma3", settings, keys)
-    config = open_gguf(path).config
-    assert config.windows == (((WINDOW,) * 5 + (0,)) * 11)[:62]
+    caches = [layer.kv for layer in open_gguf(path).config.layer_specs]
+    assert [kv.window for kv in caches] == (([WINDOW] * 5 + [0]) * 11)[:62]
     np.testing.assert_allclose(
-        config.window_frequencies, model.model.rotary_emb.sliding_attention_inv_freq, rtol=1e-6
+        caches[0].rope.frequencies, model.model.rotary_emb.sliding_attention_inv_freq, rtol=1e-6
     )
-    ours = open_gguf(path).weights(0).more_norms["query_norm"].weight
+    ours = open_gguf(path).weights(0).norms["query_norm"].weight
     theirs = model.model.layers[0].self_attn
     expected = (1 + theirs.q_norm.weight.detach().numpy()) * theirs.scaling
-    np.testing.assert_allclose(ours * config.head_dim**-0.5, expected, rtol=1e-6)
+    np.testing.assert_allclose(ours * caches[0].head_dim ** -0.5, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,10 @@ def config_of(changes):
     return describe(Settings(BASE | changes, "config.json")).config
 
 
+def frequencies_of(config):
+    return config.layer_specs[0].kv.rope.frequencies
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -47,14 +51,15 @@ def config_of(changes):
 )
 def test_frequencies_match_transformers(changes):
     oracle = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(DEFAULTS | changes)))
-    np.testing.assert_allclose(config_of(changes).rope_frequencies, oracle.inv_freq, rtol=2e-6)
+    np.testing.assert_allclose(frequencies_of(config_of(changes)), oracle.inv_freq, rtol=2e-6)
 
 
 def test_defaults_match_transformers():
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
     given = {key: DEFAULTS[key] for key in (*sizes, "num_attention_heads")}
     ours, oracle = config_of(dict.fromkeys(DEFAULTS) | given), LlamaConfig(**given)
-    assert (ours.kv_heads, ours.head_dim) == (oracle.num_key_value_heads, oracle.head_dim)
+    kv = ours.layer_specs[0].kv
+    assert (kv.kv_heads, kv.head_dim) == (oracle.num_key_value_heads, oracle.head_dim)
     assert (ours.context, ours.norm_eps) == (oracle.max_position_embeddings, oracle.rms_norm_eps)
     assert (ours.activation, ours.tied_head) == (oracle.hidden_act, oracle.tie_word_embeddings)
 
@@ -123,4 +128,4 @@ def test_any_value_is_accepted_or_one_line(key, value):
     except ModelError as error:
         assert len(str(error).splitlines()) == 1
     else:
-        assert np.isfinite(config.rope_frequencies).all()
+        assert np.isfinite(frequencies_of(config)).all()

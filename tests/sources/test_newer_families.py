@@ -57,7 +57,7 @@ def test_gguf_files_match_at_f16_and_decode_with_sparsity(tmp_path, name):
 
 
 def test_gemma_4_as_it_is_published(tmp_path):
-    """Its config has two keys for the full layers' heads, and borrowers keep unused weights."""
+    """Its config has two keys for the full layers' heads, and KV sharing leaves unused weights."""
     model = create_newer("gemma4-experts")
     save_model(model, tmp_path)
     older = {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1}
@@ -96,7 +96,7 @@ def test_mxfp4_kernels_give_the_same_bits_and_follow_the_reference(tokens):
     for kernels in _native.instruction_sets():
         for method in ("sparse", "dense"):
             cpu = CpuBackend(2, kernels)
-            cpu.use(method)
+            cpu.native.use(method)
             found.append(cpu.project(cpu.load_site(site), *inputs))
     assert all(np.array_equal(found[0], other) for other in found)
     assert np.abs(found[0] - expected).max() < 0.005 * np.abs(expected).max()
@@ -105,7 +105,7 @@ def test_mxfp4_kernels_give_the_same_bits_and_follow_the_reference(tokens):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("gemma4", {"num_kv_shared_layers": 3}, "3 layers have no keys and values to borrow"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "3 layers have no keys and values to share"),
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "one shape of heads"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"hidden_size_per_layer_input": 16}, "embed_tokens_per_layer.weight' has shape"),
@@ -126,7 +126,7 @@ def test_a_bad_checkpoint_is_refused(tmp_path, name, settings, message):
     ("keys", "message"),
     [
         ({"attention.key_length_swa": None}, "key_length_swa is missing"),
-        ({"attention.shared_kv_layers": 4}, "no keys and values to borrow"),
+        ({"attention.shared_kv_layers": 4}, "no keys and values to share"),
         ({"feed_forward_length": [200, 400, 400, 400]}, "blk.1.ffn_gate.weight' has shape"),
     ],
 )

@@ -23,7 +23,7 @@ from gguf_files import (
 
 import hotcold
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.errors import ModelError
+from hotcold.errors import InputError, ModelError
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.sources.protocol import StoredModel
 from hotcold.sources.source import locate
@@ -170,7 +170,7 @@ def test_calibrating_keeps_the_model(tmp_path, architecture):
 def test_the_activation_can_be_overridden(tmp_path):
     write_powerinfer(tmp_path / "m.gguf")
     assert open_gguf(tmp_path / "m.gguf", "drelu").config.activation == "drelu"
-    with pytest.raises(ModelError, match="'tanh' is not supported"):
+    with pytest.raises(InputError, match="must be one of silu, .*, not 'tanh'"):
         open_gguf(tmp_path / "m.gguf", "tanh")
 
 

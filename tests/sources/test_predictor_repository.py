@@ -7,7 +7,7 @@ import torch
 from hotcold.errors import ModelError
 from hotcold.sources.predictors import PredictorRepository
 
-CONFIG = SimpleNamespace(layers=11, width=8, ffn_width=24)  # by name, 10 would come before 2
+CONFIG = SimpleNamespace(layers=11, width=8, ffn_units=24)  # by name, 10 would come before 2
 
 
 def matrices(rank):

@@ -1,7 +1,5 @@
 """`prepare` and the reports on models that bring predictors, and on models of unusual shapes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -144,7 +142,7 @@ def test_a_model_trained_with_its_mask_is_measured_with_it(tmp_path, capsys):
 def test_odd_sizes_by_neuron_match_those_by_input(odd, activation, text):
     settings = {"activation": activation, "weights": "f16", "text": text}
     files = [prepare(odd, selector=name, **settings) for name in ("predictor", "threshold")]
-    assert files[0].config == replace(prepare(odd, text=text).config, activation=activation)
+    assert files[0].config == prepare(odd, text=text).config.with_activation(activation)
     ours, theirs = (hotcold.load(f.path, threads=1, sparsity=0).logits(TOKENS, 4) for f in files)
     assert np.abs(ours - theirs).max() < 0.05
 

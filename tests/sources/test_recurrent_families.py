@@ -113,7 +113,7 @@ def test_a_bad_checkpoint_is_refused(dense, tmp_path, settings, message):
         ({"ssm.inner_size": 100}, {}, "a multiple of the 6 heads"),
         ({"nextn_predict_layers": 4}, {}, "fewer than the 4 blocks"),
         ({"attention.recurrent_layers": [True]}, {}, "a flag for each of the 4 blocks"),
-        ({"attention.recurrent_layers": None}, {}, "missing the tensor 'blk.1.ssm_conv1d.weight'"),
+        ({"attention.recurrent_layers": None}, {}, "missing the tensor 'blk.1.attn_qkv.weight'"),
         ({"rope.dimension_count": 15}, {}, "rope.dimension_count = 15 is not supported"),
         ({}, {"blk.2.ssm_a": np.ones(6)}, "the state would grow"),
         ({}, {"blk.0.ssm_beta.bias": np.ones(6)}, "the rates of blk.0 have a bias"),

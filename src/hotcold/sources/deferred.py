@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import SiteSpec
 from hotcold.parts.common.weights import Site
 from hotcold.rows.plain import Plain
-from hotcold.sources.flat import LayerSpec
 
 # Bytes of a layer's float32 matrices that stay in memory once read. The others are read again at
 # each use, so a layer of any size fits.

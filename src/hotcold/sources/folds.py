@@ -1,85 +1,37 @@
-"""A family's quirks, folded into a layer's weights so that the transformer needs no branch."""
+"""Quirks that several families have, folded into weights so that the parts need no branch."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
-from hotcold.sources.flat import ModelConfig
-from hotcold.sources.layout import Arrays, Fold
+from hotcold.parts.attention import AttentionSpec
+from hotcold.sources.stored import StoredLayer
 
 
-def transpose(arrays: Arrays, layer: int) -> None:
-    """For matrices stored as (inputs, outputs)."""
-    for name, array in arrays.items():
-        arrays[name] = array.T
+def scale_scores(layer: StoredLayer, factor: float, leading: int | None = None) -> None:
+    """Multiplies attention scores, or only what a head's leading dimensions add to them. Queries
+    take all of it, because keys are cached as float16."""
+    if factor == 1 or not (spec := layer.part(AttentionSpec)):
+        return
+    name = "query_norm" if spec.qk_norms else "qkv"  # a norm would undo a scale in the matrix
+    factors = np.ones(spec.norms.get(name, spec.sites[0].outputs), np.float32)
+    factors[: spec.queries].reshape(-1, spec.head_dim)[:, :leading] = factor
+    layer.scale(name, factors)
 
 
-def ungroup_qkv(config: ModelConfig) -> Fold:
-    """For a matrix in which each key and value head follows the queries that share them."""
-
-    def fold(arrays: Arrays, layer: int) -> None:
-        for name in arrays.keys() & {"qkv.weight", "qkv.bias"}:
-            shape = arrays[name].shape
-            groups = arrays[name].reshape(config.kv_heads, -1, config.head_dim, *shape[1:])
-            parts = groups[:, :-2], groups[:, -2], groups[:, -1]
-            arrays[name] = np.concatenate([part.reshape(-1, *shape[1:]) for part in parts])
-
-    return fold
+def reorder_heads(layer: StoredLayer, order: np.ndarray) -> None:
+    """Within each head of queries and of keys, which leaves their products as they were."""
+    if not (spec := layer.part(AttentionSpec)):
+        return
+    for name, size in {"qkv": spec.sites[0].outputs, **spec.norms}.items():
+        rows = np.arange(size)
+        heads = rows[: spec.queries + spec.keys].reshape(-1, spec.head_dim)
+        heads[:] = heads[:, order]
+        layer.reorder(name, rows)
 
 
-def scale_scores(
-    config: ModelConfig, factor: Callable[[int], float], leading: int | None = None
-) -> Fold:
-    """Multiplies attention scores by a factor of the layer, or only what a head's leading
-    dimensions add to them. Queries take all of it, because keys are cached as float16."""
-
-    def fold(arrays: Arrays, layer: int) -> None:
-        if (scale := factor(layer)) == 1:
-            return
-        if "query_norm.weight" in arrays:  # it would undo a scale in the matrix
-            arrays["query_norm.weight"].reshape(-1, config.head_dim)[:, :leading] *= scale
-            return
-        for heads in _heads(arrays, config, config.heads):
-            heads[:, :leading] *= scale
-
-    return fold
-
-
-def scale_outputs(factor: float) -> Fold:
-    """Multiplies what attention and the FFN add to the residual."""
-
-    def fold(arrays: Arrays, layer: int) -> None:
-        for name in arrays.keys() & {"out.weight", "out.bias", "down.weight", "down.bias"}:
-            arrays[name] *= factor
-
-    return fold
-
-
-def rotary_order(head_dim: int, turned: int) -> np.ndarray:
-    """For heads in which only the first `turned` dimensions turn, half with the other half.
-
-    The transformer pairs j with j + head_dim / 2, so the partners move there. The same
-    permutation of queries and keys leaves their products as they were.
-    """
-    still = np.arange(turned, head_dim).reshape(2, -1)
-    return np.hstack([np.arange(turned).reshape(2, -1), still]).ravel()
-
-
-def spread_rotary(config: ModelConfig, turned: int) -> Fold:
-    """Puts each head of queries and keys in `rotary_order`."""
-    order = rotary_order(config.head_dim, turned)
-
-    def fold(arrays: Arrays, layer: int) -> None:
-        for heads in _heads(arrays, config, config.heads + config.kv_heads):
-            for head in heads:
-                head[:] = head[order]
-        for name in arrays.keys() & {"query_norm.weight", "key_norm.weight"}:
-            arrays[name] = arrays[name][order]
-
-    return fold
-
-
-def _heads(arrays: Arrays, config: ModelConfig, count: int) -> list[np.ndarray]:
-    """Views, (count, head_dim, ...), of the first heads in the QKV matrix and in its bias."""
-    found = [arrays[name] for name in arrays.keys() & {"qkv.weight", "qkv.bias"}]
-    return [array.reshape(-1, config.head_dim, *array.shape[1:])[:count] for array in found]
+def ungrouped(groups: int, sizes: Sequence[int]) -> list[np.ndarray]:
+    """The rows of each of several modules, in a matrix that has a share of every module in each of
+    its groups. `sizes` are the whole modules'."""
+    rows = np.arange(sum(sizes)).reshape(groups, -1)
+    return [part.ravel() for part in np.split(rows, np.cumsum(sizes[:-1]) // groups, axis=1)]

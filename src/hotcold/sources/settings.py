@@ -3,14 +3,13 @@
 import json
 import reprlib
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from hotcold.errors import ModelError
-
-T = TypeVar("T")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -45,9 +44,13 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def under(self, defaults: Mapping[str, Any]) -> "Settings":
+    def under(self, defaults: Mapping[str, Any]) -> Self:
         """With values for the keys that are left out. Null stays, to turn a default off."""
-        return Settings({**defaults, **self.values}, self.where)
+        return replace(self, values={**defaults, **self.values})
+
+    def over(self, values: Mapping[str, Any]) -> Self:
+        """With these values in place of its own."""
+        return replace(self, values={**self.values, **values})
 
     def count(self, key: str, default: int | None = None, zero: bool = False) -> int:
         if zero and self.values.get(key) == 0:
@@ -95,11 +98,14 @@ class Settings:
         accepted = f" (only {only})" if only else ""
         return ModelError(f"{self.where}: {setting} is not supported{accepted}")
 
-    def build(self, kind: Callable[..., T], **fields: Any) -> T:
-        """An object that checks its own fields, with this file named in any refusal."""
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """Names this file in the refusals of objects that check their own fields."""
         try:
-            return kind(**fields)
+            yield
         except ModelError as error:
+            if str(error).startswith(self.where):
+                raise
             raise ModelError(f"{self.where}: {error}") from None
 
     def _get(self, key: str, default: Any, expected: str, valid: Callable[[Any], bool]) -> Any:

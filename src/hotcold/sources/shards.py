@@ -9,8 +9,9 @@ import numpy as np
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.sources import files, fp8
-from hotcold.sources.layout import Layout, Parts
+from hotcold.sources.layout import Layout
 from hotcold.sources.pickles import PickleFile
+from hotcold.sources.stored import Shape
 
 FLOATS = ("float32", "float16", "bfloat16")
 _QUANTIZED = (".qweight", ".weight_packed", ".SCB", ".absmax")
@@ -21,7 +22,7 @@ class Shards:
 
     def __init__(self, model: str, folder: Path, names: Iterable[str], layout: Layout) -> None:
         self._model, self._block = model, layout.scale_block
-        unused = re.compile(f"{layout.unused}|{fp8.OTHER_SCALES}")
+        unused = re.compile("|".join([*layout.unused, fp8.OTHER_SCALES]))
         self._holders: dict[str, TensorFile | PickleFile] = {}
         for shard in names:
             path = folder / shard
@@ -38,19 +39,23 @@ class Shards:
     def __contains__(self, name: str) -> bool:
         return name in self._holders
 
-    def expect(self, parts: Parts, types: tuple[str, ...] = (*FLOATS, *fp8.TYPES)) -> None:
-        for name, shape in parts.items():
-            array, where = self.view(name), self._where(name)
-            if array.dtype.name not in types:
-                if self._scale_name(name) in self:
-                    raise ModelError(f"{where} is quantized to {array.dtype}: {files.UNQUANTIZED}")
-                raise ModelError(f"{where} is {array.dtype}, not one of {', '.join(types)}")
-            if array.shape != shape:
-                raise ModelError(f"{where} has shape {array.shape}; the config implies {shape}")
-            self._unexpected.discard(name)
-            if array.dtype.name in fp8.TYPES:
-                self._scales(name)
-                self._unexpected.discard(self._scale_name(name))
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._holders)
+
+    def expect(
+        self, name: str, shape: Shape, types: tuple[str, ...] = (*FLOATS, *fp8.TYPES)
+    ) -> None:
+        array, where = self.view(name), self._where(name)
+        if array.dtype.name not in types:
+            if self._scale_name(name) in self:
+                raise ModelError(f"{where} is quantized to {array.dtype}: {files.UNQUANTIZED}")
+            raise ModelError(f"{where} is {array.dtype}, not one of {', '.join(types)}")
+        if array.shape != shape:
+            raise ModelError(f"{where} has shape {array.shape}; the config implies {shape}")
+        self._unexpected.discard(name)
+        if array.dtype.name in fp8.TYPES:
+            self._scales(name)
+            self._unexpected.discard(self._scale_name(name))
 
     def expect_no_more(self) -> None:
         if unknown := self._unexpected:  # leaving them out would run a different model
@@ -66,7 +71,7 @@ class Shards:
             raise ModelError(f"{self._model} is missing the tensor {name!r}")
         return self._holders[name].array(name)
 
-    def table(self, name: str) -> np.ndarray:
+    def matrix(self, name: str) -> np.ndarray:
         """A view, unless the matrix is in FP8 and has to be decoded."""
         array = self.view(name)
         return self.stack(name) if array.dtype.name in fp8.TYPES else array

@@ -1,4 +1,4 @@
-"""The architectures, chosen by config.json's `model_type`, and what all of them refuse.
+"""The table of families, by config.json's `model_type`, and what all of them refuse.
 
 A family reads the keys that transformers reads for it, and follows or refuses each. Like
 transformers it passes over any other, even one that means something to a related family.
@@ -68,7 +68,8 @@ def _describe_text(settings: Settings) -> Layout:
     family = FAMILIES[kind]
     if not family.layers_differ:
         settings.require("per_layer_config", {})
-    return family.describe(settings.under(family.defaults))
+    with settings.named():
+        return family.describe(settings.under(family.defaults))
 
 
 def _unknown_family(settings: Settings, kind: str) -> ModelError:

@@ -1,16 +1,23 @@
-"""What the families share: how one is declared, and the settings that most spell alike."""
+"""What the families share: how one is declared, and the parts and settings that most have alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.sources.flat import ModelConfig
-from hotcold.sources.layout import Layout
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
+from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.mixture import MixtureSpec
+from hotcold.sources.gguf.keys import Keys
+from hotcold.sources.layout import Layers, Layout
 from hotcold.sources.settings import Settings
 
 # Far above any real model's. They keep a wrong number from exhausting memory or an int32.
 LIMITS = {"layers": 4096, "head_dim": 4096, "context": 2**31 - 1}
+_MOST_EXPERTS = 1 << 14
 
 _ACTIVATIONS = {  # by transformers' names
     "silu": "silu",
@@ -28,21 +35,44 @@ _ACTIVATIONS = {  # by transformers' names
 _KEYS = {
     "vocab_size": "vocab_size",
     "width": "hidden_size",
-    "ffn_width": "intermediate_size",
+    "neurons": "intermediate_size",
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
     "context": "max_position_embeddings",
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
+Check = Callable[[Settings], None]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A value of GGUF's `general.architecture`, and how the keys under it become a layout."""
+
+    name: str
+    describe: Callable[[Keys], Layout]
+    has_experts: bool = False  # whether it may
+    checks: tuple[Check, ...] = ()  # they need no tensors, and so can precede a download
+    is_powerinfer: bool = False
 
 
 @dataclass(frozen=True)
 class Family:
+    """How a config.json of one `model_type` becomes a layout, and how its GGUF files do."""
+
     describe: Callable[[Settings], Layout]
     # For keys that config.json leaves out. A key that it sets to null does not get its default.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    architectures: Sequence[Architecture] = ()  # none, if its files have another family's
     has_experts: bool = False
     layers_differ: bool = False  # whether it reads `per_layer_config`
+
+
+def only(key: str, *values: object) -> Check:
+    def check(keys: Settings) -> None:
+        if key in keys and keys.values[key] not in values:
+            raise keys.unsupported(key, ", ".join(map(str, values)))
+
+    return check
 
 
 def activation(settings: Settings, key: str, default: str) -> str:
@@ -52,51 +82,110 @@ def activation(settings: Settings, key: str, default: str) -> str:
     return _ACTIVATIONS[name]
 
 
+def decoder_layer(
+    *,
+    width: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    neurons: int,
+    activation: str,
+    gated: bool = True,
+    block: str = "serial",
+    **attention: Any,
+) -> LayerSpec:
+    """Attention, as yet without positions, and an FFN."""
+    mixer = AttentionSpec(width, heads, kv_heads, head_dim, (0.0,) * (head_dim // 2), **attention)
+    return LayerSpec((mixer, FfnSpec(NeuronSpec(width, neurons, activation, gated))), block)
+
+
 def read_config(
     settings: Settings, keys: Mapping[str, str] | None = None, **known: Any
 ) -> ModelConfig:
-    """A config without rotary positions. `keys` respells sizes, and `known` gives fields."""
+    """Every layer is a `decoder_layer`. `keys` respells sizes, and `known` gives fields."""
     keys = {**_KEYS, **(keys or {})}
-    found = {ours: settings.count(key) for ours, key in keys.items() if ours not in known} | known
+    found: dict[str, Any] = known | {
+        ours: settings.count(key) for ours, key in keys.items() if ours not in known
+    }
     found.setdefault("kv_heads", found["heads"])
     found.setdefault("head_dim", found["width"] // found["heads"])
     for name, limit in LIMITS.items():
         if found[name] > limit:
-            key = keys.get(name, name)
-            raise ModelError(f"{settings.where}: {key} is {found[name]}; the most is {limit}")
-    found["rope_frequencies"] = (0.0,) * (found["head_dim"] // 2)
-    found["tied_head"] = settings.flag("tie_word_embeddings")
-    found["end_tokens"] = tuple(settings.several("eos_token_id", int))
-    return settings.build(ModelConfig, **found)
+            raise ModelError(f"{keys.get(name, name)} is {found[name]}; the most is {limit}")
+    whole = {name: found.pop(name) for name in ("vocab_size", "context", "norm_eps")}
+    layers = found.pop("layers")
+    return ModelConfig(
+        width=found["width"],
+        layer_specs=(decoder_layer(**found),) * layers,
+        tied_head=settings.flag("tie_word_embeddings"),
+        end_tokens=tuple(settings.several("eos_token_id", int)),
+        **whole,
+    )
 
 
-def with_windows(layout: Layout, settings: Settings, slides: Callable[[int], bool]) -> Layout:
-    """`slides` says which layers have the window, in a config that has no `layer_types`."""
-    kinds = settings.several("layer_types", str) or [
-        SLIDING if slides(layer) else FULL for layer in range(layout.config.layers)
-    ]
-    return _windowed(layout, settings, kinds)
+def typed_layers(
+    settings: Settings, layers: range, kind: str, usual: Callable[[int], object]
+) -> list[int]:
+    """Those of this kind in `layer_types`, or without that key the `usual` ones."""
+    if not (kinds := settings.several("layer_types", str)):
+        return list(filter(usual, layers))
+    if len(kinds) != len(layers) or set(kinds) - {FULL, kind}:
+        raise settings.unsupported("layer_types", f"{FULL} or {kind} for each layer")
+    return [layer for layer in layers if kinds[layer] == kind]
+
+
+def with_windows(layout: Layout, settings: Settings, usual: Callable[[int], object]) -> Layout:
+    sliding = typed_layers(settings, layout.layers, SLIDING, usual)
+    return windowed(layout, settings.count("sliding_window", 0), sliding)
 
 
 def with_window_everywhere(layout: Layout, settings: Settings) -> Layout:
     """For the families that pass over `layer_types`."""
-    return _windowed(layout, settings, [SLIDING] * layout.config.layers)
+    return windowed(layout, settings.count("sliding_window", 0))
 
 
 def switched_window(settings: Settings) -> Settings:
     """Qwen's `sliding_window` counts only if `use_sliding_window` is true."""
-    if settings.flag("use_sliding_window"):
-        return settings
-    return Settings(settings.values | {"sliding_window": None}, settings.where)
+    is_on = settings.flag("use_sliding_window")
+    return settings if is_on else settings.over({"sliding_window": None})
 
 
-def _windowed(layout: Layout, settings: Settings, kinds: list[str]) -> Layout:
-    config = layout.config
-    if len(kinds) != config.layers or set(kinds) - {FULL, SLIDING}:
-        raise settings.unsupported("layer_types", f"{FULL} or {SLIDING} for each layer")
-    window = min(settings.count("sliding_window", config.context), config.context)
-    # A window as long as the context matters only as the mark of a layer with its own frequencies.
-    if SLIDING not in kinds or (window == config.context and not config.window_frequencies):
+def windowed(layout: Layout, window: int, layers: Layers = None) -> Layout:
+    """A window of 0, or one as long as the context, changes nothing."""
+    if window >= layout.config.context:
         return layout
-    windows = tuple(window if kind == SLIDING else 0 for kind in kinds)
-    return replace(layout, config=replace(config, windows=windows))
+    return layout.with_parts(AttentionSpec, layers, window=window)
+
+
+def read_routing(
+    settings: Settings, keys: Sequence[str], usual: tuple[int, int], **way: Any
+) -> Routing:
+    """`keys` spell the number of experts. `usual` is the family's number of experts and of picks,
+    and `way` has other fields."""
+    counts = {key: settings.count(key) for key in keys if key in settings}
+    if len(set(counts.values())) > 1:
+        raise ModelError(f"{' and '.join(counts)} disagree")
+    key, experts = counts.popitem() if counts else (keys[0], usual[0])
+    if experts > _MOST_EXPERTS:
+        raise settings.unsupported(key, f"up to {_MOST_EXPERTS}")
+    return Routing(experts, settings.count("num_experts_per_tok", usual[1]), **way)
+
+
+def with_experts(
+    layout: Layout,
+    routing: Routing,
+    neurons: int | None = None,
+    shared: int = 0,
+    layers: Layers = None,
+    **options: bool,
+) -> Layout:
+    """Mixtures in place of FFNs. `neurons` are each expert's, if not as many as the FFN's."""
+    if layers is not None and not layers:
+        raise ModelError(f"the layers without experts do not fit {layout.config.layers} layers")
+
+    def mixture(ffn: FfnSpec) -> MixtureSpec:
+        expert = replace(ffn.neurons, count=neurons or ffn.neurons.count)
+        common = replace(ffn.neurons, count=shared) if shared else None
+        return MixtureSpec(ffn.width, ExpertsSpec(expert, routing), common, **options)
+
+    return layout.replacing(FfnSpec, mixture, layers)

@@ -1,15 +1,23 @@
 """Falcon: attention and the FFN side by side, behind one norm (7B) or one each (40B)."""
 
+from functools import partial
+
+import numpy as np
+
+from hotcold.parts.attention import AttentionSpec
 from hotcold.sources import folds
-from hotcold.sources.families import common, rotary
-from hotcold.sources.layout import Layout, norm, site
+from hotcold.sources.families import common, from_gguf, rotary
+from hotcold.sources.families.common import Architecture, Family
+from hotcold.sources.gguf.keys import Keys
+from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
+from hotcold.sources.stored import StoredLayer, either
 
 _SITES = {
-    "qkv": "self_attention.query_key_value",
-    "out": "self_attention.dense",
-    "gate_up": "mlp.dense_h_to_4h",
-    "down": "mlp.dense_4h_to_h",
+    "qkv": "self_attention.query_key_value.weight",
+    "out": "self_attention.dense.weight",
+    "gate_up": "mlp.dense_h_to_4h.weight",
+    "down": "mlp.dense_4h_to_h.weight",
 }
 
 
@@ -18,9 +26,10 @@ def _describe(settings: Settings) -> Layout:
     new, parallel = settings.flag("new_decoder_architecture"), settings.flag("parallel_attn")
     if new and not parallel:
         raise settings.unsupported("parallel_attn", "true, with new_decoder_architecture")
-    count = settings.count("num_ln_in_parallel_attn", 1 + new)
-    if parallel and count > 1 + new:
-        raise settings.unsupported("num_ln_in_parallel_attn", f"up to {1 + new}")
+    most = 2 if new else 1
+    count = settings.count("num_ln_in_parallel_attn", most)
+    if parallel and count > most:
+        raise settings.unsupported("num_ln_in_parallel_attn", f"up to {most}")
     width = settings.count("n_embed" if "n_embed" in settings else "hidden_size")
     kv_heads = settings.count("num_attention_heads")
     if new:
@@ -32,7 +41,7 @@ def _describe(settings: Settings) -> Layout:
     config = common.read_config(
         settings,
         width=width,
-        ffn_width=settings.count("ffn_hidden_size", 4 * width),
+        neurons=settings.count("ffn_hidden_size", 4 * width),
         kv_heads=kv_heads,
         norm_eps=settings.number("layer_norm_epsilon", 1e-5),
         activation=common.activation(settings, key, "gelu"),
@@ -42,19 +51,34 @@ def _describe(settings: Settings) -> Layout:
     first, second = "input_layernorm", "post_attention_layernorm"
     if parallel:
         first, second = ("ln_attn", "ln_mlp") if count == 2 else (first, first)
-    layer = norm("attention_norm", "h.{}." + first, width, biased=True)
-    layer |= norm("ffn_norm", "h.{}." + second, width, biased=True)
-    for ours, theirs in _SITES.items():
-        layer |= site(config, ours, "h.{}." + theirs, settings.flag("bias"))
     layout = Layout(
         config,
+        _SITES | {"attention_norm": f"{first}.weight", "ffn_norm": f"{second}.weight"},
+        biased=_SITES if settings.flag("bias") else (),
+        layer_norms=True,
+        folds=(_ungroup,) if kv_heads > 1 else (),
         prefixes=("transformer.",),
+        layer="h.{}.",
         embedding="word_embeddings.weight",
-        final_norm=norm("final_norm", "ln_f", width, biased=True),
-        layer=layer,
-        folds=(folds.ungroup_qkv(config),) if kv_heads > 1 else (),
+        final_norm="ln_f.weight",
     )
     return rotary.with_rope(layout, settings)
+
+
+def _ungroup(layer: StoredLayer) -> None:
+    """Each key and value head follows the queries that share them."""
+    if spec := layer.part(AttentionSpec):
+        parts = folds.ungrouped(spec.kv_heads, (spec.queries, spec.keys, spec.keys))
+        layer.reorder("qkv", np.concatenate(parts))
+
+
+def _gguf(keys: Keys, activation: str = "gelu") -> Layout:
+    """A layer's second norm, if it has one, is attention's."""
+    layout = from_gguf.decoder(keys, activation, gated=False, layer_norms=True, block="parallel")
+    first = "attn_norm.weight"
+    return layout.with_places(
+        {"attention_norm": either("attn_norm_2.weight", first), "ffn_norm": first}
+    )
 
 
 _DEFAULTS = {
@@ -64,4 +88,8 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "eos_token_id": 11,
 }
-FAMILIES = {"falcon": common.Family(_describe, _DEFAULTS)}
+_ARCHITECTURES = [
+    Architecture("falcon", _gguf),
+    Architecture("falcon", partial(_gguf, activation="relu"), is_powerinfer=True),
+]
+FAMILIES = {"falcon": Family(_describe, _DEFAULTS, _ARCHITECTURES)}

@@ -1,32 +1,71 @@
 """Gemma 4's text models. Defaults are those of transformers' config.
 
-Sliding and full layers have heads of different sizes. The last layers may borrow earlier layers'
+Sliding and full layers have heads of different sizes. The last layers may share earlier layers'
 keys and values, and each layer may have its own embeddings, or experts beside its FFN.
 """
 
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
-from hotcold.parts.common.specs import Routing
-from hotcold.sources.families import common, llama, mixtures, rotary
-from hotcold.sources.families.common import FULL, SLIDING, Family
-from hotcold.sources.flat import Mixture, ModelConfig
-from hotcold.sources.layout import Arrays, ExpertNames, Layout, Parts, norm
+from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import ExpertsSpec, Routing
+from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.layer_embedding import LayerEmbeddingSpec
+from hotcold.parts.mixture import MixtureSpec
+from hotcold.sources import folds
+from hotcold.sources.families import common, from_gguf, gemma, rotary
+from hotcold.sources.families.common import FULL, SLIDING, Architecture, Family, only
+from hotcold.sources.families.from_gguf import KV_HEADS, NEURONS
+from hotcold.sources.gguf.keys import Keys
+from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
+from hotcold.sources.shards import FLOATS, Shards
+from hotcold.sources.stored import Places, Read, StoredLayer, Wanted
 
-_LAYER, _ATTENTION, _MLP = llama.LAYER, f"{llama.LAYER}.self_attn", f"{llama.LAYER}.mlp"
-_NORMS = {
-    "attention_norm": "input_layernorm",
-    "attention_output_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "ffn_output_norm": "post_feedforward_layernorm",
+
+def _gguf_qkv(wanted: Wanted) -> Read:
+    """A fused matrix has keys and values even in a layer that shares another's."""
+    spec = wanted.layer.part(AttentionSpec)
+    if not spec or spec.keys or "attn_qkv.weight" not in wanted.layer:
+        return wanted.find(from_gguf.PLACES["qkv"])
+    shape = (replace(spec, kv_source=None).sites[0].outputs, *wanted.shape[1:])
+    return wanted.find("attn_qkv.weight", shape, lambda rows: rows[: spec.queries])
+
+
+_PLACES: Places = {
+    "router": "router.proj.weight",
+    "experts.gate_up": "experts.gate_up_proj",
+    "experts.down": "experts.down_proj",
+    "shared_output_norm": "post_feedforward_layernorm_1.weight",
+    "experts_output_norm": "post_feedforward_layernorm_2.weight",
+    "input.gate": "per_layer_input_gate.weight",
+    "input.projection": "per_layer_projection.weight",
+    "input.norm": "post_per_layer_input_norm.weight",
+    "output_scale": "layer_scalar",
 }
-_MIXTURE_NORMS = {
-    "shared_output_norm": "post_feedforward_layernorm_1",
-    "experts_output_norm": "post_feedforward_layernorm_2",
+_GGUF_PLACES: Places = {
+    "qkv": _gguf_qkv,
+    "mixture.gate_up": from_gguf.PLACES["gate_up"],
+    "mixture.down": from_gguf.PLACES["down"],
+    "shared_output_norm": "post_ffw_norm_1.weight",
+    "experts_output_norm": "post_ffw_norm_2.weight",
+    "input.gate": "inp_gate.weight",
+    "input.projection": "proj.weight",
+    "input.norm": "post_norm.weight",
+    "output_scale": "layer_output_scale.weight",
 }
+# The scales of the router's input and of the experts', each (width,), and of each expert's output.
+_SCALES = "router.scale", "pre_feedforward_layernorm_2.weight", "router.per_expert_scale"
+_GGUF_SCALES = "ffn_gate_inp.scale", "pre_ffw_norm_2.weight", "ffn_down_exps.scale"
+# The modules of the per-layer embeddings: their table, their projection and its norm.
+_EMBEDDINGS = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
+_GGUF_EMBEDDINGS = "per_layer_token_embd", "per_layer_model_proj", "per_layer_proj_norm"
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -36,65 +75,44 @@ _ROPE = {
 def _gemma4(settings: Settings, unified: bool = False) -> Layout:
     """The `unified` models have neither per-layer embeddings nor experts."""
     settings.require("use_bidirectional_attention", "vision")
-    activation = common.activation(settings, "hidden_activation", "gelu_pytorch_tanh")
-    layout = llama.base(settings, activation)
-    config = _with_attention(layout.config, settings)
-    borrowers = settings.count("num_kv_shared_layers", 0, zero=True)
-    doubled = borrowers and settings.flag("use_double_wide_mlp")
-    input_size = 0 if unified else settings.count("hidden_size_per_layer_input", 0, zero=True)
-    config = settings.build(
-        partial(replace, config),
-        embedding_scale=config.width**0.5,
-        logit_cap=settings.number("final_logit_softcapping", 0),
-        borrowers=borrowers or None,
-        borrower_ffn_width=2 * config.ffn_width if doubled else None,
-        layer_input_size=input_size or None,
-    )
-    layout = replace(layout, config=config, folds=(_unscale_scores,))
+    layout = gemma.base(settings, qk_norms="head", value_norm=True).with_places(_PLACES)
+    sliding = common.typed_layers(settings, layout.layers, SLIDING, lambda i: (i + 1) % 6)
+    sliding = [layer for layer in sliding if layer != layout.layers[-1]]  # as transformers insists
+    layout = _with_heads(layout, settings, sliding)
+    layout = common.windowed(layout, settings.count("sliding_window"), sliding)
+    sharing = settings.count("num_kv_shared_layers", 0, zero=True)
+    layout = _with_kv_sharing(layout, sliding, sharing, unused=r"\.layers\.({})\.self_attn\.[kv]_")
+    if doubled := sharing and settings.flag("use_double_wide_mlp"):
+        layout = _with_neurons(layout, 2 * layout.config.ffn_units, layout.layers[-sharing:])
     if not unified and settings.flag("enable_moe_block"):
-        layout = _with_experts(layout, settings)
-    # Checkpoints keep the keys' and values' weights of the layers that borrow them.
-    borrowing = "|".join(map(str, range(config.layers - borrowers, config.layers)))
-    return replace(
-        layout,
-        of_layer=partial(_modules, layout.config, settings.flag("attention_bias")),
-        layer_inputs=(
-            "embed_tokens_per_layer.weight",
-            "per_layer_model_projection.weight",
-            "per_layer_projection_norm.weight",
-        ),
-        unused=rf"{layout.unused}|\.layers\.({borrowing})\.self_attn\.[kv]_",
-    )
+        if doubled:
+            raise settings.unsupported("use_double_wide_mlp", "without experts")
+        routing = Routing(settings.count("num_experts"), settings.count("top_k_experts"))
+        layout = _with_experts(layout, routing, settings.count("moe_intermediate_size"), _SCALES)
+    if not unified and (size := settings.count("hidden_size_per_layer_input", 0, zero=True)):
+        layout = _with_embeddings(layout, size, _EMBEDDINGS)
+    return layout.with_layers(partial(replace, scaled=True)).with_folds(_unscale_scores)
 
 
-def _with_attention(config: ModelConfig, settings: Settings) -> ModelConfig:
-    kinds = settings.several("layer_types", str) or [
-        SLIDING if (layer + 1) % 6 else FULL for layer in range(config.layers)
-    ]
-    if len(kinds) != config.layers or set(kinds) - {FULL, SLIDING}:
-        raise settings.unsupported("layer_types", f"{FULL} or {SLIDING} for each layer")
-    kinds = [*kinds[:-1], FULL]  # as transformers insists
-    window = min(settings.count("sliding_window"), config.context)
-    full = _full_layers(settings, kinds)
-    head_dim = full.count("head_dim", config.head_dim)
+def _with_heads(layout: Layout, settings: Settings, sliding: list[int]) -> Layout:
+    usual, full = layout.attention, [layer for layer in layout.layers if layer not in sliding]
+    sizes, rope = _full_sizes(settings, full), settings.section("rope_parameters")
+    head_dim = sizes.count("head_dim", usual.head_dim)
     if head_dim > common.LIMITS["head_dim"]:
-        raise full.unsupported("head_dim")
-    rope = settings.section("rope_parameters")
-    return settings.build(
-        partial(replace, config),
+        raise sizes.unsupported("head_dim")
+    near = _frequencies(rope.section(SLIDING), usual.head_dim)
+    return layout.with_parts(AttentionSpec, sliding, frequencies=near).with_parts(
+        AttentionSpec,
+        full,
         head_dim=head_dim,
-        kv_heads=full.count("num_key_value_heads", config.kv_heads),
-        rope_frequencies=_frequencies(rope.section(FULL), config, head_dim),
-        windows=tuple(window if kind == SLIDING else 0 for kind in kinds),
-        window_kv_heads=config.kv_heads,
-        window_frequencies=_frequencies(rope.section(SLIDING), config, config.head_dim),
-        value_norms=True,
+        kv_heads=sizes.count("num_key_value_heads", usual.kv_heads),
+        frequencies=_frequencies(rope.section(FULL), head_dim),
         keys_as_values=settings.flag("attention_k_eq_v"),
     )
 
 
-def _full_layers(settings: Settings, kinds: list[str]) -> Settings:
-    """The sizes in which they differ, which transformers now saves for each layer."""
+def _full_sizes(settings: Settings, full: list[int]) -> Settings:
+    """The sizes in which the full layers differ, which transformers now saves for each layer."""
     if "per_layer_config" not in settings:
         sizes = {"head_dim": settings.count("global_head_dim", 512)}
         if settings.flag("attention_k_eq_v") and "num_global_key_value_heads" in settings:
@@ -102,91 +120,176 @@ def _full_layers(settings: Settings, kinds: list[str]) -> Settings:
         return Settings(sizes, settings.where)
     listed = settings.section("per_layer_config")
     found = {key.lstrip("0") or "0": listed.section(key).values for key in listed.values}
-    last = found.get(str(len(kinds) - 1), {})
-    expected = {str(layer): last for layer, kind in enumerate(kinds) if kind == FULL and last}
+    last = found.get(str(full[-1]), {})
+    expected = {str(layer): last for layer in full if last}
     if found != expected or last.keys() - {"head_dim", "num_key_value_heads"}:
         raise settings.unsupported("per_layer_config", "one shape of heads for all full layers")
     return Settings(last, listed.where)
 
 
-def _frequencies(rope: Settings, config: ModelConfig, head_dim: int) -> tuple[float, ...]:
+def _frequencies(rope: Settings, head_dim: int) -> tuple[float, ...]:
     """ "proportional" stops the slowest pairs, and leaves the others' speeds as they were."""
     kind, share = rope.text("rope_type"), rope.number("partial_rotary_factor", 1)
     if kind not in ("default", "proportional"):
         raise rope.unsupported("rope_type", "default, proportional")
-    plain = {"rope_theta": rope.number("rope_theta")}
-    found = rotary.read(
-        Settings({}, rope.where), Settings(plain, rope.where), config, turned=head_dim
-    )
-    frequencies = found.frequencies
+    frequencies = rotary.unscaled(rope, rope.number("rope_theta"), head_dim).frequencies
     if kind == "proportional":
         frequencies = frequencies / rope.number("factor", 1)
         frequencies[int(min(share, 1) * head_dim // 2) :] = 0
     return tuple(frequencies.tolist())
 
 
-def _with_experts(layout: Layout, settings: Settings) -> Layout:
+def _gguf(keys: Keys) -> Layout:
+    """The head size that has no suffix is the full layers', of which the last layer is one."""
+    layers, size = from_gguf.count_layers(keys), keys.count("attention.key_length_swa")
+    from_gguf.require_head_size(keys, size, *from_gguf.SLIDING_HEAD_SIZES)
+    if size > common.LIMITS["head_dim"]:
+        raise keys.unsupported("attention.key_length_swa", f"up to {common.LIMITS['head_dim']}")
+    sliding = from_gguf.sliding_layers(keys, layers, period=6)
+    if not sliding or layers - 1 in sliding:
+        raise keys.unsupported(from_gguf.WINDOW_PATTERN, "some sliding layers, and a full one last")
+    full = [layer for layer in range(layers) if layer not in sliding]
+    heads = keys.sizes(KV_HEADS, layers, keys.size("attention.head_count"))
+    neurons = keys.sizes(NEURONS, layers)
+    last = keys.over({KV_HEADS: heads[-1], NEURONS: neurons[-1]})
+    layout = gemma.gguf_base(last, qk_norms="head", value_norm=True).with_places(_GGUF_PLACES)
+    has_values = _has_values(keys, layout.attention, full[0])
+    layout = rotary.rotating(layout, from_gguf.read_rope(keys, layout), full)
+    layout = layout.with_parts(AttentionSpec, full, keys_as_values=not has_values)
+    near = rotary.unscaled(keys, keys.number("rope.freq_base_swa", 1e4), size).frequencies.tolist()
+    shape = {"head_dim": size, "kv_heads": heads[sliding[0]], "frequencies": tuple(near)}
+    layout = from_gguf.with_window(
+        layout.with_parts(AttentionSpec, sliding, **shape), keys, sliding
+    )
+    sharing = keys.count("attention.shared_kv_layers", 0, zero=True)
+    layout = _with_kv_sharing(layout, sliding, sharing, unused=r"^blk\.({})\.attn_[kv]")
+    # Any other difference between layers shows in the shapes of their tensors.
+    layout = _with_neurons(layout, neurons[0], range(layers - sharing))
+    if routing := from_gguf.read_routing(keys):
+        layout = _with_experts(
+            layout, routing, keys.size(f"expert_{NEURONS}", neurons[0]), _GGUF_SCALES
+        )
+    if size := keys.count("embedding_length_per_layer_input", 0, zero=True):
+        layout = _with_embeddings(layout, size, _GGUF_EMBEDDINGS)
+    scaled = [i for i in layout.layers if f"blk.{i}.layer_output_scale.weight" in keys.file]
+    return layout.with_layers(partial(replace, scaled=True), scaled).with_folds(_unscale_scores)
+
+
+def _has_values(keys: Keys, spec: AttentionSpec, layer: int) -> bool:
+    if (fused := f"blk.{layer}.attn_qkv.weight") in keys.file:
+        return keys.file.matrix(fused).shape[0] > spec.queries + spec.keys
+    return f"blk.{layer}.attn_v.weight" in keys.file
+
+
+def _with_kv_sharing(layout: Layout, sliding: Collection[int], count: int, unused: str) -> Layout:
+    """The last layers read the keys and values of the latest layer of their kind before them. Files
+    may keep their own weights all the same, which `unused` matches once it has their numbers."""
+    first = max(layout.config.layers - count, 0)
+    sources, sharing = {i in sliding: i for i in range(first)}, layout.layers[first:]
+    if any((layer in sliding) not in sources for layer in sharing):
+        raise ModelError(f"{count} layers have no keys and values to share")
+    for slides, source in sources.items():
+        layers = [layer for layer in sharing if (layer in sliding) == slides]
+        layout = layout.with_parts(AttentionSpec, layers, kv_source=source)
+    return layout.passing_over(unused.format("|".join(map(str, sharing))))
+
+
+def _with_neurons(layout: Layout, count: int, layers: range) -> Layout:
+    return layout.replacing(
+        FfnSpec, lambda ffn: replace(ffn, neurons=replace(ffn.neurons, count=count)), layers
+    )
+
+
+def _with_experts(layout: Layout, routing: Routing, neurons: int, scales: Sequence[str]) -> Layout:
     """The FFN, the router and the experts each scale the normed residual in their own way. Those
     scales fold into their matrices, and the FFN is then a shared expert."""
+    width = layout.config.width
+
+    def mixture(ffn: FfnSpec) -> MixtureSpec:
+        experts = ExpertsSpec(replace(ffn.neurons, count=neurons), routing)
+        return MixtureSpec(width, experts, ffn.neurons, normed_experts=True, normed_output=True)
+
+    def fold(layer: StoredLayer) -> None:
+        sizes = width, width, routing.experts
+        of_router, of_inputs, of_outputs = map(layer.vector, scales, sizes)
+        of_shared, down = layer.reads["ffn_norm"](), layer.reads["experts.down"]
+        layer.change("ffn_norm", np.ones_like)
+        layer.change("gate_up", lambda matrix: np.multiply(matrix, of_shared, out=matrix))
+        layer.change("router", lambda matrix: matrix * of_router * np.float32(width**-0.5))
+        layer.change("experts.gate_up", lambda matrix: matrix * of_inputs)
+        layer.reads["experts.down"] = lambda number: down(number) * of_outputs[number]
+
+    return layout.replacing(FfnSpec, mixture).with_folds(fold)
+
+
+def _with_embeddings(layout: Layout, size: int, modules: Sequence[str]) -> Layout:
     config = layout.config
-    if config.borrower_ffn_width:
-        raise settings.unsupported("use_double_wide_mlp", "without experts")
-    experts, picks = settings.count("num_experts"), settings.count("top_k_experts")
-    routing = settings.build(Routing, experts=experts, picks=picks)
-    neurons = settings.count("moe_intermediate_size")
-    names = ExpertNames(
-        router=f"{_LAYER}.router.proj.weight",
-        gate_up=(f"{_LAYER}.experts.gate_up_proj",),
-        down=f"{_LAYER}.experts.down_proj",
-        shared=mixtures.shared_names(_MLP, config.width, config.ffn_width),
-        scales=(
-            f"{_LAYER}.router.scale",
-            f"{_LAYER}.pre_feedforward_layernorm_2.weight",
-            f"{_LAYER}.router.per_expert_scale",
-        ),
-    )
-    mixture = Mixture(routing, neurons, shared_neurons=config.ffn_width)
-    layout = replace(layout, folds=(*layout.folds, _fold_ffn_norm))
-    return mixtures.with_experts(layout, settings, mixture, (names,))
+    part = LayerEmbeddingSpec(config.width, config.vocab_size, size, str(config.activation))
+    layout = layout.with_layers(lambda spec: replace(spec, parts=(*spec.parts, part)))
+    return layout.with_places({"input.table": partial(_find_table, config, modules)})
 
 
-def _unscale_scores(arrays: Arrays, layer: int) -> None:
+def _unscale_scores(layer: StoredLayer) -> None:
     """Its scores are not divided by the root of the head's size."""
-    if (weight := arrays.get("query_norm.weight")) is not None:
-        weight *= len(weight) ** 0.5
+    if spec := layer.part(AttentionSpec):
+        folds.scale_scores(layer, spec.head_dim**0.5)
 
 
-def _fold_ffn_norm(arrays: Arrays, layer: int) -> None:
-    if (weight := arrays.get("ffn_norm.weight")) is not None:
-        if "gate_up.weight" in arrays:
-            arrays["gate_up.weight"] *= weight
-        arrays["ffn_norm.weight"] = np.ones_like(weight)
+def _find_table(config: ModelConfig, modules: Sequence[str], wanted: Wanted) -> Read:
+    layer, (_, size), container = wanted.layer, wanted.shape, wanted.layer.container
+    table, projection, norm = (f"{layer.outer_prefix}{module}.weight" for module in modules)
+    shape = config.vocab_size, config.layers * size
+    if isinstance(container, Shards):  # read in place, a layer's columns at a time, so not in FP8
+        container.expect(table, shape, types=FLOATS)
+    container.expect(table, shape)
+    container.expect(projection, (config.layers * size, config.width))
+    container.expect(norm, (size,))
+    part = slice(layer.index * size, (layer.index + 1) * size)
+
+    def read() -> np.ndarray:
+        folded = _FoldedTable(
+            config,
+            table=container.matrix(table),
+            columns=part,
+            embedding=layer.embedding(),
+            projection=container.matrix(projection)[part].astype(np.float32),
+            norm=container.stack(norm),
+        )
+        return cast(np.ndarray, folded)
+
+    return read
 
 
-def _modules(config: ModelConfig, biased: bool, index: int) -> dict[str, Parts]:
-    spec, width = config.attention(index), config.width
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    modules = norm("query_norm", f"{_ATTENTION}.q_norm", spec.head_dim)
-    outputs = {"q": queries}
-    if spec.lender is None:
-        modules |= norm("key_norm", f"{_ATTENTION}.k_norm", spec.head_dim)
-        outputs |= dict.fromkeys("k" if spec.keys_as_values else "kv", keys)
-    modules["qkv.weight"] = {
-        f"{_ATTENTION}.{n}_proj.weight": (k, width) for n, k in outputs.items()
-    }
-    modules["out.weight"] = {f"{_ATTENTION}.o_proj.weight": (width, queries)}
-    if biased:
-        modules["qkv.bias"] = {f"{_ATTENTION}.{n}_proj.bias": (k,) for n, k in outputs.items()}
-        modules["out.bias"] = {f"{_ATTENTION}.o_proj.bias": (width,)}
-    modules |= mixtures.shared_names(_MLP, width, config.ffn_neurons(index))
-    for ours, theirs in (_NORMS | (_MIXTURE_NORMS if config.mixture else {})).items():
-        modules |= norm(ours, f"{_LAYER}.{theirs}", width)
-    modules["output_scale"] = {f"{_LAYER}.layer_scalar": (1,)}
-    if size := config.layer_input_size:
-        modules["input.gate"] = {f"{_LAYER}.per_layer_input_gate.weight": (size, width)}
-        modules["input.projection"] = {f"{_LAYER}.per_layer_projection.weight": (width, size)}
-        modules |= norm("input_norm", f"{_LAYER}.post_per_layer_input_norm", width)
-    return modules
+@dataclass(frozen=True, eq=False)
+class _FoldedTable:
+    """Stands for a layer's float32 (vocabulary, size) table, and computes the rows asked for.
+
+    The model adds a row of a table to a normed projection of the token's embedding. Both depend on
+    the token alone, so their sum is computed once, while preparing.
+    """
+
+    config: ModelConfig
+    table: Any  # of all layers
+    columns: slice  # this layer's
+    embedding: Any
+    projection: np.ndarray  # (size, width): this layer's part
+    norm: np.ndarray  # (size,)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), len(self.norm)
+
+    def __len__(self) -> int:
+        return self.config.vocab_size
+
+    def __getitem__(self, tokens: slice | np.ndarray) -> np.ndarray:
+        # The embedding's scale, the root of the width, cancels the projection's.
+        x = self.embedding[tokens].astype(np.float32) @ self.projection.T
+        x *= self.norm / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self.config.norm_eps)
+        x += self.table[tokens, self.columns].astype(np.float32) * len(self.norm) ** 0.5
+        if not np.isfinite(x).all():
+            raise ModelError("the per-layer embeddings hold NaN or infinity")
+        return np.asarray(x * 0.5**0.5)
 
 
 _DEFAULTS = {
@@ -203,10 +306,12 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "eos_token_id": 1,
 }
+_CHECKS = gemma.NO_GAIN, only(from_gguf.SCALING, "none", "linear")
 FAMILIES = {
     "gemma4_text": Family(
         _gemma4,
         _DEFAULTS | {"hidden_size_per_layer_input": 256},
+        [Architecture("gemma4", _gguf, has_experts=True, checks=_CHECKS)],
         has_experts=True,
         layers_differ=True,
     ),

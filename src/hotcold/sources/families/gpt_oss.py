@@ -1,89 +1,86 @@
 """gpt-oss: attention sinks, and experts with biases and a clamped GLU, published in MXFP4."""
 
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.parts.common.specs import CLAMPED_GLU, GLU_LIMIT, GLU_SLOPE
-from hotcold.rows.base import GROUP
-from hotcold.rows.plain import Plain
+from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.published import from_safetensors
-from hotcold.sources.experts import BiasedMatrix, RoutedLayer, biased_experts, plain_router
-from hotcold.sources.families import common, llama, mixtures, rotary
-from hotcold.sources.families.common import Family
-from hotcold.sources.flat import Experts, Mixture
-from hotcold.sources.layout import ExpertNames, Fold, Layout, Parts
+from hotcold.sources.families import common, from_gguf, llama, mixtures, rotary
+from hotcold.sources.families.common import Architecture, Family
+from hotcold.sources.gguf.keys import Keys
+from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
-
-_MLP = f"{llama.LAYER}.mlp"
-_FLOATS = ExpertNames(
-    f"{_MLP}.router.weight", (f"{_MLP}.experts.gate_up_proj",), f"{_MLP}.experts.down_proj"
-)
-_BLOCKS = ExpertNames(_FLOATS.router, (f"{_FLOATS.gate_up[0]}_blocks",), f"{_FLOATS.down}_blocks")
+from hotcold.sources.shards import Shards
+from hotcold.sources.stored import EXPERT_SITES, Change, Places, Read, StoredLayer, Wanted
 
 
-class _Routed(RoutedLayer):
-    """Gates and up projections alternate. In floats, a matrix is (inputs, outputs)."""
+def _experts(name: str, arrange: Change, wanted: Wanted) -> Read:
+    """`arrange` puts rows in our order. In floats, a matrix is (inputs, outputs)."""
+    layer, shards = wanted.layer, wanted.layer.container
+    if wanted.is_bias:
+        return wanted.find(f"{name}_bias", change=arrange)
+    if f"{name}_blocks" not in layer and f"{name}_scales" not in layer:
+        return wanted.find(name, wanted.shape[::-1], lambda matrix: arrange(matrix.T))
+    name, (outputs, inputs) = layer.prefix + name, wanted.shape
+    if inputs % GROUP:
+        raise ModelError(f"{name} cannot be in MXFP4 with {inputs} inputs")
+    assert isinstance(shards, Shards)
+    groups = (wanted.experts, outputs, inputs // GROUP)
+    shapes = {f"{name}_blocks": (*groups, GROUP // 2), f"{name}_scales": groups}
+    for part, shape in shapes.items():
+        shards.expect(part, shape, types=("uint8",))
 
-    def check(self) -> None:
-        for parts in self._tensors(self.names):
-            packed = next(iter(parts)).endswith("_blocks")
-            self._shards.expect(parts, ("uint8",)) if packed else self._shards.expect(parts)
+    def kept(number: int) -> Rows:
+        blocks, scales = (arrange(shards.view(part)[number]) for part in shapes)
+        return from_safetensors(blocks, scales, name)
 
-    def read(self, folds: Sequence[Fold], layer: int) -> Experts:
-        router = self._full_name(_FLOATS.router)
-        stack, neurons = self._shards.stack, self._spec.expert.neurons
-        apart = np.arange(2 * neurons).reshape(neurons, 2).T.ravel()
-        return biased_experts(
-            plain_router(stack(router), bias=stack(router.removesuffix("weight") + "bias")),
-            self._reader(_FLOATS.gate_up[0], apart),
-            self._reader(_FLOATS.down, slice(None)),
-            is_kept=self.names is _BLOCKS,
-        )
+    layer.kept[wanted.name] = kept
+    return lambda number: kept(number).decode()
 
-    def _reader(self, name: str, rows: np.ndarray | slice) -> Callable[[int], BiasedMatrix]:
-        name, shards = self._full_name(name), self._shards
 
-        def read(number: int) -> BiasedMatrix:
-            bias = shards.stack(f"{name}_bias", index=number)[rows]
-            if self.names is _FLOATS:
-                return Plain(shards.stack(name, index=number).T[rows]), bias
-            blocks, scales = (shards.view(f"{name}_{n}")[number] for n in ("blocks", "scales"))
-            return from_safetensors(blocks[rows], scales[rows], name), bias
+def _gates_first(rows: np.ndarray) -> np.ndarray:
+    """In a checkpoint, gates and up projections alternate."""
+    return np.concatenate([rows[::2], rows[1::2]])
 
-        return read
 
-    def _tensors(self, names: ExpertNames) -> Iterator[Parts]:
-        count, width = self._spec.routing.experts, self._spec.expert.width
-        router = self._full_name(names.router)
-        yield {router: (count, width), router.removesuffix("weight") + "bias": (count,)}
-        for name, site in zip(
-            (*_FLOATS.gate_up, _FLOATS.down), self._spec.expert.sites, strict=True
-        ):
-            name, groups = self._full_name(name), (count, site.outputs, -(-site.inputs // GROUP))
-            yield {f"{name}_bias": (count, site.outputs)}
-            if names is _FLOATS:
-                yield {name: (count, site.inputs, site.outputs)}
-            elif site.inputs % GROUP == 0:
-                yield {f"{name}_blocks": (*groups, GROUP // 2), f"{name}_scales": groups}
-            elif f"{name}_blocks" in self._shards:
-                raise ModelError(f"{name} cannot be in MXFP4 with {site.inputs} inputs")
+_PLACES: Places = {
+    "sinks": "self_attn.sinks",
+    "router": "mlp.router.weight",
+    "router.bias": "mlp.router.bias",
+    "experts.gate_up": partial(_experts, "mlp.experts.gate_up_proj", _gates_first),
+    "experts.down": partial(_experts, "mlp.experts.down_proj", np.asarray),
+}
 
 
 def _gpt_oss(settings: Settings) -> Layout:
     for key, fixed in (("swiglu_limit", GLU_LIMIT), ("swiglu_alpha", GLU_SLOPE)):
         if settings.number(key, fixed) != fixed:
             raise settings.unsupported(key, f"{fixed:g}")
-    layout = llama.base(settings, CLAMPED_GLU, biased=["attention_bias"])
-    layout = rotary.with_rope(layout, settings)
+    layout = llama.base(settings, CLAMPED_GLU, biased=["attention_bias"], sinks=True)
+    layout = rotary.with_rope(layout, settings).with_places(_PLACES)
     layout = common.with_windows(layout, settings, lambda layer: layer % 2 == 0)
-    sinks: Parts = {f"{llama.LAYER}.self_attn.sinks": (layout.config.heads,)}
-    layout = replace(layout, layer=layout.layer | {"sinks": sinks}, routed=_Routed)
-    routing = mixtures.read_routing(settings, mixtures.EITHER_COUNT, (128, 4))
-    mixture = Mixture(routing, layout.config.ffn_width)
-    return mixtures.with_experts(layout, settings, mixture, (_BLOCKS, _FLOATS))
+    routing = common.read_routing(settings, mixtures.EITHER_COUNT, (128, 4))
+    layout = common.with_experts(layout, routing, router_bias=True)
+    return replace(layout, biased=(*layout.biased, *EXPERT_SITES))
+
+
+def _gguf(keys: Keys) -> Layout:
+    def keep_mxfp4(layer: StoredLayer) -> None:
+        names = [name for site in EXPERT_SITES for name in layer.names.get(site, ())]
+        if {keys.file.matrix(name).kind.name for name in names} == {"MXFP4"}:
+            for site in EXPERT_SITES:
+                layer.kept[site] = partial(keys.file.stack_kept, layer.names[site])
+
+    keys = keys.under({"rope.scaling.yarn_truncate": False})  # older files leave it unsaid
+    layout = from_gguf.base(keys, CLAMPED_GLU, sinks=True)
+    layout = from_gguf.with_sliding_layers(layout, keys, period=2)
+    layout = from_gguf.with_experts(layout, keys, router_bias=True).with_folds(keep_mxfp4)
+    places = from_gguf.POST_ATTENTION_NORM | {"sinks": "attn_sinks.weight"}
+    return replace(layout.with_places(places), biased=EXPERT_SITES)
 
 
 _DEFAULTS = {
@@ -101,4 +98,5 @@ _DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
-FAMILIES = {"gpt_oss": Family(_gpt_oss, _DEFAULTS, has_experts=True)}
+_ARCHITECTURE = Architecture("gpt-oss", _gguf, has_experts=True)
+FAMILIES = {"gpt_oss": Family(_gpt_oss, _DEFAULTS, [_ARCHITECTURE], has_experts=True)}

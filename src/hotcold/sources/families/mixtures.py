@@ -5,120 +5,114 @@ Defaults are those of transformers' configs.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from hotcold.errors import ModelError
-from hotcold.parts.common.specs import Routing
+from hotcold.parts.attention import AttentionSpec
 from hotcold.sources import folds
-from hotcold.sources.families import common, llama, rotary
-from hotcold.sources.families.common import Family
-from hotcold.sources.flat import HEAD_NORMS, Mixture
-from hotcold.sources.layout import ExpertNames, Layout, Parts, norm
+from hotcold.sources.families import common, from_gguf, llama, rotary
+from hotcold.sources.families.common import Architecture, Family, only, read_routing
+from hotcold.sources.gguf.keys import Keys
+from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
+from hotcold.sources.stored import Places, StoredLayer, either
 
 # The keys for a layer's number of experts, in the families that take both.
 EITHER_COUNT = ("num_local_experts", "num_experts")
-_MOST_EXPERTS = 1 << 14  # far above any real model's
-_MLP, _MOE = f"{llama.LAYER}.mlp", f"{llama.LAYER}.block_sparse_moe"
+_SHARED_NEURONS = "expert_shared_feed_forward_length"
+
+# Experts are stacked, as transformers holds them, or one by one, as most are published.
+_GATE_UP = (
+    "mlp.experts.gate_up_proj",
+    ("mlp.experts.*.gate_proj.weight", "mlp.experts.*.up_proj.weight"),
+)
+_DOWN = "mlp.experts.down_proj", "mlp.experts.*.down_proj.weight"
+_PLACES: Places = {
+    "router": "mlp.gate.weight",
+    "router.preference": "mlp.gate.e_score_correction_bias",
+    "experts.gate_up": either(*_GATE_UP),
+    "experts.down": either(*_DOWN),
+    "shared_gate": "mlp.shared_expert_gate.weight",
+}
+_MOE = "block_sparse_moe"
+_HELD_GATE_UP, _HELD_DOWN = f"{_MOE}.experts.gate_up_proj", f"{_MOE}.experts.down_proj"
+_MIXTRAL: Places = {
+    "router": either("mlp.gate.weight", f"{_MOE}.gate.weight"),
+    "experts.gate_up": either(
+        *_GATE_UP, _HELD_GATE_UP, (f"{_MOE}.experts.*.w1.weight", f"{_MOE}.experts.*.w3.weight")
+    ),
+    "experts.down": either(*_DOWN, _HELD_DOWN, f"{_MOE}.experts.*.w2.weight"),
+}
+_GRANITE: Places = {
+    "router": either(f"{_MOE}.router.weight", f"{_MOE}.router.layer.weight"),
+    "experts.gate_up": either(_HELD_GATE_UP, f"{_MOE}.input_linear.weight"),
+    "experts.down": either(_HELD_DOWN, f"{_MOE}.output_linear.weight"),
+    "mixture.gate_up": "shared_mlp.input_linear.weight",
+    "mixture.down": "shared_mlp.output_linear.weight",
+}
 
 
-def read_routing(
-    settings: Settings, keys: Sequence[str], usual: tuple[int, int], **way: object
-) -> Routing:
-    """`keys` spell the number of experts. `usual` is the family's number of experts and of picks,
-    and `way` has other fields."""
-    counts = {key: settings.count(key) for key in keys if key in settings}
-    if len(set(counts.values())) > 1:
-        raise ModelError(f"{settings.where}: {' and '.join(counts)} disagree")
-    key, experts = counts.popitem() if counts else (keys[0], usual[0])
-    if experts > _MOST_EXPERTS:
-        raise settings.unsupported(key, f"up to {_MOST_EXPERTS}")
-    picks = settings.count("num_experts_per_tok", usual[1])
-    return settings.build(Routing, experts=experts, picks=picks, **way)
+def _with_shared(module: str) -> Places:
+    gate, up, down = (f"mlp.{module}.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return {**_PLACES, "mixture.gate_up": (gate, up), "mixture.down": down}
 
 
-def with_experts(
-    layout: Layout, settings: Settings, mixture: Mixture, names: tuple[ExpertNames, ...]
-) -> Layout:
-    config = settings.build(lambda: replace(layout.config, mixture=mixture))
-    return replace(layout, config=config, experts=names)
-
-
-def _usual_names(
-    shared: dict[str, Parts] | None = None,
-    shared_gate: str | None = None,
-    preference: str | None = None,
-) -> tuple[ExpertNames, ...]:
-    """One by one, as most are published, or stacked, as transformers holds them."""
-    each = f"{_MLP}.experts.*"
-    separate = ExpertNames(
-        router=f"{_MLP}.gate.weight",
-        gate_up=(f"{each}.gate_proj.weight", f"{each}.up_proj.weight"),
-        down=f"{each}.down_proj.weight",
-        shared=shared or {},
-        shared_gate=shared_gate,
-        preference=preference,
-    )
-    return separate, _stacked(separate, _MLP)
-
-
-def _stacked(names: ExpertNames, module: str) -> ExpertNames:
-    experts = f"{module}.experts"
-    return replace(names, gate_up=(f"{experts}.gate_up_proj",), down=f"{experts}.down_proj")
-
-
-def shared_names(module: str, width: int, neurons: int) -> dict[str, Parts]:
-    halves = {f"{module}.{half}_proj.weight": (neurons, width) for half in ("gate", "up")}
-    down: Parts = {f"{module}.down_proj.weight": (width, neurons)}
-    return {"gate_up.weight": dict(halves), "down.weight": down}
+QWEN_PLACES = _with_shared("shared_expert")
 
 
 def _mixtral(settings: Settings) -> Layout:
-    layout = rotary.with_rope(llama.base(settings), settings)
+    layout = rotary.with_rope(llama.base(settings), settings).with_places(_MIXTRAL)
     layout = common.with_window_everywhere(layout, settings)
-    each = f"{_MOE}.experts.*"
-    published = ExpertNames(
-        router=f"{_MOE}.gate.weight",
-        gate_up=(f"{each}.w1.weight", f"{each}.w3.weight"),
-        down=f"{each}.w2.weight",
-    )
-    names = (published, _stacked(published, _MOE), *_usual_names())
-    mixture = Mixture(read_routing(settings, EITHER_COUNT, (8, 2)), layout.config.ffn_width)
-    return with_experts(layout, settings, mixture, names)
+    return common.with_experts(layout, read_routing(settings, EITHER_COUNT, (8, 2)))
 
 
 def _olmoe(settings: Settings) -> Layout:
     settings.require("clip_qkv", None)
-    layout = llama.base(settings, biased=["attention_bias"])
-    config, layer = replace(layout.config, whole_qk_norms=True), dict(layout.layer)
-    for ours, theirs in zip(HEAD_NORMS, ("q_norm", "k_norm"), strict=True):
-        layer |= norm(ours, f"{llama.LAYER}.self_attn.{theirs}", config.norm_size(ours))
-    layout = rotary.with_rope(replace(layout, config=config, layer=layer), settings)
+    layout = llama.base(settings, biased=["attention_bias"], qk_norms="whole").with_places(_PLACES)
     renormalize = settings.flag("norm_topk_prob")
     routing = read_routing(settings, EITHER_COUNT, (64, 8), renormalize=renormalize)
-    return with_experts(layout, settings, Mixture(routing, config.ffn_width), _usual_names())
+    return common.with_experts(rotary.with_rope(layout, settings), routing)
 
 
-def qwen_mixture(
-    settings: Settings, layers: int, keys: Sequence[str], usual: tuple[int, int]
-) -> Mixture:
-    """`keys` and `usual` are as in `read_routing`."""
-    listed, step = (
-        settings.several("mlp_only_layers", int),
-        settings.count("decoder_sparse_step", 1),
-    )
-    return Mixture(
+def _olmoe_gguf(keys: Keys) -> Layout:
+    layout = from_gguf.decoder(keys, qk_norms="whole")
+    return from_gguf.with_experts(layout, keys, renormalize=False)
+
+
+def with_qwen_experts(
+    layout: Layout, settings: Settings, keys: Sequence[str], usual: tuple[int, int], **options: Any
+) -> Layout:
+    """`keys` and `usual` are as in `read_routing`, and `options` as in `common.with_experts`."""
+    dense, step = settings.several("mlp_only_layers", int), settings.count("decoder_sparse_step", 1)
+    return common.with_experts(
+        layout.with_places(QWEN_PLACES),
         read_routing(settings, keys, usual, renormalize=settings.flag("norm_topk_prob")),
         neurons=settings.count("moe_intermediate_size"),
-        dense_layers=tuple(i for i in range(layers) if i in listed or (i + 1) % step),
+        layers=[i for i in layout.layers if i not in dense and (i + 1) % step == 0],
+        **options,
     )
+
+
+def gated_shared_expert(settings: Settings) -> dict[str, Any]:
+    """Qwen2-MoE's, as options of `common.with_experts`."""
+    return {"shared": settings.count("shared_expert_intermediate_size"), "shared_gate": True}
+
+
+def gated_shared_expert_gguf(keys: Keys, layout: Layout) -> dict[str, Any]:
+    neurons = keys.count(_SHARED_NEURONS, 0, zero=True) or layout.config.ffn_units
+    return {"shared": neurons, "shared_gate": True}
 
 
 def _qwen3_moe(settings: Settings) -> Layout:
-    layout = llama.base(settings, biased=["attention_bias"], head_norms=True)
+    layout = llama.base(settings, biased=["attention_bias"], qk_norms="head")
     layout = rotary.with_rope(layout, settings)
     layout = common.with_window_everywhere(layout, common.switched_window(settings))
-    mixture = qwen_mixture(settings, layout.config.layers, EITHER_COUNT, (128, 8))
-    return with_experts(layout, settings, mixture, _usual_names())
+    return with_qwen_experts(layout, settings, EITHER_COUNT, (128, 8))
+
+
+def _qwen3_moe_gguf(keys: Keys) -> Layout:
+    layout = from_gguf.with_window(from_gguf.decoder(keys, qk_norms="head"), keys)
+    return from_gguf.with_experts(layout, keys)
 
 
 def _qwen2_moe(settings: Settings) -> Layout:
@@ -128,26 +122,31 @@ def _qwen2_moe(settings: Settings) -> Layout:
     layout = common.with_windows(
         layout, common.switched_window(settings), lambda layer: layer % 2 == 0 and layer < end
     )
-    mixture = qwen_mixture(settings, layout.config.layers, ("num_experts",), (60, 4))
-    return with_gated_shared_expert(layout, settings, mixture)
+    return with_qwen_experts(
+        layout, settings, ("num_experts",), (60, 4), **gated_shared_expert(settings)
+    )
 
 
-def with_gated_shared_expert(layout: Layout, settings: Settings, mixture: Mixture) -> Layout:
-    """Qwen2-MoE's FFNs."""
-    config, neurons = layout.config, settings.count("shared_expert_intermediate_size")
-    mixture = replace(mixture, shared_neurons=neurons, shared_gate=True)
-    shared = shared_names(f"{_MLP}.shared_expert", config.width, neurons)
-    names = _usual_names(shared, shared_gate=f"{_MLP}.shared_expert_gate.weight")
-    return with_experts(layout, settings, mixture, names)
+def _qwen2_moe_gguf(keys: Keys) -> Layout:
+    layout = from_gguf.decoder(keys)
+    return from_gguf.with_experts(
+        layout, keys, renormalize=False, **gated_shared_expert_gguf(keys, layout)
+    )
+
+
+def refuse_groups(settings: Settings) -> None:
+    """A router may first pick some groups of experts, and then only experts within those."""
+    if settings.count("topk_group", 1) < settings.count("n_group", 1):
+        raise settings.unsupported("n_group", "routing among all experts")
 
 
 def _glm4_moe(settings: Settings) -> Layout:
-    if settings.count("topk_group", 1) < settings.count("n_group", 1):
-        raise settings.unsupported("n_group", "routing among all experts")
+    refuse_groups(settings)
     biased = ["qkv"] if settings.flag("attention_bias") else []
-    layout = llama.base(settings, biased=biased, head_norms=settings.flag("use_qk_norm"))
+    layout = llama.base(
+        settings, biased=biased, qk_norms="head" if settings.flag("use_qk_norm") else None
+    )
     layout = rotary.with_rope(layout, settings, partial=True)
-    config, neurons = layout.config, settings.count("moe_intermediate_size")
     routing = read_routing(
         settings,
         ("num_local_experts", "n_routed_experts"),
@@ -156,63 +155,85 @@ def _glm4_moe(settings: Settings) -> Layout:
         renormalize=settings.flag("norm_topk_prob", True),
         scale=settings.number("routed_scaling_factor", 1),
     )
-    dense = min(settings.count("first_k_dense_replace", 1, zero=True), config.layers)
-    shared_neurons = neurons * settings.count("n_shared_experts", 1)
-    mixture = Mixture(routing, neurons, shared_neurons, dense_layers=tuple(range(dense)))
-    shared = shared_names(f"{_MLP}.shared_experts", config.width, shared_neurons)
-    names = _usual_names(shared, preference=f"{_MLP}.gate.e_score_correction_bias")
+    neurons = settings.count("moe_intermediate_size")
+    shared = neurons * settings.count("n_shared_experts", 1)
+    layers = layout.layers[settings.count("first_k_dense_replace", 1, zero=True) :]
+    layout = common.with_experts(layout, routing, neurons, shared, layers, preference=True)
     # One more layer drafts tokens, and has no part in the logits.
-    layout = replace(layout, unused=rf"{layout.unused}|^model\.layers\.{config.layers}\.")
-    return with_experts(layout, settings, mixture, names)
+    layout = layout.passing_over(rf"^model\.layers\.{layout.config.layers}\.")
+    return layout.with_places(_with_shared("shared_experts"))
 
 
-def _granite(settings: Settings, biased: Sequence[str] = ("attention_bias", "mlp_bias")) -> Layout:
-    """Llama, with four multipliers that fold into the weights."""
-    layout = llama.base(settings, biased=biased)
-    layout = rotary.with_rope(layout, settings)
-    config = replace(layout.config, embedding_scale=settings.number("embedding_multiplier", 1))
-    scores = settings.number("attention_multiplier", 1) * config.head_dim**0.5
-    more = (
-        folds.scale_scores(config, lambda layer: scores),
-        folds.scale_outputs(settings.number("residual_multiplier", 1)),
+def _glm4_moe_gguf(keys: Keys) -> Layout:
+    layout = from_gguf.decoder(keys, partial=True).with_places(from_gguf.POST_ATTENTION_NORM)
+    normed = [i for i in layout.layers if f"blk.{i}.attn_q_norm.weight" in keys.file]
+    layout = layout.with_parts(AttentionSpec, normed, qk_norms="head")
+    if not (routing := from_gguf.sigmoid_routing(keys)):
+        return layout
+    neurons = keys.size("expert_feed_forward_length", layout.config.ffn_units)
+    shared = neurons * keys.count("expert_shared_count", zero=True)
+    layers = layout.layers[keys.count("leading_dense_block_count", 0, zero=True) :]
+    return common.with_experts(layout, routing, neurons, shared, layers, preference=True)
+
+
+def _multiplied(
+    layout: Layout, *, embedding: float, scores: float, residual: float, logits: float
+) -> Layout:
+    """Granite's four factors. `scores` replaces the usual one, and `logits` divides."""
+
+    def fold(layer: StoredLayer) -> None:
+        folds.scale_scores(layer, scores * layout.attention.head_dim**0.5)
+        for name in ("out", "down", "experts.down"):
+            layer.scale(name, residual)
+
+    return replace(
+        layout.with_config(embedding_scale=embedding), logit_scale=1 / logits
+    ).with_folds(fold)
+
+
+def _granite(settings: Settings, biased: Sequence[str] = tuple(llama.BIASES)) -> Layout:
+    return _multiplied(
+        rotary.with_rope(llama.base(settings, biased=biased), settings),
+        embedding=settings.number("embedding_multiplier", 1),
+        scores=settings.number("attention_multiplier", 1),
+        residual=settings.number("residual_multiplier", 1),
+        logits=settings.number("logits_scaling", 1),
     )
-    logit_scale = 1 / settings.number("logits_scaling", 1)
-    return replace(layout, config=config, folds=(*layout.folds, *more), logit_scale=logit_scale)
 
 
-def _granite_moe_shared(settings: Settings) -> Layout:
-    return _granite_moe(settings, settings.count("shared_intermediate_size", 0, zero=True))
-
-
-def _granite_moe(settings: Settings, neurons: int = 0) -> Layout:
-    """`neurons` are the shared expert's."""
-    layout = _granite(settings, biased=["attention_bias"])
-    width = layout.config.width
-    module = f"{llama.LAYER}.shared_mlp"
-    shared: dict[str, Parts] = {
-        "gate_up.weight": {f"{module}.input_linear.weight": (2 * neurons, width)},
-        "down.weight": {f"{module}.output_linear.weight": (width, neurons)},
-    }
-    published = ExpertNames(
-        router=f"{_MOE}.router.layer.weight",
-        gate_up=(f"{_MOE}.input_linear.weight",),
-        down=f"{_MOE}.output_linear.weight",
-        shared=shared if neurons else {},
-    )
-    held = replace(_stacked(published, _MOE), router=f"{_MOE}.router.weight")
+def _granite_moe(settings: Settings, has_shared: bool = False) -> Layout:
+    layout = _granite(settings, biased=["attention_bias"]).with_places(_GRANITE)
     routing = read_routing(settings, ("num_local_experts",), (8, 2))
-    mixture = Mixture(routing, layout.config.ffn_width, neurons)
-    return with_experts(layout, settings, mixture, (published, held))
+    shared = settings.count("shared_intermediate_size", 0, zero=True) if has_shared else 0
+    return common.with_experts(layout, routing, shared=shared)
 
 
-def _family(describe: Callable[[Settings], Layout], **defaults: object) -> Family:
-    return Family(describe, defaults, has_experts=True)
+def _granite_gguf(keys: Keys) -> Layout:
+    if not keys.flag("rope.scaling.finetuned", True):  # its mark for having no positions
+        raise keys.unsupported("rope.scaling.finetuned")
+    layout = from_gguf.decoder(keys, paired=True)
+    return _multiplied(
+        from_gguf.with_experts(layout, keys, shared=keys.count(_SHARED_NEURONS, 0, zero=True)),
+        embedding=keys.number("embedding_scale", 1),
+        scores=keys.number("attention.scale", layout.attention.head_dim**-0.5),
+        residual=keys.number("residual_scale", 1),
+        logits=keys.number("logit_scale"),
+    )
 
 
+def _family(
+    describe: Callable[[Settings], Layout], *architectures: Architecture, **defaults: object
+) -> Family:
+    return Family(describe, defaults, architectures, has_experts=True)
+
+
+_gguf = partial(Architecture, has_experts=True)
+# The gating function is unset, or the sigmoid.
+_GLM_CHECKS = only("expert_gating_func", 0, 2), from_gguf.three_sections
 FAMILIES = {
-    "granite": Family(_granite),
-    "granitemoe": _family(_granite_moe),
-    "granitemoeshared": _family(_granite_moe_shared),
+    "granite": Family(_granite, architectures=[_gguf("granite", _granite_gguf)]),
+    "granitemoe": _family(_granite_moe, _gguf("granitemoe", _granite_gguf)),
+    "granitemoeshared": _family(partial(_granite_moe, has_shared=True)),
     "mixtral": _family(
         _mixtral,
         num_key_value_heads=8,
@@ -220,9 +241,12 @@ FAMILIES = {
         rms_norm_eps=1e-5,
         rope_theta=1e6,
     ),
-    "olmoe": _family(_olmoe, max_position_embeddings=4096, rms_norm_eps=1e-5),
+    "olmoe": _family(
+        _olmoe, _gguf("olmoe", _olmoe_gguf), max_position_embeddings=4096, rms_norm_eps=1e-5
+    ),
     "qwen2_moe": _family(
         _qwen2_moe,
+        _gguf("qwen2moe", _qwen2_moe_gguf),
         num_key_value_heads=16,
         max_position_embeddings=32768,
         moe_intermediate_size=1408,
@@ -231,6 +255,7 @@ FAMILIES = {
     ),
     "qwen3_moe": _family(
         _qwen3_moe,
+        _gguf("qwen3moe", _qwen3_moe_gguf),
         num_key_value_heads=4,
         max_position_embeddings=32768,
         moe_intermediate_size=768,
@@ -238,6 +263,7 @@ FAMILIES = {
     ),
     "glm4_moe": _family(
         _glm4_moe,
+        _gguf("glm4moe", _glm4_moe_gguf, checks=_GLM_CHECKS),
         num_key_value_heads=8,
         max_position_embeddings=131072,
         rms_norm_eps=1e-5,

@@ -1,124 +1,175 @@
 """Qwen3.5, dense or with experts, and Qwen3-Next. Most of their layers have a Gated DeltaNet, and
 the others gated attention. Defaults are those of transformers' configs."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from hotcold.sources.families import llama, mixtures, rotary
-from hotcold.sources.families.common import FULL, Family
-from hotcold.sources.flat import DeltaSpec, Mixture, ModelConfig, Recurrence
-from hotcold.sources.layout import Arrays, Fold, Layout, Parts
-from hotcold.sources.recurrent import next_qkv_order, next_rates_order, ungrouped
+from hotcold.errors import ModelError
+from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.delta import DeltaSpec
+from hotcold.sources import stored
+from hotcold.sources.families import common, from_gguf, llama, mixtures, rotary
+from hotcold.sources.families.common import Architecture, Family, only
+from hotcold.sources.folds import ungrouped
+from hotcold.sources.gguf.keys import Keys
+from hotcold.sources.layout import Layout
 from hotcold.sources.settings import Settings
+from hotcold.sources.stored import Places, StoredLayer, Wanted, either, transposed
 
 _LINEAR = "linear_attention"
-_MODULE = f"{llama.LAYER}.linear_attn"
+_PLACES: Places = {
+    "delta.qkv": ("linear_attn.in_proj_qkv.weight", "linear_attn.in_proj_z.weight"),
+    "delta.rates": ("linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight"),
+    "delta.convolution": stored.convolution("linear_attn.conv1d.weight"),
+    "delta.decay_bias": "linear_attn.dt_bias",
+    "delta.decay_scale": stored.negative_exponential("linear_attn.A_log"),
+    "delta.norm": "linear_attn.norm.weight",  # without the others' offset
+    "delta.out": "linear_attn.out_proj.weight",
+}
+_GROUPED = {  # Qwen3-Next's
+    "delta.qkv": "linear_attn.in_proj_qkvz.weight",
+    "delta.rates": "linear_attn.in_proj_ba.weight",
+}
+_GGUF_GROUPED = {"delta.qkv": "ssm_in.weight", "delta.rates": "ssm_ba.weight"}
+_GGUF_QKV = "attn_qkv_gate.weight", ("attn_qkv.weight", "attn_gate.weight")
+_GGUF_RATES = "ssm_beta_alpha.weight", ("ssm_beta.weight", "ssm_alpha.weight")
+_GGUF_PLACES: Places = {
+    **from_gguf.POST_ATTENTION_NORM,
+    "delta.qkv": either(*_GGUF_QKV),
+    "delta.rates": either(*_GGUF_RATES),
+    "delta.convolution": transposed("ssm_conv1d.weight"),
+    "delta.decay_bias": "ssm_dt.bias",
+    "delta.decay_scale": "ssm_a",
+    "delta.norm": "ssm_norm.weight",
+    "delta.out": "ssm_out.weight",
+}
 
 
 def _dense(settings: Settings) -> Layout:
     if settings.text("hidden_act", "silu") not in ("silu", "swish"):  # the convolution's too
         raise settings.unsupported("hidden_act", "silu")
-    layout = _gated(llama.base(settings, biased=["attention_bias"], head_norms=True))
+    layout = _gated(llama.base(settings, biased=["attention_bias"], qk_norms="head"))
     # Text has the same position on each of the three axes that `mrope_section` shares out.
     layout = rotary.with_rope(layout, settings, partial=True)
-    return replace(
-        _with_recurrence(layout, settings),
-        norm_offset=1,
-        prefixes=("model.", "model.language_model."),
-        unused=r"^(model\.)?(visual|mtp)\.",  # the vision tower, and the head that drafts tokens
-    )
-
-
-def _gated(layout: Layout) -> Layout:
-    """In the file, each head's gates follow its queries."""
-    config, layer = replace(layout.config, gated_attention=True), dict(layout.layer)
-    for name in layer.keys() & {"qkv.weight", "qkv.bias"}:
-        (first, (rows, *inputs)), *others = layer[name].items()
-        layer[name] = {first: (2 * rows, *inputs), **dict(others)}
-    return replace(
-        layout, config=config, layer=layer, folds=(_reorder("qkv.", partial(_gates_last, config)),)
-    )
-
-
-def _gates_last(config: ModelConfig) -> np.ndarray:
-    size, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    queries, gates = ungrouped(config.heads, (size, size))
-    return np.concatenate([queries, 2 * size + np.arange(2 * keys), gates])
-
-
-def _reorder(prefix: str, order: Callable[[], np.ndarray]) -> Fold:
-    """Of the rows of the arrays whose names begin so. The order is made only when it is used, by
-    which time the files have vouched for the config's sizes."""
-
-    def fold(arrays: Arrays, layer: int) -> None:
-        for name in arrays:
-            if name.startswith(prefix):
-                arrays[name] = arrays[name][order()]
-
-    return fold
-
-
-def _with_recurrence(layout: Layout, settings: Settings) -> Layout:
-    config, every = layout.config, settings.count("full_attention_interval", 4)
-    kinds = settings.several("layer_types", str) or [
-        _LINEAR if (layer + 1) % every else FULL for layer in range(config.layers)
-    ]
-    if len(kinds) != config.layers or set(kinds) - {FULL, _LINEAR}:
-        raise settings.unsupported("layer_types", f"{FULL} or {_LINEAR} for each layer")
-    spec = settings.build(
-        DeltaSpec,
-        width=config.width,
+    every = settings.count("full_attention_interval", 4)
+    layers = common.typed_layers(settings, layout.layers, _LINEAR, lambda i: (i + 1) % every)
+    spec = DeltaSpec(
+        width=layout.config.width,
         key_heads=settings.count("linear_num_key_heads", 16),
         value_heads=settings.count("linear_num_value_heads", 32),
         key_dim=settings.count("linear_key_head_dim", 128),
         value_dim=settings.count("linear_value_head_dim", 128),
         taps=settings.count("linear_conv_kernel_dim", 4),
-        norm_eps=config.norm_eps,
+        norm_eps=layout.config.norm_eps,
     )
-    layers = tuple(layer for layer, kind in enumerate(kinds) if kind == _LINEAR)
-    config = replace(config, recurrence=Recurrence(spec, layers) if layers else None)
-    if settings.text("model_type") != "qwen3_next":
-        qkv = _inward(spec, qkv=spec.channels, z=spec.values)
-        rates = _inward(spec, b=spec.value_heads, a=spec.value_heads)
-        return replace(layout, config=config, recurrent=_modules(spec, qkv, rates))
-    qkv = _inward(spec, qkvz=spec.channels + spec.values)
-    modules = _modules(spec, qkv, _inward(spec, ba=2 * spec.value_heads))
-    folds = (
-        _reorder("qkv.", partial(next_qkv_order, spec)),
-        _reorder("delta.rates", partial(next_rates_order, spec)),
+    return replace(
+        layout.replacing(AttentionSpec, lambda attention: spec, layers).with_places(_PLACES),
+        norm_offset=1,
+        prefixes=("model.", "model.language_model."),
+        unused=(r"^(model\.)?(visual|mtp)\.",),  # the vision tower, and the head that drafts tokens
     )
-    return replace(layout, config=config, recurrent=modules, recurrent_folds=folds)
-
-
-def _inward(spec: DeltaSpec, **outputs: int) -> Parts:
-    return {f"{_MODULE}.in_proj_{name}.weight": (n, spec.width) for name, n in outputs.items()}
-
-
-def _modules(spec: DeltaSpec, qkv: Parts, rates: Parts) -> dict[str, Parts]:
-    return {
-        "qkv.weight": qkv,
-        "out.weight": {f"{_MODULE}.out_proj.weight": (spec.width, spec.values)},
-        "delta.rates": rates,
-        "delta.convolution": {f"{_MODULE}.conv1d.weight": (spec.channels, 1, spec.taps)},
-        "delta.decay_bias": {f"{_MODULE}.dt_bias": (spec.value_heads,)},
-        "delta.log_decay_scale": {f"{_MODULE}.A_log": (spec.value_heads,)},
-        "delta.norm": {f"{_MODULE}.norm.weight": (spec.value_dim,)},  # without the others' offset
-    }
 
 
 def _mixture(settings: Settings) -> Layout:
-    routing = mixtures.read_routing(settings, ("num_experts",), (256, 8))
-    mixture = Mixture(routing, neurons=settings.count("moe_intermediate_size"))
-    return mixtures.with_gated_shared_expert(_dense(settings), settings, mixture)
+    routing = common.read_routing(settings, ("num_experts",), (256, 8))
+    layout, neurons = _dense(settings), settings.count("moe_intermediate_size")
+    layout = common.with_experts(layout, routing, neurons, **mixtures.gated_shared_expert(settings))
+    return layout.with_places(mixtures.QWEN_PLACES)
 
 
 def _next(settings: Settings) -> Layout:
-    layout = _dense(settings)
-    mixture = mixtures.qwen_mixture(settings, layout.config.layers, ("num_experts",), (512, 10))
-    return mixtures.with_gated_shared_expert(layout, settings, mixture)
+    layout = _dense(settings).with_places(_GROUPED).with_folds(partial(_ungroup, _GROUPED))
+    shared = mixtures.gated_shared_expert(settings)
+    return mixtures.with_qwen_experts(layout, settings, ("num_experts",), (512, 10), **shared)
+
+
+def _gguf(keys: Keys, tiled: bool = True) -> Layout:
+    layout = _gated(from_gguf.base(keys, qk_norms="head", partial=True))
+    layout = rotary.rotating(layout, from_gguf.read_rope(keys, layout))
+    layers, (heads, value_dim) = _recurrent_layers(keys, layout.layers), from_gguf.ssm_heads(keys)
+    spec = DeltaSpec(
+        width=layout.config.width,
+        key_heads=keys.count("ssm.group_count"),
+        value_heads=heads,
+        key_dim=keys.count("ssm.state_size"),
+        value_dim=value_dim,
+        taps=keys.count("ssm.conv_kernel"),
+        norm_eps=layout.config.norm_eps,
+    )
+    layout = layout.replacing(AttentionSpec, lambda attention: spec, layers)
+    layout = from_gguf.with_experts(layout, keys, **mixtures.gated_shared_expert_gguf(keys, layout))
+    layout = layout.with_places(_GGUF_PLACES).with_folds(partial(_check_rates, keys))
+    if tiled:
+        return layout.with_folds(_untile)
+    places = {
+        "delta.qkv": either(_GGUF_GROUPED["delta.qkv"], *_GGUF_QKV),
+        "delta.rates": either(_GGUF_GROUPED["delta.rates"], *_GGUF_RATES),
+    }
+    return layout.with_places(places).with_folds(partial(_ungroup, _GGUF_GROUPED))
+
+
+def _recurrent_layers(keys: Keys, layers: range) -> list[int]:
+    if flags := keys.several(key := "attention.recurrent_layers", bool):
+        if len(flags) != (blocks := keys.count("block_count")):
+            raise keys.unsupported(key, f"a flag for each of the {blocks} blocks")
+        return [layer for layer in layers if flags[layer]]
+    if 0 in keys.several(from_gguf.KV_HEADS, int):
+        heads = keys.sizes(from_gguf.KV_HEADS, len(layers))
+        return [layer for layer in layers if not heads[layer]]
+    every = keys.count("full_attention_interval", 4)
+    return [layer for layer in layers if (layer + 1) % every]
+
+
+def _gated(layout: Layout) -> Layout:
+    """In the files, each head's gates follow its queries."""
+
+    def fold(layer: StoredLayer) -> None:
+        if spec := layer.part(AttentionSpec):
+            queries, gates = ungrouped(spec.heads, (spec.queries, spec.queries))
+            keys_and_values = 2 * spec.queries + np.arange(2 * spec.keys)
+            layer.reorder("qkv", np.concatenate([queries, keys_and_values, gates]))
+
+    return layout.with_parts(AttentionSpec, gated=True).with_folds(fold)
+
+
+def _ungroup(names: dict[str, str], layer: StoredLayer) -> None:
+    """Qwen3-Next's tensors of these names keep together all rows that belong to one key head."""
+    if not (spec := layer.part(DeltaSpec)):
+        return
+    if names["delta.qkv"] in layer:  # of GGUF files, only the early ones have it
+        sizes = spec.keys, spec.keys, spec.values, spec.values
+        layer.reorder("qkv", np.concatenate(ungrouped(spec.key_heads, sizes)))
+    if names["delta.rates"] in layer:
+        rates = ungrouped(spec.key_heads, (spec.value_heads, spec.value_heads))
+        layer.reorder("delta.rates", np.concatenate(rates))
+
+
+def _untile(layer: StoredLayer) -> None:
+    """Qwen3.5's GGUF files have each key head's first value head, then each one's second, and so
+    on. Ours that share a key head lie together."""
+    if not (spec := layer.part(DeltaSpec)):
+        return
+    heads = np.arange(spec.value_heads).reshape(-1, spec.key_heads).T.ravel()
+    values = np.arange(spec.values).reshape(spec.value_heads, -1)[heads].ravel()
+    channels = np.concatenate([np.arange(2 * spec.keys), 2 * spec.keys + values])
+    layer.reorder("qkv", np.concatenate([channels, spec.channels + values]))
+    layer.reorder("delta.rates", np.concatenate([heads, spec.value_heads + heads]))
+    layer.reorder("delta.decay_bias", heads)
+    layer.reorder("delta.decay_scale", heads)
+    layer.change("delta.convolution", lambda taps: taps[:, channels])
+    layer.change("out", lambda matrix: matrix.take(values, axis=1))
+
+
+def _check_rates(keys: Keys, layer: StoredLayer) -> None:
+    if not (spec := layer.part(DeltaSpec)):
+        return
+    from_gguf.require_decay(keys, layer, "delta.decay_scale")
+    bias = Wanted(layer, "delta.rates.bias", (spec.rates,), is_bias=True, is_optional=True)
+    if bias.find(either(_GGUF_GROUPED["delta.rates"], *_GGUF_RATES))().any():
+        rates = f"the rates of blk.{layer.index}"
+        raise ModelError(f"{keys.where}: {rates} have a bias, which is unsupported")
 
 
 _DEFAULTS = {
@@ -134,8 +185,13 @@ _MIXTURE = _DEFAULTS | {
     "shared_expert_intermediate_size": 512,
     "norm_topk_prob": True,
 }
+# Ollama's engine reads the first key.
+_CHECKS = only("ssm.v_head_reordered", True), from_gguf.three_sections
+_QWEN35 = Architecture("qwen35", _gguf, checks=_CHECKS)
+_QWEN35_MOE = Architecture("qwen35moe", _gguf, has_experts=True, checks=_CHECKS)
+_QWEN3_NEXT = Architecture("qwen3next", partial(_gguf, tiled=False), has_experts=True)
 FAMILIES = {
-    "qwen3_5_text": Family(_dense, _DEFAULTS),
-    "qwen3_5_moe_text": Family(_mixture, _MIXTURE, has_experts=True),
-    "qwen3_next": Family(_next, _MIXTURE, has_experts=True),
+    "qwen3_5_text": Family(_dense, _DEFAULTS, [_QWEN35]),
+    "qwen3_5_moe_text": Family(_mixture, _MIXTURE, [_QWEN35_MOE], has_experts=True),
+    "qwen3_next": Family(_next, _MIXTURE, [_QWEN3_NEXT], has_experts=True),
 }

@@ -29,7 +29,7 @@ def text_settings(settings: Settings) -> Settings:
     # Either may say so. If the files hold two different matrices, both are used all the same.
     if settings.flag("tie_word_embeddings", wrapper == "mistral3"):
         outer["tie_word_embeddings"] = True
-    return Settings(text.values | outer, text.where)
+    return text.over(outer)
 
 
 def text_part(layout: Layout) -> Layout:
@@ -37,5 +37,5 @@ def text_part(layout: Layout) -> Layout:
         layout,
         prefixes=("model.language_model.", "language_model.model.", *layout.prefixes),
         heads=(*layout.heads, "language_model.lm_head.weight"),
-        unused=rf"{layout.unused}|^(model\.)?({_OTHER_PARTS})\.",
+        unused=(*layout.unused, rf"^(model\.)?({_OTHER_PARTS})\."),
     )

@@ -1,12 +1,16 @@
 """A GGUF model's metadata and tensors, whether it is one file or several."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from hotcold.errors import ModelError
+from hotcold.rows.base import Rows
 from hotcold.sources.gguf import ollama
 from hotcold.sources.gguf.header import Header
-from hotcold.sources.gguf.tensors import Tensor
+from hotcold.sources.gguf.tensors import Tensor, stack, stack_kept
 from hotcold.sources.settings import Settings
 
 
@@ -40,11 +44,14 @@ class GgufFile:
     def __len__(self) -> int:
         return len(self._holders)
 
-    def tensor(self, name: str, *shape: int | None) -> Tensor:
-        """None in `shape` stands for any size."""
+    def matrix(self, name: str) -> Tensor:
         if name not in self:
             raise ModelError(f"{self.path} is missing the tensor {name!r}")
-        found = Tensor.at(*self._holders[name])
+        return Tensor.at(*self._holders[name])
+
+    def expect(self, name: str, shape: tuple[int | None, ...]) -> Tensor:
+        """None in `shape` stands for any size."""
+        found = self.matrix(name)
         pairs = zip(shape, found.shape, strict=False)
         if len(shape) != len(found.shape) or any(want not in (None, got) for want, got in pairs):
             implied = str(shape).replace("None", "any")
@@ -52,19 +59,15 @@ class GgufFile:
         self._unused.discard(name)
         return found
 
-    def dimensions(self, name: str) -> int:
-        """1 if there is no such tensor."""
-        return len(Tensor.at(*self._holders[name]).shape) if name in self else 1
+    def expect_no_more(self, unused: Sequence[str]) -> None:
+        """But for those whose names match one of these patterns."""
+        known = re.compile("|".join(unused))
+        if left := [name for name in self._unused if not (unused and known.search(name))]:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise ModelError(f"{self.path} has tensors that are not supported: {min(left)!r}{more}")
 
-    def optional(self, name: str, *shape: int | None) -> Tensor | None:
-        return self.tensor(name, *shape) if name in self else None
+    def stack(self, *names: str, index: int | None = None) -> np.ndarray:
+        return stack([self.matrix(name).entry(index) for name in names])
 
-    def pass_over(self, prefixes: tuple[str, ...]) -> None:
-        """The tensors whose names begin so have no part in the logits."""
-        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
-
-    def refuse_unused(self) -> None:
-        if self._unused:
-            more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
-            first = min(self._unused)
-            raise ModelError(f"{self.path} has tensors that are not supported: {first!r}{more}")
+    def stack_kept(self, names: Sequence[str], index: int) -> Rows:
+        return stack_kept([self.matrix(name).entry(index) for name in names])

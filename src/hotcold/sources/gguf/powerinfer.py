@@ -1,58 +1,69 @@
 """PowerInfer's own GGUF files, which run as they are, on the predictors that they bring."""
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.parts.common import weights as new
-from hotcold.parts.common.weights import Neurons, OuterWeights, Predictor, Projection, Site
+from hotcold.parts.common.weights import (
+    LayerWeights,
+    Neurons,
+    OuterWeights,
+    Predictor,
+    Projection,
+    Site,
+)
 from hotcold.sources import files, pickles, predictors
-from hotcold.sources.flat import FfnSpec as NeuronSpec
-from hotcold.sources.flat import LayerWeights, as_parts
-from hotcold.sources.gguf.linear import Linear, bias_of
 from hotcold.sources.gguf.model import GgufModel
 from hotcold.sources.gguf.names import COUNTS
 from hotcold.sources.gguf.tensors import Tensor, by_input
+from hotcold.sources.stored import Places, StoredLayer, either, transposed
 
 
 class PowerInferModel(GgufModel):
     """It differs from an ordinary file in its predictors, and in a `down` with a row a neuron."""
 
+    _PLACES: Places = {
+        "down": transposed("ffn_down_t.weight"),
+        "down.bias": either("ffn_down_t.bias", "ffn_down.bias"),
+    }
+
     def stored_outer(self) -> OuterWeights:
         return self._outer(Tensor.rows)
 
-    def stored(self, layer: int) -> new.LayerWeights:
-        block = self._blocks[layer]
-        sites = {}
-        for name in ("qkv", "out"):
-            parts = block.sites[name]
-            sites[name] = Site.of(by_input([part.arranged() for part in parts]), bias_of(parts))
-        (down,) = block.sites["down"]
-        sites["down"] = Site.of(down.weight.rows(), down.bias)
-        gate, *up = (Projection(part.weight.rows(), part.bias) for part in block.sites["gate_up"])
-        neurons = Neurons(gate, up[0] if up else None, self.predictor(layer))
-        counts = self._counts[layer] if self._counts else None
-        return as_parts(LayerWeights(block.attention_norm, block.ffn_norm, sites, neurons, counts))
+    def stored(self, layer: int) -> LayerWeights:
+        found = self._layers[layer]
+        rows = {name: by_input(self._matrices(found, name)) for name in ("qkv", "out")}
+        rows["down"] = self._matrices(found, "down")[0].rows()
+        halves = self._matrices(found, "gate_up")
+        biases = np.split(found.reads["gate_up.bias"](), len(halves))
+        gate, *up = (
+            Projection(half.rows(), bias) for half, bias in zip(halves, biases, strict=True)
+        )
+        return LayerWeights(
+            sites={name: Site.of(rows[name], found.bias(name)) for name in rows},
+            norms=found.norms(),
+            neurons=Neurons(gate, up[0] if up else None, self.predictor(layer)),
+            counts=self._counts[layer] if self._counts else None,
+        )
 
     def predictor(self, layer: int) -> Predictor:
         first, second = (Site.of(by_input([matrix])) for matrix in self._predictors[layer])
         return predictors.upstream_predictor(first, second, self._threshold)
 
     def _finish_opening(self) -> None:
-        file, config = self._file, self._flat
+        file, config = self._file, self.config
         self._threshold = predictors.threshold(file.metadata, "powerinfer.sparse_threshold")
         self._predictors = []
         for layer in range(config.layers):
-            first = file.tensor(f"blk.{layer}.fc1.weight", None, config.width)
-            second = file.tensor(f"blk.{layer}.fc2.weight", config.ffn_width, first.shape[0])
+            first = file.expect(f"blk.{layer}.fc1.weight", (None, config.width))
+            second = file.expect(f"blk.{layer}.fc2.weight", (config.ffn_units, first.shape[0]))
             self._predictors.append((first, second))
         self._counts = self._read_counts()
 
     def _read_counts(self) -> list[np.ndarray]:
-        folder, config = self._file.path.with_name(COUNTS), self._flat
+        folder, config = self._file.path.with_name(COUNTS), self.config
         present = files.list_folder(folder) if folder.is_dir() else set()
         if not any(name.endswith(".pt") for name in present):
             return []
@@ -67,22 +78,23 @@ class PowerInferModel(GgufModel):
 
     def _layer_counts(self, path: Path) -> np.ndarray:
         counts = pickles.as_array(pickles.load(path), f"what {path} holds")
-        if counts.shape != (self._flat.ffn_width,):
+        if counts.shape != (self.config.ffn_units,):
             raise ModelError(
                 f"{path} has counts of shape {counts.shape}, "
-                f"but a layer of {self._file.path.name} has {self._flat.ffn_width} neurons"
+                f"but a layer of {self._file.path.name} has {self.config.ffn_units} neurons"
             )
         counts = predictors.floats(counts, path)
         if counts.min() < 0:
             raise ModelError(f"{path} holds a negative count")
         return counts
 
-    def _down(self, layer: str, spec: NeuronSpec) -> Linear:
-        name, config = f"{layer}.ffn_down_t", self._flat
-        weight = self._file.tensor(f"{name}.weight", config.ffn_width, config.width)
-        biased = name if f"{name}.bias" in self._file else f"{layer}.ffn_down"
-        return Linear(weight, self._bias(biased, config.width))
-
-    def _matrix(self, site: str, parts: Sequence[Linear]) -> np.ndarray:
-        matrix = super()._matrix(site, parts)
-        return matrix.T if site == "down" else matrix
+    def _matrices(self, layer: StoredLayer, site: str) -> list[Tensor]:
+        """In their stored type and our order, which moves no row from one matrix to another."""
+        matrices = [self._file.matrix(name) for name in layer.names[site]]
+        if site not in layer.orders:
+            return matrices
+        orders = np.split(layer.orders[site], np.cumsum([matrix.shape[0] for matrix in matrices]))
+        return [
+            matrix.take(order - order.min())
+            for matrix, order in zip(matrices, orders, strict=False)
+        ]

@@ -7,10 +7,10 @@ from hotcold.sources.gguf.architectures import (
     ORDINARY,
     POWERINFER,
     architecture,
+    own_keys,
     refuse_variants,
 )
 from hotcold.sources.gguf.header import PartialHeader
-from hotcold.sources.gguf.keys import own_keys
 from hotcold.sources.gguf.tensors import readable_type
 from hotcold.sources.gguf.tokenizer import refuse_kind
 from hotcold.sources.settings import Settings
@@ -45,7 +45,7 @@ def _check(header: PartialHeader) -> None:
     if name := metadata.text("general.architecture", ""):
         # Some of PowerInfer's files have the usual magic, and only their tensors would tell.
         powerinfer = header.magic == b"PWRI" or name in POWERINFER.keys() - ORDINARY.keys()
-        own_keys(metadata, name, architecture(where, name, powerinfer))
+        own_keys(metadata, architecture(where, name, powerinfer))
     refuse_kind(metadata)
     for tensor, entry in header.entries.items():
         if ollama.usual_name(tensor, header.metadata, where):

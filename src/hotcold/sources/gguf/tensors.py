@@ -16,6 +16,7 @@ from hotcold.rows.plain import Plain
 from hotcold.rows.published import from_gguf
 from hotcold.sources.gguf.header import Header
 
+Index = slice | np.ndarray
 FLOATS = ("F32", "F16", "BF16")
 _SLICE = 1 << 20  # values converted at a time
 
@@ -46,19 +47,25 @@ class Tensor:
         data = np.frombuffer(header.mapping, np.uint8, count, start)
         return cls(where, kind, shape, data.reshape(math.prod(shape[:-1]), -1))
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: Index | tuple[Index, slice]) -> np.ndarray:
+        if isinstance(rows, tuple):
+            return self._columns(*rows)
         with np.errstate(all="ignore"):
             values: np.ndarray = gguf.dequantize(self.data[rows], self.kind)
         self._require(np.isfinite([values.min(), values.max()]).all())
         return values
 
-    def take(self, rows: np.ndarray | slice) -> "Tensor":
+    def take(self, rows: Index) -> "Tensor":
         """Some rows of a matrix, still in their type."""
         data = self.data[rows]
         return replace(self, shape=(len(data), self.shape[-1]), data=data)
 
-    def vector(self) -> np.ndarray:
-        return np.array(self[:][0])
+    def entry(self, index: int | None) -> "Tensor":
+        """One along its first axis, such as an expert's matrix, or with None all of it."""
+        if index is None:
+            return self
+        data = self.data.reshape(self.shape[0], -1, self.data.shape[1])[index]
+        return replace(self, shape=self.shape[1:], data=data)
 
     def table(self) -> Rows:
         """`Plain` rows, in little memory: a view, or if quantized a float16 copy."""
@@ -92,6 +99,14 @@ class Tensor:
         count, step = len(self.data), max(1, _SLICE // self.shape[-1])
         return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
+    def _columns(self, rows: Index, columns: slice) -> np.ndarray:
+        """Only the blocks that hold them are converted."""
+        values, size = gguf.GGML_QUANT_SIZES[self.kind]
+        first, end = columns.start // values, -(-columns.stop // values)
+        data = np.ascontiguousarray(self.data[rows, first * size : end * size])
+        blocks = replace(self, shape=(len(data), (end - first) * values), data=data)
+        return blocks[:][:, columns.start - first * values : columns.stop - first * values]
+
     def _require_halves(self, values: np.ndarray) -> None:
         bits = values.view(np.uint16)  # NumPy's own float16 arithmetic is slow
         self._require(all((bits[rows] & 0x7FFF).max() < 0x7C00 for rows in self.slices()))
@@ -115,13 +130,13 @@ def readable_type(where: str, number: int) -> gguf.GGMLQuantizationType:
 
 
 def stack(parts: Sequence[Tensor]) -> np.ndarray:
-    """The rows of several matrices in one new float32 array."""
-    whole = np.empty((sum(len(part.data) for part in parts), parts[0].shape[1]), np.float32)
-    rest = whole
+    """Several tensors, joined along their first axis, in one new float32 array."""
+    whole = np.empty((sum(part.shape[0] for part in parts), *parts[0].shape[1:]), np.float32)
+    rest = whole.reshape(-1)
     for part in parts:
+        own, rest = np.split(rest, [math.prod(part.shape)])
         for rows in part.slices():
-            rest[rows] = part[rows]
-        rest = rest[len(part.data) :]
+            own.reshape(len(part.data), -1)[rows] = part[rows]
     return whole
 
 
