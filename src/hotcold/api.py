@@ -107,7 +107,7 @@ def _cached_default(source: str, revision: str | None = None) -> Path | None:
         return mixed
     if q4 := store.find(source, without_mixed_rows(make_recipe()), revision):
         packed = PackedFile(q4, check=False)
-        if packed.version == 1 or next(packed.layers()).neurons:
+        if packed.version == 1 or any(layer.neurons for layer in packed.layers()):
             return q4
     return None
 

@@ -251,12 +251,7 @@ def test_levels_and_shares_count_the_zeros(prepared, parts, options):
         assert level.skipped == pytest.approx(level.sparsity, abs=0.03)
 
 
-UNCOUNTED = pytest.mark.xfail(reason="`Experts.cutoffs` has no thresholds at 0", strict=True)
-
-
-@pytest.mark.parametrize(
-    ("parts", "options"), [THRESHOLDED[0], pytest.param(ROUTED, {}, marks=UNCOUNTED)]
-)
+@pytest.mark.parametrize(("parts", "options"), [THRESHOLDED[0], (ROUTED, {})])
 def test_sparsity_0_counts_them_too(prepared, parts, options):
     packed = prepared(parts, **options)
     assert packed.manifest.levels[0].skipped == pytest.approx(packed.manifest.shares[0], abs=0.01)

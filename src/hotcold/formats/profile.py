@@ -93,7 +93,9 @@ def _identity(packed: PackedFile) -> dict[str, str]:
     # `prepare` sorts the neurons, and another release of it may sort them otherwise.
     order = xxhash.xxh3_64()
     for layer in packed.layers():
-        down = layer.experts.each[0].down if layer.experts else layer.sites["down"]
+        down = layer.experts.each[0].down if layer.experts else layer.sites.get("down")
+        if down is None:  # a layer without neurons
+            continue
         for vector in (down.order, down.rows.row_scales, layer.counts):
             order.update(b"" if vector is None else vector.tobytes())
     return {

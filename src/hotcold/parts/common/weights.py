@@ -180,8 +180,6 @@ class Experts:
 
     def cutoffs(self, setting: float) -> tuple[Cutoff, Cutoff]:
         """Of gate_up and of down, for an expert of weight 1."""
-        if setting == 0:
-            return Cutoff(0), Cutoff(0)
         gate_up, down = self.each[0]
         return gate_up.cutoff(setting), down.cutoff(setting)
 
