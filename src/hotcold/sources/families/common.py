@@ -157,6 +157,13 @@ def windowed(layout: Layout, window: int, layers: Layers = None) -> Layout:
     return layout.with_parts(AttentionSpec, layers, window=window)
 
 
+def with_neurons(layout: Layout, layers: Layers = None, **fields: Any) -> Layout:
+    def changed(ffn: FfnSpec) -> FfnSpec:
+        return replace(ffn, neurons=replace(ffn.neurons, **fields))
+
+    return layout.replacing(FfnSpec, changed, layers)
+
+
 def read_routing(
     settings: Settings, keys: Sequence[str], usual: tuple[int, int], **way: Any
 ) -> Routing:

@@ -23,11 +23,9 @@ SLIDING_HEAD_SIZES = (
     "attention.value_length_swa",
     "rope.dimension_count_swa",
 )
-ROTATED, ROPE_GAIN, SCALING = (
-    "rope.dimension_count",
-    "rope.scaling.attn_factor",
-    "rope.scaling.type",
-)
+ROTATED = "rope.dimension_count"
+ROPE_GAIN, SCALING = "rope.scaling.attn_factor", "rope.scaling.type"
+GATE_UP = "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight")  # the experts'
 _DRAFTS = "nextn_predict_layers"
 _YARN = {  # under rope.scaling, with transformers' names
     "original_context_length": "original_max_position_embeddings",
@@ -59,9 +57,7 @@ PLACES: Places = {
     "router": "ffn_gate_inp.weight",
     "router.bias": "ffn_gate_inp.bias",
     "router.preference": "exp_probs_b.bias",
-    "experts.gate_up": either(
-        "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight")
-    ),
+    "experts.gate_up": either(*GATE_UP),
     "experts.down": "ffn_down_exps.weight",
     "mixture.gate_up": ("ffn_gate_shexp.weight", "ffn_up_shexp.weight"),
     "mixture.down": "ffn_down_shexp.weight",
@@ -91,16 +87,14 @@ def base(
         require_head_size(keys, head_dim, ROTATED)
     layers, blocks = count_layers(keys), keys.count("block_count")
     eps = "attention.layer_norm_epsilon" if layer_norms else "attention.layer_norm_rms_epsilon"
-    # Some mixtures give only their experts'.
-    neurons = (
-        f"expert_{NEURONS}" if NEURONS not in keys and f"expert_{NEURONS}" in keys else NEURONS
-    )
+    if NEURONS not in keys and f"expert_{NEURONS}" in keys:  # some mixtures give only that
+        keys = keys.over({NEURONS: keys.size(f"expert_{NEURONS}")})
     spec = common.decoder_layer(
         width=width,
         heads=heads,
         kv_heads=keys.size(KV_HEADS, heads),
         head_dim=head_dim,
-        neurons=keys.size(neurons),
+        neurons=keys.size(NEURONS),
         activation=activation,
         **layer,
     )
@@ -243,9 +237,8 @@ def read_routing(keys: Keys, **way: Any) -> Routing | None:
 
 def sigmoid_routing(keys: Keys) -> Routing | None:
     scale = keys.number("expert_weights_scale", 1, zero=True) or 1
-    return read_routing(
-        keys, scoring="sigmoid", renormalize=keys.flag("expert_weights_norm"), scale=scale
-    )
+    renormalize = keys.flag("expert_weights_norm")
+    return read_routing(keys, scoring="sigmoid", renormalize=renormalize, scale=scale)
 
 
 def with_experts(layout: Layout, keys: Keys, renormalize: bool = True, **options: Any) -> Layout:

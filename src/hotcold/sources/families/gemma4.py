@@ -83,7 +83,9 @@ def _gemma4(settings: Settings, unified: bool = False) -> Layout:
     sharing = settings.count("num_kv_shared_layers", 0, zero=True)
     layout = _with_kv_sharing(layout, sliding, sharing, unused=r"\.layers\.({})\.self_attn\.[kv]_")
     if doubled := sharing and settings.flag("use_double_wide_mlp"):
-        layout = _with_neurons(layout, 2 * layout.config.ffn_units, layout.layers[-sharing:])
+        layout = common.with_neurons(
+            layout, layout.layers[-sharing:], count=2 * layout.config.ffn_units
+        )
     if not unified and settings.flag("enable_moe_block"):
         if doubled:
             raise settings.unsupported("use_double_wide_mlp", "without experts")
@@ -164,7 +166,7 @@ def _gguf(keys: Keys) -> Layout:
     sharing = keys.count("attention.shared_kv_layers", 0, zero=True)
     layout = _with_kv_sharing(layout, sliding, sharing, unused=r"^blk\.({})\.attn_[kv]")
     # Any other difference between layers shows in the shapes of their tensors.
-    layout = _with_neurons(layout, neurons[0], range(layers - sharing))
+    layout = common.with_neurons(layout, range(layers - sharing), count=neurons[0])
     if routing := from_gguf.read_routing(keys):
         layout = _with_experts(
             layout, routing, keys.size(f"expert_{NEURONS}", neurons[0]), _GGUF_SCALES
@@ -192,12 +194,6 @@ def _with_kv_sharing(layout: Layout, sliding: Collection[int], count: int, unuse
         layers = [layer for layer in sharing if (layer in sliding) == slides]
         layout = layout.with_parts(AttentionSpec, layers, kv_source=source)
     return layout.passing_over(unused.format("|".join(map(str, sharing))))
-
-
-def _with_neurons(layout: Layout, count: int, layers: range) -> Layout:
-    return layout.replacing(
-        FfnSpec, lambda ffn: replace(ffn, neurons=replace(ffn.neurons, count=count)), layers
-    )
 
 
 def _with_experts(layout: Layout, routing: Routing, neurons: int, scales: Sequence[str]) -> Layout:

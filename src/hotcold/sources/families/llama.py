@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.ffn import FfnSpec
 from hotcold.sources.families import common, from_gguf, rotary
 from hotcold.sources.families.common import Architecture, Family
 from hotcold.sources.gguf.keys import Keys
@@ -60,11 +59,8 @@ def _llama_gguf(keys: Keys) -> Layout:
     """Mistral's and Mixtral's files have this architecture too. Early ones of Mixtral store their
     experts one by one."""
     layout = from_gguf.with_window(from_gguf.decoder(keys, paired=True), keys)
-    stacked = "ffn_gate_exps.weight", "ffn_up_exps.weight"
     places = {
-        "experts.gate_up": either(
-            ("ffn_gate.*.weight", "ffn_up.*.weight"), "ffn_gate_up_exps.weight", stacked
-        ),
+        "experts.gate_up": either(("ffn_gate.*.weight", "ffn_up.*.weight"), *from_gguf.GATE_UP),
         "experts.down": either("ffn_down.*.weight", "ffn_down_exps.weight"),
     }
     return from_gguf.with_experts(layout, keys).with_places(places)
@@ -74,9 +70,7 @@ def _prosparse(settings: Settings) -> Layout:
     if settings.text("hidden_act", "silu") != "fatrelu":
         return _llama(settings)
     layout, threshold = _llama(settings, "relu"), settings.number("hidden_act_param", zero=True)
-    return layout.replacing(
-        FfnSpec, lambda ffn: FfnSpec(replace(ffn.neurons, relu_threshold=threshold))
-    )
+    return common.with_neurons(layout, relu_threshold=threshold)
 
 
 def _mistral(settings: Settings, activation: str | None = None) -> Layout:
@@ -137,13 +131,10 @@ def _phi3(settings: Settings) -> Layout:
     layout, rope = base(settings), rotary.section(settings)
     if (rope.values.get("rope_type") or rope.values.get("type")) in ("su", "yarn"):  # old names
         rope = rope.over({"rope_type": "longrope"})
-    found = rotary.read(
-        settings, rope, layout.attention.head_dim, layout.config.context, partial=True
-    )
+    head_dim, context = layout.attention.head_dim, layout.config.context
+    layout = rotary.rotating(layout, rotary.read(settings, rope, head_dim, context, partial=True))
     fused = {"qkv": "self_attn.qkv_proj.weight", "gate_up": "mlp.gate_up_proj.weight"}
-    return common.with_window_everywhere(rotary.rotating(layout, found), settings).with_places(
-        fused
-    )
+    return common.with_window_everywhere(layout, settings).with_places(fused)
 
 
 def _phi3_gguf(keys: Keys) -> Layout:

@@ -119,19 +119,15 @@ def _qwen2_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=["qkv"] if settings.flag("qkv_bias", True) else [])
     layout = rotary.with_rope(layout, settings)
     end = settings.count("max_window_layers", 28, zero=True)
-    layout = common.with_windows(
-        layout, common.switched_window(settings), lambda layer: layer % 2 == 0 and layer < end
-    )
-    return with_qwen_experts(
-        layout, settings, ("num_experts",), (60, 4), **gated_shared_expert(settings)
-    )
+    switched, shared = common.switched_window(settings), gated_shared_expert(settings)
+    layout = common.with_windows(layout, switched, lambda layer: layer % 2 == 0 and layer < end)
+    return with_qwen_experts(layout, settings, ("num_experts",), (60, 4), **shared)
 
 
 def _qwen2_moe_gguf(keys: Keys) -> Layout:
     layout = from_gguf.decoder(keys)
-    return from_gguf.with_experts(
-        layout, keys, renormalize=False, **gated_shared_expert_gguf(keys, layout)
-    )
+    shared = gated_shared_expert_gguf(keys, layout)
+    return from_gguf.with_experts(layout, keys, renormalize=False, **shared)
 
 
 def refuse_groups(settings: Settings) -> None:
@@ -143,9 +139,8 @@ def refuse_groups(settings: Settings) -> None:
 def _glm4_moe(settings: Settings) -> Layout:
     refuse_groups(settings)
     biased = ["qkv"] if settings.flag("attention_bias") else []
-    layout = llama.base(
-        settings, biased=biased, qk_norms="head" if settings.flag("use_qk_norm") else None
-    )
+    qk_norms = "head" if settings.flag("use_qk_norm") else None
+    layout = llama.base(settings, biased=biased, qk_norms=qk_norms)
     layout = rotary.with_rope(layout, settings, partial=True)
     routing = read_routing(
         settings,
@@ -180,15 +175,15 @@ def _multiplied(
     layout: Layout, *, embedding: float, scores: float, residual: float, logits: float
 ) -> Layout:
     """Granite's four factors. `scores` replaces the usual one, and `logits` divides."""
+    factor = scores * layout.attention.head_dim**0.5
 
     def fold(layer: StoredLayer) -> None:
-        folds.scale_scores(layer, scores * layout.attention.head_dim**0.5)
+        folds.scale_scores(layer, factor)
         for name in ("out", "down", "experts.down"):
             layer.scale(name, residual)
 
-    return replace(
-        layout.with_config(embedding_scale=embedding), logit_scale=1 / logits
-    ).with_folds(fold)
+    layout = layout.with_config(embedding_scale=embedding).with_folds(fold)
+    return replace(layout, logit_scale=1 / logits)
 
 
 def _granite(settings: Settings, biased: Sequence[str] = tuple(llama.BIASES)) -> Layout:
