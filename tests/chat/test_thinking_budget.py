@@ -7,9 +7,10 @@ from tiny import CHATML
 
 import hotcold
 from hotcold.chat.messages import Conversation, read_messages
+from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import Chat
-from hotcold.chat.tokens import TokenParser
 from hotcold.chat.tools import read_tools
+from hotcold.chat.transcript import Transcript
 from hotcold.grammar import masks as grammar_module
 from hotcold.grammar.masks import Grammars
 from hotcold.grammar.reply import reply_grammar
@@ -32,20 +33,22 @@ def test_thinking_is_closed_after_the_character_that_spends_the_budget(
     tokenizer, tools = styled(style), read_tools([tool("note")] * with_tools)
     conversation = Conversation(read_messages([user("Hi")]), tools, thinking_budget=5)
     prompt = Chat(tokenizer).prompt(conversation)
-    parser, tokens = TokenParser(tokenizer, prompt), []
+    transcript, tokens, reply = Transcript(tokenizer, prompt), [], Parsed()
 
     def push(token):
         tokens.append(token)
-        return parser.push(token)
+        reply.extend(transcript.push(token))
 
     for token in tokenizer.encode(OPENERS[style] + "ééé"):  # two tokens each
-        assert parser.dictated() is None
+        assert transcript.dictated() is None
         push(token)
-    while (token := parser.dictated()) is not None:
+    while (token := transcript.dictated()) is not None:
         push(token)
     answer = "<|channel|>final<|message|>" * (style == "harmony" and with_tools) + "Yes"
-    text = "".join(map(push, tokenizer.encode(answer))) + parser.flush(ended=True)
-    assert ("".join(parser.take()), text, parser.dictated()) == ("ééé", "Yes", None)
+    for token in tokenizer.encode(answer):
+        push(token)
+    reply.extend(transcript.flush())
+    assert (reply.reasoning, reply.text, transcript.dictated()) == ("ééé", "Yes", None)
     if with_tools:
         grammars = Grammars(tokenizer, tokenizer.vocab_size, [tokenizer.eos_token_id])
         grammar = reply_grammar(grammars, prompt)
@@ -56,8 +59,11 @@ def test_a_call_that_begins_in_the_thinking_is_not_cut_but_false_starts_are():
     def dictated_within(text):
         tokenizer, tools = styled("qwen-xml"), read_tools([tool("note")])
         conversation = Conversation(read_messages([user("Hi")]), tools, thinking_budget=3)
-        parser = TokenParser(tokenizer, Chat(tokenizer).prompt(conversation))
-        return any(parser.push(t) or parser.dictated() is not None for t in tokenizer.encode(text))
+        transcript = Transcript(tokenizer, Chat(tokenizer).prompt(conversation))
+        return any(
+            transcript.push(t).text or transcript.dictated() is not None
+            for t in tokenizer.encode(text)
+        )
 
     assert not dictated_within("Hm<tool_call>\n<function=note>\n</function>\n</tool_call>")
     assert dictated_within("Hm" + "<" * 40)

@@ -11,9 +11,10 @@ from chat_templates import STYLES, byte_tokenizer, tool
 from replies import THOUGHTS
 
 from hotcold.chat.messages import Conversation, read_messages
+from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import Chat
-from hotcold.chat.tokens import TokenParser
 from hotcold.chat.tools import read_tools
+from hotcold.chat.transcript import Transcript
 from hotcold.errors import InputError
 from hotcold.grammar import masks as grammar_module
 from hotcold.grammar.reply import needs_grammar
@@ -163,17 +164,14 @@ def test_a_models_own_response_template_is_followed():
     fields = {"thinking": {"open": "<<", "close": ">>"}, "tool_calls": call, "content": {}}
     tokenizer = byte_tokenizer(template, ["<|done|>"], response_template={"fields": fields})
     messages = read_messages([{"role": "user", "content": "Hi"}])
-    parser = TokenParser(
-        tokenizer, Chat(tokenizer).prompt(Conversation(messages, read_tools(TOOLS)))
-    )
-    tokens = tokenizer.encode("<<Hm>>Sure. @@book(seat=12)(row=3)<|done|>")
-    assert "".join(map(parser.push, tokens)) + parser.flush(ended=True) == "Sure."
-    *thoughts, made = parser.take()
-    assert ("".join(thoughts), made.name, made.arguments) == (
-        "Hm",
-        "book",
-        {"seat": "12", "row": 3},
-    )
+    prompt = Chat(tokenizer).prompt(Conversation(messages, read_tools(TOOLS)))
+    transcript, reply = Transcript(tokenizer, prompt), Parsed()
+    for token in tokenizer.encode("<<Hm>>Sure. @@book(seat=12)(row=3)<|done|>"):
+        reply.extend(transcript.push(token))
+    reply.extend(transcript.flush())
+    (made,) = reply.tool_calls
+    assert (reply.reasoning, reply.text) == ("Hm", "Sure.")
+    assert (made.name, made.arguments) == ("book", {"seat": "12", "row": 3})
     required = Reply(tokenizer, choice="required")
     assert required.takes("<<Hm>>") and required.wander(np.random.default_rng(0)).calls
 

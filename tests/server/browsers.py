@@ -98,7 +98,7 @@ class Puppet:
         self._deliver(self.choice, Piece(text, finish_reason=finish_reason))
 
     def think(self, thought):
-        self._deliver(self.choice, Piece(parts=[thought]))
+        self._deliver(self.choice, Piece(reasoning=thought))
 
     def fail(self, error):
         self._deliver(self.choice, Piece(error=error))

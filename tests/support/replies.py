@@ -6,9 +6,10 @@ import numpy as np
 from chat_templates import styled
 
 from hotcold.chat.messages import Conversation, read_messages
+from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import Chat
-from hotcold.chat.tokens import TokenParser
-from hotcold.chat.tools import ToolCall, read_tools
+from hotcold.chat.tools import read_tools
+from hotcold.chat.transcript import Transcript
 from hotcold.grammar.masks import Grammars
 from hotcold.grammar.reply import reply_grammar
 
@@ -38,7 +39,11 @@ class Reply:
         prompt, self.end = chat_of(tokenizer).prompt(conversation), tokenizer.eos_token_id
         self.prompt = prompt
         self.grammar = reply_grammar(grammars_of(tokenizer), prompt)
-        self.parser, self.text = TokenParser(tokenizer, prompt), ""
+        self.transcript, self.parsed = Transcript(tokenizer, prompt, ends=[self.end]), Parsed()
+
+    @property
+    def text(self):
+        return self.parsed.text
 
     def takes(self, text):
         return self.takes_tokens(self.tokenizer.encode(text))
@@ -52,7 +57,7 @@ class Reply:
 
     def push(self, token):
         self.grammar.advance(token)
-        self.text += self.parser.push(token)
+        self.parsed.extend(self.transcript.push(token))
 
     def wander(self, random):
         """On at random, but quick to close a string or a tag, and quick to end."""
@@ -86,8 +91,8 @@ class Reply:
 
     def finish(self):
         assert self.can_end()
-        self.text += self.parser.flush(ended=True)
-        parts = self.parser.take()
-        self.reasoning = "".join(part for part in parts if isinstance(part, str))
-        self.calls = [(p.name, p.arguments) for p in parts if isinstance(p, ToolCall)]
+        self.transcript.push(self.end)
+        self.parsed.extend(self.transcript.flush())
+        self.reasoning = self.parsed.reasoning
+        self.calls = [(call.name, call.arguments) for call in self.parsed.tool_calls]
         return self

@@ -48,7 +48,7 @@ class Director:
             if choice:
                 exchange.prompt_tokens = len(choice.prompt)
                 exchange.cached_tokens = choice.usage.cached_tokens
-                exchange.call = next(((c.name, c.arguments) for c in choice.tool_calls), None)
+                exchange.call = next(((c.name, c.arguments) for c in choice.reply.tool_calls), None)
         return [exchange for exchange, _ in self._seen if exchange.turn is not _TITLE]
 
     def _handle(self, handler: app.Handler, service: Service, body: bytes) -> Response:

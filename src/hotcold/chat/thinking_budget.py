@@ -1,7 +1,5 @@
 """Closes a reply's thinking once it has had its tokens, so that an answer follows."""
 
-import math
-
 from hotcold.chat.formats import THINK
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.text.tokenizer import Tokenizer
@@ -12,10 +10,8 @@ _GRACE = 32  # tokens, in which any marker can be spelled
 class ThinkingBudget:
     """For one reply. The model sees the closing marker as if it had written it."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: ChatPrompt) -> None:
-        budget = prompt.conversation.thinking_budget
-        self._left = math.inf if budget is None else budget
-        self._closing = [] if budget is None else tokenizer.guard.encode(_closing_text(prompt))
+    def __init__(self, tokens: int, tokenizer: Tokenizer, prompt: ChatPrompt) -> None:
+        self._left, self._closing = tokens, tokenizer.guard.encode(_closing_text(prompt))
         self._pending: list[int] = []  # of `_closing`, once it has begun
 
     def next_token(self, may_close: bool, in_marker: bool) -> int | None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.chat.tools import ToolCall
+from hotcold.chat.parser import Parsed
+from hotcold.chat.transcript import Transcript
 from hotcold.engine.drafter import Drafter
 from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampler, likeliest, log_probabilities
-from hotcold.engine.transcript import Transcript
 from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.loading.loaded import LoadedModel
 from hotcold.model.head import SHORTLIST
@@ -27,12 +27,10 @@ class Score(NamedTuple):
 
 
 @dataclass
-class Piece:
+class Piece(Parsed):
     """What one generated token adds to a reply."""
 
-    text: str = ""
     tokens: list[int] = field(default_factory=list)  # without the end token
-    parts: list[Any] = field(default_factory=list)  # from the request's parser
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)  # all of them, in the first piece
     finish_reason: str | None = None
@@ -42,18 +40,9 @@ class Piece:
     def last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    @property
-    def reasoning(self) -> str:
-        return "".join(part for part in self.parts if isinstance(part, str))
-
-    @property
-    def tool_calls(self) -> list[ToolCall]:
-        return [part for part in self.parts if isinstance(part, ToolCall)]
-
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
+    def join(self, later: "Piece") -> None:
+        self.extend(later)
         self.tokens += later.tokens
-        self.parts += later.parts
         self.scores += later.scores
         self.prompt_scores += later.prompt_scores
         self.finish_reason = later.finish_reason
@@ -67,11 +56,12 @@ class Choice:
         stop_ids = model.check_ids(request.stop_token_ids, "each of stop_token_ids")
         room = model.context - len(request.prompt)
         self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        self.transcript = Transcript(request, model.tokenizer, {*model.ends, *stop_ids})
+        self.transcript = Transcript(
+            model.tokenizer, request.chat or request.prompt, request.stop, {*model.ends, *stop_ids}
+        )
         self.key = object()  # names it in the prefix cache, which must not keep it alive
         self.tokens: list[int] = []  # picked, with any end token
-        self.text = self.reasoning = ""
-        self.tool_calls: list[ToolCall] = []
+        self.reply = Parsed()  # all its pieces so far
         self.reasoning_tokens = 0  # the reply's tokens as far as the last of its reasoning
         self.usage = Usage(prompt_tokens=len(request.prompt))
         self.reads = ReadMeter(self.usage)
@@ -110,43 +100,37 @@ class Choice:
             piece.prompt_scores, self._prompt_scores = self._prompt_scores, []
         if self.max_tokens:
             token = self._pick(logits, history)
-            piece.text = transcript.push(token)
+            piece.extend(transcript.push(token))
             if not transcript.ended:
                 piece.tokens.append(token)
             if self._grammar and not transcript.stopped:
                 self._grammar.advance(token)
         if transcript.stopped or len(self.tokens) == self.max_tokens:
-            piece.text += transcript.flush()
-            piece.finish_reason = transcript.finish_reason
+            piece.extend(transcript.flush())
+            piece.finish_reason = "stop" if transcript.stopped else "length"
             self._grammar = None  # the request may live on, until its other sequences end
-        self._take_parts(piece)
-        self.text += piece.text
+        self.reply.extend(piece)
+        if piece.reasoning:
+            self.reasoning_tokens = len(self.tokens)
+        if piece.finish_reason == "stop" and self.reply.tool_calls:
+            piece.finish_reason = "tool_calls"
         if self._scores:
             # A score goes out with its text, so that those of a stop string never do.
             whole = piece.finish_reason and transcript.stop_string is None
-            piece.scores = [s for s in self._scores if whole or s.offset < len(self.text)]
+            piece.scores = [s for s in self._scores if whole or s.offset < len(self.reply.text)]
             del self._scores[: len(piece.scores)]
         return piece
 
     def shed_grammar(self) -> None:
-        """For a sequence that may not go on for a long time. See `Constraint.shed`."""
+        """For a sequence that may not go on for a long time. See `Grammar.shed`."""
         for grammar in filter(None, (self.request.grammar, self._grammar)):
             grammar.shed()
-
-    def _take_parts(self, piece: Piece) -> None:
-        piece.parts += self.transcript.parser.take()
-        if reasoning := piece.reasoning:
-            self.reasoning += reasoning
-            self.reasoning_tokens = len(self.tokens)
-        self.tool_calls += piece.tool_calls
-        if piece.finish_reason == "stop" and self.tool_calls:
-            piece.finish_reason = "tool_calls"
 
     def _pick(self, logits: np.ndarray, history: Sequence[int]) -> int:
         # First, because the sampler changes the logits.
         logprobs = None if self.request.logprobs is None else log_probabilities(logits)
         allowed = self._grammar.allowed() if self._grammar else None
-        token = self.transcript.parser.dictated()
+        token = self.transcript.dictated()
         if token is None or (allowed is not None and not allowed[token]):
             token = self._sampler.pick(logits, history, allowed)
         self.tokens.append(token)

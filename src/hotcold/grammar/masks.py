@@ -47,6 +47,7 @@ class Grammar:
         self._compiled()
 
     def most_bytes(self, copies: int, tokens: int) -> int:
+        """An estimate, for it and so many copies that run at once, each for so many tokens."""
         if not self._counted:
             return self._bytes
         renewed = copies if tokens >= _RENEWAL else 0
@@ -59,7 +60,7 @@ class Grammar:
         return twin
 
     def allowed(self) -> np.ndarray:
-        """(vocabulary,) bool."""
+        """(vocabulary,) bool: the tokens that may come next."""
         matcher = self._compiled()
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _check(matcher)
@@ -75,6 +76,7 @@ class Grammar:
             self.shed()
 
     def shed(self) -> None:
+        """Frees its memory. The next call works out again where it stands."""
         self._matcher = None
 
     def _compiled(self) -> LLMatcher:

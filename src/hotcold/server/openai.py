@@ -78,7 +78,8 @@ class OpenAIReply(Reply):
         if piece.finish_reason:
             self._unfinished.remove(index)
         scored = piece.scores or piece.prompt_scores
-        if first or piece.text or piece.parts or scored or piece.finish_reason:
+        says = piece.text or piece.reasoning or piece.tool_calls
+        if first or says or scored or piece.finish_reason:
             yield self._chunk(index, piece, first)
 
     def sign_of_life(self) -> Iterator[Json]:

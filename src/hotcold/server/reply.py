@@ -10,7 +10,6 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from hotcold.chat.parser import Parsed
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.chat.values import Json
 from hotcold.engine.choice import Choice, Piece
@@ -83,8 +82,7 @@ class Reply(Response, ABC):
     def follow_up(self, choice: Choice) -> Sequence[int]:
         """The tokens that the next prompt is likely to begin with, once a choice has finished."""
         if self._chat:
-            reply = Parsed(choice.text, choice.reasoning, choice.tool_calls)
-            return self.service.model.chat.follow_up(self._chat.conversation, reply)
+            return self.service.model.chat.follow_up(self._chat.conversation, choice.reply)
         return choice.prompt + choice.tokens if len(choice.tokens) > 1 else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -130,7 +128,7 @@ class Reply(Response, ABC):
             if piece.error:
                 response = error_response(piece.error, self.path)
                 break
-            joined[index].extend(piece)
+            joined[index].join(piece)
         else:
             response = await run_in_threadpool(lambda: JSONResponse(self.whole(joined)))
         await send(_start(response.status_code, response.raw_headers))

@@ -9,10 +9,9 @@ from typing import Any
 from hotcold.chat.messages import Conversation, read_response_format
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.batcher import Batcher
-from hotcold.engine.chat_request import chat_request
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
-from hotcold.engine.request import Request
+from hotcold.engine.request import Request, chat_request
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
