@@ -58,7 +58,7 @@ def models():
 
 
 def ffns_on_gpu(model):
-    return sum(layer.parts[1].runner.on_gpu is not None for layer in model.gpu_layers)
+    return sum(layer.parts[1].on_gpu is not None for layer in model.gpu_layers)
 
 
 def crowd(model):

@@ -266,7 +266,7 @@ def test_the_emulated_device_refuses_what_a_real_one_would():
 
 def test_a_weight_that_moves_in_decode_is_an_error():
     model = one_layer()
-    ffn = model.gpu_layers[0].parts[1].runner
+    ffn = model.gpu_layers[0].parts[1]
     with model.device.working():
         ffn.hot = [ffn._share(ffn.gpu.streaming(), SOME)]
     with pytest.raises(hotcold.Error, match="a weight crossed the bus in decode"):

@@ -34,7 +34,7 @@ def inputs(model, count):
 
 def run(layer, backend, x, setting=ON):
     ffn = PredictedNeurons(backend, CONFIG.layer_specs[0].neurons, layer, setting, Tally())
-    return ffn.run(x, x, Batch(np.ones(len(x), bool)), None)
+    return ffn.run(x, x, Batch(np.ones(len(x), bool)), (), None)
 
 
 @pytest.mark.parametrize("planted", [(0.1, 0.13, 0.26), (0.03, 0.06, 0.15), (0.2, 0.3, 0.6)])

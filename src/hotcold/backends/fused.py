@@ -13,7 +13,6 @@ from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.neurons import ThresholdNeurons
 from hotcold.parts.common.part import LoadedPart
 from hotcold.parts.common.weights import LayerWeights
-from hotcold.parts.ffn import Ffn
 from hotcold.parts.mixture import Mixture
 
 FUSED_TOKENS = 32  # the most that `decode` takes: kMostFusedTokens in csrc/bindings.cpp
@@ -33,7 +32,7 @@ def fuse(
         return None
     router = experts = None
     match parts:
-        case [Attention() as attention, Ffn(runner=ThresholdNeurons() as ffn)]:
+        case [Attention() as attention, ThresholdNeurons() as ffn]:
             sites, neurons = attention.sites + ffn.sites, ffn.spec
             cutoffs = [site.cutoff for site in sites]
         case [Attention() as attention, Mixture(routed=HostExperts() as routed) as mixture] if (

@@ -1,15 +1,13 @@
 """One layer on a backend: its parts, with the norms and residual sums around them."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.fused import FusedLayer, fuse
 from hotcold.config import ModelConfig
-from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.experts import ExpertRunner
 from hotcold.parts.common.layer import OUTPUT_SCALE
-from hotcold.parts.common.neurons import NeuronRunner
 from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading
 from hotcold.parts.common.tally import Tally
@@ -32,7 +30,7 @@ class Layer:
         setting: float = 0,
         *,
         tally: Tally | None = None,
-        neurons: NeuronRunner | None = None,
+        neurons: LoadedPart | None = None,
         experts: ExpertRunner | None = None,
     ) -> None:
         """`Loading` explains the last two."""
@@ -61,14 +59,14 @@ class Layer:
         if self._with_state:
             self._with_state.copy_state(source, target, length)
 
-    def run(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
+    def run(self, hidden: Array, batch: Batch, states: LayerStates) -> None:
         """Updates hidden, (tokens, width), in place, the state of each sequence, and the tally."""
         skipped = self.backend.weights_skipped
         self.compute(hidden, batch, states)
         self.tally.add_tokens(len(hidden))
         self.tally.skipped += self.backend.weights_skipped - skipped
 
-    def compute(self, hidden: Array, batch: Batch, states: Iterable[Handle]) -> None:
+    def compute(self, hidden: Array, batch: Batch, states: LayerStates) -> None:
         """`run` without the tally's totals, which a recorded step on a GPU could not keep."""
         if self.spec.block == "serial":
             for each in self._normed:
@@ -105,7 +103,7 @@ class Layer:
         return self._norm(hidden, each.before)
 
     def _add(
-        self, each: _Normed, x: Array, hidden: Array, batch: Batch, states: Iterable[Handle]
+        self, each: _Normed, x: Array, hidden: Array, batch: Batch, states: LayerStates
     ) -> None:
         if each.after:
             hidden += self._norm(each.part.run(x, hidden, batch, states, None), each.after)

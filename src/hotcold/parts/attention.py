@@ -1,6 +1,5 @@
 """Causal attention, whose state is a KV cache."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self, cast
@@ -8,10 +7,9 @@ from typing import Protocol, Self, cast
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.sites import LoadedSite
 from hotcold.parts.common.specs import KvSpec, Rope, SiteSpec, check_sizes
 from hotcold.parts.common.weights import Norm
 
@@ -149,6 +147,7 @@ class Attention(LoadedPart):
         backend, weights = cast(AttentionBackend, loading.backend), loading.weights
         self.spec, self._backend, self._eps = spec, backend, loading.norm_eps
         self.sites = loading.sites(spec.sites)
+        self.first_site = self.sites[0]
         self.sinks = backend.load(weights.vectors["sinks"]) if spec.sinks else None
         norms = {name: weights.norms[name] for name in spec.norms}
         if spec.value_norm and spec.keys:
@@ -162,10 +161,6 @@ class Attention(LoadedPart):
             "value_norm": slice(values, self._gates),
         }
 
-    @property
-    def first_site(self) -> LoadedSite:
-        return self.sites[0]
-
     def new_state(self, capacity: int) -> Handle | None:
         """None if it shares another layer's: it is then run with that one."""
         return self._backend.new_cache(self.spec.kv, capacity) if self.spec.keys else None
@@ -175,12 +170,7 @@ class Attention(LoadedPart):
             self._backend.copy_cache(source, target, length)
 
     def run(
-        self,
-        x: Array,
-        residual: Array,
-        batch: Batch,
-        states: Iterable[Handle],
-        add_to: Array | None,
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
     ) -> Array:
         ops, spec, gates = self._backend, self.spec, self._gates
         x = self.sites[0].project(x, batch)

@@ -1,15 +1,11 @@
 """A feed-forward network: one set of neurons, which works on each token by itself."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.neurons import PredictedNeurons, ThresholdNeurons
-from hotcold.parts.common.operators import Array, Handle
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.sites import LoadedSite
 from hotcold.parts.common.specs import NeuronSpec, SiteSpec
 
 
@@ -34,30 +30,11 @@ class FfnSpec(Part):
     def sites(self) -> tuple[SiteSpec, ...]:
         return self.neurons.sites
 
-    def load(self, loading: Loading) -> "Ffn":
-        return Ffn(self, loading)
+    def load(self, loading: Loading) -> LoadedPart:
+        kind = PredictedNeurons if loading.weights.neurons else ThresholdNeurons
+        return loading.neurons or kind(
+            loading.backend, self.neurons, loading.weights, loading.setting, loading.tally
+        )
 
     def with_activation(self, name: str) -> Self:
         return replace(self, neurons=self.neurons.with_activation(name))
-
-
-class Ffn(LoadedPart):
-    def __init__(self, spec: FfnSpec, loading: Loading) -> None:
-        runner = PredictedNeurons if loading.weights.neurons else ThresholdNeurons
-        self.runner = loading.neurons or runner(
-            loading.backend, spec.neurons, loading.weights, loading.setting, loading.tally
-        )
-
-    @property
-    def first_site(self) -> LoadedSite | None:
-        return self.runner.first_site
-
-    def run(
-        self,
-        x: Array,
-        residual: Array,
-        batch: Batch,
-        states: Iterable[Handle],
-        add_to: Array | None,
-    ) -> Array:
-        return self.runner.run(x, residual, batch, add_to)

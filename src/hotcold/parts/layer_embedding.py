@@ -3,13 +3,12 @@
 It adds `norm(projection(activation(gate(residual)) * table[token]))`.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from hotcold.parts.common.batch import Batch
-from hotcold.parts.common.operators import Array, Handle
+from hotcold.parts.common.batch import Batch, LayerStates
+from hotcold.parts.common.operators import Array
 from hotcold.parts.common.part import LoadedPart, Loading, Part
 from hotcold.parts.common.specs import check_activation, check_sizes
 
@@ -55,12 +54,7 @@ class LayerEmbedding(LoadedPart):
         )
 
     def run(
-        self,
-        x: Array,
-        residual: Array,
-        batch: Batch,
-        states: Iterable[Handle],
-        add_to: Array | None,
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
     ) -> Array:
         assert add_to is None, "its output has a norm"
         ops = self._backend

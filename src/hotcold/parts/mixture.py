@@ -10,7 +10,6 @@ from hotcold.parts.common.experts import HostExperts
 from hotcold.parts.common.neurons import ThresholdNeurons
 from hotcold.parts.common.operators import Array, Handle, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.sites import LoadedSite
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec, check_sizes
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import Router
@@ -94,13 +93,10 @@ class Mixture(LoadedPart):
         self._shared = self._shared_gate = None
         if spec.shared:  # the profile has no place for its neurons
             self._shared = ThresholdNeurons(backend, spec.shared, weights, setting, Tally())
+            self.first_site = self._shared.first_site
         if spec.shared_gate:
             self._shared_gate = backend.load_router(Router(weights.matrices["shared_gate"]), _GATE)
         self._norms = [load_norm(backend, weights.norms[name]) for name in spec.norms]
-
-    @property
-    def first_site(self) -> LoadedSite | None:
-        return self._shared.first_site if self._shared else None
 
     def run(
         self,
@@ -115,7 +111,7 @@ class Mixture(LoadedPart):
         if not self._shared:
             return self.routed.mix(x, picks, batch, add_to)
         # First, since x can be the residual that the experts add to.
-        shared = self._shared.run(x, residual, batch, None)
+        shared = self._shared.run(x, residual, batch, (), None)
         if self._shared_gate:
             shared *= self._backend.route(self._shared_gate, x).weights
         out = self.routed.mix(x, picks, batch, None if self._norms else add_to)

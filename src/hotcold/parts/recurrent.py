@@ -5,17 +5,16 @@ a few rates for each head. A kernel makes its values from these, and they are pr
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Protocol, cast
 
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array, Backend, Handle
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.sites import LoadedSite
 from hotcold.parts.common.snapshots import Snapshots
 from hotcold.parts.common.specs import SiteSpec, check_sizes
 
@@ -90,7 +89,7 @@ class RecurrentBackend(Backend, Protocol):
     def load_recurrence(self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]) -> Handle: ...
 
     def recur(
-        self, kernel: Handle, x: Array, rates: Array, batch: Batch, states: Iterable[Handle]
+        self, kernel: Handle, x: Array, rates: Array, batch: Batch, states: LayerStates
     ) -> Array:
         """(tokens, values), from the first site's output. Advances each sequence's state."""
 
@@ -99,12 +98,9 @@ class Recurrent(LoadedPart):
     def __init__(self, spec: RecurrentSpec, loading: Loading) -> None:
         self._backend = backend = cast(RecurrentBackend, loading.backend)
         self._sites = loading.sites(spec.sites)
+        self.first_site = self._sites[0]
         self._rates = backend.load_rows(loading.weights.matrices[f"{spec.kind}.rates"])
         self._kernel = backend.load_recurrence(spec, loading.weights.vectors)
-
-    @property
-    def first_site(self) -> LoadedSite:
-        return self._sites[0]
 
     def new_state(self, capacity: int) -> Snapshots:
         return Snapshots()
@@ -113,12 +109,7 @@ class Recurrent(LoadedPart):
         source.share(target, length)
 
     def run(
-        self,
-        x: Array,
-        residual: Array,
-        batch: Batch,
-        states: Iterable[Handle],
-        add_to: Array | None,
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
     ) -> Array:
         rates = self._backend.exact_dot(self._rates, x)
         x = self._sites[0].project(x, batch)

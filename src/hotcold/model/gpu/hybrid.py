@@ -16,14 +16,15 @@ from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.subsets import Chosen
 from hotcold.model.gpu.batch import GpuBatch
 from hotcold.model.gpu.link import Sharing
-from hotcold.parts.common.batch import Batch
-from hotcold.parts.common.neurons import NeuronRunner, NeuronSet, ThresholdNeurons, load_predictor
+from hotcold.parts.common.batch import Batch, LayerStates
+from hotcold.parts.common.neurons import NeuronSet, ThresholdNeurons, load_predictor
+from hotcold.parts.common.part import LoadedPart
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import HotRows, Neurons, Projection, Site
 from hotcold.rows.base import Rows
 
 
-class HybridNeurons(NeuronRunner):
+class HybridNeurons(LoadedPart):
     def __init__(self, spec: NeuronSpec, sharing: Sharing) -> None:
         gpu, cpu, link, weights, setting, tally = sharing
         assert weights.neurons
@@ -42,7 +43,9 @@ class HybridNeurons(NeuronRunner):
         self.cold = NeuronSet(cpu, spec, self.neurons, self.down, tally.cpu)
         self.split = bool(self.is_cold.any())
 
-    def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
+    def run(
+        self, x: Tensor, residual: Tensor, batch: Batch, states: LayerStates, add_to: Tensor | None
+    ) -> Tensor:
         assert isinstance(batch, GpuBatch)
         active = None
         if self.predictor and batch.any_sparse:
@@ -101,7 +104,7 @@ class HybridNeurons(NeuronRunner):
         return numbers, NeuronSet(gpu, self.spec, neurons, site, self.tally.of(numbers))
 
 
-class OffloadedNeurons(NeuronRunner):
+class OffloadedNeurons(LoadedPart):
     """Those stored by input channel, left whole to the CPU while their layer is on the GPU."""
 
     def __init__(self, spec: NeuronSpec, sharing: Sharing) -> None:
@@ -109,11 +112,13 @@ class OffloadedNeurons(NeuronRunner):
         weights, setting = sharing.weights, sharing.setting
         self._cold = ThresholdNeurons(sharing.cpu, spec, weights, setting, sharing.tally.cpu)
 
-    def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
+    def run(
+        self, x: Tensor, residual: Tensor, batch: Batch, states: LayerStates, add_to: Tensor | None
+    ) -> Tensor:
         assert isinstance(batch, GpuBatch)
         total: Tensor
         if batch.streaming:
-            total = self._on(self._sharing.gpu.streaming()).run(x, residual, batch, None)
+            total = self._on(self._sharing.gpu.streaming()).run(x, residual, batch, (), None)
         else:
             on_cpu = partial(self._on_cpu, batch.host_sparse)
             total = self._sharing.link.exchange(x, None, batch, on_cpu, None)
@@ -124,6 +129,6 @@ class OffloadedNeurons(NeuronRunner):
         return ThresholdNeurons(gpu, self._spec, weights, setting, tally.of(None))
 
     def _on_cpu(self, sparse: np.ndarray, x: np.ndarray, _: np.ndarray | None) -> np.ndarray | None:
-        work = partial(self._cold.run, x, x, Batch(sparse[: len(x)]), None)
+        work = partial(self._cold.run, x, x, Batch(sparse[: len(x)]), (), None)
         weights = len(x) * self._spec.weights
         return self._sharing.tally.run_on_cpu(self._cold.backend, weights, weights, work)

@@ -23,8 +23,9 @@ from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, SparseTokens, Transformer
-from hotcold.parts.common.neurons import NeuronRunner, ThresholdNeurons
+from hotcold.parts.common.neurons import ThresholdNeurons
 from hotcold.parts.common.operators import Backend
+from hotcold.parts.common.part import LoadedPart
 from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.placement import memory
 from hotcold.placement.placement import Placement
@@ -150,7 +151,7 @@ class PlacedTransformer(Transformer):
             experts=experts,
         )
 
-    def _load_neurons(self, index: int, sharing: Sharing) -> NeuronRunner | None:
+    def _load_neurons(self, index: int, sharing: Sharing) -> LoadedPart | None:
         spec, weights, tally = self.config.layer_specs[index], sharing.weights, sharing.tally
         if not spec.neurons:
             return None

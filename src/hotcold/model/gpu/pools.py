@@ -16,7 +16,7 @@ from hotcold.backends.gpu.device import Arena
 from hotcold.model.gpu.graphs import Graphs
 from hotcold.model.gpu.hybrid import OffloadedNeurons
 from hotcold.model.gpu.link import Sharing
-from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.neurons import ThresholdNeurons
 from hotcold.parts.common.operators import Array
 from hotcold.parts.common.specs import KvSpec, NeuronSpec
@@ -31,9 +31,11 @@ class MovableNeurons(OffloadedNeurons):
         self.size, self.most_slots = size, most_slots
         self.on_gpu: ThresholdNeurons | None = None
 
-    def run(self, x: Tensor, residual: Tensor, batch: Batch, add_to: Tensor | None) -> Array:
+    def run(
+        self, x: Tensor, residual: Tensor, batch: Batch, states: LayerStates, add_to: Tensor | None
+    ) -> Array:
         run = self.on_gpu.run if self.on_gpu else super().run
-        return run(x, residual, batch, add_to)
+        return run(x, residual, batch, states, add_to)
 
     def to_gpu(self, arena: Arena) -> None:
         if not self.on_gpu:

@@ -9,9 +9,10 @@ import numpy as np
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import BATCH, States
-from hotcold.parts.common.batch import Batch
-from hotcold.parts.common.neurons import LoadedPredictor, NeuronRunner
-from hotcold.parts.common.operators import Handle, Picks
+from hotcold.parts.common.batch import Batch, LayerStates
+from hotcold.parts.common.neurons import LoadedPredictor
+from hotcold.parts.common.operators import Array, Handle, Picks
+from hotcold.parts.common.part import LoadedPart
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
@@ -71,7 +72,7 @@ class Recorder(ReferenceBackend):
 
 
 @dataclass
-class _PredictedFfn(NeuronRunner):
+class _PredictedFfn(LoadedPart):
     """The source's FFN in a model with predictors. It records the residual, which some of them
     read, and applies the `mask` that the model was trained with, if any."""
 
@@ -82,8 +83,8 @@ class _PredictedFfn(NeuronRunner):
     tally: Tally
 
     def run(
-        self, x: np.ndarray, residual: np.ndarray, batch: Batch, add_to: np.ndarray | None
-    ) -> np.ndarray:
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
+    ) -> Array:
         ops, spec, sites = self.recorder, self.spec, self.source.sites
         ops.keep(RESIDUAL, residual)
         gate_up = ops.project(sites["gate_up"], x, Cutoff(0), batch.sparse)

@@ -1,13 +1,15 @@
 """What every part knows about the tokens of the current step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.parts.common.operators import Array
+from hotcold.parts.common.operators import Array, Handle
 from hotcold.rows.base import Rows
+
+LayerStates = Iterable[Handle]  # what one layer keeps of each of a batch's sequences
 
 
 class Span(NamedTuple):

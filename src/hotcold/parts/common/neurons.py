@@ -1,12 +1,11 @@
 """The two ways to run a set of neurons: by input thresholds, or by the paper's predictors."""
 
-from abc import ABC, abstractmethod
-
 import numpy as np
 
-from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array, Backend
-from hotcold.parts.common.sites import LoadedSite, load_sites
+from hotcold.parts.common.part import LoadedPart
+from hotcold.parts.common.sites import load_sites
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.tally import Firings, Tally
 from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Neurons, Predictor, Site
@@ -15,15 +14,7 @@ _ALL = Cutoff(0)  # a zero's row is still never read, but does not count as skip
 _NONZERO = Cutoff(float(np.finfo(np.float32).tiny))
 
 
-class NeuronRunner(ABC):
-    first_site: LoadedSite | None = None  # as in `LoadedPart`
-
-    @abstractmethod
-    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
-        """The neurons' sum for x, which is the residual after its norm."""
-
-
-class ThresholdNeurons(NeuronRunner):
+class ThresholdNeurons(LoadedPart):
     """Stored by input channel, so that the rows of small inputs are skipped."""
 
     def __init__(
@@ -38,7 +29,9 @@ class ThresholdNeurons(NeuronRunner):
         self.sites = load_sites(backend, weights, spec.sites, setting)
         self.first_site = self.sites[0]
 
-    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+    def run(
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
+    ) -> Array:
         gate_up, down = self.sites
         x = gate_up.project(x, batch)
         self.tally.add_firings(self.spec, *self.spec.halves(x))
@@ -98,7 +91,7 @@ class NeuronSet:
         return ops.project(self.down, values, _NONZERO, ops.flags(len(x), True), add_to)
 
 
-class PredictedNeurons(NeuronRunner):
+class PredictedNeurons(LoadedPart):
     """Stored by neuron, so that only those predicted to fire are read."""
 
     def __init__(
@@ -113,7 +106,9 @@ class PredictedNeurons(NeuronRunner):
         self.tally, self.predictor = tally, load_predictor(backend, weights.neurons, setting)
         self.neurons = NeuronSet(backend, spec, weights.neurons, weights.sites["down"], tally)
 
-    def run(self, x: Array, residual: Array, batch: Batch, add_to: Array | None) -> Array:
+    def run(
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
+    ) -> Array:
         return self.neurons.run(x, self.predict(x, batch.sparse, residual), add_to)
 
     def predict(self, x: np.ndarray, sparse: np.ndarray, residual: np.ndarray) -> np.ndarray | None:

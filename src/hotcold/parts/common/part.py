@@ -5,14 +5,34 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
-from hotcold.parts.common.batch import Batch
+from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.experts import ExpertRunner
-from hotcold.parts.common.neurons import NeuronRunner
 from hotcold.parts.common.operators import Array, Backend, Handle
 from hotcold.parts.common.sites import LoadedSite, load_sites
 from hotcold.parts.common.specs import ExpertsSpec, KvSpec, NeuronSpec, SiteSpec
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import LayerWeights
+
+
+class LoadedPart(ABC):
+    """A part on a backend."""
+
+    # One that reads its input, and whose cutoff a GPU applies along with the norm before.
+    first_site: LoadedSite | None = None
+
+    @abstractmethod
+    def run(
+        self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
+    ) -> Array:
+        """Its output for x, (tokens, width), which is the residual after its norm. It updates the
+        state of each of the batch's sequences, and adds the output to `add_to` if there is one."""
+
+    def new_state(self, capacity: int) -> Handle | None:
+        """Room for what it keeps of one sequence of up to `capacity` tokens."""
+        return None
+
+    def copy_state(self, source: Handle, target: Handle, length: int) -> None:  # noqa: B027
+        """Makes `target` hold the first `length` tokens of `source`."""
 
 
 class Loading(NamedTuple):
@@ -24,39 +44,11 @@ class Loading(NamedTuple):
     norm_eps: float
     tally: Tally
     # These take the place of the usual way to run the layer's units, as when devices share them.
-    neurons: NeuronRunner | None = None
+    neurons: LoadedPart | None = None
     experts: ExpertRunner | None = None
 
     def sites(self, specs: Iterable[SiteSpec]) -> list[LoadedSite]:
         return load_sites(self.backend, self.weights, specs, self.setting)
-
-
-class LoadedPart(ABC):
-    """A part on a backend."""
-
-    @property
-    def first_site(self) -> LoadedSite | None:
-        """One that reads its input, and whose cutoff a GPU applies along with the norm before."""
-        return None
-
-    @abstractmethod
-    def run(
-        self,
-        x: Array,
-        residual: Array,
-        batch: Batch,
-        states: Iterable[Handle],
-        add_to: Array | None,
-    ) -> Array:
-        """Its output for x, (tokens, width), which is the residual after its norm. It updates the
-        state of each of the batch's sequences, and adds the output to `add_to` if there is one."""
-
-    def new_state(self, capacity: int) -> Handle | None:
-        """Room for what it keeps of one sequence of up to `capacity` tokens."""
-        return None
-
-    def copy_state(self, source: Handle, target: Handle, length: int) -> None:  # noqa: B027
-        """Makes `target` hold the first `length` tokens of `source`."""
 
 
 class Part(ABC):
