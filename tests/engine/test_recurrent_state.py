@@ -131,8 +131,9 @@ def test_a_cancelled_prompt_keeps_what_it_had_run(model):
     assert prefilled(engine, long) == [400 - model.transformer.chunk_tokens]
 
 
-def test_the_pool_bounds_its_snapshots_and_spares_the_latest_conversation(model):
-    engine = Engine(model, Batching(kv_tokens=4000, snapshots=6))
+def test_the_pool_bounds_its_snapshots_and_spares_the_latest_conversation(model, monkeypatch):
+    monkeypatch.setattr(model.ram, "shares", model.ram.shares._replace(snapshots=6))
+    engine = Engine(model, Batching(kv_tokens=4000))
     for seed in range(4):
         prompt = [token for turn in range(8) for token in (*words([seed, turn], 19), END)]
         finish(engine, request(prompt + [5, 6]))

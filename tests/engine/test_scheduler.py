@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from hotcold.engine.kv_pool import KVPool
 from hotcold.engine.scheduler import IDLE_TOKENS, STEP_TOKENS, Job, Scheduler
+from hotcold.loading.state_sizes import Memory
 
 
 def linear(work):
@@ -55,14 +56,14 @@ class Rig:
 
     def __init__(self, size=4000, parallel=4, estimate=linear, keep_replies=False, stride=1):
         self.size, self.keep_replies, self.stride, self.steps = size, keep_replies, stride, []
-        self.pool = KVPool(lambda capacity: State(self, capacity), size, keep_replies)
+        self.pool = KVPool(lambda capacity: State(self, capacity), size, keep_replies, Memory())
         self.scheduler = Scheduler(self.pool, parallel, estimate)
 
     def add(self, prompt, reply=3, scored=False):
         length = len(prompt)
         most = min(length + reply + 8, self.size)
         job = Job(list(prompt), length, most, length, 0 if scored else length - 1, object())
-        job.reply, job.outputs = reply, []
+        job.reply, job.outputs, job.cached = reply, [], None
         self.scheduler.add(job)
         return job
 
@@ -79,6 +80,7 @@ class Rig:
             assert len(cache) <= state.capacity
             self.scheduler.record(part)
             if job:
+                job.cached = part.start if job.cached is None else job.cached
                 assert cache == self.written(job, job.tokens[: len(cache)], 0)
                 job.outputs += range(len(cache) - part.outputs, len(cache))
                 if len(cache) == len(job.tokens):

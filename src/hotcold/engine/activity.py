@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.engine.scheduler import Part
+from hotcold.engine.scheduler import Span
 from hotcold.formats.profile import Profile
 from hotcold.model.transformer import Transformer
 
@@ -33,9 +33,9 @@ class Activity:
         transformer.count_firings(counting)
         self._totals, self._decoding, self._due = self._read(), False, 0.0
 
-    def begin(self, parts: Sequence[Part]) -> bool:
+    def begin(self, spans: Sequence[Span]) -> bool:
         """Before a step. Returns whether it only decodes."""
-        kinds = {part.kind for part in parts}
+        kinds = {span.kind for span in spans}
         decoding = kinds == {"decode"}
         if decoding != self._decoding or time.monotonic() > self._due:
             self.settle()
@@ -44,11 +44,11 @@ class Activity:
             self._transformer.count_firings(kinds != {"replay"})
         return decoding
 
-    def end(self, parts: Sequence[Part]) -> None:
+    def end(self, spans: Sequence[Span]) -> None:
         """After a step that succeeded."""
         self.steps += 1
-        for part in parts:
-            self.tokens[part.kind] += len(part.tokens)
+        for span in spans:
+            self.tokens[span.kind] += len(span.tokens)
 
     def count_draft(self, drafted: int, accepted: int) -> None:
         self.drafted_tokens += drafted

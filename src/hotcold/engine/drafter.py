@@ -27,7 +27,7 @@ class _HitRate:
         self._hits = self._trials = 0.0
 
     def add(self, hit: bool) -> None:
-        self._hits = _MEMORY * self._hits + hit
+        self._hits = _MEMORY * self._hits + (1 if hit else 0)
         self._trials = _MEMORY * self._trials + 1
         self.chance = (self._hits + _PRIOR_TRIALS * self._assumed) / (self._trials + _PRIOR_TRIALS)
 

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.drafter import Guess
 from hotcold.engine.kv_pool import KVPool
-from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Part, Scheduler
+from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Scheduler, Span
 from hotcold.engine.speculation import Speculator
 from hotcold.errors import Error
 from hotcold.loading.loaded import LoadedModel
@@ -40,7 +40,6 @@ class Batching:
     parallel: int = 8  # sequences in a step
     kv_tokens: int | None = None  # the size of the KV pool, which the RAM budget bounds anyway
     kept_back: int = 0  # bytes of the budget's spare ones that the pool must leave to the caller
-    snapshots: int | None = None  # of a recurrent model's state; by default, as memory allows
     estimate: Estimate | None = None  # for the scheduler to look ahead with
     count_firings: bool = False
     may_draft: bool = True  # if the model was loaded to speculate
@@ -53,12 +52,12 @@ class Engine:
         self.model, transformer = model, model.transformer
         shares = model.ram.shares
         parallel = min(batching.parallel, transformer.most_sequences or sys.maxsize, shares.outputs)
-        self._snapshots = shares.snapshots and (batching.snapshots or shares.snapshots)
+        self._snapshots = shares.snapshots
         chunk = None
         # Both bring in the cold weights for any prompt, however short.
         if model.device != "cpu" or model.ram.store:
             chunk = max(transformer.chunk_tokens - parallel, LEAST_CHUNK)
-        pool = _new_pool(model, batching, self._snapshots)
+        pool = _new_pool(model, batching)
         self.scheduler = Scheduler(pool, parallel, batching.estimate, chunk, shares.outputs)
         self.activity = Activity(transformer, batching.count_firings)
         self._traffic = model.ram.traffic()
@@ -112,15 +111,15 @@ class Engine:
         """Runs one batch. A failure ends the sequences that it concerns, with their last piece."""
         events: list[Event] = []
         try:
-            parts = self.scheduler.plan()
+            spans = self.scheduler.plan()
             # Once after each request, and then on for as long as there is nothing else to do.
-            if self._ended or (self._unbalanced and not parts):
+            if self._ended or (self._unbalanced and not spans):
                 self._ended, self._unbalanced = False, self.model.transformer.rebalance()
-            self.idle = not (parts or self._unbalanced)
+            self.idle = not (spans or self._unbalanced)
             if self._snapshots:
-                self._bound_snapshots(parts)
-            if parts:
-                self._run(parts, events)
+                self._bound_snapshots(spans)
+            if spans:
+                self._run(spans, events)
         except Exception as error:  # such as a failed allocation: nobody may be left waiting
             self.idle, pool = False, self.scheduler.pool
             if not (isinstance(error, CacheFull) and pool.idle):
@@ -129,43 +128,43 @@ class Engine:
             pool.drop_idle()
         return events
 
-    def _bound_snapshots(self, parts: list[Part]) -> None:
-        for part in parts:
-            cast(SequenceState, part.slot.state).plan(part.tokens, _prompt_length(part))
-        snapshot_budget.enforce(self.scheduler.pool, self._snapshots, [p.slot for p in parts])
+    def _bound_snapshots(self, spans: list[Span]) -> None:
+        for span in spans:
+            span.slot.state.plan(span.tokens, _prompt_length(span))
+        snapshot_budget.enforce(self.scheduler.pool, self._snapshots, [s.slot for s in spans])
         # Snapshots lie in the heap, and KV caches, which may get a sequence's share, outside it.
         running, self._running = self._running, len(self.scheduler.running)
         if self._running < running:
             release_freed_memory()
 
-    def _run(self, parts: list[Part], events: list[Event], may_draft: bool = True) -> None:
+    def _run(self, spans: list[Span], events: list[Event], may_draft: bool = True) -> None:
         start = time.perf_counter()
-        choices = [self._choices[part.job] for part in parts if part.job]
-        for part, choice in zip(parts, choices, strict=False):  # a replay runs alone
+        choices = [self._choices[span.job] for span in spans if span.job]
+        for span, choice in zip(spans, choices, strict=False):  # a replay runs alone
             if not choice.started:
-                choice.started, choice.usage.cached_tokens = start, part.start
-                self.activity.tokens["cached"] += part.start
-        speculator = self._speculator if may_draft and all(map(_decodes_one, parts)) else None
-        drafts: list[list[int]] = [[] for _ in parts]
+                choice.started, choice.usage.cached_tokens = start, span.start
+                self.activity.tokens["cached"] += span.start
+        speculator = self._speculator if may_draft and all(map(_decodes_one, spans)) else None
+        drafts: list[list[int]] = [[] for _ in spans]
         if speculator:
-            guesses = list(map(_guesses, parts, choices))
+            guesses = list(map(_guesses, spans, choices))
             drafts = speculator.choose([choice.key for choice in choices], guesses)
         try:
-            logits = self._forward(parts, drafts, choices)
+            logits = self._forward(spans, drafts, choices)
         except Error as error:
-            self._find_fault(parts, any(drafts), error, events)
+            self._find_fault(spans, any(drafts), error, events)
             return
         if speculator:
             speculator.record(sum(map(len, drafts)), time.perf_counter() - start)
         reading = [choice for choice in choices if not choice.tokens]
         first = 0
-        for part, draft in zip(parts, drafts, strict=True):
-            rows = logits[first : first + part.outputs + len(draft)]
+        for span, draft in zip(spans, drafts, strict=True):
+            rows = logits[first : first + span.outputs + len(draft)]
             first += len(rows)
-            if part.job and part.outputs:
-                self._take(part.job, part, draft, rows, events)
+            if span.job and span.outputs:
+                self._take(span.job, span, draft, rows, events)
             else:
-                self.scheduler.record(part)
+                self.scheduler.record(span)
         seconds = time.perf_counter() - start
         for choice in choices:
             if choice in reading:
@@ -174,23 +173,21 @@ class Engine:
                 choice.usage.decode_seconds += seconds
 
     def _forward(
-        self, parts: list[Part], drafts: list[list[int]], choices: list[Choice]
+        self, spans: list[Span], drafts: list[list[int]], choices: list[Choice]
     ) -> np.ndarray:
         chunks = []
-        for part, draft in zip(parts, drafts, strict=True):
-            state, outputs = cast(SequenceState, part.slot.state), part.outputs + len(draft)
-            shortlist = part.job is not None and self._choices[part.job].shortlist
-            chunks.append(
-                Chunk(state, part.tokens + draft, _prompt_length(part), outputs, shortlist)
-            )
-        if decoding := self.activity.begin(parts):
+        for span, draft in zip(spans, drafts, strict=True):
+            tokens, outputs = span.tokens + draft, span.outputs + len(draft)
+            shortlist = span.job is not None and self._choices[span.job].shortlist
+            chunks.append(Chunk(span.slot.state, tokens, _prompt_length(span), outputs, shortlist))
+        if decoding := self.activity.begin(spans):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:
                 for choice in choices:
                     choice.reads.add(reads)
         else:
             logits = self.model.step(chunks)
-        self.activity.end(parts)
+        self.activity.end(spans)
         if self.model.ram.store:
             # From the last step's end, since layers are read ahead between steps too.
             before, self._traffic = self._traffic, self.model.ram.traffic()
@@ -200,27 +197,27 @@ class Engine:
         return logits
 
     def _find_fault(
-        self, parts: list[Part], drafted: bool, error: Error, events: list[Event]
+        self, spans: list[Span], drafted: bool, error: Error, events: list[Event]
     ) -> None:
-        """A step that fails leaves every state as it was, so its parts can be tried alone, and
+        """A step that fails leaves every state as it was, so its spans can be tried alone, and
         without the guesses, which may be to blame."""
         pool = self.scheduler.pool
         if isinstance(error, CacheFull) and pool.idle:
             pool.drop_idle()  # the next step tries again
-        elif len(parts) > 1 or drafted:
-            for part in parts:
-                self._run([part], events, may_draft=False)
-        elif job := parts[0].job:
+        elif len(spans) > 1 or drafted:
+            for span in spans:
+                self._run([span], events, may_draft=False)
+        elif job := spans[0].job:
             events.append(self._fail(self._choices[job], error))
         else:
-            pool.drop(parts[0].slot)
+            pool.drop(spans[0].slot)
 
     def _take(
-        self, job: Job, part: Part, draft: list[int], logits: np.ndarray, events: list[Event]
+        self, job: Job, span: Span, draft: list[int], logits: np.ndarray, events: list[Event]
     ) -> None:
-        """Hands a part's logits to its sequence, as far as its draft proves right."""
+        """Hands a span's logits to its sequence, as far as its draft proves right."""
         choice = self._choices[job]
-        caught_up = part.start + len(part.tokens) >= len(job.tokens)
+        caught_up = span.start + len(span.tokens) >= len(job.tokens)
         if choice.request.score_prompt and not choice.tokens:
             choice.score_prompt(logits[:-1] if caught_up else logits)
         pieces: list[Piece] = []
@@ -232,11 +229,11 @@ class Engine:
                     break
         if draft:
             accepted = len(pieces) - 1
-            part.slot.state.rewind(part.start + len(part.tokens) + accepted)
+            span.slot.state.rewind(span.start + len(span.tokens) + accepted)
             choice.usage.drafted_tokens += len(draft)
             choice.usage.accepted_tokens += accepted
             self.activity.count_draft(len(draft), accepted)
-        self.scheduler.record(part)
+        self.scheduler.record(span)
         if pieces and pieces[-1].last:
             self.activity.settle()
             self.cancel(choice)
@@ -261,10 +258,11 @@ class Engine:
         return Event(choice, Piece(error=error))
 
 
-def _new_pool(model: LoadedModel, batching: Batching, snapshots: int) -> KVPool:
-    rule = None
-    if model.config.slides or snapshots:
-        most = WINDOW_CHECKPOINTS if model.config.slides else min(MOST_CHECKPOINTS, snapshots)
+def _new_pool(model: LoadedModel, batching: Batching) -> KVPool:
+    shares, rule = model.ram.shares, None
+    if model.config.slides or shares.snapshots:
+        most = min(MOST_CHECKPOINTS, shares.snapshots)
+        most = WINDOW_CHECKPOINTS if model.config.slides else most
         rule = CheckpointRule(frozenset(model.ends), model.keep_replies, most=most)
 
     def new_state(capacity: int) -> SequenceState:
@@ -272,28 +270,27 @@ def _new_pool(model: LoadedModel, batching: Batching, snapshots: int) -> KVPool:
         state.checkpoints.rule = rule
         return state
 
-    memory = model.ram.shares.pool
-    memory = memory._replace(total=memory.total - batching.kept_back)
+    memory = shares.pool._replace(total=shares.pool.total - batching.kept_back)
     size = batching.kv_tokens
     # Addresses count against `ulimit -v`, so whoever sets a limit gets no more than is needed.
-    reserved = model.context if model.ram.shares.roomy and not size else 0
+    reserved = model.context if shares.roomy and not size else 0
     if size is None and model.device != "cpu":  # where all sequences share one KV cache
         size = max(model.options.kv_tokens or 0, model.context)
     return KVPool(new_state, size or sys.maxsize, model.keep_replies, memory, reserved)
 
 
-def _prompt_length(part: Part) -> int:
+def _prompt_length(span: Span) -> int:
     """A reply that is prefilled again counts as a prompt, however long it is."""
-    return part.job.prompt_length if part.job else part.slot.capacity
+    return span.job.prompt_length if span.job else span.slot.capacity
 
 
-def _decodes_one(part: Part) -> bool:
+def _decodes_one(span: Span) -> bool:
     """Whether it is a sequence's newest token, and no prompt or preempted reply."""
-    return part.kind == "decode" and len(part.tokens) == part.outputs == 1
+    return span.kind == "decode" and len(span.tokens) == span.outputs == 1
 
 
-def _guesses(part: Part, choice: Choice) -> list[Guess]:
+def _guesses(span: Span, choice: Choice) -> list[Guess]:
     """No more than its slot has room for, and than could still be used."""
-    room = part.slot.capacity - part.start - 1
+    room = span.slot.capacity - span.start - 1
     wanted = choice.max_tokens - len(choice.tokens) - 1
     return choice.drafter.guesses(min(room, wanted)) if choice.drafter else []

@@ -2,36 +2,18 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self
 
 from hotcold.loading.state_sizes import Memory
+from hotcold.model.state import SequenceState
 
 MOST_IDLE = 32  # conversations in the prefix cache
 LEAST_COPY = 16  # tokens: a shorter prefix does not justify holding on to its slot
 _BLOCK = 128  # tokens
 
 
-class State(Protocol):
-    """What the pool needs of `SequenceState`, which may keep fewer tokens than it is asked to."""
-
-    tokens: list[int]
-    capacity: int
-
-    def reach(self, length: int) -> int: ...
-
-    def rewind(self, length: int) -> int: ...
-
-    def fork(self, length: int, capacity: int) -> Self: ...
-
-    def grow(self, capacity: int) -> None: ...
-    def mark(self, position: int) -> None: ...
-
-    def settle(self) -> None: ...
-
-
 @dataclass(eq=False)
 class Slot:
-    state: State
+    state: SequenceState  # which may keep fewer tokens than it is asked to
     capacity: int  # tokens that the pool has room for; the state may have addresses for more
     owner: object = None  # the request that used it last
     prompt_length: int = 0  # of that request
@@ -56,10 +38,10 @@ class KVPool:
 
     def __init__(
         self,
-        new_state: Callable[[int], State],
+        new_state: Callable[[int], SequenceState],
         size: int,
         keep_replies: bool,
-        memory: Memory | None = None,
+        memory: Memory,
         reserved: int = 0,
     ) -> None:
         """`keep_replies` says that what decoding wrote may stand for what prefill would.
@@ -68,7 +50,7 @@ class KVPool:
         written, so that its slot grows that far without a copy.
         """
         self.size, self.keep_replies, self.most_idle = size, keep_replies, MOST_IDLE
-        self.memory = memory or Memory()
+        self.memory = memory
         self.loans: list[int] = []  # the capacities of states that run outside it
         self.busy: list[Slot] = []
         self.idle: list[Slot] = []  # the least recently used first

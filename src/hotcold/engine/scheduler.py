@@ -34,11 +34,10 @@ class Job:
     # Whether a paused job is about to go on. It then gives way only to older ones.
     returning: Callable[[], bool] = lambda: False
     arrival: int = field(default_factory=count().__next__)
-    cached: int | None = None  # tokens found in the prefix cache, once it has started
     due: int = 0  # on the scheduler's clock: when its prompt would end if it ran alone
 
 
-class Part(NamedTuple):
+class Span(NamedTuple):
     """A sequence's tokens in a step. Without a job, they are of a reply to prefill again."""
 
     job: Job | None
@@ -54,9 +53,9 @@ class Part(NamedTuple):
         return "decode" if self.start >= self.job.prompt_length else "prefill"
 
 
-def work_of(parts: Sequence[Part]) -> Work:
+def work_of(spans: Sequence[Span]) -> Work:
     sparse = dense = outputs = positions = 0
-    for job, _, start, tokens, wanted in parts:
+    for job, _, start, tokens, wanted in spans:
         size = len(tokens)
         whole = size if job is None else min(size, max(0, job.sparse_from - start))
         sparse, dense, outputs = sparse + size - whole, dense + whole, outputs + wanted
@@ -98,25 +97,25 @@ class Scheduler:
         if slot := self.running.pop(job, None):
             self.pool.release(slot)
 
-    def plan(self) -> list[Part]:
+    def plan(self) -> list[Span]:
         """The next step, which is empty if there is nothing to do."""
         if self._make_room() and self.waiting:
             self._admit()
         jobs = [job for job in self._active() if self._fits(job)][: self.parallel]
         if not jobs:
             return self._replay()
-        decoding = [self._part(job, 1) for job in jobs if self._left(job) == 1]
+        decoding = [self._span(job, 1) for job in jobs if self._left(job) == 1]
         if len(decoding) == len(jobs):
             return decoding
         reading = [job for job in jobs if self._left(job) > 1]
         if self._estimate:
             return self._within_outputs(self._look_ahead(decoding, reading, self._estimate))
-        parts, budget = decoding, self._most
+        spans, budget = decoding, self._most
         for job in reading:
             if budget:
-                parts.append(self._part(job, budget))
-                budget -= len(parts[-1].tokens)
-        return self._within_outputs(parts)
+                spans.append(self._span(job, budget))
+                budget -= len(spans[-1].tokens)
+        return self._within_outputs(spans)
 
     def borrow(self, job: Job) -> bool:
         """Takes memory of the pool for a job that runs outside it, unless that job must wait for
@@ -135,9 +134,9 @@ class Scheduler:
         if self._borrowers.pop(job, False):
             self.pool.loans.remove(self._capacity(job))
 
-    def record(self, part: Part) -> None:
-        """Notes that a part has run, so that its slot holds its tokens."""
-        job, slot, _, tokens, _ = part
+    def record(self, span: Span) -> None:
+        """Notes that a span has run, so that its slot holds its tokens."""
+        job, slot, tokens = span.job, span.slot, span.tokens
         if job is None:
             del slot.pending[: len(tokens)]
             if not slot.pending:
@@ -147,41 +146,41 @@ class Scheduler:
         if len(tokens) > 1:
             self._clock += len(tokens)
 
-    def _replay(self) -> list[Part]:
+    def _replay(self) -> list[Span]:
         for slot in reversed(self.pool.idle):
             if slot.pending and self.pool.fits(slot.capacity):
                 self.pool.grow(slot, slot.capacity)
-                return [Part(None, slot, len(slot.tokens), slot.pending[: self._idle], 0)]
+                return [Span(None, slot, len(slot.tokens), slot.pending[: self._idle], outputs=0)]
         return []
 
-    def _within_outputs(self, parts: list[Part]) -> list[Part]:
-        """Prompts that are scored share a step's rows of logits. Every part may have one."""
-        kept, left = [], self._most_outputs - len(parts)
-        for part in parts:
-            outputs = min(part.outputs, 1 + left)
+    def _within_outputs(self, spans: list[Span]) -> list[Span]:
+        """Prompts that are scored share a step's rows of logits. Every span may have one."""
+        kept, left = [], self._most_outputs - len(spans)
+        for span in spans:
+            outputs = min(span.outputs, 1 + left)
             left -= max(outputs - 1, 0)
-            tokens = part.tokens[: len(part.tokens) - part.outputs + outputs]
-            kept.append(part._replace(tokens=tokens, outputs=outputs))
+            tokens = span.tokens[: len(span.tokens) - span.outputs + outputs]
+            kept.append(span._replace(tokens=tokens, outputs=outputs))
         return kept
 
     def _look_ahead(
-        self, decoding: list[Part], reading: list[Job], estimate: Estimate
-    ) -> list[Part]:
+        self, decoding: list[Span], reading: list[Job], estimate: Estimate
+    ) -> list[Span]:
         """A prompt's tokens widen the union of rows to all of them. So they join a step only as
         far as those who await its tokens can bear, and only if sharing the step is cheaper."""
 
-        def cost(parts: list[Part]) -> float:
-            return estimate(work_of(parts)) if parts else 0
+        def cost(spans: list[Span]) -> float:
+            return estimate(work_of(spans)) if spans else 0
 
         def tokens_within(limit: float, job: Job, most: int) -> int:
             def cost_with(size: int) -> float:
-                return cost([*decoding, *prompts, self._part(job, size)])
+                return cost([*decoding, *prompts, self._span(job, size)])
 
             return bisect_right(range(1, most + 1), limit, key=cost_with)
 
         allowance = PATIENCE * estimate(Work(sparse=1, outputs=1))
         limit = cost(decoding) + allowance if decoding else None
-        prompts: list[Part] = []
+        prompts: list[Span] = []
         budget = self._most
         # Short prompts overtake a long one, but only with as many tokens as it has.
         for job in sorted(reading, key=lambda job: job.due):
@@ -190,7 +189,7 @@ class Scheduler:
                 least = 0 if prompts else self._least
                 size = min(size, max(tokens_within(limit, job, size), least))
             if size:
-                prompts.append(self._part(job, size))
+                prompts.append(self._span(job, size))
                 budget -= size
             if size < self._left(job):
                 break
@@ -253,7 +252,6 @@ class Scheduler:
             slot.owner, slot.prompt_length = job.owner, job.prompt_length
             self.running[job] = slot
             self.waiting.remove(job)
-            job.cached = len(slot.tokens) if job.cached is None else job.cached
             job.due = self._clock + self._left(job)
 
     def _is_coming(self, prefix: list[int]) -> bool:
@@ -282,12 +280,12 @@ class Scheduler:
     def _left(self, job: Job) -> int:
         return len(job.tokens) - len(self.running[job].tokens)
 
-    def _part(self, job: Job, size: int) -> Part:
+    def _span(self, job: Job, size: int) -> Span:
         slot = self.running[job]
         start = len(slot.tokens)
         end = min(start + size, max(start, job.first_output) + self._most_outputs)
         tokens = job.tokens[start:end]
-        return Part(job, slot, start, tokens, max(0, start + len(tokens) - job.first_output))
+        return Span(job, slot, start, tokens, max(0, start + len(tokens) - job.first_output))
 
     def _capacity(self, job: Job) -> int:
         """Slots grow by half, so that copying them costs a constant time a token."""

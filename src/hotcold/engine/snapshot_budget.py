@@ -1,10 +1,8 @@
 """Bounds the memory that recurrent layers' snapshots take, over all the slots of a pool."""
 
 from collections.abc import Collection
-from typing import cast
 
 from hotcold.engine.kv_pool import KVPool, Slot
-from hotcold.model.state import SequenceState
 
 _SPARED = 3  # checkpoints that a sequence keeps for as long as whole conversations can go instead
 
@@ -20,9 +18,8 @@ def enforce(pool: KVPool, most: int, stepping: Collection[Slot]) -> None:
         return held(pool) > most
 
     def thin(slot: Slot, spared: int) -> None:
-        state = cast(SequenceState, slot.state)
-        while len(state.checkpoints.positions) > spared and over():
-            state.shed()
+        while len(slot.state.checkpoints.positions) > spared and over():
+            slot.state.shed()
 
     if not over():
         return
@@ -38,8 +35,5 @@ def enforce(pool: KVPool, most: int, stepping: Collection[Slot]) -> None:
 def held(pool: KVPool) -> int:
     """The snapshots, made or planned, beside the two that the pool counts for each busy slot.
     One that several slots share counts once."""
-    idle, busy = (
-        [cast(SequenceState, slot.state) for slot in slots] for slots in (pool.idle, pool.busy)
-    )
-    checkpoints = (state.checkpoint_snapshots() for state in (*idle, *busy))
-    return len(set().union(*checkpoints, *(state.snapshots() for state in idle)))
+    checkpoints = (slot.state.checkpoint_snapshots() for slot in (*pool.idle, *pool.busy))
+    return len(set().union(*checkpoints, *(slot.state.snapshots() for slot in pool.idle)))

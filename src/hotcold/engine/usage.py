@@ -1,4 +1,4 @@
-"""The work behind one result."""
+"""The time, tokens and reads that a reply took."""
 
 from dataclasses import dataclass
 
