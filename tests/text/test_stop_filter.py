@@ -10,14 +10,14 @@ def test_a_stop_across_tokens_is_never_sent():
     stops = StopFilter(["two th"])
     sent = [stops.push(piece) for piece in ("one", " tw", "o", " three", "more")]
     assert sent == ["one", " ", "", "", ""]
-    assert stops.stopped
+    assert stops.found == "two th"
     assert stops.flush() == ""
 
 
 def test_held_text_is_sent_once():
     stops = StopFilter(["two th"])
     assert [stops.push("one two"), stops.flush(), stops.flush()] == ["one ", "two", ""]
-    assert not stops.stopped
+    assert stops.found is None
 
 
 def test_a_bare_string_is_one_stop():
@@ -41,4 +41,4 @@ def by_character(text, stops):
 def test_the_split_does_not_matter(pieces, strings):
     stops = StopFilter(strings)
     sent = "".join(map(stops.push, pieces)) + stops.flush()
-    assert (sent, stops.stopped) == by_character("".join(pieces), strings)
+    assert (sent, stops.found is not None) == by_character("".join(pieces), strings)

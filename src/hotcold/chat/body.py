@@ -54,10 +54,12 @@ class Signatures:
 class Body:
     """All that follows a call's opening marker, and the reader's place in it."""
 
-    def __init__(self, captured: Mapping[str, str], signatures: Signatures) -> None:
+    def __init__(
+        self, captured: Mapping[str, str], signatures: Signatures, controls: dict[int, str]
+    ) -> None:
         self.captured = captured  # the named groups of the opening pattern, such as `name`
         self.signatures = signatures
-        self.controls: dict[int, str] = {}  # the control tokens, by their place
+        self.controls = controls  # the control tokens, by their place
         self.last = False  # no more text will come
         self.ended = False  # the model has ended its turn, so a missing closing tag is forgiven
         self.length = 0

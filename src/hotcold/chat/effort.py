@@ -2,13 +2,10 @@
 
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from hotcold.chat import probes
+from hotcold.chat.template import ChatTemplate
 from hotcold.chat.values import Json
-
-if TYPE_CHECKING:
-    from hotcold.chat.template import ChatTemplate
 
 _VARIABLE = "reasoning_effort"
 _SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
@@ -17,7 +14,7 @@ _USUAL = ("low", "medium", "high")
 
 
 class Efforts:
-    def __init__(self, template: "ChatTemplate") -> None:
+    def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
     def fit(self, options: Json, think: bool | None) -> Json:

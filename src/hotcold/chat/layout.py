@@ -1,7 +1,6 @@
 """A conversation's text in one chat template: it is fitted, then guarded, then written."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from hotcold.chat.declarations import Declarations
 from hotcold.chat.effort import Efforts
@@ -9,19 +8,18 @@ from hotcold.chat.guard import render_guarded
 from hotcold.chat.habits import Habits
 from hotcold.chat.history import fit_history
 from hotcold.chat.messages import Conversation
+from hotcold.chat.template import ChatTemplate
 from hotcold.chat.values import Json
 from hotcold.chat.writer import Writer
-from hotcold.text.guard import Guard
-
-if TYPE_CHECKING:
-    from hotcold.chat.template import ChatTemplate
+from hotcold.text.tokenizer import Tokenizer
 
 
 class Layout:
     """Threads can share it."""
 
-    def __init__(self, template: "ChatTemplate", guard: Guard, reads_own_calls: bool) -> None:
-        self.template, self._guard = template, guard
+    def __init__(self, source: str | bytes, tokenizer: Tokenizer, reads_own_calls: bool) -> None:
+        settings, self._guard = tokenizer.settings, tokenizer.guard
+        self.template = template = ChatTemplate(source, settings.template_file, settings.tokens)
         self.writer = writer = Writer(template, reads_own_calls)
         self._habits = {with_tools: Habits(writer, with_tools) for with_tools in (False, True)}
         self._declarations, self._efforts = Declarations(writer), Efforts(template)

@@ -97,11 +97,11 @@ class ReplyParser:
                 whole.extend(self.push(text[start : start + _LONGEST_PIECE]))
             return whole
         if self._call:
-            body = self._call[0]
+            body, _ = self._call
             if control:
                 body.controls[body.length] = text
             body.add(text)
-            if not self._step_reader():
+            if not self._step_reader(last=False, ended=False):
                 return Parsed()
         elif not (control or self._held or self._trim) and (plain := self._without_markers(text)):
             return plain
@@ -144,8 +144,7 @@ class ReplyParser:
                 self._take(len(self._held) - len(self._held.lstrip("\n")))
                 self._trim = not self._held
             if self._call:
-                self._call[0].last, self._call[0].ended = last, ended
-                moved = self._step_reader()
+                moved = self._step_reader(last, ended)
             elif self._inside is None:
                 moved = self._step_answer(last)
             elif self._inside.kind == "call":
@@ -175,8 +174,7 @@ class ReplyParser:
         self._inside = None if rule.kind == "marker" else rule
         self._trim = rule.kind == "reasoning"
         if rule.read:
-            body = Body(captured, self._signatures)
-            body.controls = self._controls
+            body = Body(captured, self._signatures, self._controls)
             body.add(self._held)
             self._call, self._held, self._controls = (body, rule.read(body)), "", {}
         return True
@@ -193,10 +191,11 @@ class ReplyParser:
         self._inside, self._trim = None, True
         return True
 
-    def _step_reader(self) -> bool:
+    def _step_reader(self, last: bool, ended: bool) -> bool:
         """A malformed call is shown as text, so that nothing is lost. Half a call is dropped."""
         assert self._call and self._inside
         body, reading = self._call
+        body.last, body.ended = last, ended
         try:
             next(reading)
             while body.last:

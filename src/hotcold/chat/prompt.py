@@ -4,16 +4,18 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from hotcold.chat.formats import HARMONY, HERMES, THINKINGS, Format, Thinking, format_of, rules_of
-from hotcold.chat.layout import Layout
 from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.parser import Parsed, ReplyParser, Rule
 from hotcold.chat.response_template import ResponseTemplate, read_response_template
 from hotcold.errors import InputError
 from hotcold.text.length import check_length, encode_chat_within
 from hotcold.text.tokenizer import Tokenizer, checked_text
+
+if TYPE_CHECKING:
+    from hotcold.chat.layout import Layout
 
 # Where the prompt leaves the reply: free to think, inside its thinking, past it, or in mid-answer.
 Stage = Literal["start", "thinking", "thought", "answering"]
@@ -128,11 +130,10 @@ class Chat:
                 format = writer.native_format or (None if writer.takes_tools else HERMES)
             return format, rules
         writer = self._tool_layout.writer
-        if writer.native_format:
-            format = writer.native_format
+        is_free = not tools.required and conversation.schema is None
+        if format := writer.native_format:
             rules = rules_of(format, self._thinking, calls=True)
-        elif writer.takes_tools and not tools.required and conversation.schema is None:
-            format = None
+        elif writer.takes_tools and is_free:  # in the model's own way, which no grammar describes
             rules = rules_of(HERMES, self._thinking, calls=False) + own.calls + own.asides
         else:
             format = HERMES
@@ -153,23 +154,21 @@ class Chat:
         return checked_text(text, "the chat template's output")
 
     @cached_property
-    def _layout(self) -> Layout:
+    def _layout(self) -> "Layout":
         if not self._settings.template:
             raise InputError("this model has no chat template; it can only complete plain text")
         return self._layout_for(self._settings.template)
 
     @cached_property
-    def _tool_layout(self) -> Layout:
+    def _tool_layout(self) -> "Layout":
         """A few models have a second template for conversations with tools."""
         source = self._settings.tool_template
         return self._layout_for(source) if source else self._layout
 
-    def _layout_for(self, source: str | bytes) -> Layout:
-        from hotcold.chat.template import ChatTemplate  # completion need not wait for Jinja
+    def _layout_for(self, source: str | bytes) -> "Layout":
+        from hotcold.chat.layout import Layout  # completion need not wait for Jinja
 
-        template = ChatTemplate(source, self._settings.template_file, self._settings.tokens)
-        reads_own_calls = bool(self._response_template.calls)
-        return Layout(template, self._tokenizer.guard, reads_own_calls)
+        return Layout(source, self._tokenizer, reads_own_calls=bool(self._response_template.calls))
 
     @cached_property
     def _response_template(self) -> ResponseTemplate:

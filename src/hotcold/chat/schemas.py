@@ -61,9 +61,9 @@ class Scalar:
 @dataclass
 class Array:
     prefix: list[Schemas]
-    items: Schemas | None  # after the prefix; None if there can be none
-    least: int
-    most: int | None
+    items: Schemas | None = None  # after the prefix; None if there can be none
+    least: int = 0
+    most: int | None = None
     type: str = "array"
 
 
@@ -71,10 +71,11 @@ class Array:
 class Object:
     properties: dict[str, Schemas]
     required: set[str]
-    patterns: dict[str, Schemas]  # for the keys that are not listed, by a pattern that they hold
-    others: Schemas | None  # for any further key; None if there can be none
-    least: int
-    most: int | None
+    # For the keys that are not listed, by a pattern that they hold.
+    patterns: dict[str, Schemas] = field(default_factory=dict)
+    others: Schemas | None = None  # for any further key; None if there can be none
+    least: int = 0
+    most: int | None = None
     type: str = "object"
 
 
@@ -157,8 +158,7 @@ class Shapes:
         """Each alternative is a list of nodes, of which only the plain keywords still count."""
         alternatives: list[list[Json]] = [[]]
         for schema in schemas:
-            options = self._alternatives(schema, within)
-            alternatives = self._both(alternatives, options)
+            alternatives = self._both(alternatives, self._alternatives(schema, within))
         return alternatives
 
     def _alternatives(self, node: Any, within: frozenset[int]) -> list[list[Json]]:
@@ -212,9 +212,9 @@ class Shapes:
         shapes: list[Shape] = []
         for value in by_type.pop("object", []):
             members = {key: ({"const": item},) for key, item in value.items()}
-            shapes.append(Object(dict(members), set(members), {}, None, least=0, most=None))
+            shapes.append(Object(dict(members), required=set(members)))
         for value in by_type.pop("array", []):
-            shapes.append(Array([({"const": item},) for item in value], None, len(value), None))
+            shapes.append(Array([({"const": item},) for item in value], least=len(value)))
         return shapes + [
             Scalar(kind, found, self._limits(kind, nodes)) for kind, found in by_type.items()
         ]
@@ -260,7 +260,7 @@ class Shapes:
             return []
         least, most = _range(nodes, "minProperties", "maxProperties")
         further = others if self.of(others) else None
-        return [Object(possible, set(required), patterns, further, least, most)]
+        return [Object(possible, set(required), patterns, others=further, least=least, most=most)]
 
     def _listed(self, key: str, nodes: list[Json]) -> Schemas:
         schemas = []

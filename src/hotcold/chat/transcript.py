@@ -51,7 +51,7 @@ class Transcript:
 
     @property
     def stopped(self) -> bool:
-        return self.ended or self._stops.stopped
+        return self.ended or self._stops.found is not None
 
     def dictated(self) -> int | None:
         """The token that must come next whatever the model wants, if there is one."""

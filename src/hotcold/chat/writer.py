@@ -10,14 +10,11 @@ import secrets
 from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from hotcold.chat import probes
 from hotcold.chat.formats import HERMES, Format, format_of
+from hotcold.chat.template import ChatTemplate
 from hotcold.chat.values import Json, to_json
-
-if TYPE_CHECKING:
-    from hotcold.chat.template import ChatTemplate
 
 _TOOLS_PROMPT = (
     "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
@@ -33,7 +30,7 @@ class Writer:
     `reads_own_calls` says that the model describes its calls in a `response_template`.
     """
 
-    def __init__(self, template: "ChatTemplate", reads_own_calls: bool) -> None:
+    def __init__(self, template: ChatTemplate, reads_own_calls: bool) -> None:
         self.template, self._reads_own_calls = template, reads_own_calls
 
     @cached_property

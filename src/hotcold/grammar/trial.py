@@ -35,11 +35,10 @@ def survives(grammar: str) -> bool:
 def faults_of(grammars: Sequence[str]) -> list[str]:
     """Why each cannot be compiled, or "" if it can. One process tries many."""
     digests = [hashlib.sha256(grammar.encode()).digest() for grammar in grammars]
+    sources = dict(zip(digests, grammars, strict=True))
     found = {digest: fault for digest in digests if (fault := _verdicts.get(digest)) is not None}
     for _ in range(_MOST_PROCESSES):
-        untried = {
-            d: grammar for d, grammar in zip(digests, grammars, strict=True) if d not in found
-        }
+        untried = {digest: source for digest, source in sources.items() if digest not in found}
         if not untried:
             break
         tried = dict(zip(untried, _try_in_a_process(list(untried.values())), strict=False))

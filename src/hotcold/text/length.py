@@ -1,7 +1,5 @@
 """Refuses a text that is far too long before it is tokenized, which takes 450 bytes a token."""
 
-from collections.abc import Iterator
-
 from hotcold.errors import PromptTooLong
 from hotcold.text.tokenizer import Tokenizer
 
@@ -18,7 +16,9 @@ def check_length(tokenizer: Tokenizer, text: str, context: int, before: int = 0)
     if len(text) <= _PIECE:
         return
     count = before
-    for piece in _pieces(text):
+    for start in range(0, len(text), _PIECE):
+        # A lone surrogate is reported later, with its place in the whole.
+        piece = text[start : start + _PIECE].encode(errors="replace").decode()
         count += len(tokenizer.encode(piece)) - _CUT_TOKENS
         if count > context:
             raise too_long(f"at least {count}", context)
@@ -48,9 +48,3 @@ def too_long(tokens: int | str, context: int) -> PromptTooLong:
     return PromptTooLong(
         f"the prompt is too long: it has {tokens} tokens, too many for a context of {context}"
     )
-
-
-def _pieces(text: str) -> Iterator[str]:
-    for start in range(0, len(text), _PIECE):
-        # A lone surrogate is reported later, with its place in the whole.
-        yield text[start : start + _PIECE].encode(errors="replace").decode()

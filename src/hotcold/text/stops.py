@@ -20,18 +20,17 @@ class StopFilter:
             if not isinstance(stop, str) or not stop:
                 raise InputError(f"a stop string must be non-empty text, not {stop!r}")
         self._held = ""
-        self.stopped = False
         self.found: str | None = None  # the stop string, once stopped
 
     def push(self, text: str) -> str:
         """Take the next piece and return the text that is now safe to send."""
-        if self.stopped:
+        if self.found:
             return ""
         text = self._held + text
         found = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
-            self.stopped, self.found, self._held = True, text[start:end], ""
+            self.found, self._held = text[start:end], ""
             return text[:start]
         safe = min((_partial_match(text, stop) for stop in self.stops), default=len(text))
         self._held = text[safe:]

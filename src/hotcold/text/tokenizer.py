@@ -44,9 +44,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control text is parsed, and the start tokens come first, once."""
-        ids: list[int] = run_tokenizer(
-            self._backend, checked_text(text, "the prompt"), start=True
-        ).ids
+        encoding = run_tokenizer(self._backend, checked_text(text, "the prompt"), start=True)
+        ids: list[int] = encoding.ids
         count = len(self.start_tokens)
         return ids[count:] if ids[count : 2 * count] == self.start_tokens else ids
 
@@ -57,9 +56,8 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without control tokens. Broken characters become U+FFFD."""
         # The library's own decode would also wipe out the whole characters beside a broken one.
-        pieces = (
-            self.token_bytes(i, first=n == 0) for n, i in enumerate(filter(self.is_text, ids))
-        )
+        texts = filter(self.is_text, ids)
+        pieces = (self.token_bytes(token, first=index == 0) for index, token in enumerate(texts))
         return b"".join(pieces).decode(errors="replace")
 
     def is_text(self, token_id: int) -> bool:

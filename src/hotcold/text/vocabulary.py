@@ -14,6 +14,7 @@ from hotcold.text.settings import CONFIG, VOCABULARY, Settings, one_line
 from hotcold.text.splitting import STYLES, byte_splitters
 
 _TURN_MARK = re.compile(r"<[|｜].+[|｜]>")
+_TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word")
 _TEKKEN_INST = 3  # the id of [INST] in every version of Mistral's vocabulary
 
 
@@ -54,11 +55,8 @@ def load_vocabulary(files: Mapping[str, bytes], settings: Settings) -> tokenizer
 def _llama_metaspace(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, Any]:
     """Old Llama files put a space after every control token; the config says whether to."""
     is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if (
-        not is_llama
-        or backend.pre_tokenizer is not None
-        or "Prepend" not in str(backend.normalizer)
-    ):
+    is_old = backend.pre_tokenizer is None and "Prepend" in str(backend.normalizer)
+    if not (is_llama and is_old):
         return {}
     scheme = "always" if config.get("legacy") else "first"
     if config.get("add_prefix_space") is False:
@@ -88,9 +86,7 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: Settings) ->
         flags = dict(listed[index])
         text = flags.pop("content")
         if text not in known or (flags.get("special") and not known[text].special):
-            kept = {
-                n: flags[n] for n in ("special", "lstrip", "rstrip", "single_word") if n in flags
-            }
+            kept = {name: flags[name] for name in _TOKEN_FLAGS if name in flags}
             late = flags.get("normalized", True) and not is_guarded(AddedToken(text, **kept))
             new[text] = AddedToken(text, normalized=late, **kept)
     for text in settings.tokens.values():
