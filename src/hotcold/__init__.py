@@ -9,8 +9,8 @@ __all__ = ["Error", "Generation", "Model", "Stream", "load", "prepare"]
 
 # These load on first use, so that the command can handle Ctrl-C before NumPy is imported.
 _MODULES = {
-    "Generation": "hotcold.engine.generation",
-    "Stream": "hotcold.engine.generation",
+    "Generation": "hotcold.generation",
+    "Stream": "hotcold.generation",
     "Model": "hotcold.api",
     "load": "hotcold.api",
     "prepare": "hotcold.api",
@@ -18,7 +18,7 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from hotcold.api import Model, load, prepare
-    from hotcold.engine.generation import Generation, Stream
+    from hotcold.generation import Generation, Stream
 else:
 
     def __getattr__(name: str) -> object:

@@ -18,11 +18,11 @@ from hotcold.chat.messages import (
 )
 from hotcold.chat.tools import read_tools
 from hotcold.chat.values import Json
-from hotcold.engine.generation import Generation, Stream, generate_all
 from hotcold.engine.inline import Inline
 from hotcold.engine.request import Request, chat_request
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError, check_number
+from hotcold.generation import Generation, Stream, generate_all
 from hotcold.loading.loaded import LoadedModel
 from hotcold.text.length import encode_within
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from hotcold.api import Model
 from hotcold.cli.output import closing_line, print_stream
-from hotcold.engine.generation import Stream
 from hotcold.errors import PromptTooLong
+from hotcold.generation import Stream
 from hotcold.progress import say
 
 Message = dict[str, str]

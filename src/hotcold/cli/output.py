@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from hotcold.engine.generation import Stream
 from hotcold.engine.usage import Usage
 from hotcold.formats.manifest import Quality
+from hotcold.generation import Stream
 from hotcold.progress import printable, say
 
 

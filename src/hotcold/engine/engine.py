@@ -1,7 +1,7 @@
 """The one generation loop. A step is: schedule, run, record.
 
 An engine has no thread and no lock of its own. The Python API drives it inline (`inline.py`), and
-the server on a thread (`batcher.py`).
+the server on a thread (`server/batcher.py`).
 """
 
 import sys

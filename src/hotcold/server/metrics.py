@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotcold.engine.activity import Firings
-from hotcold.engine.batcher import Batcher
+from hotcold.server.batcher import Batcher
 from hotcold.weights.tiered import WeightStore
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)

@@ -8,7 +8,6 @@ from typing import Any
 
 from hotcold.chat.messages import Conversation, read_response_format
 from hotcold.chat.prompt import ChatPrompt
-from hotcold.engine.batcher import Batcher
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request, chat_request
@@ -17,6 +16,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.steps import StepCost
+from hotcold.server.batcher import Batcher
 from hotcold.server.fields import Generating
 from hotcold.server.live_profile import LiveProfile
 from hotcold.server.metrics import Metrics
