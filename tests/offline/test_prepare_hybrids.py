@@ -12,6 +12,7 @@ from tiny import save_model
 import hotcold
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile
 from hotcold.measure import quality
 from hotcold.offline import prepare
 from hotcold.offline.activation import fitting_activation
@@ -38,6 +39,9 @@ from hotcold.parts.mixture import MixtureSpec
 from hotcold.rows.plain import Plain
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
+from hotcold.weights.budget import Tiers
+from hotcold.weights.contents import Contents
+from hotcold.weights.tiered import WeightStore
 
 WIDTH, LATENT = 96, 32
 OFFSETS = np.linspace(-1.5, 1.5, LATENT, dtype=np.float32)  # of what narrow experts meet
@@ -213,6 +217,15 @@ def test_narrow_experts_are_fitted_to_what_meets_them(prepared, capsys):
     reports = call(capsys, "inspect", packed.path, "--json").json()["layers"]
     assert [r["sparsity"] for r in reports] == pytest.approx([1 / 2, None, 2 / 3, None])
     assert reports[0]["unreached_experts"] == 0  # of its own 4, in a profile of 6
+
+
+def test_the_cache_of_experts_is_filled_only_with_those_that_a_layer_has(prepared):
+    packed = prepared(ROUTED)
+    contents = Contents(packed)
+    tiers = Tiers(contents.sizes(), slots=10, streamed=())
+    store = WeightStore(packed, contents, tiers, CpuBackend(1).load_expert)
+    list(store.fill(Profile(np.zeros((4, 6)), 0), None))
+    assert store.cache.held().sum(axis=1).tolist() == [4, 0, 6, 0]
 
 
 THRESHOLDED = [

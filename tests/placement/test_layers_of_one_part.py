@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 import pytest
 from commands import call
 from small_mixtures import ATTENTION, FFN, PLAIN, small_mixture
@@ -11,6 +12,8 @@ import hotcold
 from benchmarks.common.synthetic_mixtures import with_layers
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.profile import Profile, add_to_profile, read_profile
+from hotcold.loading.devices import held_by_gpu
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
@@ -21,6 +24,7 @@ from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import demand_of
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.index import place_demand
+from hotcold.placement.placement import ON_CPU, Placement, with_units
 from hotcold.placement.steps import StepCost, Work
 
 DELTA = DeltaSpec(96, key_heads=2, value_heads=4, key_dim=8, value_dim=8, taps=4)
@@ -56,6 +60,19 @@ def test_every_budget_gets_a_placement_that_it_holds(demand):
         if placement.layers[-1].on_gpu:
             counted = memory.placed_bytes(config, demand.outer, weights, placement, TOKENS)
             assert placement.vram == counted <= budget
+
+
+def test_a_layer_without_units_stays_in_ram_if_the_cpu_runs_it(packed):
+    *earlier, last = packed.config.layer_specs
+    placement = Placement((*[ON_CPU] * len(earlier), with_units(last.units)), head=False, vram=1)
+    held, _ = held_by_gpu(packed.config, placement)
+    assert held.whole_layers == (len(earlier),)
+
+
+def test_their_profile_comes_back(packed, tmp_path):
+    counts = np.ones((packed.config.layers, packed.config.ffn_units))
+    add_to_profile(tmp_path / "profile", packed, Profile(counts, 1))
+    assert np.array_equal(read_profile(tmp_path / "profile", packed).counts, counts)
 
 
 def test_plan_shows_them(packed, capsys):

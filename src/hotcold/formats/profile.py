@@ -111,5 +111,5 @@ def _check(path: Path, packed: PackedFile, profile: Profile) -> None:
     if counts.shape != shape:
         raise InputError(f"{path}: the counts have the shape {counts.shape}, not {shape}")
     most = np.float32(min(profile.tokens, 2**62))
-    if not (counts.min() >= 0 and np.float32(counts.max()) <= most):
+    if not (counts.min(initial=0) >= 0 and np.float32(counts.max(initial=0)) <= most):
         raise InputError(f"{path}: counts must lie between 0 and the {profile.tokens} tokens")

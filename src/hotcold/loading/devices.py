@@ -185,7 +185,7 @@ def held_by_gpu(config: ModelConfig, placement: "Placement") -> tuple[OnGpu, np.
         if spec.experts:
             experts[index, placed.hot] = True
         # A layer's own embedding stays on the host, and so do the thresholds of cold experts.
-        if len(placed.hot) == spec.units and not (spec.experts or spec.tables):
+        if placed.on_gpu and len(placed.hot) == spec.units and not (spec.experts or spec.tables):
             whole.append(index)
     first = [placed.on_gpu for placed in placement.layers].index(True)
     return OnGpu(first, tuple(whole), int(experts.sum())), experts

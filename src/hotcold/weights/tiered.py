@@ -103,10 +103,13 @@ class WeightStore:
     def fill(self, profile: Profile | None, on_gpu: np.ndarray | None) -> Iterator[None]:
         """Reads the experts that `profile`, or else the file's own, counts most often, and yields
         for each. `on_gpu` is (layers, experts) bool. Traffic counts from the end of this."""
-        if routed := list(self._contents.experts):
+        if self._contents.experts:
             profile = profile or self._own_profile()
             wanted = np.zeros(profile.counts.shape, bool)
-            wanted[routed] = True if on_gpu is None else ~on_gpu[routed]
+            for index, stored in self._contents.experts.items():
+                wanted[index, : len(stored)] = True
+            if on_gpu is not None:
+                wanted &= ~on_gpu
             yield from self.cache.fill(profile.counts / max(profile.tokens, 1), wanted)
         self._at_start = self._reader.disk.bytes_read
 
