@@ -21,7 +21,7 @@ from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
-from hotcold.formats.packed import PackedWriter
+from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.profiling.skew import HOT_FIRINGS, skew
 from hotcold.offline.quantizing.quantize import encode
 from hotcold.offline.quantizing.sketch import fit_sketch

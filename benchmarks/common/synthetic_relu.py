@@ -18,7 +18,7 @@ from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
-from hotcold.formats.packed import PackedWriter
+from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.profiling.skew import skew
 from hotcold.parts.common.weights import (
     SETTINGS,

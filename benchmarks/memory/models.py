@@ -11,7 +11,7 @@ from benchmarks.common.synthetic_mixtures import SyntheticMixture, with_layers
 from benchmarks.common.synthetic_relu import byte_tokenizer
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Manifest
-from hotcold.formats.packed import PackedWriter
+from hotcold.formats.packed_writer import PackedWriter
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.parts.delta import DeltaSpec
 

@@ -15,7 +15,8 @@ from benchmarks.gpu import timings
 from hotcold.backends import gpu
 from hotcold.cli.main import main
 from hotcold.formats.manifest import Manifest, Quality, Recipe
-from hotcold.formats.packed import PackedFile, PackedWriter
+from hotcold.formats.packed import PackedFile
+from hotcold.formats.packed_writer import PackedWriter
 from hotcold.formats.profile import Profile, write_profile
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory

@@ -13,7 +13,7 @@ from benchmarks.common.synthetic_relu import SyntheticModel
 from benchmarks.serving.agents.agents import Call
 from hotcold.errors import Error
 from hotcold.formats.manifest import Manifest, Prediction, Recipe
-from hotcold.formats.packed import PackedWriter
+from hotcold.formats.packed_writer import PackedWriter
 from hotcold.loading.loaded import LoadedModel
 from hotcold.model.transformer import Chunk
 from hotcold.sources.synthetic import relu_llama

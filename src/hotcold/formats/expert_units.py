@@ -17,7 +17,7 @@ from hotcold.rows.stored import load_rows
 # By site: its rows' "format" and "length", and under "arrays" each one's offset, type and shape.
 UnitLayout = dict[str, dict[str, Any]]
 
-_VECTORS = ("order", "centre", "norms", "bias")
+SITE_VECTORS = ("order", "centre", "norms", "bias")
 _DTYPES = {"float32": np.float32, "int32": np.int32, "uint8": np.uint8}
 
 
@@ -54,7 +54,7 @@ def read_unit(
         for part, (offset, dtype, shape) in layout[name]["arrays"].items():
             flat = np.frombuffer(unit.data, _DTYPES[dtype], math.prod(shape), offset)
             arrays[part] = flat.reshape(shape)
-        vectors = {part: arrays.pop(part) for part in _VECTORS}
+        vectors = {part: arrays.pop(part) for part in SITE_VECTORS}
         arrays["rows"] = arrays.pop("data")
         rows = load_rows(layout[name]["format"], layout[name]["length"], arrays)
         sites[name] = Site(rows, **vectors, **selectors[name])
@@ -79,6 +79,6 @@ class StoredExperts(LazyExperts):
 
 def _arrays(site: Site) -> dict[str, np.ndarray]:
     """The short vectors lead, since a token reads all of them before any row."""
-    vectors = {part: getattr(site, part) for part in _VECTORS}
+    vectors = {part: getattr(site, part) for part in SITE_VECTORS}
     tensors = site.rows.tensors().items()  # a unit's name for "rows" is "data"
     return vectors | {"data" if part == "rows" else part: array for part, array in tensors}

@@ -2,25 +2,26 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.formats.checksums import TABLE, Checksums, verify
-from hotcold.formats.expert_units import StoredExperts, UnitLayout, pack_unit, unit_layout
+from hotcold.formats.expert_units import (
+    SITE_VECTORS,
+    StoredExperts,
+)
 from hotcold.formats.manifest import Manifest
-from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
 from hotcold.parts.common.weights import (
     SETTINGS,
-    Expert,
     Experts,
     HotRows,
     LayerWeights,
@@ -40,120 +41,13 @@ VERSION = 3
 _READABLE = ("1", "2", "3")
 SUFFIX = ".hotcold"
 
-_SITE_VECTORS = ("order", "centre", "norms", "bias")
-
-
-class PackedWriter:
-    def __init__(self, file: BinaryIO, layers: int) -> None:
-        self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 14) * layers, units=True)
-        self._row_formats: dict[str, tuple[str, int]] = {}
-        self._predictors: dict[str, dict[str, bool]] = {}
-        self._expert_layouts: dict[str, UnitLayout] = {}
-
-    def add_tokenizer(self, files: Mapping[str, bytes]) -> None:
-        for name, data in files.items():
-            self._tensors.add(f"tokenizer/{name}", np.frombuffer(data, np.uint8))
-
-    def add_outer(self, outer: OuterWeights) -> None:
-        if outer.final_norm:
-            self._add_norm("final_norm", outer.final_norm)
-        self._add_rows("embedding", outer.embedding)
-        if outer.head is not outer.embedding:
-            self._add_rows("head", outer.head)
-        if outer.positions:
-            self._add_rows("positions", outer.positions)
-        if outer.sketch:
-            self.add_sketch(outer.sketch)
-
-    def add_sketch(self, sketch: Sketch) -> None:
-        self._add_rows("sketch.first", sketch.first)
-        self._add_rows("sketch.second", sketch.second)
-
-    def add_layer(self, index: int, layer: LayerWeights) -> None:
-        prefix = f"layers.{index}"
-        for name, norm in layer.norms.items():
-            self._add_norm(f"{prefix}.{name}", norm)
-        if layer.counts is not None:
-            self._tensors.add(f"{prefix}.counts", layer.counts)
-        for name, site in layer.sites.items():
-            self._add_site(f"{prefix}.{name}", site)
-        for name, vector in layer.vectors.items():
-            self._tensors.add(f"{prefix}.{name}", vector.ravel())
-        for name, rows in {**layer.tables, **layer.matrices}.items():
-            self._add_rows(f"{prefix}.{name}", rows)
-        if layer.experts:
-            self._add_experts(f"{prefix}.experts", layer.experts.each)
-        if layer.neurons:
-            self._add_neurons(prefix, layer.neurons)
-
-    def finish(self, manifest: Manifest) -> None:
-        self._tensors.finish(
-            {
-                "format": "hotcold",
-                "version": str(VERSION),
-                "manifest": manifest.to_json(),
-                "rows": json.dumps(self._row_formats),
-                "predictors": json.dumps(self._predictors),
-                "experts": json.dumps(self._expert_layouts),
-            }
-        )
-
-    def _add_experts(self, name: str, experts: Sequence[Expert]) -> None:
-        first = experts[0]
-        self._expert_layouts[name] = layout = unit_layout(first)
-        for part, site in first._asdict().items():
-            self._add_selector(f"{name}.{part}", site)
-        self._tensors.add_stacked(name, (pack_unit(expert, layout) for expert in experts))
-
-    def _add_neurons(self, layer: str, neurons: Neurons) -> None:
-        for name, projection in (("gate", neurons.gate), ("up", neurons.up)):
-            if projection:
-                self._tensors.add(f"{layer}.{name}.bias", projection.bias)
-                self._add_rows(f"{layer}.{name}", projection.rows)
-        if neurons.predictor:
-            self._add_predictor(f"{layer}.predictor", neurons.predictor)
-        if hot := neurons.hot:
-            self._tensors.add(f"{layer}.hot", hot.neurons)
-            for name, rows in (("gate", hot.gate), ("up", hot.up), ("down", hot.down)):
-                if rows:
-                    self._add_rows(f"{layer}.hot.{name}", rows)
-
-    def _add_predictor(self, name: str, predictor: Predictor) -> None:
-        self._predictors[name] = {"relu": predictor.relu, "normed": predictor.normed}
-        self._tensors.add(f"{name}.thresholds", predictor.thresholds)
-        self._add_site(f"{name}.first", predictor.first)
-        self._add_site(f"{name}.second", predictor.second)
-
-    def _add_norm(self, name: str, norm: Norm) -> None:
-        self._tensors.add(name, norm.weight)
-        if norm.bias is not None:
-            self._tensors.add(f"{name}.bias", norm.bias)
-
-    def _add_site(self, name: str, site: Site) -> None:
-        for vector in _SITE_VECTORS:
-            self._tensors.add(f"{name}.{vector}", getattr(site, vector))
-        self._add_selector(name, site)
-        self._add_rows(name, site.rows)
-
-    def _add_selector(self, name: str, site: Site) -> None:
-        self._tensors.add(f"{name}.thresholds", site.thresholds)
-        if site.fine is not None:
-            self._tensors.add(f"{name}.fine", site.fine.ravel())
-        if site.shares is not None:
-            self._tensors.add(f"{name}.shares", site.shares)
-
-    def _add_rows(self, name: str, rows: Rows) -> None:
-        self._row_formats[name] = (rows.name, rows.length)
-        for part, tensor in rows.tensors().items():
-            self._tensors.add(f"{name}.{part}", tensor)
-
 
 class PackedFile:
     """Weights are views of the mapped file. `check=False` leaves the checksums to `verify`."""
 
     def __init__(self, path: Path, check: bool = True) -> None:
         self.path = path
-        self._file = file = TensorFile(path)
+        self.file = file = TensorFile(path)
         if file.metadata.get("format") != "hotcold":
             raise ModelError(f"{path} is not a packed model; for a checkpoint, give its folder")
         if (version := file.metadata.get("version")) not in _READABLE:
@@ -178,14 +72,10 @@ class PackedFile:
         self.config = self.manifest.config
         self.size = len(file.mapping)
 
-    @property
-    def file(self) -> TensorFile:
-        return self._file
-
     def verify(self) -> None:
         """Reads and checks the whole file, unless that has been done."""
         if not self._verified:
-            verify(self._file)
+            verify(self.file)
             self._verified = True
 
     def with_arrays(self, array: Callable[[str], np.ndarray]) -> "PackedFile":
@@ -203,7 +93,7 @@ class PackedFile:
         }
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        names = [name for name in self._file.names if name.startswith("tokenizer/")]
+        names = [name for name in self.file.names if name.startswith("tokenizer/")]
         return {name.removeprefix("tokenizer/"): self._array(name).tobytes() for name in names}
 
     def outer(self) -> OuterWeights:
@@ -303,7 +193,7 @@ class PackedFile:
         return Norm(*(self._vector(part, size) for part in names))
 
     def _site(self, name: str, inputs: int, outputs: int) -> Site:
-        sizes = zip(_SITE_VECTORS, (inputs, inputs, inputs, outputs), strict=True)
+        sizes = zip(SITE_VECTORS, (inputs, inputs, inputs, outputs), strict=True)
         vectors = {vector: self._vector(f"{name}.{vector}", size) for vector, size in sizes}
         return Site(self._rows(name, inputs, outputs), **vectors, **self._selector(name))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hotcold.formats.container import replacing
 from hotcold.formats.manifest import Manifest, Prediction
-from hotcold.formats.packed import PackedWriter
+from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.calibrate import Calibration
 from hotcold.offline.quality.auto import TokenTime, choose_level
 from hotcold.offline.quality.levels import LEVELS, MIXED_LEVELS, LevelMeter
