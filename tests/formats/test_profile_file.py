@@ -8,8 +8,11 @@ from safetensors.numpy import load_file
 
 from hotcold.errors import InputError, StorageError
 from hotcold.formats import profile as module
+from hotcold.formats.container import replacing
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile, add_to_profile, read_profile, write_profile
+from hotcold.formats.profile import Profile, add_to_profile, read_profile
+from hotcold.formats.tensor_writer import TensorWriter
+from hotcold.formats.tensorfile import TensorFile
 
 
 @pytest.fixture
@@ -25,15 +28,15 @@ def profile(packed):
 
 @pytest.fixture
 def path(tmp_path, packed, profile):
-    write_profile(tmp_path / "use.profile", packed, profile)
+    add_to_profile(tmp_path / "use.profile", packed, profile)
     return tmp_path / "use.profile"
 
 
-def test_counts_come_back_and_can_be_replaced(path, packed, profile):
+def test_counts_come_back_and_can_be_added_to(path, packed, profile):
     found = read_profile(path, packed)
     assert found.tokens == 1000 and np.array_equal(found.counts, profile.counts)
     assert np.array_equal(load_file(path)["counts"], profile.counts)
-    write_profile(path, packed, Profile(2 * found.counts, 2000))
+    add_to_profile(path, packed, found)
     assert np.array_equal(read_profile(path, packed).counts, 2 * profile.counts)
 
 
@@ -70,16 +73,25 @@ def test_other_files_are_neither_read_nor_replaced(tmp_path, packed, profile):
         with pytest.raises(InputError, match="other"):
             read_profile(other, packed)
         with pytest.raises(StorageError, match="not a profile"):
-            write_profile(other, packed, profile)
+            add_to_profile(other, packed, profile)
         assert other.read_bytes() == data
 
 
-def test_impossible_counts_are_not_written(path, packed, profile):
-    before, counts = path.read_bytes(), profile.counts
+def test_impossible_counts_are_not_read(path, packed, profile):
+    metadata, counts = TensorFile(path).metadata, profile.counts
     for bad in (counts[1:], -counts, 2 * counts, counts * np.nan):
-        with pytest.raises(InputError, match="counts"):
-            write_profile(path, packed, Profile(bad, 1000))
-    assert path.read_bytes() == before
+        with replacing(path) as file:
+            writer = TensorWriter(file, header_room=0)
+            writer.add("counts", bad.astype(np.float32))
+            writer.finish(metadata)
+        with pytest.raises(InputError, match=r"counts (have|must)"):
+            read_profile(path, packed)
+
+
+def test_counts_of_another_shape_are_not_written(tmp_path, packed, profile):
+    with pytest.raises(InputError, match="shape"):
+        add_to_profile(tmp_path / "new", packed, Profile(profile.counts[1:], 1000))
+    assert not (tmp_path / "new").exists()
 
 
 def test_impossible_counts_are_not_added(path, packed, profile):

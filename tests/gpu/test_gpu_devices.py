@@ -17,7 +17,7 @@ from hotcold.cli.main import main
 from hotcold.formats.manifest import Manifest, Quality, Recipe
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.packed_writer import PackedWriter
-from hotcold.formats.profile import Profile, write_profile
+from hotcold.formats.profile import Profile, add_to_profile
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
 from hotcold.placement.hardware import Hardware
@@ -108,7 +108,7 @@ def test_a_small_budget_leaves_whole_layers_or_everything_to_the_cpu(swiglu, cap
 
 def test_a_profile_the_index_flags_and_kv_tokens_steer_the_placement(relu, tmp_path):
     gib, profile = budget(relu, 0.6), tmp_path / "counts"
-    write_profile(profile, PackedFile(relu), Profile(np.arange(256)[None], 1000))
+    add_to_profile(profile, PackedFile(relu), Profile(np.arange(256)[None], 1000))
     neurons = hot(load(relu, gib, profile=profile, reset_gpu_index=True))
     assert 0 < len(neurons) < 256 and neurons.tolist() == list(range(256 - len(neurons), 256))
     assert not len(hot(load(relu, disable_gpu_index=True)))

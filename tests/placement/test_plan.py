@@ -15,7 +15,7 @@ from benchmarks.common.synthetic_relu import SyntheticModel
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile, write_profile
+from hotcold.formats.profile import Profile, add_to_profile
 from hotcold.placement import cache, hardware, memory, timings
 from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
@@ -196,7 +196,7 @@ def test_a_profile_moves_the_placement(capsys, tmp_path, tiny_packed):
     command = "plan", tiny_packed, "--hardware", "a100", "--json"
     budget = (call(capsys, *command).json()["gpu_bytes"] - 1) / 2**30
     packed, path = PackedFile(tiny_packed), tmp_path / "use.profile"
-    write_profile(path, packed, Profile(np.array([[9] * 200, [1] * 200]), 10))
+    add_to_profile(path, packed, Profile(np.array([[9] * 200, [1] * 200]), 10))
     report = call(capsys, *command, "--vram-budget", repr(budget), "--profile", path).json()
     share = 9.5 / 11 if report["layers"][0]["gpu_neurons"] else 1.5 / 11
     assert report["gpu_neurons"] == 0.5

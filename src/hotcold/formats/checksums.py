@@ -8,7 +8,6 @@ stacked tensor. A unit can then be checked without reading the others.
 import json
 from collections.abc import Iterable
 
-import numpy as np
 import xxhash
 
 from hotcold.errors import ModelError
@@ -18,10 +17,6 @@ from hotcold.system.mapping import prefer_huge_pages
 SIZE = 8  # bytes of one checksum
 LAST, TABLE = "checksum", "unit_checksums"  # the names of a file's last two tensors
 STACKED = "stacked"  # a key of the metadata: a JSON list of the tensors whose rows are units
-
-
-def checksum(array: np.ndarray) -> bytes:
-    return xxhash.xxh3_64_digest(array.data)
 
 
 class Checksums:
@@ -42,26 +37,23 @@ class Checksums:
                 self._firsts[name] = place
                 place += len(file.array(name)) if name in self._stacked else 1
 
-    def check(self, name: str, unit: np.ndarray, row: int = 0) -> None:
+    def check(self, name: str, pieces: Iterable[memoryview], row: int = 0) -> None:
         """Checks a tensor, or a row of a stacked one, the first time that it is given."""
         if not self.by_unit or (place := self._firsts[name] + row) in self._sound:
             return
-        self._compare(name, row, checksum(unit))
+        digest = xxhash.xxh3_64()
+        for piece in pieces:
+            digest.update(piece)
+        if digest.digest() != self._table[place * SIZE : (place + 1) * SIZE]:
+            shown = f"{name}[{row}]" if name in self._stacked else name
+            raise _damaged(self._file, f"the checksum of {shown[:80]!r}")
         self._sound.add(place)
-
-    def check_pieces(self, name: str, pieces: Iterable[memoryview]) -> None:
-        """Checks a tensor that is never in memory whole."""
-        if self.by_unit:
-            digest = xxhash.xxh3_64()
-            for piece in pieces:
-                digest.update(piece)
-            self._compare(name, 0, digest.digest())
 
     def check_units(self) -> None:
         for name in self._firsts:
             array = self._file.array(name)
             for row, unit in enumerate(array if name in self._stacked else [array]):
-                self.check(name, unit, row)
+                self.check(name, [unit.data], row)
 
     def check_whole(self, pieces: Iterable[memoryview]) -> None:
         """For a file without units. `pieces` are all its bytes, in order."""
@@ -71,12 +63,6 @@ class Checksums:
             digest.update(piece[max(0, start - offset) : max(0, end - offset)])
             offset += len(piece)
         self._check_last(digest)
-
-    def _compare(self, name: str, row: int, found: bytes) -> None:
-        place = self._firsts[name] + row
-        if found != self._table[place * SIZE : (place + 1) * SIZE]:
-            shown = f"{name}[{row}]" if name in self._stacked else name
-            raise _damaged(self._file, f"the checksum of {shown[:80]!r}")
 
     def _check_last(self, digest: xxhash.xxh3_64) -> None:
         digest.update(self._header)

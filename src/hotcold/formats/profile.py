@@ -38,26 +38,29 @@ def read_profile(path: Path, packed: PackedFile) -> Profile:
     for name, value in _identity(packed).items():
         if file.metadata.get(name) != value:
             raise InputError(f"{path} is not a profile of {packed.path}: the {name} differs")
-    _check(path, packed, Profile(counts, tokens))
+    _check(path, packed, counts, tokens)
     return Profile(np.rint(counts).astype(np.int64), tokens)
 
 
-def write_profile(path: Path, packed: PackedFile, profile: Profile) -> None:
-    """Counts are stored as float32, like the packed file's: exact up to 16 million."""
+def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:
+    """To whatever the file holds at this moment, since other processes may add to it too.
+
+    Counts are stored as float32, like the packed file's: exact up to 16 million.
+    """
     check_replaceable(path)  # before a lock file appears beside it
     with locked(path):
-        _write(path, packed, profile)
-
-
-def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:
-    """To whatever the file holds at this moment, since other processes may add to it too."""
-    check_replaceable(path)
-    with locked(path):
+        counts, tokens = more.counts, more.tokens
         if os.path.lexists(path):
             earlier = read_profile(path, packed)
-            more = Profile(earlier.counts + more.counts, earlier.tokens + more.tokens)
-        # A count that float32 has rounded up may pass the tokens.
-        _write(path, packed, Profile(np.minimum(more.counts, more.tokens), more.tokens))
+            counts, tokens = earlier.counts + counts, earlier.tokens + tokens
+        counts = np.minimum(counts, tokens)  # one that float32 has rounded up may pass the tokens
+        _check(path, packed, counts, tokens)
+        metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(tokens)}
+        metadata |= _identity(packed)
+        with replacing(path) as file:
+            writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
+            writer.add("counts", counts.astype(np.float32))
+            writer.finish(metadata)
 
 
 def check_replaceable(path: Path) -> None:
@@ -67,16 +70,6 @@ def check_replaceable(path: Path) -> None:
             _open(path)
         except InputError as error:
             raise StorageError(f"{path} exists and is not a profile: choose a new name") from error
-
-
-def _write(path: Path, packed: PackedFile, profile: Profile) -> None:
-    _check(path, packed, profile)
-    metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(profile.tokens)}
-    metadata |= _identity(packed)
-    with replacing(path) as file:
-        writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
-        writer.add("counts", profile.counts.astype(np.float32))
-        writer.finish(metadata)
 
 
 def _open(path: Path) -> TensorFile:
@@ -106,10 +99,10 @@ def _identity(packed: PackedFile) -> dict[str, str]:
     }
 
 
-def _check(path: Path, packed: PackedFile, profile: Profile) -> None:
-    shape, counts = (packed.config.layers, packed.config.ffn_units), profile.counts
+def _check(path: Path, packed: PackedFile, counts: np.ndarray, tokens: int) -> None:
+    shape = packed.config.layers, packed.config.ffn_units
     if counts.shape != shape:
         raise InputError(f"{path}: the counts have the shape {counts.shape}, not {shape}")
-    most = np.float32(min(profile.tokens, 2**62))
+    most = np.float32(min(tokens, 2**62))
     if not (counts.min(initial=0) >= 0 and np.float32(counts.max(initial=0)) <= most):
-        raise InputError(f"{path}: counts must lie between 0 and the {profile.tokens} tokens")
+        raise InputError(f"{path}: counts must lie between 0 and the {tokens} tokens")

@@ -72,19 +72,15 @@ class TensorWriter:
 
     def _write(self, unit: np.ndarray) -> None:
         if self._units:
-            self._table += checksums.checksum(unit)
+            self._table += xxhash.xxh3_64_digest(unit.data)
         else:
             self._hash.update(unit.data)
         self._file.write(unit.data)
 
     def _list(self, name: str, dtype: np.dtype, shape: Sequence[int]) -> None:
         end = self._size + dtype.itemsize * int(np.prod(shape))
-        offsets = [self._size, end]
-        self._entries[name] = {
-            "dtype": _DTYPES[dtype.name],
-            "shape": shape,
-            "data_offsets": offsets,
-        }
+        kind, offsets = _DTYPES[dtype.name], [self._size, end]
+        self._entries[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
         self._size = end
 
     def _move_data(self, start: int) -> None:

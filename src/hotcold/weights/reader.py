@@ -43,7 +43,7 @@ class Reader:
 
     def check_on_disk(self, name: str) -> None:
         """Reads a tensor through, and keeps none of it."""
-        self._checksums.check_pieces(name, self._pieces(*self._file.span(name)))
+        self._checksums.check(name, self._pieces(*self._file.span(name)))
 
     def rows(self, name: str, which: np.ndarray) -> np.ndarray:
         """(len(which), bytes) of a matrix of bytes, which `check_on_disk` has checked."""
@@ -67,7 +67,7 @@ class Reader:
 
     def _check(self, name: str, unit: np.ndarray, row: int = 0) -> None:
         try:
-            self._checksums.check(name, unit, row)
+            self._checksums.check(name, [unit.data], row)
         except ModelError as error:
             raise WeightsLost(str(error)) from error
 
