@@ -18,7 +18,8 @@ from hotcold.measure.speed import _bandwidth, _probe
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.placement import memory
-from hotcold.placement.index import place
+from hotcold.placement.demand import packed_demand
+from hotcold.placement.index import place_demand
 
 SPARSITY = 0.175  # where a real model's default falls
 THREADS = (1, 2, 4, 8, 16)
@@ -37,7 +38,7 @@ def placed(packed, args, tokens, budget=None, ffn=True):
     gc.collect()  # the last model's VRAM
     cpu, device = CpuBackend(args.threads), open_device(args.device)
     hardware, room = hardware_of(cpu, device), budget or device.free_bytes() * 9 // 10
-    placement = place(packed, hardware, room, tokens, SPARSITY, ffn=ffn)
+    placement = place_demand(packed_demand(packed, SPARSITY), hardware, room, tokens, ffn=ffn)
     model = PlacedTransformer(
         cpu,
         device,

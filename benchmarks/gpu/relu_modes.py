@@ -16,7 +16,8 @@ from hotcold.model.gpu.check import check_kinds
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk
 from hotcold.placement import memory
-from hotcold.placement.index import place
+from hotcold.placement.demand import packed_demand
+from hotcold.placement.index import place_demand
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.sources.synthetic import relu_llama
 
@@ -43,7 +44,7 @@ class Setup:
             self.budget += device.overhead + memory.scratch_bytes(self.config, CONTEXT)
             self.budget += len(self.layers) * memory.kv_bytes(self.config, CONTEXT)
         self.room = self.budget - device.overhead
-        self.hybrid = place(packed, self.hardware, self.room, CONTEXT, None)
+        self.hybrid = place_demand(packed_demand(packed, None), self.hardware, self.room, CONTEXT)
 
     def placement(self, mode, layers):
         count, random = len(layers), np.random.default_rng(0)

@@ -26,7 +26,7 @@ from hotcold.offline.text.corpus import built_in
 from hotcold.placement import hardware
 from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import packed_demand
 from hotcold.placement.index import place_demand
 from hotcold.placement.timings import time_cpu
 from hotcold.sources import shapes
@@ -54,7 +54,7 @@ class Case:
         self.name = {"model": packed.manifest.source, "sparsity": sparsity}
         loading = LoadOptions(context=LEAD + tokens, sparsity=sparsity, device="cpu")
         self.runner = _Ours(LoadedModel(packed, loading, cpu))
-        self.demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
+        self.demand = packed_demand(packed, sparsity)
         documents = built_in("eval", Tokenizer(packed.tokenizer_files()))
         self.text = list(islice(cycle(chain.from_iterable(documents)), LEAD + tokens))
         self.measured, self.predicted = [], []

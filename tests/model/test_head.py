@@ -20,7 +20,7 @@ from hotcold.model.head import SHORTLIST, HostHead
 from hotcold.model.transformer import Chunk
 from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.parts.common.weights import OuterWeights
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import packed_demand
 from hotcold.rows.rotated import Rotated
 
 VOCABULARY = 8200
@@ -67,7 +67,7 @@ def test_it_reads_the_bytes_that_the_plan_counts(packed):
         before = head.backend.bytes_read
         logits(np.ones((1, 96), np.float32))
         read[sparsity] = head.backend.bytes_read - before
-        demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
+        demand = packed_demand(packed, sparsity)
         assert read[sparsity] == pytest.approx(sum(r.bytes for r in demand.head), rel=0.01)
     sketch = sum(rows.nbytes for rows in packed.outer().sketch)
     assert read[0.3] - sketch == pytest.approx((1 / 2 + 1 / 16) * read[0], rel=0.01)

@@ -26,7 +26,7 @@ from hotcold.offline.survey.sensitivity import QUANTILES, measure, survey
 from hotcold.offline.text import more_text
 from hotcold.offline.text.corpus import built_in
 from hotcold.parts.common.weights import SETTINGS
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import packed_demand
 from hotcold.rows.rotated import Rotated
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
@@ -200,7 +200,7 @@ def test_a_site_that_skips_much_does_not_take_its_tokens_for_sinks(files, sparsi
 
 def test_a_plan_follows_each_layers_share(files):
     packed = files[0]
-    demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), 0.3)
+    demand = packed_demand(packed, 0.3)
     read = [sum(r.share * r.weights for r in d.fixed + d.units) for d in demand.layers]
     planned = 1 - np.array(read) / packed.config.layer_specs[0].weights
     assert planned[0] > planned[1] + 0.15

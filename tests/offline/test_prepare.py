@@ -16,7 +16,7 @@ from hotcold.offline.selectors.thresholds import site_shares
 from hotcold.offline.text import corpus
 from hotcold.offline.text.user_text import UserText
 from hotcold.parts.common.weights import SETTINGS
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import packed_demand
 from hotcold.sources.reader import Checkpoint
 from hotcold.text.tokenizer import Tokenizer
 
@@ -80,7 +80,7 @@ def test_a_sparse_8_bit_file_reads_low_bits_as_it_records(tiny_folder):
     for sparsity in (0, 0.15):
         llm = hotcold.load(packed.path, sparsity=sparsity)
         usage = llm.generate(TRAINING_TEXT, 60, temperature=1, seed=0, ignore_eos=True).usage
-        demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
+        demand = packed_demand(packed, sparsity)
         planned = sum(r.cpu_bytes for d in demand.layers for r in d.fixed + d.units)
         read[sparsity] = np.array([usage.bytes_per_step, planned])
     saved, planned = read[0] - read[0.15]

@@ -36,6 +36,9 @@ from hotcold.parts.common.weights import (
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
 from hotcold.parts.mixture import MixtureSpec
+from hotcold.placement.costs import CostModel
+from hotcold.placement.demand import packed_demand
+from hotcold.placement.hardware import NAMED
 from hotcold.rows.plain import Plain
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
@@ -268,6 +271,20 @@ def test_levels_and_shares_count_the_zeros(prepared, parts, options):
 def test_sparsity_0_counts_them_too(prepared, parts, options):
     packed = prepared(parts, **options)
     assert packed.manifest.levels[0].skipped == pytest.approx(packed.manifest.shares[0], abs=0.01)
+
+
+@pytest.mark.parametrize("level", [0, -1])
+def test_the_plan_counts_the_zeros_inside_experts(prepared, level):
+    packed = prepared(ROUTED)
+    measured = packed.manifest.levels[level]
+    demand = packed_demand(packed, measured.sparsity)
+    _, down = demand.layers[0].units
+    stored = next(packed.layers()).experts.each[0].down
+    assert down.share == pytest.approx(1 - stored.share_at(measured.setting)) and down.share < 0.15
+    llm = hotcold.load(packed.path, threads=1, context=64, sparsity=measured.sparsity, device="cpu")
+    usage = llm.generate([10], 38, temperature=5, seed=0, ignore_eos=True).usage
+    predicted = CostModel(demand, NAMED["pc-high"], position=20).cpu_only().cpu_bytes
+    assert predicted == pytest.approx(usage.bytes_per_step, rel=0.06)
 
 
 def test_gemma_4_runs_on_predictors(tmp_path, monkeypatch, text):

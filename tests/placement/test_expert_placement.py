@@ -15,8 +15,9 @@ from hotcold.parts.mixture import MixtureSpec
 from hotcold.placement import memory
 from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
+from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import Hardware
-from hotcold.placement.index import place, place_demand
+from hotcold.placement.index import place_demand
 from hotcold.sources import shapes
 from hotcold.sources.shapes import Shape
 
@@ -68,11 +69,12 @@ def test_each_launch_takes_time():
 def test_a_profile_chooses_a_packed_files_experts(tmp_path):
     packed = PackedFile(small_mixture(EVERY_OPTION).save(tmp_path / "mixture.hotcold"))
     layer = list(packed.layers())[1]
-    budget = place(packed, PC, 1 << 30, 64, 0).vram
+    budget = place_demand(packed_demand(packed, 0), PC, 1 << 30, 64).vram
     budget -= 4 * int(memory.unit_bytes(packed.config.layer_specs[1], layer)[0])
     counts = np.full((3, 12), 30)
     counts[0], counts[1, [2, 7, 9]], counts[2, 5] = 0, 1, 1
-    dense, *routed = place(packed, PC, budget, 64, 0, Profile(counts, 100)).layers
+    demand = packed_demand(packed, 0, Profile(counts, 100))
+    dense, *routed = place_demand(demand, PC, budget, 64).layers
     assert len(dense.hot) == packed.config.layer_specs[0].units
     assert [np.setdiff1d(range(12), layer.hot).tolist() for layer in routed] == [[2, 7, 9], [5]]
 

@@ -21,7 +21,7 @@ from hotcold.parts.mixture import MixtureSpec
 from hotcold.placement import memory
 from hotcold.placement.blank import blank_layer
 from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import demand_of, packed_demand
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.index import place_demand
 from hotcold.placement.placement import ON_CPU, Placement, with_units
@@ -48,7 +48,7 @@ def packed(request, tmp_path_factory):
 
 @pytest.fixture
 def demand(packed):
-    return demand_of(packed.manifest, packed.outer(), list(packed.layers()), 0)
+    return packed_demand(packed, 0)
 
 
 def test_every_budget_gets_a_placement_that_it_holds(demand):

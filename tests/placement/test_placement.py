@@ -15,9 +15,9 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
 from hotcold.placement import cache, memory, solver
 from hotcold.placement.blank import firing_rates, shape_demand
-from hotcold.placement.demand import demand_of, with_mean
+from hotcold.placement.demand import demand_of, packed_demand, with_mean
 from hotcold.placement.hardware import NAMED
-from hotcold.placement.index import place, place_demand
+from hotcold.placement.index import place_demand
 from hotcold.sources import shapes
 from hotcold.sources.shapes import Shape
 
@@ -129,15 +129,17 @@ def test_the_cache_stays_small():
 
 def test_cached_and_trivial_answers_do_not_import_scipy(tiny_packed):
     packed = PackedFile(tiny_packed)
-    full = place(packed, NAMED["pc-high"], 1 << 40, TOKENS, "auto").vram
-    hot = [len(p.hot) for p in place(packed, NAMED["pc-high"], full - 1, TOKENS, "auto").layers]
+    demand = packed_demand(packed, "auto")
+    full = place_demand(demand, NAMED["pc-high"], 1 << 40, TOKENS).vram
+    hot = [len(p.hot) for p in place_demand(demand, NAMED["pc-high"], full - 1, TOKENS).layers]
     assert sorted(hot) == [0, packed.config.ffn_units]
     script = f"""
 import pathlib, sys
-from hotcold.placement import hardware, index
-packed = index.PackedFile(pathlib.Path({str(tiny_packed)!r}))
+from hotcold.placement import demand, hardware, index
+packed = demand.PackedFile(pathlib.Path({str(tiny_packed)!r}))
 for budget in (0, {full - 1}, {full}):
-    index.place(packed, hardware.NAMED["pc-high"], budget, {TOKENS}, "auto")
+    reads = demand.packed_demand(packed, "auto")
+    index.place_demand(reads, hardware.NAMED["pc-high"], budget, {TOKENS})
 assert not {{"scipy", "torch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -19,7 +19,7 @@ from hotcold.formats.profile import Profile, add_to_profile
 from hotcold.placement import cache, hardware, memory, timings
 from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import Read, demand_of
+from hotcold.placement.demand import Read, packed_demand
 from hotcold.placement.hardware import GpuRates, Hardware
 from hotcold.placement.placement import Placement, with_units
 from hotcold.placement.steps import Matrices, Prices
@@ -96,7 +96,7 @@ def test_predicted_bytes_are_those_that_the_engine_reads(tiny_packed, tmp_path, 
     packed = PackedFile(model.save(tmp_path / "relu.hotcold") if relu else tiny_packed)
     llm = hotcold.load(packed.path, threads=1, context=64, sparsity=sparsity, device="cpu")
     usage = llm.generate([10], 38, temperature=5, seed=0, ignore_eos=True).usage
-    demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity)
+    demand = packed_demand(packed, sparsity)
     predicted = CostModel(demand, PC, position=20).cpu_only().cpu_bytes
     assert predicted == pytest.approx(usage.bytes_per_step, rel=0.06)
 
@@ -112,24 +112,26 @@ def test_timings_interpolate_in_share_and_in_one_over_the_side():
         assert Matrices([read], prices).seconds(sparse=1) == pytest.approx(expected)
 
 
-def test_the_probe_measures_once_for_each_machine(quick_probe):
-    class Card:
-        name, total_bytes, measured = "Card", 8 << 30, 0
+@pytest.fixture
+def card(monkeypatch):
+    card = Mock(kind="cuda", total_bytes=8 << 30, overhead=1 << 20, free_bytes=lambda: 1 << 30)
+    card.name, card.measure.return_value = "Card", GpuRates(500, 12, 15, 2, 8, True)
+    monkeypatch.setitem(sys.modules, "hotcold.backends.gpu.rates", Mock(measure=card.measure))
+    return card
 
-        def measure(self):
-            self.measured += 1
-            return GpuRates(500, 12, 15, 2, 8, True)
 
-    cpu, card = CpuBackend(1), Card()
+def test_the_probe_measures_once_for_each_machine(quick_probe, card):
+    cpu = CpuBackend(1)
     first = hardware.probe(cpu, card)
     assert (first.vram, first.gpu_bandwidth, first.link_bandwidth) == (8, 500, 12)
     assert np.min(list(first.timings.kernels.values())) > 0 and first.timings.layer > 0
-    assert hardware.probe(cpu, card) == first and card.measured == 1
+    assert hardware.probe(cpu, card) == first and card.measure.call_count == 1
     assert hardware.probe(cpu).timings == first.timings != hardware.probe(CpuBackend(2)).timings
-    assert hardware.probe(cpu, card, reset=True).timings != first.timings and card.measured == 2
+    assert hardware.probe(cpu, card, reset=True).timings != first.timings
+    assert card.measure.call_count == 2
 
 
-def test_a_noisy_probe_is_noticed_and_not_kept(quick_probe, monkeypatch, capsys):
+def test_a_noisy_probe_is_noticed_and_not_kept(quick_probe, card, monkeypatch, capsys):
     calm = np.ones((5, 9))
     calm[0], calm[:, 0] = 3, np.arange(1, 6)  # one slow round, and one measurement that wavers
     assert timings.is_steady(calm, 0.02)
@@ -137,7 +139,7 @@ def test_a_noisy_probe_is_noticed_and_not_kept(quick_probe, monkeypatch, capsys)
 
     monkeypatch.setattr(timings, "MOST_WAITING", 0.15)
     monkeypatch.setattr(timings.time, "thread_time", lambda: timings.time.perf_counter() / 2)
-    card = Mock(total_bytes=8 << 30, measure=lambda: GpuRates(500, 12, 15, 2, 8, False))
+    card.measure.return_value = GpuRates(500, 12, 15, 2, 8, False)
     assert hardware.probe(CpuBackend(1), card).gpu_bandwidth == 500
     warnings = capsys.readouterr().err
     assert "the CPU is busy" in warnings and "the GPU is busy" in warnings
@@ -153,11 +155,7 @@ def test_plan_for_this_machine(capsys, tiny_packed, quick_probe, monkeypatch):
     assert "--hardware" in call(capsys, "plan", tiny_packed, "--vram-budget", 1).error()
 
 
-def test_plan_uses_this_machines_gpu_or_says_why_not(capsys, tiny_packed, quick_probe, monkeypatch):
-    card = Mock(kind="cuda", total_bytes=8 << 30, overhead=1 << 20, free_bytes=lambda: 1 << 30)
-    card.name = "Card"
-    rates = Mock(measure=lambda device: (500, 12, 15, 2, 10, True))
-    monkeypatch.setitem(sys.modules, "hotcold.backends.gpu.rates", rates)
+def test_plan_uses_the_gpu_or_says_why_not(capsys, tiny_packed, quick_probe, card, monkeypatch):
     monkeypatch.setattr(gpu, "has_driver", lambda: True)
     monkeypatch.setattr(gpu, "open_device", Mock(side_effect=[card, RuntimeError("old driver")]))
     report = call(capsys, "plan", tiny_packed, "--json").json()

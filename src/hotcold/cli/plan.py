@@ -25,7 +25,7 @@ from hotcold.loading.state_sizes import StateSizes
 from hotcold.placement import hardware
 from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import Demand, demand_of
+from hotcold.placement.demand import Demand, packed_demand
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place_demand
 from hotcold.placement.on_disk import shape_sizes
@@ -88,7 +88,7 @@ def plan(
         ram = Ram(packed, CpuBackend(1), loading)
         context = context or fitting_context(packed.config, ram, loading)
         counts = None if profile is None else read_profile(profile, packed)
-        demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), level, counts)
+        demand = packed_demand(packed, level, counts)
     check_number("context", context, 2, demand.config.context, whole=True)
 
     machine, budget = _machine(described, vram_budget, threads, reset)

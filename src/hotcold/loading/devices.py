@@ -2,10 +2,11 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,18 +19,25 @@ from hotcold.formats.profile import read_profile
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Ram
 from hotcold.model.transformer import SparseTokens, Transformer
+from hotcold.placement.demand import packed_demand
+from hotcold.placement.hardware import VRAM_MARGIN, Hardware, probe
+from hotcold.placement.index import place_demand
+from hotcold.placement.memory import slab_bytes
+from hotcold.placement.placement import Placement
 from hotcold.progress import say
+from hotcold.weights.budget import GIB
 from hotcold.weights.contents import OnGpu
 
 if TYPE_CHECKING:
     from hotcold.backends.gpu.device import Device
     from hotcold.model.gpu.placed import PlacedTransformer
-    from hotcold.placement.hardware import GpuRates, Hardware
-    from hotcold.placement.placement import Placement
 
-_GIB = 1 << 30
 _BUDGET_STEP = 64 << 20  # free memory wavers, and each new budget is solved anew
 _ATTEMPTS, _SHRINK = 4, 0.75  # to load; each takes at most this share of the last one's VRAM
+# An emulated GPU's own speeds mean nothing. With free waits, any share pays.
+_EMULATED = Hardware(
+    "", cpu_bandwidth=50, gpu_bandwidth=1000, link_bandwidth=25, sync_microseconds=0
+)
 _TOO_SMALL = "The VRAM budget is too small for one layer, so the model runs on the CPU."
 
 
@@ -76,7 +84,7 @@ def build(
         say(f"A GPU has no {cpu.kv_cache} KV cache, so the model runs on the CPU.")
         return on_cpu()
 
-    def on_gpu(device: "Device", placement: "Placement") -> "PlacedTransformer":
+    def on_gpu(placement: Placement) -> "PlacedTransformer":
         from hotcold.model.gpu.check import check_kinds
         from hotcold.model.gpu.fallback import FallingBack
         from hotcold.model.gpu.placed import PlacedTransformer
@@ -108,15 +116,14 @@ def build(
         return model
 
     try:
-        from hotcold.placement.index import place
-
         device = gpu.open_device("cuda" if auto else options.device)
         reset, ffn = options.reset_gpu_index, not options.disable_gpu_index
         hardware = hardware_of(cpu, device, reset)
         ram.measure(pinned_bytes(config) if device.kind == "cuda" else 0)
+        demand = packed_demand(packed, sparsity, counts)
 
-        def place_in(room: int) -> "Placement":
-            return place(packed, hardware, room, tokens, sparsity, counts, reset, ffn)
+        def place_in(room: int) -> Placement:
+            return place_demand(demand, hardware, room, tokens, reset=reset, ffn=ffn)
 
         placement = place_in(vram_room(device, options.vram_budget))
         if not placement.vram:
@@ -141,14 +148,14 @@ def build(
 
 def _load_shrinking(
     device: "Device",
-    placement: "Placement",
-    place_in: Callable[[int], "Placement"],
-    load: Callable[["Device", "Placement"], "PlacedTransformer"],
+    placement: Placement,
+    place_in: Callable[[int], Placement],
+    load: Callable[[Placement], "PlacedTransformer"],
 ) -> "PlacedTransformer":
     """Places less and tries again if VRAM runs out, as when another program has just taken some."""
     for attempt in range(_ATTEMPTS):
         try:
-            model = load(device, placement)
+            model = load(placement)
         except gpu.OutOfMemory as error:
             message = str(error)
         else:
@@ -169,7 +176,7 @@ def _summary(model: "PlacedTransformer") -> str:
     line = (
         f"{device.name}: {len(model.gpu_layers)} of {config.layers} layers and {share:.0%} of the "
         f"{'experts' if config.routed else 'neurons'}, "
-        f"in {(model.vram + device.overhead) / _GIB:.2f} GiB of VRAM"
+        f"in {(model.vram + device.overhead) / GIB:.2f} GiB of VRAM"
     )
     if movable := len(placement.movable_ffns):
         line += f", with {movable} more of the FFNs until the KV cache needs their room"
@@ -178,7 +185,7 @@ def _summary(model: "PlacedTransformer") -> str:
     return line
 
 
-def held_by_gpu(config: ModelConfig, placement: "Placement") -> tuple[OnGpu, np.ndarray]:
+def held_by_gpu(config: ModelConfig, placement: Placement) -> tuple[OnGpu, np.ndarray]:
     """What RAM need not hold, and flags for the experts among it, (layers, experts)."""
     experts, whole = np.zeros((config.layers, config.ffn_units), bool), []
     for index, (spec, placed) in enumerate(zip(config.layer_specs, placement.layers, strict=True)):
@@ -193,8 +200,6 @@ def held_by_gpu(config: ModelConfig, placement: "Placement") -> tuple[OnGpu, np.
 
 def pinned_bytes(config: ModelConfig) -> int:
     """Of RAM: the two buffers through which weights cross to a GPU. The others are small."""
-    from hotcold.placement.memory import slab_bytes
-
     return 2 * slab_bytes(config)
 
 
@@ -205,35 +210,19 @@ def cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def hardware_of(cpu: CpuBackend, device: "Device", reset: bool = False) -> "Hardware":
+def hardware_of(cpu: CpuBackend, device: "Device", reset: bool = False) -> Hardware:
     """This machine with this GPU, measured once and then cached."""
-    from hotcold.placement.hardware import Hardware, probe
-
-    if device.kind == "emulated":  # its own speeds mean nothing; with free waits, any share pays
-        return Hardware(device.name, 50, 0, device.total_bytes / _GIB, 1000, 25, 0)
-    return probe(cpu, _Probed(device.name, device.total_bytes, device), reset)
-
-
-class _Probed(NamedTuple):
-    name: str
-    total_bytes: int
-    device: "Device"
-
-    def measure(self) -> "GpuRates":
-        from hotcold.backends.gpu.rates import measure
-        from hotcold.placement.hardware import GpuRates
-
-        return GpuRates(*measure(self.device))
+    if device.kind == "emulated":
+        return replace(_EMULATED, name=device.name, vram=device.total_bytes / GIB)
+    return probe(cpu, device, reset)
 
 
 def vram_room(device: "Device", gib: float | None) -> int:
     """The bytes of a budget that placement may fill."""
-    from hotcold.placement.hardware import VRAM_MARGIN
-
     free = device.free_bytes()
     budget = (free - VRAM_MARGIN) // _BUDGET_STEP * _BUDGET_STEP
-    if gib is not None and gib * _GIB <= free:
-        budget = int(gib * _GIB)
+    if gib is not None and gib * GIB <= free:
+        budget = int(gib * GIB)
     elif gib is not None:
-        say(f"Only {free / _GIB:.2f} GiB of VRAM are free, so the budget is lowered to fit.")
+        say(f"Only {free / GIB:.2f} GiB of VRAM are free, so the budget is lowered to fit.")
     return max(0, budget - device.overhead)

@@ -75,7 +75,6 @@ class LoadedModel:
             raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
         self._fit_context()
         self.speculates = options.speculate == "auto"
-        self._block_weights = config.block_weights
 
     @property
     def device(self) -> str:
@@ -147,7 +146,7 @@ class LoadedModel:
         logits = self.step(chunks)
         skipped, bytes_read = self._totals()
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        share = (skipped - skipped_before) / self._block_weights / tokens
+        share = (skipped - skipped_before) / self.config.block_weights / tokens
         return logits, Reads(share, (bytes_read - bytes_before) / tokens)
 
     def prefill(self, state: SequenceState, tokens: Sequence[int]) -> None:

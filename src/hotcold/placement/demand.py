@@ -9,6 +9,7 @@ import numpy as np
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest
+from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import NeuronSpec
@@ -111,6 +112,12 @@ class Demand:
     def dense(self) -> "Demand":
         layers = tuple(layer.dense() for layer in self.layers)
         return replace(self, layers=layers, head=head_reads(self.outer, setting=0))
+
+
+def packed_demand(
+    packed: PackedFile, sparsity: float | str | None, counts: Profile | None = None
+) -> Demand:
+    return demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity, counts)
 
 
 def demand_of(
@@ -226,7 +233,7 @@ def _layer(
     fired = np.full(spec.units, min(ASSUMED_FIRED, predicted)) if rates is None else rates
     fired = fired[: spec.units]  # a profile has room for the widest layer
     units: Reads = ()
-    if spec.experts and weights.experts:  # no profile says what a rectifier spares inside them
+    if spec.experts and weights.experts:
         picks = spec.experts.routing.picks
         fired = with_mean(fired, picks / spec.units)
         reads = (site_read(site, setting) for site in weights.experts.each[0])
@@ -269,15 +276,15 @@ def _predictor_reads(predictor: Predictor) -> Reads:
 
 
 def _with_thresholds(demand: Demand, sparsity: float) -> Demand:
-    """Spreads what neurons leave of the sparsity evenly over the sites that have thresholds."""
+    """Spreads the rest of the sparsity evenly over sites with thresholds but no stored shares."""
     thinned: set[Rows] = set()
     for layer in demand.layers:
-        thinned |= {site.rows for site in layer.weights.sites.values() if site.thresholds.any()}
-        units = {read.rows for read in layer.units}
+        sites = {site.rows: site for site in layer.weights.sites.values()}
         if layer.by_neuron:
-            thinned -= units
-        elif layer.spec.experts:
-            thinned |= units
+            del sites[layer.weights.sites["down"].rows]
+        elif experts := layer.weights.experts:
+            sites |= zip((read.rows for read in layer.units), experts.each[0], strict=True)
+        thinned |= {rows for rows, s in sites.items() if s.thresholds.any() and s.shares is None}
     open_to = sum(read.share * read.weights for read in demand.sites if read.rows in thinned)
     missing = (sparsity - demand.skipped) * sum(read.weights for read in demand.sites)
     if missing <= 0 or not open_to:

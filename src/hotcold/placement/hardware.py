@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import Error, InputError, check_number
@@ -16,6 +16,9 @@ from hotcold.placement.timings import CpuTimings, time_cpu
 from hotcold.progress import say
 from hotcold.system.memory import physical_memory_bytes
 from hotcold.weights.budget import GIB
+
+if TYPE_CHECKING:
+    from hotcold.backends.gpu.device import Device
 
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
 _VERSION = 4  # of the probe, in the cache's keys
@@ -83,23 +86,11 @@ class GpuRates(NamedTuple):
     steady: bool  # whether repeats agreed, as they do on a card that nothing else is using
 
 
-class Gpu(Protocol):
-    """What the probe needs of a GPU. It is measured only if the cache has no figures for it."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def total_bytes(self) -> int: ...
-
-    def measure(self) -> GpuRates: ...
-
-
 Figures = TypeVar("Figures", CpuTimings, GpuRates)
 T = TypeVar("T")
 
 
-def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardware:
+def probe(cpu: CpuBackend, gpu: "Device | None" = None, reset: bool = False) -> Hardware:
     """This machine, with the backend's threads and kernels. `reset` measures it again.
 
     Figures from a busy machine serve this once, with a warning, and are not kept.
@@ -111,7 +102,10 @@ def probe(cpu: CpuBackend, gpu: Gpu | None = None, reset: bool = False) -> Hardw
     hardware = Hardware(name + "no GPU)", timings.bandwidth, ram / GIB, timings=timings)
     if gpu is None:
         return hardware
-    rates = _measured(GpuRates, gpu.measure, (host, gpu.name, gpu.total_bytes), reset)
+    from hotcold.backends.gpu.rates import measure  # imports PyTorch
+
+    card = host, gpu.name, gpu.total_bytes
+    rates = _measured(GpuRates, lambda: GpuRates(*measure(gpu)), card, reset)
     return replace(
         hardware,
         name=f"{name}{gpu.name})",

@@ -6,10 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile
 from hotcold.placement import cache, memory, solver
-from hotcold.placement.demand import Demand, LayerDemand, demand_of, stored_bytes
+from hotcold.placement.demand import Demand, LayerDemand, stored_bytes
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.placement import ON_CPU, LayerPlacement, Placement, with_units
 from hotcold.placement.solver import Groups
@@ -17,24 +15,6 @@ from hotcold.placement.solver import Groups
 _VERSION = 2  # of the program, in the cache's keys
 _LEAST_STREAMED = 17  # tokens: more than a draft has, so that no weight moves in decode
 _LEAST_CACHE = 4096  # tokens that the KV cache has room for at once; it doubles from there
-
-
-def place(
-    packed: PackedFile,
-    hardware: Hardware,
-    budget_bytes: int,
-    kv_tokens: int,
-    sparsity: float | str | None,
-    counts: Profile | None = None,
-    reset: bool = False,
-    ffn: bool = True,
-) -> Placement:
-    """The budget covers weights, predictors, a KV cache of `kv_tokens` and scratch.
-
-    `counts` replace the file's own. `reset` solves again, and `ffn=False` leaves FFNs to the CPU.
-    """
-    demand = demand_of(packed.manifest, packed.outer(), list(packed.layers()), sparsity, counts)
-    return place_demand(demand, hardware, budget_bytes, kv_tokens, reset=reset, ffn=ffn)
 
 
 def place_demand(
@@ -46,6 +26,10 @@ def place_demand(
     reset: bool = False,
     ffn: bool = True,
 ) -> Placement:
+    """The budget covers weights, predictors, a KV cache of `kv_tokens` and scratch.
+
+    `reset` solves again, and `ffn=False` leaves FFNs to the CPU.
+    """
     config, count = demand.config, len(demand.layers)
     sizes = [
         memory.resident_bytes(config, d.spec, d.weights) + memory.kv_bytes(config, kv_tokens, index)
@@ -150,7 +134,8 @@ def _groups(layer: LayerDemand, hardware: Hardware) -> tuple[np.ndarray, Groups]
         each, sync = stored_bytes(layer.units) / count, 1e-6 * hardware.sync_microseconds
         least = solver.least_neurons(count, each, cpu=cpu, gpu=gpu, sync=sync)
     else:
-        whole = Groups(impact.sum(keepdims=True), np.array([fixed]), np.array([count]), 0, 0)
+        size, neurons = np.array([fixed]), np.array([count])
+        whole = Groups(impact.sum(keepdims=True), size, neurons, least=0, fixed=0)
         return np.zeros(count, np.int32), whole
     size = np.bincount(group, sizes).astype(np.int64)
     return group, Groups(np.bincount(group, impact), size, np.bincount(group), least, fixed)
@@ -164,7 +149,7 @@ def _answer(layers: Sequence[Groups], capacity: int, reset: bool) -> list[np.nda
         return [~on for on in everything]
     # The key is the program itself, so nothing that bears on the answer can be left out of it.
     shapes = [(len(layer.size), layer.least, layer.fixed) for layer in layers]
-    arrays = (array.tobytes() for layer in layers for array in layer[:3])
+    arrays = (array.tobytes() for g in layers for array in (g.impact, g.size, g.neurons))
     key = b"".join([repr((_VERSION, int(capacity), shapes)).encode(), *arrays])
     if not reset and (stored := cache.load("placements", key)):
         ends = np.cumsum([len(layer.size) for layer in layers])

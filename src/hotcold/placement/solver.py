@@ -30,10 +30,10 @@ class Groups(NamedTuple):
     fixed: int  # bytes that any share of the layer costs beside its groups
 
 
-def group_neurons(impact: np.ndarray, size: int = GROUP) -> np.ndarray:
+def group_neurons(impact: np.ndarray) -> np.ndarray:
     """Each neuron's group. Neurons of similar impact share one, and group 0 is the hottest."""
     group = np.empty(len(impact), np.int32)
-    group[np.argsort(-impact, kind="stable")] = np.arange(len(impact)) // size
+    group[np.argsort(-impact, kind="stable")] = np.arange(len(impact)) // GROUP
     return group
 
 
@@ -108,7 +108,8 @@ def _all_alike(layers: Sequence[Groups]) -> bool:
 
 def _upper_bound(layers: Sequence[Groups], capacity: int) -> float:
     """The impact that would fit if groups could be cut, and synchronisation were free."""
-    impact, size = (np.concatenate([layer[field] for layer in layers]) for field in (0, 1))
+    impact = np.concatenate([layer.impact for layer in layers])
+    size = np.concatenate([layer.size for layer in layers])
     order = np.argsort(-impact / size)
     sizes, impacts = (np.append(0, np.cumsum(part[order])) for part in (size, impact))
     return float(np.interp(capacity, sizes, impacts))
@@ -130,8 +131,11 @@ def _merge_far_groups(layer: Groups, on: np.ndarray) -> tuple[np.ndarray, Groups
     boundary = max(count, int(on.sum()))
     places = np.clip(np.argsort(order), boundary - MARGIN - 1, boundary + MARGIN)
     variable = places - places.min()
-    impact, size, neurons = (np.bincount(variable, values) for values in layer[:3])
-    return variable, Groups(impact, size.astype(np.int64), neurons.astype(np.int64), *layer[3:])
+    return variable, layer._replace(
+        impact=np.bincount(variable, layer.impact),
+        size=np.bincount(variable, layer.size).astype(np.int64),
+        neurons=np.bincount(variable, layer.neurons).astype(np.int64),
+    )
 
 
 def _search(

@@ -14,7 +14,7 @@ from hotcold.engine.request import Request, chat_request
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
-from hotcold.placement.demand import demand_of
+from hotcold.placement.demand import packed_demand
 from hotcold.placement.steps import StepCost
 from hotcold.server.batcher import Batcher
 from hotcold.server.fields import Generating
@@ -193,5 +193,4 @@ class Service:
 
     def _step_cost(self, packed: PackedFile) -> StepCost:
         counts = self.profile.earlier if self.profile else None
-        layers, sparsity = list(packed.layers()), self.model.sparsity
-        return StepCost(demand_of(packed.manifest, packed.outer(), layers, sparsity, counts))
+        return StepCost(packed_demand(packed, self.model.sparsity, counts))
