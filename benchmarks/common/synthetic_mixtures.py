@@ -22,7 +22,7 @@ from hotcold.errors import InputError
 from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed_writer import PackedWriter
-from hotcold.offline.profiling.skew import HOT_FIRINGS, skew
+from hotcold.offline.profiling.skew import skew
 from hotcold.offline.quantizing.quantize import encode
 from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.recipe import make_recipe
@@ -45,6 +45,7 @@ from hotcold.parts.ffn import FfnSpec
 from hotcold.parts.mixture import MixtureSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
+from hotcold.sources.shapes import HOT_FIRINGS
 
 _CONSTANT = 8  # channels
 _GROWTH = 0.05  # roughly what all layers add to the residual's variance

@@ -174,7 +174,7 @@ def test_plain_reads_serve_where_direct_ones_are_refused(files, monkeypatch):
 
     monkeypatch.setattr(fcntl, "fcntl", refuse)
     llm = load(files["mixture"], 0.2)
-    assert not llm.loaded.ram.store.direct
+    assert not llm.loaded.ram.store._reader.disk.direct
     assert reply(llm).token_ids == reply(load(files["mixture"])).token_ids
 
 

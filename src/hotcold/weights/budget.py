@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from hotcold.config import ModelConfig
 from hotcold.weights.layer_stream import BUFFERS
@@ -50,8 +50,8 @@ class Tiers:
     """Where the weights of a model that does not fit lie."""
 
     sizes: Sizes
-    slots: int  # experts in the cache
-    streamed: tuple[int, ...]  # the layers that every step reads
+    slots: int = 0  # experts in the cache
+    streamed: tuple[int, ...] = ()  # the layers that every step reads
     tables: tuple[int, ...] = ()  # the layers of whose own embeddings a token reads its row
 
     @property
@@ -87,13 +87,9 @@ def divide(sizes: Sizes, room: int) -> Tiers:
         left -= size
         if left < 0:
             on_disk.append(layer)
-    return replace(_without_tables(sizes, room), tables=tuple(on_disk))
-
-
-def _without_tables(sizes: Sizes, room: int) -> Tiers:
     spare = max(room, sizes.least) - sizes.resident
     if sizes.slot:
-        return Tiers(sizes, min(sizes.experts, spare // sizes.slot), ())
+        return Tiers(sizes, slots=min(sizes.experts, spare // sizes.slot), tables=tuple(on_disk))
     layers = sorted(sizes.layers)
     for count in range(len(layers) + 1):
         # Evenly spaced, so that the disk works while the layers in between are computed.
@@ -101,7 +97,7 @@ def _without_tables(sizes: Sizes, room: int) -> Tiers:
         pinned = sum(size for index, size in sizes.layers.items() if index not in streamed)
         if pinned + (sizes.buffers if streamed else 0) <= spare:
             break
-    return Tiers(sizes, 0, streamed)
+    return Tiers(sizes, streamed=streamed, tables=tuple(on_disk))
 
 
 def slot_bytes(config: ModelConfig, unit: int) -> int:

@@ -1,4 +1,4 @@
-"""An embedding that stays on disk, as Gemma 4's per-layer ones can. A token reads its own row."""
+"""A layer's table that stays on disk. A token reads its own row."""
 
 from dataclasses import dataclass, field
 

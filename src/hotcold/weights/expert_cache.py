@@ -33,7 +33,7 @@ class ExpertCache:
     ) -> None:
         """`shape` is the model's layers, and the experts in each."""
         self.hits = self.misses = 0  # a step counts each expert that it needs once
-        self._disk, self._load = disk, load
+        self._disk, self._load, self.slots = disk, load, slots
         self._slots = pages(slots * slot_bytes)[: slots * slot_bytes].reshape(slots, slot_bytes)
         self._layers, self._experts = shape
         # By key. The last is that of the key _FREE, and below any other.
@@ -41,10 +41,6 @@ class ExpertCache:
         self._keys = np.full(slots, _FREE)  # by slot
         self._slot_of: dict[int, int] = {}  # by key
         self._loading: list[Future[Handle] | None] = [None] * slots
-
-    @property
-    def slots(self) -> int:
-        return len(self._slots)
 
     def held(self) -> np.ndarray:
         """(layers, experts) bool. Any thread may ask."""

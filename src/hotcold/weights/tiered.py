@@ -14,13 +14,7 @@ import numpy as np
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
 from hotcold.parts.common.operators import Handle
-from hotcold.parts.common.weights import (
-    DiskExperts,
-    Expert,
-    Experts,
-    LayerWeights,
-    OuterWeights,
-)
+from hotcold.parts.common.weights import DiskExperts, Expert, Experts, LayerWeights, OuterWeights
 from hotcold.weights.budget import Tiers
 from hotcold.weights.contents import Contents
 from hotcold.weights.disk_rows import DiskRows
@@ -55,7 +49,6 @@ class WeightStore:
         and take RAM only while they are loaded."""
         self.tiers, self._packed, self._contents = tiers, packed, contents
         self._reader = reader = Reader(packed.file)
-        self.direct = reader.disk.direct  # whether reads go around the page cache
         self.stream = LayerStream(reader.disk, contents.layers, tiers.streamed, passing)
         self._pinned = reader.block(contents.outer)
         self._streamed: dict[str, int] = {}  # each tensor's layer

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-HOT_FIRINGS = 0.8
+from hotcold.sources.shapes import HOT_FIRINGS
 
 
 def hottest(counts: np.ndarray) -> np.ndarray:

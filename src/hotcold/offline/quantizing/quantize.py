@@ -71,9 +71,7 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
         parts = (rows.data[first : first + 1024] for first in range(0, rows.count, 1024))
         if not all(np.isfinite(part).all() for part in parts):
             raise ModelError(f"the {name} of {model.source.name} holds NaN or infinity")
-        if recipe.weights == "f16":
-            return exact_rows(rows.data)
-        return quantized_rows(rows.data, Widths(eight=rows.count))
+        return encode(rows.data, recipe, Widths(eight=rows.count))
 
     if isinstance(model, StoredModel):
         return model.stored_outer()

@@ -65,11 +65,7 @@ def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[W
 
 
 def calibration(
-    text: UserText | None,
-    tokenizer: Tokenizer,
-    context: int,
-    effort: str,
-    predictors: bool = False,
+    text: UserText | None, tokenizer: Tokenizer, context: int, effort: str, predictors: bool = False
 ) -> tuple[list[Window], list[Window]]:
     """Windows to fit on, and others to measure on, from the user's text or else from ours.
 
