@@ -14,7 +14,7 @@ import hotcold
 from hotcold.chat.formats import MISTRAL, MISTRAL_LIST, format_of
 from hotcold.chat.template import ChatTemplate
 from hotcold.errors import ModelError
-from hotcold.sources import vocabulary
+from hotcold.sources.files import tokenizer_files
 from hotcold.sources.source import locate
 from hotcold.text.splitting import STYLES
 
@@ -123,8 +123,8 @@ def test_an_unknown_version_completes_text_but_does_not_chat(tmp_path):
 
 def test_tokenizer_json_is_preferred_if_it_has_its_config():
     present = {"tokenizer.json", "tekken.json", "tokenizer.model"}
-    assert vocabulary.needed(present) == ["tekken.json"]
-    assert "tekken.json" not in vocabulary.needed(present | {"tokenizer_config.json"})
+    assert tokenizer_files(present) == ["tekken.json"]
+    assert "tekken.json" not in tokenizer_files(present | {"tokenizer_config.json"})
 
 
 def test_a_folder_as_mistral_publishes_it_chats(tmp_path):

@@ -7,12 +7,14 @@ from vocabularies import CORPUS, TEXTS, byte_pairs, sentencepiece_model
 
 from hotcold.errors import ModelError
 from hotcold.sources import vocabulary
+from hotcold.sources.files import WEIGHTS, tokenizer_files, weight_files
 from hotcold.text.tokenizer import Tokenizer
 
 
 def load(folder, files):
     for name, data in files.items():
         (folder / name).write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
+    weight_files("model", {WEIGHTS, *files}, folder)  # it refuses a set that has no tokenizer
     return Tokenizer(vocabulary.read(folder, set(files)))
 
 
@@ -79,7 +81,7 @@ def test_a_tokenizer_json_is_taken_as_it_is(tmp_path):
     (tmp_path / "tokenizer.json").write_text("mine")
     present = {"tokenizer.json", "tokenizer.model", "added_tokens.json"}
     assert vocabulary.read(tmp_path, present) == {"tokenizer.json": b"mine"}
-    assert vocabulary.needed(present) == ["tokenizer.json"]
+    assert tokenizer_files(present) == ["tokenizer.json"]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from hotcold.errors import ModelError
-from hotcold.sources import vocabulary
 from hotcold.sources.settings import Settings
-from hotcold.text.settings import TOOL_TEMPLATE
+from hotcold.text import settings as text
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -14,7 +13,10 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PICKLE = "pytorch_model.bin"
 PICKLE_INDEX = "pytorch_model.bin.index.json"
-SMALL_FILES = (CONFIG, GENERATION_CONFIG, *vocabulary.FILES, INDEX, PICKLE_INDEX)
+# What text.Tokenizer takes as it is, and what a tokenizer.json can be made from.
+TOKENIZER_FILES = (text.VOCABULARY, text.CONFIG, text.TOKEN_MAP, *text.TEMPLATES)
+PIECES, WORDS, MERGES, ADDED = "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"
+TEKKEN = "tekken.json"
 
 UNQUANTIZED = "use the original model, which its card names as the base; hotcold quantizes it"
 
@@ -23,16 +25,32 @@ def list_folder(folder: Path) -> set[str]:
     """The names of the files in a folder, without links that lead nowhere. Of the files in its
     subfolders, it has the one that a checkpoint may need."""
     try:
-        names = [*(path.name for path in folder.iterdir()), TOOL_TEMPLATE]
+        names = [*(path.name for path in folder.iterdir()), text.TOOL_TEMPLATE]
         return {name for name in names if (folder / name).is_file()}
     except OSError as error:
         raise ModelError(f"{folder} cannot be read: {error.strerror}") from error
 
 
 def small_files(present: Collection[str]) -> list[str]:
-    """Those of `SMALL_FILES` that reading the checkpoint would open."""
-    wanted = (CONFIG, GENERATION_CONFIG, *vocabulary.needed(present), _listing(present))
-    return [name for name in SMALL_FILES if name in wanted and name in present]
+    """All but the weights, of those that reading the checkpoint would open."""
+    wanted = [CONFIG, GENERATION_CONFIG, *tokenizer_files(present)]
+    if (listing := _listing(present)) in (INDEX, PICKLE_INDEX):
+        wanted.append(listing)
+    return [name for name in wanted if name in present]
+
+
+def tokenizer_files(present: Collection[str]) -> list[str]:
+    """Those that reading the tokenizer would open."""
+    wanted = list(TOKENIZER_FILES)
+    # Without its config, tokenizer.json does not say which tokens begin and end a text.
+    if TEKKEN in present and not {text.VOCABULARY, text.CONFIG} <= set(present):
+        wanted.remove(text.VOCABULARY)
+        wanted += [TEKKEN, ADDED]
+    elif text.VOCABULARY not in present:
+        wanted += [PIECES, WORDS, MERGES, ADDED]
+    if text.TEMPLATE in present:
+        wanted.remove(text.PROCESSOR_TEMPLATE)
+    return [name for name in wanted if name in present]
 
 
 def require_config(model: str, present: Collection[str]) -> None:
@@ -58,7 +76,9 @@ def weight_files(model: str, present: Collection[str], folder: Path) -> list[str
     if missing := [shard for shard in shards if shard not in present]:
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise ModelError(f"{model} is missing the shard {missing[0]!r}{more}")
-    vocabulary.require(model, present)
+    whole = (text.VOCABULARY, TEKKEN, PIECES)
+    if set(whole).isdisjoint(present) and not {WORDS, MERGES} <= set(present):
+        raise ModelError(f"{model} has no {', '.join(whole)}, or {WORDS} with {MERGES}")
     return shards
 
 

@@ -98,7 +98,7 @@ def sentence_pieces(
         steps.append(normalizers.Prepend(SPACE))
     backend.normalizer = normalizers.Sequence(steps)
     undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*undo, *[decoders.Strip(" ", left=1)] * prefix])
+    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=1)] if prefix else undo)
     add_marked(backend, pieces, kinds, stripping)
     return backend
 

@@ -29,7 +29,7 @@ class Checkpoint:
         self._layout = layout = families.describe(settings).activated(activation)
         names = files.weight_files(source.name, present, folder)
         self._shards = shards = Shards(source.name, folder, names, layout)
-        for name in vocabulary.needed(present):
+        for name in files.tokenizer_files(present):
             read_bytes(folder / name)  # so that one that cannot be read fails now
 
         config, first = layout.config, layout.layer.format(0)

@@ -1,87 +1,50 @@
-"""A checkpoint's tokenizer in whichever files it ships, as the files that text.Tokenizer takes.
-
-The libraries are imported late, because finding a model must not wait for them.
-"""
+"""A checkpoint's tokenizer in whichever files it ships, as the files that text.Tokenizer takes."""
 
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
 from hotcold.errors import Error, ModelError
+from hotcold.sources import files, tekken
+from hotcold.sources.files import ADDED, MERGES, PIECES, TEKKEN, WORDS
+from hotcold.sources.pieces import byte_level, sentence_pieces, start_with
 from hotcold.sources.settings import Settings, read_bytes
 from hotcold.text import settings as text
-from hotcold.text.settings import (
-    CONFIG,
-    PROCESSOR_TEMPLATE,
-    TEMPLATE,
-    TOKEN_MAP,
-    VOCABULARY,
-    one_line,
-)
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-PIECES, WORDS, MERGES, ADDED = "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"
-TEKKEN = "tekken.json"
-_KEPT = (VOCABULARY, CONFIG, TOKEN_MAP, *text.TEMPLATES)
-FILES = (*_KEPT, TEKKEN, PIECES, WORDS, MERGES, ADDED)
+from hotcold.text.settings import CONFIG, TOKEN_MAP, VOCABULARY, one_line
 
 _STYLES = {"GPT2Tokenizer": "gpt2", "Qwen2Tokenizer": "qwen2"}
 _END_OF_TEXT = "<|endoftext|>"
 
 
-def require(model: str, present: Collection[str]) -> None:
-    """Refuse a set of files that holds no tokenizer."""
-    if {VOCABULARY, TEKKEN, PIECES}.isdisjoint(present) and not {WORDS, MERGES} <= set(present):
-        raise ModelError(
-            f"{model} has no {VOCABULARY}, {TEKKEN}, {PIECES}, or {WORDS} with {MERGES}"
-        )
-
-
-def needed(present: Collection[str]) -> list[str]:
-    """Those of `FILES` that `read` would open."""
-    wanted = set(_KEPT if VOCABULARY in present else FILES)
-    # Without its config, tokenizer.json does not say which tokens begin and end a text.
-    if TEKKEN in present and not {VOCABULARY, CONFIG} <= set(present):
-        wanted = {*_KEPT, TEKKEN, ADDED} - {VOCABULARY}
-    if TEMPLATE in present:
-        wanted.remove(PROCESSOR_TEMPLATE)
-    return [name for name in FILES if name in wanted and name in present]
-
-
 def read(folder: Path, present: Collection[str]) -> dict[str, bytes]:
     """The files for text.Tokenizer. A tokenizer.json is made if there is none."""
-    require(str(folder), present)
-    files = {name: read_bytes(folder / name) for name in needed(present) if name in _KEPT}
-    if VOCABULARY in files:
-        return files
-    from hotcold.sources.pieces import start_with
-
-    settings = text.Settings(files)
+    names = [name for name in files.tokenizer_files(present) if name in files.TOKENIZER_FILES]
+    kept = {name: read_bytes(folder / name) for name in names}
+    if VOCABULARY in kept:
+        return kept
+    settings = text.Settings(kept)
     config = Settings(settings.config, str(folder / CONFIG))
     start: str | None
     if TEKKEN in present:
-        from hotcold.sources import tekken
-
         with damage_in(folder / TEKKEN):
             backend, implied = tekken.read(folder / TEKKEN)
-        files[CONFIG], start = _completed(settings, implied), implied["bos_token"]
+        kept[CONFIG], start = _completed(settings, implied), implied["bos_token"]
     elif PIECES in present:
         with damage_in(folder / PIECES):
             backend, start = _sentencepiece(read_bytes(folder / PIECES))
     else:
-        model = Settings.read(folder / "config.json").values if "config.json" in present else {}
+        model = Settings.read(folder / files.CONFIG).values if files.CONFIG in present else {}
         backend, start = _byte_level(folder, config, str(model.get("model_type")))
     with damage_in(folder / (ADDED if ADDED in present else CONFIG)):
         added = Settings.read(folder / ADDED).values if ADDED in present else {}
-        _add_tokens(backend, added, settings, json.loads(files.get(TOKEN_MAP, "{}")))
+        _add_tokens(backend, added, settings, json.loads(kept.get(TOKEN_MAP, "{}")))
     with damage_in(folder / CONFIG):
         if config.flag("add_bos_token", start is not None):
             start_with(backend, settings.tokens.get("bos_token", start or _END_OF_TEXT))
-    return files | {VOCABULARY: backend.to_str().encode()}
+    return kept | {VOCABULARY: backend.to_str().encode()}
 
 
 def _completed(settings: text.Settings, implied: dict[str, str | None]) -> bytes:
@@ -102,12 +65,10 @@ def damage_in(where: object) -> Iterator[None]:
         raise ModelError(f"{where} is damaged: {one_line(error)[:200]}") from None
 
 
-def _sentencepiece(data: bytes) -> tuple["Tokenizer", str | None]:
+def _sentencepiece(data: bytes) -> tuple[Tokenizer, str | None]:
     """The tokenizer, and the token that starts a prompt unless the config says otherwise."""
+    # Deferred, because few checkpoints need it.
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
-    from tokenizers import Regex, normalizers
-
-    from hotcold.sources.pieces import sentence_pieces
 
     model = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
     trainer, rules = model.trainer_spec, model.normalizer_spec
@@ -130,10 +91,8 @@ def _sentencepiece(data: bytes) -> tuple["Tokenizer", str | None]:
     return backend, pieces[start] if start >= 0 else None
 
 
-def _byte_level(folder: Path, config: Settings, family: str) -> tuple["Tokenizer", str | None]:
+def _byte_level(folder: Path, config: Settings, family: str) -> tuple[Tokenizer, str | None]:
     """Like `_sentencepiece`. The two files do not say how text is cut, so the class must."""
-    from hotcold.sources.pieces import byte_level
-
     usual = "Qwen2Tokenizer" if family.startswith("qwen") else "GPT2Tokenizer"
     style = _STYLES.get(config.text("tokenizer_class", usual).removesuffix("Fast"))
     if style is None:
@@ -152,11 +111,9 @@ def _byte_level(folder: Path, config: Settings, family: str) -> tuple["Tokenizer
 
 
 def _add_tokens(
-    backend: "Tokenizer", added: dict[str, int], settings: text.Settings, named: dict[str, object]
+    backend: Tokenizer, added: dict[str, int], settings: text.Settings, named: dict[str, object]
 ) -> None:
     """Append the tokens that were added after training, each at the id that it was given."""
-    from tokenizers import AddedToken
-
     special = set(settings.tokens.values())
     for source in (settings.config, named):
         for key in ("additional_special_tokens", "extra_special_tokens"):
