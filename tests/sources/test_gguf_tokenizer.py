@@ -12,6 +12,7 @@ from vocabularies import TEXTS, byte_pairs, sentencepiece_model
 
 from hotcold.chat.prompt import Chat
 from hotcold.errors import ModelError
+from hotcold.sources.gguf.architectures import ORDINARY, POWERINFER
 from hotcold.sources.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.sources.settings import Settings
 from hotcold.text.tokenizer import Tokenizer
@@ -20,7 +21,8 @@ CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
 
 def embedded(metadata, architecture="llama"):
-    return EmbeddedTokenizer(Settings(metadata, "m.gguf"), architecture, VOCABULARY + 8)
+    kind = (POWERINFER | ORDINARY)[architecture]
+    return EmbeddedTokenizer(Settings(metadata, "m.gguf"), kind, VOCABULARY + 8)
 
 
 def pair_metadata(pre, **more):

@@ -24,6 +24,7 @@ import hotcold
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingCpu, all_logits
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
+from hotcold.sources.gguf.architectures import ORDINARY
 from hotcold.sources.gguf.header import Header
 from hotcold.sources.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.sources.opening import open_model
@@ -141,7 +142,9 @@ def test_vocabularies_give_the_expected_ids(name):
     path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
     metadata = Settings(Header(path).metadata, name)
     size = len(metadata.values["tokenizer.ggml.tokens"])
-    files = EmbeddedTokenizer(metadata, metadata.text("general.architecture"), size).files()
+    # Some are of models that we cannot run, and have the tokenizer of one that we can.
+    architecture = ORDINARY.get(metadata.text("general.architecture"), ORDINARY["llama"])
+    files = EmbeddedTokenizer(metadata, architecture, size).files()
     if (
         name == "qwen35"
     ):  # its own tokenizer composes accents first, as ours does; llama.cpp does not

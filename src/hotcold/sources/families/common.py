@@ -53,6 +53,10 @@ class Architecture:
     has_experts: bool = False  # whether it may
     checks: tuple[Check, ...] = ()  # they need no tensors, and so can precede a download
     is_powerinfer: bool = False
+    pre: str = ""  # how its tokenizer cuts text, for a file that does not tell
+    # For other keys of the tokenizer that a file leaves out.
+    tokenizer_defaults: Mapping[str, bool] = field(default_factory=dict)
+    strips_after_controls: bool = False  # whether those tokens swallow the white space after them
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ _DEFAULTS = {
     "eos_token_id": 11,
 }
 _ARCHITECTURES = [
-    Architecture("falcon", _gguf),
-    Architecture("falcon", partial(_gguf, activation="relu"), is_powerinfer=True),
+    Architecture("falcon", _gguf, pre="falcon"),
+    Architecture("falcon", partial(_gguf, activation="relu"), is_powerinfer=True, pre="falcon"),
 ]
 FAMILIES = {"falcon": Family(_describe, _DEFAULTS, _ARCHITECTURES)}

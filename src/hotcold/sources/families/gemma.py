@@ -106,16 +106,18 @@ def _gemma3_gguf(keys: Keys) -> Layout:
     return from_gguf.with_sliding_layers(layout, keys, period=6, local=local)
 
 
+# No Gemma puts a space before text, which Ollama's files do not say.
+architecture = partial(Architecture, tokenizer_defaults={"tokenizer.ggml.add_space_prefix": False})
 NO_GAIN = only(from_gguf.ROPE_GAIN, 1)  # it would apply to sliding layers too
 FAMILIES = {
     "gemma2": Family(
         _gemma2,
         _DEFAULTS | _CAPS | {"vocab_size": 256000, "max_position_embeddings": 8192},
-        [Architecture("gemma2", _gemma2_gguf)],
+        [architecture("gemma2", _gemma2_gguf)],
     ),
     "gemma3_text": Family(
         _gemma3,
         _DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
-        [Architecture("gemma3", _gemma3_gguf, checks=(NO_GAIN,))],
+        [architecture("gemma3", _gemma3_gguf, checks=(NO_GAIN,))],
     ),
 }

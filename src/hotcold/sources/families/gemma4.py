@@ -20,7 +20,7 @@ from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.parts.mixture import MixtureSpec
 from hotcold.sources import folds
 from hotcold.sources.families import common, from_gguf, gemma, rotary
-from hotcold.sources.families.common import FULL, SLIDING, Architecture, Family, only
+from hotcold.sources.families.common import FULL, SLIDING, Family, only
 from hotcold.sources.families.from_gguf import KV_HEADS, NEURONS
 from hotcold.sources.gguf.keys import Keys
 from hotcold.sources.layout import Layout
@@ -307,7 +307,7 @@ FAMILIES = {
     "gemma4_text": Family(
         _gemma4,
         _DEFAULTS | {"hidden_size_per_layer_input": 256},
-        [Architecture("gemma4", _gguf, has_experts=True, checks=_CHECKS)],
+        [gemma.architecture("gemma4", _gguf, has_experts=True, checks=_CHECKS)],
         has_experts=True,
         layers_differ=True,
     ),

@@ -61,4 +61,4 @@ def _gguf(keys: Keys) -> Layout:
 
 
 _DEFAULTS = {"n_positions": 1024, "tie_word_embeddings": True, "eos_token_id": 50256}
-FAMILIES = {"gpt2": Family(_describe, _DEFAULTS, [Architecture("gpt2", _gguf)])}
+FAMILIES = {"gpt2": Family(_describe, _DEFAULTS, [Architecture("gpt2", _gguf, pre="gpt-2")])}

@@ -98,5 +98,5 @@ _DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
-_ARCHITECTURE = Architecture("gpt-oss", _gguf, has_experts=True)
+_ARCHITECTURE = Architecture("gpt-oss", _gguf, has_experts=True, pre="gpt-4o")
 FAMILIES = {"gpt_oss": Family(_gpt_oss, _DEFAULTS, [_ARCHITECTURE], has_experts=True)}

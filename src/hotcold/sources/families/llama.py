@@ -147,8 +147,9 @@ def _nemotron(settings: Settings) -> Layout:
     return rotary.with_rope(replace(layout, norm_offset=1), settings, partial=True)
 
 
-def _gguf(name: str, is_powerinfer: bool = False, **options: Any) -> Architecture:
-    return Architecture(name, partial(from_gguf.decoder, **options), is_powerinfer=is_powerinfer)
+def _gguf(name: str, is_powerinfer: bool = False, pre: str = "", **options: Any) -> Architecture:
+    describe = partial(from_gguf.decoder, **options)
+    return Architecture(name, describe, is_powerinfer=is_powerinfer, pre=pre)
 
 
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
@@ -191,18 +192,20 @@ FAMILIES = {
     "sparsellama": Family(_prosparse),
     "mistral": Family(_mistral, _MISTRAL),
     "ministral": Family(_mistral, _MISTRAL),
-    "ministral3": Family(_ministral3, _MINISTRAL3, [Architecture("mistral3", _ministral3_gguf)]),
+    "ministral3": Family(
+        _ministral3, _MINISTRAL3, [Architecture("mistral3", _ministral3_gguf, pre="tekken")]
+    ),
     "bamboo": Family(
         _bamboo, _MISTRAL, [_gguf("bamboo", is_powerinfer=True, activation="drelu", paired=True)]
     ),
-    "qwen2": Family(partial(_qwen, biased=["qkv"]), _QWEN, [_gguf("qwen2")]),
+    "qwen2": Family(partial(_qwen, biased=["qkv"]), _QWEN, [_gguf("qwen2", pre="qwen2")]),
     "qwen3": Family(
         partial(_qwen, biased=["attention_bias"], qk_norms="head"),
         _QWEN | {"head_dim": 128},
-        [_gguf("qwen3", qk_norms="head")],
+        [_gguf("qwen3", pre="qwen2", qk_norms="head")],
     ),
     "smollm3": Family(_smollm3, _SMOLLM3, [Architecture("smollm3", _smollm3_gguf)]),
-    "phi3": Family(_phi3, _PHI3, [Architecture("phi3", _phi3_gguf)]),
+    "phi3": Family(_phi3, _PHI3, [Architecture("phi3", _phi3_gguf, strips_after_controls=True)]),
     "nemotron": Family(
         _nemotron,
         _SQUARED | {"norm_eps": 1e-5, "partial_rotary_factor": 0.5},

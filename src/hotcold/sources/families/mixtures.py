@@ -241,7 +241,7 @@ FAMILIES = {
     ),
     "qwen2_moe": _family(
         _qwen2_moe,
-        _gguf("qwen2moe", _qwen2_moe_gguf),
+        _gguf("qwen2moe", _qwen2_moe_gguf, pre="qwen2"),
         num_key_value_heads=16,
         max_position_embeddings=32768,
         moe_intermediate_size=1408,
@@ -250,7 +250,7 @@ FAMILIES = {
     ),
     "qwen3_moe": _family(
         _qwen3_moe,
-        _gguf("qwen3moe", _qwen3_moe_gguf),
+        _gguf("qwen3moe", _qwen3_moe_gguf, pre="qwen2"),
         num_key_value_heads=4,
         max_position_embeddings=32768,
         moe_intermediate_size=768,

@@ -53,4 +53,6 @@ def _gguf(keys: Keys) -> Layout:
 
 
 _DEFAULTS = {"max_position_embeddings": 2048, "tie_word_embeddings": True, "eos_token_id": 2}
-FAMILIES = {"opt": Family(_describe, _DEFAULTS, [Architecture("opt", _gguf, is_powerinfer=True)])}
+_STARTS = {"tokenizer.ggml.add_bos_token": True}
+_OPT = Architecture("opt", _gguf, is_powerinfer=True, pre="gpt-2", tokenizer_defaults=_STARTS)
+FAMILIES = {"opt": Family(_describe, _DEFAULTS, [_OPT])}

@@ -187,9 +187,9 @@ _MIXTURE = _DEFAULTS | {
 }
 # Ollama's engine reads the first key.
 _CHECKS = only("ssm.v_head_reordered", True), from_gguf.three_sections
-_QWEN35 = Architecture("qwen35", _gguf, checks=_CHECKS)
-_QWEN35_MOE = Architecture("qwen35moe", _gguf, has_experts=True, checks=_CHECKS)
-_QWEN3_NEXT = Architecture("qwen3next", partial(_gguf, tiled=False), has_experts=True)
+_QWEN35 = Architecture("qwen35", _gguf, checks=_CHECKS, pre="qwen35")
+_QWEN35_MOE = replace(_QWEN35, name="qwen35moe", has_experts=True)
+_QWEN3_NEXT = Architecture("qwen3next", partial(_gguf, tiled=False), has_experts=True, pre="qwen2")
 FAMILIES = {
     "qwen3_5_text": Family(_dense, _DEFAULTS, [_QWEN35]),
     "qwen3_5_moe_text": Family(_mixture, _MIXTURE, [_QWEN35_MOE], has_experts=True),

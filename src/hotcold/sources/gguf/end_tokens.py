@@ -30,15 +30,18 @@ def named_ends(tokens: Sequence[str], kinds: Sequence[int]) -> set[int]:
     return set(found.values())
 
 
-def without_channel_end(ends: set[int], tokens: Sequence[str]) -> set[int]:
-    """Beside gpt-oss's ends, "<|end|>" closes only one channel, even if a key calls it an end."""
-    if {"<|return|>", "<|flush|>"}.isdisjoint(tokens[index] for index in ends):
-        return ends
-    return {index for index in ends if tokens[index] != "<|end|>"}
+def declared(metadata: Settings, roles: Sequence[str], size: int) -> dict[str, int]:
+    """The ids that keys give these roles, in a vocabulary of this size. Some files give -1."""
+    ids = {role: metadata.values.get(f"tokenizer.ggml.{role}_token_id") for role in roles}
+    return {role: index for role, index in ids.items() if type(index) is int and 0 <= index < size}
 
 
-def declared_ends(metadata: Settings, size: int) -> set[int]:
-    """Those that the keys give, in a vocabulary of this size. Only Ollama writes a list."""
-    ids = [metadata.values.get(f"tokenizer.ggml.{role}_token_id") for role in _ROLES]
-    ids += metadata.several("tokenizer.ggml.eos_token_ids", int)
-    return {index for index in ids if type(index) is int and 0 <= index < size}
+def reply_ends(metadata: Settings, tokens: Sequence[str], named: set[int]) -> tuple[int, ...]:
+    """The `named` ones, and those that the keys give."""
+    listed = metadata.several("tokenizer.ggml.eos_token_ids", int)  # only Ollama writes it
+    ends = {*named, *declared(metadata, _ROLES, len(tokens)).values()}
+    ends.update(index for index in listed if 0 <= index < len(tokens))
+    # Beside gpt-oss's ends, "<|end|>" closes only one channel, even if a key calls it an end.
+    if any(tokens[index] in ("<|return|>", "<|flush|>") for index in ends):
+        ends = {index for index in ends if tokens[index] != "<|end|>"}
+    return tuple(sorted(ends))

@@ -32,7 +32,7 @@ class GgufModel:
             layout = kind.describe(Keys(keys.values, keys.where, file))
         layout = layout.activated(activation).with_places(self._PLACES)
         config = layout.config
-        self._tokenizer = EmbeddedTokenizer(file.metadata, name, config.vocab_size)
+        self._tokenizer = EmbeddedTokenizer(file.metadata, kind, config.vocab_size)
         self.config = replace(config, end_tokens=self._tokenizer.end_tokens)
         self.sampling = read_sampling(file.metadata.values)
 

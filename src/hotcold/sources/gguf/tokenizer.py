@@ -6,7 +6,8 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from hotcold.errors import ModelError
 from hotcold.sources import pieces
-from hotcold.sources.gguf.end_tokens import declared_ends, named_ends, without_channel_end
+from hotcold.sources.families.common import Architecture
+from hotcold.sources.gguf.end_tokens import declared, named_ends, reply_ends
 from hotcold.sources.pieces import SPACE, Kind
 from hotcold.sources.settings import Settings
 from hotcold.sources.vocabulary import damage_in
@@ -41,21 +42,14 @@ _STYLES = {
     "gemma4": _MERGED,
 }
 # Early files lack that key, and Ollama writes "default" for a tokenizer that it does not know.
-# Then the architecture tells, or a control token that only one family's vocabulary has.
+# Then a control token that only one family's vocabulary has tells, or else the architecture.
 _UNNAMED = "default"
-_BY_ARCHITECTURE = {
-    **dict.fromkeys(("gpt2", "opt"), "gpt-2"),
-    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3next"), "qwen2"),
-    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
-    "falcon": "falcon",
-    "gpt-oss": "gpt-4o",
-    "mistral3": "tekken",
-}
 _BY_TOKEN = {
     "<|start_header_id|>": "llama-bpe",
     "<SPECIAL_999>": "tekken",
     "<jupyter_start>": "starcoder",  # SmolLM and Granite cut text as it does
 }
+_USUAL_IDS = {"tokenizer.ggml.bos_token_id": 1, "tokenizer.ggml.eos_token_id": 2}  # SentencePiece's
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 # Gemma 4's control tokens that the converter calls text, for the sake of llama.cpp's own parser.
 _SHOWN_CONTROLS = {
@@ -74,17 +68,17 @@ def refuse_kind(metadata: Settings) -> None:
         raise metadata.unsupported(_PRE, ", ".join(_STYLES))
     if model != "llama" and metadata.text(_PREFIX_SCHEME, "never") != "never":
         raise metadata.unsupported(_PREFIX_SCHEME, "never")
-    for key in ("lowercase", "strip_accents"):
-        if metadata.flag(f"tokenizer.ggml.normalizer.{key}"):
-            raise metadata.unsupported(f"tokenizer.ggml.normalizer.{key}")
+    metadata.require("tokenizer.ggml.normalizer.lowercase", False)
+    metadata.require("tokenizer.ggml.normalizer.strip_accents", False)
 
 
 class EmbeddedTokenizer:
     """Opening checks the metadata; `files` does the slower conversion."""
 
-    def __init__(self, metadata: Settings, architecture: str, vocab_size: int) -> None:
-        self._metadata, self._architecture = metadata, architecture
+    def __init__(self, metadata: Settings, architecture: Architecture, vocab_size: int) -> None:
         refuse_kind(metadata)
+        self._metadata = metadata.under(architecture.tokenizer_defaults)
+        self._architecture = architecture
         tokens, kinds, self._scores = _vocabulary(metadata, vocab_size)
         self._tokens = tokens
         self._style = _MODELS[metadata.text(_MODEL)] or _STYLES[self._pre()]
@@ -95,23 +89,16 @@ class EmbeddedTokenizer:
             kinds = [Kind.CONTROL if t in _SHOWN_CONTROLS else kind for t, kind in marked]
         ends = named_ends(tokens, kinds)
         self._kinds = [Kind.CONTROL if i in ends else kind for i, kind in enumerate(kinds)]
-        usual = {"bos": 1, "eos": 2} if self._style == _SCORED else {}
-        self._ids: dict[str, int] = {}
-        for name in ("bos", "eos", "eot", "eom"):
-            index = metadata.values.get(f"tokenizer.ggml.{name}_token_id", usual.get(name))
-            if type(index) is int and 0 <= index < len(tokens):  # some files say "none" with -1
-                self._ids[name] = index
-        if "eos" in self._ids:  # perhaps only by default
-            ends.add(self._ids["eos"])
-        ends |= declared_ends(metadata, len(tokens))
-        self.end_tokens = tuple(sorted(without_channel_end(ends, tokens)))
+        metadata = metadata.under(_USUAL_IDS) if self._style == _SCORED else metadata
+        self._ids = declared(metadata, ("bos", "eos", "eot", "eom"), len(tokens))
+        self.end_tokens = reply_ends(metadata, tokens, ends)
 
     def files(self) -> dict[str, bytes]:
         """What text.Tokenizer takes."""
         metadata, tokens, style = self._metadata, self._tokens, self._style
         config: dict[str, str] = {f"{n}_token": tokens[index] for n, index in self._ids.items()}
         usual = style in (_SCORED, "llama3", "tekken") and metadata.values.get(_PRE) != "glm4"
-        start = metadata.flag("tokenizer.ggml.add_bos_token", usual or self._architecture == "opt")
+        start = metadata.flag("tokenizer.ggml.add_bos_token", usual)
         with damage_in(f"the tokenizer in {metadata.where}"):
             backend = self._backend()
             # Early files of Gemma 4 deny it, and the model writes nonsense without it.
@@ -128,18 +115,16 @@ class EmbeddedTokenizer:
         for token, pre in _BY_TOKEN.items():
             if token in self._tokens:
                 return pre
-        if self._architecture not in _BY_ARCHITECTURE:
+        if not self._architecture.pre:
             raise ModelError(
                 f"{self._metadata.where}: {_PRE} is missing or {_UNNAMED!r}, and nothing else "
                 "says how to cut this model's text: convert it again with llama.cpp"
             )
-        return _BY_ARCHITECTURE[self._architecture]
+        return self._architecture.pre
 
     def _backend(self) -> Tokenizer:
         metadata, tokens, kinds, style = self._metadata, self._tokens, self._kinds, self._style
-        # No Gemma has the prefix, which Ollama's files do not say.
-        usual = style == _SCORED and not self._architecture.startswith("gemma")
-        prefix = metadata.flag("tokenizer.ggml.add_space_prefix", usual)
+        prefix = metadata.flag("tokenizer.ggml.add_space_prefix", style == _SCORED)
         if style == _SCORED:
             return self._by_scores(prefix)
         if not (merges := metadata.several("tokenizer.ggml.merges", str)):
@@ -155,7 +140,7 @@ class EmbeddedTokenizer:
     def _by_scores(self, prefix: bool) -> Tokenizer:
         tokens, kinds = self._tokens, self._kinds
         stripping: set[str] = set()
-        if self._architecture == "phi3":  # its control tokens swallow the line break after them
+        if self._architecture.strips_after_controls:
             kinds = [Kind.CONTROL if kind == Kind.USER_DEFINED else kind for kind in kinds]
             stripping = {*tokens} - {"<unk>", "<s>", "<|endoftext|>"}
         scheme = self._metadata.text(_PREFIX_SCHEME, "always")
