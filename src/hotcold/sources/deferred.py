@@ -1,6 +1,7 @@
 """A source layer whose matrices are read a site at a time, when they are used."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -18,34 +19,29 @@ KEPT_BYTES = 1 << 29
 class _Matrix:
     """Stands for a site's float32 (inputs, outputs) matrix until NumPy asks for its values."""
 
-    def __init__(self, spec: SiteSpec, read: Callable[[str], np.ndarray], keep: bool) -> None:
+    def __init__(self, spec: SiteSpec, read: Callable[[], np.ndarray], keep: bool) -> None:
         self.shape = spec.inputs, spec.outputs
-        self._name, self._read, self._keep = spec.name, read, keep
-        self._kept: np.ndarray | None = None
+        self._read = cache(read) if keep else read
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = self._read(self._name).T if self._kept is None else self._kept
-        if self._keep:
-            self._kept = values
-        return np.array(values, dtype, copy=copy)
+        return np.array(self._read().T, dtype, copy=copy)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         return np.asarray(np.asarray(self)[index])
 
 
 def deferred_sites(
-    layer: LayerSpec, read: Callable[[str], np.ndarray], biases: Mapping[str, np.ndarray | None]
+    layer: LayerSpec,
+    reads: Mapping[str, Callable[[], np.ndarray]],
+    bias: Callable[[str], np.ndarray | None],
 ) -> dict[str, Site]:
-    """The layer's sites in `Plain` rows, whose `decode` reads them.
-
-    `read` takes a site's name and gives its float32 (outputs, inputs) matrix.
-    """
+    """In `Plain` rows, whose `decode` reads them. `reads` give float32 (outputs, inputs)."""
     sites, total = {}, 0
     for spec in layer.sites:
         total += 4 * spec.weights
-        matrix = cast(np.ndarray, _Matrix(spec, read, keep=total <= KEPT_BYTES))
-        sites[spec.name] = Site.of(Plain(matrix), biases[spec.name])
+        matrix = cast(np.ndarray, _Matrix(spec, reads[spec.name], keep=total <= KEPT_BYTES))
+        sites[spec.name] = Site.of(Plain(matrix), bias(spec.name))
     return sites

@@ -43,7 +43,7 @@ class Repository:
             self.failure.__cause__ = error
             self.present = self._list_cache()
             return
-        self._commit = info.sha
+        self._commit, self._target = info.sha, self._cache / "snapshots" / str(info.sha)
         self._sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or []}
         # The library's progress bars would send a name's escape sequences to the terminal.
         self.present = set(filter(str.isprintable, self._sizes))
@@ -68,7 +68,7 @@ class Repository:
 
     def lacks(self, name: str) -> bool:
         """Whether fetching this file would download it."""
-        return not (self.failure or (self._cache / "snapshots" / str(self._commit) / name).exists())
+        return not (self.failure or (self._target / name).exists())
 
     def peek(self, name: str, size: int) -> bytes:
         """The start of a file, without downloading the rest. Empty if it cannot be had."""
@@ -94,10 +94,9 @@ class Repository:
     def _require_room(self, names: Sequence[str]) -> None:
         """The library only warns, and only a file at a time. It starts an interrupted file again,
         so what such a download left behind counts for nothing."""
-        snapshot = self._cache / "snapshots" / str(self._commit)
         try:
-            needed = sum(self._sizes[n] or 0 for n in names if not (snapshot / n).exists())
-            free = shutil.disk_usage(next(filter(Path.exists, snapshot.parents))).free
+            needed = sum(self._sizes[n] or 0 for n in names if self.lacks(n))
+            free = shutil.disk_usage(next(filter(Path.exists, self._target.parents))).free
         except (OSError, StopIteration):
             return  # the download will say what is wrong
         if needed > free:

@@ -106,14 +106,13 @@ class Checkpoint:
         width, narrow = config.width, layout.table_width or config.width
         for name in self._table_names:
             expect(name, (config.vocab_size, narrow))
-        for name, shape in zip(
-            layout.projections, [(width, narrow), (narrow, width)], strict=False
-        ):
-            expect(self._prefix + name, shape)
+        if layout.projections:
+            inward, outward = layout.projections
+            expect(self._prefix + inward, (width, narrow))
+            expect(self._prefix + outward, (narrow, width))
         if layout.positions:
-            expect(
-                self._prefix + layout.positions, (layout.position_offset + config.context, width)
-            )
+            rows = layout.position_offset + config.context
+            expect(self._prefix + layout.positions, (rows, width))
 
     def _check_predictors(self) -> None:
         shards, width = self._shards, self._layout.config.width

@@ -67,7 +67,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
     files.require_config(str(path), present)
     weights = files.weight_files(str(path), present, path)
     used = [*files.small_files(present), *weights]
-    if {CONFIG, PROCESSOR_TEMPLATE} <= set(used) and _has_template(path / CONFIG):
+    has_both = {CONFIG, PROCESSOR_TEMPLATE} <= set(used)
+    if has_both and Settings.read(path / CONFIG).values.get("chat_template"):
         used.remove(PROCESSOR_TEMPLATE)  # it has no say, so it is no part of the revision
     return Source(str(path), fingerprint(path, used), path)
 
@@ -91,10 +92,6 @@ def fingerprint(folder: Path, used: Iterable[str]) -> str:
         raise ModelError(f"{error.filename} cannot be read: {error.strerror}") from error
     facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
-
-
-def _has_template(config: Path) -> bool:
-    return bool(Settings.read(config).values.get("chat_template"))
 
 
 def _is_gguf(path: Path) -> bool:

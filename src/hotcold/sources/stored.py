@@ -98,9 +98,8 @@ class StoredLayer:
     def weights(self) -> LayerWeights:
         """Sites and experts are read only when they are used, since they can outgrow memory."""
         spec, reads = self.spec, self.reads
-        biases = {site.name: self.bias(site.name) for site in spec.sites}
         return LayerWeights(
-            sites=deferred_sites(spec, lambda name: reads[name](), biases),
+            sites=deferred_sites(spec, reads, self.bias),
             norms=self.norms(),
             vectors=self.vectors(),
             matrices={name: Plain(reads[name]()) for name in spec.matrices},

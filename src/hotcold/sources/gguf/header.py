@@ -42,8 +42,10 @@ class _Reader:
 
     def _read(self) -> None:
         path = self.path
+        if self.magic in _OLDER_MAGICS:
+            raise ModelError(f"{path} is in GGML, the format before GGUF: get a newer file")
         if self.magic not in MAGICS:
-            raise ModelError(f"{path} is {lookalike(self.mapping[:256]) or _stranger(self.magic)}")
+            raise ModelError(f"{path} is {lookalike(self.mapping[:256]) or 'not a GGUF file'}")
         if (version := self._number("I")) not in (2, 3):
             found = "is big-endian" if version >> 24 in (2, 3) else f"has GGUF version {version}"
             raise ModelError(f"{path} {found}: only little-endian versions 2 and 3 are supported")
@@ -126,8 +128,3 @@ class PartialHeader(_Reader):
             with suppress(_CutShort):
                 self._read()
                 self.is_whole = True
-
-
-def _stranger(magic: bytes) -> str:
-    older = magic in _OLDER_MAGICS
-    return "in GGML, the format before GGUF: get a newer file" if older else "not a GGUF file"

@@ -71,8 +71,7 @@ class Tensor:
         """`Plain` rows, in little memory: a view, or if quantized a float16 copy."""
         if self.kind.name == "BF16":
             return Plain(self.data.view(bfloat16()))
-        whole = self.data.view(np.float32) if self.kind.name == "F32" else self.halves()
-        return Plain(whole)
+        return Plain(self.data.view(np.float32) if self.kind.name == "F32" else self.halves())
 
     def rows(self) -> Rows:
         """Q4_0 as it is, floats as f16, and any other type in our own 8 bits."""
@@ -92,7 +91,8 @@ class Tensor:
             with np.errstate(over="ignore"):
                 for rows in self.slices():
                     values[rows] = self[rows]
-        self._require_halves(values)
+        bits = values.view(np.uint16)  # NumPy's own float16 arithmetic is slow
+        self._require(all((bits[rows] & 0x7FFF).max() < 0x7C00 for rows in self.slices()))
         return values
 
     def slices(self) -> Iterator[slice]:
@@ -106,10 +106,6 @@ class Tensor:
         data = np.ascontiguousarray(self.data[rows, first * size : end * size])
         blocks = replace(self, shape=(len(data), (end - first) * values), data=data)
         return blocks[:][:, columns.start - first * values : columns.stop - first * values]
-
-    def _require_halves(self, values: np.ndarray) -> None:
-        bits = values.view(np.uint16)  # NumPy's own float16 arithmetic is slow
-        self._require(all((bits[rows] & 0x7FFF).max() < 0x7C00 for rows in self.slices()))
 
     def _require(self, finite: bool | np.bool_) -> None:
         if not finite:

@@ -68,8 +68,9 @@ def refuse_kind(metadata: Settings) -> None:
         raise metadata.unsupported(_PRE, ", ".join(_STYLES))
     if model != "llama" and metadata.text(_PREFIX_SCHEME, "never") != "never":
         raise metadata.unsupported(_PREFIX_SCHEME, "never")
-    metadata.require("tokenizer.ggml.normalizer.lowercase", False)
-    metadata.require("tokenizer.ggml.normalizer.strip_accents", False)
+    for key in ("tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"):
+        if metadata.flag(key):
+            raise metadata.unsupported(key)
 
 
 class EmbeddedTokenizer:
