@@ -52,10 +52,13 @@ class Settings:
         """With these values in place of its own."""
         return replace(self, values={**self.values, **values})
 
-    def count(self, key: str, default: int | None = None, zero: bool = False) -> int:
+    def count(self, key: str, default: int | None = None, zero: bool = False, most: int = 0) -> int:
         if zero and self.values.get(key) == 0:
             return 0
-        return int(self._get(key, default, "a positive whole number", _is_count))
+        count = int(self._get(key, default, "a positive whole number", _is_count))
+        if most and count > most:
+            raise self.unsupported(key, f"up to {most}")
+        return count
 
     def number(self, key: str, default: float | None = None, zero: bool = False) -> float:
         if zero and self.values.get(key) == 0:

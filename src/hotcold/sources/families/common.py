@@ -139,13 +139,12 @@ def typed_layers(
 
 
 def with_windows(layout: Layout, settings: Settings, usual: Callable[[int], object]) -> Layout:
-    sliding = typed_layers(settings, layout.layers, SLIDING, usual)
-    return windowed(layout, settings.count("sliding_window", 0), sliding)
+    return with_window(layout, settings, typed_layers(settings, layout.layers, SLIDING, usual))
 
 
-def with_window_everywhere(layout: Layout, settings: Settings) -> Layout:
-    """For the families that pass over `layer_types`."""
-    return windowed(layout, settings.count("sliding_window", 0))
+def with_window(layout: Layout, settings: Settings, layers: Layers = None) -> Layout:
+    """Whatever `layer_types` says, which some families pass over."""
+    return windowed(layout, settings.count("sliding_window", 0), layers)
 
 
 def switched_window(settings: Settings) -> Settings:
@@ -173,12 +172,10 @@ def read_routing(
 ) -> Routing:
     """`keys` spell the number of experts. `usual` is the family's number of experts and of picks,
     and `way` has other fields."""
-    counts = {key: settings.count(key) for key in keys if key in settings}
+    counts = {key: settings.count(key, most=_MOST_EXPERTS) for key in keys if key in settings}
     if len(set(counts.values())) > 1:
         raise ModelError(f"{' and '.join(counts)} disagree")
-    key, experts = counts.popitem() if counts else (keys[0], usual[0])
-    if experts > _MOST_EXPERTS:
-        raise settings.unsupported(key, f"up to {_MOST_EXPERTS}")
+    experts = max(counts.values(), default=usual[0])
     return Routing(experts, settings.count("num_experts_per_tok", usual[1]), **way)
 
 

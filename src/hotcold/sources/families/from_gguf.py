@@ -14,7 +14,7 @@ from hotcold.sources.families import common, rotary
 from hotcold.sources.gguf.keys import Keys
 from hotcold.sources.layout import Layers, Layout
 from hotcold.sources.settings import Settings
-from hotcold.sources.stored import Places, Read, StoredLayer, Wanted, either
+from hotcold.sources.stored import Places, Read, StoredLayer, Wanted, either, transposed
 
 KV_HEADS, NEURONS = "attention.head_count_kv", "feed_forward_length"
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
@@ -63,6 +63,10 @@ PLACES: Places = {
     "mixture.down": "ffn_down_shexp.weight",
     "shared_gate": _shared_gate,
 }
+_POWERINFER_PLACES: Places = {  # its `down` has a row for each neuron
+    "down": transposed("ffn_down_t.weight"),
+    "down.bias": either("ffn_down_t.bias", "ffn_down.bias"),
+}
 # For the families whose FFN's norm keeps the name that transformers gives it.
 POST_ATTENTION_NORM = {"ffn_norm": "post_attention_norm.weight"}
 
@@ -78,9 +82,7 @@ def base(
     """Without positions. `partial` says whether some dimensions of a head may not rotate, and
     `layer` has options of `decoder_layer`. No key names the activation."""
     width, heads = keys.count("embedding_length"), keys.size("attention.head_count")
-    head_dim, most = keys.count("attention.key_length", width // heads), common.LIMITS["head_dim"]
-    if head_dim > most:
-        raise keys.unsupported("attention.key_length", f"up to {most}")
+    head_dim = keys.count("attention.key_length", width // heads, most=common.LIMITS["head_dim"])
     require_head_size(keys, head_dim, "attention.value_length")
     rotated = keys.count(ROTATED, head_dim)
     if not (partial and rotated < head_dim and rotated % 2 == 0):
@@ -108,7 +110,7 @@ def base(
     )
     return Layout(
         config,
-        PLACES,
+        {**PLACES, **_POWERINFER_PLACES} if keys.file.is_powerinfer else PLACES,
         optional_biases=True,
         layer_norms=layer_norms,
         layer="blk.{}.",

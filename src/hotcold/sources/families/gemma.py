@@ -86,9 +86,8 @@ def _gemma3(settings: Settings) -> Layout:
     layout = _checkpoint(settings, qk_norms="head")
     both, old = settings.section("rope_parameters"), settings.section("rope_scaling")
     full = old.under(both.section(FULL).values) if old.values else both.section(FULL)
-    near = both.section(SLIDING).under(
-        {"rope_theta": settings.number("rope_local_base_freq", 10_000)}
-    )
+    local_theta = settings.number("rope_local_base_freq", 10_000)
+    near = both.section(SLIDING).under({"rope_theta": local_theta})
     period, context = settings.count("sliding_window_pattern", 6), layout.config.context
     sliding = common.typed_layers(settings, layout.layers, SLIDING, lambda i: (i + 1) % period)
     for section, layers in ((full, set(layout.layers).difference(sliding)), (near, set(sliding))):
@@ -96,7 +95,7 @@ def _gemma3(settings: Settings) -> Layout:
         if rope.short_context:
             raise settings.unsupported("rope_scaling" if old.values else "rope_parameters")
         layout = rotary.rotating(layout, rope._replace(context=0), layers)
-    return common.windowed(layout, settings.count("sliding_window", 0), sliding)
+    return common.with_window(layout, settings, sliding)
 
 
 def _gemma3_gguf(keys: Keys) -> Layout:

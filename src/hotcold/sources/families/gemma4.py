@@ -5,9 +5,9 @@ keys and values, and each layer may have its own embeddings, or experts beside i
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -83,9 +83,8 @@ def _gemma4(settings: Settings, unified: bool = False) -> Layout:
     sharing = settings.count("num_kv_shared_layers", 0, zero=True)
     layout = _with_kv_sharing(layout, sliding, sharing, unused=r"\.layers\.({})\.self_attn\.[kv]_")
     if doubled := sharing and settings.flag("use_double_wide_mlp"):
-        layout = common.with_neurons(
-            layout, layout.layers[-sharing:], count=2 * layout.config.ffn_units
-        )
+        neurons = 2 * layout.config.ffn_units
+        layout = common.with_neurons(layout, layout.layers[-sharing:], count=neurons)
     if not unified and settings.flag("enable_moe_block"):
         if doubled:
             raise settings.unsupported("use_double_wide_mlp", "without experts")
@@ -99,9 +98,7 @@ def _gemma4(settings: Settings, unified: bool = False) -> Layout:
 def _with_heads(layout: Layout, settings: Settings, sliding: list[int]) -> Layout:
     usual, full = layout.attention, [layer for layer in layout.layers if layer not in sliding]
     sizes, rope = _full_sizes(settings, full), settings.section("rope_parameters")
-    head_dim = sizes.count("head_dim", usual.head_dim)
-    if head_dim > common.LIMITS["head_dim"]:
-        raise sizes.unsupported("head_dim")
+    head_dim = sizes.count("head_dim", usual.head_dim, most=common.LIMITS["head_dim"])
     near = _frequencies(rope.section(SLIDING), usual.head_dim)
     return layout.with_parts(AttentionSpec, sliding, frequencies=near).with_parts(
         AttentionSpec,
@@ -143,10 +140,9 @@ def _frequencies(rope: Settings, head_dim: int) -> tuple[float, ...]:
 
 def _gguf(keys: Keys) -> Layout:
     """The head size that has no suffix is the full layers', of which the last layer is one."""
-    layers, size = from_gguf.count_layers(keys), keys.count("attention.key_length_swa")
+    layers = from_gguf.count_layers(keys)
+    size = keys.count("attention.key_length_swa", most=common.LIMITS["head_dim"])
     from_gguf.require_head_size(keys, size, *from_gguf.SLIDING_HEAD_SIZES)
-    if size > common.LIMITS["head_dim"]:
-        raise keys.unsupported("attention.key_length_swa", f"up to {common.LIMITS['head_dim']}")
     sliding = from_gguf.sliding_layers(keys, layers, period=6)
     if not sliding or layers - 1 in sliding:
         raise keys.unsupported(from_gguf.WINDOW_PATTERN, "some sliding layers, and a full one last")
@@ -160,17 +156,15 @@ def _gguf(keys: Keys) -> Layout:
     layout = layout.with_parts(AttentionSpec, full, keys_as_values=not has_values)
     near = rotary.unscaled(keys, keys.number("rope.freq_base_swa", 1e4), size).frequencies.tolist()
     shape = {"head_dim": size, "kv_heads": heads[sliding[0]], "frequencies": tuple(near)}
-    layout = from_gguf.with_window(
-        layout.with_parts(AttentionSpec, sliding, **shape), keys, sliding
-    )
+    layout = layout.with_parts(AttentionSpec, sliding, **shape)
+    layout = from_gguf.with_window(layout, keys, sliding)
     sharing = keys.count("attention.shared_kv_layers", 0, zero=True)
     layout = _with_kv_sharing(layout, sliding, sharing, unused=r"^blk\.({})\.attn_[kv]")
     # Any other difference between layers shows in the shapes of their tensors.
     layout = common.with_neurons(layout, range(layers - sharing), count=neurons[0])
     if routing := from_gguf.read_routing(keys):
-        layout = _with_experts(
-            layout, routing, keys.size(f"expert_{NEURONS}", neurons[0]), _GGUF_SCALES
-        )
+        of_expert = keys.size(f"expert_{NEURONS}", neurons[0])
+        layout = _with_experts(layout, routing, of_expert, _GGUF_SCALES)
     if size := keys.count("embedding_length_per_layer_input", 0, zero=True):
         layout = _with_embeddings(layout, size, _GGUF_EMBEDDINGS)
     scaled = [i for i in layout.layers if f"blk.{i}.layer_output_scale.weight" in keys.file]
@@ -233,30 +227,16 @@ def _unscale_scores(layer: StoredLayer) -> None:
 
 def _find_table(config: ModelConfig, modules: Sequence[str], wanted: Wanted) -> Read:
     layer, (_, size), container = wanted.layer, wanted.shape, wanted.layer.container
-    table, projection, norm = (f"{layer.outer_prefix}{module}.weight" for module in modules)
+    table, projection, norm = names = [f"{layer.outer_prefix}{each}.weight" for each in modules]
     shape = config.vocab_size, config.layers * size
     if isinstance(container, Shards):  # read in place, a layer's columns at a time, so not in FP8
         container.expect(table, shape, types=FLOATS)
     container.expect(table, shape)
     container.expect(projection, (config.layers * size, config.width))
     container.expect(norm, (size,))
-    part = slice(layer.index * size, (layer.index + 1) * size)
-
-    def read() -> np.ndarray:
-        folded = _FoldedTable(
-            config,
-            table=container.matrix(table),
-            columns=part,
-            embedding=layer.embedding(),
-            projection=container.matrix(projection)[part].astype(np.float32),
-            norm=container.stack(norm),
-        )
-        return cast(np.ndarray, folded)
-
-    return read
+    return lambda: cast(np.ndarray, _FoldedTable(config, layer, names))
 
 
-@dataclass(frozen=True, eq=False)
 class _FoldedTable:
     """Stands for a layer's float32 (vocabulary, size) table, and computes the rows asked for.
 
@@ -264,25 +244,24 @@ class _FoldedTable:
     the token alone, so their sum is computed once, while preparing.
     """
 
-    config: ModelConfig
-    table: Any  # of all layers
-    columns: slice  # this layer's
-    embedding: Any
-    projection: np.ndarray  # (size, width): this layer's part
-    norm: np.ndarray  # (size,)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self), len(self.norm)
+    def __init__(self, config: ModelConfig, layer: StoredLayer, names: Sequence[str]) -> None:
+        container, (table, projection, norm) = layer.container, names
+        self._norm, self._eps = container.stack(norm), config.norm_eps
+        size = len(self._norm)
+        self.shape = config.vocab_size, size
+        self._table, self._embedding = container.matrix(table), layer.embedding()
+        # This layer's columns of the table, and its rows of the projection.
+        self._own = slice(layer.index * size, (layer.index + 1) * size)
+        self._projection = container.matrix(projection)[self._own].astype(np.float32)
 
     def __len__(self) -> int:
-        return self.config.vocab_size
+        return self.shape[0]
 
     def __getitem__(self, tokens: slice | np.ndarray) -> np.ndarray:
         # The embedding's scale, the root of the width, cancels the projection's.
-        x = self.embedding[tokens].astype(np.float32) @ self.projection.T
-        x *= self.norm / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self.config.norm_eps)
-        x += self.table[tokens, self.columns].astype(np.float32) * len(self.norm) ** 0.5
+        x = self._embedding[tokens].astype(np.float32) @ self._projection.T
+        x *= self._norm / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self._eps)
+        x += self._table[tokens, self._own].astype(np.float32) * len(self._norm) ** 0.5
         if not np.isfinite(x).all():
             raise ModelError("the per-layer embeddings hold NaN or infinity")
         return np.asarray(x * 0.5**0.5)

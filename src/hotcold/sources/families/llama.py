@@ -84,7 +84,7 @@ def _ministral3(settings: Settings) -> Layout:
     if growth := rope.number("llama_4_scaling_beta", 0, zero=True):
         span = rope.count("original_max_position_embeddings")
         layout = layout.with_parts(AttentionSpec, growth=growth, growth_span=span)
-    return common.with_window_everywhere(layout, settings)
+    return common.with_window(layout, settings)
 
 
 def _ministral3_gguf(keys: Keys) -> Layout:
@@ -134,7 +134,7 @@ def _phi3(settings: Settings) -> Layout:
     head_dim, context = layout.attention.head_dim, layout.config.context
     layout = rotary.rotating(layout, rotary.read(settings, rope, head_dim, context, partial=True))
     fused = {"qkv": "self_attn.qkv_proj.weight", "gate_up": "mlp.gate_up_proj.weight"}
-    return common.with_window_everywhere(layout, settings).with_places(fused)
+    return common.with_window(layout, settings).with_places(fused)
 
 
 def _phi3_gguf(keys: Keys) -> Layout:

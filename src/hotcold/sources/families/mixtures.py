@@ -6,7 +6,6 @@ Defaults are those of transformers' configs.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from hotcold.parts.attention import AttentionSpec
 from hotcold.sources import folds
@@ -62,7 +61,7 @@ QWEN_PLACES = _with_shared("shared_expert")
 
 def _mixtral(settings: Settings) -> Layout:
     layout = rotary.with_rope(llama.base(settings), settings).with_places(_MIXTRAL)
-    layout = common.with_window_everywhere(layout, settings)
+    layout = common.with_window(layout, settings)
     return common.with_experts(layout, read_routing(settings, EITHER_COUNT, (8, 2)))
 
 
@@ -80,34 +79,31 @@ def _olmoe_gguf(keys: Keys) -> Layout:
 
 
 def with_qwen_experts(
-    layout: Layout, settings: Settings, keys: Sequence[str], usual: tuple[int, int], **options: Any
+    layout: Layout, settings: Settings, keys: Sequence[str], usual: tuple[int, int], shared: bool
 ) -> Layout:
-    """`keys` and `usual` are as in `read_routing`, and `options` as in `common.with_experts`."""
+    """`keys` and `usual` are as in `read_routing`. Any shared expert has a gate."""
     dense, step = settings.several("mlp_only_layers", int), settings.count("decoder_sparse_step", 1)
     return common.with_experts(
         layout.with_places(QWEN_PLACES),
         read_routing(settings, keys, usual, renormalize=settings.flag("norm_topk_prob")),
         neurons=settings.count("moe_intermediate_size"),
+        shared=settings.count("shared_expert_intermediate_size") if shared else 0,
         layers=[i for i in layout.layers if i not in dense and (i + 1) % step == 0],
-        **options,
+        shared_gate=shared,
     )
 
 
-def gated_shared_expert(settings: Settings) -> dict[str, Any]:
-    """Qwen2-MoE's, as options of `common.with_experts`."""
-    return {"shared": settings.count("shared_expert_intermediate_size"), "shared_gate": True}
-
-
-def gated_shared_expert_gguf(keys: Keys, layout: Layout) -> dict[str, Any]:
-    neurons = keys.count(_SHARED_NEURONS, 0, zero=True) or layout.config.ffn_units
-    return {"shared": neurons, "shared_gate": True}
+def with_qwen_experts_gguf(layout: Layout, keys: Keys, renormalize: bool = True) -> Layout:
+    """If the file has any, they have a shared one with a gate."""
+    shared = keys.count(_SHARED_NEURONS, 0, zero=True) or layout.config.ffn_units
+    return from_gguf.with_experts(layout, keys, renormalize, shared=shared, shared_gate=True)
 
 
 def _qwen3_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=["attention_bias"], qk_norms="head")
     layout = rotary.with_rope(layout, settings)
-    layout = common.with_window_everywhere(layout, common.switched_window(settings))
-    return with_qwen_experts(layout, settings, EITHER_COUNT, (128, 8))
+    layout = common.with_window(layout, common.switched_window(settings))
+    return with_qwen_experts(layout, settings, EITHER_COUNT, (128, 8), shared=False)
 
 
 def _qwen3_moe_gguf(keys: Keys) -> Layout:
@@ -119,15 +115,13 @@ def _qwen2_moe(settings: Settings) -> Layout:
     layout = llama.base(settings, biased=["qkv"] if settings.flag("qkv_bias", True) else [])
     layout = rotary.with_rope(layout, settings)
     end = settings.count("max_window_layers", 28, zero=True)
-    switched, shared = common.switched_window(settings), gated_shared_expert(settings)
+    switched = common.switched_window(settings)
     layout = common.with_windows(layout, switched, lambda layer: layer % 2 == 0 and layer < end)
-    return with_qwen_experts(layout, settings, ("num_experts",), (60, 4), **shared)
+    return with_qwen_experts(layout, settings, ("num_experts",), (60, 4), shared=True)
 
 
 def _qwen2_moe_gguf(keys: Keys) -> Layout:
-    layout = from_gguf.decoder(keys)
-    shared = gated_shared_expert_gguf(keys, layout)
-    return from_gguf.with_experts(layout, keys, renormalize=False, **shared)
+    return with_qwen_experts_gguf(from_gguf.decoder(keys), keys, renormalize=False)
 
 
 def refuse_groups(settings: Settings) -> None:

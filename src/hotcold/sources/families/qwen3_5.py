@@ -73,16 +73,18 @@ def _dense(settings: Settings) -> Layout:
 
 
 def _mixture(settings: Settings) -> Layout:
-    routing = common.read_routing(settings, ("num_experts",), (256, 8))
-    layout, neurons = _dense(settings), settings.count("moe_intermediate_size")
-    layout = common.with_experts(layout, routing, neurons, **mixtures.gated_shared_expert(settings))
-    return layout.with_places(mixtures.QWEN_PLACES)
+    return common.with_experts(
+        _dense(settings).with_places(mixtures.QWEN_PLACES),
+        common.read_routing(settings, ("num_experts",), (256, 8)),
+        neurons=settings.count("moe_intermediate_size"),
+        shared=settings.count("shared_expert_intermediate_size"),
+        shared_gate=True,
+    )
 
 
 def _next(settings: Settings) -> Layout:
     layout = _dense(settings).with_places(_GROUPED).with_folds(partial(_ungroup, _GROUPED))
-    shared = mixtures.gated_shared_expert(settings)
-    return mixtures.with_qwen_experts(layout, settings, ("num_experts",), (512, 10), **shared)
+    return mixtures.with_qwen_experts(layout, settings, ("num_experts",), (512, 10), shared=True)
 
 
 def _gguf(keys: Keys, tiled: bool = True) -> Layout:
@@ -99,7 +101,7 @@ def _gguf(keys: Keys, tiled: bool = True) -> Layout:
         norm_eps=layout.config.norm_eps,
     )
     layout = layout.replacing(AttentionSpec, lambda attention: spec, layers)
-    layout = from_gguf.with_experts(layout, keys, **mixtures.gated_shared_expert_gguf(keys, layout))
+    layout = mixtures.with_qwen_experts_gguf(layout, keys)
     layout = layout.with_places(_GGUF_PLACES).with_folds(partial(_check_rates, keys))
     if tiled:
         return layout.with_folds(_untile)

@@ -14,13 +14,11 @@ from hotcold.sources.gguf.tensors import FLOATS, Tensor
 from hotcold.sources.gguf.tokenizer import EmbeddedTokenizer
 from hotcold.sources.sampling import read_sampling
 from hotcold.sources.source import Source
-from hotcold.sources.stored import EXPERT_SITES, Places
+from hotcold.sources.stored import EXPERT_SITES
 
 
 class GgufModel:
     """An ordinary file. Opening checks every name, shape and type, so that work fails early."""
-
-    _PLACES: Places = {}  # that differ from those of its architecture
 
     def __init__(self, source: Source, file: GgufFile, activation: str | None = None) -> None:
         self.source, self._file = source, file
@@ -30,23 +28,18 @@ class GgufModel:
         keys = own_keys(file.metadata, kind)
         with keys.named():
             layout = kind.describe(Keys(keys.values, keys.where, file))
-        layout = layout.activated(activation).with_places(self._PLACES)
+        layout = layout.activated(activation)
         config = layout.config
         self._tokenizer = EmbeddedTokenizer(file.metadata, kind, config.vocab_size)
         self.config = replace(config, end_tokens=self._tokenizer.end_tokens)
         self.sampling = read_sampling(file.metadata.values)
 
         self._embedding = file.expect(layout.embedding, (config.vocab_size, config.width))
-        self._head = (
-            None if config.tied_head else file.expect(layout.heads[0], self._embedding.shape)
-        )
+        shape = self._embedding.shape
+        self._head = None if config.tied_head else file.expect(layout.heads[0], shape)
         self._final_norm = layout.read_final_norm(file, prefix="")
-        self._positions = None
-        if layout.positions:
-            first = layout.position_offset
-            self._positions = file.matrix(layout.positions).take(
-                slice(first, first + config.context)
-            )
+        used = slice(layout.position_offset, layout.position_offset + config.context)
+        self._positions = file.matrix(layout.positions).take(used) if layout.positions else None
         self._layers = layout.find_layers(file, prefix="", embedding=lambda: self._embedding)
         self.source_bits = 16.0  # of each weight that we quantize again, on average
         self.notes: list[str] = []  # for the user, before the work starts

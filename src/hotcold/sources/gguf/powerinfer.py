@@ -18,16 +18,11 @@ from hotcold.sources import files, pickles, predictors
 from hotcold.sources.gguf.model import GgufModel
 from hotcold.sources.gguf.names import COUNTS
 from hotcold.sources.gguf.tensors import Tensor, by_input
-from hotcold.sources.stored import Places, StoredLayer, either, transposed
+from hotcold.sources.stored import StoredLayer
 
 
 class PowerInferModel(GgufModel):
     """It differs from an ordinary file in its predictors, and in a `down` with a row a neuron."""
-
-    _PLACES: Places = {
-        "down": transposed("ffn_down_t.weight"),
-        "down.bias": either("ffn_down_t.bias", "ffn_down.bias"),
-    }
 
     def stored_outer(self) -> OuterWeights:
         return self._outer(Tensor.rows)
@@ -94,7 +89,4 @@ class PowerInferModel(GgufModel):
         if site not in layer.orders:
             return matrices
         orders = np.split(layer.orders[site], np.cumsum([matrix.shape[0] for matrix in matrices]))
-        return [
-            matrix.take(order - order.min())
-            for matrix, order in zip(matrices, orders, strict=False)
-        ]
+        return [each.take(rows - rows.min()) for each, rows in zip(matrices, orders, strict=False)]
