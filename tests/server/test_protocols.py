@@ -24,7 +24,7 @@ from hotcold.server.responses_input import ResponseFields
 
 READERS = {
     CHAT: lambda body: ChatFields.parse(body).conversation(),
-    RESPONSES: lambda body: ResponseFields.parse(body).to_conversation(),
+    RESPONSES: lambda body: ResponseFields.parse(body).conversation(),
     MESSAGES: lambda body: MessageFields.parse(body).conversation(),
 }
 every_route = pytest.mark.parametrize("path", READERS)

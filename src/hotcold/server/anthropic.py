@@ -20,7 +20,7 @@ class Message(BlockReply):
 
     def __init__(self, service: Service, body: bytes) -> None:
         fields = MessageFields.parse(body)
-        super().__init__(service, fields, fields.conversation(), fields.max_tokens)
+        super().__init__(service, fields, fields.max_tokens)
         self._waits = count(1)
 
     def so_far(self) -> Json:

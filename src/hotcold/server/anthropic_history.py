@@ -4,20 +4,21 @@ from hotcold.chat.parts import IMAGE_NOTE, MOST_PARTS, part_text
 from hotcold.chat.tools import Tool, read_function
 from hotcold.chat.values import checked_json
 from hotcold.errors import InputError
+from hotcold.server.history import History, checked_role, report
 from hotcold.server.toolbox import Toolbox
-from hotcold.server.turns import Turns, checked_role, report
 
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 # These hold nothing that another model can use.
 _SILENT = ("redacted_thinking", "fallback", "mcp_tool_listing")
 
 
-class AnthropicHistory:
-    def __init__(self, turns: Turns, toolbox: Toolbox) -> None:
-        self._turns, self._toolbox = turns, toolbox
+class AnthropicHistory(History):
+    def __init__(self, system: str, toolbox: Toolbox) -> None:
+        super().__init__(system)
+        self._toolbox = toolbox
 
-    def add(self, message: object, place: str) -> None:
-        match message:
+    def add(self, item: object, place: str) -> None:
+        match item:
             case {"role": role, "content": content} if content is not None:
                 role = checked_role(role, place)
             case {"role": "assistant" | "system"}:
@@ -26,7 +27,7 @@ class AnthropicHistory:
                 raise InputError(f"{place} needs a role and content")
         blocks = _placed(content, f"{place}.content")
         if role == "assistant":
-            self._turns.say(role, "")  # it was a turn, even if no block has text
+            self.say(role, "")  # it was a turn, even if no block has text
             for block, block_place in blocks:
                 self._add_to_reply(block, block_place)
             return
@@ -36,19 +37,19 @@ class AnthropicHistory:
             if not self._add_result(block, block_place):
                 texts.append(self._text(block, block_place))
         if texts or not blocks:
-            self._turns.say(role, "\n".join(texts))
+            self.say(role, "\n".join(texts))
 
     def _add_to_reply(self, block: object, place: str) -> None:
         match block:
             case {"type": "thinking", "thinking": str(thought)}:
-                self._turns.think(thought)
+                self.think(thought)
             case {"type": kind, "id": call_id, "name": name, **call} if kind in _CALLS:
                 if server := call.get("server_name"):
                     name = f"{server}.{name}"
-                self._turns.call(call_id, name, call.get("input"), place)
+                self.call(call_id, name, call.get("input"), place)
             case _:
                 if not self._add_result(block, place):
-                    self._turns.say("assistant", self._text(block, place))
+                    self.say("assistant", self._text(block, place))
 
     def _add_result(self, block: object, place: str) -> bool:
         """Returns whether the block is one."""
@@ -62,7 +63,7 @@ class AnthropicHistory:
                 text = self._server_result(content, f"{place}.content")
             case _:
                 return False
-        self._turns.result(call_id, text, place)
+        self.result(call_id, text, place)
         return True
 
     def _server_result(self, content: object, place: str) -> str:

@@ -7,13 +7,11 @@ from pydantic import Field
 
 from hotcold.chat.messages import MOST_MESSAGES, Conversation
 from hotcold.chat.parts import text_of
-from hotcold.chat.values import Json
 from hotcold.server.anthropic_history import AnthropicHistory, read_tool
 from hotcold.server.chatting import LONGEST_EFFORT, Chatting
 from hotcold.server.fields import Fields, Generating
 from hotcold.server.refusal import Refusal
 from hotcold.server.toolbox import Toolbox
-from hotcold.server.turns import Turns
 
 # Claude Code begins its system prompt with this line. It changes with every request, and nothing
 # after it could be found in the cache.
@@ -48,7 +46,10 @@ class MessageFields(Chatting):
             reason = "thread: this server stores nothing, so send the whole conversation"
             raise Refusal(reason, "thread", code="unsupported_parameter")
         toolbox = self._toolbox()
-        messages = self._messages(toolbox)
+        system = _BILLING_LINE.sub("", text_of(self.system, "system"))
+        messages = AnthropicHistory(system, toolbox).read(self.messages, "messages")
+        if len(messages) > 1 and messages[-1] == _EMPTY_REPLY:
+            messages.pop()
         parallel = not self.tool_choice.get("disable_parallel_tool_use")
         tools = toolbox.choose(self._choice(), parallel)
         wanted = self.output_config.format or self.output_format
@@ -63,30 +64,17 @@ class MessageFields(Chatting):
             continues=is_begun and not (wanted or tools.required),
         )
 
-    def _messages(self, toolbox: Toolbox) -> list[Json]:
-        turns = Turns()
-        if system := _BILLING_LINE.sub("", text_of(self.system, "system")):
-            turns.say("system", system)
-        history = AnthropicHistory(turns, toolbox)
-        for index, message in enumerate(self.messages):
-            history.add(message, f"messages[{index}]")
-        *earlier, last = messages = turns.messages("messages")
-        return earlier if earlier and last == _EMPTY_REPLY else messages
-
     def _toolbox(self) -> Toolbox:
         tools = [read_tool(entry, f"tools[{index}]") for index, entry in enumerate(self.tools)]
         own = [(tool, entry) for tool, entry in zip(tools, self.tools, strict=True) if tool]
-        # Only a tool of the client's can find a deferred one. Anthropic's search is not run here.
+        # Anthropic's own search is not run here.
         client_searches = not (
             all(entry.get("defer_loading") for _, entry in own)
             or any(str(entry.get("type")).startswith("tool_search_tool") for entry in self.tools)
         )
         toolbox = Toolbox()
         for tool, entry in own:
-            if client_searches and entry.get("defer_loading"):
-                toolbox.defer(tool)
-            else:
-                toolbox.offer(tool)
+            toolbox.declare(tool, entry, client_searches)
         return toolbox
 
     def _choice(self) -> object:

@@ -15,7 +15,6 @@ from hotcold.errors import Error
 from hotcold.server import anthropic, chat_completions, chat_page, openai, responses, upstream
 from hotcold.server.bodies import Bodies
 from hotcold.server.gate import Gate
-from hotcold.server.metrics import CountResponses
 from hotcold.server.refusal import Refusal, error_response
 from hotcold.server.reply import Reply
 from hotcold.server.request_log import LogRequests
@@ -73,8 +72,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Gate, settings, frozenset({"/health", *page_files}))
     if settings.origins:  # around the gate, since a browser's preflight has no API key
         app.add_middleware(CORSMiddleware, settings.origins, ("GET", "POST"), ("*",))
-    app.add_middleware(CountResponses, service.metrics)
-    app.add_middleware(LogRequests, frozenset({*_POLLED, *page_files}))
+    app.add_middleware(LogRequests, service.metrics.responses, frozenset({*_POLLED, *page_files}))
     return app
 
 
@@ -105,7 +103,8 @@ def _add_reports(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
         if name != service.name:
-            raise Refusal(f"the only model here is {service.name}", "model", 404, "model_not_found")
+            message = f"the only model here is {service.name}"
+            raise Refusal(message, "model", status=404, code="model_not_found")
         return model
 
     @app.get("/health")

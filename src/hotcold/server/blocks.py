@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hotcold.chat.messages import Conversation
 from hotcold.chat.tools import ToolCall
 from hotcold.chat.values import Json, to_json
 from hotcold.engine.choice import Piece
-from hotcold.server.fields import Generating
+from hotcold.server.chatting import Chatting
 from hotcold.server.refusal import Refusal
 from hotcold.server.reply import Reply
 from hotcold.server.service import Service
@@ -35,13 +34,13 @@ class BlockReply(Reply):
 
     names_events = True
 
-    def __init__(
-        self, service: Service, fields: Generating, conversation: Conversation, limit: int | None
-    ) -> None:
+    def __init__(self, service: Service, fields: Chatting, max_tokens: int | None) -> None:
+        conversation = fields.conversation()
         if fields.n != 1:
             raise Refusal("this route gives one reply, so n must be 1", "n")
         chat = service.chat_prompt(conversation)
-        super().__init__(service, service.chat_choices(fields, chat, limit), fields.stream, chat)
+        choices = service.choices(fields, [service.prompt(chat.tokens)], max_tokens, chat=chat)
+        super().__init__(service, choices, fields.stream, chat)
         self.choice, self.id = self.choices[0], uuid.uuid4().hex
         self.blocks: list[Block] = []
         self.finish_reason: str | None = None
@@ -63,7 +62,7 @@ class BlockReply(Reply):
         self.blocks, self.finish_reason = blocks_of(pieces[0]), pieces[0].finish_reason
         return self.so_far()
 
-    def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
+    def events(self, index: int, piece: Piece) -> Iterator[Json]:
         for block in blocks_of(piece):
             if self.blocks and self.blocks[-1].kind == block.kind != "call":
                 self.blocks[-1].text += block.text

@@ -25,9 +25,8 @@ def bounded_json(body: bytes, mends_text: bool = False) -> dict[str, Any]:
     except Refusal:
         if not mends_text:
             raise
-        data = _parsed(
-            _SURROGATE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], body)
-        )
+        mended = _SURROGATE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], body)
+        data = _parsed(mended)
     if not isinstance(data, dict):
         raise Refusal("the request body must be a JSON object")
     count = len(data)

@@ -12,11 +12,8 @@ from hotcold.server.service import Service
 
 
 class ChatCompletion(OpenAIReply):
-    id_prefix, whole_object, streamed_object = (
-        "chatcmpl",
-        "chat.completion",
-        "chat.completion.chunk",
-    )
+    id_prefix = "chatcmpl"
+    whole_object, streamed_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: bytes) -> None:
         fields = ChatFields.parse(body)
@@ -24,16 +21,17 @@ class ChatCompletion(OpenAIReply):
             raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
         chat = service.chat_prompt(fields.conversation())
         top = fields.top_logprobs if fields.logprobs else None
-        choices = service.chat_choices(fields, chat, fields.limit(None), top)
+        prompts = [service.prompt(chat.tokens)]
+        choices = service.choices(fields, prompts, fields.limit(None), top=top, chat=chat)
         super().__init__(service, choices, fields, chat)
         self._custom = {tool.name for tool in chat.conversation.tools.offered if tool.custom}
         self._calls_sent = [0] * len(choices)
 
-    def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
-        if first:
+    def events(self, index: int, piece: Piece) -> Iterator[Json]:
+        if index not in self._begun:
             # The role goes alone: the `openai` package counts a first chunk's logprobs twice.
-            yield from super().events(index, Piece(), first=True)
-        yield from super().events(index, piece, first=False)
+            yield self._chunk(index, Piece())
+        yield from super().events(index, piece)
 
     def content(self, index: int, piece: Piece, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}

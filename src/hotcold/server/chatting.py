@@ -3,11 +3,12 @@
 Each server and provider has its own fields for that, and proxies pass them on to any route.
 """
 
+from abc import abstractmethod
 from typing import Any, TypeVar
 
 from pydantic import AliasChoices, Field, model_validator
 
-from hotcold.chat.messages import read_options
+from hotcold.chat.messages import Conversation, read_options
 from hotcold.chat.values import Json
 from hotcold.server.fields import Fields, Generating
 
@@ -65,6 +66,9 @@ class Chatting(Generating):
     reasoning: Reasoning = Reasoning()
     reasoning_effort: str | None = Field(None, max_length=LONGEST_EFFORT)
     thinking_budget: int | None = Field(None, ge=-1, validation_alias=_BUDGET_NAMES)
+
+    @abstractmethod
+    def conversation(self) -> Conversation: ...
 
     def template_options(self, effort: str | None = None, default: bool | None = None) -> Json:
         """`effort` comes before the fields' own. `default` is whether to think if no switch says;

@@ -40,10 +40,10 @@ class Gate:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             # The second is Anthropic's. Its clients may send both, with anything in one of them.
             given = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-            if not any(
-                compare_digest(k.strip().encode(), settings.api_key.encode()) for k in given
-            ):
-                return Refusal("the API key is missing or wrong", None, 401, "invalid_api_key")
+            wanted = settings.api_key.encode()
+            if not any(compare_digest(each.strip().encode(), wanted) for each in given):
+                message = "the API key is missing or wrong"
+                return Refusal(message, status=401, code="invalid_api_key")
         return None
 
     def _is_local(self, name: str) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotcold.engine.activity import Firings
 from hotcold.server.batcher import Batcher
@@ -106,18 +105,3 @@ def _labelled(
     for key, value in values.items():
         family.add_metric([key], value)
     return family
-
-
-class CountResponses:
-    """Middleware."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._responses = app, metrics.responses
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counting(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._responses.labels(message["status"]).inc()
-            await send(message)
-
-        await self._app(scope, receive, counting)

@@ -59,6 +59,7 @@ class OpenAIReply(Reply):
         super().__init__(service, choices, fields.stream, chat)
         self.fields = fields
         self._unfinished = set(range(len(choices)))
+        self._begun: set[int] = set()  # the choices that have been spoken of
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.streamed_object if fields.stream else self.whole_object,
@@ -71,21 +72,20 @@ class OpenAIReply(Reply):
         """A choice's text and logprobs."""
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        choices = [self._choice(index, piece, True) for index, piece in enumerate(pieces)]
+        choices = [self._choice(index, piece) for index, piece in enumerate(pieces)]
         return self._head | {"choices": choices} | self._totals()
 
-    def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
+    def events(self, index: int, piece: Piece) -> Iterator[Json]:
         if piece.finish_reason:
             self._unfinished.remove(index)
         scored = piece.scores or piece.prompt_scores
         says = piece.text or piece.reasoning or piece.tool_calls
-        if first or says or scored or piece.finish_reason:
-            yield self._chunk(index, piece, first)
+        if index not in self._begun or says or scored or piece.finish_reason:
+            yield self._chunk(index, piece)
 
     def sign_of_life(self) -> Iterator[Json]:
         """An empty chunk of a choice that is still open. If it is the first, it has the role."""
-        index = min(self._unfinished)
-        yield self._chunk(index, Piece(), self.begin(index))
+        yield self._chunk(min(self._unfinished), Piece())
 
     def closing(self) -> Iterator[Json | str]:
         if self.fields.stream_options.include_usage:
@@ -103,12 +103,13 @@ class OpenAIReply(Reply):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
 
-    def _chunk(self, index: int, piece: Piece, first: bool) -> Json:
+    def _chunk(self, index: int, piece: Piece) -> Json:
         usage = {"usage": None} if self.fields.stream_options.include_usage else {}
-        return self._head | {"choices": [self._choice(index, piece, first)]} | usage
+        return self._head | {"choices": [self._choice(index, piece)]} | usage
 
-    def _choice(self, index: int, piece: Piece, first: bool) -> Json:
-        content = self.content(index, piece, first)
+    def _choice(self, index: int, piece: Piece) -> Json:
+        content = self.content(index, piece, first=index not in self._begun)
+        self._begun.add(index)
         return {"index": index, "logprobs": None, **content, "finish_reason": piece.finish_reason}
 
     def _totals(self) -> Json:

@@ -18,7 +18,7 @@ _LONGEST = 500  # characters of a message, which may quote the request
 
 class Refusal(InputError):
     def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code

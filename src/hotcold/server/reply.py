@@ -44,14 +44,13 @@ class Reply(Response, ABC):
     ) -> None:
         super().__init__()
         self.service, self.choices, self._stream, self._chat = service, choices, stream, chat
-        self._begun: set[int] = set()
 
     @abstractmethod
     def whole(self, pieces: Sequence[Piece]) -> Json:
         """The unstreamed body, from one piece for each choice."""
 
     @abstractmethod
-    def events(self, index: int, piece: Piece, first: bool) -> Iterable[Json]:
+    def events(self, index: int, piece: Piece) -> Iterable[Json]:
         """For one piece of one choice."""
 
     def opening(self) -> Iterable[Json]:
@@ -72,12 +71,6 @@ class Reply(Response, ABC):
     def failure(self, error: Exception) -> Json:
         """The event that ends a stream which cannot go on."""
         return describe(error, self.path)[1]
-
-    def begin(self, index: int) -> bool:
-        """Notes that the stream speaks of a choice. Returns whether that is the first time."""
-        first = index not in self._begun
-        self._begun.add(index)
-        return first
 
     def follow_up(self, choice: Choice) -> Sequence[int]:
         """The tokens that the next prompt is likely to begin with, once a choice has finished."""
@@ -156,10 +149,8 @@ class Reply(Response, ABC):
         await send(_body(self._encoded(self.closing()), last=True))
 
     async def _encoded_piece(self, index: int, piece: Piece) -> bytes:
-        first = self.begin(index)
-
         def encode() -> bytes:
-            return self._encoded(self.events(index, piece, first))
+            return self._encoded(self.events(index, piece))
 
         # A whole prompt's scores would hold up every other client.
         return await run_in_threadpool(encode) if piece.prompt_scores else encode()

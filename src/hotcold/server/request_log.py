@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from prometheus_client import Counter
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotcold.engine.choice import Choice
@@ -21,10 +22,13 @@ _log = logging.getLogger("hotcold.requests")
 
 
 class LogRequests:
-    """Middleware. The `routine` paths, which are polled, are logged only when they fail."""
+    """Middleware. It also counts `responses` by their status.
 
-    def __init__(self, app: ASGIApp, routine: frozenset[str]) -> None:
-        self._app, self._routine = app, routine
+    The `routine` paths, which are polled, are logged only when they fail.
+    """
+
+    def __init__(self, app: ASGIApp, responses: Counter, routine: frozenset[str]) -> None:
+        self._app, self._responses, self._routine = app, responses, routine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -35,6 +39,7 @@ class LogRequests:
             nonlocal status, note
             if message["type"] == "http.response.start":
                 status = message["status"]
+                self._responses.labels(status).inc()
             elif not message.get("more_body"):
                 note = _cause(message.get("body", b"")) if status >= 400 else ""
             await send(message)

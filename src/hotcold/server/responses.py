@@ -30,7 +30,7 @@ _STREAMS = {
 class ModelResponse(BlockReply):
     def __init__(self, service: Service, body: bytes) -> None:
         self._fields = fields = ResponseFields.parse(body)
-        super().__init__(service, fields, fields.to_conversation(), fields.max_output_tokens)
+        super().__init__(service, fields, fields.max_output_tokens)
         self._created, self._numbers = int(time.time()), count()
 
     def so_far(self) -> Json:
@@ -92,9 +92,8 @@ class ModelResponse(BlockReply):
 
     def failure(self, error: Exception) -> Json:
         details = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
-        return self._event(
-            "failed", response=self.so_far() | {"status": "failed", "error": details}
-        )
+        response = self.so_far() | {"status": "failed", "error": details}
+        return self._event("failed", response=response)
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

@@ -6,9 +6,9 @@ from typing import Any
 from hotcold.chat.parts import ENCRYPTED_NOTE, IMAGE_NOTE, VIDEO_NOTE, text_of
 from hotcold.chat.tools import FREE_TEXT
 from hotcold.chat.values import Json
+from hotcold.server.history import History, checked_role, report
 from hotcold.server.refusal import Refusal
 from hotcold.server.responses_tools import SEARCH, ResponseTools, full_name
-from hotcold.server.turns import Turns, checked_role, report
 
 STATELESS = "this server stores nothing, so send the whole conversation as input"
 
@@ -38,9 +38,10 @@ _COMPACTIONS = ("compaction", "compaction_summary", "context_compaction")
 _SILENT = ("compaction_trigger", "reasoning_deadline", "mcp_list_tools", "ghost_snapshot", "other")
 
 
-class ResponseHistory:
-    def __init__(self, turns: Turns, tools: ResponseTools) -> None:
-        self._turns, self._tools = turns, tools
+class ResponseHistory(History):
+    def __init__(self, system: str | None, tools: ResponseTools) -> None:
+        super().__init__(system)
+        self._tools = tools
         # As the last configuration_update that has one sets them.
         self.effort: str | None = None
         self.format: Json | None = None
@@ -49,29 +50,29 @@ class ResponseHistory:
         is_message = isinstance(item, dict) and item.get("type") in (None, "message")
         match item:
             case {"type": "function_call", "call_id": call_id, **call}:
-                self._turns.call(call_id, full_name(call), call.get("arguments"), place)
+                self.call(call_id, full_name(call), call.get("arguments"), place)
             case {"type": "custom_tool_call", "call_id": call_id, "input": str(text), **call}:
-                self._turns.call(call_id, full_name(call), {FREE_TEXT: text}, place)
+                self.call(call_id, full_name(call), {FREE_TEXT: text}, place)
             case {"type": kind, "output": output, **result} if kind in _OUTPUTS:
                 text = text_of("" if output is None else output, f"{place}.output")
-                self._turns.result(result.get("call_id"), text, place)
+                self.result(result.get("call_id"), text, place)
             case {"type": "tool_search_call", "arguments": arguments, **call}:
-                self._turns.call(call.get("call_id"), SEARCH, arguments, place)
+                self.call(call.get("call_id"), SEARCH, arguments, place)
             case {"type": "tool_search_output", "tools": list(tools), **result}:
                 text = self._tools.load(tools, f"{place}.tools") or "[No tool was found.]"
-                self._turns.result(result.get("call_id"), text, place)
+                self.result(result.get("call_id"), text, place)
             case {"type": "additional_tools", "tools": list(tools)}:
                 self._add_tools(tools, f"{place}.tools")
             case {"type": "configuration_update", **update}:
                 self._update(update, place)
             case {"type": "reasoning", **thought}:
                 name = "content" if thought.get("content") else "summary"
-                self._turns.think(text_of(thought.get(name) or "", f"{place}.{name}"))
+                self.think(text_of(thought.get(name) or "", f"{place}.{name}"))
             case {"role": "assistant", **message} if is_message:
                 content = message.get("content") or ""
-                self._turns.say("assistant", text_of(content, f"{place}.content"))
+                self.say("assistant", text_of(content, f"{place}.content"))
             case {"role": role, "content": content} if is_message:
-                self._turns.say(checked_role(role, place), text_of(content, f"{place}.content"))
+                self.say(checked_role(role, place), text_of(content, f"{place}.content"))
             case {"type": str(kind), **fields} if kind not in ("message", "item_reference"):
                 self._add_foreign(kind, fields, place)
             case {"id": str(), **rest} if rest.get("type") != "message":
@@ -81,9 +82,9 @@ class ResponseHistory:
 
     def _add_tools(self, tools: list[Any], place: str) -> None:
         # Codex may send all of its tools this way, before the first reply.
-        add = self._tools.load if self._turns.has_reply else self._tools.offer_more
+        add = self._tools.load if self.has_reply else self._tools.offer_more
         if text := add(tools, place):
-            self._turns.say("system", text)
+            self.say("system", text)
 
     def _update(self, update: Mapping[Any, Any], place: str) -> None:
         match update.get("reasoning"):
@@ -94,32 +95,32 @@ class ResponseHistory:
                 self.format = wanted
         match update.get("tools"):
             case dict(change) if text := self._tools.update(change, f"{place}.tools"):
-                self._turns.say("system", text)
+                self.say("system", text)
 
     def _add_foreign(self, kind: str, item: Mapping[Any, Any], place: str) -> None:
         """An item of a type that this server never returns."""
         call_id = item.get("call_id") or item.get("id")
         if kind in _CALLS:
-            self._turns.call(call_id, _CALLS[kind], _arguments(item), place)
+            self.call(call_id, _CALLS[kind], _arguments(item), place)
         elif kind.removesuffix("_output") in _CALLS:
-            self._turns.result(call_id, _output_text(kind, item, place), place)
+            self.result(call_id, _output_text(kind, item, place), place)
         elif kind in _HOSTED:
             self._add_hosted(kind, item, place)
         elif kind not in _SILENT:
-            self._turns.say(*_note(kind, item, place))
+            self.say(*_note(kind, item, place))
 
     def _add_hosted(self, kind: str, item: Mapping[Any, Any], place: str) -> None:
         call = dict(item)
         result = call.pop(_HOSTED[kind], None)
         if kind == "mcp_call":
             name = f"{call.get('server_label')}.{call.get('name')}"
-            self._turns.call(call.get("id"), name, call.get("arguments"), place)
+            self.call(call.get("id"), name, call.get("arguments"), place)
         else:
-            self._turns.call(call.get("id"), kind.removesuffix("_call"), _arguments(call), place)
+            self.call(call.get("id"), kind.removesuffix("_call"), _arguments(call), place)
         if result and kind == "image_generation_call":
             result = IMAGE_NOTE
         text = report(result or call.get("error"), place) or "[The result was not kept.]"
-        self._turns.result(call.get("id"), text, place)
+        self.result(call.get("id"), text, place)
 
 
 def _arguments(call: Mapping[Any, Any]) -> Json:

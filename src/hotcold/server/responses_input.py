@@ -11,7 +11,6 @@ from hotcold.server.fields import Fields, Generating
 from hotcold.server.refusal import Refusal
 from hotcold.server.responses_history import STATELESS, ResponseHistory
 from hotcold.server.responses_tools import ResponseTools
-from hotcold.server.turns import Turns
 
 
 class Text(Fields):
@@ -38,26 +37,22 @@ class ResponseFields(Chatting):
 
     @cached_property
     def known_tools(self) -> ResponseTools:
-        """After `to_conversation`, also those that the history adds."""
+        """After `conversation`, also those that the history adds."""
         return ResponseTools(self.tools)
 
-    def to_conversation(self) -> Conversation:
+    def conversation(self) -> Conversation:
         if self.previous_response_id or self.stored_conversation:
             name = "previous_response_id" if self.previous_response_id else "conversation"
             raise Refusal(f"{name}: {STATELESS}", name, code="unsupported_parameter")
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
+        items = self.input
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
         if not isinstance(items, list) or len(items) > MOST_MESSAGES:
             raise Refusal(f"input must be text or a list of up to {MOST_MESSAGES:,} items", "input")
-        turns = Turns()
-        if self.instructions:
-            turns.say("system", self.instructions)
-        history = ResponseHistory(turns, self.known_tools)
-        for index, item in enumerate(items):
-            history.add(item, f"input[{index}]")
+        history = ResponseHistory(self.instructions, self.known_tools)
+        messages = history.read(items, "input")
         return Conversation(
-            turns.messages("input"),
+            messages,
             tools=self.known_tools.choose(self.tool_choice, self.parallel_tool_calls),
             schema=read_response_format(history.format or self.text.format, "text.format"),
             thinking_budget=self.budget(),

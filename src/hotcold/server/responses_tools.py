@@ -32,9 +32,9 @@ class ResponseTools:
         self._origins: dict[str, Origin] = {}
         self._members: defaultdict[str, set[str]] = defaultdict(set)  # of each namespace
         self._references = 0
-        self._client_searches = any(map(_is_search, entries))
+        self._client_searches = any(map(_is_search, entries))  # OpenAI's search is not run here
         for tool, entry in self._read(entries, "tools"):
-            self._declare(tool, entry)
+            self._toolbox.declare(tool, entry, self._client_searches)
 
     def offer_more(self, entries: list[Any], place: str) -> str:
         """At the prompt's beginning, but for those that replace a tool there."""
@@ -44,7 +44,7 @@ class ResponseTools:
             if tool.name in self._toolbox.names:
                 notes.append(self._toolbox.load(tool))
             else:
-                self._declare(tool, entry)
+                self._toolbox.declare(tool, entry, self._client_searches)
         return "\n".join(notes)
 
     def load(self, entries: list[Any], place: str) -> str:
@@ -85,22 +85,14 @@ class ResponseTools:
     def origin(self, name: str) -> Origin:
         return self._origins.get(name, Origin("function_call", name))
 
-    def _declare(self, tool: Tool, entry: Json) -> None:
-        """Only a search of the client's can find a deferred tool. OpenAI's is not run here."""
-        if self._client_searches and entry.get("defer_loading"):
-            self._toolbox.defer(tool)
-        else:
-            self._toolbox.offer(tool)
-
     def _named(self, reference: object) -> list[str]:
         """The full names that a reference stands for. A hosted tool has none."""
         match reference:
             case {"type": "function" | "custom", **named}:
                 names = [str(full_name(named))]
             case {"type": "namespace", "name": str(namespace), **named}:
-                listed = _objects(
-                    named.get("tools"), f"the list of tools in a reference to {namespace[:128]}"
-                )
+                place = f"the list of tools in a reference to {namespace[:128]}"
+                listed = _objects(named.get("tools"), place)
                 wanted = {f"{namespace[:128]}.{member.get('name')}" for member in listed}
                 names = sorted(wanted or self._members[namespace])
             case {"type": "tool_search"} if SEARCH in self._origins:

@@ -11,8 +11,7 @@ from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request, chat_request
-from hotcold.errors import InputError, ModelError
-from hotcold.formats.packed import PackedFile
+from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.loading.loaded import LoadedModel
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.steps import StepCost
@@ -51,7 +50,7 @@ class Service:
         if kv_tokens < model.context:
             raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
         self.profile = LiveProfile(settings.live_profile, packed) if settings.live_profile else None
-        estimate = self._step_cost(packed).estimate if settings.batching == "look-ahead" else None
+        estimate = self._step_cost().estimate if settings.batching == "look-ahead" else None
         batching = Batching(
             parallel=settings.parallel,
             kv_tokens=kv_tokens,
@@ -66,13 +65,13 @@ class Service:
 
     def check_room(self, sequences: int = 1) -> None:
         if failure := self.model.failure:
-            raise Refusal(str(failure), None, 503, "weights_lost")
+            raise WeightsLost(str(failure))
         room = self.settings.parallel + self.settings.queue
         if sequences > (most := min(room, MOST_SEQUENCES)):
             raise Refusal(f"a request may ask for {most} sequences, not {sequences}", "n")
         if self.batcher.load + sequences > room:
             message = f"the server is full: {room} sequences may run or wait at once"
-            raise Refusal(message, None, 429, "queue_full")
+            raise Refusal(message, status=429, code="queue_full")
 
     def prompt(self, prompt: Any) -> list[int]:
         """The ids of text, or ids as they are."""
@@ -87,20 +86,42 @@ class Service:
         fields: Generating,
         prompts: Sequence[list[int]],
         max_tokens: int | None,
+        *,
         top: int | None = None,
         echo: bool = False,
+        chat: ChatPrompt | None = None,
     ) -> list[Choice]:
-        """`n` for each prompt that is to be completed."""
-        max_tokens = self._limit(fields, prompts, max_tokens, top=top, echo=echo)
-        schema = read_response_format(fields.response_format)
+        """`n` for each prompt, which differ in their seeds. `chat` is where a prompt came from.
+
+        Without `max_tokens`, a request gets what its memory holds.
+        """
+        if top is not None:
+            max_tokens = self._limit_scores(fields, prompts, max_tokens, top=top, echo=echo)
+        if max_tokens is None and (sequences := len(prompts) * fields.n) > 1:
+            max_tokens = self.memory.most_replied // sequences
+        schema = None if chat else read_response_format(fields.response_format)
         if schema is not None and fields.ignore_eos:
             raise Refusal("JSON must be able to end, so ignore_eos cannot be set", "ignore_eos")
         grammar = None if schema is None else self.model.grammars.compile(schema)
-        plain = [self._request(fields, prompt, max_tokens, top) for prompt in prompts]
-        scored = echo and top is not None
-        return self._copies(
-            fields, [replace(r, grammar=grammar, score_prompt=scored) for r in plain]
-        )
+        choices = []
+        for prompt in prompts:
+            request = Request(
+                prompt,
+                max_tokens=max_tokens,
+                steering=fields.steering(self.model.config.vocab_size),
+                stop=fields.stops(),
+                stop_token_ids=fields.stop_token_ids,
+                ignore_eos=fields.ignore_eos,
+                grammar=grammar,
+                logprobs=top,
+                score_prompt=echo and top is not None,
+            )
+            if chat:
+                request = chat_request(self.model, chat, request)
+            for index in range(fields.n):
+                sampling = fields.sampling(index, self.model.packed.manifest.sampling)
+                choices.append(Choice(replace(request, sampling=sampling), self.model))
+        return choices
 
     def chat_prompt(self, conversation: Conversation, most: int | None = None) -> ChatPrompt:
         """Far more than `most` tokens are refused. By default that is the context."""
@@ -108,52 +129,6 @@ class Service:
             return self.model.chat.prompt(conversation, most or self.model.context)
         except ModelError as error:  # templates also break on messages that they did not expect
             raise Refusal(str(error), "messages") from None
-
-    def chat_choices(
-        self, fields: Generating, chat: ChatPrompt, max_tokens: int | None, top: int | None = None
-    ) -> list[Choice]:
-        """`n` replies to a conversation."""
-        prompt = self.prompt(chat.tokens)
-        max_tokens = self._limit(fields, [prompt], max_tokens, top=top, echo=False)
-        plain = self._request(fields, prompt, max_tokens, top)
-        return self._copies(fields, [chat_request(self.model, chat, plain)])
-
-    def _request(
-        self, fields: Generating, prompt: list[int], max_tokens: int | None, top: int | None
-    ) -> Request:
-        return Request(
-            prompt,
-            max_tokens=max_tokens,
-            steering=fields.steering(self.model.config.vocab_size),
-            stop=fields.stops(),
-            stop_token_ids=fields.stop_token_ids,
-            ignore_eos=fields.ignore_eos,
-            logprobs=top,
-        )
-
-    def _copies(self, fields: Generating, requests: Sequence[Request]) -> list[Choice]:
-        """`n` of each, which differ in their seeds."""
-        recommended = self.model.packed.manifest.sampling
-        return [
-            Choice(replace(request, sampling=fields.sampling(index, recommended)), self.model)
-            for request in requests
-            for index in range(fields.n)
-        ]
-
-    def _limit(
-        self,
-        fields: Generating,
-        prompts: Sequence[list[int]],
-        max_tokens: int | None,
-        top: int | None,
-        echo: bool,
-    ) -> int | None:
-        """The `max_tokens` to use. A request that names none gets what its memory holds."""
-        if top is not None:
-            max_tokens = self._limit_scores(fields, prompts, max_tokens, top=top, echo=echo)
-        if max_tokens is None and (sequences := len(prompts) * fields.n) > 1:
-            return self.memory.most_replied // sequences
-        return max_tokens
 
     def _limit_scores(
         self,
@@ -191,6 +166,6 @@ class Service:
         self.batcher.close()
         self.save_profile()
 
-    def _step_cost(self, packed: PackedFile) -> StepCost:
+    def _step_cost(self) -> StepCost:
         counts = self.profile.earlier if self.profile else None
-        return StepCost(packed_demand(packed, self.model.sparsity, counts))
+        return StepCost(packed_demand(self.model.packed, self.model.sparsity, counts))

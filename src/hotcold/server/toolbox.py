@@ -5,7 +5,7 @@ beginning, which therefore stays cached.
 """
 
 from hotcold.chat.tools import MOST_TOOLS, Tool, Tools, choose_tools
-from hotcold.chat.values import to_json
+from hotcold.chat.values import Json, to_json
 from hotcold.errors import InputError
 
 
@@ -24,13 +24,13 @@ class Toolbox:
         """Of those that may be called by now."""
         return [name for name in self._described if name not in self._removed]
 
-    def offer(self, tool: Tool) -> None:
-        self._offered.append(tool)
-        self._describe(tool)
-
-    def defer(self, tool: Tool) -> None:
-        """The model sees nothing of it until the history refers to it."""
-        self._deferred[tool.name] = tool
+    def declare(self, tool: Tool, entry: Json, client_searches: bool) -> None:
+        """The model sees nothing of a deferred tool until the history refers to it. Only a search
+        of the client's can find one, so without that it is offered at once."""
+        if client_searches and entry.get("defer_loading"):
+            self._deferred[tool.name] = tool
+        else:
+            self._offer(tool)
 
     def refer(self, name: str) -> str:
         if tool := self._described.get(name) or self._deferred.get(name):
@@ -54,11 +54,15 @@ class Toolbox:
         match choice:
             case {"function": {"name": str(name)}} if name not in self._described:
                 if name in self._deferred:
-                    self.offer(self._deferred[name])
+                    self._offer(self._deferred[name])
             case "auto" | "required" if self._removed:
                 left = [{"function": {"name": name}} for name in self.names]
                 choice = {"allowed_tools": {"mode": choice, "tools": left}}
         return choose_tools(self._offered, choice, parallel, list(self._loaded.values()))
+
+    def _offer(self, tool: Tool) -> None:
+        self._offered.append(tool)
+        self._describe(tool)
 
     def _describe(self, tool: Tool) -> None:
         self._described[tool.name] = tool

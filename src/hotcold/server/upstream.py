@@ -66,7 +66,7 @@ class Completion(Reply):
             "timings": timings(choice),
         }
 
-    def events(self, index: int, piece: Piece, first: bool) -> Iterator[Json]:
+    def events(self, index: int, piece: Piece) -> Iterator[Json]:
         if piece.text:
             yield {"content": piece.text, "stop": False}
 

@@ -3,6 +3,7 @@
 Each value is checked here, where its place in the request is still known.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from hotcold.chat.messages import MOST_MESSAGES, read_messages
@@ -30,12 +31,26 @@ class _Reply:
         }
 
 
-class Turns:
+class History(ABC):
     """All that the assistant says, thinks and calls in a row makes one message."""
 
-    def __init__(self) -> None:
+    def __init__(self, system: str | None) -> None:
         self._turns: list[Json | _Reply] = []
         self.has_reply = False
+        if system:
+            self.say("system", system)
+
+    def read(self, items: list[object], place: str) -> list[Json]:
+        """The messages, as `read_messages` gives them."""
+        for index, item in enumerate(items):
+            self.add(item, f"{place}[{index}]")
+        if not self._turns:
+            raise InputError(f"{place} must hold a message")
+        return read_messages([t.to_dict() if isinstance(t, _Reply) else t for t in self._turns])
+
+    @abstractmethod
+    def add(self, item: object, place: str) -> None:
+        """Takes one of a dialect's items apart, for the four methods below."""
 
     def say(self, role: str, text: str) -> None:
         if role == "assistant":
@@ -59,12 +74,6 @@ class Turns:
 
     def result(self, call_id: object, text: str, place: str) -> None:
         self._add({"role": "tool", "tool_call_id": _checked_id(call_id, place), "content": text})
-
-    def messages(self, place: str) -> list[Json]:
-        """As `read_messages` gives them."""
-        if not self._turns:
-            raise InputError(f"{place} must hold a message")
-        return read_messages([t.to_dict() if isinstance(t, _Reply) else t for t in self._turns])
 
     def _reply(self) -> _Reply:
         if self._turns and isinstance(last := self._turns[-1], _Reply):
