@@ -17,9 +17,9 @@ from scipy.stats import binomtest
 import hotcold
 from benchmarks.common.ledger import Ledger, engine_version
 from benchmarks.quality.questions import KINDS, draw
-from hotcold.api import Model
 from hotcold.chat.prompt import Chat
 from hotcold.formats.packed import PackedFile
+from hotcold.llm import Model
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.text.tokenizer import Tokenizer
 

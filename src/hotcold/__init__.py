@@ -11,14 +11,15 @@ __all__ = ["Error", "Generation", "Model", "Stream", "load", "prepare"]
 _MODULES = {
     "Generation": "hotcold.generation",
     "Stream": "hotcold.generation",
-    "Model": "hotcold.api",
+    "Model": "hotcold.llm",
     "load": "hotcold.api",
     "prepare": "hotcold.api",
 }
 
 if TYPE_CHECKING:
-    from hotcold.api import Model, load, prepare
+    from hotcold.api import load, prepare
     from hotcold.generation import Generation, Stream
+    from hotcold.llm import Model
 else:
 
     def __getattr__(name: str) -> object:

@@ -16,8 +16,6 @@ from hotcold.offline.recipe import make_recipe, without_mixed_rows
 from hotcold.offline.text.user_text import read_user_text
 from hotcold.sources.source import is_hub_id, locate
 
-__all__ = ["DEFAULT_MODEL", "Model", "load", "load_model", "open_packed", "prepare"]
-
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Location = str | os.PathLike[str]
@@ -78,12 +76,12 @@ def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:
 def load_model(model: Location, options: LoadOptions) -> LoadedModel:
     """Without an engine, since a server brings its own."""
     backend = CpuBackend(options.threads, kv_cache=options.kv_cache)  # fails before a long prepare
-    packed = open_packed(model, options.threads, options.quiet, check=False)
+    packed = open_packed(model, options.threads, quiet=options.quiet, check=False)
     return LoadedModel(packed, options, backend)
 
 
 def open_packed(
-    model: Location, threads: int | None, quiet: bool, check: bool = True
+    model: Location, threads: int | None = None, *, quiet: bool = False, check: bool = True
 ) -> PackedFile:
     """The packed file for MODEL. One that is in the cache is found without the network.
 

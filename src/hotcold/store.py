@@ -4,12 +4,13 @@ import hashlib
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 
 from hotcold.errors import ModelError, StorageError
 from hotcold.formats.container import resume_folder, sweep
-from hotcold.formats.manifest import Manifest, Recipe
+from hotcold.formats.manifest import Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 
 _REVISION = 12  # characters of a revision in a file's name
@@ -58,22 +59,16 @@ def named(name: str) -> Path | None:
     return found[0] if found else None
 
 
-def manifest_of(path: Path) -> Manifest | None:
-    """None for a file that cannot be read, which can still be listed and removed."""
-    try:
-        return PackedFile(path, check=False).manifest
-    except ModelError:
-        return None
-
-
 def matching(model: str) -> list[Path]:
     """The cached files that have this name or path, or that were made from this source. Failing
     those, the one that `named` finds."""
     spellings = {model, os.path.realpath(os.path.expanduser(model))}  # noqa: PTH111
     found = []
     for path in paths():
-        manifest = manifest_of(path)
-        if spellings & {path.stem, str(path.resolve()), manifest and manifest.source}:
+        names = {path.stem, str(path.resolve())}
+        with suppress(ModelError):  # a file that cannot be read can still be removed
+            names.add(PackedFile(path, check=False).manifest.source)
+        if spellings & names:
             found.append(path)
     if not found and not os.path.lexists(model) and (begun := named(model)):
         return [begun]

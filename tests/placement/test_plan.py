@@ -215,7 +215,7 @@ def test_a_profile_moves_the_placement(capsys, tmp_path, tiny_packed):
         ("FILE", json.dumps(FIELDS | {"layers": "2"}), "layers must be a whole number"),
         ("FILE", json.dumps(FIELDS | {"kv_heads": 3}), "cannot share"),
         ("FILE --hardware pc-low --vram-budget 12", json.dumps(FIELDS), "exceeds the 11 GiB"),
-        ("FILE --vram-budget nan", "", "--vram-budget must be"),
+        ("FILE --vram-budget nan", "", "vram_budget must be"),
         ("FILE --weights q3", json.dumps(FIELDS), "q4, q8 or f16"),
         ("FILE -c 5000", json.dumps(FIELDS), "from 2 to 2048"),
         ("FILE --profile FILE", json.dumps(FIELDS), "needs the packed model"),

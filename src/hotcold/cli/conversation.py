@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from hotcold.api import Model
 from hotcold.cli.output import closing_line, print_stream
 from hotcold.errors import PromptTooLong
 from hotcold.generation import Stream
+from hotcold.llm import Model
 from hotcold.progress import say
 
 Message = dict[str, str]

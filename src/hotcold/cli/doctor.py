@@ -15,15 +15,13 @@ from hotcold.loading.options import LoadOptions
 from hotcold.progress import printable
 
 
-def doctor(
-    device: options.Device = "auto", threads: options.Threads = None, as_json: options.Json = False
-) -> None:
+@options.with_load_flags(only=("device", "threads"))
+def doctor(as_json: options.Json = False, *, loading: LoadOptions) -> None:
     """Report the CPU's kernels and threads and the GPU, and compare a layer on the two.
 
     The exit status is 1 if a GPU that is there, or that was asked for, cannot be used.
     """
-    LoadOptions(device=device)
-    cpu = CpuBackend(threads)
+    cpu, device = CpuBackend(loading.threads), loading.device
     report: dict[str, Any] = {
         "kernels": cpu.kernels,
         "available_kernels": _native.instruction_sets(),
@@ -72,10 +70,9 @@ def _lines(report: dict[str, Any], device: str) -> list[str]:
             f"PyTorch {found['torch']}, Triton {found['triton']}"
         )
     if report["problem"]:
-        return [*lines, f"The GPU cannot be used: {report['problem']}"]
-    if found:
-        return [
-            *lines,
-            f"Check: passed; a layer is within {report['layer_error']:.1%} of the CPU's",
-        ]
-    return [*lines, "GPU: not examined" if device == "cpu" else "GPU: no NVIDIA driver found"]
+        lines.append(f"The GPU cannot be used: {report['problem']}")
+    elif found:
+        lines.append(f"Check: passed; a layer is within {report['layer_error']:.1%} of the CPU's")
+    else:
+        lines.append("GPU: not examined" if device == "cpu" else "GPU: no NVIDIA driver found")
+    return lines

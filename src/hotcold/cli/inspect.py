@@ -28,7 +28,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show each layer's sparsity, skew and predictor, and each sparsity level's quality."""
-    packed = open_packed(options.chosen_model(model, model_option), None, quiet=False)
+    packed = open_packed(options.chosen_model(model, model_option))
     if plot:
         plot_skew(packed, plot)
     if as_json:

@@ -44,11 +44,9 @@ _ADVICE = {
     ("-md", "--model-draft"): "hotcold uses no draft model",
     ("-fa", "-b", "-ub", "--flash-attn", "--batch-size", "--ubatch-size"): "leave it out",
     ("-st", "-mli", "--single-turn", "--multiline-input", "--jinja"): "leave it out",
-    (
-        "-fit",
-        "-fitt",
-        "-fitc",
-    ): "hotcold fits a model itself, within --vram-budget and --ram-budget",
+    ("-fit", "-fitt", "-fitc"): (
+        "hotcold fits a model itself, within --vram-budget and --ram-budget"
+    ),
     ("-mm", "-mmu", "--mmproj"): "hotcold reads only text",
     ("-mu", "--model-url"): "give a Hugging Face id, or download the file",
     ("--mlock", "--no-mmap", "--no-warmup"): "leave it out",

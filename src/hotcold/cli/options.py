@@ -1,6 +1,6 @@
 """Options that several commands share, in llama.cpp's spelling where it has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -20,61 +20,49 @@ ModelOption = Annotated[str | None, Option("-m", "--model", help="Another way to
 Threads = Annotated[
     int | None, Option("-t", "--threads", help="By default, the physical cores that may be used.")
 ]
-Sparsity = Annotated[str, Option(help="auto, or the share of block weights to skip: 0 to 0.9.")]
 Against = Annotated[
     Path | None, Option(metavar="FILE.gguf", help="Also measure llama.cpp on this file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-KvCache = Annotated[str, Option(help="f16, or q8: about half the bytes, on the CPU only.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")]
-VramBudget = Annotated[
-    float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")
-]
-RamBudget = Annotated[
-    float | None,
-    Option(
-        metavar="GIB", help="For the whole process; the rest stays on disk. By default, free RAM."
-    ),
-]
-ResetGpuIndex = Annotated[
-    bool, Option("--reset-gpu-index", help="Measure this machine and solve again.")
-]
-DisableGpuIndex = Annotated[
-    bool, Option("--disable-gpu-index", help="Put no FFN neurons on the GPU.")
-]
+_RAM_BUDGET = "For the whole process; the rest stays on disk. By default, free RAM."
 _CONTEXT = "In tokens; 0: the model's, up to 32768 if RAM allows."
 _SPECULATE = "auto guesses tokens ahead where that is faster, for the same text; or off."
 # The flag of each field of LoadOptions that has one.
 _LOAD_FLAGS = {
     "threads": Threads,
     "context": Annotated[int | None, Option("-c", "--ctx-size", min=0, help=_CONTEXT)],
-    "sparsity": Sparsity,
+    "sparsity": Annotated[
+        str, Option(help="auto, or the share of block weights to skip: 0 to 0.9.")
+    ],
     "sparse_prefill": Annotated[
         bool, Option("--sparse-prefill", help="Apply the thresholds to the prompt too.")
     ],
-    "device": Device,
-    "vram_budget": VramBudget,
-    "ram_budget": RamBudget,
-    "reset_gpu_index": ResetGpuIndex,
-    "disable_gpu_index": DisableGpuIndex,
-    "kv_cache": KvCache,
+    "device": Annotated[str, Option(help="auto, cpu, cuda, or emulated (slow, for tests).")],
+    "vram_budget": Annotated[
+        float | None, Option(metavar="GIB", help="By default, the free VRAM less 256 MiB.")
+    ],
+    "ram_budget": Annotated[float | None, Option(metavar="GIB", help=_RAM_BUDGET)],
+    "reset_gpu_index": Annotated[
+        bool, Option("--reset-gpu-index", help="Measure this machine and solve again.")
+    ],
+    "disable_gpu_index": Annotated[
+        bool, Option("--disable-gpu-index", help="Put no FFN neurons on the GPU.")
+    ],
+    "kv_cache": Annotated[str, Option(help="f16, or q8: about half the bytes, on the CPU only.")],
     "speculate": Annotated[str, Option(help=_SPECULATE)],
 }
 
 Command = Callable[..., None]
 
 
-def with_load_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def with_load_flags(
+    only: Collection[str] = _LOAD_FLAGS, without: Collection[str] = ()
+) -> Callable[[Command], Command]:
     """Gives a command those flags, which reach it as one value: its keyword `loading`."""
     flags = [
-        Parameter(
-            name,
-            Parameter.KEYWORD_ONLY,
-            default=getattr(LoadOptions, name),
-            annotation=flag,
-        )
+        Parameter(name, Parameter.KEYWORD_ONLY, default=getattr(LoadOptions, name), annotation=flag)
         for name, flag in _LOAD_FLAGS.items()
-        if name not in without
+        if name in only and name not in without
     ]
 
     def add_flags(command: Command) -> Command:
@@ -82,7 +70,7 @@ def with_load_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Comman
         def with_flags(**given: Any) -> None:
             chosen = {flag.name: given.pop(flag.name) for flag in flags}
             chosen["context"] = chosen.get("context") or None
-            chosen["sparsity"] = parsed_sparsity(chosen["sparsity"])
+            chosen["sparsity"] = parsed_sparsity(chosen.get("sparsity", "auto"))
             command(**given, loading=LoadOptions(**chosen))
 
         own = [p for p in signature(command).parameters.values() if p.name != "loading"]

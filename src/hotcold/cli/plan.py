@@ -43,58 +43,49 @@ _POSITION = 256  # tokens
 _AMPLE_RAM = 1e6  # GiB
 
 
+@options.with_load_flags(without=("sparse_prefill", "device", "kv_cache", "speculate"))
 def plan(
     model: Annotated[str | None, Argument(metavar="MODEL", help=_MODEL)] = None,
     model_option: options.ModelOption = None,
     machine_name: Annotated[
         str | None, Option("--hardware", metavar="NAME|FILE", help=_HARDWARE)
     ] = None,
-    vram_budget: options.VramBudget = None,
-    ram_budget: options.RamBudget = None,
-    context: Annotated[
-        int, Option("-c", "--ctx-size", min=0, help="Tokens of KV cache; 0: as `run` takes.")
-    ] = 0,
     position: Annotated[
         int | None, Option(min=1, help=f"Tokens before the one predicted; {_POSITION} by default.")
     ] = None,
-    sparsity: options.Sparsity = "auto",
     weights: Annotated[str | None, Option(help="For a shape: auto, q4, q8 or f16.")] = None,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Place by these firing counts.")
     ] = None,
-    reset: options.ResetGpuIndex = False,
-    no_ffn: options.DisableGpuIndex = False,
-    threads: options.Threads = None,
     as_json: options.Json = False,
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Show what would lie on the GPU, in RAM and on disk, and predict tokens a second."""
-    name, level = options.chosen_model(model, model_option), options.parsed_sparsity(sparsity)
-    if vram_budget is not None:
-        check_number("--vram-budget", vram_budget, 0, 1e6)
-    if ram_budget is not None:
-        check_number("--ram-budget", ram_budget, 0, 1e6)
+    name = options.chosen_model(model, model_option)
     described = None if machine_name is None else hardware.named_or_read(machine_name)
-    ram_bytes = _ram_budget(ram_budget, described)
+    ram_bytes = _ram_budget(loading.ram_budget, described)
     shape = _shape(name, weights, profile)
     packed = ram = None
     if shape:
-        demand = shape_demand(shape, "auto" if weights is None else weights, level)
-        context = context or longest_context(demand.config)
+        demand = shape_demand(shape, "auto" if weights is None else weights, loading.sparsity)
+        context = loading.context or longest_context(demand.config)
     else:
-        packed = open_packed(name, threads, quiet=False, check=False)
+        packed = open_packed(name, loading.threads, check=False)
+        if described:
+            loading = replace(loading, ram_budget=_as_option(ram_bytes))
         # First, as in loading: a budget counts what the process holds at that point.
-        gib = _as_option(ram_bytes) if described else ram_budget
-        loading = LoadOptions(context=context or None, ram_budget=gib)
         ram = Ram(packed, CpuBackend(1), loading)
-        context = context or fitting_context(packed.config, ram, loading)
+        context = loading.context or fitting_context(packed.config, ram, loading)
         counts = None if profile is None else read_profile(profile, packed)
-        demand = packed_demand(packed, level, counts)
+        demand = packed_demand(packed, loading.sparsity, counts)
     check_number("context", context, 2, demand.config.context, whole=True)
 
-    machine, budget = _machine(described, vram_budget, threads, reset)
+    machine, budget = _machine(described, loading)
     if ram and budget and not described:  # a GPU of this machine will be used
         ram.measure(pinned_bytes(demand.config))
-    placement = place_demand(demand, machine, budget, context, reset=reset, ffn=not no_ffn)
+    reset, ffn = loading.reset_gpu_index, not loading.disable_gpu_index
+    placement = place_demand(demand, machine, budget, context, reset=reset, ffn=ffn)
     held = held_by_gpu(demand.config, placement)[0] if placement.vram else OnGpu()
     division = ram.decide(context, held) if ram else None
     tokens = division.tokens if division else context  # the default RAM budget may cut it
@@ -167,27 +158,25 @@ def _disk_rate(machine: Hardware, path: Path | None, size: int) -> float:
     return (Disk(path).rate(size) if path else rate_in(store.folder(), size)) / 1e9
 
 
-def _machine(
-    described: Hardware | None, gib: float | None, threads: int | None, reset: bool
-) -> tuple[Hardware, int]:
+def _machine(described: Hardware | None, loading: LoadOptions) -> tuple[Hardware, int]:
     """And the bytes of its VRAM that placement may fill."""
-    if described:
-        machine, room = described, described.default_budget if gib is None else int(gib * GIB)
-    else:
-        machine, room = _here(gib, threads, reset)
+    machine, room = (described, described.default_budget) if described else _here(loading)
+    gib = loading.vram_budget
     if gib and not machine.vram:
         raise InputError(f"{machine.name} has no VRAM to budget: name a machine with --hardware")
-    if gib and described and gib > machine.vram:
+    if gib is None or not described:
+        return machine, room
+    if gib > machine.vram:
         raise InputError(f"--vram-budget exceeds the {machine.vram:.4g} GiB of {machine.name}")
-    return machine, room
+    return machine, int(gib * GIB)
 
 
-def _here(gib: float | None, threads: int | None, reset: bool) -> tuple[Hardware, int]:
-    cpu = CpuBackend(threads)
+def _here(loading: LoadOptions) -> tuple[Hardware, int]:
+    cpu, reset = CpuBackend(loading.threads), loading.reset_gpu_index
     if gpu.has_driver():
         try:
             device = gpu.open_device("cuda")
-            return hardware_of(cpu, device, reset), vram_room(device, gib)
+            return hardware_of(cpu, device, reset), vram_room(device, loading.vram_budget)
         except Exception as error:  # drivers and compilers fail in many ways
             say(f"Warning: the GPU cannot be used, so the plan is for the CPU: {cause(error)}")
     return hardware.probe(cpu, reset=reset), 0

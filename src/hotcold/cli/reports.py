@@ -7,8 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from hotcold.api import open_packed
-from hotcold.backends.cpu import thread_count
-from hotcold.backends.host import checked_kv_cache
 from hotcold.cli import options
 from hotcold.cli.output import print_json, quality_table, table
 from hotcold.loading.options import LoadOptions
@@ -43,7 +41,7 @@ def bench(
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
     loading = replace(loading, speculate=speculate)
     name = options.chosen_model(model, model_option)
-    packed = open_packed(name, loading.threads, quiet=False, check=False)
+    packed = open_packed(name, loading.threads, check=False)
     report = speed.benchmark(
         packed,
         loading,
@@ -98,6 +96,7 @@ def _row(phase: str, rate: speed.Rate, bandwidth: float) -> list[str]:
     return [phase, rate.name, f"{rate.tokens_per_second:.1f}", spread, *memory, ratio]
 
 
+@options.with_load_flags(only=("threads", "kv_cache"))
 def evaluate(
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
@@ -111,23 +110,23 @@ def evaluate(
     ] = None,
     source: Annotated[str | None, Option(help="The source model, if it has moved.")] = None,
     against: options.Against = None,
-    threads: options.Threads = None,
     as_json: options.Json = False,
-    kv_cache: options.KvCache = "f16",
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against the unquantized model."""
     wanted = [options.parsed_sparsity(level) for level in sparsity or ()]
-    checked_kv_cache(kv_cache)
     words = "\n\n".join(map(read_text, texts)) if texts else None
-    count = thread_count(threads)
-    packed = open_packed(options.chosen_model(model, model_option), threads, quiet=False)
+    packed = open_packed(options.chosen_model(model, model_option), loading.threads)
     levels = [packed.auto_sparsity if level == "auto" else float(level) for level in wanted]
-    report = quality.evaluate(packed, count, words, windows, levels, source, against, kv_cache)
+    report = quality.evaluate(
+        packed, loading, text=words, windows=windows, levels=levels, source=source, against=against
+    )
     if as_json:
         print_json(asdict(report))
         return
     print(printable(f"{report.model}, {report.scored_tokens} tokens of {report.windows} windows"))
     print(f"KL is in nats from the source, whose perplexity is {report.source_perplexity:.3f}")
-    if kv_cache != "f16":
-        print(f"hotcold's KV cache is {kv_cache}")
+    if report.kv_cache != "f16":
+        print(f"hotcold's KV cache is {report.kv_cache}")
     print(quality_table(report.levels, report.auto_sparsity, report.llama_cpp))

@@ -14,6 +14,7 @@ from hotcold.cli.conversation import Conversation
 from hotcold.cli.prompt import at_terminal, gather, paragraphs, read_document
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError
+from hotcold.llm import Model
 from hotcold.loading.options import LoadOptions
 from hotcold.progress import say
 from hotcold.text.stops import StopFilter
@@ -94,7 +95,7 @@ def run(
     parts = gather(typed, files or [])
 
     # Nothing else runs on this model, so keeping its replies can change no other result.
-    with api.Model(api.load_model(name, replace(loading, keep_replies=True))) as llm:
+    with Model(api.load_model(name, replace(loading, keep_replies=True))) as llm:
         if not raw and not llm.has_chat_template:
             if chat_flag:
                 raise InputError(f"{chat_flag} needs a chat template, and {name} has none")
@@ -140,7 +141,7 @@ def _schema(given: str) -> dict[str, Any]:
     return schema
 
 
-def _recommended(llm: api.Model, invocation: Context) -> dict[str, Any]:
+def _recommended(llm: Model, invocation: Context) -> dict[str, Any]:
     """The model's own sampling settings, for those flags that were not given."""
 
     def is_given(setting: str) -> bool:

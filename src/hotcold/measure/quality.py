@@ -6,9 +6,11 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
+from hotcold.backends.cpu import thread_count
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.manifest import Manifest, Quality
 from hotcold.formats.packed import PackedFile
+from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.offline.quality.levels import LevelMeter
 from hotcold.offline.quality.score import Score
@@ -36,19 +38,21 @@ class QualityReport:
 
 def evaluate(
     packed: PackedFile,
-    threads: int,
+    options: LoadOptions,
+    *,
     text: str | None = None,
     windows: int = 8,
     levels: Sequence[float | None] = (),
     source: str | None = None,
     against: Path | None = None,
-    kv_cache: str = "f16",
 ) -> QualityReport:
     """Scores the first `windows` of `text`, or of the built-in text, which `prepare` never sees.
 
-    A level of None is a model's own predictors, unmeasured so far.
+    A level of None is a model's own predictors, unmeasured so far. Of the options, only the
+    threads and the KV cache apply.
     """
     manifest, config = packed.manifest, packed.config
+    threads, kv_cache = thread_count(options.threads), options.kv_cache
     levels = levels or [level.sparsity for level in manifest.levels] or [0, None]
     names = dict(sorted({manifest.setting(level): level for level in levels}.items()))
     chosen = _windows(Tokenizer(packed.tokenizer_files()), text, config.context)[:windows]
