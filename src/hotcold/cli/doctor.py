@@ -56,7 +56,7 @@ def _examine(cpu: CpuBackend, kind: str, report: dict[str, Any]) -> None:
         **{name: str(sys.modules[name].__version__) for name in ("torch", "triton")},
     }
     config, outer, layers = small_model()
-    half = LayerPlacement(True, np.arange(0, 256, 2, dtype=np.int32))
+    half = LayerPlacement(on_gpu=True, hot=np.arange(0, 256, 2, dtype=np.int32))
     report["layer_error"] = check_kinds(cpu, device, config, outer, layers, [half])
 
 

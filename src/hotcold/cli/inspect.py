@@ -84,7 +84,9 @@ def report(packed: PackedFile, every_layer: bool) -> str:
         lines += ["Skew is the share of experts that gives 80% of picks."]
         lines += ["Calibration never picked the unreached ones."]
     elif every_layer or scored:
-        header = ["layer", "sparsity", "skew", "selector", "width", "MB", *_SCORES * scored]
+        header = ["layer", "sparsity", "skew", "selector", "width", "MB"]
+        if scored:
+            header += _SCORES
         lines += [table(header, (_row(i, layer)[: len(header)] for i, layer in enumerate(layers)))]
         lines += ["Skew is the share of neurons that gives 80% of firings."]
     if scored and not manifest.levels:

@@ -1,10 +1,8 @@
 """`hotcold plan`'s report, as text."""
 
-from dataclasses import astuple
-
 from hotcold.cli.output import table
 from hotcold.placement.hardware import Hardware
-from hotcold.placement.report import Plan
+from hotcold.placement.report import Plan, Strategy
 from hotcold.weights.budget import GIB
 
 
@@ -17,10 +15,7 @@ def describe(
         speeds += f"{machine.link_bandwidth:.1f}; a round trip takes "
         speeds += f"{machine.sync_microseconds:.0f} microseconds and a launch "
         speeds += f"{machine.launch_microseconds:.1f}"
-    rates = (
-        [way, f"{rate:.2f}", *(_amount(size / 1e6) for size in sizes), _whole(launches)]
-        for way, rate, *sizes, launches in map(astuple, report.strategies)
-    )
+    rates = map(_rate_row, report.strategies)
     count, resident = len(report.layers), [layer for layer in report.layers if layer.on_gpu]
     units, work, share = "neurons", "activations", report.gpu_neurons
     if report.gpu_experts is not None:
@@ -86,5 +81,12 @@ def _amount(size: float) -> str:
     return f"{size:,.1f}" if size else "-"
 
 
-def _whole(count: float) -> str:
-    return f"{count:,.0f}" if count else "-"
+def _rate_row(strategy: Strategy) -> list[str]:
+    return [
+        strategy.name,
+        f"{strategy.predicted_tokens_per_second:.2f}",
+        _amount(strategy.predicted_cpu_bytes / 1e6),
+        _amount(strategy.predicted_gpu_bytes / 1e6),
+        _amount(strategy.predicted_link_bytes / 1e6),
+        f"{strategy.predicted_launches:,.0f}" if strategy.predicted_launches else "-",
+    ]
