@@ -7,7 +7,7 @@ from functools import cached_property
 from hotcold.errors import ModelError
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
-from hotcold.parts.common.specs import NeuronSpec, check_sizes
+from hotcold.parts.common.specs import NeuronSpec, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class ModelConfig:
     embedding_scale: float = 1
 
     def __post_init__(self) -> None:
-        check_sizes(self)
+        check_fields(self)
         if not self.layer_specs:
             raise ModelError("a model must have a layer")
         for index, layer in enumerate(self.layer_specs):

@@ -14,6 +14,7 @@ from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
+from hotcold.parts.version_2 import layers_of_version_2
 
 DELTA = DeltaSpec(96, key_heads=1, value_heads=2, key_dim=8, value_dim=16, taps=4)
 SHARING = replace(ATTENTION, kv_source=0)
@@ -35,6 +36,39 @@ def test_a_part_of_a_later_release_is_named():
     text = manifest_of(PLAIN).to_json().replace('"attention"', '"hyper"')
     with pytest.raises(ModelError, match="no parts of the kind 'hyper': upgrade"):
         Manifest.from_json(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("norm_eps", None),
+        ("logit_cap", float("nan")),
+        ("end_tokens", [[1]]),
+        ("window", 2**64),
+        ("frequencies", ["x"]),
+        ("expert", 5),
+        ("renormalize", None),
+    ],
+)
+def test_a_stored_field_of_the_wrong_type_is_named(name, value):
+    def damage(stored):
+        return stored | {name: value} if name in stored else stored
+
+    stored = json.loads(manifest_of(EVERY_OPTION).to_json(), object_hook=damage)
+    with pytest.raises(ModelError, match=f"{name} cannot be"):
+        Manifest.from_json(json.dumps(stored))
+
+
+def test_a_stored_order_names_only_layers_that_are_described():
+    stored = json.loads(manifest_of(PLAIN).to_json())
+    stored["config"]["layer_specs"]["order"][0] = -1
+    with pytest.raises(LookupError):  # which a packed file reports as damage
+        Manifest.from_json(json.dumps(stored))
+
+
+def test_a_count_of_layers_in_version_2_is_checked_before_it_takes_memory():
+    with pytest.raises(ValueError, match="no layer 1"):
+        layers_of_version_2({"layers": 2**60, "windows": ()}, {"layers.0.ffn_norm"})
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hotcold.errors import ModelError
 from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.specs import KvSpec, Rope, SiteSpec, check_sizes
+from hotcold.parts.common.specs import KvSpec, Rope, SiteSpec, check_fields
 from hotcold.parts.common.weights import Norm
 
 
@@ -43,7 +43,7 @@ class AttentionSpec(Part):
     on_gpu = True
 
     def __post_init__(self) -> None:
-        check_sizes(self)
+        check_fields(self)
         if self.heads % self.kv_heads:
             raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
         if self.head_dim % 8:

@@ -6,7 +6,7 @@ from typing import Self
 
 from hotcold.parts.common.neurons import PredictedNeurons, ThresholdNeurons
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.specs import NeuronSpec, SiteSpec
+from hotcold.parts.common.specs import NeuronSpec, SiteSpec, check_fields
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,9 @@ class FfnSpec(Part):
     kind = "ffn"
     input_norm = "ffn_norm"
     native = on_gpu = True
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     @cached_property
     def width(self) -> int:  # type: ignore[override]

@@ -10,7 +10,7 @@ from typing import Self
 from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.specs import check_activation, check_sizes
+from hotcold.parts.common.specs import check_activation, check_fields
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class LayerEmbeddingSpec(Part):
     gpu_launches = 3
 
     def __post_init__(self) -> None:
-        check_sizes(self)
+        check_fields(self)
         check_activation(self.activation)
 
     @cached_property

@@ -10,7 +10,7 @@ from hotcold.parts.common.experts import HostExperts
 from hotcold.parts.common.neurons import ThresholdNeurons
 from hotcold.parts.common.operators import Array, Handle, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading, Part
-from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec, check_sizes
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec, check_fields
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import Router
 
@@ -34,7 +34,7 @@ class MixtureSpec(Part):
     on_gpu = True
 
     def __post_init__(self) -> None:
-        check_sizes(self)
+        check_fields(self)
 
     @cached_property
     def output_norm(self) -> str | None:

@@ -16,7 +16,7 @@ from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array, Backend, Handle
 from hotcold.parts.common.part import LoadedPart, Loading, Part
 from hotcold.parts.common.snapshots import Snapshots
-from hotcold.parts.common.specs import SiteSpec, check_sizes
+from hotcold.parts.common.specs import SiteSpec, check_fields
 
 _MOST_TAPS = 16  # kMostTaps in csrc/
 
@@ -48,7 +48,7 @@ class RecurrentSpec(Part):
         """Of the matrices that all its heads keep."""
 
     def check(self, *head_sizes: int) -> None:
-        check_sizes(self)
+        check_fields(self)
         for size in head_sizes:
             if size % 8:
                 raise ModelError(f"head size {size} is not supported: use a multiple of 8")

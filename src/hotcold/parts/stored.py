@@ -32,7 +32,7 @@ def layers_to_json(layers: Sequence[LayerSpec]) -> dict[str, Any]:
 
 
 def layers_from_json(stored: dict[str, Any]) -> tuple[LayerSpec, ...]:
-    distinct = _decoded(stored["distinct"])
+    distinct = dict(enumerate(_decoded(stored["distinct"])))  # a tuple would take -1 as well
     return tuple(distinct[number] for number in stored["order"])
 
 

@@ -20,6 +20,9 @@ Has = Callable[[str], bool]  # whether the layer has a tensor of this name
 
 
 def layers_of_version_2(config: Config, tensors: Container[str]) -> tuple[LayerSpec, ...]:
+    for index in range(config["layers"]):  # first, since a damaged count could take all memory
+        if f"layers.{index}.ffn_norm" not in tensors:
+            raise ValueError(f"there is no layer {index}")
     return tuple(_layer(config, index, tensors) for index in range(config["layers"]))
 
 
@@ -27,8 +30,6 @@ def _layer(config: Config, index: int, tensors: Container[str]) -> LayerSpec:
     def has(name: str) -> bool:
         return f"layers.{index}.{name}" in tensors
 
-    if not has("ffn_norm"):  # which also bounds the work that a damaged count of layers causes
-        raise ValueError(f"there is no layer {index}")
     recurrence, attention = config.get("recurrence"), _attention(config, index, has)
     recurs = recurrence and index in recurrence["layers"]
     parts: list[Part] = [DeltaSpec(**config["recurrence"]["mixer"]) if recurs else attention]

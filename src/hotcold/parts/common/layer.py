@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from hotcold.errors import ModelError
 from hotcold.parts.common.part import Part
-from hotcold.parts.common.specs import ExpertsSpec, KvSpec, NeuronSpec, SiteSpec
+from hotcold.parts.common.specs import ExpertsSpec, KvSpec, NeuronSpec, SiteSpec, check_fields
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ class LayerSpec:
     scaled: bool = False  # whether the vector OUTPUT_SCALE, (1,), multiplies the residual after it
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if self.block not in BLOCKS:
             raise ModelError(f"layers of the kind {self.block!r} are not supported")
         with_state = [part for part in self.parts if part.kv or part.snapshot_bytes]

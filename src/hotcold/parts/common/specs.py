@@ -4,8 +4,10 @@ Neurons and experts are a layer's units. The profile counts them, and placement 
 hot and cold.
 """
 
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, get_args, get_origin
+
+import numpy as np
 
 from hotcold.errors import ModelError
 
@@ -16,16 +18,29 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
 # the up projection is within that of 0. No other model can be given it.
 CLAMPED_GLU, GLU_SLOPE, GLU_LIMIT = "clamped_glu", 1.702, 7.0
 SCORINGS = ("softmax", "sigmoid")
+_LARGEST_INT, _LARGEST_FLOAT = 2**63 - 1, 3.4e38  # that the kernels take
 
 
-def check_sizes(spec: Any) -> None:
-    """Every `int` field of a dataclass must be positive, or may be 0 if that is its default."""
+def check_fields(spec: Any) -> None:
+    """Each field of a dataclass must have its declared type, since a file may hold anything. An
+    `int` must also be positive, or may be 0 if that is its default."""
     for field in fields(spec):
-        value, least = getattr(spec, field.name), 1
-        if field.default is not MISSING and field.default == 0:
-            least = 0
+        value, least = getattr(spec, field.name), 0 if field.default == 0 else 1
         if field.type is int and (type(value) is not int or value < least):
             raise ModelError(f"{field.name} must be a positive whole number, not {value!r}")
+        if not _has_type(value, field.type):
+            raise ModelError(f"{field.name} cannot be {value!r:.60}")
+
+
+def _has_type(value: Any, declared: Any) -> bool:
+    if get_origin(declared) is tuple:
+        item_type, _ = get_args(declared)
+        return isinstance(value, tuple) and all(_has_type(item, item_type) for item in value)
+    if choices := get_args(declared):
+        return any(_has_type(value, choice) for choice in choices)
+    if declared is float:
+        return type(value) in (int, float, np.float32, np.float64) and abs(value) <= _LARGEST_FLOAT
+    return isinstance(value, declared) and (declared is not int or value <= _LARGEST_INT)
 
 
 def check_activation(name: str) -> None:
@@ -80,12 +95,12 @@ class NeuronSpec:
     relu_threshold: float = 0  # FATReLU: a gate at or below it gives zero
 
     def __post_init__(self) -> None:
-        check_sizes(self)
         check_activation(self.activation)
         if self.activation == "drelu" and not self.gated:
             raise ModelError("activation 'drelu' needs a gated FFN")
         if not self.relu_threshold >= 0:
             raise ModelError(f"a ReLU's threshold cannot be {self.relu_threshold!r}")
+        check_fields(self)
 
     @property
     def rectified(self) -> bool:
@@ -133,7 +148,7 @@ class Routing:
             raise ModelError(f"a token cannot pick {self.picks} of {self.experts} experts")
         if self.scoring not in SCORINGS:
             raise ModelError(f"a router that scores by {self.scoring!r} is not supported")
-        check_sizes(self)
+        check_fields(self)
 
 
 @dataclass(frozen=True)
@@ -142,6 +157,9 @@ class ExpertsSpec:
 
     expert: NeuronSpec  # whose width need not be the model's
     routing: Routing
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     @property
     def picked_sites(self) -> tuple[SiteSpec, ...]:
