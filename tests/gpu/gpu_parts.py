@@ -110,14 +110,14 @@ def random_site(random, kind, inputs, outputs, centred=True, shuffled=True):
 
 def random_model(config, kind, by_neuron, layer_norm=False, learned=False, copies=False):
     """The outer weights and the layers."""
-    random, width, count = np.random.default_rng(0), config.width, config.ffn_units
+    random, width = np.random.default_rng(0), config.width
     by_input = "q4_0_t" if kind == "q4_0" else kind
 
     def norm(size=width):
         bias = floats(random, size, scale=0.1) if layer_norm else None
         return Norm(floats(random, size, scale=0.2, mean=1), bias)
 
-    def projection():
+    def projection(count):
         rows = random_rows(random, kind, count, width, width**-0.5)
         return Projection(rows, floats(random, count, scale=0.2))
 
@@ -126,13 +126,14 @@ def random_model(config, kind, by_neuron, layer_norm=False, learned=False, copie
             site.name: random_site(random, by_input, site.inputs, site.outputs)
             for site in spec.sites
         }
-        neurons = None
+        neurons, count = None, spec.units
         if by_neuron:
             del sites["gate_up"]
             sites["down"] = random_site(random, kind, count, width, not config.rectified, False)
             stages = (random_site(random, by_input, *shape) for shape in ((width, 32), (32, count)))
             predictor = Predictor(*stages, True, not layer_norm, np.zeros(len(SETTINGS), "f"))
-            neurons = Neurons(projection(), projection() if spec.neurons.gated else None, predictor)
+            gate = projection(count)
+            neurons = Neurons(gate, projection(count) if spec.neurons.gated else None, predictor)
         if copies:
             which = np.arange(0, count, 2, dtype=np.int32)
             parts = neurons.gate, neurons.up, sites["down"]

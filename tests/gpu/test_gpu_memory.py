@@ -141,7 +141,7 @@ def step(model, batch=1):
 
 
 def test_graphs_give_way_to_a_step_that_lacks_memory(capsys):
-    model = one_layer(ALL)
+    model = one_layer(ALL, head=False)
     step(model)
     expected, graphs = step(model), model.gpu.graphs
     [program] = graphs._programs.values()
@@ -150,10 +150,10 @@ def test_graphs_give_way_to_a_step_that_lacks_memory(capsys):
     assert "without CUDA graphs" in capsys.readouterr().err
 
 
-def without_kernels():
-    model = one_layer(ALL)
+def without_kernels(head=False):
+    model = one_layer(ALL, head=head)
     model.device.launch = lambda *_, **__: None
-    model.gpu.head.capped = lambda scores: scores  # which are garbage
+    (model.gpu.head or model.head).capped = lambda scores: scores  # which are garbage
     return model
 
 
@@ -175,6 +175,17 @@ def test_graphs_keep_to_their_room_by_what_they_take(monkeypatch):
     # A shape that keeps coming takes the place of the old ones.
     assert [replayed(model, batch) for batch in (2, 2, 1)] == [False, True, False]
     assert 0 < device.driver_bytes() <= device.graph_room
+
+
+@emulated
+def test_the_heads_small_graphs_do_not_make_a_step_seem_to_fit():
+    """It would overrun the room, and then all graphs would be dropped."""
+    model = without_kernels(head=True)
+    assert [replayed(model, 1) for _ in range(3)] == [False, False, True]
+    model.device.graph_room = model.device.driver_bytes() * 3 // 2
+    step(model, 2)
+    step(model, 2)
+    assert replayed(model, 1)
 
 
 @emulated

@@ -97,6 +97,26 @@ def test_every_feature_matches_the_reference_with_selectors_on(variant, monkeypa
     assert np.quantile(errors, 0.6) < 0.003 and max(errors) < error(dense, expected) / 2
 
 
+def test_split_ffns_may_differ_in_size():
+    config = config_of(dense_layer(neurons=96), dense_layer())
+    host, weights = reference.ReferenceBackend(), random_model(config, "f16", True)
+    models = (
+        placed(host, config, weights, [SOME[SOME < 96], SOME]),
+        Transformer(host, config, *weights),
+    )
+    assert error(*(model.step([Chunk(model.new_state(1), [1])]) for model in models)) < 0.003
+
+
+def test_a_step_that_fails_in_the_head_frees_its_slots():
+    model = one_layer(ALL)
+    model.device.launch = Mock()  # only the bookkeeping matters
+    model.gpu.head.scores = Mock(side_effect=KeyboardInterrupt)
+    state = model.new_state(2)
+    with pytest.raises(KeyboardInterrupt):
+        model.step([Chunk(state, [1, 2])])
+    assert not model._slots.table.any()
+
+
 def test_replays_equal_eager_steps_and_move_no_weights():
     models = one_layer(setting=ON), one_layer(setting=ON)
     models[1].gpu.graphs.enabled, results = False, []

@@ -59,8 +59,11 @@ class Graphs:
 
     def _size(self, shape: Hashable) -> int:
         """The driver takes memory in blocks and reuses what was freed, so a recording can seem to
-        take nothing. It then counts as a usual one, as does one that has yet to be made."""
-        return self._sizes.get(shape) or median_low(self._sizes.values() or [0])
+        take nothing. It then counts as a usual one, as does one that has yet to be made. Only
+        shapes of its own type tell what is usual: a head's graph is far smaller than the layers'.
+        """
+        alike = [size for other, size in self._sizes.items() if type(other) is type(shape)]
+        return self._sizes.get(shape) or median_low(alike or [0])
 
     def _record(self, shape: Hashable, launch: Action) -> None:
         self.device.synchronise()

@@ -34,12 +34,13 @@ class HybridNeurons(LoadedPart):
         # The GPU adds the bias, so that the CPU has nothing to send when none of its neurons fire.
         self.bias, self.down = gpu.load(down.bias), replace(down, bias=np.zeros_like(down.bias))
 
-        hot, copies = np.flatnonzero(tally.hot), self.neurons.hot
+        is_hot = tally.hot[: spec.count]  # the tally has room for the model's widest FFN
+        hot, copies = np.flatnonzero(is_hot), self.neurons.hot
         precise = np.isin(hot, copies.neurons if copies else [])
         tables = (hot[~precise], None), (hot[precise], copies)
         self.hot = [self._share(gpu, table, rows) for table, rows in tables if len(table)]
         # The CPU reads the mapped file in place, so its table is a flag for each neuron.
-        self.is_cold = ~tally.hot
+        self.is_cold = ~is_hot
         self.cold = NeuronSet(cpu, spec, self.neurons, self.down, tally.cpu)
         self.split = bool(self.is_cold.any())
 

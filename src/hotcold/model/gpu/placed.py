@@ -113,12 +113,21 @@ class PlacedTransformer(Transformer):
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         try:
-            return super().step(chunks)
+            return self._step_or_rewind(chunks)
         except OutOfMemory:
             with self.device.working():
                 if not self.gpu.graphs.give_way():
                     raise
-        return super().step(chunks)  # a step that fails leaves every state as it was
+        return self._step_or_rewind(chunks)
+
+    def _step_or_rewind(self, chunks: Sequence[Chunk]) -> np.ndarray:
+        """A step that fails leaves every state as it was."""
+        try:
+            return super().step(chunks)
+        except BaseException:
+            for chunk in chunks:
+                chunk.state.rewind(len(chunk.state.tokens))  # frees the slots that it took
+            raise
 
     def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
         if self.gpu.head:

@@ -94,10 +94,6 @@ class GpuStage:
         with self.device.working():
             try:
                 results = self._run(hidden, batch, cast(Sequence[PooledState], states))
-            except BaseException:
-                for state in states:
-                    state.rewind(len(state.tokens))  # frees the slots that it took
-                raise
             finally:
                 self.device.decoding = False
         hidden[batch.wanted] = np.concatenate(results)
@@ -109,7 +105,7 @@ class GpuStage:
                 part = hidden[first : first + memory.DECODE_TOKENS]
                 self._live.host[0], padded = len(part), _power_of_two(len(part))
                 self._hidden.host[: len(part)], self._hidden.host[len(part) : padded] = part, 0
-                self.graphs.run(("head", padded), partial(self._launch_head, head, padded))
+                self.graphs.run(padded, partial(self._launch_head, head, padded))
                 self.device.synchronise()
                 scores[first : first + len(part)] = self._host_scores[: len(part)]
         return head.capped(scores)
