@@ -13,14 +13,7 @@ from hotcold.errors import InputError
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
-from hotcold.parts.common.weights import (
-    Cutoff,
-    DiskExperts,
-    Expert,
-    Norm,
-    Router,
-    Site,
-)
+from hotcold.parts.common.weights import Cutoff, DiskExperts, Expert, Norm, Router, Site
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
@@ -116,7 +109,7 @@ class CpuBackend(HostBackend):
         return CpuRows(_native.Rows(rows.name, rows.length, *arrays), rows)
 
     def load_site(self, site: Site) -> CpuSite:
-        rows, _ = self.load_rows(site.rows)
+        rows = self.load_rows(site.rows).native
         native = _native.Site(rows, site.order, site.centre, site.norms, site.bias)
         return CpuSite(native, site.rows.length)
 
@@ -229,9 +222,8 @@ class CpuBackend(HostBackend):
         return out
 
     def load_router(self, router: Router, routing: Routing) -> CpuRouter:
-        rows, _ = self.load_rows(router.rows)
         native = _native.Router(
-            rows,
+            self.load_rows(router.rows).native,
             router.preference,
             picks=routing.picks,
             scoring=routing.scoring,
@@ -250,7 +242,7 @@ class CpuBackend(HostBackend):
 
     def load_expert(self, expert: Expert) -> CpuExpert:
         """No row is copied. It does not wait for the pool, so I/O threads can call it."""
-        return self.load_site(expert.gate_up)[0], self.load_site(expert.down)[0]
+        return self.load_site(expert.gate_up).native, self.load_site(expert.down).native
 
     def _group(self, experts: Sequence[CpuExpert], spec: NeuronSpec) -> _native.Experts:
         """What `mix` takes. Picks name the experts by their places here."""

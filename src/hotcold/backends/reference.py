@@ -230,8 +230,7 @@ class ReferenceBackend(HostBackend):
             scores = np.exp(logits - logits.max(axis=1, keepdims=True))
             scores /= scores.sum(axis=1, keepdims=True)
         else:
-            with np.errstate(over="ignore"):
-                scores = 1 / (1 + np.exp(-logits))
+            scores = reference_delta.sigmoid(logits)
         # Logits rank as scores do, and still differ where scores have rounded to 0 or 1.
         ranked = logits if preference is None else scores + preference
         experts = np.argsort(-ranked, axis=1, kind="stable")[:, : routing.picks]

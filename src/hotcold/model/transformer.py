@@ -88,8 +88,8 @@ class Transformer:
 
     def count_firings(self, on: bool) -> None:
         """Whether the steps from now on add to the tallies' firing counts, which takes time."""
-        for tally in self.tallies():
-            tally.count_firings(on, self.config.ffn_units)
+        for layer in self.layers:
+            layer.tally.count_firings(on, self.config.ffn_units)
 
     def rebalance(self) -> bool:
         """Moves a few weights to where recent tokens needed them. Returns whether more wait."""

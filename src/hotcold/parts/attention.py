@@ -130,6 +130,14 @@ class AttentionSpec(Part):
 
 
 class AttentionBackend(Backend, Protocol):
+    """A GPU has only `attend`, since its sequences share the stage's pools."""
+
+    def new_cache(self, spec: KvSpec, capacity: int) -> Handle:
+        """Room for one layer's keys and values of one sequence."""
+
+    def copy_cache(self, source: Handle, target: Handle, length: int) -> None:
+        """Copies at least the first `length` positions, which both caches have room for."""
+
     def attend(
         self,
         spec: AttentionSpec,

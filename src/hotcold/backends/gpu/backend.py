@@ -1,7 +1,6 @@
 """The operations on a GPU. Multipliers stay floats here, where the CPU rounds them to int8."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from hotcold.backends.gpu.subsets import Chosen
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.operators import Picks
-from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
+from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Norm, Router, Site
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
@@ -92,16 +91,10 @@ class GpuBackend:
         self.products.streamer.load(block, rows, site, planes=self.arena is not None)
         return Matrix.within(block, layout)._replace(on_host=None if self.arena else rows)
 
-    def new_cache(self, spec: KvSpec, capacity: int) -> Tensor:
-        raise TypeError("all sequences on a GPU share its stage's pools")
-
-    def copy_cache(
-        self, source: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor], length: int
-    ) -> None:
-        """Each is a pool and a sequence's slots in it."""
-        for first in range(0, length, _COPIED):
-            part = slice(first, min(first + _COPIED, length))
-            target[0].index_copy_(1, target[1][part], source[0].index_select(1, source[1][part]))
+    def copy_slots(self, pool: Tensor, source: Tensor, target: Tensor) -> None:
+        for first in range(0, len(source), _COPIED):
+            part = slice(first, first + _COPIED)
+            pool.index_copy_(1, target[part], pool.index_select(1, source[part]))
 
     def norm(self, x: Tensor, norm: Norm, eps: float) -> Tensor:
         return self._norm(x, norm, eps, self.empty(x.shape))
@@ -199,11 +192,8 @@ class GpuBackend:
     def activate(
         self, gate: Tensor, up: Tensor | None, activation: str, threshold: float = 0
     ) -> Tensor:
-        out, block, other = (
-            self.empty(gate.shape),
-            self.device.tiles.vector,
-            gate if up is None else up,
-        )
+        out, block = self.empty(gate.shape), self.device.tiles.vector
+        other = gate if up is None else up  # the kernel needs some pointer
         self.device.launch(
             vectors.activate, (tiles_of(gate.shape[1], block), len(gate)),
             gate, other, out, gate.stride(0), other.stride(0), gate.shape[1], int(up is not None),
@@ -217,9 +207,9 @@ class GpuBackend:
 
     def route(self, router: GpuRouter, x: Tensor) -> Picks:
         """The picks and their weights are the two halves of one array, for one copy to the host."""
-        routing, empty = router.routing, partial(self.device.empty, dtype=torch.int32)
+        routing = router.routing
         logits = self.products.dot(router.rows, x, None, router.bias, self.counters, exact=True)
-        both = empty((2, len(x), routing.picks))
+        both = self.device.empty((2, len(x), routing.picks), torch.int32)
         picks, prefers = Picks(both[0], both[1].view(torch.float32)), router.preference is not None
         self.device.launch(
             vectors.route, (len(x),),

@@ -103,7 +103,6 @@ class Device(ABC):
         self.uploaded = 0  # bytes of weights that have crossed the bus
         self.graph_peak = 0  # the most bytes that recorded steps have kept
         self.decoding = False
-        self._mark: Any = None
         self._lock = threading.RLock()
         self._program: list[Action] | None = None
 
@@ -216,16 +215,8 @@ class Device(ABC):
     def wait_for(self, fence: Any) -> None:
         """Until the work before it is done."""
 
-    def mark(self) -> None:
-        self._mark = self.fence()
-
-    def wait(self) -> None:
-        """Until the work before the last mark is done."""
-        self.wait_for(self._mark)
-
     def synchronise(self) -> None:
-        self.mark()
-        self.wait()
+        self.wait_for(self.fence())
 
     @abstractmethod
     def _selected(self) -> AbstractContextManager[object]: ...

@@ -117,7 +117,8 @@ class EmulatedDevice(Device):
             return operation(*args, **kwargs)
         if operation is torch.ops.aten.copy_.default and len(args) > 2:  # in the background
             self._check(operation, [t for t in args[:2] if _address(t) not in self._pinned])
-            self.copied_in += args[1].nbytes * (_address(args[1]) in self._pinned)
+            if _address(args[1]) in self._pinned:
+                self.copied_in += args[1].nbytes
         else:
             self._check(operation, _pytree.tree_leaves((args, kwargs)))
         later, options = _aliases((args, kwargs))

@@ -91,7 +91,7 @@ class SplitExperts:
         self._counts += np.bincount(picks.experts.ravel(), minlength=len(self._counts))
         mine = picks.only(~self._tally.hot)
         weights_met = int(np.count_nonzero(mine.experts >= 0)) * self._spec.expert.weights
-        work = (
-            partial(self._cold.mix, x, mine, Batch(sparse[: len(x)]), None) if weights_met else None
-        )
+        if not weights_met:
+            return None
+        work = partial(self._cold.mix, x, mine, Batch(sparse[: len(x)]), None)
         return self._tally.run_on_cpu(self._cold.backend, weights_met, weights_met, work)

@@ -30,9 +30,6 @@ class FallingBack(PlacedTransformer):
     def bytes_read(self) -> int:
         return self.backend.bytes_read + self._gpu_bytes if self.on_cpu else super().bytes_read
 
-    def count_firings(self, on: bool) -> None:
-        (Transformer if self.on_cpu else PlacedTransformer).count_firings(self, on)
-
     def new_state(self, capacity: int) -> SequenceState:
         return (Transformer if self.on_cpu else PlacedTransformer).new_state(self, capacity)
 

@@ -83,23 +83,19 @@ class HybridNeurons(LoadedPart):
     ) -> tuple[Tensor, NeuronSet]:
         """A neuron table, from stored rows to neuron numbers, and those rows on the GPU."""
         gate, up, down = self.neurons.gate, self.neurons.up, self.down
-        stored, which = (gate.rows, up and up.rows, down.rows), table
-        if copies:
-            stored, which = (
-                (copies.gate, copies.up, copies.down),
-                copies.neurons.searchsorted(table),
-            )
+        stored = copies or HotRows(np.arange(self.spec.count), gate.rows, up and up.rows, down.rows)
+        which = stored.neurons.searchsorted(table)
 
         def chosen(rows: Rows) -> Rows:
             """They are gathered only as they cross the bus."""
             return cast(Rows, Chosen.of(rows, which))
 
         neurons = Neurons(
-            Projection(chosen(stored[0]), gate.bias[table]),
-            Projection(chosen(stored[1]), up.bias[table]) if up and stored[1] else None,
+            Projection(chosen(stored.gate), gate.bias[table]),
+            Projection(chosen(stored.up), up.bias[table]) if up and stored.up else None,
             predictor=None,
         )
-        site = Site.of(chosen(stored[2]))
+        site = Site.of(chosen(stored.down))
         site = replace(site, centre=down.centre[table], norms=down.norms[table])
         numbers = gpu.load(table.astype(np.int32))
         return numbers, NeuronSet(gpu, self.spec, neurons, site, self.tally.of(numbers))

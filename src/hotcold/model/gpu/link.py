@@ -32,6 +32,7 @@ class Link:
         self._choice, self._host_choice = device.pinned([tokens * choice], torch.uint8)
         self._sum, self._host_sum = device.pinned([tokens * config.width], torch.float32)
         self._received = arena.empty([tokens * config.width])
+        self._sent: object = None  # a fence after the latest copies to the CPU
 
     def exchange(
         self,
@@ -51,11 +52,11 @@ class Link:
             self._choice[: choice.numel()].view(choice.shape).copy_(choice, non_blocking=True)
             host_choice = self._host_choice[: choice.numel()].reshape(choice.shape)
         if overlapped := gpu is not None:
-            device.on_host(device.mark)  # the CPU waits for the copies, not for what follows
+            device.on_host(self._note_sent)  # the CPU waits for the copies, not for what follows
             gpu()
 
         def meet() -> None:
-            device.wait() if overlapped else device.synchronise()
+            device.wait_for(self._sent if overlapped else device.fence())
             if (result := cpu(host_x[: live()], host_choice)) is None:
                 received.zero_()  # selective synchronisation: nothing crosses back
             else:
@@ -64,6 +65,9 @@ class Link:
 
         device.on_host(meet)
         return received
+
+    def _note_sent(self) -> None:
+        self._sent = self.device.fence()
 
 
 class Sharing(NamedTuple):

@@ -104,7 +104,8 @@ class PlacedTransformer(Transformer):
 
     def count_firings(self, on: bool) -> None:
         """Unlike `tallies`, this does not wait for the GPU."""
-        for layer in [*self.layers, *self.gpu_layers]:
+        super().count_firings(on)
+        for layer in self.gpu_layers:
             layer.tally.count_firings(on, self.config.ffn_units)
 
     def new_state(self, capacity: int) -> SequenceState:
@@ -166,7 +167,7 @@ class PlacedTransformer(Transformer):
             return None
         if weights.neurons:
             return HybridNeurons(spec.neurons, sharing)
-        if tally.whole:
+        if len(self.placement.layers[index].hot) == spec.units:
             return ThresholdNeurons(
                 sharing.gpu, spec.neurons, weights, self.setting, tally.of(None)
             )
@@ -182,4 +183,4 @@ def _copy_slots(gpu: GpuBackend, stage: GpuStage, slots: Slots, pairs: np.ndarra
         stage.pools.hold(slots.extent())
         source, target = gpu.device.upload(pairs.astype(np.int32)).long().unbind()
         for pool in stage.pools.by_layer.values():
-            gpu.copy_cache((pool, source), (pool, target), len(source))
+            gpu.copy_slots(pool, source, target)

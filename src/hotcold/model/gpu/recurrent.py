@@ -71,12 +71,16 @@ class RecurrentPool:
         first, needed, tokens = 0, 0, len(plan.kept)
         for token in range(tokens):
             starts = token in plan.starts
-            if token - first == most_tokens or needed + starts + 1 > self.slots:
+            # A slot for the snapshot after it, and one for that from which a sequence starts.
+            if token - first == most_tokens or needed + (2 if starts else 1) > self.slots:
                 if token not in plan.before:
                     plan.before[token] = plan.after[token - 1] = Snapshot()
                 yield slice(first, token)
                 first, needed = token, 0
-            needed += (starts or token == first) + (token in plan.after)
+            if starts or token == first:
+                needed += 1
+            if token in plan.after:
+                needed += 1
         yield slice(first, tokens)
 
     def fill_table(self, plan: Plan, part: slice, table: np.ndarray) -> None:

@@ -85,9 +85,8 @@ class GpuStage:
         self._looked_up = by_token(sum(table.length for table in self._tables))
         most, pinned = memory.DECODE_TOKENS, self.device.pinned
         self._results, self._host_results = pinned((most, config.width), torch.float32)
-        self._scores, self._host_scores = pinned(
-            (most if head else 1, config.vocab_size), torch.float32
-        )
+        if head:
+            self._scores, self._host_scores = pinned((most, config.vocab_size), torch.float32)
 
     def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> None:
         """Only the wanted tokens' hidden states come back."""

@@ -35,7 +35,6 @@ class GpuTally(Tally):
         counted = hot if self.spec.experts or not config.routed else hot[:0]
         flags = np.isin(np.arange(config.ffn_units), counted)
         super().__init__(hot=flags, of_experts=config.routed)
-        self.whole = len(hot) == self.spec.units  # whether the CPU has no share
         self._device, self._on_device = arena.device, arena.zeros([len(flags)], torch.int64)
         self._on_cpu = self._skipped_on_cpu = 0
 

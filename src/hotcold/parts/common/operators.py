@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
+from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router, Site
 from hotcold.rows.base import Rows
 
@@ -50,12 +50,6 @@ class Backend(Protocol):
     def load_site(self, site: Site) -> Handle: ...
 
     def load_router(self, router: Router, routing: Routing) -> Handle: ...
-
-    def new_cache(self, spec: KvSpec, capacity: int) -> Handle:
-        """Room for one layer's keys and values of one sequence."""
-
-    def copy_cache(self, source: Handle, target: Handle, length: int) -> None:
-        """Copies at least the first `length` positions, which both caches have room for."""
 
     def norm(self, x: Array, norm: Norm, eps: float) -> Array: ...
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -150,15 +150,7 @@ class LazyExperts(Sequence[Expert]):
     def __len__(self) -> int:
         return self._count
 
-    @overload
-    def __getitem__(self, index: int) -> Expert: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Expert]: ...
-
-    def __getitem__(self, index: int | slice) -> Expert | list[Expert]:
-        if isinstance(index, slice):
-            return [self._read(number) for number in range(self._count)[index]]
+    def __getitem__(self, index: int) -> Expert:  # type: ignore[override]  # it takes no slice
         return self._read(range(self._count)[index])
 
 
