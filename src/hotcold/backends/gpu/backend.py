@@ -1,6 +1,7 @@
 """The operations on a GPU. Multipliers stay floats here, where the CPU rounds them to int8."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -207,9 +208,9 @@ class GpuBackend:
 
     def route(self, router: GpuRouter, x: Tensor) -> Picks:
         """The picks and their weights are the two halves of one array, for one copy to the host."""
-        routing = router.routing
+        routing, empty = router.routing, partial(self.device.empty, dtype=torch.int32)
         logits = self.products.dot(router.rows, x, None, router.bias, self.counters, exact=True)
-        both = self.device.empty((2, len(x), routing.picks), torch.int32)
+        both = empty((2, len(x), routing.picks))
         picks, prefers = Picks(both[0], both[1].view(torch.float32)), router.preference is not None
         self.device.launch(
             vectors.route, (len(x),),
