@@ -227,5 +227,5 @@ class PackedFile:
     def _parsing(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ModelError(f"{self.path} is damaged: {error!r}") from error

@@ -44,7 +44,7 @@ class SplitExperts:
             self.slots.publish()
         if len(hot) < experts:
             self._cold = HostExperts(cpu, spec, weights, setting)
-        self._counts = tally.hot * (_PRIOR * spec.routing.picks / experts)
+        self._counts = tally.hot[:experts] * (_PRIOR * spec.routing.picks / experts)
 
     def mix(self, x: Tensor, picks: Picks, batch: Batch, add_to: Tensor | None) -> Tensor:
         assert isinstance(batch, GpuBatch)
@@ -78,7 +78,7 @@ class SplitExperts:
         try:
             self.slots.put(cold, expert, int(self.slots.slot_of[hot]))
         finally:
-            self._tally.hot = self.slots.slot_of >= 0
+            self._tally.hot[: len(self._counts)] = self.slots.slot_of >= 0
             self.slots.publish()
 
     def _on_cpu(
