@@ -1,8 +1,8 @@
 // The Python module. Every shape and index is checked here, and all work runs without the GIL.
 #include <nanobind/stl/tuple.h>
 
-#include "bind_delta.h"
 #include "bind_experts.h"
+#include "bind_recurrent.h"
 #include "bind_rows.h"
 #include "layer.h"
 #include "mapping_guard.h"
@@ -273,7 +273,7 @@ NB_MODULE(_native, module) {
     // An output that was converted would be a copy, and its results lost.
     const auto out = "out"_a.noconvert();
     nb::class_<Cpu> cpu_class(module, "Cpu");
-    bind_delta(module, cpu_class);
+    bind_recurrent(module, cpu_class);
     bind_experts(module, cpu_class);
     cpu_class.def("__init__", make_cpu)
         .def_prop_ro("weights_skipped", [](const Cpu& cpu) { return cpu.weights_skipped.load(); })

@@ -1,25 +1,24 @@
 // Gated DeltaNet, between its two projections. backends/reference_delta.py is the specification.
 #pragma once
 
-#include "operators.h"
+#include "recurrence.h"
 
 namespace hotcold {
 
-constexpr int kMostTaps = 16;
-
 struct Delta {
-    int key_heads, value_heads, key_dim, value_dim, taps;
-    const float* convolution;               // (taps, channels), the oldest token's first
+    int key_heads, value_heads, key_dim, value_dim;
+    Convolution convolution;
     const float *decay_bias, *decay_scale;  // (value_heads)
     Norm norm;                              // of each head's output
 
     int keys() const { return key_heads * key_dim; }
     int values() const { return value_heads * value_dim; }
     int channels() const { return 2 * keys() + values(); }  // queries, keys and values
+    int rates() const { return 2 * value_heads; }
     // A snapshot has each value head's matrix, in the kernels' order, and then the convolution's
-    // last inputs, (taps - 1, channels).
+    // history.
     size_t matrix_floats() const { return size_t(values()) * key_dim; }
-    size_t snapshot_floats() const { return matrix_floats() + size_t(taps - 1) * channels(); }
+    size_t snapshot_floats() const { return matrix_floats() + convolution.history_floats(); }
 };
 
 // Runs some tokens of one sequence from the snapshot `before`, which is null at its start, and

@@ -140,14 +140,19 @@ struct DeltaToken {
 
 // Every size is a multiple of 8.
 struct DeltaKernels {
-    // out = SiLU of the sum of each tap's input times its weights.
-    void (*convolve)(const float* const* inputs, const float* weights, size_t weight_stride,
-                     int taps, int size, float* out);
     float (*inner_product)(const float* a, const float* b, int size);
     // Takes a head's matrix through the tokens, from `source` to `target`, which may be the same.
     // It lies in strips of 32 columns, one whole strip after another.
     void (*rule)(const DeltaToken* tokens, int count, int rows, int columns, const float* source,
                  float* target);
+};
+
+// One token, as one head of a Mamba-2 mixer sees it.
+struct MambaToken {
+    const float *query, *key;
+    const float* value;  // times the step
+    float* out;          // is added to
+    float decay;
 };
 
 struct Kernels {
@@ -185,7 +190,14 @@ struct Kernels {
     float (*exponentiate)(float* scores, int first, int length, int padded, float cap, float sink);
     // Reads `size` floats, a multiple of 64, as fast as it can.
     float (*read)(const float* x, size_t size);
+    // out = SiLU of the sum of each tap's input times its weights, and of the bias, which may be
+    // null. `size` is a multiple of 8.
+    void (*convolve)(const float* const* inputs, const float* weights, size_t weight_stride,
+                     const float* bias, int taps, int size, float* out);
     DeltaKernels delta;
+    // As `delta.rule`, with the same layout.
+    void (*mamba_scan)(const MambaToken* tokens, int count, int rows, int columns,
+                       const float* source, float* target);
     // For nibbles that are 4-bit floats. Sums are of twice their values, and lie in column order.
     // It has neither `dot` nor `shared_axpy`.
     NibbleKernels mxfp4;

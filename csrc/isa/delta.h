@@ -1,4 +1,4 @@
-// The gated delta rule and its short convolution.
+// The gated delta rule.
 #pragma once
 
 #include "isa/unroll.h"
@@ -6,17 +6,6 @@
 
 namespace hotcold {
 namespace {
-
-void convolve(const float* const* inputs, const float* weights, size_t weight_stride, int taps,
-              int size, float* out) {
-    for (int i = 0; i < size; i += 8) {
-        F32 sum = load(inputs[0] + i) * load(weights + i);
-        for (int tap = 1; tap < taps; ++tap)
-            sum = mul_add(load(inputs[tap] + i), load(weights + tap * weight_stride + i), sum);
-        store(out + i, sum);
-    }
-    activate(out, nullptr, size, Activation::silu, 0, out);
-}
 
 float inner_product(const float* a, const float* b, int size) {
     F32 sums = splat(0);

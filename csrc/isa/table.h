@@ -4,6 +4,7 @@
 #include "isa/attend.h"
 #include "isa/delta.h"
 #include "isa/float_rows.h"
+#include "isa/mamba.h"
 #include "isa/mxfp4.h"
 #include "isa/vectors.h"
 
@@ -29,7 +30,9 @@ constexpr Kernels make_table(const char* name,
             {score<int8_t>, weigh<int8_t>},
             exponentiate,
             read_floats,
-            {convolve, inner_product, delta_rule},
+            convolve,
+            {inner_product, delta_rule},
+            mamba_scan,
             {mxfp4_axpy, mxfp4_matmul, mxfp4_to_floats, nullptr, nullptr}};
 }
 

@@ -184,6 +184,17 @@ void activate(const float* gate, const float* up, int size, Activation activatio
         for (int i = 0; i < size; ++i) out[i] *= up[i];
 }
 
+void convolve(const float* const* inputs, const float* weights, size_t weight_stride,
+              const float* bias, int taps, int size, float* out) {
+    for (int i = 0; i < size; i += 8) {
+        F32 sum = load(inputs[0] + i) * load(weights + i);
+        for (int tap = 1; tap < taps; ++tap)
+            sum = mul_add(load(inputs[tap] + i), load(weights + tap * weight_stride + i), sum);
+        store(out + i, bias ? sum + load(bias + i) : sum);
+    }
+    activate(out, nullptr, size, Activation::silu, 0, out);
+}
+
 void store_halves(const float* x, int size, uint16_t* out, size_t out_stride) {
     for (int i = 0; i < size; ++i)
         out[i * out_stride] = to_half(x[i] > 65504.0f    ? 65504.0f

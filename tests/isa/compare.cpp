@@ -7,6 +7,7 @@
 
 #include "delta.h"
 #include "inputs.h"
+#include "mamba.h"
 
 namespace hotcold {
 namespace {
@@ -131,26 +132,47 @@ void check_attention(int queries, int keys, int size, int window, float cap, flo
         });
 }
 
-void check_delta(int key_heads, int value_heads, int key_dim, int value_dim, int taps) {
+template <class Mixer>
+void check_recurrence(const char* what, const Mixer& mixer) {
     constexpr int kTokens = 20, kFirst = 18;  // then one at a time
-    snprintf(label, sizeof label, "%d heads of %d by %d", value_heads, key_dim, value_dim);
-    Delta delta = {key_heads, value_heads, key_dim, value_dim, taps, nullptr, nullptr, nullptr, {}};
-    const int width = delta.values(), x_width = delta.channels() + width;
-    const Floats filters = uniform(taps * delta.channels()), weight = uniform(value_dim);
-    const Floats biases = uniform(value_heads), scales = uniform(value_heads, -1, 0);
-    const Floats x = uniform(kTokens * x_width), rates = uniform(kTokens * 2 * value_heads);
-    delta.convolution = filters.data();
-    delta.decay_bias = biases.data(), delta.decay_scale = scales.data();
-    delta.norm = {weight.data(), nullptr, value_dim, 1e-4f};
-    check("delta rule", width, kRounding, false, [&](Cpu& cpu, Method) {
-        Floats before(delta.snapshot_floats()), after = before, out(kTokens * width);
+    const int width = mixer.values(), x_width = mixer.channels() + width;
+    const Floats x = uniform(kTokens * x_width), rates = uniform(kTokens * mixer.rates());
+    check(what, width, kRounding, false, [&](Cpu& cpu, Method) {
+        Floats before(mixer.snapshot_floats()), after = before, out(kTokens * width);
         for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1) {
-            recur(cpu, delta, &x[start * x_width], &rates[start * 2 * value_heads], tokens,
+            recur(cpu, mixer, &x[start * x_width], &rates[start * mixer.rates()], tokens,
                   start ? before.data() : nullptr, after.data(), &out[start * width]);
             before.swap(after);
         }
         return out;
     });
+}
+
+void check_delta(int key_heads, int value_heads, int key_dim, int value_dim, int taps) {
+    snprintf(label, sizeof label, "%d heads of %d by %d", value_heads, key_dim, value_dim);
+    Delta delta = {key_heads, value_heads, key_dim, value_dim, {}, nullptr, nullptr, {}};
+    const Floats filters = uniform(taps * delta.channels()), weight = uniform(value_dim);
+    const Floats biases = uniform(value_heads), scales = uniform(value_heads, -1, 0);
+    delta.convolution = {filters.data(), nullptr, taps, delta.channels()};
+    delta.decay_bias = biases.data(), delta.decay_scale = scales.data();
+    delta.norm = {weight.data(), nullptr, value_dim, 1e-4f};
+    check_recurrence("delta rule", delta);
+}
+
+void check_mamba(int heads, int head_dim, int groups, int state_size, int taps) {
+    snprintf(label, sizeof label, "%d heads of %d by %d", heads, state_size, head_dim);
+    Mamba mamba = {};
+    mamba.heads = heads, mamba.head_dim = head_dim;
+    mamba.groups = groups, mamba.state_size = state_size;
+    const int channels = mamba.channels();
+    const Floats filters = uniform(taps * channels), filter_bias = uniform(channels);
+    const Floats biases = uniform(heads), scales = uniform(heads, -1, 0), skips = uniform(heads);
+    const Floats weight = uniform(mamba.values());
+    mamba.convolution = {filters.data(), filter_bias.data(), taps, channels};
+    mamba.step_bias = biases.data(), mamba.decay_scale = scales.data(), mamba.skip = skips.data();
+    mamba.norm = weight.data(), mamba.eps = 1e-4f;
+    mamba.least_step = 0.3f, mamba.most_step = 1.2f;
+    check_recurrence("Mamba-2", mamba);
 }
 
 // These kernels take one vector, and run on one thread.
@@ -210,6 +232,7 @@ void check_large_cases() {
     check_attention(5, 1, 80, 33, 1.5f);
     check_attention(4, 1, 16, 1000, 0);
     check_delta(2, 4, 16, 56, 4);
+    check_mamba(4, 56, 2, 16, 4);
 }
 
 }  // namespace

@@ -57,6 +57,23 @@ class Delta:
     @property
     def snapshot_floats(self) -> int: ...
 
+class Mamba:
+    def __init__(
+        self,
+        groups: int,
+        convolution: ndarray,
+        convolution_bias: ndarray,
+        step_bias: ndarray,
+        decay_scale: ndarray,
+        skip: ndarray,
+        norm: ndarray,
+        eps: float,
+        least_step: float,
+        most_step: float,
+    ) -> None: ...
+    @property
+    def snapshot_floats(self) -> int: ...
+
 class Layer:
     def __init__(
         self,
@@ -120,7 +137,7 @@ class Cpu:
     ) -> None: ...
     def recur(
         self,
-        delta: Delta,
+        mixer: Delta | Mamba,
         x: ndarray,
         rates: ndarray,
         before: ndarray | None,

@@ -15,6 +15,7 @@ from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, DiskExperts, Expert, Norm, Router, Site
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
 from hotcold.system.cores import default_threads
@@ -53,7 +54,7 @@ class CpuRouter(NamedTuple):
 
 class CpuRecurrence(NamedTuple):
     spec: RecurrentSpec
-    native: _native.Delta
+    native: _native.Delta | _native.Mamba
 
 
 class _OnDisk(NamedTuple):
@@ -185,10 +186,18 @@ class CpuBackend(HostBackend):
         self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
     ) -> CpuRecurrence:
         own = spec.own_vectors(vectors)
+        if isinstance(spec, MambaSpec):
+            mamba = _native.Mamba(
+                groups=spec.groups,
+                eps=spec.norm_eps,
+                least_step=spec.least_step,
+                most_step=spec.most_step,
+                **own,
+            )
+            return CpuRecurrence(spec, mamba)
         assert isinstance(spec, DeltaSpec)
-        return CpuRecurrence(
-            spec, _native.Delta(key_heads=spec.key_heads, eps=spec.norm_eps, **own)
-        )
+        delta = _native.Delta(key_heads=spec.key_heads, eps=spec.norm_eps, **own)
+        return CpuRecurrence(spec, delta)
 
     def recur_from(
         self,

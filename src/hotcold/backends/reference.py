@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends import reference_delta
+from hotcold.backends import reference_delta, reference_mamba
 from hotcold.backends.host import HostBackend, checked_kv_cache
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.operators import Handle, Picks
@@ -25,7 +25,10 @@ from hotcold.rows.base import Rows
 from hotcold.rows.hadamard import sylvester
 
 _LARGEST_HALF = 65504
-_RECURRENCES: dict[str, Callable[..., Handle]] = {"delta": reference_delta.recur}
+_RECURRENCES: dict[str, Callable[..., Handle]] = {
+    "delta": reference_delta.recur,
+    "mamba": reference_mamba.recur,
+}
 
 
 def round_heads(x: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Self
 from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.experts import HostExperts
 from hotcold.parts.common.neurons import ThresholdNeurons
-from hotcold.parts.common.operators import Array, Handle, load_norm
+from hotcold.parts.common.operators import Array, Handle, Picks, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading, Part
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing, SiteSpec, check_fields
 from hotcold.parts.common.tally import Tally
@@ -42,7 +42,17 @@ class MixtureSpec(Part):
 
     @cached_property
     def sites(self) -> tuple[SiteSpec, ...]:
-        return self.shared.sites if self.shared else ()
+        return (*(self.shared.sites if self.shared else ()), *self.latent_sites)
+
+    @property
+    def latent_sites(self) -> tuple[SiteSpec, ...]:
+        """To and from the space of its routed experts, if that is not the residual's."""
+        if (latent := self.experts.expert.width) == self.width:
+            return ()
+        return (
+            SiteSpec("latent_in", self.width, latent, normed=True),
+            SiteSpec("latent_out", latent, self.width, normed=False),
+        )
 
     @cached_property
     def matrices(self) -> dict[str, tuple[int, int]]:
@@ -90,6 +100,7 @@ class Mixture(LoadedPart):
         )
         self.router = backend.load_router(router, spec.experts.routing)
         self.routed = loading.experts or HostExperts(backend, spec.experts, weights, setting)
+        self._latent = loading.sites(spec.latent_sites)
         self._shared = self._shared_gate = None
         if spec.shared:  # the profile has no place for its neurons
             self._shared = ThresholdNeurons(backend, spec.shared, weights, setting, Tally())
@@ -109,12 +120,12 @@ class Mixture(LoadedPart):
         picks = self._backend.route(self.router, x)
         self._tally.add_picks(picks.experts)
         if not self._shared:
-            return self.routed.mix(x, picks, batch, add_to)
+            return self._mix(x, picks, batch, add_to)
         # First, since x can be the residual that the experts add to.
         shared = self._shared.run(x, residual, batch, (), None)
         if self._shared_gate:
             shared *= self._backend.route(self._shared_gate, x).weights
-        out = self.routed.mix(x, picks, batch, None if self._norms else add_to)
+        out = self._mix(x, picks, batch, None if self._norms else add_to)
         if self._norms:
             pairs = zip((shared, out), self._norms, strict=True)
             shared, out = (self._backend.norm(part, norm, self._eps) for part, norm in pairs)
@@ -123,3 +134,10 @@ class Mixture(LoadedPart):
                 out = add_to
         out += shared
         return out
+
+    def _mix(self, x: Array, picks: Picks, batch: Batch, add_to: Array | None) -> Array:
+        if not self._latent:
+            return self.routed.mix(x, picks, batch, add_to)
+        inward, outward = self._latent
+        mixed = self.routed.mix(inward.project(x, batch), picks, batch, None)
+        return outward.project(mixed, batch, add_to)

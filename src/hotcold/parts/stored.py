@@ -11,9 +11,10 @@ from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
+from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
 
-PARTS = (AttentionSpec, DeltaSpec, FfnSpec, MixtureSpec, LayerEmbeddingSpec)
+PARTS = (AttentionSpec, DeltaSpec, MambaSpec, FfnSpec, MixtureSpec, LayerEmbeddingSpec)
 
 _CLASSES: dict[str, type] = {
     **{part.kind: part for part in PARTS},

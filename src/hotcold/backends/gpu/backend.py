@@ -1,8 +1,8 @@
 """The operations on a GPU. Multipliers stay floats here, where the CPU rounds them to int8."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from hotcold.backends.gpu.attention import LayerCache, attend
 from hotcold.backends.gpu.delta import GpuDelta
 from hotcold.backends.gpu.device import Arena
 from hotcold.backends.gpu.kernels import vectors
+from hotcold.backends.gpu.mamba import GpuMamba
 from hotcold.backends.gpu.matrices import Matrix
 from hotcold.backends.gpu.products import Products
+from hotcold.backends.gpu.recurrence import GpuRecurrence
 from hotcold.backends.gpu.subsets import Chosen
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.batch import Batch
@@ -25,8 +27,7 @@ from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
 
 _COPIED = 32  # slots at a time, to stay inside the scratch
-GpuRecurrence = GpuDelta
-_RECURRENCES: dict[str, Callable[..., GpuRecurrence]] = {"delta": GpuDelta}
+_RECURRENCES: dict[str, type[GpuRecurrence[Any]]] = {"delta": GpuDelta, "mamba": GpuMamba}
 
 
 class GpuRouter(NamedTuple):
@@ -59,7 +60,7 @@ class GpuBackend:
         self.products, self.device = products, products.device
         self.arena, self.counters = arena, counters
         self._snapshots = snapshots
-        self.recurrences: list[GpuRecurrence] = []  # whose snapshots the stage looks after
+        self.recurrences: list[GpuRecurrence[Any]] = []  # the stage looks after their snapshots
         self._verdict: _Verdict | None = None
 
     def streaming(self) -> "GpuBackend":
@@ -172,14 +173,15 @@ class GpuBackend:
 
     def load_recurrence(
         self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
-    ) -> GpuRecurrence:
+    ) -> GpuRecurrence[Any]:
+        assert self.arena
         kernel = _RECURRENCES[spec.kind](self.arena, spec, vectors, self._snapshots)
         self.recurrences.append(kernel)
         return kernel
 
     def recur(
         self,
-        kernel: GpuRecurrence,
+        kernel: GpuRecurrence[Any],
         x: Tensor,
         rates: Tensor,
         batch: Batch,

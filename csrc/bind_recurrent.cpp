@@ -1,0 +1,117 @@
+#include "bind_recurrent.h"
+
+#include "delta.h"
+#include "mamba.h"
+
+namespace hotcold {
+namespace {
+
+Convolution convolution_of(const Input& weights, const std::optional<Vector>& bias) {
+    require(weights.shape(0) <= kMostTaps, "the convolution is too long");
+    require(!bias || bias->size() == weights.shape(1), "the bias needs one entry a channel");
+    return {weights.data(), bias ? bias->data() : nullptr, size_of(weights.shape(0)),
+            size_of(weights.shape(1))};
+}
+
+// The size of a key, given that the channels hold `values`, and so many keys and as many queries.
+int key_size(const Convolution& convolution, size_t values, int keys) {
+    const int rest = convolution.channels - size_of(values);
+    require(rest > 0 && rest % (2 * keys) == 0, "the convolution does not fit the heads");
+    return rest / (2 * keys);
+}
+
+// The views, with what they point into kept alive.
+struct OwnedDelta : Delta {
+    OwnedDelta(size_t heads_of_keys, Input filters, Vector biases, Vector scales, Vector weight,
+               float eps)
+        : Delta(), filters_(filters), vectors_{biases, scales, weight} {
+        convolution = convolution_of(filters, std::nullopt);
+        key_heads = size_of(heads_of_keys), value_heads = size_of(biases.size());
+        value_dim = size_of(weight.size());
+        key_dim = key_size(convolution, size_t(value_heads) * value_dim, key_heads);
+        require(scales.size() == biases.size(), "the decay needs a bias and a scale for each head");
+        require(value_heads % key_heads == 0, "the value heads cannot share the key heads");
+        require(key_dim % 8 == 0 && value_dim % 8 == 0, "the head sizes must be multiples of 8");
+        require(snapshot_floats() <= kMostElements, "the recurrent state is too large");
+        decay_bias = biases.data(), decay_scale = scales.data();
+        norm = {weight.data(), nullptr, value_dim, eps};
+    }
+
+private:
+    Input filters_;
+    std::vector<Vector> vectors_;
+};
+
+struct OwnedMamba : Mamba {
+    // A `most` of 0 stands for no limit.
+    OwnedMamba(size_t group_count, Input filters, Vector filter_bias, Vector biases, Vector scales,
+               Vector skips, Vector weight, float norm_eps, float least, float most)
+        : Mamba(), filters_(filters), vectors_{filter_bias, biases, scales, skips, weight} {
+        convolution = convolution_of(filters, filter_bias);
+        groups = size_of(group_count), heads = size_of(biases.size());
+        head_dim = size_of(weight.size()) / heads;
+        state_size = key_size(convolution, weight.size(), groups);
+        least_step = least, most_step = most == 0 ? INFINITY : most;
+        require(scales.size() == biases.size() && skips.size() == biases.size(),
+                "each head needs a step bias, a decay scale and a skip");
+        require(weight.size() == size_t(values()), "the norm does not fit the heads");
+        require(heads % groups == 0, "the heads do not divide into the groups");
+        require(head_dim % 8 == 0 && state_size % 8 == 0,
+                "the sizes of heads and states must be multiples of 8");
+        require(0 <= least_step && least_step <= most_step, "the step's limits are out of order");
+        require(snapshot_floats() <= kMostElements, "the recurrent state is too large");
+        step_bias = biases.data(), decay_scale = scales.data(), skip = skips.data();
+        norm = weight.data(), eps = norm_eps;
+    }
+
+private:
+    Input filters_;
+    std::vector<Vector> vectors_;
+};
+
+template <class Mixer>
+size_t snapshot_floats(const Mixer& mixer) {
+    return mixer.snapshot_floats();
+}
+
+template <class Mixer>
+void recur_tokens(Cpu& cpu, const Mixer& mixer, Input x, Input rates, std::optional<Vector> before,
+                  Array<float, 1> after, Output out) {
+    const int tokens = tokens_of(x, mixer.channels() + mixer.values(), out, mixer.values());
+    tokens_of(rates, mixer.rates(), out, mixer.values());
+    require(tokens > 0, "a step needs a token");
+    const size_t floats = mixer.snapshot_floats();
+    require(after.size() == floats && (!before || before->size() == floats),
+            "a snapshot has the wrong size");
+    require(!before || before->data() != after.data(), "a snapshot cannot replace its source");
+    Running running(cpu);
+    recur(cpu, mixer, x.data(), rates.data(), tokens, before ? before->data() : nullptr,
+          after.data(), out.data());
+}
+
+template <class Mixer>
+void bind_recur(nb::class_<Cpu>& cpu) {
+    using namespace nb::literals;
+    // An output that was converted would be a copy, and its results lost.
+    cpu.def("recur", recur_tokens<Mixer>, "mixer"_a, "x"_a, "rates"_a, "before"_a.none(),
+            "after"_a.noconvert(), "out"_a.noconvert());
+}
+
+}  // namespace
+
+void bind_recurrent(nb::module_& module, nb::class_<Cpu>& cpu) {
+    using namespace nb::literals;
+    nb::class_<OwnedDelta>(module, "Delta")
+        .def(nb::init<size_t, Input, Vector, Vector, Vector, float>(), "key_heads"_a,
+             "convolution"_a, "decay_bias"_a, "decay_scale"_a, "norm"_a, "eps"_a)
+        .def_prop_ro("snapshot_floats", snapshot_floats<OwnedDelta>);
+    nb::class_<OwnedMamba>(module, "Mamba")
+        .def(nb::init<size_t, Input, Vector, Vector, Vector, Vector, Vector, float, float, float>(),
+             "groups"_a, "convolution"_a, "convolution_bias"_a, "step_bias"_a, "decay_scale"_a,
+             "skip"_a, "norm"_a, "eps"_a, "least_step"_a, "most_step"_a)
+        .def_prop_ro("snapshot_floats", snapshot_floats<OwnedMamba>);
+    bind_recur<OwnedDelta>(cpu);
+    bind_recur<OwnedMamba>(cpu);
+}
+
+}  // namespace hotcold

@@ -1,0 +1,10 @@
+// The recurrent mixers' own weights as Python gives them, checked.
+#pragma once
+
+#include "bind_checks.h"
+
+namespace hotcold {
+
+void bind_recurrent(nb::module_& module, nb::class_<Cpu>& cpu);
+
+}  // namespace hotcold
