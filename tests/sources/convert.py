@@ -5,6 +5,7 @@ python convert.py LLAMA_CPP FOLDER...
 Each folder gets plain.gguf, and fused.gguf with every option that can fuse its tensors.
 """
 
+import json
 import runpy
 import sys
 import traceback
@@ -17,6 +18,21 @@ main = runpy.run_path(str(source / "convert_hf_to_gguf.py"))["main"]
 text_model = sys.modules["conversion.base"].TextModel
 text_model.get_vocab_base_pre = lambda *_: "gpt-2"
 text_model._set_vocab_glm = text_model._set_vocab_gpt2  # nor have they GLM's control tokens
+base_model = sys.modules["conversion.base"].ModelBase
+with_defaults = base_model.load_hparams
+
+
+def load_hparams(folder, *rest, **options):
+    """The defaults that transformers adds would make a dense Nemotron-H look like a mixture."""
+    config = json.loads((folder / "config.json").read_text())
+    return config if is_nemotron_h(folder) else with_defaults(folder, *rest, **options)
+
+
+def is_nemotron_h(folder):
+    return "NemotronHForCausalLM" in (folder / "config.json").read_text()
+
+
+base_model.load_hparams = staticmethod(load_hparams)
 
 
 def convert(folder, name, *flags):
@@ -29,8 +45,10 @@ def convert(folder, name, *flags):
 
 def convert_both(folder):
     convert(folder, "plain")
+    # Asked to fuse experts that have no gates, it leaves out their up projections.
+    experts = [] if is_nemotron_h(folder) else ["--fuse-gate-up-exps"]
     try:
-        convert(folder, "fused", "--fuse-qkv", "--fuse-gate-up-exps")
+        convert(folder, "fused", "--fuse-qkv", *experts)
     except ValueError:  # llama.cpp has fused experts for some architectures only
         convert(folder, "fused", "--fuse-qkv")
 

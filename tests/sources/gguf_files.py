@@ -1,6 +1,9 @@
 """Small GGUF files, written by the gguf package."""
 
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -19,6 +22,13 @@ KINDS = gguf.GGMLQuantizationType
 
 def open_gguf(path, activation=None):
     return open_model(locate(path), activation)
+
+
+def convert(llama_cpp, folders):
+    """See convert.py, which has a process of its own since it brings another gguf package."""
+    command = [sys.executable, Path(__file__).with_name("convert.py"), llama_cpp, *folders]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def assert_same_model(path, plain):

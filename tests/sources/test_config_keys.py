@@ -41,6 +41,20 @@ UNREAD = {
     "glm4_moe": {"num_mtp_layers", "num_nextn_predict_layers"},  # they draft tokens
     "gpt2": {"reorder_and_upcast_attn"},  # the precision of scores
     "gpt_oss": {"hidden_act"},  # its experts have an activation of their own
+    "nemotron_h": {
+        *("attention_bias", "mamba_proj_bias", "n_shared_experts", "sliding_window"),  # unused
+        *("expand", "mamba_expand", "num_logits_to_keep", "rescale_prenorm_residual"),  # likewise
+        *("time_step_min", "time_step_max", "time_step_floor"),  # they initialize training
+        *("mamba_dt_min", "mamba_dt_max", "mamba_dt_init_floor"),  # their older names
+        *(
+            "chunk_size",
+            "mamba_chunk_size",
+            "use_mamba_kernels",
+            "moe_shared_expert_overlap",
+        ),  # speed
+        *("mamba_ssm_cache_dtype", "residual_in_fp32"),  # precision
+        *("num_nextn_predict_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"),
+    },
     "olmoe": {"sliding_window"},  # the mask has no window
 }
 SIZE_KEYS = SIZES | {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 32}

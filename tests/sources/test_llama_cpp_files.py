@@ -5,15 +5,13 @@ HOTCOLD_LLAMA_CPP names a copy of its source. None of its files is in this repos
 
 import json
 import os
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from families import BIASES, LINEAR, LLAMA3, SIZES, WINDOW, YARN, create, longrope, truth_of
-from gguf_files import VOCABULARY, open_gguf
+from gguf_files import VOCABULARY, convert, open_gguf
 from mixture_families import MULTIPLIERS, create_mixture
 from newer_families import create_newer
 from recurrent_families import create_recurrent
@@ -103,10 +101,7 @@ def converted(tmp_path_factory):
         if name == "gemma4-unified":  # the converter knows it only by its wrapper's name
             config = folder / "config.json"
             config.write_text(config.read_text().replace("CausalLM", "ConditionalGeneration"))
-    folders = [folder for _, folder in found.values()]
-    command = [sys.executable, Path(__file__).with_name("convert.py"), SOURCE, *folders]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr[-3000:]
+    convert(SOURCE, [folder for _, folder in found.values()])
     return found
 
 

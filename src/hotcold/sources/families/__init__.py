@@ -17,6 +17,7 @@ from hotcold.sources.families import (
     gpt_oss,
     llama,
     mixtures,
+    nemotron_h,
     opt,
     qwen3_5,
     wrappers,
@@ -27,7 +28,7 @@ from hotcold.sources.settings import Settings
 
 FAMILIES: dict[str, Family] = {
     kind: family
-    for module in (llama, gemma, gemma4, falcon, opt, gpt2, mixtures, gpt_oss, qwen3_5)
+    for module in (llama, gemma, gemma4, falcon, opt, gpt2, mixtures, gpt_oss, qwen3_5, nemotron_h)
     for kind, family in module.FAMILIES.items()
 }
 
