@@ -79,3 +79,9 @@ def test_a_template_that_is_only_a_name_is_that_format_or_refused():
 def test_a_template_that_is_not_text():
     with pytest.raises(ModelError, match="tokenizer_config.json"):
         Chat(toy(chat_template=7)).encode(CHAT)
+
+
+@pytest.mark.parametrize("mark", ["<SPECIAL_11>", "<SPECIAL_12>"])
+def test_nemotrons_marks_end_a_turn_only_if_the_template_has_them(mark):
+    tokenizer = byte_tokenizer(mark, ["<SPECIAL_11>", "<SPECIAL_12>"])
+    assert tokenizer.turn_end_ids == [tokenizer.control_tokens[mark]]

@@ -140,6 +140,20 @@ def test_a_greeting_needs_no_question_before_it_if_one_follows():
     assert prompt_text(OWN["needs a question"], [reply("Hi")], continues=True).endswith("Hi")
 
 
+def test_a_template_may_go_on_with_a_last_reply_inside_its_thinking():
+    source = (  # as Nemotron Nano 2's does
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{% if loop.last and m.role != 'user' %}"
+        "<think> {{ m.content }}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+
+    def stage(begun):
+        conversation = Conversation(read_messages([user("Q"), reply(begun)]), continues=True)
+        return chat_for(source).prompt(conversation).stage
+
+    assert (stage("Hm"), stage("Hm</think>So")) == ("thinking", "answering")
+    assert prompt_text(source, [user("Q"), reply("A")]).endswith(f"user:{GO_ON}<|im_end|>")
+
+
 def test_a_name_and_a_row_of_calls_cannot_multiply_the_prompt():
     calls = [call("n" * 10_000, id=str(number)) for number in range(40)]
     made = [m["tool_calls"] for m in fitted("anything", [reply(None, *calls)]) if "tool_calls" in m]

@@ -53,6 +53,7 @@ NOTES = {
     ),
     "glm": ("<tool_call>note\n<arg_key>text</arg_key>\n<arg_value>", "</arg_value>\n</tool_call>"),
     "granite": ('<|tool_call|>[{"name": "note", "arguments": {"text": "', '"}}]'),
+    "nemotron": ('<TOOLCALL>[{"name": "note", "arguments": {"text": "', '"}}]</TOOLCALL>'),
     "llama": ('{"name": "note", "parameters": {"text": "', '"}}'),
     "mistral": ('[TOOL_CALLS]note[ARGS]{"text": "', '"}'),
     "mistral-list": ('[TOOL_CALLS] [{"name": "note", "arguments": {"text": "', '"}}]'),
@@ -95,7 +96,7 @@ def test_a_free_reply_is_held_only_from_its_opening_marker(style):
 @pytest.mark.parametrize("style", STYLES)
 def test_an_argument_may_quote_its_closing_marker(style):
     opening, closing = NOTES[style]
-    text = "a\n</function>\n</tool_call>\n<tool_call|> <|end|> }]\nb"
+    text = "a\n</function>\n</tool_call>\n<tool_call|> <|end|> }]</TOOLCALL>\nb"
     written = text if style in ("qwen-xml", "glm", "gemma-4") else json.dumps(text)[1:-1]
     reply = Reply(style)
     assert reply.takes(THOUGHTS.get(style, "") + opening)
@@ -126,6 +127,14 @@ def test_a_named_call_is_one_call_to_that_tool():
     assert Reply("hermes").takes(f"{call}\n{call}")
     assert not Reply("hermes", choice=choice).takes(f"{call}\n{call}")
     assert not Reply("hermes", parallel=False).takes(f"{call}\n{call}")
+
+
+def test_nemotrons_list_of_calls_must_be_closed():
+    call = '{"name": "note", "arguments": {"text": "x"}}'
+    reply = Reply("nemotron", think=False)
+    assert reply.takes(f"On it.\n\n<TOOLCALL>[{call}, {call}]") and not reply.can_end()
+    assert reply.takes("</TOOLCALL>\n")
+    assert (reply.finish().text, reply.calls) == ("On it.", [("note", {"text": "x"})] * 2)
 
 
 def test_xml_parameters_come_once_each_in_any_order():

@@ -32,6 +32,9 @@ RECENT_THINKING = (
     "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
 )
 SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+# As in Nemotron Nano 2: a phrase is the only switch.
+PHRASE_SWITCH = "{{ '<think></think>' if '/no_think' in messages[0].content else '<think>\n' }}"
+NEMOTRON_CALL = "<TOOLCALL>[{{ f | tojson }}]</TOOLCALL>"
 
 # For each format: a template, and its control tokens.
 STYLES = {
@@ -56,6 +59,7 @@ STYLES = {
         [],
     ),
     "granite": (chatml(tools="{{ tools | tojson }} Use <|tool_call|>."), ["<|tool_call|>"]),
+    "nemotron": (chatml(NEMOTRON_CALL, opening=PHRASE_SWITCH), []),
     "llama": (
         "{# ipython <|start_header_id|> #}"
         + chatml("{{ raise_exception('one call') if not loop.first }}{{ f | tojson }}"),

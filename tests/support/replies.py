@@ -17,6 +17,7 @@ THOUGHTS = {
     "hermes": "<think>\nHm {\n</think>\n\n",
     "qwen-xml": "Hm {\n</think>\n\n",
     "glm": "\n<think>Hm {</think>\n",
+    "nemotron": "Hm {\n</think>\n\n",
     "mistral": "[THINK]Hm {[/THINK]",
     "gemma-4": "<|channel>thought\nHm {\n<channel|>",
     "harmony": "<|channel|>analysis<|message|>Hm {<|end|><|start|>assistant",

@@ -69,6 +69,8 @@ def written_call(style, name, arguments, **spacing):
             return as_glm(name, arguments, "\n" if style == "glm" else "", **spacing)
         case "granite":
             return f"{marked('<|tool_call|>')}[{named}]"
+        case "nemotron":
+            return f"<TOOLCALL>[{named}]</TOOLCALL>"
         case "llama":
             return f'{{"name": "{name}", "parameters": {plain}}}'
         case "mistral":

@@ -1,4 +1,4 @@
-"""Turns any word for a reasoning effort into the nearest one that a chat template knows."""
+"""Tells a chat template whether and how hard to think, in the words that it knows."""
 
 import re
 from functools import cached_property
@@ -11,6 +11,8 @@ _VARIABLE = "reasoning_effort"
 _SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 # A template may print any word that it is given, as gpt-oss's does, though its model knows these.
 _USUAL = ("low", "medium", "high")
+# For off and on, where a template looks for its switch in the system message, as Nemotron's do.
+_PHRASES = (("/no_think", "/think"), ("{'reasoning': False}", "{'reasoning': True}"))
 
 
 class Efforts:
@@ -19,9 +21,11 @@ class Efforts:
 
     def fit(self, options: Json, think: bool | None) -> Json:
         """The template's variables. An effort that means nothing to it is left to its default."""
-        if _VARIABLE not in self._template.source:
-            return options
         effort = options.get(_VARIABLE)
+        if _VARIABLE not in self._template.source:
+            if isinstance(effort, str) and think is not False:
+                return self._flag(effort) | options
+            return options
         if effort is None and "enable_thinking" not in self._template.source:
             if think is False:  # the effort is its only switch
                 effort = "none"
@@ -34,14 +38,39 @@ class Efforts:
         others = {name: value for name, value in options.items() if name != _VARIABLE}
         return others if effort is None else others | {_VARIABLE: effort}
 
+    def with_switch(self, messages: list[Json], think: bool | None) -> list[Json]:
+        """Adds the phrase for `think` to the system message, if the template has no other way."""
+        if think is None or self._phrases is None:
+            return messages
+        off, on = self._phrases
+        phrase, (first, *rest) = on if think else off, messages
+        if first["role"] != "system":
+            return [{"role": "system", "content": phrase}, *messages]
+        return [first | {"content": f"{first['content']}\n\n{phrase}"}, *rest]
+
+    @cached_property
+    def _phrases(self) -> tuple[str, str] | None:
+        def prompt(think: bool) -> str:
+            variables = {"enable_thinking": think, "add_generation_prompt": True}
+            return probes.attempt(self._template.render, [probes.user()], variables)
+
+        for off, on in _PHRASES:
+            if re.search(f"{re.escape(off)}['\"] in ", self._template.source):
+                # Its source may name `enable_thinking` only as a variable of its own.
+                return (off, on) if prompt(think=True) == prompt(think=False) else None
+        return None
+
+    def _flag(self, effort: str) -> Json:
+        """Nemotron 3 tries hard unless a flag such as `low_effort` is set."""
+        flagged = [w for w in _USUAL if f"{w}_effort is defined" in self._template.source]
+        word = _as_word(effort)
+        nearest = _nearest_among([*flagged, "high"], word) if word in _SCALE else None
+        return {f"{nearest}_effort": True} if nearest in flagged else {}
+
     def _nearest(self, effort: str) -> str | None:
-        word = re.sub(r"[\s_-]", "", effort.lower())
-        if word not in _SCALE:
-            return effort if self._names(effort) and self._takes(effort) else None
-        wanted = _SCALE.index(word)
-        # From the top, so that the greater of two wins a tie. Little thinking is still some.
-        known = [other for other in reversed(self._known) if other != "none" or word == "none"]
-        return min(known, key=lambda other: abs(_SCALE.index(other) - wanted), default=None)
+        if (word := _as_word(effort)) in _SCALE:
+            return _nearest_among(self._known, word)
+        return effort if self._names(effort) and self._takes(effort) else None
 
     @cached_property
     def _known(self) -> list[str]:
@@ -53,3 +82,15 @@ class Efforts:
     def _takes(self, effort: object) -> bool:
         variables = {_VARIABLE: effort, "enable_thinking": True, "add_generation_prompt": True}
         return bool(probes.attempt(self._template.render, [probes.user()], variables))
+
+
+def _as_word(effort: str) -> str:
+    return re.sub(r"[\s_-]", "", effort.lower())
+
+
+def _nearest_among(known: list[str], word: str) -> str | None:
+    """All are words of the scale, and `known` is in its order."""
+    wanted = _SCALE.index(word)
+    # From the top, so that the greater of two wins a tie. Little thinking is still some.
+    others = [other for other in reversed(known) if other != "none" or word == "none"]
+    return min(others, key=lambda other: abs(_SCALE.index(other) - wanted), default=None)

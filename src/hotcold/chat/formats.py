@@ -41,6 +41,7 @@ class Format:
     tail: str = ""  # after the arguments
     notation: Literal["json", "xml", "glm", "gemma"] = "json"  # of the arguments
     listed: bool = False  # all calls stand in one JSON list, after one opener
+    list_closer: str = ""  # after that list
     separator: str = ""  # between two calls
     parallel: bool = True  # whether a message can hold several calls
     thinking: Thinking | None = None  # where the format has its own
@@ -108,6 +109,14 @@ GRANITE = Format(
     tail="}",
     listed=True,
     separator=", ",
+)
+
+NEMOTRON = replace(
+    GRANITE,
+    signs=("<TOOLCALL>",),
+    rules=(Rule("call", PAD + "<TOOLCALL>", PAD + "</TOOLCALL>", readers.read_json_calls),),
+    opener="<TOOLCALL>",
+    list_closer="</TOOLCALL>",
 )
 
 _LLAMA_JSON = rf'(?P<body>\{{{PAD}"(?:name|type)"{PAD}:)'
@@ -198,7 +207,7 @@ HARMONY = Format(
 )
 
 # The first whose signs fit is taken.
-FORMATS = (HARMONY, GEMMA, GLM, QWEN_XML, GRANITE, MISTRAL, MISTRAL_LIST, HERMES, LLAMA)
+FORMATS = (HARMONY, GEMMA, GLM, QWEN_XML, GRANITE, NEMOTRON, MISTRAL, MISTRAL_LIST, HERMES, LLAMA)
 
 
 def format_of(template: str) -> Format | None:

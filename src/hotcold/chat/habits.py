@@ -51,7 +51,9 @@ class Habits:
 
     @cached_property
     def two_replies(self) -> bool:
-        """The second must begin a turn, as the first does."""
+        """The second must begin a turn, as the first does, also if the model is to write it."""
+        if self._render([user(), reply()]).endswith(REPLY):
+            return False
         text = self._render([user(), reply(), reply(_A), user(_B)])
         return _A in text and _between(text, QUESTION, REPLY) == _between(text, REPLY, _A)
 

@@ -31,6 +31,7 @@ class Layout:
         tools = [self._declarations.fit(tool) for tool in conversation.tools.offered]
         habits = self._habits[bool(tools)]
         fitted = fit_history(conversation.messages, habits, to_answer=add_generation_prompt)
+        fitted = self._efforts.with_switch(fitted, conversation.think)
         options = self._efforts.fit(conversation.options, conversation.think)
         variables: Json = {"add_generation_prompt": add_generation_prompt}
         if conversation.think is not None:

@@ -115,6 +115,9 @@ class Chat:
         text, found, _ = rendered.rpartition(_CUT)
         if not found:
             raise InputError("the chat template drops the last message, so it cannot be continued")
+        before = text.rstrip().removesuffix(begun.strip()).rstrip()
+        if thinking and before.endswith(thinking.opener):  # as in Nemotron Nano 2's template
+            begun = thinking.opener + begun
         if thinking and begun.rfind(thinking.opener) > begun.rfind(thinking.closer):
             return text, "thinking"
         return text, "answering" if begun else "start"

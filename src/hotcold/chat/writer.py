@@ -151,7 +151,7 @@ def _calls_as_text(message: Json, format: Format) -> Json:
         for function in functions
     ]
     if format.listed:
-        calls = f"{format.opener}[{format.separator.join(bodies)}]"
+        calls = f"{format.opener}[{format.separator.join(bodies)}]{format.list_closer}"
     else:
         calls = format.separator.join(format.opener + body for body in bodies)
     rest = {key: value for key, value in message.items() if key != "tool_calls"}

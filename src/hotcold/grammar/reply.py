@@ -142,6 +142,7 @@ class _ReplyRules:
         several = self._tools.parallel and format.parallel
         if format.listed:
             more = f"({lark.literal(format.separator)} {call})*" if several else ""
-            return lark.add(f'" "? "[" {call} {more} "]" {_SPACE}')
+            end = lark.literal("]" + format.list_closer)
+            return lark.add(f'" "? "[" {call} {more} {end} {_SPACE}')
         more = f"({_SPACE} {lark.literal(format.opener)} {call})*" if several else ""
         return lark.add(f"{call} {more} {_SPACE}")

@@ -13,7 +13,8 @@ from hotcold.text.vocabulary import load_vocabulary
 
 _TAG = re.compile(r"<[!-~]+>")  # spelled the same in every kind of vocabulary
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+# Nemotron Nano 2 ends a turn with the last. Nemotron-H only begins the next, with the one before.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<SPECIAL_11>", "<SPECIAL_12>")
 
 
 class Tokenizer:
