@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -138,7 +139,8 @@ def test_shapes_that_do_not_fit_are_refused():
         {"least_step": 0.6},
         {"least_step": -1},
     ):
-        unfit = replace(spec, **change)
+        with patch.object(MambaSpec, "__post_init__"):  # the binding must check for itself
+            unfit = replace(spec, **change)
         with pytest.raises(ValueError):
             load(unfit, problem(unfit)[0])
     mamba, out = load(spec, vectors), np.empty((TOKENS, spec.values), np.float32)

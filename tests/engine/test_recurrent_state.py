@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
+from nemotron_families import create_nemotron
 from recurrent_families import create_recurrent
 from tiny import save_model
 
@@ -30,9 +31,14 @@ def prose(seed, count):
     return "".join(np.random.default_rng(seed).choice(list("QXZJ"), count))
 
 
-@pytest.fixture(scope="module")
-def packed(tmp_path_factory):
-    folder = save_model(create_recurrent("qwen3_5_text"), tmp_path_factory.mktemp("recurrent"))
+@pytest.fixture(scope="module", params=["DeltaNet", "Mamba-2"])
+def packed(request, tmp_path_factory):
+    source = (
+        create_recurrent("qwen3_5_text")
+        if request.param == "DeltaNet"
+        else create_nemotron("latent", hybrid_override_pattern="MEM*")
+    )
+    folder = save_model(source, tmp_path_factory.mktemp("recurrent"))
     (text := folder / "calibration.txt").write_text(" ".join(map(str, words(0, 160))))
     return hotcold.prepare(folder, folder / "m.hotcold", text=text, threads=1, quiet=True)
 
@@ -109,7 +115,10 @@ def test_preemption_changes_no_reply(model):
 def test_wrong_guesses_are_taken_back_without_running_a_token_again(packed, sparsity, monkeypatch):
     monkeypatch.setattr(Speculator, "cost", lambda *_: 1)  # so that the clock plays no part
     few = Steering(logit_bias=dict.fromkeys([70, 71, 72], 12))
-    firsts = [request([70, END, 71, 72] * 3, 50, seed, steering=few) for seed in (1, 2)]
+    # Of two with one prompt, only the last to end would stay in the cache.
+    firsts = [
+        request([seed + 5, *[70, END, 71, 72] * 3], 50, seed, steering=few) for seed in (1, 2)
+    ]
     replies, turns = {}, {}
     for mode in ("off", "auto"):
         loaded = hotcold.load(packed, 1, sparsity=sparsity, speculate=mode).loaded

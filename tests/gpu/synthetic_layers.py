@@ -11,6 +11,7 @@ from hotcold.parts.common.weights import Expert, Experts, LayerWeights, Norm, Ou
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
+from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
 
 
@@ -35,6 +36,9 @@ _OSS = _mixture(Routing(6, 3), CLAMPED_GLU, router_bias=True)
 _GEMMA4 = replace(ATTENTION, qk_norms="head", value_norm=True, normed_output=True)
 _SLIDING = replace(_GEMMA4, window=9, kv_heads=1, head_dim=32, frequencies=(0.4,) * 16)
 _NORMED = _mixture(Routing(6, 2), shared=_neurons(32), normed_experts=True, normed_output=True)
+_MAMBA = MambaSpec(64, heads=4, head_dim=24, groups=2, state_size=16, taps=4, norm_eps=1e-5)
+_SQUARED = NeuronSpec(64, 64, "relu2", gated=False)
+_LATENT = MixtureSpec(64, ExpertsSpec(replace(_SQUARED, width=32), _SIGMOID), shared=_SQUARED)
 KINDS = {
     "experts": config_of(LayerSpec((ATTENTION, _FFN)), LayerSpec((ATTENTION, _GATED))),
     "gpt-oss": config_of(LayerSpec((replace(ATTENTION, window=9, sinks=True), _OSS))),
@@ -44,7 +48,7 @@ KINDS = {
     ),
     "gemma4": config_of(_gemma4(160), _gemma4(192, kv_source=0)),
     "gemma4-experts": config_of(LayerSpec((_SLIDING, _NORMED), scaled=True)),
-    "single parts": config_of(*(LayerSpec((part,)) for part in (_FFN, _DELTA, _GATED, ATTENTION))),
+    "single parts": config_of(*(LayerSpec((part,)) for part in (_FFN, _MAMBA, _LATENT, ATTENTION))),
 }
 
 
@@ -59,7 +63,7 @@ def synthetic(kind):
     def vector(name, shape):
         if name.endswith("decay_scale"):
             return -np.geomspace(0.01, 1, *shape, dtype=np.float32)
-        if name.endswith(("norm", "output_scale")):
+        if name.endswith(("norm", "output_scale", "skip")):
             return floats(random, *shape, scale=0.2, mean=1)
         return floats(random, *shape, scale=0.5 if name.endswith("convolution") else 1)
 

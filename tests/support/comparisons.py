@@ -13,7 +13,7 @@ TOKENS = np.random.default_rng(0).integers(3, 290, 1100).tolist()
 def transformers_logits(source, tokens):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def kl(truth, logits):
