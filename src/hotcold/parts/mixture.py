@@ -35,6 +35,8 @@ class MixtureSpec(Part):
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if (latent := self.experts.expert.width) > self.width:
+            raise ModelError(f"experts of width {latent} are wider than their model")
 
     @cached_property
     def output_norm(self) -> str | None:

@@ -69,8 +69,8 @@ def _mixture(
 ) -> MixtureSpec:
     """Both formats have the same key for the latent space."""
     latent = settings.count("moe_latent_size", 0, zero=True)
-    if latent == width:
-        raise settings.unsupported("moe_latent_size", "another width than the model's")
+    if latent >= width:
+        raise settings.unsupported("moe_latent_size", "less than the model's width")
     experts = ExpertsSpec(replace(expert, width=latent or width), routing)
     return MixtureSpec(width, experts, replace(expert, count=shared), preference=True)
 
