@@ -12,7 +12,7 @@ using namespace nb::literals;
 namespace hotcold {
 namespace {
 
-constexpr int kMostFusedTokens = 32;  // FUSED_TOKENS in cpu.py
+constexpr int kMostFusedTokens = 32;  // FUSED_TOKENS in backends/fused.py
 
 void make_cpu(Cpu* self, int threads, const std::string& name) {
     require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");

@@ -148,7 +148,7 @@ inline float cumulative(float x) {
     return x < 0 ? tail : 1.0f - tail;
 }
 
-constexpr float kGluLimit = 7;  // GLU_LIMIT in layer_spec.py
+constexpr float kGluLimit = 7;  // GLU_LIMIT in parts/common/specs.py
 
 // Every comparison lets NaN through.
 void activate(const float* gate, const float* up, int size, Activation activation, float threshold,

@@ -5,7 +5,7 @@ import numpy as np
 COLUMNS = 8
 SEQUENCE, POSITION, SLOT = range(3)  # the slot is that of the KV cache
 WANTED = 3  # this column lists the tokens that need logits
-FIRST, BEFORE, AFTER, KEPT = range(4, COLUMNS)  # of recurrent layers: see kernels/delta.py
+FIRST, BEFORE, AFTER, KEPT = range(4, COLUMNS)  # of recurrent layers: see kernels/convolution.py
 
 
 def blank(tokens: int) -> np.ndarray:
