@@ -62,8 +62,8 @@ def logits(model: Transformer, windows: list[list[int]]) -> np.ndarray:
 def with_thresholds(packed: PackedFile, setting: float, sites: Collection[str]) -> Transformer:
     """The other sites are dense."""
     layers = []
-    for layer in packed.layers():
-        mixer, kept = "DeltaNet" if layer.delta else "attention", dict(layer.sites)
+    for spec, layer in zip(packed.config.layer_specs, packed.layers(), strict=True):
+        mixer, kept = "attention" if spec.kv else "DeltaNet", dict(layer.sites)
         for name, site in layer.sites.items():
             if name not in sites and f"{mixer} {name}" not in sites:
                 kept[name] = replace(site, thresholds=np.zeros_like(site.thresholds), fine=None)

@@ -40,7 +40,7 @@ def assert_same_bits(pair: Pair, run: Callable[[CpuBackend], np.ndarray]) -> Non
     results = []
     for cpu in pair:
         for method in ("sparse", "dense"):
-            cpu.use(method)
+            cpu.native.use(method)
             results.append(run(cpu))
     assert np.isfinite(results[0]).all()
     assert results[0][-1].any()

@@ -79,6 +79,7 @@ def test_a_count_of_layers_in_version_2_is_checked_before_it_takes_memory():
         ([(ATTENTION, DELTA)], "only one mixer"),
         ([(FFN, FULL_MIXTURE)], "one FFN"),
         ([(replace(DELTA, width=64),)], "the model's width"),
+        ([(replace(FFN, neurons=replace(FFN.neurons, width=64)),)], "the model's width"),
         ([(SHARING,)], "no earlier keys"),
         ([(DELTA,), (SHARING,)], "no earlier keys"),
         ([(ATTENTION,), (replace(SHARING, kv_heads=1),)], "no earlier keys"),
@@ -87,6 +88,11 @@ def test_a_count_of_layers_in_version_2_is_checked_before_it_takes_memory():
 def test_layers_that_cannot_run_are_refused(layers, message):
     with pytest.raises(ModelError, match=message):
         with_layers(PLAIN, layers)
+
+
+def test_experts_cannot_be_wider_than_their_model():
+    with pytest.raises(ModelError, match="width 96 are wider"):
+        replace(FULL_MIXTURE, width=64)
 
 
 def test_a_layer_of_two_parts_equals_two_layers_of_one():

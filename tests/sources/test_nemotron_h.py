@@ -140,6 +140,7 @@ def test_llama_cpps_files_give_the_checkpoints_logits(converted, name):
         ({"expert_group_count": 4}, {}, "expert_group_count = 4 is not supported"),
         ({"expert_used_count": [3, 0, 0, 2]}, {}, "expert_used_count = .*the same in all layers"),
         ({"feed_forward_length": [72]}, {}, "a count for each of the 4 layers"),
+        ({"feed_forward_length": [0] * 4}, {}, "use the original weights"),
         ({"moe_latent_size": None}, {}, "blk.0.ffn_up_exps.weight' has shape"),
         ({}, {"blk.1.ssm_a": np.ones((6, 1))}, "the state would grow"),
     ],

@@ -18,6 +18,8 @@ def plot_skew(packed: PackedFile, path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
     units, events = ("experts", "picks") if packed.config.routed else ("neurons", "firings")
+    if not packed.config.ffn_units:
+        raise InputError(f"{packed.path} has neither neurons nor experts to plot")
     counts = profiles(packed)
     if not any(layer.any() for layer in counts.values()):
         raise InputError(f"{packed.path} has no firing counts: `prepare --calibrate` makes them")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+from hotcold.errors import ModelError
 from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.experts import HostExperts
 from hotcold.parts.common.neurons import ThresholdNeurons

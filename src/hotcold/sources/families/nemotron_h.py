@@ -208,6 +208,9 @@ def _gguf(keys: Keys) -> Layout:
     """A layer's kind shows in two lists: Mamba has neither key-value heads nor neurons."""
     layers = from_gguf.count_layers(keys)
     kv_heads, neurons = keys.sizes(KV_HEADS, layers), keys.sizes(NEURONS, layers)
+    if keys.count("expert_count", 0, zero=True) and not any(neurons):
+        # llama.cpp's converter takes transformers' default experts for those of a dense model.
+        raise keys.unsupported(NEURONS, "some layers with experts: use the original weights")
     # Nothing rotates, whatever the converter says of it.
     usual = keys.over({NEURONS: max(1, *neurons), from_gguf.ROTATED: None})
     eps = {"attention.layer_norm_rms_epsilon": keys.values.get("attention.layer_norm_epsilon")}
