@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "selection.h"
+#include "trellis_planes.h"
 
 namespace hotcold {
 namespace {
@@ -82,74 +83,48 @@ public:
         });
     }
 
-    // Threads share out rows, for long reads, and each keeps sums of its own.
-    void nibble_axpy() {
+    // Threads share out rows, for long reads, and each keeps sums of its own. `sharing` tokens at a
+    // time decode trellis rows together.
+    void nibble_axpy(int sharing) {
         // In a batch, a task's rows must stay in the cache from one token to the next.
         const int most = tokens_ == 1 ? kMostSweptGroups : std::clamp(8192 / rows_.padded, 1, 16);
-        std::vector<Task> tasks;
-        for (int g = 0; g < rows_.groups(); g = tasks.back().run.end())
-            tasks.push_back({0, {g, next_task_size(rows_.groups() - g, threads_, most)}});
-        sum_tiles(rows_.padded, tasks, [&](Range run, Range, int32_t* sums) {
-            selection_.round(run);
-            for (int t = 0; t < tokens_; ++t)
-                sweep(kernels_, rows_, run, selection_.groups(t), sums + size_t(t) * rows_.padded);
-        });
-    }
-
-    // The sums of several tokens fit the cache only for a tile of columns at a time.
-    void shared_axpy() {
-        selection_.round({0, rows_.groups()});
-        const std::vector<Plane> planes = list_planes(rows_, true);
-        const int count = int(planes.size()), tiles = ceil_div(rows_.padded, kSharedTile);
-        const int width = round_up(ceil_div(rows_.padded, tiles), kBlock);
-        std::vector<Task> tasks;
-        for (int tile = 0; tile < tiles; ++tile)
-            for (int p = 0; p < count; p = tasks.back().run.end())
-                tasks.push_back(
-                    {tile, {p, next_task_size((tiles - tile) * count - p, threads_, count - p)}});
-        sum_tiles(width, tasks, [&](Range run, Range columns, int32_t* sums) {
-            kernels_.nibbles.shared_axpy(planes.data() + run.first, run.size, rows_.row_bytes,
-                                         columns.first / 2, columns.size, selection_.groups(0),
-                                         selection_.group_stride(), tokens_, sums, width);
-        });
-    }
-
-private:
-    struct Task {
-        int tile;
-        Range run;  // of groups or planes
-    };
-
-    // Each thread's own sums: for each tile that it took part in, (tokens, width).
-    struct Parts {
-        int width, tiles;
-        size_t tile_size;
-        int32_t* sums;
-        std::vector<char> used;  // (threads, tiles), each thread's on cache lines of its own
-
-        int32_t* of(int thread, int tile) const {
-            return sums + (size_t(thread) * tiles + tile) * tile_size;
-        }
-        size_t flag(int thread, int tile) const { return size_t(thread) * (tiles + 64) + tile; }
-    };
-
-    // Calls add(run, columns, sums) for each task, and then adds up and finishes the sums.
-    template <class Add>
-    void sum_tiles(int width, const std::vector<Task>& tasks, const Add& add) {
-        Parts parts = {width, ceil_div(rows_.padded, width), size_t(tokens_) * width, nullptr, {}};
-        parts.sums = cpu_.sums.get(threads_ * parts.tiles * parts.tile_size);
-        parts.used.resize(parts.flag(threads_, 0));
+        std::vector<Range> runs;
+        for (int g = 0; g < rows_.groups(); g = runs.back().end())
+            runs.push_back({g, next_task_size(rows_.groups() - g, threads_, most)});
+        const size_t size = size_t(tokens_) * rows_.padded;
+        Parts parts = {cpu_.sums.get(threads_ * size), size, std::vector<Used>(threads_)};
         {
             const Timed timed(cpu_, Stage::products);
-            cpu_.pool.run(int(tasks.size()), [&](int index, int thread) {
-                const auto [tile, run] = tasks[index];
-                int32_t* sums = parts.of(thread, tile);
-                if (char& used = parts.used[parts.flag(thread, tile)]; !used)
-                    used = true, std::fill_n(sums, parts.tile_size, 0);
-                add(run, Range{tile * width, std::min(width, rows_.padded - tile * width)}, sums);
+            cpu_.pool.run(int(runs.size()), [&](int task, int thread) {
+                int32_t* sums = parts.sums + thread * size;
+                if (bool& used = parts.threads[thread].used; !used)
+                    used = true, std::fill_n(sums, size, 0);
+                sweep_run(runs[task], sharing, sums);
             });
         }
         add_up(parts);
+    }
+
+private:
+    struct alignas(64) Used {
+        bool used = false;
+    };
+
+    // Each thread's own sums, (tokens, padded), if it took part.
+    struct Parts {
+        int32_t* sums;
+        size_t size;
+        std::vector<Used> threads;
+    };
+
+    void sweep_run(Range run, int sharing, int32_t* sums) const {
+        selection_.round(run);
+        const auto sums_of = [&](int token) { return sums + size_t(token) * rows_.padded; };
+        for (int t = 0; t < tokens_ && run.first < rows_.even_groups(); ++t)
+            sweep(kernels_, rows_, run, selection_.groups(t), sums_of(t));
+        for (int t = 0; t < tokens_ && run.end() > rows_.even_groups(); t += sharing)
+            sweep_trellis(kernels_, rows_, run, selection_.groups(t), selection_.group_stride(),
+                          std::min(sharing, tokens_ - t), sums_of(t));
     }
 
     void add_up(const Parts& parts) {
@@ -158,10 +133,10 @@ private:
         const int step = std::max(ceil_div(all, 2 * threads_), ceil_div(8, threads_));
         // Calls use(sums) with each thread's part in a token's block.
         const auto each_part = [&](int i, const auto& use) {
-            const int first = blocks_[i % block_count].first, tile = first / parts.width;
-            const size_t at = size_t(i / block_count) * parts.width + first % parts.width;
+            const size_t at =
+                size_t(i / block_count) * rows_.padded + blocks_[i % block_count].first;
             for (int thread = 0; thread < threads_; ++thread)
-                if (parts.used[parts.flag(thread, tile)]) use(parts.of(thread, tile) + at);
+                if (parts.threads[thread].used) use(parts.sums + thread * parts.size + at);
         };
         const auto fetch_block = [&](int i) {
             const Range block = blocks_[i % block_count];
@@ -245,13 +220,11 @@ void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const fl
     if (tokens == 0) return;
     Selection selection(cpu, rows, selector, x, tokens);
     WeightedSum sum(cpu, rows, selection, bias, add, out);
-    method = choose_for_sum(cpu.kernels, rows, selection.reads(), method);
+    method = choose_for_sum(rows, selection.reads(), method);
     if (method == Method::dense)
         sum.matmul();
-    else if (method == Method::shared)
-        sum.shared_axpy();
     else if (rows.nibbles())
-        sum.nibble_axpy();
+        sum.nibble_axpy(method == Method::shared ? kSharing : 1);
     else
         sum.float_axpy();
 }

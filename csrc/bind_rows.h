@@ -20,11 +20,13 @@ inline float largest_half(const uint8_t* first, size_t count, size_t stride) {
 // The view, with the arrays that it points into kept alive.
 struct OwnedRows : Rows {
     OwnedRows(const std::string& name, size_t row_length, Bytes bytes, Vector row_scales,
-              Vector column_scales, Bytes low_of_six, Bytes low_of_five)
+              Vector column_scales, Bytes low_of_six, Bytes low_of_five, Bytes trellis5,
+              Bytes trellis4, Bytes trellis3, Bytes trellis2)
         : Rows(),
           bytes_(bytes),
           thin6_(low_of_six),
           thin5_(low_of_five),
+          trellis_{trellis5, trellis4, trellis3, trellis2},
           scales_(row_scales),
           columns_(column_scales) {
         format = named<Format>(name, {"f16", "q4_0", "q4_0_t", "rotated", "mxfp4_t"},
@@ -33,20 +35,27 @@ struct OwnedRows : Rows {
         length = size_of(row_length);
         padded = round_up(length, nibbles() ? 64 : 32);
         row_bytes = padded / 32 * (nibbles() ? 16 : format == Format::f16 ? 64 : 18);
-        require(bytes.shape(1) == row_bytes,
+        require(bytes.shape(0) == 0 || bytes.shape(1) == row_bytes,
                 "the rows do not have the bytes that their length needs");
-        const int stored = size_of(bytes.shape(0));
+        const int stored = rotated && bytes.shape(0) == 0 ? 0 : size_of(bytes.shape(0));
         require(!transposed || stored % (kGroup + scale_rows()) == 0,
                 "q4_0_t and mxfp4_t rows come in whole groups");
         count = rotated      ? size_of(row_scales.size())
                 : transposed ? stored / (kGroup + scale_rows()) * kGroup
                              : stored;
-        wide = rotated ? stored - count : 0;
-        six = thin_rows(low_of_six, 2), five = thin_rows(low_of_five, 1);
+        even = count;
+        for (int index = 3; index >= 0; --index) {
+            trellis[index] = trellis_[index].data(), trellis_ends[index] = even;
+            even -= plane_rows(trellis_[index], 5 - index);
+        }
+        wide = rotated ? stored - even : 0;
+        six = plane_rows(low_of_six, 2), five = plane_rows(low_of_five, 1);
         thin6 = low_of_six.data(), thin5 = low_of_five.data();
-        for (const int end : {wide, wide + six, refined()})
+        for (const int end :
+             {wide, wide + six, refined(), even, trellis_ends[0], trellis_ends[1], trellis_ends[2]})
             require(end == count || (end >= 0 && end < count && end % kGroup == 0),
                     "rows of each width must end with whole groups, or with the matrix");
+        require(refined() <= even, "there are more low bits than rows of even levels");
         require((!rotated && format != Format::mxfp4_t) || column_scales.size() == size_t(padded),
                 "wrong number of column scales");
         require(format == Format::f16 || padded / kGroup <= kMostWeight, "the rows are too long");
@@ -63,15 +72,15 @@ struct OwnedRows : Rows {
     }
 
 private:
-    int thin_rows(const Bytes& plane, int bits) const {
+    int plane_rows(const Bytes& plane, int bits) const {
         if (plane.shape(0) == 0) return 0;
-        require(format == Format::rotated, "only rotated rows have thin planes");
+        require(format == Format::rotated, "only rotated rows have thin or trellis planes");
         require(plane.shape(1) == plane_bytes(bits),
-                "a thin plane does not have the bytes that its length needs");
+                "a plane does not have the bytes that its length needs");
         return size_of(plane.shape(0));
     }
 
-    Bytes bytes_, thin6_, thin5_;
+    Bytes bytes_, thin6_, thin5_, trellis_[4];
     Vector scales_, columns_;
 };
 

@@ -53,6 +53,17 @@ void dot_rows(Cpu& cpu, const OwnedRows& rows, Input x,
         selected ? selected->data() : nullptr, cpu.method, out.data());
 }
 
+void encode(Cpu& cpu, int bits, Input values, Array<uint8_t, 2> rows, Array<float, 1> scales) {
+    const int count = size_of(values.shape(0)), columns = size_of(values.shape(1));
+    require(bits >= 2 && bits <= 5, "trellis rows have from 2 to 5 bits");
+    require(columns % 64 == 0, "the values must be padded to a multiple of 64");
+    require(rows.shape(0) == values.shape(0) && scales.size() == values.shape(0) &&
+                rows.shape(1) == plane_bytes(columns, bits),
+            "the rows or their scales have the wrong shape");
+    Running running(cpu);
+    encode_trellis(cpu, bits, values.data(), count, columns, rows.data(), scales.data());
+}
+
 using Growth = std::pair<float, size_t>;  // of queries, and its span
 
 Heads heads_of(const Vector& frequencies, size_t keys, size_t width, size_t window, float cap,
@@ -257,7 +268,8 @@ NB_MODULE(_native, module) {
             "mapping"_a.noconvert(), nb::keep_alive<1, 2>())
         .def_prop_ro("faulted", &MappingGuard::faulted);
     nb::class_<OwnedRows>(module, "Rows")
-        .def(nb::init<const std::string&, size_t, Bytes, Vector, Vector, Bytes, Bytes>());
+        .def(nb::init<const std::string&, size_t, Bytes, Vector, Vector, Bytes, Bytes, Bytes, Bytes,
+                      Bytes, Bytes>());
     nb::class_<Site>(module, "Site")
         .def(nb::init<const OwnedRows&, Array<const int32_t, 1>, Vector, Vector, Vector>());
     nb::class_<OwnedLayer>(module, "Layer")
@@ -286,6 +298,7 @@ NB_MODULE(_native, module) {
         .def("axpy", sum_rows<Method::sparse>, "rows"_a, "x"_a, out)
         .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)
         .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none())
+        .def("encode", encode, "bits"_a, "values"_a, "rows"_a.noconvert(), "scales"_a.noconvert())
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a, "fine"_a = 0.0f)
         .def("attend", attend<uint16_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,

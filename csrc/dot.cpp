@@ -1,10 +1,13 @@
 // Selected rows times a vector. A batch fetches each row that any token selects once, or, if its
-// tokens select many, multiplies whole panels of rows. Both ways give the same bits.
+// tokens select many, multiplies whole panels of rows. Both ways give the same bits. Trellis rows
+// are left to trellis_dot.h.
 #include <algorithm>
 #include <cstring>
 
 #include "chooser.h"
 #include "multipliers.h"
+#include "trellis_code.h"
+#include "trellis_dot.h"
 
 namespace hotcold {
 namespace {
@@ -77,6 +80,7 @@ public:
             const Widths four_bits = {};  // a row's low bits get a sum of their own
             float* own = peaks + size_t(t) * group_count_;
             find_peaks(kernels_, four_bits, nullptr, padded, all, input, own);
+            if (rows_.even < rows_.count) limit_peaks(trellis_code(5).centre, all, input, own);
             const float unit = choose_unit(four_bits, own, group_count_);
             scalings_[t] = {unit,
                             round_groups(kernels_, four_bits, unit, all, input, own, groups_of(t))};
@@ -96,14 +100,16 @@ public:
         return total;
     }
 
+    DotTask task() const { return {rows_, bias_, tokens_, selected_, groups_, scalings_, out_}; }
+
     void by_rows(int64_t chosen) {
-        const double share = std::clamp(double(chosen) / rows_.count, 1e-3, 1.0);
-        const int most = std::min(kMostTaskRows, ceil_div(rows_.count, 4 * cpu_.pool.threads()));
+        const double share = std::clamp(double(chosen) / rows_.even, 1e-3, 1.0);
+        const int most = std::min(kMostTaskRows, ceil_div(rows_.even, 4 * cpu_.pool.threads()));
         const int step = std::min(most, 8 + int(kTaskBytes / share / double(rows_.row_bytes)));
         const size_t room = room_for(step);
         uint8_t* spare = cpu_.nibbles.get(cpu_.pool.threads() * room);
-        cpu_.pool.run(ceil_div(rows_.count, step), [&](int task, int thread) {
-            const int first = task * step, end = std::min(first + step, rows_.count);
+        cpu_.pool.run(ceil_div(rows_.even, step), [&](int task, int thread) {
+            const int first = task * step, end = std::min(first + step, rows_.even);
             const uint8_t* lows[kMostTaskRows];
             find_low_rows(first, end, spare + thread * room, lows);
             for (int t = 0; t < tokens_; ++t) multiply_rows(t, first, end, lows);
@@ -111,7 +117,7 @@ public:
     }
 
     void by_panels() {
-        const int panels = ceil_div(rows_.count, kBlock);
+        const int panels = ceil_div(rows_.even, kBlock);
         // Enough tasks to share out evenly, each with enough tokens to repay transposing its panel.
         const int wanted_parts =
             std::min(ceil_div(3 * cpu_.pool.threads(), panels), ceil_div(tokens_, 64));
@@ -123,7 +129,7 @@ public:
         uint8_t* spare = cpu_.nibbles.get(cpu_.pool.threads() * room);
         cpu_.pool.run(panels * ceil_div(tokens_, step), [&](int task, int thread) {
             const int first = task % panels * kBlock, token = task / panels * step;
-            const int count = std::min(kBlock, rows_.count - first);
+            const int count = std::min(kBlock, rows_.even - first);
             const int refined = std::clamp(rows_.refined() - first, 0, count);
             const int tokens = std::min(step, tokens_ - token);
             int32_t *high = all_sums + thread * 2 * size, *low = high + size;
@@ -241,7 +247,7 @@ private:
             Plane planes[kGroups] = {};
             for (int g = 0; g < groups; ++g) {
                 planes[g].rows = nibbles[g], planes[g].count = kGroup;
-                planes[g].group = start + g, planes[g].weight = 1;
+                planes[g].group = start + g, planes[g].weight = 1, planes[g].centre = 8;
                 if (!rotated_) planes[g].scales = scales[g];
             }
             kernels_.nibbles.matmul(planes, groups, kBlock / 2, 0, columns, groups_of(token),
@@ -271,20 +277,26 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
     const Timed timed(cpu, Stage::products);
     Dot product(cpu, rows, bias, tokens, selected, out);
     product.read_inputs(x);
-    const int64_t chosen = product.pairs(0, rows.count);
-    cpu.weights_skipped += (int64_t(tokens) * rows.count - chosen) * rows.length;
-    cpu.bytes_read += chosen * int64_t(rows.row_bytes);
+    const int64_t even = product.pairs(0, rows.even);
+    Reads reads;
+    reads.tokens = tokens;
+    cpu.bytes_read += even * int64_t(rows.row_bytes);
     int first = 0;
     for (const int size : {rows.wide, rows.six, rows.five}) {
         cpu.bytes_read += product.pairs(first, size) * int64_t(rows.low_bytes(first));
         first += size;
     }
-    Reads reads;
-    reads.tokens = tokens, reads.rows = chosen;
-    if (choose_for_dot(rows, reads, method) == Method::dense)
-        product.by_panels();
-    else
-        product.by_rows(chosen);
+    for (int bits = 2; bits <= 5; ++bits) {
+        const Range run = rows.trellis_rows(bits);
+        const int64_t chosen = product.pairs(run.first, run.size);
+        reads.trellis_rows += chosen, cpu.bytes_read += chosen * int64_t(rows.plane_bytes(bits));
+    }
+    reads.rows = even + reads.trellis_rows;
+    cpu.weights_skipped += (int64_t(tokens) * rows.count - reads.rows) * rows.length;
+    const bool dense = choose_for_dot(rows, reads, method) == Method::dense;
+    if (rows.even > 0) dense ? product.by_panels() : product.by_rows(even);
+    if (rows.even < rows.count)
+        (dense ? trellis_dot_by_panels : trellis_dot_by_rows)(cpu, product.task());
 }
 
 }  // namespace hotcold

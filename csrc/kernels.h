@@ -9,13 +9,13 @@
 
 namespace hotcold {
 
-constexpr int kGroup = 32;         // multipliers that share a scale; 32 * 127 * 8 fits an int16
-constexpr int kBlock = 256;        // the largest Hadamard block, in columns
-constexpr int kTile = 16384;       // the most columns in one sweep; long sweeps read fastest
-constexpr int kSharedTile = 8192;  // the same for tokens that share a sweep
-constexpr int kSharing = 4;        // tokens that share one
-constexpr int kPage = 32;          // positions in a page of the KV cache
-constexpr int kQueries = 6;        // queries that share a pass over the KV cache
+constexpr int kGroup = 32;        // multipliers that share a scale; 32 * 127 * 8 fits an int16
+constexpr int kBlock = 256;       // the largest Hadamard block, in columns
+constexpr int kTile = 16384;      // the most columns in one sweep; long sweeps read fastest
+constexpr int kSharing = 4;       // tokens that share a sweep of trellis rows
+constexpr int kSearchBytes = 37;  // of scratch for each value that a trellis row encodes
+constexpr int kPage = 32;         // positions in a page of the KV cache
+constexpr int kQueries = 6;       // queries that share a pass over the KV cache
 
 // One token's group of int8 multipliers.
 struct Group {
@@ -37,16 +37,29 @@ struct Pass {
     const uint8_t* scales;  // as in Plane
 };
 
-// A group's worth of rows: of nibbles, of thin bits, or of both as one code. An 8-bit group is two
-// planes of nibbles, of weight 16 and 1.
+// The same for trellis rows, and for each of up to kSharing tokens.
+struct TrellisPass {
+    const uint8_t* rows[4];
+    int8_t values[kSharing][4];
+    size_t row_bytes;
+    int bits;
+    int group;
+    bool ends_group;  // then the int16 sums are widened
+};
+
+// A group's worth of rows: of nibbles, of thin bits, of both as one code, or of whole codes. An
+// 8-bit group is two planes of nibbles, of weight 16 and 1.
 struct Plane {
     const uint8_t* rows;  // either of these two may be null
     const uint8_t* thin;
     size_t thin_bytes;  // in a row
-    int thin_bits;      // the group's start moves up by as many
+    int thin_bits;
+    const uint8_t* codes;  // in place of both: trellis rows, or without `trellis_bits` plain bytes
+    size_t code_bytes;     // in a row
+    int trellis_bits;
+    int centre;  // of the codes: the group's start is for one of 8
     int count;
     int group;
-    int low_group;  // with both, that of the multipliers which are zero where thin bits go unread
     int weight;
     // Q4_0: a float16 for each column. The group's sum is multiplied by it, over the matrix's
     // largest, and rounded. That keeps the total an integer, which no order of adding can change.
@@ -93,12 +106,25 @@ struct NibbleKernels {
     // Puts sums in column order as floats.
     void (*to_floats)(const int32_t* sums, int columns, float* out);
     DotKernel dot;
-    // `axpy` for a few tokens, which share the work of unpacking. Only for rotated rows, with their
-    // thin planes joined. groups is (tokens, group_stride), and sums (tokens, sums_stride), of
-    // which it adds to `columns` <= kSharedTile. A table may lack it.
-    void (*shared_axpy)(const Plane* planes, int count, size_t row_bytes, size_t offset,
-                        int columns, const Group* groups, size_t group_stride, int tokens,
-                        int32_t* sums, size_t sums_stride);
+};
+
+// Trellis rows of `bits`. Sums are as those of nibbles, and lie in the same order. `first` and
+// `end` are columns, of which the first starts a block.
+struct TrellisKernels {
+    // groups is (tokens, group_stride). Adds to those columns of sums, (tokens, sums_stride), of
+    // which there are at most kTile / tokens.
+    void (*axpy)(const TrellisPass* passes, int count, int first, int end, const Group* groups,
+                 size_t group_stride, int tokens, int32_t* sums, size_t sums_stride);
+    // As a DotKernel.
+    void (*dot)(int bits, const uint8_t* const* rows, size_t row_bytes, int columns,
+                const Operand& x, float* out);
+    // Gives a byte for each column.
+    void (*decode)(int bits, const uint8_t* row, size_t row_bytes, int first, int end,
+                   uint8_t* codes);
+    // Finds the row whose codes lie nearest to `values`, which count in `parts_of_level` and lie
+    // within the codes' range. `room` is aligned to a cache line.
+    void (*encode)(int bits, const int16_t* values, int columns, void* room, uint8_t* row,
+                   size_t row_bytes);
 };
 
 // Some pages of one key-value head's cache. A page has a block of keys, (head_dim, kPage), and one
@@ -199,12 +225,15 @@ struct Kernels {
     void (*mamba_scan)(const MambaToken* tokens, int count, int rows, int columns,
                        const float* source, float* target);
     // For nibbles that are 4-bit floats. Sums are of twice their values, and lie in column order.
-    // It has neither `dot` nor `shared_axpy`.
+    // It has no `dot`.
     NibbleKernels mxfp4;
+    TrellisKernels trellis;
 };
 
 extern const Kernels kPortable, kAvx2, kNeon;
-extern const NibbleKernels kAvx512Nibbles;  // the rest of that table is AVX2's
+// The rest of that table is AVX2's.
+extern const NibbleKernels kAvx512Nibbles;
+extern const decltype(TrellisKernels::axpy) kAvx512TrellisAxpy;
 
 // The tables that this processor can run, fastest first, ending in a null.
 const Kernels* const* available_kernels();

@@ -3,22 +3,24 @@
 #include <algorithm>
 #include <cmath>
 
+#include "trellis_code.h"
+
 namespace hotcold {
 namespace {
 
-// A group's sum must fit an int16. Centred codes reach 8 in 4 bits, which allows any multipliers,
-// but 16 in 5 bits and 32 in 6, where their sizes may add up to only 32512 / 16 and 32512 / 32.
-// These limits leave room for rounding. A usual group is within the first, and near the second.
-constexpr double kMostMultipliers[] = {0, 2015, 999};  // by the number of thin bits
+// A group's sum must fit an int16. Centred codes reach 8 in 4 bits, which allows any multipliers.
+// Where they reach further, the multipliers' sizes may add up to only 32512 over that, less room
+// for rounding. A usual group is within the limit for 16, and near that for 32.
+constexpr double most_multipliers(int centre) { return 32512 / centre - 17; }
 
 // The peak that keeps a group's multipliers within that limit. NaN stays.
-float limited_peak(const float* x, float peak, int thin_bits) {
+float limited_peak(const float* x, float peak, int centre) {
     float sizes[kGroup / 2];
     for (int r = 0; r < 16; ++r) sizes[r] = std::abs(x[r]) + std::abs(x[r + 16]);
     for (int r = 0; r < 8; ++r) sizes[r] += sizes[r + 8];
     for (int r = 0; r < 4; ++r) sizes[r] += sizes[r + 4];
     const float sum = (sizes[0] + sizes[2]) + (sizes[1] + sizes[3]);
-    return std::max(peak, sum * float(127 / kMostMultipliers[thin_bits]));
+    return std::max(peak, sum * float(127 / most_multipliers(centre)));
 }
 
 // An 8-bit group is summed as two planes, of weight 16 and 1.
@@ -30,15 +32,16 @@ void find_peaks(const Kernels& kernels, const Widths& widths, const float* scale
                 Range run, float* x, float* peaks) {
     const int first = run.first * kGroup, end = std::min(run.end() * kGroup, count);
     kernels.peaks(x + first, scales ? scales + first : nullptr, end - first, peaks + run.first);
-    const int thin_end = std::min(run.end(), widths.refined_groups());
-    for (int g = std::max(run.first, ceil_div(widths.wide, kGroup)); g < thin_end; ++g)
-        peaks[g] = limited_peak(x + g * kGroup, peaks[g], widths.low_bits(g * kGroup));
+    for (int g = run.first; g < run.end(); ++g) {
+        const int trellis = widths.trellis_bits(g * kGroup), low = widths.low_bits(g * kGroup);
+        if (trellis || low == 1 || low == 2)
+            limit_peaks(trellis ? trellis_code(trellis).centre : 8 << low, {g, 1}, x, peaks);
+    }
 }
 
-// Its codes reach 12, so the limit of 5-bit rows serves.
-void limit_for_mxfp4(Range run, const float* x, float* peaks) {
+void limit_peaks(int centre, Range run, const float* x, float* peaks) {
     for (int g = run.first; g < run.end(); ++g)
-        peaks[g] = limited_peak(x + g * kGroup, peaks[g], 1);
+        peaks[g] = limited_peak(x + g * kGroup, peaks[g], centre);
 }
 
 float choose_unit(const Widths& widths, const float* peaks, int groups) {

@@ -13,8 +13,9 @@ namespace hotcold {
 void find_peaks(const Kernels& kernels, const Widths& widths, const float* scales, int count,
                 Range run, float* x, float* peaks);
 
-// Raises the run's peaks as far as keeps a group's products with MXFP4's codes within an int16.
-void limit_for_mxfp4(Range run, const float* x, float* peaks);
+// Raises the run's peaks as far as keeps within an int16 a group's products with codes that reach
+// `centre`.
+void limit_peaks(int centre, Range run, const float* x, float* peaks);
 
 // NaN if any value is not finite, which then passes on to every output.
 float choose_unit(const Widths& widths, const float* peaks, int groups);

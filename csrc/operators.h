@@ -28,14 +28,32 @@ constexpr int block_size(int left) { return left >= kBlock ? kBlock : left >= 12
 
 enum class Format { f16, q4_0, q4_0_t, rotated, mxfp4_t };
 
-// The numbers of leading rows with 8, 6 and 5 bits, in that order. The others have 4.
+// Of a row with so many bits for each column: whole runs of 32 bytes.
+constexpr size_t plane_bytes(int columns, int bits) {
+    return 32 * size_t(ceil_div(columns * bits, 256));
+}
+
+// The first `even` rows have even levels: `wide` of 8 bits, `six` of 6, `five` of 5, and the others
+// of 4. Trellis rows of 5, 4, 3 and 2 bits follow.
 struct Widths {
-    int wide, six, five;
+    int wide, six, five, even;
+    int trellis_ends[4];  // the row after those of each width
 
     int refined() const { return wide + six + five; }
     int refined_groups() const { return ceil_div(refined(), kGroup); }
+    int even_groups() const { return ceil_div(even, kGroup); }
     // Of row r, below its high 4.
     int low_bits(int r) const { return r < wide ? 4 : r < wide + six ? 2 : r < refined() ? 1 : 0; }
+    // Of row r, or 0 if it has even levels.
+    int trellis_bits(int r) const {
+        for (int index = 0; r >= even && index < 4; ++index)
+            if (r < trellis_ends[index]) return 5 - index;
+        return 0;
+    }
+    Range trellis_rows(int bits) const {
+        const int first = bits == 5 ? even : trellis_ends[4 - bits];
+        return {first, trellis_ends[5 - bits] - first};
+    }
 };
 
 // A view of a stored matrix; docs/format.md describes it.
@@ -47,19 +65,25 @@ struct Rows : Widths {
     size_t row_bytes;
     const uint8_t* data;
     const uint8_t *thin6, *thin5;
-    const float* scales;   // (count), rotated only
-    const float* columns;  // (padded), rotated and MXFP4 only
-    float top;             // the largest of Q4_0's scales
+    const uint8_t* trellis[4];  // the rows of 5, 4, 3 and 2 bits
+    const float* scales;        // (count), rotated only
+    const float* columns;       // (padded), rotated and MXFP4 only
+    float top;                  // the largest of Q4_0's scales
 
     const uint8_t* row(int r) const { return data + r * row_bytes; }
     int groups() const { return ceil_div(count, kGroup); }
-    size_t plane_bytes(int bits) const { return 32 * size_t(ceil_div(padded * bits, 256)); }
+    size_t plane_bytes(int bits) const { return hotcold::plane_bytes(padded, bits); }
     // A refined row's low bits, and their size.
     size_t low_bytes(int r) const { return plane_bytes(low_bits(r)); }
     const uint8_t* low_row(int r) const {
-        if (r < wide) return row(count + r);
+        if (r < wide) return row(even + r);
         if (r < wide + six) return thin6 + (r - wide) * plane_bytes(2);
         return thin5 + (r - wide - six) * plane_bytes(1);
+    }
+    const uint8_t* trellis_row(int r) const {
+        int index = 0;
+        while (index < 3 && r >= trellis_ends[index]) ++index;
+        return trellis[index] + (r - trellis_rows(5 - index).first) * plane_bytes(5 - index);
     }
     bool nibbles() const { return format != Format::f16 && format != Format::q4_0; }
     // The room that a group's scales take after the last row, in rows.
@@ -127,7 +151,7 @@ enum class Method {
     automatic,
     sparse,  // each token reads the rows that it selects
     dense,   // all rows, once for all tokens
-    shared   // the rows that any token selects, once for a few tokens
+    shared   // the trellis rows that any token selects, once for a few tokens
 };
 
 // A pool, its kernels and its scratch. Hold `mutex` around any use.
@@ -168,6 +192,11 @@ void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const fl
 // selected is (tokens, count), or null for all. bias may be null.
 void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int tokens,
          const bool* selected, Method method, float* out);
+
+// Encodes `values`, (count, columns), as trellis rows and their scales. `columns` is a multiple of
+// 64. A row with a value that is not finite gets the scale NaN.
+void encode_trellis(Cpu& cpu, int bits, const float* values, int count, int columns, uint8_t* rows,
+                    float* scales);
 
 struct Heads {
     int queries, keys, size;

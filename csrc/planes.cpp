@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "trellis_planes.h"
+
 namespace hotcold {
 namespace {
 
@@ -10,7 +12,7 @@ Plane high_plane(const Rows& rows, int g) {
     const int r = g * kGroup;
     Plane plane = {};
     plane.rows = rows.row(r), plane.count = std::min(kGroup, rows.count - r);
-    plane.group = g, plane.weight = 1 << rows.low_bits(r);
+    plane.group = g, plane.weight = 1 << rows.low_bits(r), plane.centre = 8;
     if (rows.scale_rows()) plane.scales = rows.row(rows.count + rows.scale_rows() * g);
     return plane;
 }
@@ -20,7 +22,7 @@ Plane low_plane(const Rows& rows, int g) {
     const int r = g * kGroup, bits = rows.low_bits(r);
     Plane plane = {};
     plane.count = std::min(kGroup, rows.count - r);
-    plane.group = rows.groups() + g, plane.weight = 1;
+    plane.group = rows.groups() + g, plane.weight = 1, plane.centre = bits == 4 ? 8 : 8 << bits;
     if (bits == 4)
         plane.rows = rows.low_row(r);
     else
@@ -96,7 +98,7 @@ std::vector<Range> column_blocks(const Rows& rows) {
 void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* groups,
            int32_t* sums) {
     Pass passes[kMostSweptGroups * 2 * kGroup / 4 + 1], *end = passes;
-    for (int g = run.first; g < run.end(); ++g) {
+    for (int g = run.first; g < std::min(run.end(), rows.even_groups()); ++g) {
         const int bits = rows.low_bits(g * kGroup);
         if (bits == 1 || bits == 2)
             end = list_thin(rows, g, groups, end);
@@ -121,11 +123,12 @@ void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* gro
 
 std::vector<Plane> list_planes(const Rows& rows, bool joined) {
     std::vector<Plane> planes;
-    for (int g = 0; g < rows.groups(); ++g) planes.push_back(high_plane(rows, g));
+    for (int g = 0; g < rows.groups(); ++g)
+        planes.push_back(g < rows.even_groups() ? high_plane(rows, g) : trellis_plane(rows, g));
     for (int g = 0; g < rows.refined_groups(); ++g) {
         Plane low = low_plane(rows, g);
         if (joined && low.thin) {
-            low.rows = planes[g].rows, low.low_group = low.group, low.group = g;
+            low.rows = planes[g].rows, low.group = g;
             planes[g] = low;
         } else {
             planes.push_back(low);

@@ -13,8 +13,8 @@ constexpr int kMostSweptGroups = 32;
 // The columns in Hadamard blocks, or for float rows in blocks of kBlock.
 std::vector<Range> column_blocks(const Rows& rows);
 
-// Adds some groups of rows, times their multipliers, to `sums` (padded). Rows and low bits whose
-// multiplier is zero are not read.
+// Adds the even rows of some groups, times their multipliers, to `sums` (padded). Rows and low bits
+// whose multiplier is zero are not read.
 void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* groups, int32_t* sums);
 
 // All planes, for `matmul`. A `joined` thin plane is unpacked into its nibbles and costs no

@@ -8,7 +8,8 @@
 namespace hotcold {
 namespace {
 
-constexpr int kLeastGroups = 8;  // in a task that selects for a part of one token
+constexpr int kLeastGroups = 8;   // in a task that selects for a part of one token
+constexpr int kMxfp4Centre = 16;  // its codes reach 12
 
 int count_nonzero(const float* values, int count) {
     int found = 0;
@@ -75,6 +76,8 @@ void Selection::select_alone(const float* x) {
         for (const Counts& part : parts) {
             all.skipped += part.skipped, all.rows += part.rows;
             for (int width = 0; width < 3; ++width) all.low_rows[width] += part.low_rows[width];
+            for (int width = 0; width < 4; ++width)
+                all.trellis_rows[width] += part.trellis_rows[width];
         }
         return all;
     };
@@ -129,7 +132,13 @@ Selection::Counts Selection::select(const float* x, int token, bool sparse, Rang
             end - first, sparse ? selector_->threshold_of(token) : 0, work.values + first);
     else
         std::copy(x + first, x + end, work.values + first);
-    counts.rows = count_nonzero(work.values + first, end - first);
+    const auto count_within = [&](Range rows) {
+        const int from = std::clamp(rows.first, first, end);
+        return count_nonzero(work.values + from, std::clamp(rows.end(), first, end) - from);
+    };
+    counts.rows = count_within({0, rows_.even});
+    for (int width = 0; width < 4; ++width)
+        counts.rows += counts.trellis_rows[width] = count_within(rows_.trellis_rows(5 - width));
     if (!rows_.nibbles()) return counts;
 
     const float fine = sparse ? selector_->fine_of(token) : 0;
@@ -144,7 +153,7 @@ Selection::Counts Selection::select(const float* x, int token, bool sparse, Rang
     std::fill(work.values + end, work.values + run.end() * kGroup, 0.0f);
     std::fill(work.fine + end, work.fine + run.end() * kGroup, 0);
     find_peaks(cpu_.kernels, rows_, rows_.scales, rows_.count, run, work.values, work.peaks);
-    if (rows_.format == Format::mxfp4_t) limit_for_mxfp4(run, work.values, work.peaks);
+    if (rows_.format == Format::mxfp4_t) limit_peaks(kMxfp4Centre, run, work.values, work.peaks);
     return counts;
 }
 
@@ -158,7 +167,14 @@ void Selection::record(int token, bool sparse, const Counts& counts) {
     reads_.rows += counts.rows, reads_.low_nibbles += wide, reads_.thin_rows += six + five;
     if (coarse_[token]) ++reads_.coarse_tokens;
     const int scale_rows = rows_.scale_rows() * rows_.groups();
-    cpu_.bytes_read += (counts.rows + wide + scale_rows) * rows_.row_bytes +
+    int even = counts.rows;
+    size_t trellis_bytes = 0;
+    for (int width = 0; width < 4; ++width) {
+        even -= counts.trellis_rows[width];
+        trellis_bytes += counts.trellis_rows[width] * rows_.plane_bytes(5 - width);
+    }
+    reads_.trellis_rows += counts.rows - even;
+    cpu_.bytes_read += (even + wide + scale_rows) * rows_.row_bytes + trellis_bytes +
                        six * rows_.plane_bytes(2) + five * rows_.plane_bytes(1);
     cpu_.weights_skipped += int64_t(counts.skipped) * rows_.length;
 }

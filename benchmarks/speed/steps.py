@@ -34,7 +34,7 @@ def step_seconds(model: LoadedModel, text: list[int], rounds: int) -> list[dict[
             state.rewind(start)
             began = time.perf_counter()
             tokens = text[start : start + size]
-            model.step([Chunk(state, tokens, PROMPT, outputs=size, shortlist=True)])
+            model.step([Chunk(state, tokens, PROMPT, outputs=size)])
             seconds[size] = time.perf_counter() - began
         state.rewind(start + 1)
         results.append(seconds)

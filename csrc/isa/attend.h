@@ -36,7 +36,7 @@ float store_bytes(const float* __restrict x, int size, int8_t* __restrict out, s
 inline F32 load_cells(const uint16_t* p) { return load_halves(p); }
 inline F32 load_cells(const int8_t* p) { return load_bytes(p); }
 
-constexpr int kStreams = 4;
+constexpr int kPageStreams = 4;
 
 // A head's blocks in the order in which they are read: all keys, then all values.
 template <class Cell>
@@ -73,9 +73,9 @@ struct Blocks {
 
     // Memory serves several streams faster than one. So while a block is read, a different quarter
     // of each of the next four is fetched.
-    void look_ahead(int block, const Cell* (&ahead)[kStreams]) const {
-        for (int s = 0; s < kStreams; ++s)
-            ahead[s] = cells(block + kStreams - s) + s * (size / kStreams);
+    void look_ahead(int block, const Cell* (&ahead)[kPageStreams]) const {
+        for (int s = 0; s < kPageStreams; ++s)
+            ahead[s] = cells(block + kPageStreams - s) + s * (size / kPageStreams);
         if (kScaled)
             for (int i = 0; i < kPage; i += 16) __builtin_prefetch(scales(block + 2) + i);
     }
@@ -91,7 +91,7 @@ struct Product {
     int end;  // of the columns that are summed
     bool add;
     float* sums[kQueries];
-    const Cell* ahead[kStreams];  // as many cells are prefetched as are read
+    const Cell* ahead[kPageStreams];  // as many cells are prefetched as are read
 };
 
 // `Vectors` vectors of columns from `first` on, whose sums stay in registers.
@@ -103,10 +103,10 @@ inline void accumulate(const Product<Cell>& product, ptrdiff_t first) {
             held[q][v] = product.add ? load(product.sums[q] + first + 8 * v) : splat(0);
     // Rows between prefetches. A few queries wait for memory, so they ask for a line at a time.
     constexpr int run = Count > 3 ? kPage : 8 * Vectors * sizeof(Cell) > 32 ? 4 : 8;
-    constexpr int share = run * 8 * Vectors / kStreams;
+    constexpr int share = run * 8 * Vectors / kPageStreams;
     const ptrdiff_t rows = product.rows, width = product.width;
     const Cell* cells = product.cells + first;
-    ptrdiff_t fetched = first * rows / kStreams;
+    ptrdiff_t fetched = first * rows / kPageStreams;
     for (ptrdiff_t row = 0; row < rows; row += run, fetched += share) {
         for (int i = 0; i < share; i += 64 / sizeof(Cell))
             for (const Cell* stream : product.ahead) __builtin_prefetch(stream + fetched + i);

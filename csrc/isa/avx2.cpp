@@ -2,8 +2,11 @@
 
 #include "isa/avx2_dot.h"
 #include "isa/avx2_mxfp4.h"
-#include "isa/avx2_shared.h"
+#include "isa/avx2_trellis.h"
 // The rest is written once, over the vector type of the headers above.
+#include "isa/trellis_axpy.h"
+#include "isa/trellis_dot.h"
+// This gathers them all.
 #include "isa/table.h"
 
-const hotcold::Kernels hotcold::kAvx2 = hotcold::make_table("avx2", hotcold::nibble_shared_axpy);
+const hotcold::Kernels hotcold::kAvx2 = hotcold::make_table("avx2");

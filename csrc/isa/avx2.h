@@ -8,7 +8,10 @@
 #include "isa/prefetch.h"
 #include "isa/thin.h"
 #include "isa/unroll.h"
+#include "isa/x86_bytes.h"
 #include "kernels.h"
+// This builds on x86_bytes.h.
+#include "isa/trellis_decode.h"
 
 namespace hotcold {
 namespace {
@@ -237,12 +240,11 @@ struct Spread {
     int32_t start;
     Scale scale;
 
-    // For codes with `thin_bits` joined.
-    void set(const Group& group, int thin_bits, int weight) {
+    void set(const Group& group, int centre, int weight) {
         const Ints halves = _mm256_permute4x64_epi64(load_ints(group.values), 0xD8);
         store_ints(pairs, _mm256_unpacklo_epi16(halves, halves));
         store_ints(pairs + 8, _mm256_unpackhi_epi16(halves, halves));
-        start = int32_t(uint16_t(group.start * (1 << thin_bits)) * 0x10001u);
+        start = int32_t(uint16_t(group.start * (centre / 8)) * 0x10001u);
         scale = both_halves(group.scale * weight);
     }
 };
@@ -300,6 +302,20 @@ void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns, in
     }
 }
 
+// The same for a plane of whole codes.
+void unpack_codes(const Plane& plane, size_t offset, int columns, int g, Unpacked* out) {
+    for (int p = 0; p < kPairs; ++p) {
+        alignas(32) uint8_t room[2][kBlock];
+        const uint8_t* first = codes_of(plane, 2 * p, int(2 * offset), columns, room[0]);
+        const uint8_t* second = codes_of(plane, 2 * p + 1, int(2 * offset), columns, room[1]);
+        for (int s = 0; s < columns / 32; ++s) {
+            const Ints a = load_ints(first + 32 * s), b = load_ints(second + 32 * s);
+            out[s][g][p][0] = _mm256_unpacklo_epi8(a, b);
+            out[s][g][p][1] = _mm256_unpackhi_epi8(a, b);
+        }
+    }
+}
+
 template <bool Scaled>
 void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
                      const Group* groups, size_t group_stride, int tokens, float inverse_top,
@@ -310,6 +326,8 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
         const int chunk = count - first < kPlanes ? count - first : kPlanes;
         for (int g = 0; g < chunk; ++g)
             with_bits(planes[first + g].thin_bits, [&](auto bits) {
+                if (planes[first + g].codes)
+                    return unpack_codes(planes[first + g], offset, columns, g, nibbles);
                 const auto variant =
                     planes[first + g].rows ? unpack<bits, true> : unpack<bits, false>;
                 variant(planes[first + g], row_bytes, offset, columns, g, nibbles);
@@ -327,7 +345,7 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
                 const Plane plane = planes[first + g];
                 const Group* group = groups + token * group_stride + plane.group;
                 for (int t = 0; t < size; ++t, group += group_stride)
-                    spread[g][t].set(*group, plane.thin_bits, plane.weight);
+                    spread[g][t].set(*group, plane.centre, plane.weight);
             }
             for (int s = 0; s < columns / 32; ++s)
                 for (int g = 0; g < chunk; ++g) {

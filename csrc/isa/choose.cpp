@@ -44,6 +44,7 @@ struct Tables {
 #ifdef HOTCOLD_AVX512
         static Kernels avx512 = kAvx2;
         avx512.name = "avx512", avx512.nibbles = kAvx512Nibbles;
+        avx512.trellis.axpy = kAvx512TrellisAxpy;
         if (has_avx512()) *next++ = &avx512;
 #endif
 #ifdef HOTCOLD_AVX2

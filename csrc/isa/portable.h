@@ -3,8 +3,11 @@
 
 #include <cstring>
 
+#include "isa/portable_bytes.h"
 #include "isa/thin.h"
 #include "kernels.h"
+// This builds on portable_bytes.h.
+#include "isa/trellis_decode.h"
 
 namespace hotcold {
 namespace {
@@ -139,11 +142,18 @@ void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offs
                    int32_t* sums) {
     uint8_t codes[kBlock / 64][kGroup][64];
     for (const Plane* plane = planes; plane < planes + count; ++plane) {
-        for (int r = 0; r < plane->count; ++r)
+        for (int r = 0; r < plane->count; ++r) {
+            uint8_t room[kBlock];
+            const uint8_t* whole =
+                plane->codes ? codes_of(*plane, r, int(2 * offset), columns, room) : nullptr;
             for (int s = 0; s < columns / 64; ++s)
-                load_codes(plane->rows ? plane->rows + r * row_bytes : nullptr,
-                           plane->thin + r * plane->thin_bytes, plane->thin_bits, offset + 32 * s,
-                           codes[s][r]);
+                if (whole)
+                    memcpy(codes[s][r], whole + 64 * s, 64);
+                else
+                    load_codes(plane->rows ? plane->rows + r * row_bytes : nullptr,
+                               plane->thin + r * plane->thin_bytes, plane->thin_bits,
+                               offset + 32 * s, codes[s][r]);
+        }
         for (int t = 0; t < tokens; ++t) {
             const Group& group = groups[t * group_stride + plane->group];
             const auto scale = int16_t(group.scale * plane->weight);
@@ -151,7 +161,7 @@ void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offs
                 uint16_t narrow[64] = {};
                 for (int r = 0; r < plane->count; ++r)
                     add_codes(codes[s][r], group.values[r], narrow);
-                widen(narrow, group.start * (1 << plane->thin_bits), scale, plane->scales,
+                widen(narrow, group.start * (plane->centre / 8), scale, plane->scales,
                       2 * offset + 64 * s, inverse_top, 64, sums + t * columns + 64 * s);
             }
         }

@@ -40,6 +40,12 @@ struct PlaneFetcher {
                 const uint8_t* first = plane->rows + row * row_bytes + offset;
                 __builtin_prefetch(first), __builtin_prefetch(first + bytes - 1);
             }
+            if (const int bits = plane->trellis_bits) {  // its block, and the next one's first run
+                const uint8_t* first =
+                    plane->codes + row * plane->code_bytes + offset / (kBlock / 2) * 32 * bits;
+                for (int at = 0; at <= 32 * bits; at += 64) __builtin_prefetch(first + at);
+                __builtin_prefetch(first + 32 * bits);
+            }
             if (const int bits = plane->thin_bits)
                 __builtin_prefetch(plane->thin + row * plane->thin_bytes + thin_byte(offset, bits));
             if (++row == plane->count) row = 0, ++plane;

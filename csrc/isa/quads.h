@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "isa/quads_fetch.h"
+#include "isa/trellis_decode.h"
 
 namespace hotcold {
 namespace {
@@ -148,6 +149,18 @@ void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns, St
     }
 }
 
+// The same for a plane of whole codes.
+void unpack_codes(const Plane& plane, size_t offset, int columns, Strip* strips) {
+    for (int q = 0; q < kQuads; ++q) {
+        alignas(64) uint8_t room[4][kBlock];
+        const uint8_t* rows[4];
+        for (int i = 0; i < 4; ++i)
+            rows[i] = codes_of(plane, 4 * q + i, int(2 * offset), columns, room[i]);
+        for (int s = 0; s < columns / kStrip; ++s)
+            load_quads<64, true>(rows, s * kStrip, strips[s * kPlanes].nibbles[q]);
+    }
+}
+
 // A token's group, ready to broadcast.
 struct Spread {
     int8_t values[kGroup];
@@ -192,6 +205,7 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
     for (int chunk; (chunk = chunk_at(planes)) > 0; planes += chunk) {
         for (int g = 0; g < chunk; ++g) {
             with_bits(planes[g].thin_bits, [&](auto bits) {
+                if (planes[g].codes) return unpack_codes(planes[g], offset, columns, strips + g);
                 unpack<bits>(planes[g], row_bytes, offset, columns, strips + g);
             });
             for (int c = 0; Scaled && c < columns; c += kLanes)
@@ -206,7 +220,7 @@ void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t of
                 for (int t = 0; t < size; ++t) {
                     const Group& group = groups[(token + t) * group_stride + planes[g].group];
                     memcpy(spread[g][t].values, group.values, kGroup);
-                    spread[g][t].start = group.start * (1 << planes[g].thin_bits);
+                    spread[g][t].start = group.start * (planes[g].centre / 8);
                     spread[g][t].scale = group.scale * planes[g].weight;
                 }
             for (int s = 0; s < columns / kStrip; ++s)

@@ -7,16 +7,16 @@
 #include "isa/mamba.h"
 #include "isa/mxfp4.h"
 #include "isa/vectors.h"
+#include "isa/viterbi.h"
 
 namespace hotcold {
 namespace {
 
-constexpr Kernels make_table(const char* name,
-                             decltype(NibbleKernels::shared_axpy) shared_axpy = nullptr) {
+constexpr Kernels make_table(const char* name) {
     return {name,
             {float_axpy<F16>, float_matmul<F16>, f16_dot},
             {float_axpy<Q4_0>, float_matmul<Q4_0>, q4_0_dot},
-            {nibble_axpy, nibble_matmul, nibble_to_floats, nibble_dot, shared_axpy},
+            {nibble_axpy, nibble_matmul, nibble_to_floats, nibble_dot},
             select_rows,
             group_peaks,
             round_groups,
@@ -33,7 +33,8 @@ constexpr Kernels make_table(const char* name,
             convolve,
             {inner_product, delta_rule},
             mamba_scan,
-            {mxfp4_axpy, mxfp4_matmul, mxfp4_to_floats, nullptr, nullptr}};
+            {mxfp4_axpy, mxfp4_matmul, mxfp4_to_floats, nullptr},
+            {trellis_axpy, trellis_dot, trellis_decode, trellis_encode}};
 }
 
 }  // namespace

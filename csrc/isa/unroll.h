@@ -18,5 +18,11 @@ inline void in_tiles(int count, const Body& body, int first = 0) {
     }
 }
 
+// Calls body(Size<0>) to body(Size<Count - 1>).
+template <int Count, int First = 0, class Body>
+__attribute__((always_inline)) inline void each_of(const Body& body) {
+    if constexpr (First < Count) body(Size<First>{}), each_of<Count, First + 1>(body);
+}
+
 }  // namespace
 }  // namespace hotcold

@@ -7,7 +7,7 @@ from functools import cached_property
 from hotcold.errors import ModelError
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
-from hotcold.parts.common.specs import NeuronSpec, check_fields
+from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +93,26 @@ class ModelConfig:
         return sum(layer.weights for layer in self.layer_specs)
 
     @property
+    def stored_weights(self) -> tuple[int, int]:
+        """The numbers of block weights that every token meets, and of those in routed experts."""
+        routed = sum(spec.routing.experts * spec.expert.weights for spec in self._experts)
+        return sum(layer.stored_weights for layer in self.layer_specs) - routed, routed
+
+    @property
+    def picked_share(self) -> float:
+        """Of the routed experts, that one token picks."""
+        picks = sum(spec.routing.picks for spec in self._experts)
+        return picks / sum(spec.routing.experts for spec in self._experts)
+
+    @property
+    def _experts(self) -> list[ExpertsSpec]:
+        return [layer.experts for layer in self.layer_specs if layer.experts]
+
+    @property
     def parameters(self) -> int:
         """The number of weights in all matrices that are quantized."""
         tables = 1 if self.tied_head else 2
-        blocks = sum(layer.stored_weights for layer in self.layer_specs)
-        return blocks + tables * self.vocab_size * self.width
+        return sum(self.stored_weights) + tables * self.vocab_size * self.width
 
     def for_context(self, context: int) -> "ModelConfig":
         return self.changed(lambda part: part.for_context(context))

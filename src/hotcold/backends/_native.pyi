@@ -19,6 +19,10 @@ class Rows:
         columns: ndarray,
         thin6: ndarray,
         thin5: ndarray,
+        trellis5: ndarray,
+        trellis4: ndarray,
+        trellis3: ndarray,
+        trellis2: ndarray,
         /,
     ) -> None: ...
 
@@ -103,6 +107,7 @@ class Cpu:
     def use(self, method: str, /) -> None: ...
     def axpy(self, rows: Rows, x: ndarray, out: ndarray) -> None: ...
     def matmul(self, rows: Rows, x: ndarray, out: ndarray) -> None: ...
+    def encode(self, bits: int, values: ndarray, rows: ndarray, scales: ndarray) -> None: ...
     def dot(
         self,
         rows: Rows,

@@ -17,6 +17,7 @@ from hotcold.parts.common.weights import Cutoff, DiskExperts, Expert, Norm, Rout
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.recurrent import RecurrentSpec
+from hotcold.rows import trellis
 from hotcold.rows.base import Rows
 from hotcold.system.cores import default_threads
 from hotcold.system.mapping import give_back, lazy_bytes
@@ -32,6 +33,7 @@ _NATIVE_TENSORS: dict[str, np.ndarray] = {
     "columns": _NO_SCALES,
     "thin6": _NO_BITS,
     "thin5": _NO_BITS,
+    **{f"trellis{bits}": _NO_BITS for bits in trellis.BITS},
 }
 
 CpuExpert = tuple[_native.Site, _native.Site]

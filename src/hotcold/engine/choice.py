@@ -13,7 +13,6 @@ from hotcold.engine.request import Request
 from hotcold.engine.sampler import Sampler, likeliest, log_probabilities
 from hotcold.engine.usage import ReadMeter, Usage
 from hotcold.loading.loaded import LoadedModel
-from hotcold.model.head import SHORTLIST
 from hotcold.text.stream import StreamDecoder
 
 
@@ -75,9 +74,6 @@ class Choice:
             banned += model.ends
         self._sampler = Sampler(request.sampling, banned, request.steering)
         self._grammar = request.grammar.copy() if request.grammar else None
-        # A grammar may leave only unlikely tokens, and a log-probability depends on every logit.
-        needs_all = request.grammar is not None or request.logprobs is not None
-        self.shortlist = not needs_all and self._sampler.depends_on() <= SHORTLIST
         self._scores: list[Score] = []  # whose text is still held back
         self._prompt_scores: list[Score] = []
         self._prompt_text, self._prompt_offset = StreamDecoder(model.tokenizer, []), 0

@@ -178,8 +178,7 @@ class Engine:
         chunks = []
         for span, draft in zip(spans, drafts, strict=True):
             tokens, outputs = span.tokens + draft, span.outputs + len(draft)
-            shortlist = span.job is not None and self._choices[span.job].shortlist
-            chunks.append(Chunk(span.slot.state, tokens, _prompt_length(span), outputs, shortlist))
+            chunks.append(Chunk(span.slot.state, tokens, _prompt_length(span), outputs))
         if decoding := self.activity.begin(spans):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:

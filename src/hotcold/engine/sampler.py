@@ -65,15 +65,6 @@ class Sampler:
         self._picked: Counter[int] = Counter()
         self._random = np.random.default_rng(settings.seed)
 
-    def depends_on(self) -> float:
-        """How many of the greatest logits decide a pick, where no grammar masks any."""
-        settings, steering = self._settings, self._steering or Steering()
-        if steering != Steering() or settings.repeat_penalty < 1:
-            return math.inf  # these can put any token first
-        kept = 1 if settings.temperature == 0 else settings.top_k or math.inf
-        penalized = _REMEMBERED if settings.repeat_penalty > 1 else 0
-        return kept + penalized + len(self._banned)
-
     def pick(
         self, logits: np.ndarray, history: Sequence[int], allowed: np.ndarray | None = None
     ) -> int:

@@ -55,7 +55,7 @@ def read_unit(
             flat = np.frombuffer(unit.data, _DTYPES[dtype], math.prod(shape), offset)
             arrays[part] = flat.reshape(shape)
         vectors = {part: arrays.pop(part) for part in SITE_VECTORS}
-        arrays["rows"] = arrays.pop("data")
+        arrays = {"rows" if part == "data" else part: array for part, array in arrays.items()}
         rows = load_rows(layout[name]["format"], layout[name]["length"], arrays)
         sites[name] = Site(rows, **vectors, **selectors[name])
     return Expert(**sites)

@@ -22,6 +22,7 @@ from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
 from hotcold.parts.common.weights import (
     SETTINGS,
+    Directions,
     Experts,
     HotRows,
     LayerWeights,
@@ -31,13 +32,12 @@ from hotcold.parts.common.weights import (
     Predictor,
     Projection,
     Site,
-    Sketch,
 )
 from hotcold.rows.base import Rows
 from hotcold.rows.stored import TENSORS, load_rows
 
 VERSION = 3
-# Version 2 only adds tensors to version 1. Version 3 has the same ones, and another config.
+# Each version only adds tensors to the last, and version 3 has another config.
 _READABLE = ("1", "2", "3")
 SUFFIX = ".hotcold"
 
@@ -108,7 +108,7 @@ class PackedFile:
             self._norm("final_norm", config.width) if "final_norm" in self._names else None,
             head,
             self._rows("positions", config.context, config.width) if learned else None,
-            self._sketch(head) if "sketch.first" in self._row_formats else None,
+            self._directions() if "directions.logits" in self._row_formats else None,
         )
 
     def layers(self) -> Iterator[LayerWeights]:
@@ -149,13 +149,12 @@ class PackedFile:
                     raise ValueError(f"{name}.{wanted.name} has the wrong shape")
         return each
 
-    def _sketch(self, head: Rows) -> Sketch:
-        with self._parsing():
-            rank = len(self._array("sketch.first.rows"))
-            if not head.has_planes:
-                raise ValueError("only an 8-bit head has a sketch")
-        first = self._rows("sketch.first", rank, head.length)
-        return Sketch(first, self._rows("sketch.second", rank, head.count))
+    def _directions(self) -> Directions:
+        rank, config = len(self._array("directions.logits.rows")), self.config
+        lengths = zip(
+            Directions._fields, (config.width, config.width, config.vocab_size), strict=True
+        )
+        return Directions(*(self._rows(f"directions.{name}", rank, n) for name, n in lengths))
 
     def _neurons(self, layer: str, spec: NeuronSpec) -> Neurons:
         count, width = spec.count, spec.width

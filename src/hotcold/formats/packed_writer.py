@@ -16,13 +16,13 @@ from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import VERSION
 from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.parts.common.weights import (
+    Directions,
     Expert,
     LayerWeights,
     Neurons,
     Norm,
     OuterWeights,
     Site,
-    Sketch,
 )
 from hotcold.rows.base import Rows
 
@@ -46,12 +46,12 @@ class PackedWriter:
             self._add_rows("head", outer.head)
         if outer.positions:
             self._add_rows("positions", outer.positions)
-        if outer.sketch:
-            self.add_sketch(outer.sketch)
+        if outer.directions:
+            self.add_directions(outer.directions)
 
-    def add_sketch(self, sketch: Sketch) -> None:
-        self._add_rows("sketch.first", sketch.first)
-        self._add_rows("sketch.second", sketch.second)
+    def add_directions(self, directions: Directions) -> None:
+        for name, rows in directions._asdict().items():
+            self._add_rows(f"directions.{name}", rows)
 
     def add_layer(self, index: int, layer: LayerWeights) -> None:
         prefix = f"layers.{index}"

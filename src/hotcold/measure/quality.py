@@ -72,7 +72,7 @@ def evaluate(
                 if rival:
                     other.add(truth, rival.logits(window)[len(window) // 2 :])
                 advance()
-            measured, _ = meter.finish(names)
+            measured, _ = meter.finish(names, packed.outer())
             advance()
     return QualityReport(
         model=manifest.source,

@@ -82,7 +82,7 @@ class _Ours:
 
     def decode(self, token: int) -> None:
         before = self._model.ram.traffic()
-        chunk = Chunk(self._cache, [token], shortlist=True)  # as for `run`'s default sampling
+        chunk = Chunk(self._cache, [token])
         _, reads = self._model.decode([chunk], self.usage.decode_steps)
         self.usage.decode_steps += 1
         if reads:

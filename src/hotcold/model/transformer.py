@@ -8,7 +8,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
-from hotcold.model.head import HostHead
+from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.model.stages import HostLayers, Stage, StreamedLayers
 from hotcold.model.state import SequenceState
@@ -30,8 +30,6 @@ class Chunk:
     tokens: Sequence[int]
     prompt_length: int = 0  # of the whole sequence: tokens from this position on were generated
     outputs: int = 1  # how many of the last tokens need logits
-    # Whether only their greatest logits are needed, up to `head.SHORTLIST`. Others may be -inf.
-    shortlist: bool = False
 
     @property
     def positions(self) -> range:
@@ -72,7 +70,7 @@ class Transformer:
         self.layers = [
             Layer(backend, config, i, weights, setting) for i, weights in enumerate(layers)
         ]
-        self.head = HostHead(backend, config, outer)
+        self.head = Head(backend, config, outer)
         self.stages: list[Stage] = [HostLayers(self.layers)]
         if stream is not None and any(layer.index in stream for layer in self.layers):
             self.stages = [StreamedLayers(self.layers, stream)]
@@ -100,9 +98,7 @@ class Transformer:
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
-        hidden = self.forward(self.embed(chunks), chunks)
-        # If one token needs the whole head, it is read once for all of them.
-        logits = self.logits(hidden, shortlist=all(map(self._takes_shortlist, chunks)))
+        logits = self.logits(self.forward(self.embed(chunks), chunks))
         # Last, so that an interrupted step leaves each state as it was.
         for chunk in chunks:
             chunk.state.tokens += chunk.tokens
@@ -129,14 +125,8 @@ class Transformer:
             stage.run(embeddings, batch, states)
         return np.asarray(embeddings[batch.wanted])
 
-    def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
-        return self.head.shortlist(hidden) if shortlist else self.head.logits(hidden)
-
-    def _takes_shortlist(self, chunk: Chunk) -> bool:
-        """Only tokens that skip rows get the shortlists that they ask for."""
-        first_output = chunk.positions.stop - chunk.outputs
-        sparse = self.setting > 0 and first_output >= self.sparse_tokens.start(chunk.prompt_length)
-        return not chunk.outputs or (chunk.shortlist and sparse)
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        return self.head.logits(hidden)
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         spans: list[Span] = []

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.reference_gradients import has_gradients
 from hotcold.formats.manifest import Recipe
-from hotcold.offline.experts import pack_experts
+from hotcold.offline.experts import mixture_recipes, pack_experts
 from hotcold.offline.profiling import profile
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quantizing.neurons import quantize_neurons
@@ -19,8 +18,6 @@ from hotcold.offline.selectors import recall
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, site_shares
-from hotcold.offline.survey.allotment import Allotment, allot
-from hotcold.offline.survey.sensitivity import survey
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.specs import NeuronSpec, SiteSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
@@ -29,6 +26,7 @@ from hotcold.sources.protocol import SourceModel, StoredModel
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
 _PREDICTOR_SHARE = 0.1  # of the model's parameters
+_PUBLISHED_BITS = 4.25  # MXFP4's: from here on, experts that a source has quantized are kept
 
 
 class Selectors(NamedTuple):
@@ -72,28 +70,19 @@ class Calibration:
         resume: Resume,
     ) -> None:
         """`generated` windows only train predictors and compensate for rounding."""
-        self.model, self._recipe, self.selectors = model, recipe, selectors
+        self.model, self.selectors = model, selectors
         self._config = config = model.config
+        self._table_recipe, self._keeps_experts = recipe, _PUBLISHED_BITS <= recipe.bits <= 8
+        self._recipe, self._expert_recipe = mixture_recipes(config, recipe)
         self._resume, self.cpu = resume, CpuBackend(threads)
         outer = model.outer()
         self.states = States(config, outer, windows)
         self._generated = [States(config, outer, generated)] if generated else []
         self._budget = _PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
-        self._allotments: dict[tuple[int, str], Allotment] = {}
-        # Predictors set their own shares, and they are fitted only as their layers are packed.
-        surveyed = recipe.effort == "full" and selectors.thresholds and not selectors.neurons
-        surveyed = surveyed and all(map(has_gradients, config.layer_specs))
-        self.survey_steps = 2 * config.layers if surveyed else 0
         self.ffn_inputs = ("gate_up", profile.RESIDUAL) if selectors.own else ("gate_up",)
 
-    def survey(self, advance: Callable[[], None]) -> None:
-        """Before the first layer is packed. Calls `advance` `survey_steps` times."""
-        if self.survey_steps:
-            sites = survey(self.model, self.states.windows, advance)
-            self._allotments = allot(self._config, sites, self._recipe)
-
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
-        model, recipe, spec = self.model, self._recipe, self._config.layer_specs[index]
+        model, threads, spec = self.model, self.cpu.threads, self._config.layer_specs[index]
         by_neuron = spec.neurons if self.selectors.neurons else None
         by_input = spec.fixed_sites if by_neuron else spec.sites
         wanted = {*(site.name for site in by_input), "gate_up", *profile.ROUTED}
@@ -117,8 +106,9 @@ class Calibration:
             skipped += in_neurons
         if spec.experts and source.experts:
             passes = [seen, *generated]
+            given = source.experts if self._keeps_experts else replace(source.experts, stored=None)
             experts, in_experts = pack_experts(
-                spec.experts, source.experts, passes, recipe, planned
+                spec.experts, given, passes, self._expert_recipe, planned, threads
             )
             weights = replace(weights, experts=experts)
             skipped += in_experts
@@ -126,7 +116,10 @@ class Calibration:
             weights,
             sites=sites,
             matrices={name: exact_rows(rows.decode()) for name, rows in source.matrices.items()},
-            tables={name: quantize_table(rows, recipe) for name, rows in source.tables.items()},
+            tables={
+                name: quantize_table(rows, self._table_recipe, threads)
+                for name, rows in source.tables.items()
+            },
             counts=np.concatenate([seen.counts[order], seen.counts[len(order) :]]),
         )
         return PackedLayer(weights, skipped, order)
@@ -137,7 +130,7 @@ class Calibration:
         """And the share of its rows skipped at each of SETTINGS, which `planned` has for a site
         with thresholds. It uses up the site's inputs."""
         recipe, name, later = self._recipe, spec.name, layer.seen.later
-        source, allotted = layer.source.sites[name], self._allotments.get((layer.number, name))
+        source, threads = layer.source.sites[name], self.cpu.threads
         samples = [seen.inputs.pop(name) for seen in (layer.seen, *layer.generated)]
         x, rectified = samples[0], self._config.rectified and name == "down"
         found = profile.profile_site(source, x, later, profile.centres(x, rectified))
@@ -145,13 +138,14 @@ class Calibration:
             site = centre_site(layer.stored.sites[name], source, found)
         else:
             thresholded = planned is not None
-            site = quantize_site(source, found, recipe, thresholded, allotted, samples)
+            site = quantize_site(
+                source, found, recipe, threads, thresholded=thresholded, inputs=samples
+            )
         if planned is None:
             return site, np.zeros(len(SETTINGS))
 
-        wanted = allotted.shares if allotted else planned
-        thresholds, shares = fit_thresholds(found.scores, wanted, rectified)
-        stated = shares.astype(np.float32) if allotted or rectified else None
+        thresholds, shares = fit_thresholds(found.scores, planned, rectified)
+        stated = shares.astype(np.float32) if rectified else None
         site = replace(site, thresholds=thresholds, shares=stated)
         if site.rows.refined:
             site = replace(site, fine=fit_fine(site, x[np.flatnonzero(later)[::16]]))
@@ -167,8 +161,9 @@ class Calibration:
         if stored and stored.neurons and stored.neurons.gate.rows.published:
             neurons, down, order = stored.neurons, stored.sites["down"], np.arange(spec.count)
         else:
-            packed = quantize_neurons(spec, source, seen, self._recipe, predictor, resting)
-            neurons, down, order = packed
+            neurons, down, order = quantize_neurons(
+                spec, source, seen, self._recipe, predictor, resting, self.cpu.threads
+            )
         predictor = neurons.predictor
         outcomes = recall.observe(self.cpu, spec, source, order, predictor, seen, held_out)
         if predictor and not own:

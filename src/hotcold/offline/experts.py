@@ -5,32 +5,34 @@ few of the whole layer's. Those hardly matter to a hot expert. They are all that
 calibration never reached it, and they keep a rare one from fitting its few tokens alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
+from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
-from hotcold.offline.profiling.profile import ROUTED, Recording, centres, profile_site
-from hotcold.offline.quantizing.quantize import centre_site, quantize_site
+from hotcold.offline.profiling.profile import ROUTED, Recording, SiteProfile, centres, profile_site
+from hotcold.offline.quantizing.quantize import centre_site, quantize_site, row_widths
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, row_scores
 from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Site
+from hotcold.rows.widths import Widths, mixture_bits
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to
 _MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
+_SAMPLED = 4  # of a layer's experts, which with a few more set the widths of all
 _SCORED = 4096  # of a layer's picks, which are enough for its thresholds
 
 
 class _Sample(NamedTuple):
-    """What meets one site of one expert."""
+    """What meets one expert."""
 
     x: np.ndarray  # (tokens, inputs)
     weights: np.ndarray  # (tokens, 1): the router's
     scored: np.ndarray  # the tokens that stand for this expert in its layer's thresholds
-    rectified: bool = False  # whether x comes from a ReLU
 
 
 class _Routed:
@@ -41,17 +43,22 @@ class _Routed:
             np.concatenate([seen.inputs.pop(name) for seen in recordings]) for name in ROUTED
         )
         later = np.concatenate([seen.later for seen in recordings])
-        self._most_own, self._random = most_own, np.random.default_rng(0)
-        self._pooled = self._random.permutation(np.flatnonzero(later))[:_POOLED]
-        scored, picks = self._random.permutation(np.flatnonzero(later)), self._experts.shape[1]
+        self._most_own, random = most_own, np.random.default_rng(0)
+        self._pooled = random.permutation(np.flatnonzero(later))[:_POOLED]
+        scored, picks = random.permutation(np.flatnonzero(later)), self._experts.shape[1]
         self._scored = np.isin(np.arange(len(later)), scored[: -(-_SCORED // picks)])
         self._first = ~later
+
+    def picked_first(self) -> np.ndarray:
+        """The experts that the sequences' first tokens pick most often, as many as one picks."""
+        picks = self._experts[self._first]
+        return np.argsort(-np.bincount(picks.ravel()), kind="stable")[: picks.shape[1]]
 
     def sample(self, expert: int) -> _Sample:
         tokens, places = np.nonzero(self._experts == expert)
         # A sequence's first token has huge activations, whose rows need the most bits.
         needed = self._scored[tokens] | self._first[tokens]
-        ranks = np.where(needed, 0, self._random.random(len(tokens)))
+        ranks = np.where(needed, 0, np.random.default_rng(expert).random(len(tokens)))
         kept = np.argsort(ranks)[: max(self._most_own, np.count_nonzero(needed))]
         tokens, places = tokens[kept], places[kept]
         # An expert that only just makes it into a token's picks is the last of them.
@@ -60,31 +67,59 @@ class _Routed:
         return _Sample(x, weights[:, None], np.flatnonzero(self._scored[tokens]))
 
 
+class _Fitted(NamedTuple):
+    """One site of one expert, and what meets it."""
+
+    source: Site
+    profile: SiteProfile
+    # The sample's inputs, moved towards the centre by their weights: a site without a router gives
+    # those the scores that an expert gives to the real ones.
+    weighted: np.ndarray
+    scored: np.ndarray
+
+
+def mixture_recipes(config: ModelConfig, recipe: Recipe) -> tuple[Recipe, Recipe]:
+    """For what every token reads, and for the routed experts."""
+    if not config.routed or recipe.bits >= 8:
+        return recipe, recipe
+    others, routed = mixture_bits(recipe.bits, *config.stored_weights, config.picked_share)
+    return replace(recipe, bits=others), replace(recipe, bits=routed)
+
+
 def pack_experts(
     spec: ExpertsSpec,
     source: Experts,
     recordings: Sequence[Recording],
     recipe: Recipe,
     shares: Mapping[str, np.ndarray],
+    threads: int,
 ) -> tuple[Experts, np.ndarray]:
     """And the number of weights that a token skips in them at each of SETTINGS.
 
     `shares` is the layer's `site_shares`, or empty for no thresholds.
     """
-    routed, thresholded = _Routed(recordings, _MOST_OWN[recipe.effort]), bool(shares)
-    firsts: list[tuple[Site, np.ndarray]] = []
-    seconds: list[tuple[Site, np.ndarray]] = []
+    routed = _Routed(recordings, _MOST_OWN[recipe.effort])
+    widths = () if source.stored else _shared_widths(spec, source, routed, recipe)
+    fitted_sites: tuple[list[tuple[Site, np.ndarray]], ...] = [], []
     for number in range(spec.routing.experts):
-        (gate_up, down), sample = source.each[number], routed.sample(number)
-        kept = source.stored[number] if source.stored and recipe.weights != "f16" else (None, None)
-        firsts.append(_quantize(gate_up, kept[0], sample, recipe, thresholded))
-        halves = sample.x @ gate_up.rows.decode() + gate_up.bias
-        values = ReferenceBackend().activate_halves(halves, spec.expert)
-        sample = sample._replace(x=values, rectified=spec.expert.rectified)
-        seconds.append(_quantize(down, kept[1], sample, recipe, thresholded))
+        stored = source.stored[number] if source.stored else None
+        for index, fit in enumerate(_fit(spec, source.each[number], routed.sample(number))):
+            if stored:
+                site = centre_site(stored[index], fit.source, fit.profile)
+            else:
+                site = quantize_site(
+                    fit.source,
+                    fit.profile,
+                    recipe,
+                    threads,
+                    thresholded=bool(shares),
+                    widths=widths[index],
+                    inputs=[fit.weighted],
+                )
+            fitted_sites[index].append((site, fit.weighted[fit.scored]))
 
     skipped, by_site = np.zeros(len(SETTINGS)), []
-    for site_spec, fitted in zip(spec.picked_sites, (firsts, seconds), strict=True):
+    for site_spec, fitted in zip(spec.picked_sites, fitted_sites, strict=True):
         sites = [site for site, _ in fitted]
         if shares:
             rectified = spec.expert.rectified and not site_spec.normed
@@ -95,19 +130,31 @@ def pack_experts(
     return Experts(each), skipped
 
 
-def _quantize(
-    source: Site, stored: Site | None, sample: _Sample, recipe: Recipe, thresholded: bool
-) -> tuple[Site, np.ndarray]:
-    """And the sample's scored inputs, moved towards the centre by their weights: a site without a
-    router gives those the scores that an expert gives to the real ones."""
-    centre = centres(sample.x, sample.rectified)
-    weighted = centre + (sample.x - centre) * sample.weights
-    profile = profile_site(source, weighted, centre=centre)
-    if stored:
-        site = centre_site(stored, source, profile)
-    else:
-        site = quantize_site(source, profile, recipe, thresholded, inputs=[weighted])
-    return site, weighted[sample.scored]
+def _fit(spec: ExpertsSpec, expert: Expert, sample: _Sample) -> Iterator[_Fitted]:
+    """Its gate_up, and then its down."""
+    halves = sample.x @ expert.gate_up.rows.decode() + expert.gate_up.bias
+    values = ReferenceBackend().activate_halves(halves, spec.expert)
+    for site, x, rectified in zip(
+        expert, (sample.x, values), (False, spec.expert.rectified), strict=True
+    ):
+        centre = centres(x, rectified)
+        weighted = centre + (x - centre) * sample.weights
+        yield _Fitted(site, profile_site(site, weighted, centre=centre), weighted, sample.scored)
+
+
+def _shared_widths(
+    spec: ExpertsSpec, source: Experts, routed: _Routed, recipe: Recipe
+) -> list[Widths]:
+    """For gate_up and for down. A layer's experts have one layout, so a few stand for all: those
+    that a sequence's first token picks, whose huge inputs need the most bits, and some others."""
+    count = spec.routing.experts
+    numbers = np.union1d(routed.picked_first(), np.arange(0, count, -(-count // _SAMPLED)))
+    totals = [np.zeros(site.inputs) for site in spec.expert.sites]
+    for number in numbers.tolist():
+        fits = _fit(spec, source.each[number], routed.sample(number))
+        for total, fit in zip(totals, fits, strict=True):
+            total += np.sort(fit.profile.importance) * len(fit.weighted)
+    return [row_widths(total, recipe) for total in totals]
 
 
 def _with_thresholds(

@@ -11,17 +11,16 @@ from hotcold.formats.container import replacing
 from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.calibrate import Calibration
-from hotcold.offline.quality.auto import TokenTime, choose_level
-from hotcold.offline.quality.levels import LEVELS, MIXED_LEVELS, LevelMeter
+from hotcold.offline.quality.auto import TokenTime, choose_level, interpolates
+from hotcold.offline.quality.levels import FEW_LEVELS, LEVELS, LevelMeter
+from hotcold.offline.quantizing.directions import fit_directions
 from hotcold.offline.quantizing.quantize import quantize_outer
-from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.selectors.recall import observe
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.progress import Advance, progress
+from hotcold.rows.widths import table_bits
 from hotcold.sources.protocol import SourceModel, StoredModel
-
-_SURVEY_STEP = 0.25  # of the time that packing a layer takes
 
 
 def import_stored(model: StoredModel, path: Path, manifest: Manifest, quiet: bool) -> None:
@@ -42,11 +41,9 @@ def pack_calibrated(
     """Measures each level on `check`, if it has any windows."""
     model, cpu, states = calibration.model, calibration.cpu, calibration.states
     config, recipe, by_neuron = model.config, manifest.recipe, calibration.selectors.neurons
-    title, extra = f"Preparing {model.source.name}", _SURVEY_STEP * calibration.survey_steps
-    with _writing(model, path, title, quiet, extra) as (writer, advance):
-        outer = quantize_outer(model, recipe)
+    with _writing(model, path, f"Preparing {model.source.name}", quiet) as (writer, advance):
+        outer = quantize_outer(model, recipe, cpu.threads)
         writer.add_outer(outer)
-        calibration.survey(lambda: advance(_SURVEY_STEP))
         settings, meter = _settings(manifest, by_neuron), None
         if check:
             meter = LevelMeter(
@@ -70,11 +67,14 @@ def pack_calibrated(
                 meter.advance(index, source, weights)
             del source, weights  # before the next layer is read
             advance()
-        if sketch := fit_sketch(cpu, outer, config.norm_eps, states.hidden[states.positions > 0]):
-            writer.add_sketch(sketch)
+        if table_bits(recipe.bits) < 8 and not isinstance(model, StoredModel):
+            hidden = states.hidden[states.positions > 0]
+            if found := fit_directions(cpu, outer, model.outer().head, config.norm_eps, hidden):
+                writer.add_directions(found)
+                outer = replace(outer, directions=found)
         manifest = replace(manifest, profiled_tokens=len(states.hidden))
         if meter:
-            levels, hot_kl = meter.finish(_sparsities(settings, shares))
+            levels, hot_kl = meter.finish(_sparsities(settings, shares), outer)
             manifest = replace(
                 manifest,
                 levels=tuple(levels),
@@ -83,7 +83,7 @@ def pack_calibrated(
                 hot_kl=hot_kl,
             )
             if not by_neuron:
-                time.add_head(replace(outer, sketch=sketch))
+                time.add_head(outer)
                 manifest = replace(manifest, auto=choose_level(manifest, time))
         writer.finish(manifest)
         advance()
@@ -91,8 +91,8 @@ def pack_calibrated(
 
 def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
     """Those to measure. The lowest above 0 has a model's own predictors, and little else."""
-    if manifest.recipe.weights == "mixed" and not manifest.config.routed:
-        return list(MIXED_LEVELS)
+    if interpolates(manifest) and not by_neuron:
+        return list(FEW_LEVELS)
     settings = set(LEVELS)
     if by_neuron:
         settings.add(float(SETTINGS[1]) if manifest.own_predictors else 0.1)
@@ -114,9 +114,9 @@ def _sparsities(settings: Sequence[float], shares: np.ndarray) -> dict[float, fl
 
 @contextmanager
 def _writing(
-    model: SourceModel, path: Path, title: str, quiet: bool, extra_steps: float = 0
+    model: SourceModel, path: Path, title: str, quiet: bool
 ) -> Iterator[tuple[PackedWriter, Advance]]:
-    steps = model.config.layers + 2 + extra_steps
+    steps = model.config.layers + 2
     with replacing(path) as file, progress(title, steps, quiet) as advance:
         writer = PackedWriter(file, model.config.layers)
         writer.add_tokenizer(model.tokenizer_files)

@@ -10,8 +10,9 @@ from hotcold.parts.common import weights as stored
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Norm, Site
 from hotcold.placement.demand import Demand, demand_of, with_mean
-from hotcold.rows.base import GROUP, Rows
-from hotcold.rows.encode import Widths, blank_exact, blank_quantized
+from hotcold.rows.base import Rows
+from hotcold.rows.encode import blank_exact, blank_quantized
+from hotcold.rows.widths import Widths
 from hotcold.sources.shapes import HOT_FIRINGS, Shape
 
 _BITS = {"auto": 5.6, "q4": 4.25, "q8": 8, "f16": 16}
@@ -82,8 +83,4 @@ def _matrix(count: int, length: int, bits: float) -> Rows:
     """In the format that `prepare` gives to this many bits a weight."""
     if bits == 16:
         return blank_exact(count, length)
-    if bits == _BITS["auto"]:  # 1/32 of the rows have 8 bits, half have 6, and the others 5
-        eight, six = (GROUP * round(count * share / GROUP) for share in (1 / 32, 1 / 2))
-        return blank_quantized(count, length, Widths(eight, six, count - eight - six))
-    eight = count if bits == 8 else GROUP * round(count * (bits - 4) / 4 / GROUP)
-    return blank_quantized(count, length, Widths(eight))
+    return blank_quantized(length, Widths.typical(count, bits))

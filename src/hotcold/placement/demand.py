@@ -98,7 +98,7 @@ class Demand:
     config: ModelConfig
     outer: OuterWeights
     layers: tuple[LayerDemand, ...]
-    head: Reads  # on the CPU. A GPU reads it whole
+    head: Reads
 
     @property
     def sites(self) -> list[Read]:
@@ -110,8 +110,7 @@ class Demand:
         return 1 - sum(r.share * r.weights for r in self.sites) / sum(r.weights for r in self.sites)
 
     def dense(self) -> "Demand":
-        layers = tuple(layer.dense() for layer in self.layers)
-        return replace(self, layers=layers, head=head_reads(self.outer, setting=0))
+        return replace(self, layers=tuple(layer.dense() for layer in self.layers))
 
 
 def packed_demand(
@@ -137,7 +136,7 @@ def demand_of(
         _layer(spec, layers[index], setting, fired[index], predicted[index])
         for index, spec in enumerate(config.layer_specs)
     )
-    demand = Demand(config, outer, tuple(each), head_reads(outer, setting))
+    demand = Demand(config, outer, tuple(each), head_reads(outer))
     return _with_thresholds(demand, level) if level else demand
 
 
@@ -147,14 +146,11 @@ def site_read(site: Site, setting: float, chance: float = 1.0) -> Read:
     return Read("axpy", site.rows, chance, low=share if threshold else None)
 
 
-def head_reads(outer: OuterWeights, setting: float) -> Reads:
-    """With a sketch, a sparse token reads the high bits, and only a shortlist's rows whole."""
-    head, sketch = outer.head, outer.sketch
-    if not (sketch and setting):
-        return (Read("dot", head),)
-    high, _ = head.planes()
-    rescored = Read("dot", head, sketch.rescored / head.count)
-    return Read("dot", high), rescored, Read("dot", sketch.first), Read("axpy", sketch.second)
+def head_reads(outer: OuterWeights) -> Reads:
+    if not outer.directions:
+        return (Read("dot", outer.head),)
+    amounts, *summed = outer.directions
+    return Read("dot", outer.head), Read("dot", amounts), *(Read("axpy", rows) for rows in summed)
 
 
 def evenly(reads: Iterable[Read], chance: float) -> Reads:

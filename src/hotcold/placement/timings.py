@@ -17,8 +17,10 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.parts.common.weights import Cutoff, Norm, Site
 from hotcold.placement.demand import Read
 from hotcold.placement.steps import Price
-from hotcold.rows.encode import Widths, blank_quantized
+from hotcold.rows.base import Rows
+from hotcold.rows.encode import blank_quantized
 from hotcold.rows.stored import FORMATS
+from hotcold.rows.widths import Widths
 from hotcold.sources.shapes import Shape
 
 KERNELS = [f"{op} {name}" for name, kind in FORMATS.items() for op in kind.cpu_operators]
@@ -99,14 +101,32 @@ def _pieces(slot: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (slot[first : first + size] for first in range(0, len(slot) - size + 1, size)[:32])
 
 
+def _blank(name: str | None, side: int) -> Rows:
+    """A square matrix in that format, or in our own, which is timed with a usual mix of widths."""
+    own = blank_quantized(side, Widths(five=side // 2, four=side // 2))
+    return own if name in (None, own.name) else FORMATS[str(name)].blank(side, side)
+
+
+def _laid_over(blank: Rows, memory: np.ndarray) -> Rows:
+    """With its bits at the start of `memory`."""
+    tensors = blank.tensors()
+    for name, tensor in tensors.items():
+        if tensor.dtype == np.uint8:
+            tensors[name], memory = (
+                memory[: tensor.size].reshape(tensor.shape),
+                memory[tensor.size :],
+            )
+    return blank.of_tensors(blank.length, tensors)
+
+
 def _kernel(
     cpu: CpuBackend, slot: np.ndarray, kernel: str, side: int, share: float
 ) -> Callable[[], float]:
     operator, name = kernel.split()
-    blank, random = FORMATS[name].blank(side, side), np.random.default_rng(0)
+    blank, random = _blank(name, side), np.random.default_rng(0)
     sparse, calls = np.ones(1, bool), list[Callable[[], object]]()
-    for piece in _pieces(slot, blank.data.nbytes):
-        rows = replace(blank, data=piece.reshape(blank.data.shape))
+    for piece in _pieces(slot, blank.nbytes):
+        rows = _laid_over(blank, piece)
         chosen = random.random((1, side)) < share
         x = random.uniform(1, 2, (1, side)).astype(np.float32)
         if operator == "dot":
@@ -114,13 +134,12 @@ def _kernel(
         else:
             site = cpu.load_site(Site.of(rows))
             calls.append(partial(cpu.project, site, x * chosen, Cutoff(0.5), sparse))
-    return _timer(calls, len(calls) * blank.data.nbytes)
+    return _timer(calls, len(calls) * blank.nbytes)
 
 
 def _product(cpu: CpuBackend, slot: np.ndarray) -> Callable[[], float]:
     side = SIDES[-1] // 2
-    blank = blank_quantized(side, side, Widths())
-    rows = replace(blank, data=slot[: blank.data.nbytes].reshape(blank.data.shape))
+    rows = _laid_over(_blank(None, side), slot)
     site, x = cpu.load_site(Site.of(rows)), np.ones((_PROMPT, side), np.float32)
     call = partial(cpu.project, site, x, Cutoff(0), np.zeros(_PROMPT, bool))
     return _timer([call], _PROMPT * side * side)

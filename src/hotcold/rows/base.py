@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -96,14 +96,6 @@ class Rows(ABC):
         their pieces, if those are not in memory."""
         return replace(self, data=read("rows", which) if read else self.data[which])
 
-    @property
-    def has_planes(self) -> bool:
-        return False
-
-    def planes(self) -> tuple["Rows", "Rows"]:
-        """The matrix as the sum of two of half the bits: the high ones, then the low."""
-        raise TypeError(f"{self.name} rows do not split into planes")
-
     def transposed(self) -> "Rows":
         """The same values with a row for each column, so that an input can skip its weights."""
         raise TypeError(f"{self.name} rows have no transposed form")
@@ -129,7 +121,7 @@ class Rows(ABC):
         return {name: tensor.shape for name, tensor in self.tensors().items()} == shapes
 
     @classmethod
-    def blank(cls, count: int, length: int, **widths: int) -> Self:
+    def blank(cls, count: int, length: int, **widths: Any) -> Self:
         """A matrix with the sizes of a real one, and no memory behind its bits."""
         tensors = {  # vectors are scales, and the others bits
             name: np.ones(shape, np.float32) if len(shape) == 1 else np.broadcast_to(_ZERO, shape)

@@ -1,23 +1,14 @@
 """Rows by what they are for. This is the one place that chooses a format for new weights."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.rotated import Rotated
-
-
-class Widths(NamedTuple):
-    """How many rows have so many bits, in this order. Any others have 4.
-
-    Each kind ends with a whole group, or with the matrix.
-    """
-
-    eight: int = 0
-    six: int = 0
-    five: int = 0
+from hotcold.rows.rotating import rotate_and_round
+from hotcold.rows.widths import Widths
 
 
 def exact_rows(matrix: np.ndarray) -> Rows:
@@ -26,8 +17,8 @@ def exact_rows(matrix: np.ndarray) -> Rows:
 
 
 def quantized_rows(matrix: np.ndarray, widths: Widths, **options: Any) -> Rows:
-    """The matrix may be one that gives only slices. `Rotated.encode` describes the options."""
-    return Rotated.encode(matrix, widths.eight, six=widths.six, five=widths.five, **options)
+    """The matrix may be one that gives only slices. `rotate_and_round` describes the options."""
+    return rotate_and_round(matrix, widths, **options)
 
 
 def blank_exact(count: int, length: int) -> Rows:
@@ -35,5 +26,5 @@ def blank_exact(count: int, length: int) -> Rows:
     return Float16.blank(count, length)
 
 
-def blank_quantized(count: int, length: int, widths: Widths) -> Rows:
-    return Rotated.blank(count, length, wide=widths.eight, six=widths.six, five=widths.five)
+def blank_quantized(length: int, widths: Widths) -> Rows:
+    return Rotated.blank(sum(widths), length, wide=widths.eight, six=widths.six, coded=widths[2:])

@@ -88,7 +88,7 @@ class TransposedMxfp4(TransposedBlocks):
 
     def axpy(self, x: np.ndarray, coarse: np.ndarray | None = None) -> np.ndarray:
         # Its codes reach 12, so the limit of 5-bit rows serves.
-        return super().axpy(rounding.round_multipliers(x, most=rounding.MOST_MULTIPLIERS[5]))
+        return super().axpy(rounding.round_multipliers(x, rounding.Kind(reach=16)))
 
 
 def _powers(exponents: np.ndarray) -> np.ndarray:

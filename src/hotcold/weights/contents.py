@@ -10,8 +10,8 @@ from hotcold.formats.packed import PackedFile
 from hotcold.weights.blocks import Block
 from hotcold.weights.budget import Sizes, slot_bytes
 
-# Padding, and the second copies of hot neurons, which only a GPU reads.
-_UNUSED = re.compile(r"pad\.|layers\.\d+\.hot\b")
+# Padding, version 2's sketch of the head, and the copies of hot neurons, which only a GPU reads.
+_UNUSED = re.compile(r"pad\.|sketch\.|layers\.\d+\.hot\b")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
 

@@ -33,8 +33,8 @@ class FallingBack(PlacedTransformer):
     def new_state(self, capacity: int) -> SequenceState:
         return (Transformer if self.on_cpu else PlacedTransformer).new_state(self, capacity)
 
-    def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
-        return (Transformer if self.on_cpu else PlacedTransformer).logits(self, hidden, shortlist)
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        return (Transformer if self.on_cpu else PlacedTransformer).logits(self, hidden)
 
     def rebalance(self) -> bool:
         return not self.on_cpu and super().rebalance()

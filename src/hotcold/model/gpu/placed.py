@@ -130,10 +130,10 @@ class PlacedTransformer(Transformer):
                 chunk.state.rewind(len(chunk.state.tokens))  # frees the slots that it took
             raise
 
-    def logits(self, hidden: np.ndarray, shortlist: bool = False) -> np.ndarray:
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
         if self.gpu.head:
             return self.gpu.logits(self.gpu.head, hidden)
-        return super().logits(hidden, shortlist)
+        return super().logits(hidden)
 
     def rebalance(self) -> bool:
         swaps = heapq.merge(*(layer.swaps() for layer in self._split), key=lambda swap: -swap.gain)

@@ -13,9 +13,9 @@ from hotcold.placement.demand import Read, head_reads, site_read
 from hotcold.placement.steps import FIXED, Matrices
 
 LEAST_SAVING = 0.05  # of a token's time: for less, skipping is not worth any KL
-# What `auto` may add to the KL of a file of mixed rows, in units of its dense KL. Both follow how
+# What `auto` may add to the KL of a file of trellis rows, in units of its dense KL. Both follow how
 # sensitive the model is, as the KL of any other quantization does.
-MIXED_ALLOWANCE = 0.75
+ALLOWANCE = 0.3
 
 
 class TokenTime:
@@ -25,13 +25,13 @@ class TokenTime:
         self._seconds = np.zeros(len(SETTINGS))
 
     def add_layer(self, spec: LayerSpec, layer: LayerWeights) -> None:
-        unsurveyed = site_shares(spec)
+        usual = site_shares(spec)
         self._seconds += _seconds([Read("dot", rows) for rows in layer.matrices.values()])
         for name, site in layer.sites.items():
-            self.add_site(site, unsurveyed[name] if site.shares is None else site.shares)
+            self.add_site(site, usual[name] if site.shares is None else site.shares)
         if spec.experts and layer.experts:
             for picked, site in zip(spec.experts.picked_sites, layer.experts.each[0], strict=True):
-                self.add_site(site, unsurveyed[picked.name], spec.experts.routing.picks)
+                self.add_site(site, usual[picked.name], spec.experts.routing.picks)
 
     def add_site(self, site: Site, skipped: np.ndarray, picks: int = 1) -> None:
         """`skipped` is the share of its rows at each setting."""
@@ -40,8 +40,7 @@ class TokenTime:
             self._seconds[index] += _seconds([read._replace(times=picks, copies=picks)])
 
     def add_head(self, outer: OuterWeights) -> None:
-        dense, sparse = (_seconds(head_reads(outer, setting)) for setting in SETTINGS[:2])
-        self._seconds += np.where(SETTINGS > 0, sparse, dense)
+        self._seconds += _seconds(head_reads(outer))
 
     def saving(self, setting: float) -> float:
         """As a share of a dense token's time."""
@@ -52,15 +51,20 @@ def _seconds(reads: Sequence[Read]) -> float:
     return Matrices(reads, FIXED).seconds(sparse=1)
 
 
+def interpolates(manifest: Manifest) -> bool:
+    """Whether `auto` may lie between the measured levels, which can then be few."""
+    return manifest.recipe.weights == "trellis" and not manifest.config.routed
+
+
 def choose_level(manifest: Manifest, time: TokenTime) -> float:
     """For a model that skips by input thresholds alone."""
     dense, allowance = manifest.levels[0].kl, AUTO_KL
-    if manifest.recipe.weights == "mixed":
-        allowance = min(allowance, MIXED_ALLOWANCE * dense)
+    if manifest.recipe.weights == "trellis":
+        allowance = min(allowance, ALLOWANCE * dense)
     levels, most = manifest.levels, dense + allowance
     last = max(index for index, level in enumerate(levels) if level.kl <= most)
     sparsity, setting = levels[last].sparsity, levels[last].setting
-    if manifest.recipe.weights == "mixed" and not manifest.config.routed and levels[last + 1 :]:
+    if interpolates(manifest) and levels[last + 1 :]:
         sparsity, setting = _between(levels[last], levels[last + 1], most)
     return sparsity if time.saving(setting) >= LEAST_SAVING else 0.0
 

@@ -16,7 +16,7 @@ from hotcold.sources.protocol import SourceModel
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
 # Few, since each takes a fourteenth of the time of `prepare`. `auto` may lie between them.
-MIXED_LEVELS = (0.0, 0.125, 0.175, 0.3)
+FEW_LEVELS = (0.0, 0.125, 0.175, 0.3)
 
 
 class LevelMeter:
@@ -33,7 +33,7 @@ class LevelMeter:
         kv_cache: str = "f16",
     ) -> None:
         """`hot` also measures the dense model with its hot neurons' 16-bit copies."""
-        self._model, self._outer, self._windows = model, outer, windows
+        self._model, self._windows = model, windows
         self._cpu, config = CpuBackend(threads, kv_cache=kv_cache), model.config
         self._source = States(config, model.outer(), windows)
         # Dense prompts are the same at every level, so the first one's serve all.
@@ -67,10 +67,15 @@ class LevelMeter:
         for index, window in enumerate(self._windows):
             yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))
 
-    def finish(self, names: Mapping[float, float | None]) -> tuple[list[Quality], float | None]:
-        """The quality of each setting that `names` gives a sparsity, and the KL with hot rows."""
+    def finish(
+        self, names: Mapping[float, float | None], outer: OuterWeights
+    ) -> tuple[list[Quality], float | None]:
+        """The quality of each setting that `names` gives a sparsity, and the KL with hot rows.
+
+        `outer` has the head, which is complete only after the last layer.
+        """
         config = self._model.config
-        head = Head(self._cpu, config, self._outer)
+        head = Head(self._cpu, config, outer)
         scores, hot = {setting: Score() for setting in names}, Score()
         for index, truth in enumerate(self.truths()):
             for setting, score in scores.items():

@@ -7,7 +7,7 @@ import numpy as np
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
 from hotcold.offline.profiling.skew import hottest
-from hotcold.offline.quantizing.quantize import encode, quantize_site, reorder
+from hotcold.offline.quantizing.quantize import encode, quantize_site, reorder, row_widths
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import HotRows, LayerWeights, Neurons, Predictor, Projection, Site
 from hotcold.rows.base import Rows
@@ -23,17 +23,24 @@ def quantize_neurons(
     recipe: Recipe,
     predictor: Predictor | None,
     resting: np.ndarray,
+    threads: int,
 ) -> tuple[Neurons, Site, np.ndarray]:
     """The neurons, their `down` site, and the source's number for each of them."""
     profile = profile_site(source.sites["down"], seen.inputs["down"], seen.later, resting)
-    down = quantize_site(source.sites["down"], profile, recipe)
+    widths = row_widths(profile.importance, recipe)  # a neuron has one, in all of its rows
+    down = quantize_site(source.sites["down"], profile, recipe, threads, widths=widths)
     order = down.order  # the neurons are stored in it, so the site's inputs then are too
     down = replace(down, order=np.arange(len(order), dtype=np.int32), norms=np.ones_like(resting))
 
     first, x = source.sites["gate_up"], seen.inputs["gate_up"]
     matrix, sizes = first.rows.decode().T, np.sqrt(np.einsum("tc,tc->c", x, x) / len(x))
     parts = [order, order + spec.count] if spec.gated else [order]
-    gate, *up = (Projection(encode(matrix[p], recipe, inputs=sizes), first.bias[p]) for p in parts)
+    gate, *up = (
+        Projection(
+            encode(matrix[part], recipe, widths, inputs=sizes, threads=threads), first.bias[part]
+        )
+        for part in parts
+    )
 
     hot = None
     if recipe.hot_weights:
@@ -43,7 +50,7 @@ def quantize_neurons(
         hot = HotRows(chosen, exact, more[0] if more else None, rows)
     if predictor:
         inputs = x if predictor.normed else seen.inputs[RESIDUAL]
-        predictor = _quantize_predictor(predictor, inputs[seen.later], order, recipe)
+        predictor = _quantize_predictor(predictor, inputs[seen.later], order, recipe, threads)
     return Neurons(gate, up[0] if up else None, predictor, hot), down, order
 
 
@@ -67,7 +74,7 @@ def with_hot_rows(layer: LayerWeights) -> LayerWeights:
 
 
 def _quantize_predictor(
-    predictor: Predictor, x: np.ndarray, order: np.ndarray, recipe: Recipe
+    predictor: Predictor, x: np.ndarray, order: np.ndarray, recipe: Recipe, threads: int
 ) -> Predictor:
     first, second = predictor.first, predictor.second
     second = Site.unquantized(second.rows.decode().T[order], second.bias[order])
@@ -78,6 +85,6 @@ def _quantize_predictor(
         centre = np.median(hidden, axis=0) * ((hidden == 0).mean(axis=0) < 0.2)
     return replace(
         predictor,
-        first=quantize_site(first, profile_site(first, x), recipe),
-        second=quantize_site(second, profile_site(second, hidden, centre=centre), recipe),
+        first=quantize_site(first, profile_site(first, x), recipe, threads),
+        second=quantize_site(second, profile_site(second, hidden, centre=centre), recipe, threads),
     )

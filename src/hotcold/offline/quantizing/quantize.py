@@ -10,45 +10,56 @@ from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import SiteProfile
 from hotcold.offline.quantizing.compensation import fit_feedback
-from hotcold.offline.quantizing.widths import eight_bit_rows, row_widths
-from hotcold.offline.survey.allotment import LEADING_BITS, Allotment
 from hotcold.parts.common.weights import OuterWeights, Site
-from hotcold.rows.base import Rows
-from hotcold.rows.encode import Widths, exact_rows, quantized_rows
+from hotcold.rows.base import GROUP, Rows
+from hotcold.rows.encode import exact_rows, quantized_rows
+from hotcold.rows.widths import Widths, table_bits
 from hotcold.sources.protocol import SourceModel, StoredModel
+
+# Of the median importance, which every row is granted: other text may use a row that ours did not.
+_UNSEEN = 0.1
+_LEADING = 1 / 16  # of a site's rows, which meet such large inputs that they are never clipped
 
 
 def encode(
     matrix: np.ndarray, recipe: Recipe, widths: Widths | None = None, **options: Any
 ) -> Rows:
-    """`widths` are by default the recipe's. The options are those of `quantized_rows`."""
+    """`widths` are by default typical of the recipe. The options are those of `quantized_rows`."""
     if recipe.weights == "f16":
         return exact_rows(matrix)
-    return quantized_rows(matrix, widths or row_widths(len(matrix), recipe), **options)
+    return quantized_rows(matrix, widths or Widths.typical(len(matrix), recipe.bits), **options)
+
+
+def row_widths(importance: np.ndarray, recipe: Recipe) -> Widths:
+    """From the importance of a site's rows, in any order."""
+    falling = np.sort(np.nan_to_num(importance).astype(float))[::-1]
+    return Widths.by_importance(falling + _UNSEEN * np.median(falling), recipe.bits)
 
 
 def quantize_site(
     source: Site,
     profile: SiteProfile,
     recipe: Recipe,
+    threads: int,
+    *,
     thresholded: bool = False,
-    allotted: Allotment | None = None,
+    widths: Widths | None = None,
     inputs: Sequence[np.ndarray] = (),
 ) -> Site:
     """`source` has its rows in the inputs' order, and no centre. With a full effort and samples
     of `inputs`, the rows make up for each other's errors."""
     matrix = source.rows.decode()
     # In this order the widest rows lead, and a group's multipliers are of like size.
-    order = np.argsort(-(allotted or profile).importance, kind="stable").astype(np.int32)
+    order = np.argsort(-profile.importance, kind="stable").astype(np.int32)
     compensated = recipe.effort == "full" and recipe.bits < 8
-    leading = allotted.leading if allotted else eight_bit_rows(len(matrix), LEADING_BITS)
+    leading = GROUP * max(1, round(len(matrix) * _LEADING / GROUP))
     rows = encode(
         reorder(matrix, order),
         recipe,
-        allotted.widths if allotted else None,
-        sizes=allotted.sizes if allotted else None,
+        widths or row_widths(profile.importance, recipe),
         clipped_from=leading if thresholded else None,  # only thresholds leave low bits unread
         feedback=fit_feedback(inputs, profile.centre, order) if compensated else None,
+        threads=threads,
     )
     return replace(
         source,
@@ -66,12 +77,13 @@ def centre_site(stored: Site, source: Site, profile: SiteProfile) -> Site:
     return replace(stored, centre=profile.centre, norms=profile.norms, bias=bias)
 
 
-def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
+def quantize_outer(model: SourceModel, recipe: Recipe, threads: int) -> OuterWeights:
     def table(name: str, rows: Rows) -> Rows:
         parts = (rows.data[first : first + 1024] for first in range(0, rows.count, 1024))
         if not all(np.isfinite(part).all() for part in parts):
             raise ModelError(f"the {name} of {model.source.name} holds NaN or infinity")
-        return encode(rows.data, recipe, Widths(eight=rows.count))
+        widths = Widths.alike(rows.count, table_bits(recipe.bits))
+        return encode(rows.data, recipe, widths, threads=threads)
 
     if isinstance(model, StoredModel):
         return model.stored_outer()
@@ -82,13 +94,12 @@ def quantize_outer(model: SourceModel, recipe: Recipe) -> OuterWeights:
     return OuterWeights(embedding, outer.final_norm, head, positions)
 
 
-def quantize_table(source: Rows, recipe: Recipe) -> Rows:
-    """Layers' tables can be a third of a model, so unlike the embedding they follow the recipe."""
+def quantize_table(source: Rows, recipe: Recipe, threads: int) -> Rows:
+    """One of a layer's own embeddings."""
     data, count = source.data, source.count
     if recipe.weights == "f16":
         return exact_rows(np.concatenate([data[i : i + 4096] for i in range(0, count, 4096)]))
-    widths = Widths(eight=count) if recipe.weights == "q8" else Widths(six=count)
-    return quantized_rows(data, widths)
+    return quantized_rows(data, Widths.alike(count, table_bits(recipe.bits)), threads=threads)
 
 
 def reorder(matrix: np.ndarray, order: np.ndarray, step: int = 32) -> np.ndarray:

@@ -17,8 +17,10 @@ _FINE = 8
 
 
 def site_shares(layer: LayerSpec) -> dict[str, np.ndarray]:
-    """The share of each site's rows to skip, for each share of the layer in SETTINGS, in a
-    model that was not surveyed. Routed experts' sites are named as in `picked_sites`."""
+    """The share of each site's rows to skip, for each share of the layer in SETTINGS.
+
+    Routed experts' sites are named as in `picked_sites`.
+    """
     base = np.linspace(0, 1, 1001)
     picked = layer.experts.picked_sites if layer.experts else ()
     shares, whole = {}, np.zeros(len(base))

@@ -50,7 +50,7 @@ class Site:
     thresholds: np.ndarray  # one for each of SETTINGS
     # (2, SETTINGS): `Cutoff.fine`, and the share of the refined rows that reach it. None: all do.
     fine: np.ndarray | None = None
-    shares: np.ndarray | None = None  # of the rows, skipped at each of SETTINGS; from a survey
+    shares: np.ndarray | None = None  # of the rows, skipped at each of SETTINGS, if not as usual
 
     def cutoff(self, setting: float) -> Cutoff:
         fine, _ = self.fine_at(setting)
@@ -200,16 +200,15 @@ class LayerWeights:
         return site.cutoff(setting)._replace(limit=1 - (1 - usual) / 5)
 
 
-class Sketch(NamedTuple):
-    """`(x @ first.T) @ second` estimates what the low 4 bits of the head add to the logits."""
+class Directions(NamedTuple):
+    """The main directions of what meets the head, along which its logits are kept exactly.
 
-    first: Rows  # (rank, width)
-    second: Rows  # (rank, vocabulary)
+    With `a = x @ amounts.T`, the logits are `a @ logits + (x - a @ vectors) @ head.T`.
+    """
 
-    @property
-    def rescored(self) -> int:
-        """How many of the likeliest tokens get their exact logits all the same."""
-        return self.second.length // 16
+    amounts: Rows  # (rank, width)
+    vectors: Rows  # (rank, width)
+    logits: Rows  # (rank, vocabulary): the unquantized head's, for each of the vectors
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +219,7 @@ class OuterWeights:
     final_norm: Norm | None  # a post-norm model has none
     head: Rows  # the embedding itself when they are tied
     positions: Rows | None = None  # learned positions, a row for each, added to the embedding
-    sketch: Sketch | None = None
+    directions: Directions | None = None
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray, scale: float) -> np.ndarray:
         hidden: np.ndarray = self.embedding.decode(tokens) * np.float32(scale)

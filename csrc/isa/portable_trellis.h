@@ -1,0 +1,50 @@
+// Any processor: the products with trellis rows, which decode one row at a time.
+#pragma once
+
+#include "isa/portable.h"
+
+namespace hotcold {
+namespace {
+
+void trellis_axpy(const TrellisPass* passes, int count, int first, int end, const Group* groups,
+                  size_t group_stride, int tokens, int32_t* sums, size_t sums_stride) {
+    uint16_t narrow[kTile] = {};
+    uint8_t codes[kTile];
+    const int columns = end - first;
+    for (const TrellisPass* pass = passes; pass < passes + count; ++pass) {
+        for (int r = 0; r < 4; ++r) {
+            trellis_decode(pass->bits, pass->rows[r], pass->row_bytes, first, end, codes);
+            for (int t = 0; t < tokens; ++t)
+                for (int c = 0; c < columns; c += 64)
+                    add_codes(codes + c, pass->values[t][r], narrow + t * columns + c);
+        }
+        for (int t = 0; pass->ends_group && t < tokens; ++t) {
+            const Group& group = groups[t * group_stride + pass->group];
+            widen(narrow + t * columns, group.start * (trellis_code(pass->bits).centre / 8),
+                  group.scale, nullptr, 0, 0, columns, sums + t * sums_stride + first);
+        }
+    }
+}
+
+void trellis_dot(int bits, const uint8_t* const* rows, size_t row_bytes, int columns,
+                 const Operand& x, float* out) {
+    for (int r = 0; r < 4; ++r) {
+        int32_t total = 0;
+        for (int first = 0; first < columns; first += kBlock) {
+            uint8_t codes[kBlock];
+            const int size = columns - first < kBlock ? columns - first : kBlock;
+            trellis_decode(bits, rows[r], row_bytes, first, first + size, codes);
+            for (int c = 0; c < size; c += kGroup) {
+                const Group& group = x.groups[(first + c) / kGroup];
+                int sum = group.start * (trellis_code(bits).centre / 8);
+                for (int j = 0; j < kGroup; ++j)
+                    sum += int16_t(group.values[j]) * int16_t(codes[c + j]);
+                total += sum * group.scale;
+            }
+        }
+        out[r] = float(total);
+    }
+}
+
+}  // namespace
+}  // namespace hotcold

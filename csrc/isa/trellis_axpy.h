@@ -1,0 +1,105 @@
+// A weighted sum of trellis rows, four at a time, for up to kSharing tokens that share the
+// decoding.
+//
+// The instruction set's own header comes first. A sweep takes a run's streams in `kParts` parts.
+// One part of four rows fills `kWays` vectors of `WayBytes`, which `load_way` gives. Each lane is
+// decoded by itself, so they may hold their bytes in any order. `add_way` adds one times its
+// `Factors` to a part's int16 sums, a `Narrow`, and `widen_part` adds those to the int32 sums in
+// the table's order.
+#pragma once
+
+#include "isa/trellis_decode.h"
+
+namespace hotcold {
+namespace {
+
+// Prefetches the passes' blocks in the order in which they will be summed. A short row is over
+// before its first line could arrive, so this runs ahead through as many passes as it takes.
+struct BlockFetcher {
+    const TrellisPass *pass, *last;
+    int first, end;  // blocks
+    int block = first;
+
+    template <int Bits>
+    __attribute__((always_inline)) void fetch() {
+        const size_t at = size_t(block) * kStreams * pass->bits;
+        for (const uint8_t* row : pass->rows)
+            for (int line = 0; line < kStreams * Bits; line += 64)
+                __builtin_prefetch(row + at + line);
+        if (++block == end) block = first, pass += pass < last;
+    }
+};
+
+// narrow is (columns / kStreams, kParts, Tokens).
+template <int Bits, int Tokens>
+__attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first, int end,
+                                             BlockFetcher& fetcher, Narrow* __restrict narrow) {
+    const uint8_t* const rows[4] = {pass.rows[0], pass.rows[1], pass.rows[2], pass.rows[3]};
+    Factors factors[Tokens][kWays];
+    for (int t = 0; t < Tokens; ++t)
+        for (int way = 0; way < kWays; ++way) factors[t][way] = factors_of(pass.values[t], way);
+    BlockFetcher ahead = fetcher;  // a copy, which can stay in registers
+    each_block<Bits>(
+        first, end, pass.row_bytes, [&](auto block, int) __attribute__((always_inline)) {
+            ahead.fetch<Bits>();
+            each_of<kParts>([&](auto part) __attribute__((always_inline)) {
+                // Without this the compiler spills the last part's runs, to save loading them
+                // again.
+                asm volatile("" ::: "memory");
+                Decoder<Bits, WayBytes> decoders[kWays];
+                block.each_step([&](auto step) __attribute__((always_inline)) {
+                    WayBytes codes[kWays];
+                    each_of<kWays>([&](auto way) __attribute__((always_inline)) {
+                        codes[way] = decoders[way].template codes<step>(
+                            [&](int k) { return load_way(rows, way, block.run(k), part); });
+                    });
+                    Narrow* sums = narrow + (step * kParts + part) * Tokens;
+                    each_of<Tokens>([&](auto t) __attribute__((always_inline)) {
+                        Narrow sum = sums[t];
+                        each_of<kWays>([&](auto way) __attribute__((always_inline)) {
+                            sum = add_way(sum, codes[way], factors[t][way]);
+                        });
+                        sums[t] = sum;
+                    });
+                });
+            });
+            narrow += kBlockSteps * kParts * Tokens;
+        });
+    fetcher.pass = ahead.pass, fetcher.block = ahead.block;
+}
+
+template <int Tokens>
+void sum_passes(const TrellisPass* passes, int count, int first, int end, const Group* groups,
+                size_t group_stride, int32_t* sums, size_t sums_stride) {
+    Narrow narrow[kTile / kStreams * kParts];
+    const int steps = (end - first) / kStreams;
+    memset(static_cast<void*>(narrow), 0, steps * kParts * Tokens * sizeof *narrow);
+    BlockFetcher fetcher = {passes, passes + count - 1, first / kBlock,
+                            (end + kBlock - 1) / kBlock};
+    for (int i = 0; i < kBlocksAhead; ++i) fetcher.fetch<5>();
+    for (const TrellisPass* pass = passes; pass < passes + count; ++pass) {
+        with_trellis(pass->bits, [&](auto bits) {
+            trellis_sweep<bits, Tokens>(*pass, first, end, fetcher, narrow);
+        });
+        for (int t = 0; pass->ends_group && t < Tokens; ++t) {
+            const Group& group = groups[t * group_stride + pass->group];
+            const auto start = int16_t(group.start * (trellis_code(pass->bits).centre / 8));
+            const int16_t scale = group.scale;
+            int32_t* own = sums + t * sums_stride + first;
+            for (int i = 0; i < steps * kParts; ++i) {
+                widen_part(narrow[i * Tokens + t], start, scale, own + i * (kStreams / kParts));
+                narrow[i * Tokens + t] = Narrow{};
+            }
+        }
+    }
+}
+
+void trellis_axpy(const TrellisPass* passes, int count, int first, int end, const Group* groups,
+                  size_t group_stride, int tokens, int32_t* sums, size_t sums_stride) {
+    in_tiles<kSharing>(tokens, [&](int, auto size) {
+        sum_passes<size>(passes, count, first, end, groups, group_stride, sums, sums_stride);
+    });
+}
+
+}  // namespace
+}  // namespace hotcold

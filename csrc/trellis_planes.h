@@ -1,0 +1,17 @@
+// Trellis rows, as the kernels of a weighted sum want them.
+#pragma once
+
+#include "operators.h"
+
+namespace hotcold {
+
+// Group g, for `matmul`.
+Plane trellis_plane(const Rows& rows, int g);
+
+// Adds the trellis rows in a run of at most kMostSweptGroups, times their multipliers, to `sums`
+// (tokens, padded). Up to kSharing tokens share the decoding of every row that any of them reads.
+// groups is (tokens, group_stride).
+void sweep_trellis(const Kernels& kernels, const Rows& rows, Range run, const Group* groups,
+                   size_t group_stride, int tokens, int32_t* sums);
+
+}  // namespace hotcold
