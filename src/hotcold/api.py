@@ -7,12 +7,12 @@ from typing import Any
 
 from hotcold import store
 from hotcold.backends.cpu import CpuBackend, thread_count
-from hotcold.errors import ModelError
+from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.llm import Model
 from hotcold.loading.loaded import LoadedModel
-from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names
-from hotcold.offline.recipe import make_recipe, without_mixed_rows
+from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names, checked_bits
+from hotcold.offline.recipe import make_recipe
 from hotcold.offline.text.user_text import read_user_text
 from hotcold.sources.source import is_hub_id, locate
 
@@ -39,8 +39,8 @@ def prepare(
 ) -> Path:
     """Packs a Hugging Face id, a folder or a GGUF file, by default into the cache.
 
-    Returns the packed file's path. `text` names files to calibrate on. A sound file of the same
-    source and settings is kept.
+    Returns the packed file's path. `bits`, from 2 to 8, is the mean over block weights. `text`
+    names files to calibrate on. A sound file of the same source and settings is kept.
     """
     from hotcold.offline.prepare import Preparation  # a start that prepares nothing need not wait
 
@@ -58,7 +58,8 @@ def prepare(
     )
     brought = None if predictors is None else os.fspath(_checked(predictors))
     found = locate(_checked(source))
-    work = Preparation(found, recipe, own_text, brought, threads, quiet)
+    sized = bits is not None or weights != "auto"
+    work = Preparation(found, recipe, own_text, brought, threads, quiet, sized=sized)
     # pathlib's expanduser raises for an unknown user.
     return work.write(None if output is None else Path(os.path.expanduser(output)))  # noqa: PTH111
 
@@ -67,7 +68,8 @@ def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:
     """Opens a packed file, or a Hugging Face id or folder, which is prepared on first use.
 
     The other arguments are the fields of `hotcold.loading.options.LoadOptions`, such as `threads`,
-    `context`, `sparsity`, `device`, and `vram_budget` and `ram_budget` in GiB.
+    `context`, `sparsity`, `device`, and `vram_budget` and `ram_budget` in GiB. `bits` asks for a
+    size, as in `prepare`. Without it, a model that is in the cache runs as it is.
     """
     check_names(options, USER_OPTIONS, "load()")
     return Model(load_model(model, LoadOptions(*args, **options)))
@@ -76,38 +78,58 @@ def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:
 def load_model(model: Location, options: LoadOptions) -> LoadedModel:
     """Without an engine, since a server brings its own."""
     backend = CpuBackend(options.threads, kv_cache=options.kv_cache)  # fails before a long prepare
-    packed = open_packed(model, options.threads, quiet=options.quiet, check=False)
+    packed = open_packed(model, options.threads, options.bits, quiet=options.quiet, check=False)
     return LoadedModel(packed, options, backend)
 
 
 def open_packed(
-    model: Location, threads: int | None = None, *, quiet: bool = False, check: bool = True
+    model: Location,
+    threads: int | None = None,
+    bits: float | None = None,
+    *,
+    quiet: bool = False,
+    check: bool = True,
 ) -> PackedFile:
-    """The packed file for MODEL. One that is in the cache is found without the network.
+    """The packed file for MODEL, which is prepared if there is none.
 
     `check` reads all of it. Loading needs none, since it checks whatever it reads.
     """
+    packed = find_packed(model, bits)
+    if packed is None:
+        packed = PackedFile(prepare(model, bits=bits, threads=threads, quiet=quiet), check=False)
+    if check:
+        packed.verify()
+    return packed
+
+
+def find_packed(model: Location, bits: float | None = None) -> PackedFile | None:
+    """The file that MODEL names, or its file in the cache, which is found without the network.
+
+    With `bits`, only one of that size will do.
+    """
+    bits = None if bits is None else checked_bits(bits)
     name = os.fspath(_checked(model))
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
-        return PackedFile(path, check)
+        return _of_size(path, bits)
     if isinstance(model, str) and is_hub_id(model):
-        cached = _cached_default(model)
-    elif not (cached := None if os.path.lexists(path) else store.named(name)):
-        source = locate(model)
-        cached = _cached_default(source.name, source.revision)
-    return PackedFile(cached or prepare(model, threads=threads, quiet=quiet), check)
+        return store.find(model, bits=bits)
+    if not os.path.lexists(path) and (listed := store.named(name)):
+        return _of_size(listed, bits)
+    source = locate(model)
+    return store.find(source.name, source.revision, bits)
 
 
-def _cached_default(source: str, revision: str | None = None) -> Path | None:
-    """The file that default settings made of this revision, or else of the one prepared last."""
-    if mixed := store.find(source, make_recipe(), revision):
-        return mixed
-    if q4 := store.find(source, without_mixed_rows(make_recipe()), revision):
-        packed = PackedFile(q4, check=False)
-        if packed.version == 1 or any(layer.neurons for layer in packed.layers()):
-            return q4
-    return None
+def _of_size(path: Path, bits: float | None) -> PackedFile:
+    packed = PackedFile(path, check=False)
+    if bits is None or bits == (stored := store.stored_bits(packed)):
+        return packed
+    if stored is None:
+        raise InputError(f"{path} was imported as it is, so --bits cannot apply")
+    raise InputError(
+        f"{path} is packed at {stored:g} bits, not {bits:g}: leave out --bits, or name its source, "
+        f"{packed.manifest.source}"
+    )
 
 
 def _other_file(path: Path) -> bool:

@@ -14,6 +14,8 @@ from hotcold.formats.manifest import Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 
 _REVISION = 12  # characters of a revision in a file's name
+_DEFAULT = "default"  # in a file's name, in place of its size
+_EARLIER_DEFAULT = Recipe("mixed", 0, "quick", None)  # whose bits followed from the source
 
 
 def folder() -> Path:
@@ -23,26 +25,67 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotcold" / "models"
 
 
-def _stem(source: str, recipe: Recipe) -> str:
-    name = re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
-    if recipe.weights == "mixed":  # its bits follow from the source, which a look-up does not open
-        recipe = replace(recipe, bits=0)
-    key = repr((source, *astuple(recipe)))
-    return f"{name}-{recipe.weights}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
+def _short_name(source: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
 
 
-def path_for(source: str, revision: str, recipe: Recipe) -> Path:
-    return folder() / f"{_stem(source, recipe)}-{revision[:_REVISION]}{SUFFIX}"
+def path_for(source: str, revision: str, recipe: Recipe, default: bool) -> Path:
+    """`default` says that this is the recipe of a `prepare` without settings. That depends on the
+    source and the machine, so the name records it for `find`, which opens neither."""
+    size = f"q{recipe.bits:g}" if recipe.weights == "trellis" else recipe.weights
+    key = hashlib.sha256(os.fsencode(repr((source, *astuple(recipe))))).hexdigest()[:8]
+    words = _short_name(source), _DEFAULT if default else size, key, revision[:_REVISION]
+    return folder() / f"{'-'.join(words)}{SUFFIX}"
 
 
-def find(source: str, recipe: Recipe, revision: str | None = None) -> Path | None:
-    """The file of this revision, or without one, of the revision that was prepared last."""
-    if revision is not None:
-        path = path_for(source, revision, recipe)
-        return path if path.exists() else None
-    stem = _stem(source, recipe)
-    revisions = (path for path in paths() if path.name.startswith(f"{stem}-"))
-    return max(revisions, key=lambda path: path.stat().st_mtime_ns, default=None)
+def find(source: str, revision: str | None = None, bits: float | None = None) -> PackedFile | None:
+    """A readable file of this source, and of this revision and size if they are given.
+
+    One with default settings comes first, so that trying others does not change what a model's
+    name runs. Next comes one that is not outdated, and then the one that was prepared last.
+    """
+    found = []
+    for path in paths():
+        if path.name.startswith(f"{_short_name(source)}-"):
+            with suppress(ModelError, OSError):
+                packed = PackedFile(path, check=False)
+                manifest = packed.manifest
+                same = manifest.source == source and revision in (None, manifest.revision)
+                if same and (bits is None or bits == stored_bits(packed)):
+                    rank = _is_default(packed), not is_outdated(packed), path.stat().st_mtime_ns
+                    found.append((rank, packed))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _is_default(packed: PackedFile) -> bool:
+    named_so = packed.path.name.startswith(f"{_short_name(packed.manifest.source)}-{_DEFAULT}-")
+    return named_so or replace(packed.manifest.recipe, bits=0) == _EARLIER_DEFAULT
+
+
+def stored_bits(packed: PackedFile) -> float | None:
+    """The mean over its block weights. None for a model that was imported as it is."""
+    if _is_imported(packed):
+        return None
+    return round(_published_bits(packed) or packed.manifest.recipe.bits, 2)
+
+
+def is_outdated(packed: PackedFile) -> bool:
+    """Whether an earlier release quantized it, so that preparing it again would improve it."""
+    weights = packed.manifest.recipe.weights
+    earlier = packed.version < 3 or weights in ("mixed", "q4")
+    return earlier and not (weights == "f16" or _is_imported(packed) or _published_bits(packed))
+
+
+def _is_imported(packed: PackedFile) -> bool:
+    return packed.manifest.own_predictors and not packed.manifest.profiled_tokens
+
+
+def _published_bits(packed: PackedFile) -> float | None:
+    """Those of its source's own rows, if it keeps them whatever the recipe says."""
+    neurons = packed.manifest.own_predictors and next(packed.layers()).neurons
+    if neurons and (rows := neurons.gate.rows).published:
+        return 8 * rows.nbytes / (rows.count * rows.length)
+    return None
 
 
 def paths() -> list[Path]:

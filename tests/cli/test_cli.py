@@ -30,6 +30,7 @@ from tiny import CHATML, TRAINING_TEXT
 
 import hotcold
 from hotcold.cli.prompt import gather
+from hotcold.offline.recipe import DEFAULT_BITS
 
 GREEDY = ["--temp", "0", "-n", "16"]
 PROMPT = "The café’s user asks,\nand the assistant answers."
@@ -420,7 +421,7 @@ def test_prepare_list_and_rm(folder, home, capsys):
     assert call(capsys, "list", "--json").json()[1] == q8
     rows = [line.split() for line in call(capsys, "list").out.splitlines()[1:]]
     assert [(row[0], row[-1]) for row in rows] == [(n, str(folder)) for n in (q4.stem, q8["name"])]
-    assert [row[3] for row in rows] == ["5.6", "8"]  # bits
+    assert [row[3] for row in rows] == [f"{DEFAULT_BITS:g}", "8"]  # bits
     assert call(capsys, "run", q8["name"], "-p", "Hi").out == "H🙂!\n"
     assert call(capsys, "run", "Model-q8", "-p", "Hi").out == "H🙂!\n"
     for command in (["run", "mod", "Hi"], ["rm", "mod"]):

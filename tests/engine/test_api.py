@@ -333,7 +333,8 @@ def test_closing_frees_the_file_and_the_threads(tiny_packed, tmp_path):
         (hotcold.load, "vram_budget", [-1, "8GB"]),
         (hotcold.prepare, "weights", ["q3", None]),
         (hotcold.prepare, "effort", ["great"]),
-        (hotcold.prepare, "bits", [3, 9, math.nan, "5"]),
+        (hotcold.prepare, "bits", [1.9, 9, math.nan, "5", True]),
+        (hotcold.load, "bits", [1.9, 9, math.nan, "5", True]),
     ],
 )
 def test_a_bad_setting_is_named_before_anything_is_prepared(

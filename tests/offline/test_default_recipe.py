@@ -1,13 +1,11 @@
-"""The default's rows, its `auto` level, and which cached file a start takes for it."""
+"""The default's rows, and its `auto` level."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from tiny import save_llama
 
 import hotcold
-from hotcold import store
 from hotcold.formats.manifest import Quality
 from hotcold.formats.packed import PackedFile
 from hotcold.offline.quality import auto
@@ -55,7 +53,6 @@ def test_a_chat_templates_long_preamble_leaves_room_for_the_chat():
 
 
 def test_bits_and_q4_mean_rows_of_4_and_8_bits():
-    assert make_recipe(bits=5) == make_recipe("q4", 5) == replace(make_recipe("q4"), bits=5)
     assert row_widths(2048, make_recipe("q4")) == (128, 0, 0)
     assert row_widths(2048, make_recipe(bits=5)) == (512, 0, 0)
 
@@ -93,17 +90,3 @@ def test_auto_weighs_kl_and_time(packed, weights, kls, length, chosen, monkeypat
 def test_a_model_too_small_to_gain_does_not_skip(packed, tiny_folder, monkeypatch):
     monkeypatch.setattr(auto, "LEAST_SAVING", 0.05)
     assert hotcold.load(tiny_folder, quiet=True).sparsity == 0 < packed.auto_sparsity
-
-
-def test_a_q4_file_that_was_asked_for_is_not_taken_for_the_default(tiny_folder):
-    q4 = hotcold.prepare(tiny_folder, weights="q4", quiet=True)
-    default = hotcold.load(tiny_folder, quiet=True).path
-    assert store.paths() == [default, q4]
-
-
-def test_a_relu_models_default_is_q4_and_is_found_again(tmp_path, monkeypatch):
-    folder = save_llama(tmp_path / "relu", hidden_act="relu", num_hidden_layers=1)
-    path = hotcold.prepare(folder, quiet=True)
-    assert PackedFile(path).manifest.recipe == make_recipe("q4")
-    monkeypatch.delattr(hotcold.api, "prepare")
-    assert hotcold.load(folder).path == path

@@ -106,6 +106,17 @@ def test_a_setting_that_would_do_nothing_is_refused(upstream, settings, message)
         prepare(upstream, **settings)
 
 
+@pytest.mark.parametrize(("kind", "cause"), [("Q4_0", "keeps its Q4_0"), ("F16", "--calibrate")])
+def test_an_import_takes_no_bits(kind, cause, tmp_path, capsys):
+    write_powerinfer(source := tmp_path / "m.gguf", kind=kind)
+    imported = prepare(source)
+    bits = imported.manifest.recipe.bits  # not even those of the default
+    for command in (["run", "-p", "Hi"], ["plan"], ["prepare"]):
+        assert cause in call(capsys, *command, source, "--bits", bits).error()
+    with pytest.raises(hotcold.Error, match="imported as it is"):
+        hotcold.load(imported.path, bits=bits)
+
+
 def test_brought_predictors_give_one_model_calibrated_or_not(odd, predictors, text):
     settings = {"predictors": predictors, "activation": "relu", "weights": "f16", "text": text}
     plain, calibrated = (prepare(odd, calibrate=c, **settings) for c in (False, True))

@@ -1,5 +1,6 @@
 """`hotcold prepare`, `list` and `rm`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,13 @@ from hotcold.cli import inspect, options
 from hotcold.cli.output import print_json, table
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
+from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.progress import printable, say
+
+_BITS = (
+    f"From 2 to 8: the mean over block weights. By default {DEFAULT_BITS:g}, or fewer if only "
+    "those fit in this machine's memory."
+)
 
 
 def prepare(
@@ -23,12 +30,8 @@ def prepare(
     output: Annotated[
         Path | None, Option("-o", "--output", help="By default, a file in the cache.")
     ] = None,
-    weights: Annotated[
-        str, Option(help="auto (5.6 bits, or q4 for a ReLU model), q4, q8 or f16.")
-    ] = "auto",
-    bits: Annotated[
-        float | None, Option(help="Mix 4- and 8-bit rows to this many bits a weight; q4 has 4.25.")
-    ] = None,
+    weights: Annotated[str, Option(help="auto, q4 (4.25 bits), q8 or f16.")] = "auto",
+    bits: Annotated[float | None, Option(help=_BITS)] = None,
     text: Annotated[
         list[Path] | None, Option(metavar="FILE...", help="Calibrate on these files.")
     ] = None,
@@ -91,7 +94,7 @@ def list_models(as_json: options.Json = False) -> None:
     elif not paths:
         say(f"No models in {store.folder()}")
     else:
-        print(table(["name", "size", "bits", "auto sparsity", "source"], map(_row, paths)))
+        _print_models(paths)
 
 
 def remove(
@@ -113,22 +116,54 @@ def remove(
 def _describe(path: Path) -> dict[str, object]:
     facts = {"name": path.stem, "path": str(path), "bytes": path.stat().st_size}
     try:
-        return facts | inspect.facts(PackedFile(path, check=False))
+        packed = PackedFile(path, check=False)
+        return facts | {"improved_by": _improving_command(packed)} | inspect.facts(packed)
     except ModelError:
         return facts | {"damaged": True}
 
 
-def _row(path: Path) -> list[str]:
-    size = f"{path.stat().st_size / 1e6:,.0f} MB"
-    try:
-        packed = PackedFile(path, check=False)
-        neurons = next(packed.layers()).neurons
-    except ModelError:
-        return [path.stem, size, "", "", "(damaged)"]
-    manifest = packed.manifest
-    if manifest.auto_sparsity is None:
-        return [path.stem, size, "", "its predictors'", manifest.source]
-    bits = manifest.recipe.bits
-    if neurons and (rows := neurons.gate.rows).published:  # kept, whatever the recipe says
-        bits = 8 * rows.nbytes / (rows.count * rows.length)
-    return [path.stem, size, f"{bits:g}", f"{manifest.auto_sparsity:g}", manifest.source]
+def _print_models(paths: list[Path]) -> None:
+    rows, advice = [], []
+    for path in paths:
+        try:
+            packed = PackedFile(path, check=False)
+            facts, command = _facts(packed), _improving_command(packed)
+        except ModelError:
+            facts, command = ["", "", "(damaged)"], None
+        size = f"{path.stat().st_size / 1e6:,.0f} MB"
+        rows.append([path.stem, size, *facts, "(outdated)" if command else ""])
+        if command:
+            advice.append(f"  {command}")
+    print(table(["name", "size", "bits", "auto sparsity", "source", ""], rows), flush=True)
+    if advice:
+        say("\nOutdated files run as they are. For more quality in a byte, prepare them again:")
+        say("\n".join(dict.fromkeys(advice)))
+        say("`hotcold rm NAME` then removes an outdated file that is still listed.")
+
+
+def _facts(packed: PackedFile) -> list[str]:
+    """Its bits, its `auto` sparsity and its source."""
+    bits, auto = store.stored_bits(packed), packed.auto_sparsity
+    sparsity = "its predictors'" if auto is None else f"{auto:g}"
+    return ["" if bits is None else f"{bits:g}", sparsity, packed.manifest.source]
+
+
+def _improving_command(packed: PackedFile) -> str | None:
+    """The one that prepares an outdated file again with the same settings."""
+    if not store.is_outdated(packed):
+        return None
+    recipe = packed.manifest.recipe
+    flags = {
+        "--weights": recipe.weights == "q8" and "q8",
+        "--bits": recipe.weights == "q4" and f"{recipe.bits:g}",
+        "--effort": recipe.effort == "full" and "full",
+        "--selector": recipe.selector != "auto" and recipe.selector,
+        "--activation": recipe.activation,
+        "--predictors": recipe.predictors and recipe.predictors.rpartition("@")[0],
+        "--hot-weights": recipe.hot_weights,
+        "--text": recipe.text and "FILE",  # only a digest of it is recorded
+    }
+    words = ["hotcold", "prepare", packed.manifest.source]
+    for flag, value in flags.items():
+        words += [flag, value] if value else []
+    return shlex.join([*words, "--calibrate"] if recipe.calibrate else words)

@@ -26,10 +26,12 @@ Against = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _RAM_BUDGET = "For the whole process; the rest stays on disk. By default, free RAM."
 _CONTEXT = "In tokens; 0: the model's, up to 32768 if RAM allows."
+_BITS = "From 2 to 8: the mean over block weights. By default, as cached, or as in `prepare`."
 _SPECULATE = "auto guesses tokens ahead where that is faster, for the same text; or off."
 # The flag of each field of LoadOptions that has one.
 _LOAD_FLAGS = {
     "threads": Threads,
+    "bits": Annotated[float | None, Option(help=_BITS)],
     "context": Annotated[int | None, Option("-c", "--ctx-size", min=0, help=_CONTEXT)],
     "sparsity": Annotated[
         str, Option(help="auto, or the share of block weights to skip: 0 to 0.9.")

@@ -9,21 +9,23 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hotcold import store
-from hotcold.api import open_packed
+from hotcold.api import find_packed, open_packed
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
 from hotcold.cli import options
 from hotcold.cli.output import print_json
 from hotcold.cli.plan_text import describe
 from hotcold.errors import InputError, check_number
+from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
 from hotcold.loading.context import fitting_context, longest_context
 from hotcold.loading.devices import cause, hardware_of, held_by_gpu, pinned_bytes, vram_room
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Division, Ram, default_budget, less_margin, process_bytes
 from hotcold.loading.state_sizes import StateSizes
+from hotcold.offline.recipe import make_recipe
 from hotcold.placement import hardware
-from hotcold.placement.blank import shape_demand
+from hotcold.placement.blank import config_demand, shape_demand
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, packed_demand
 from hotcold.placement.hardware import Hardware
@@ -33,6 +35,7 @@ from hotcold.placement.placement import Placement
 from hotcold.placement.report import Plan, make_plan, with_disk
 from hotcold.progress import printable, say
 from hotcold.sources import shapes
+from hotcold.sources.source import locate
 from hotcold.weights.budget import GIB, divide, gib_above
 from hotcold.weights.contents import OnGpu
 from hotcold.weights.disk import PIECE, Disk, rate_in
@@ -65,13 +68,14 @@ def plan(
     name = options.chosen_model(model, model_option)
     described = None if machine_name is None else hardware.named_or_read(machine_name)
     ram_bytes = _ram_budget(loading.ram_budget, described)
-    shape = _shape(name, weights, profile)
-    packed = ram = None
-    if shape:
-        demand = shape_demand(shape, "auto" if weights is None else weights, loading.sparsity)
+    shape = _shape(name, weights)
+    packed, ram = None if shape else _packed(name, loading), None
+    if packed is None:
+        if profile:
+            raise InputError("--profile needs the packed model that it was recorded with")
+        demand = _shape_demand(shape, weights, loading) if shape else _source_demand(name, loading)
         context = loading.context or longest_context(demand.config)
     else:
-        packed = open_packed(name, loading.threads, check=False)
         if described:
             loading = replace(loading, ram_budget=_as_option(ram_bytes))
         # First, as in loading: a budget counts what the process holds at that point.
@@ -110,16 +114,39 @@ def plan(
         print(printable(describe(name, machine, report, ram_bytes, refusal)))
 
 
-def _shape(name: str, weights: str | None, profile: Path | None) -> shapes.Shape | None:
+def _shape(name: str, weights: str | None) -> shapes.Shape | None:
     """None if the name is a model's."""
     shape = None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
     if name.lower().endswith(".json"):
         shape = hardware.read_dataclass(Path(name), shapes.Shape)
-    if shape and profile:
-        raise InputError("--profile needs the packed model that it was recorded with")
     if not shape and weights is not None:
         raise InputError("--weights is for shapes: `prepare --weights` sets a packed model's")
     return shape
+
+
+def _packed(name: str, loading: LoadOptions) -> PackedFile | None:
+    """None for a size that has no file. Comparing sizes should not mean preparing each."""
+    if loading.bits is None:
+        return open_packed(name, loading.threads, check=False)
+    return find_packed(name, loading.bits)
+
+
+def _shape_demand(shape: shapes.Shape, weights: str | None, loading: LoadOptions) -> Demand:
+    weights = "auto" if weights is None else weights
+    return shape_demand(shape, weights, loading.sparsity, make_recipe(weights, loading.bits).bits)
+
+
+def _source_demand(name: str, loading: LoadOptions) -> Demand:
+    from hotcold.offline.prepare import Preparation, keeps_experts  # slow to import
+
+    recipe = make_recipe(bits=loading.bits)
+    # It refuses whatever `prepare` would.
+    model = Preparation(locate(name), recipe, None, None, threads=1, quiet=True, sized=True).model
+    say(
+        f"{name} is not prepared at {recipe.bits:g} bits, so its sizes are estimates, and what "
+        "`auto` sparsity would skip is not counted."
+    )
+    return config_demand(model.config, recipe.bits, loading.sparsity, keeps_experts(model))
 
 
 def _shape_division(

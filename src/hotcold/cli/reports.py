@@ -41,7 +41,7 @@ def bench(
     """Time prefill and decode, dense and sparse, beside the memory's bandwidth."""
     loading = replace(loading, speculate=speculate)
     name = options.chosen_model(model, model_option)
-    packed = open_packed(name, loading.threads, check=False)
+    packed = open_packed(name, loading.threads, loading.bits, check=False)
     report = speed.benchmark(
         packed,
         loading,
@@ -96,7 +96,7 @@ def _row(phase: str, rate: speed.Rate, bandwidth: float) -> list[str]:
     return [phase, rate.name, f"{rate.tokens_per_second:.1f}", spread, *memory, ratio]
 
 
-@options.with_load_flags(only=("threads", "kv_cache"))
+@options.with_load_flags(only=("threads", "bits", "kv_cache"))
 def evaluate(
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
@@ -117,7 +117,7 @@ def evaluate(
     """Measure KL, top-1 agreement and perplexity against the unquantized model."""
     wanted = [options.parsed_sparsity(level) for level in sparsity or ()]
     words = "\n\n".join(map(read_text, texts)) if texts else None
-    packed = open_packed(options.chosen_model(model, model_option), loading.threads)
+    packed = open_packed(options.chosen_model(model, model_option), loading.threads, loading.bits)
     levels = [packed.auto_sparsity if level == "auto" else float(level) for level in wanted]
     report = quality.evaluate(
         packed, loading, text=words, windows=windows, levels=levels, source=source, against=against

@@ -23,6 +23,7 @@ class LoadOptions:
     context: int | None = None
     sparsity: float | Literal["auto"] = "auto"
     _: KW_ONLY
+    bits: float | None = None  # which of the model's packed files, prepared if there is none
     sparse_prefill: bool = False
     device: str = "auto"
     vram_budget: float | None = None  # GiB
@@ -44,6 +45,8 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         check_sparsity(self.sparsity)
+        if self.bits is not None:
+            checked_bits(self.bits)
         if self.threads is not None:
             thread_count(self.threads)
         if self.context is not None:
@@ -77,6 +80,12 @@ def check_names(given: Iterable[str], known: Collection[str], taker: str) -> Non
             close = get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known)}"
             raise TypeError(f"{taker} has no option {name!r}: {hint}")
+
+
+def checked_bits(bits: float) -> float:
+    """In hundredths, so that one size is always the same number."""
+    check_number("bits", bits, 2, 8)
+    return round(float(bits), 2)
 
 
 def check_sparsity(sparsity: object) -> None:

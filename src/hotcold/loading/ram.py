@@ -36,7 +36,7 @@ Weights = PackedFile | WeightStore
 _MARGIN, _LEAST_MARGIN, _MOST_MARGIN = 0.1, 256 * MIB, 2 * GIB
 # Unless the user sets a budget or a context, weights that fit beside this many tokens stay in RAM,
 # and the context gives way: the disk would slow every token for a cache that may never be used.
-_USUAL_TOKENS = 4096
+USUAL_TOKENS = 4096
 _FEWEST_TOKENS = 256  # to which the default budget cuts a context, before it refuses the model
 # Sequences share each read from disk, so a recurrent model keeps room for so many more if it can.
 _MORE_SEQUENCES = 4
@@ -119,7 +119,7 @@ class Ram:
 
     def allows_context(self, tokens: int) -> bool:
         """Whether its cache fits beside all weights, or else is small beside them."""
-        if self._beside_file <= self.state_bytes(_USUAL_TOKENS):
+        if self._beside_file <= self.state_bytes(USUAL_TOKENS):
             return self.state_bytes(tokens) <= self._room // 10
         return self.state_bytes(tokens) <= self._beside_file
 
@@ -153,7 +153,7 @@ class Ram:
         elif named and states.least(named) <= self._room - least_weights:
             lengths, needed = [kv_tokens, named], named
         else:
-            lengths, needed = _halves(kv_tokens), _USUAL_TOKENS
+            lengths, needed = _halves(kv_tokens), USUAL_TOKENS
         for tokens in lengths:
             if states.least(min(tokens, needed)) <= self._beside_file:
                 return within(self._beside_file)

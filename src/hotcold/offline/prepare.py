@@ -16,8 +16,8 @@ from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
-from hotcold.offline.recipe import for_source, make_recipe, without_mixed_rows
-from hotcold.offline.resources import check_resources
+from hotcold.offline.recipe import for_source, make_recipe
+from hotcold.offline.resources import check_resources, fitting_bits
 from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.offline.text import corpus, more_text
@@ -34,7 +34,10 @@ _ROUTED = "{} is a mixture of experts, whose routers are its predictors: {} cann
 
 
 class Preparation:
-    """Making one checks the source and the settings against each other, and writes nothing."""
+    """Making one checks the source and the settings against each other, and writes nothing.
+
+    Unless the user has `sized` the recipe, its bits follow from the source and the machine.
+    """
 
     def __init__(
         self,
@@ -44,6 +47,8 @@ class Preparation:
         predictors: str | None,
         threads: int,
         quiet: bool,
+        *,
+        sized: bool,
     ) -> None:
         model = open_model(source, recipe.activation)
         self._text, self._threads, self._quiet = text, threads, quiet
@@ -53,7 +58,7 @@ class Preparation:
         repository = None if predictors is None else PredictorRepository(predictors, model.config)
         if repository:
             recipe = replace(recipe, predictors=f"{repository.name}@{repository.revision}")
-        self._asked, self._repository = recipe, repository
+        self._asked, self._sized, self._repository = recipe, sized, repository
         # A model that brings predictors was made for its ReLU, and gpt-oss can have no other GLU.
         self._activation_is_sure = (
             recipe.activation is not None
@@ -64,16 +69,24 @@ class Preparation:
         self._plan(model)
 
     def _plan(self, model: SourceModel) -> None:
-        """The selectors and the rows' bits follow from the model's activation."""
-        self._model, self._selectors = model, _selectors(model, self._asked, self._repository)
+        """The selectors follow from the model's activation."""
+        self.model, self._selectors = model, _selectors(model, self._asked, self._repository)
         self._unmeasured = bool(self._selectors.own) and not self._asked.calibrate
-        recipe = for_source(self._asked, getattr(model, "source_bits", 16))
-        self._recipe = without_mixed_rows(recipe) if self._selectors.neurons else recipe
+        self._usual_bits = bits = for_source(getattr(model, "source_bits", 16))
+        stored = isinstance(model, StoredModel) and bool(self._selectors.own)
+        if stored:
+            _refuse_idle_settings(model, self._asked, self._sized)
+        if not (stored and (self._unmeasured or _published_format(model))):  # we quantize it
+            bits = fitting_bits(model.config, bits, keeps_experts(model))
+        self._recipe = self._asked if self._sized else replace(self._asked, bits=bits)
+        self._is_default = self._recipe == make_recipe(bits=bits)
 
     def write(self, output: Path | None) -> Path:
         """To `output`, or else into the cache, unless this source and recipe are there already."""
-        source = self._model.source
-        path = output or store.path_for(source.name, source.revision, self._recipe)
+        source = self.model.source
+        path = output or store.path_for(
+            source.name, source.revision, self._recipe, self._is_default
+        )
         _refuse_to_overwrite(path)
         with (
             locked(path, lambda: self._say(f"Waiting for another process that is writing {path}")),
@@ -85,18 +98,19 @@ class Preparation:
             self._check_before_work(path)
             if not self._correct_activation():
                 self._pack(path)
+                self._explain_fewer_bits(path)
                 return path
-        # With another recipe, the file has another place in the cache. The activation is now sure,
-        # so this happens only once.
+        # With other selectors, the file may have another place in the cache. The activation is now
+        # sure, so this happens only once.
         return self.write(output)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._model.tokenizer_files)
+        return Tokenizer(self.model.tokenizer_files)
 
     def _check_before_work(self, path: Path) -> None:
-        name, config = self._model.source.name, self._model.config
-        if isinstance(self._model, StoredModel) and self._unmeasured:
+        name, config = self.model.source.name, self.model.config
+        if isinstance(self.model, StoredModel) and self._unmeasured:
             check_resources(name, config, 4, path, floats=False)
             return
         if config.context < 3:  # a prompt, a scored token and its successor
@@ -110,7 +124,7 @@ class Preparation:
         if self._activation_is_sure:
             return False
         self._activation_is_sure = True
-        model, named = self._model, self._model.config.activation
+        model, named = self.model, self.model.config.activation
         windows, _ = corpus.calibration(
             self._text, self._tokenizer, model.config.context, "quick", predictors=True
         )
@@ -127,7 +141,7 @@ class Preparation:
         return True
 
     def _pack(self, path: Path) -> None:
-        model, recipe, selectors = self._model, self._recipe, self._selectors
+        model, recipe, selectors = self.model, self._recipe, self._selectors
         source, config, own = model.source, model.config, bool(selectors.own)
         for note in getattr(model, "notes", ()):
             self._say(note)
@@ -165,11 +179,22 @@ class Preparation:
         pack_calibrated(calibration, path, manifest, [] if unmeasured else check, self._quiet)
         resume.clear()
 
+    def _explain_fewer_bits(self, path: Path) -> None:
+        usual, bits = self._usual_bits, self._recipe.bits
+        if self._sized or bits == usual:
+            return
+        levels = PackedFile(path, check=False).manifest.levels
+        measured = f", and a KL of {levels[0].kl:.3f} with nothing skipped" if levels else ""
+        self._say(
+            f"{self.model.source.name} would not fit in this machine's memory at {usual:g} bits, "
+            f"so it has {bits:g}{measured}. --bits asks for another size."
+        )
+
     def _generate(
         self, manifest: Manifest, fit: Sequence[corpus.Window], count: int, resume: Resume
     ) -> Arrays:
         """Generating needs the whole model at once, so a plain 4-bit one is packed first."""
-        model, recipe, path = self._model, make_recipe("q4"), resume.path(f"draft{SUFFIX}")
+        model, recipe, path = self.model, make_recipe("q4"), resume.path(f"draft{SUFFIX}")
         plain, short = Selectors(thresholds=False), [window[:128] for window in fit[:8]]
         calibration = Calibration(model, recipe, plain, short, threads=self._threads, resume=resume)
         pack_calibrated(calibration, path, replace(manifest, recipe=recipe), [], self._quiet)
@@ -209,16 +234,29 @@ def _selectors(
 
     if recipe.hot_weights and not selectors.neurons:
         raise InputError("--hot-weights needs FFNs stored by neuron: add --selector predictor")
-    if stored and selectors.own:
-        bits = without_mixed_rows(recipe).bits
-        finer = recipe.hot_weights or bits not in (make_recipe("q4").bits, 16)
-        if finer and (kind := _published_format(model)):
-            raise InputError(
-                f"{name} keeps its {kind} rows: --weights, --bits and --hot-weights cannot apply"
-            )
-        if (finer or recipe.text or recipe.effort == "full") and not recipe.calibrate:
-            raise InputError(f"{name} is imported as it is; these settings need --calibrate")
     return selectors
+
+
+def _refuse_idle_settings(model: SourceModel, recipe: Recipe, sized: bool) -> None:
+    """Those that would do nothing to a stored model that keeps its predictors."""
+    name = model.source.name
+    other_rows = recipe.hot_weights or (sized and recipe.weights != "f16")
+    if other_rows and (kind := _published_format(model)):
+        raise InputError(
+            f"{name} keeps its {kind} rows: --weights, --bits and --hot-weights cannot apply"
+        )
+    if (other_rows or recipe.text or recipe.effort == "full") and not recipe.calibrate:
+        raise InputError(
+            f"{name} is imported as it is; --bits and other such settings need --calibrate, "
+            "which `prepare` takes"
+        )
+
+
+def keeps_experts(model: SourceModel) -> bool:
+    """Whether its experts were published in a format that we run, and so keep their size."""
+    routed = [index for index, spec in enumerate(model.config.layer_specs) if spec.experts]
+    experts = model.weights(routed[0]).experts if routed else None
+    return experts is not None and experts.stored is not None
 
 
 def _published_format(model: SourceModel) -> str | None:
@@ -241,7 +279,10 @@ def _refuse_to_overwrite(path: Path) -> None:
 
 def _holds(path: Path, source: Source, recipe: Recipe) -> bool:
     try:
-        held = PackedFile(path).manifest
+        packed = PackedFile(path)
+        if store.is_outdated(packed):
+            return False
     except ModelError:
         return False
+    held = packed.manifest
     return (held.source, held.revision, held.recipe) == (source.name, source.revision, recipe)

@@ -1,14 +1,14 @@
 """The user's settings for `prepare`, checked."""
 
-from dataclasses import replace
-
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
+from hotcold.loading.options import checked_bits
 from hotcold.parts.common.specs import ACTIVATIONS
 
-_BITS = {"q4": 4.25, "q8": 8.0, "f16": 16.0}
-_MIXED_BITS = 5.6
-_MORE_BITS = 1.4
+DEFAULT_BITS = 4.6
+LEAST_DEFAULT_BITS = 3.0  # fewer cost so much quality that the user must ask for them
+_BITS = {"auto": DEFAULT_BITS, "q4": 4.25, "q8": 8.0, "f16": 16.0}
+_MORE_BITS, _MOST_DEFAULT_BITS = 0.9, 6.0  # for a source that is already quantized
 
 
 def make_recipe(
@@ -21,7 +21,10 @@ def make_recipe(
     calibrate: bool = False,
     hot_weights: str | None = None,
 ) -> Recipe:
-    """`text` is the digest of the user's calibration text."""
+    """`text` is the digest of the user's calibration text.
+
+    "auto" gives DEFAULT_BITS, which `Preparation` then suits to the source and the machine.
+    """
     if selector not in ("auto", "predictor", "threshold"):
         raise InputError(f"selector must be auto, predictor or threshold, not {selector!r}")
     if activation not in (None, *ACTIVATIONS):
@@ -30,23 +33,16 @@ def make_recipe(
         raise InputError(f"hot weights can only be f16, not {hot_weights!r}")
     if hot_weights and weights == "f16":
         raise InputError("hot weights add nothing to weights that are all f16")
-    if weights not in ("auto", *_BITS):
+    if weights not in tuple(_BITS):
         raise InputError(f"weights must be auto, q4, q8 or f16, not {weights!r}")
     if effort not in ("quick", "full"):
         raise InputError(f"effort must be quick or full, not {effort!r}")
-    if bits is not None and weights not in ("auto", "q4"):
-        raise InputError(f"bits applies only to q4 weights, not to {weights}")
-    if bits is not None and not (isinstance(bits, int | float) and 4 <= bits <= 8):
-        raise InputError(f"bits must be from 4 to 8, not {bits!r}")
-    if bits is not None:
-        weights, bits = "q4", float(bits)
-    elif weights == "auto":
-        weights, bits = "mixed", _MIXED_BITS
-    else:
-        bits = _BITS[weights]
+    trellis = weights in ("auto", "q4")
+    if bits is not None and not trellis:
+        raise InputError(f"bits and {weights} weights each set the size: give only one")
     return Recipe(
-        weights,
-        bits,
+        "trellis" if trellis else weights,
+        _BITS[weights] if bits is None else checked_bits(bits),
         effort,
         text,
         selector=selector,
@@ -56,17 +52,12 @@ def make_recipe(
     )
 
 
-def for_source(recipe: Recipe, source_bits: float) -> Recipe:
-    """The default for weights that are already quantized, to this many bits each.
+def for_source(source_bits: float) -> float:
+    """The default's bits for weights that the source stores in this many each.
 
     Our rounding error adds to theirs. With `_MORE_BITS` it is about a quarter of theirs. From 8
     bits on, theirs is too small to matter, and the source counts as the original.
     """
-    if recipe.weights != "mixed" or source_bits >= 8:
-        return recipe
-    return replace(recipe, bits=round(min(max(source_bits + _MORE_BITS, 5.1), 7), 1))
-
-
-def without_mixed_rows(recipe: Recipe) -> Recipe:
-    """What the default means for FFNs stored by neuron, and what it meant in version 1 files."""
-    return replace(recipe, weights="q4", bits=_BITS["q4"]) if recipe.weights == "mixed" else recipe
+    if source_bits >= 8:
+        return DEFAULT_BITS
+    return round(min(max(source_bits + _MORE_BITS, LEAST_DEFAULT_BITS), _MOST_DEFAULT_BITS), 1)

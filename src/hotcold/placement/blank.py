@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.parts.common import weights as stored
@@ -18,14 +19,16 @@ _BITS = {"auto": 5.6, "q4": 4.25, "q8": 8, "f16": 16}
 _TOKENS = 10**9  # that the made-up counts stand for
 
 
-def shape_demand(shape: Shape, weights: str = "auto", sparsity: float | str = "auto") -> Demand:
+def shape_demand(
+    shape: Shape, weights: str = "auto", sparsity: float | str = "auto", bits: float | None = None
+) -> Demand:
     """As if packed by `prepare`. The sparsity "auto" is the paper's way: predictors alone."""
     if weights not in _BITS:
         raise InputError(f"weights must be auto, q4, q8 or f16, not {weights!r}")
     config = shape.config
     spec, four_bits = config.layer_specs[0], _BITS["q4" if weights == "auto" else weights]
     by_neuron = config.rectified and not config.routed
-    bits = four_bits if by_neuron else _BITS[weights]
+    bits = bits or (four_bits if by_neuron else _BITS[weights])
     layer = replace(blank_layer(spec, bits), counts=firing_rates(shape) * _TOKENS)
     if shape.four_bit_experts:
         layer = replace(layer, experts=blank_layer(spec, four_bits).experts)
@@ -39,6 +42,29 @@ def shape_demand(shape: Shape, weights: str = "auto", sparsity: float | str = "a
     recipe = Recipe(weights, bits, effort="", text=None)
     manifest = Manifest("", "", recipe, config, shares=tuple(SETTINGS), profiled_tokens=_TOKENS)
     return demand_of(manifest, outer, [layer] * shape.layers, sparsity)
+
+
+def config_demand(
+    config: ModelConfig, bits: float, sparsity: float | str = "auto", kept_experts: bool = False
+) -> Demand:
+    """Of a model that is not prepared, and so has no predictors, counts or level for "auto"."""
+
+    def table(count: int, length: int) -> Rows:
+        return _matrix(count, length, max(8, bits))
+
+    layers = {}
+    for spec in set(config.layer_specs):
+        layer = blank_layer(spec, bits)
+        layers[spec] = replace(
+            layer,
+            vectors={name: np.zeros(shape, np.float32) for name, shape in spec.vectors.items()},
+            tables={name: table(*shape) for name, shape in spec.tables.items()},
+            experts=blank_layer(spec, _BITS["q4"]).experts if kept_experts else layer.experts,
+        )
+    embedding = table(config.vocab_size, config.width)
+    outer = stored.OuterWeights(embedding, Norm(np.zeros(config.width, np.float32)), embedding)
+    manifest = Manifest("", "", Recipe("trellis", bits, "", None), config, shares=tuple(SETTINGS))
+    return demand_of(manifest, outer, [layers[spec] for spec in config.layer_specs], sparsity)
 
 
 def firing_rates(shape: Shape) -> np.ndarray:
