@@ -126,7 +126,7 @@ def machine(monkeypatch, ram, vram=0):
 
 @pytest.mark.parametrize(
     ("ram", "vram", "bits"),
-    [(64, 0, 4.6), (40, 0, 4.1), (32, 0, 3.1), (16, 24, 4.1), (32, 24, 4.6), (24, 0, 4.6)],
+    [(64, 0, 4.6), (39.6, 0, 4.1), (31.6, 0, 3.1), (16, 24, 4.1), (32, 24, 4.6), (24, 0, 4.6)],
 )
 def test_the_default_is_the_most_that_fit_unless_not_even_3_do(ram, vram, bits, monkeypatch):
     machine(monkeypatch, ram, vram)

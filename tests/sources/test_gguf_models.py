@@ -92,6 +92,7 @@ def test_a_quantized_file_chats_after_a_warning(tmp_path, capsys):
     write_ordinary(tmp_path / "m.gguf", "Q4_0", {"tokenizer.chat_template": "Q: {{ messages }}"})
     llm = hotcold.load(tmp_path / "m.gguf", threads=1, sparsity=0.3)
     assert "already quantized (Q4_0)" in capsys.readouterr().err
+    assert llm.loaded.packed.manifest.recipe.bits == 5.4  # 0.9 more than the source has
     answer = llm.chat([{"role": "user", "content": "é"}], 4, ignore_eos=True)
     assert len(answer.token_ids) == 4 and answer.usage.skipped > 0.1
 
