@@ -7,7 +7,8 @@ from functools import cached_property
 from hotcold.errors import ModelError
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
-from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, check_fields
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.rows.widths import PUBLISHED_BITS, check_fields, mixture_bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,27 +93,25 @@ class ModelConfig:
         """The number of weights that a token meets in all layers. Sparsity is a share of it."""
         return sum(layer.weights for layer in self.layer_specs)
 
-    @property
-    def stored_weights(self) -> tuple[int, int]:
-        """The numbers of block weights that every token meets, and of those in routed experts."""
-        routed = sum(spec.routing.experts * spec.expert.weights for spec in self._experts)
-        return sum(layer.stored_weights for layer in self.layer_specs) - routed, routed
+    def split_bits(self, bits: float, published: bool = False) -> tuple[float, float]:
+        """The bits of what every token reads and those of routed experts, for this mean.
 
-    @property
-    def picked_share(self) -> float:
-        """Of the routed experts, that one token picks."""
-        picks = sum(spec.routing.picks for spec in self._experts)
-        return picks / sum(spec.routing.experts for spec in self._experts)
-
-    @property
-    def _experts(self) -> list[ExpertsSpec]:
-        return [layer.experts for layer in self.layer_specs if layer.experts]
+        `published` says that the source has quantized its experts, which may then be kept.
+        """
+        layers = [layer.experts for layer in self.layer_specs if layer.experts]
+        if not layers or bits == 16:
+            return bits, bits
+        routed = sum(spec.routing.experts * spec.expert.weights for spec in layers)
+        picked = sum(spec.routing.picks * spec.expert.weights for spec in layers)
+        others, experts = mixture_bits(bits, self.block_weights - picked, routed, picked / routed)
+        return others, PUBLISHED_BITS if published and bits >= PUBLISHED_BITS else experts
 
     @property
     def parameters(self) -> int:
         """The number of weights in all matrices that are quantized."""
         tables = 1 if self.tied_head else 2
-        return sum(self.stored_weights) + tables * self.vocab_size * self.width
+        blocks = sum(layer.stored_weights for layer in self.layer_specs)
+        return blocks + tables * self.vocab_size * self.width
 
     def for_context(self, context: int) -> "ModelConfig":
         return self.changed(lambda part: part.for_context(context))

@@ -8,7 +8,7 @@ import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Recipe
-from hotcold.offline.experts import mixture_recipes, pack_experts
+from hotcold.offline.experts import pack_experts
 from hotcold.offline.profiling import profile
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quantizing.neurons import quantize_neurons
@@ -22,11 +22,11 @@ from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.specs import NeuronSpec, SiteSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.rows.encode import exact_rows
+from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources.protocol import SourceModel, StoredModel
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
 _PREDICTOR_SHARE = 0.1  # of the model's parameters
-_PUBLISHED_BITS = 4.25  # MXFP4's: from here on, experts that a source has quantized are kept
 
 
 class Selectors(NamedTuple):
@@ -72,8 +72,10 @@ class Calibration:
         """`generated` windows only train predictors and compensate for rounding."""
         self.model, self.selectors = model, selectors
         self._config = config = model.config
-        self._table_recipe, self._keeps_experts = recipe, _PUBLISHED_BITS <= recipe.bits <= 8
-        self._recipe, self._expert_recipe = mixture_recipes(config, recipe)
+        self._table_recipe, self._keeps_experts = recipe, PUBLISHED_BITS <= recipe.bits <= 8
+        self._recipe, self._expert_recipe = (
+            replace(recipe, bits=bits) for bits in config.split_bits(recipe.bits)
+        )
         self._resume, self.cpu = resume, CpuBackend(threads)
         outer = model.outer()
         self.states = States(config, outer, windows)

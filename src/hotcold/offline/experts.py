@@ -12,14 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
-from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import ROUTED, Recording, SiteProfile, centres, profile_site
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site, row_widths
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, row_scores
 from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Site
-from hotcold.rows.widths import Widths, mixture_bits
+from hotcold.rows.widths import Widths
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to
 _MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
@@ -76,14 +75,6 @@ class _Fitted(NamedTuple):
     # those the scores that an expert gives to the real ones.
     weighted: np.ndarray
     scored: np.ndarray
-
-
-def mixture_recipes(config: ModelConfig, recipe: Recipe) -> tuple[Recipe, Recipe]:
-    """For what every token reads, and for the routed experts."""
-    if not config.routed or recipe.bits >= 8:
-        return recipe, recipe
-    others, routed = mixture_bits(recipe.bits, *config.stored_weights, config.picked_share)
-    return replace(recipe, bits=others), replace(recipe, bits=routed)
 
 
 def pack_experts(

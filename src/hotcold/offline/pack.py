@@ -69,9 +69,11 @@ def pack_calibrated(
             advance()
         if table_bits(recipe.bits) < 8 and not isinstance(model, StoredModel):
             hidden = states.hidden[states.positions > 0]
-            if found := fit_directions(cpu, outer, model.outer().head, config.norm_eps, hidden):
-                writer.add_directions(found)
-                outer = replace(outer, directions=found)
+            if directions := fit_directions(
+                cpu, outer, model.outer().head, config.norm_eps, hidden
+            ):
+                writer.add_directions(directions)
+                outer = replace(outer, directions=directions)
         manifest = replace(manifest, profiled_tokens=len(states.hidden))
         if meter:
             levels, hot_kl = meter.finish(_sparsities(settings, shares), outer)

@@ -4,10 +4,10 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
 from hotcold.loading.options import checked_bits
 from hotcold.parts.common.specs import ACTIVATIONS
+from hotcold.rows.widths import NAMED_BITS
 
-DEFAULT_BITS = 4.6
+DEFAULT_BITS = NAMED_BITS["auto"]
 LEAST_DEFAULT_BITS = 3.0  # fewer cost so much quality that the user must ask for them
-_BITS = {"auto": DEFAULT_BITS, "q4": 4.25, "q8": 8.0, "f16": 16.0}
 _MORE_BITS, _MOST_DEFAULT_BITS = 0.9, 6.0  # for a source that is already quantized
 
 
@@ -33,7 +33,7 @@ def make_recipe(
         raise InputError(f"hot weights can only be f16, not {hot_weights!r}")
     if hot_weights and weights == "f16":
         raise InputError("hot weights add nothing to weights that are all f16")
-    if weights not in tuple(_BITS):
+    if weights not in tuple(NAMED_BITS):
         raise InputError(f"weights must be auto, q4, q8 or f16, not {weights!r}")
     if effort not in ("quick", "full"):
         raise InputError(f"effort must be quick or full, not {effort!r}")
@@ -42,7 +42,7 @@ def make_recipe(
         raise InputError(f"bits and {weights} weights each set the size: give only one")
     return Recipe(
         "trellis" if trellis else weights,
-        _BITS[weights] if bits is None else checked_bits(bits),
+        NAMED_BITS[weights] if bits is None else checked_bits(bits),
         effort,
         text,
         selector=selector,

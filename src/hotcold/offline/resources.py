@@ -9,16 +9,17 @@ from hotcold.config import ModelConfig
 from hotcold.errors import ModelError, StorageError
 from hotcold.loading.ram import USUAL_TOKENS, less_margin
 from hotcold.loading.state_sizes import StateSizes
+from hotcold.offline.quantizing.directions import DIRECTIONS
 from hotcold.offline.recipe import LEAST_DEFAULT_BITS
 from hotcold.parts.common.specs import SiteSpec
 from hotcold.placement.hardware import VRAM_MARGIN
+from hotcold.rows.widths import table_bits
 from hotcold.system.memory import memory_bytes
 from hotcold.weights.budget import GIB, MIB, working_bytes
 
 _SYSTEM_SHARE, _MOST_FOR_SYSTEM = 8, 2 * GIB  # it is left an eighth of RAM, up to so much
 _PYTHON = 256 * MIB  # with its libraries and a tokenizer
 _GPU_LIBRARIES = GIB  # of RAM and VRAM together
-_KEPT_EXPERT_BITS = 4.25  # MXFP4
 
 
 def check_resources(name: str, config: ModelConfig, bits: float, path: Path, floats: bool) -> None:
@@ -64,18 +65,18 @@ def fitting_bits(config: ModelConfig, bits: float, kept_experts: bool = False) -
 
 def packed_bytes(config: ModelConfig, bits: float, kept_experts: bool = False) -> float:
     """About the size of a file of trellis rows. `kept_experts` stay as they were published."""
-    table_bits = 5.2 if bits <= 5.5 else bits + 0.2
-    expert_bits = _KEPT_EXPERT_BITS if kept_experts else bits
+    other_bits, expert_bits = config.split_bits(bits, kept_experts)
     tables = [(config.vocab_size, config.width)] * (1 if config.tied_head else 2)
     size = 0.0
     for layer in config.layer_specs:
         tables += layer.tables.values()
-        size += sum(_site_bytes(site, bits) for site in layer.sites)
+        size += sum(_site_bytes(site, other_bits) for site in layer.sites)
         size += sum(2 * count * length for count, length in layer.matrices.values())
         if layer.experts:
             sites = layer.experts.expert.sites
             size += layer.units * sum(_site_bytes(site, expert_bits) for site in sites)
-    return size + sum(count * (length * table_bits / 8 + 4) for count, length in tables)
+    size += 2 * DIRECTIONS * config.vocab_size
+    return size + sum(count * (length * table_bits(bits) / 8 + 4) for count, length in tables)
 
 
 def _site_bytes(site: SiteSpec, bits: float) -> float:

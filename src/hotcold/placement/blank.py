@@ -13,10 +13,9 @@ from hotcold.parts.common.weights import SETTINGS, LayerWeights, Norm, Site
 from hotcold.placement.demand import Demand, demand_of, with_mean
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import blank_exact, blank_quantized
-from hotcold.rows.widths import Widths
+from hotcold.rows.widths import NAMED_BITS, Widths, table_bits
 from hotcold.sources.shapes import HOT_FIRINGS, Shape
 
-_BITS = {"auto": 5.6, "q4": 4.25, "q8": 8, "f16": 16}
 _TOKENS = 10**9  # that the made-up counts stand for
 
 
@@ -24,21 +23,18 @@ def shape_demand(
     shape: Shape, weights: str = "auto", sparsity: float | str = "auto", bits: float | None = None
 ) -> Demand:
     """As if packed by `prepare`. The sparsity "auto" is the paper's way: predictors alone."""
-    if weights not in _BITS:
+    if weights not in NAMED_BITS:
         raise InputError(f"weights must be auto, q4, q8 or f16, not {weights!r}")
     config = shape.config
-    spec, four_bits = config.layer_specs[0], _BITS["q4" if weights == "auto" else weights]
-    by_neuron = config.rectified and not config.routed
-    bits = bits or (four_bits if by_neuron else _BITS[weights])
-    layer = replace(blank_layer(spec, bits), counts=firing_rates(shape) * _TOKENS)
-    if shape.four_bit_experts:
-        layer = replace(layer, experts=blank_layer(spec, four_bits).experts)
-    if by_neuron:
+    bits = bits or NAMED_BITS[weights]
+    layer = blank_layer(config.layer_specs[0], *config.split_bits(bits, shape.four_bit_experts))
+    layer = replace(layer, counts=firing_rates(shape) * _TOKENS)
+    if config.rectified and not config.routed:
         units = shape.predictors * config.parameters / (shape.width + shape.ffn_width)
         sites = {name: site for name, site in layer.sites.items() if name != "gate_up"}
         neurons = _neurons(shape, max(1, round(units / shape.layers)), bits)
         layer = replace(layer, sites=sites, neurons=neurons)
-    table = _matrix(shape.vocab_size, shape.width, max(8, bits))
+    table = _table(shape.vocab_size, shape.width, bits)
     outer = stored.OuterWeights(table, Norm(np.zeros(shape.width, np.float32)), table)
     recipe = Recipe(weights, bits, effort="", text=None)
     manifest = Manifest("", "", recipe, config, shares=tuple(SETTINGS), profiled_tokens=_TOKENS)
@@ -49,20 +45,15 @@ def config_demand(
     config: ModelConfig, bits: float, sparsity: float | str = "auto", kept_experts: bool = False
 ) -> Demand:
     """Of a model that is not prepared, and so has no predictors, counts or level for "auto"."""
-
-    def table(count: int, length: int) -> Rows:
-        return _matrix(count, length, max(8, bits))
-
     layers = {}
     for spec in set(config.layer_specs):
-        layer = blank_layer(spec, bits)
+        layer = blank_layer(spec, *config.split_bits(bits, kept_experts))
         layers[spec] = replace(
             layer,
             vectors={name: np.zeros(shape, np.float32) for name, shape in spec.vectors.items()},
-            tables={name: table(*shape) for name, shape in spec.tables.items()},
-            experts=blank_layer(spec, _BITS["q4"]).experts if kept_experts else layer.experts,
+            tables={name: _table(*shape, bits) for name, shape in spec.tables.items()},
         )
-    embedding = table(config.vocab_size, config.width)
+    embedding = _table(config.vocab_size, config.width, bits)
     outer = stored.OuterWeights(embedding, Norm(np.zeros(config.width, np.float32)), embedding)
     manifest = Manifest("", "", Recipe("trellis", bits, "", None), config, shares=tuple(SETTINGS))
     return demand_of(manifest, outer, [layers[spec] for spec in config.layer_specs], sparsity)
@@ -80,10 +71,13 @@ def firing_rates(shape: Shape) -> np.ndarray:
     return rates
 
 
-def blank_layer(spec: LayerSpec, bits: float) -> LayerWeights:
+def blank_layer(spec: LayerSpec, bits: float, expert_bits: float | None = None) -> LayerWeights:
     experts = None
     if spec.experts:
-        sites = (_site(site.inputs, site.outputs, bits) for site in spec.experts.expert.sites)
+        sites = (
+            _site(site.inputs, site.outputs, expert_bits or bits)
+            for site in spec.experts.expert.sites
+        )
         experts = stored.Experts([stored.Expert(*sites)] * spec.units)
     return LayerWeights(
         sites={site.name: _site(site.inputs, site.outputs, bits) for site in spec.sites},
@@ -103,6 +97,10 @@ def _neurons(shape: Shape, hidden: int, bits: float) -> stored.Neurons:
 
 def _site(inputs: int, outputs: int, bits: float) -> Site:
     return replace(Site.of(_matrix(inputs, outputs, bits)), thresholds=SETTINGS)
+
+
+def _table(count: int, length: int, bits: float) -> Rows:
+    return _matrix(count, length, bits if bits == 16 else table_bits(bits))
 
 
 def _matrix(count: int, length: int, bits: float) -> Rows:

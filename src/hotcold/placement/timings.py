@@ -6,7 +6,6 @@ the prefetcher, and small matrices pay for each call.
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import cycle, product
 from typing import NamedTuple

@@ -217,11 +217,11 @@ class Rotated(Rows):
         planes = {"rows": (count - sum(coded) + wide, 4), "thin6": (six, 2), "thin5": (five, 1)}
         planes |= {f"trellis{b}": (rows, b) for b, rows in zip(trellis.BITS, coded, strict=True)}
         stored = {name: (n, plane_bytes(length, bits)) for name, (n, bits) in planes.items() if n}
-        return {"scales": (count,), "columns": (cls.padded(length),)} | stored
+        return {"scales": (count,), "columns": (cls.padded(length),), **stored}
 
     def well_formed(self) -> bool:
         kinds = self.wide, self.six, self.five, self.even - self.refined, *self.coded
-        shapes = self.shapes(self.count, self.length, *kinds[:3], self.coded)
+        shapes = self.shapes(self.count, self.length, self.wide, self.six, self.five, self.coded)
         whole = min(kinds) >= 0 and between_groups(list(accumulate(kinds)), self.count)
         return whole and self.has_shapes(shapes)
 

@@ -7,7 +7,10 @@ import numpy as np
 from hotcold.rows.base import GROUP
 
 BITS = 8, 6, 5, 4, 3, 2
-LEAST_BITS, MOST_BITS = 2, 8
+LEAST_BITS = 2
+# The mean over block weights that each value of `--weights` stands for.
+NAMED_BITS = {"auto": 4.6, "q4": 4.25, "q8": 8.0, "f16": 16.0}
+PUBLISHED_BITS = 4.25  # MXFP4's: from this mean on, experts that their source quantized are kept
 # A Gaussian row's squared error at each of BITS, with what rounding its multipliers adds. Each bit
 # more gains less than the last, so the best widths can be found one step at a time.
 _ERRORS = 0.0001, 0.0011, 0.0018, 0.006, 0.0225, 0.084
@@ -56,7 +59,9 @@ class Widths(NamedTuple):
 
     @classmethod
     def typical(cls, count: int, bits: float) -> "Widths":
-        """For a matrix that nobody has profiled."""
+        """For a matrix that nobody has profiled. A whole width goes to every row."""
+        if bits in BITS:
+            return cls.alike(count, int(bits))
         return cls.by_importance(np.arange(1, count + 1) ** -_TYPICAL_FALL, bits)
 
 

@@ -7,7 +7,7 @@ from hotcold.parts.common.weights import Directions, OuterWeights
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import exact_rows
 
-_RANK = 16
+DIRECTIONS = 16
 _STEP = 4096  # tokens of the vocabulary at a time
 
 
@@ -17,7 +17,7 @@ def fit_directions(
     """`source` is the head before it was quantized. `hidden`, (tokens, width), comes from the last
     layer. A few directions hold most of its energy, and so cause most of the head's error."""
     head = outer.head
-    if head.column_scales is None or head.length < 4 * _RANK:
+    if head.column_scales is None or head.length < 4 * DIRECTIONS:
         return None
     x = cpu.norm(hidden, outer.final_norm, eps) if outer.final_norm else hidden
     if not np.isfinite(x).all():
@@ -27,7 +27,7 @@ def fit_directions(
     sizes = np.clip(sizes / (sizes.mean() + 1e-30), 1 / 16, 16)
     weighted = x * sizes
     # From any start, a few products converge on the leading directions.
-    basis = np.random.default_rng(0).standard_normal((head.length, _RANK), np.float32)
+    basis = np.random.default_rng(0).standard_normal((head.length, DIRECTIONS), np.float32)
     for _ in range(8):
         basis = np.linalg.qr(weighted.T @ (weighted @ basis)).Q
     vectors = exact_rows(basis.T / sizes)

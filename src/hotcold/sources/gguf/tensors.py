@@ -12,9 +12,9 @@ from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import bfloat16
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import exact_rows, quantized_rows
-from hotcold.rows.widths import Widths
 from hotcold.rows.plain import Plain
 from hotcold.rows.published import from_gguf
+from hotcold.rows.widths import Widths
 from hotcold.sources.gguf.header import Header
 
 Index = slice | np.ndarray
