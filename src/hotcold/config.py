@@ -7,8 +7,8 @@ from functools import cached_property
 from hotcold.errors import ModelError
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
-from hotcold.parts.common.specs import NeuronSpec
-from hotcold.rows.widths import PUBLISHED_BITS, check_fields, mixture_bits
+from hotcold.parts.common.specs import NeuronSpec, check_fields
+from hotcold.rows.widths import PUBLISHED_BITS, mixture_bits
 
 
 @dataclass(frozen=True, kw_only=True)
