@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +18,13 @@ SECONDS = 470  # for all stages; the timings get what the others leave
 LIMITS = {"build": 120, "doctor": 40, "tests": 130}
 # The compiler's tests and the server's check nothing that a card adds.
 _TESTS = "tests/gpu --ignore tests/gpu/test_gpu_server.py --ignore tests/gpu/test_gpu_compiler.py"
+_WORKERS = 8  # at most, since each holds a CUDA context
+
+
+def pytest_options() -> list[str]:
+    """Most of the tests' time goes to compiling kernels, which several cores can share."""
+    shared = ["--numprocesses", "logical", "--maxprocesses", str(_WORKERS)]
+    return ["--noconftest", "-q", "--tb=short", *(shared if find_spec("xdist") else [])]
 
 
 def run(
@@ -48,7 +56,7 @@ def main() -> int:
     stages = {
         "build": ["pip", "install", *offline, "--target", str(work / "site"), "."],
         "doctor": ["hotcold", "doctor", "--device", options.device],
-        "tests": ["pytest", "--noconftest", "-q", *_TESTS.split()],
+        "tests": ["pytest", *pytest_options(), *_TESTS.split()],
         "timings": ["benchmarks", "gpu-check", "--device", options.device, "--json", str(output)],
     }
     stages["timings"] += others
@@ -57,7 +65,8 @@ def main() -> int:
     end, outcomes = time.monotonic() + SECONDS, {}
     for name, arguments in stages.items():
         limit = None if options.no_limits else LIMITS.get(name, end - time.monotonic())
-        outcomes[name] = run(arguments, environment, limit)
+        threads = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"} if name == "tests" else {}
+        outcomes[name] = run(arguments, environment | threads, limit)
     results = json.loads(output.read_text()) if output.exists() else {}
     output.write_text(json.dumps({"stages": outcomes} | results, indent=2) + "\n")
     failed = [name for name, outcome in outcomes.items() if outcome["status"]]
