@@ -23,8 +23,8 @@ from hotcold.formats.container import locked, replacing
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.profiling.skew import skew
+from hotcold.offline.quantizing.directions import fit_directions
 from hotcold.offline.quantizing.quantize import encode
-from hotcold.offline.quantizing.sketch import fit_sketch
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.selectors.thresholds import fit_fine
 from hotcold.parts.attention import AttentionSpec
@@ -45,6 +45,8 @@ from hotcold.parts.ffn import FfnSpec
 from hotcold.parts.mixture import MixtureSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
+from hotcold.rows.plain import Plain
+from hotcold.rows.widths import Widths, table_bits
 from hotcold.sources.shapes import HOT_FIRINGS
 
 _CONSTANT = 8  # channels
@@ -163,17 +165,27 @@ class SyntheticMixture:
 
     def outer(self) -> OuterWeights:
         config, random = self.config, np.random.default_rng([self.seed, 2])
-        recipe = make_recipe("f16" if self.recipe.weights == "f16" else "q8")
-        distinct = self.embedding()
-        embedding = head = _repeated(encode(distinct, recipe), config.vocab_size)
+        matrix, bits = self.embedding(), table_bits(self.recipe.bits)
+        widths, tokens = Widths.alike(len(matrix), bits), np.arange(config.vocab_size) % len(matrix)
+        distinct = encode(matrix, self.recipe, widths)
+        embedding = head = _repeated(distinct, tokens)
+        sizes = np.ones(config.vocab_size, np.float32)
         if not config.tied_head:
-            matrix = _normal(random, len(distinct), config.width, 2 * config.width**-0.5)
-            head = _repeated(encode(matrix, recipe), config.vocab_size)
+            matrix = _normal(random, len(matrix), config.width, 2 * config.width**-0.5)
+            distinct = encode(matrix, self.recipe, widths)
+            head = _repeated(distinct, tokens)
             if (scales := head.row_scales) is not None:
-                scales[len(matrix) :] *= random.random(len(scales[len(matrix) :]))  # no ties
+                sizes[len(matrix) :] = random.random(len(sizes[len(matrix) :]))  # no ties
+                scales *= sizes
         outer = OuterWeights(embedding, Norm(np.ones(config.width, np.float32)), head)
-        hidden = self._inputs(random, _SAMPLE)
-        return replace(outer, sketch=fit_sketch(CpuBackend(1), outer, config.norm_eps, hidden))
+        short, hidden = replace(outer, head=distinct), self._inputs(random, _SAMPLE)
+        found = bits < 8 and fit_directions(
+            CpuBackend(1), short, Plain(matrix), config.norm_eps, hidden
+        )
+        if not found:
+            return outer
+        logits = Float16.encode(found.logits.decode()[:, tokens] * sizes)
+        return replace(outer, directions=found._replace(logits=logits))
 
     def layer(self, index: int) -> LayerWeights:
         """Quantizing takes long, so all sites of one kind have the same rows. Each feeds them its
@@ -255,9 +267,15 @@ class SyntheticMixture:
         random = np.random.default_rng([self.seed, 6])
         _, weights = _route(self.router(0), self._routing, self._tokens[:_SAMPLE])
         specs = dict.fromkeys(layer.experts for layer in self.config.layer_specs)
-        return {spec: self._ffn(random, spec.expert, weights) for spec in specs if spec}
+        return {spec: self._ffn(random, spec.expert, weights, True) for spec in specs if spec}
 
-    def _ffn(self, random: np.random.Generator, spec: NeuronSpec, weights: np.ndarray) -> Expert:
+    def _ffn(
+        self,
+        random: np.random.Generator,
+        spec: NeuronSpec,
+        weights: np.ndarray,
+        routed: bool = False,
+    ) -> Expert:
         """`weights` are the router's, (_SAMPLE, picks)."""
         first, second = spec.sites
         x = self._tokens[:_SAMPLE]
@@ -267,17 +285,20 @@ class SyntheticMixture:
         gate_up = self._inward(random, first)
         values = ReferenceBackend().activate_halves(x @ gate_up, spec)
         down = self._output(random, second)
-        return Expert(self._site(gate_up, x * weights), self._site(down, values * weights))
+        pairs = (gate_up, x), (down, values)
+        return Expert(*(self._site(matrix, seen * weights, routed) for matrix, seen in pairs))
 
     def _inward(self, random: np.random.Generator, spec: SiteSpec) -> np.ndarray:
         """A matrix that keeps the size of its input."""
         return _normal(random, spec.inputs, spec.outputs, spec.inputs**-0.5)
 
-    def _site(self, matrix: np.ndarray, x: np.ndarray) -> Site:
-        """With thresholds for inputs like x."""
+    def _site(self, matrix: np.ndarray, x: np.ndarray, routed: bool = False) -> Site:
+        """With thresholds for inputs like x. `routed` says that it is an expert's."""
+        others, experts = self.config.split_bits(self.recipe.bits)
+        recipe = replace(self.recipe, bits=experts if routed else others)
         thresholds = np.quantile(np.abs(x), SETTINGS).astype(np.float32)
         thresholds[0] = 0
-        site = replace(Site.of(encode(matrix, self.recipe)), thresholds=thresholds)
+        site = replace(Site.of(encode(matrix, recipe)), thresholds=thresholds)
         return replace(site, fine=fit_fine(site, x)) if site.rows.refined else site
 
     def _output(self, random: np.random.Generator, spec: SiteSpec) -> np.ndarray:
@@ -325,8 +346,9 @@ def _route(router: np.ndarray, routing: Routing, x: np.ndarray) -> Sequence[np.n
     return ReferenceBackend().route((Router(Float16.encode(router)), routing), x)
 
 
-def _repeated(rows: Rows, count: int) -> Rows:
-    return rows.take(np.arange(count) % rows.count)
+def _repeated(rows: Rows, which: np.ndarray) -> Rows:
+    """The rows all have one width, and only for that reason need `which` not rise."""
+    return rows.take(which)
 
 
 def _normal(random: np.random.Generator, rows: int, length: int, rms: float) -> np.ndarray:
