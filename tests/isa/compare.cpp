@@ -17,6 +17,7 @@ constexpr bool kOnlyNibbles = true;
 const Kernels& tested() {
     static Kernels table = kPortable;
     table.name = "avx512", table.nibbles = kAvx512Nibbles;
+    table.trellis.axpy = kAvx512TrellisAxpy;
     return table;
 }
 #else
@@ -49,8 +50,10 @@ void compare(const char* what, int threads, const Floats& actual, const Floats& 
     }
 }
 
+enum Methods { kSparse, kDense, kShared };  // each includes those before it
+
 // Near the portable result, and then the same bits by any method and on any number of threads.
-void check(const char* what, size_t width, float tolerance, bool both_methods,
+void check(const char* what, size_t width, float tolerance, Methods others,
            const std::function<Floats(Cpu&, Method)>& run) {
     static Cpu portable(1, kPortable), cpus[] = {{1, tested()}, {3, tested()}, {16, tested()}};
     const Floats first = run(cpus[0], Method::sparse);
@@ -58,8 +61,9 @@ void check(const char* what, size_t width, float tolerance, bool both_methods,
     for (Cpu& cpu : cpus) {
         const int threads = cpu.pool.threads();
         if (threads > 1) compare(what, threads, run(cpu, Method::sparse), first, width, kExact);
-        if (both_methods) compare("dense", threads, run(cpu, Method::dense), first, width, kExact);
-        if (both_methods && tested().nibbles.shared_axpy)
+        if (others >= kDense)
+            compare("dense", threads, run(cpu, Method::dense), first, width, kExact);
+        if (others >= kShared)
             compare("shared", threads, run(cpu, Method::shared), first, width, kExact);
     }
 }
@@ -73,7 +77,8 @@ void check_weighted_sum(const Matrix& rows, int tokens, const Floats& x, bool se
     for (int t = 0; t < tokens; ++t) sparse[t] = t % 3 != 1;
     const Selector selector = {order.data(), centre.data(), norms.data(), 0.4f,
                                0.9f,         sparse.get(),  0.7f};
-    check("weighted_sum", rows.length, rows.nibbles() ? kExact : kRounding, true,
+    const Methods methods = rows.even < rows.count ? kShared : kDense;
+    check("weighted_sum", rows.length, rows.nibbles() ? kExact : kRounding, methods,
           [&](Cpu& cpu, Method method) {
               Floats out = before;
               weighted_sum(cpu, rows, select ? &selector : nullptr, select ? bias.data() : nullptr,
@@ -87,7 +92,8 @@ void check_dot(const Matrix& rows, int tokens, const Floats& x, bool select) {
     const std::unique_ptr<bool[]> selected(new bool[tokens * rows.count]);
     for (int i = 0; i < tokens * rows.count; ++i) selected[i] = random_bits() % 3;
     const bool halves = rows.format == Format::f16;
-    check("dot", rows.count, halves ? kRounding : kExact, !halves, [&](Cpu& cpu, Method method) {
+    const Methods methods = halves ? kSparse : kDense;
+    check("dot", rows.count, halves ? kRounding : kExact, methods, [&](Cpu& cpu, Method method) {
         Floats out(tokens * rows.count, 7);
         dot(cpu, rows, select ? bias.data() : nullptr, x.data(), tokens,
             select ? selected.get() : nullptr, method, out.data());
@@ -95,14 +101,14 @@ void check_dot(const Matrix& rows, int tokens, const Floats& x, bool select) {
     });
 }
 
-void check_rows(int count, int length, Widths widths, int tokens, Fill fill = kRandom) {
+void check_rows(int count, int length, Mix mix, int tokens, Fill fill = kRandom) {
     for (Format format :
          {Format::f16, Format::q4_0, Format::q4_0_t, Format::rotated, Format::mxfp4_t}) {
         if (kOnlyNibbles && (format == Format::f16 || format == Format::mxfp4_t)) continue;
-        if (widths.refined() > widths.wide && format != Format::rotated) continue;
-        const Matrix rows(layout(format, count, length, widths), fill);
-        snprintf(label, sizeof label, "format %d, %d by %d, fill %d, %d tokens", int(format),
-                 rows.count, length, fill, tokens);
+        if (mix.six + mix.five + mix.coded() > 0 && format != Format::rotated) continue;
+        const Matrix rows(layout(format, count, length, mix), fill);
+        snprintf(label, sizeof label, "format %d, %d by %d, %d trellis rows, fill %d, %d tokens",
+                 int(format), rows.count, length, mix.coded(), fill, tokens);
         const auto inputs = [&](int size) {
             return fill == kRandom ? random_tokens(tokens, size) : extreme_tokens(size);
         };
@@ -111,6 +117,42 @@ void check_rows(int count, int length, Widths widths, int tokens, Fill fill = kR
             check_weighted_sum(rows, tokens, inputs(rows.count), select);
         if (!rows.scale_rows()) check_dot(rows, tokens, inputs(length), select);
     }
+}
+
+// The bytes and the scales, with a row of zeros, one with an outlier and one with a NaN.
+void check_encoder(int bits, int columns) {
+    constexpr int kRows = 5;
+    snprintf(label, sizeof label, "%d bits, %d columns", bits, columns);
+    const size_t size = kRows * plane_bytes(columns, bits);
+    Floats values = uniform(kRows * columns);
+    std::fill_n(values.begin(), columns, 0.0f);
+    values[columns + 3] = 1e4f, values[2 * columns + 3] = NAN;
+    check("encode", 1, kExact, kSparse, [&](Cpu& cpu, Method) {
+        const Fenced rows(size);
+        Floats out(kRows);
+        encode_trellis(cpu, bits, values.data(), kRows, columns, rows.data, out.data());
+        out.insert(out.end(), rows.data, rows.data + size);
+        return out;
+    });
+}
+
+void check_trellis() {
+    for (int bits = 2; bits <= 5; ++bits) {
+        const auto alike = [&](int count) {
+            Mix mix = {};
+            mix.trellis[5 - bits] = count;
+            return mix;
+        };
+        // Every way in which a row can end, and every number of tokens that share a sweep.
+        for (int ending = 1; ending <= 5; ++ending)
+            check_rows(7, 64 * ending - 3, alike(7), ending);
+        for (Fill fill : {kLeast, kMost}) check_rows(64, 64, alike(64), kExtremeTokens, fill);
+        if (kOnlyNibbles) continue;
+        for (int columns : {64, 128, 192, 256, 576}) check_encoder(bits, columns);
+    }
+    for (int tokens : {1, 6}) check_rows(165, 449, {32, 32, 0, {32, 32, 32, 5}}, tokens);
+    check_rows(3, kTile + 100, {0, 0, 0, {3}}, 1);
+    check_rows(3, kTile / 3 + 100, {0, 0, 0, {0, 0, 3}}, 3);  // tokens that share divide a tile
 }
 
 void check_attention(int queries, int keys, int size, int window, float cap, float magnitude = 1) {
@@ -122,14 +164,15 @@ void check_attention(int queries, int keys, int size, int window, float cap, flo
     for (int t = 0; t < kTokens; ++t) qkv[(t + 1) * qkv_width - 1] *= magnitude;
     const Heads heads = {queries, keys, size, frequencies.data(), window, cap};
     for (bool bytes : {false, true})
-        check(bytes ? "q8 attention" : "attention", size, kRounding, false, [&](Cpu& cpu, Method) {
-            std::vector<uint8_t> memory(ceil_div(kTokens, kPage) * keys * 2 * kPage * 2 * size);
-            Floats out(kTokens * width);
-            for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1)
-                attention(cpu, heads, &qkv[start * qkv_width], tokens, start,
-                          {memory.data(), bytes}, &out[start * width]);
-            return out;
-        });
+        check(
+            bytes ? "q8 attention" : "attention", size, kRounding, kSparse, [&](Cpu& cpu, Method) {
+                std::vector<uint8_t> memory(ceil_div(kTokens, kPage) * keys * 2 * kPage * 2 * size);
+                Floats out(kTokens * width);
+                for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1)
+                    attention(cpu, heads, &qkv[start * qkv_width], tokens, start,
+                              {memory.data(), bytes}, &out[start * width]);
+                return out;
+            });
 }
 
 template <class Mixer>
@@ -137,7 +180,7 @@ void check_recurrence(const char* what, const Mixer& mixer) {
     constexpr int kTokens = 20, kFirst = 18;  // then one at a time
     const int width = mixer.values(), x_width = mixer.channels() + width;
     const Floats x = uniform(kTokens * x_width), rates = uniform(kTokens * mixer.rates());
-    check(what, width, kRounding, false, [&](Cpu& cpu, Method) {
+    check(what, width, kRounding, kSparse, [&](Cpu& cpu, Method) {
         Floats before(mixer.snapshot_floats()), after = before, out(kTokens * width);
         for (int start = 0, tokens = kFirst; start < kTokens; start += tokens, tokens = 1) {
             recur(cpu, mixer, &x[start * x_width], &rates[start * mixer.rates()], tokens,
@@ -205,6 +248,7 @@ void check_small_cases() {
     check_rows(1, 1, {1, 0, 0}, 1);
     check_rows(3, 65, {0, 0, 0}, 2);
     check_rows(33, 64, {32, 0, 0}, 3);
+    check_rows(35, 65, {0, 0, 0, {32, 3}}, 2);
     if (kOnlyNibbles) return;
     for (int size : {1, 7, 8, 100, 515}) check_vectors(size);
     check_attention(1, 1, 8, 1000, 0, 1e6f);  // beyond float16
@@ -217,7 +261,7 @@ void check_large_cases() {
     check_rows(2, 64, {0, 0, 0}, 270);
     check_rows(33, 4096, {32, 0, 0}, 1);
     check_rows(4096, 33, {64, 0, 0}, 1);
-    for (int tokens : {1, 2, 5}) check_rows(140, 449, {32, 32, 64}, tokens);
+    for (int tokens : {1, 5}) check_rows(140, 449, {32, 32, 64}, tokens);
     check_rows(37, 130, {0, 32, 5}, 3);
     check_rows(7, 320, {0, 7, 0}, 3);
     check_rows(35, kTile + 100, {0, 32, 3}, 1);
@@ -226,6 +270,7 @@ void check_large_cases() {
         check_rows(288, 64, {0, 0, 0}, kExtremeTokens, fill);
         check_rows(32, 320, {32, 0, 0}, kExtremeTokens, fill);
     }
+    check_trellis();
     if (kOnlyNibbles) return;
     check_attention(6, 2, 24, 1000, 0);
     check_attention(2, 2, 64, 3, 0);

@@ -47,22 +47,55 @@ private:
     size_t mapped_;
 };
 
-enum Fill { kRandom = -1, kLeast = 0x00, kMost = 0xFF };  // the last two: every nibble 0, or 15
+// The last two: every nibble 0, or 15, and trellis rows with the least code, or the greatest.
+enum Fill { kRandom = -1, kLeast = 0x00, kMost = 0xFF };
 
-inline Rows layout(Format format, int count, int length, Widths widths) {
+// The numbers of rotated rows of each width. Those left over have 4 even bits.
+struct Mix {
+    int wide, six, five;
+    int trellis[4] = {};  // of 5, 4, 3 and 2 bits
+
+    int coded() const { return trellis[0] + trellis[1] + trellis[2] + trellis[3]; }
+};
+
+inline Rows layout(Format format, int count, int length, Mix mix) {
     Rows rows = {};
     rows.format = format, rows.length = length;
     rows.count = rows.scale_rows() ? round_up(count, kGroup) : count;
-    if (format == Format::rotated) static_cast<Widths&>(rows) = widths;
+    if (format != Format::rotated) mix = {};
+    rows.wide = mix.wide, rows.six = mix.six, rows.five = mix.five;
+    rows.even = rows.count - mix.coded();
+    for (int index = 0, end = rows.even; index < 4; ++index)
+        rows.trellis_ends[index] = end += mix.trellis[index];
     rows.padded = round_up(length, rows.nibbles() ? 64 : 32);
     rows.row_bytes = rows.padded / 32 * (rows.nibbles() ? 16 : format == Format::f16 ? 64 : 18);
     return rows;
 }
 
+// Trellis bytes in whose every block a step has the least or the greatest code in all 32 streams.
+inline void fill_extreme(int bits, Fill fill, uint8_t* rows, size_t size, size_t row_bytes) {
+    const auto write = [&](int byte, uint8_t* first, size_t count, size_t stride) {
+        // At 5 bits, a step's windows lie in different runs.
+        for (size_t i = 0; i < count; ++i)
+            first[i] =
+                uint8_t(bits < 5 ? byte : 17 * (i % stride / 32 % 5 ? byte / 16 : byte % 16));
+    };
+    int best = 0, farthest = -256;
+    for (int byte = 0; byte < 256; ++byte) {
+        uint8_t row[64], codes[64];
+        write(byte, row, sizeof row, sizeof row);
+        kPortable.trellis.decode(bits, row, plane_bytes(64, bits), 0, 64, codes);
+        for (const int code : {codes[0], codes[32]})
+            if (const int far = fill == kMost ? code : -code; far > farthest)
+                best = byte, farthest = far;
+    }
+    write(best, rows, size, row_bytes);
+}
+
 struct Matrix : Rows {
     Matrix(const Rows& shape, Fill fill)
         : Rows(shape),
-          size((count + wide + scale_rows() * groups()) * row_bytes),
+          size((even + wide + scale_rows() * groups()) * row_bytes),
           bytes(size),
           low_of_six(six * plane_bytes(2)),
           low_of_five(five * plane_bytes(1)),
@@ -73,8 +106,18 @@ struct Matrix : Rows {
         std::generate_n(low_of_six.data, six * plane_bytes(2), draw);
         std::generate_n(low_of_five.data, five * plane_bytes(1), draw);
         thin6 = low_of_six.data, thin5 = low_of_five.data;
+        for (int index = 0; index < 4; ++index) {
+            const int bits = 5 - index;
+            const size_t coded_size = trellis_rows(bits).size * plane_bytes(bits);
+            uint8_t* plane = (coded[index] = std::make_unique<Fenced>(coded_size))->data;
+            if (fill == kRandom)
+                std::generate_n(plane, coded_size, draw);
+            else
+                fill_extreme(bits, fill, plane, coded_size, plane_bytes(bits));
+            trellis[index] = plane;
+        }
         // Every float16 is below 2 in size, subnormals included, or else is the most negative one.
-        const size_t first = nibbles() ? (count + wide) * row_bytes : 0;
+        const size_t first = nibbles() ? (even + wide) * row_bytes : 0;
         for (size_t i = first; i < size; i += format == Format::q4_0 ? 18 : 2) {
             const uint16_t half = fill == kRandom ? random_bits() & 0xBFFF : 0xFBFF;
             memcpy(bytes.data + i, &half, sizeof half);
@@ -89,6 +132,7 @@ struct Matrix : Rows {
 
     size_t size;
     Fenced bytes, low_of_six, low_of_five;
+    std::unique_ptr<Fenced> coded[4];
     Floats row_scales, column_scales;
 };
 

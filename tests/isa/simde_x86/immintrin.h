@@ -11,7 +11,7 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// It has these three conversions only for 256 bits.
+// It has these four conversions only for 256 bits.
 template <class Out, class In, class HalfOut, class HalfIn>
 static Out in_halves(In x, HalfOut (*convert)(HalfIn)) {
     HalfIn halves[2];
@@ -27,6 +27,9 @@ static Out in_halves(In x, HalfOut (*convert)(HalfIn)) {
 #endif
 #ifndef _mm512_cvtps_epi32
 #define _mm512_cvtps_epi32(x) in_halves<__m512i>(x, simde_mm256_cvtps_epi32)
+#endif
+#ifndef _mm512_cvtepi16_epi32
+#define _mm512_cvtepi16_epi32(x) in_halves<__m512i>(x, simde_mm256_cvtepi16_epi32)
 #endif
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(x) in_halves<__m512>(x, simde_mm256_cvtph_ps)
