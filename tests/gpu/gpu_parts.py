@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from even_rows import even_rows
 
 from hotcold.backends.gpu import open_device
 from hotcold.config import ModelConfig
@@ -27,10 +28,11 @@ from hotcold.parts.common.weights import (
     Site,
 )
 from hotcold.parts.ffn import FfnSpec
+from hotcold.rows.encode import quantized_rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.mxfp4 import Mxfp4
 from hotcold.rows.q4_0 import Q4_0
-from hotcold.rows.rotated import Rotated
+from hotcold.rows.widths import Widths
 
 pytest.importorskip("triton", reason="Triton has wheels only for Linux")
 KIND = os.environ.get("HOTCOLD_TEST_DEVICE", "emulated")
@@ -82,10 +84,16 @@ def floats(random, *shape, scale=1.0, mean=0.0):
 def random_rows(random, kind, count, length, scale):
     if kind == "f16":
         return Float16.encode(floats(random, count, length, scale=scale))
-    if kind == "rotated":
-        six, five = (32 * (count >= least) for least in (96, 64))
-        matrix = floats(random, count, length, scale=scale)
-        return Rotated.encode(matrix, wide=32, six=six, five=five)
+    if kind == "rotated":  # as the default has them, with a group of 8 bits where there is room
+        eight = 32 * (count >= 128)
+        five = min(count, 32)
+        widths = Widths(eight, five=five, four=count - eight - five)
+        return quantized_rows(floats(random, count, length, scale=scale), widths)
+    if kind == "every width":
+        widths = Widths(32, 32, 32, 32, 32, count - 160)
+        return quantized_rows(floats(random, count, length, scale=scale), widths)
+    if kind == "released":
+        return even_rows(floats(random, count, length, scale=scale), 32, 32, 32)
     if kind == "mxfp4_t":
         shape = length, count // 32
         nibbles = random.integers(0, 16, (*shape, 32), np.uint8)

@@ -7,14 +7,16 @@ from gpu_parts import FORMATS, error, floats, new_backend, new_device, random_ro
 
 from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles
+from hotcold.backends.gpu.subsets import Chosen
 from hotcold.parts.common.specs import ACTIVATIONS, CLAMPED_GLU, Routing
 from hotcold.parts.common.weights import Cutoff, Norm, Router
 from hotcold.rows import rounding
 
 REFERENCE = reference.ReferenceBackend()
 # So that every loop and grid has several steps.
-SMALL = Tiles((32, 128), (32, 128), (16, 128), (32, 128), 64, programs=6)
-COUNT, LENGTH = 128, 416  # padded, a row has blocks of 256, 128 and 64
+SMALL = Tiles((64, 128), (64, 128, 16), (64, 128), (64, 128), 64, programs=6)
+KINDS = (*FORMATS[:-1], "every width", "released")
+COUNT, LENGTH = 192, 416  # padded, a row has blocks of 256, 128 and 64
 EXACT, HALF = 1e-5, 2e-3  # float32 sums; dense products in float16
 
 
@@ -39,7 +41,7 @@ WAYS = pytest.mark.parametrize("way", ["sparse", "dense", "streamed"])
 
 
 @WAYS
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_dot_matches_the_reference(gpu, kind, way):
     random, tokens = np.random.default_rng(0), 1 if way == "sparse" else 18
     rows, x = random_rows(random, kind, COUNT, LENGTH, 0.05), floats(random, tokens, LENGTH)
@@ -49,22 +51,21 @@ def test_dot_matches_the_reference(gpu, kind, way):
     limit = EXACT if way == "sparse" else HALF
     assert error(found, REFERENCE.dot(rows, x, selected, bias)) < limit
     assert not found[~selected].any()
-    read = (
-        selected.sum() * rows.data.shape[1] + (selected[:, : rows.refined] * rows.low_bytes()).sum()
-    )
+    sizes = rows.row_bytes() if rows.separable else rows.data.shape[1]
+    read = (selected * sizes).sum()
     assert gpu.device.download(gpu.counters)[:2].tolist() == [(~selected).sum() * LENGTH, read]
     x *= 1e6  # far beyond float16
     assert error(gpu.device.download(gpu.dot(loaded, gpu.load(x))), REFERENCE.dot(rows, x)) < limit
 
 
 @WAYS
-@pytest.mark.parametrize("kind", [*FORMATS, "mxfp4_t"])
+@pytest.mark.parametrize("kind", [*KINDS, "mxfp4_t"])
 def test_axpy_matches_the_reference(gpu, kind, way):
     random, tokens = np.random.default_rng(1), 9 if way == "dense" else 3
     site, x = random_site(random, kind, COUNT, LENGTH), floats(random, tokens, COUNT)
     x[1] *= 0.2  # it would skip more than the limit, so it skips nothing
     cutoff, sparse = Cutoff(0.5, 0.8), np.arange(tokens) != 2
-    before = floats(random, tokens, LENGTH) if kind in ("f16", "rotated") else None
+    before = floats(random, tokens, LENGTH) if kind in ("f16", "every width") else None
     loaded = (gpu.streaming() if way == "streamed" else gpu).load_site(site)
     add_to = None if before is None else gpu.load(before)
     if way == "sparse":  # a token at a time, after a norm that changes nothing and finds the limit
@@ -81,6 +82,18 @@ def test_axpy_matches_the_reference(gpu, kind, way):
     assert error(gpu.device.download(found), expected) < (EXACT if way == "sparse" else HALF)
     small = np.abs(x[:, site.order] - site.centre) * site.norms < 0.5
     assert gpu.device.download(gpu.counters)[0] == np.delete(small, [1, 2], 0).sum() * LENGTH
+
+
+@pytest.mark.parametrize(
+    "kind, length", [*(("every width", n) for n in (64, 128, 192, 512)), ("released", 320)]
+)
+def test_any_subset_of_rows_decodes_exactly_however_its_last_block_ends(gpu, kind, length):
+    random = np.random.default_rng(5)
+    rows = random_rows(random, kind, COUNT, length, 0.05)
+    which, x = np.flatnonzero(random.random(COUNT) < 0.3), floats(random, 1, length)
+    loaded = gpu.load_rows(Chosen.of(rows, which))
+    assert error(gpu.device.download(gpu.dot(loaded, gpu.load(x))), rows.dot(x)[:, which]) < EXACT
+    assert gpu.device.download(gpu.counters)[1] == rows.row_bytes()[which].sum()
 
 
 def test_rows_that_are_not_selected_are_never_read(gpu):

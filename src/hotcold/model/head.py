@@ -28,7 +28,7 @@ class Head:
             return ops.dot(self.rows, x)
         # The quantized rows meet only what is left of x without its main directions.
         amounts, vectors, logits = self._directions
-        along, dense = ops.dot(amounts, x), np.zeros(len(x), bool)
+        along, dense = ops.dot(amounts, x), ops.flags(len(x), False)
         rest = x - ops.project(vectors, along, Cutoff(0), dense)
         return ops.project(logits, along, Cutoff(0), dense, ops.dot(self.rows, rest))
 

@@ -40,7 +40,7 @@ class CostModel:
 
     def hybrid(self, placement: Placement) -> Cost:
         """Ours: hot neurons on the GPU while the CPU computes the cold ones."""
-        costs, on_cpu, head = [], [], self.demand.outer.head
+        costs, on_cpu, head = [], [], self.demand.head
         for layer, placed in zip(self.demand.layers, placement.layers, strict=True):
             if placed.on_gpu:
                 size = sum(read.bytes for read in layer.resident) + self._state_bytes([layer])
@@ -50,8 +50,8 @@ class CostModel:
         if placement.vram:  # the one trip that a token makes to the GPU's layers and back
             costs += [self._gpu(0, launches.STEP), self._sync()]
         if placement.head:
-            costs += [self._gpu(head.nbytes, launches.head(head)), self._sync()]
-        on_host = () if placement.head else self.demand.head
+            costs += [self._gpu(stored_bytes(head), launches.head(head)), self._sync()]
+        on_host = () if placement.head else head
         rest = replace(self.demand, layers=tuple(on_cpu), head=on_host)
         reads = [*on_host, *(read for layer in on_cpu for read in layer.resident + layer.units)]
         size = sum(read.cpu_bytes for read in reads) + self._state_bytes(on_cpu)
@@ -137,7 +137,7 @@ class CostModel:
         state = self._state_bytes(self.demand.layers)
         if (cache := sum(self._caches(kv_tokens))) <= room:
             room, state = room - cache, 0
-        room -= first + self.demand.outer.head.nbytes
+        room -= first + stored_bytes(self.demand.head)
         return state + max(0, -room), 1 - min(1, max(0, room) / (last or 1))
 
     def _gpu(self, size: float, count: int) -> Cost:

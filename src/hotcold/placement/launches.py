@@ -3,7 +3,7 @@
 `tests/gpu/test_gpu_operations.py` holds these counts to what the engine does.
 """
 
-from hotcold.placement.demand import LayerDemand
+from hotcold.placement.demand import LayerDemand, Reads
 from hotcold.rows.base import Rows
 
 STEP = 7  # copies of the hidden state, of five tables, and of the results
@@ -12,9 +12,10 @@ _EXCHANGE = 3  # a vector to the CPU, its sum back, and adding that
 _RULING_OUT = 8  # a predictor's ReLU, comparing its scores, and counting what they rule out
 
 
-def head(rows: Rows) -> int:
+def head(reads: Reads) -> int:
     """With its norm, and copies of the number of tokens, the hidden state and the logits."""
-    return 4 + _dot(rows)
+    count = 4 + sum(_dot(read.rows) if read.operator == "dot" else _SITE for read in reads)
+    return count + 1 if len(reads) > 1 else count  # any directions are subtracted
 
 
 def resident(layer: LayerDemand) -> int:

@@ -74,7 +74,11 @@ def predictor_bytes(layer: LayerWeights) -> int:
 
 
 def head_bytes(outer: OuterWeights) -> int:
-    return rows_bytes(outer.head) + _bytes(outer.final_norm or ())
+    size = rows_bytes(outer.head) + _bytes(outer.final_norm or ())
+    if not outer.directions:
+        return size
+    amounts, *summed = outer.directions
+    return size + rows_bytes(amounts) + sum(Layout.of(rows, site=True).nbytes for rows in summed)
 
 
 def kv_slots(tokens: int) -> int:
@@ -110,9 +114,10 @@ def step_tokens(config: ModelConfig) -> int:
 
 
 def slab_bytes(config: ModelConfig) -> int:
-    """The size of the streaming buffer, which holds a group of the longest rows at least."""
+    """The size of the streaming buffer, which holds at least a group of a layer's longest rows,
+    and one direction's logits."""
     largest = max(spec.weights for spec in config.layer_specs)
-    return aligned(max(min(16 << 20, largest // 4), 64 * _longest(config)))
+    return aligned(max(min(16 << 20, largest // 4), 64 * _longest(config), 2 * _logits(config)))
 
 
 def scratch_bytes(config: ModelConfig, context: int) -> int:
@@ -144,7 +149,8 @@ def passing_bytes(config: ModelConfig, context: int) -> int:
         for tokens in (DECODE_TOKENS, step_tokens(config))
     )
     recorded = DECODE_TOKENS * per_token + (PARTIAL_SUMS - DECODE_TOKENS) * sums
-    return eager + recorded + 2 * 4 * DECODE_TOKENS * config.vocab_size + 24 * kv_slots(context)
+    logits = 2 * 4 * DECODE_TOKENS * _logits(config)  # of the head's rows, and of its directions
+    return eager + recorded + 2 * logits + 24 * kv_slots(context)
 
 
 def placed_bytes(
@@ -170,6 +176,10 @@ def _longest(config: ModelConfig) -> int:
     sites |= {s for spec in config.layer_specs if spec.experts for s in spec.experts.expert.sites}
     longest = max(config.width, *(max(site.inputs, site.outputs) for site in sites))
     return longest + -longest % 64
+
+
+def _logits(config: ModelConfig) -> int:
+    return config.vocab_size + -config.vocab_size % 64
 
 
 def _bytes(arrays: Iterable[np.ndarray | None]) -> int:

@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
     """The (rows, pairs) that one program of each kernel takes at a time."""
 
     dot: tuple[int, int] = (4, 512)
-    axpy: tuple[int, int] = (16, 128)
+    axpy: tuple[int, int, int] = (16, 128, 16)
     matmul: tuple[int, int] = (32, 32)
     dot_many: tuple[int, int] = (32, 32)
     vector: int = 1024  # values at a time, in kernels that go along a token's vector

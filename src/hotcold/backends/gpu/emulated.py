@@ -26,7 +26,7 @@ from triton.runtime.jit import JITFunction
 
 from hotcold.backends.gpu import DeviceError, OutOfMemory
 from hotcold.backends.gpu.device import Action, Device, Tiles
-from hotcold.backends.gpu.kernels import dots
+from hotcold.backends.gpu.kernels import dots, rotated
 
 _FREE = 1 << 30
 _NODE = 10 << 10  # bytes that its driver holds for a graph, and for each operation in it
@@ -38,7 +38,9 @@ class EmulatedDevice(Device):
     kind = name = "emulated"
     place, total_bytes = torch.device("cpu"), _FREE
     # Large, since the interpreter's time goes by programs.
-    tiles = Tiles((512, 128), (256, 256), (256, 256), (512, 128), 512, 256, (256, 1 << 15), 512, 2)
+    tiles = Tiles(
+        (512, 128), (256, 256, 256), (256, 256), (512, 128), 512, 256, (256, 1 << 15), 512, 2
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -245,11 +247,26 @@ def _interpret(kernel: Any, grid: tuple[int, ...], *args: object, **options: int
     _interpreted(kernel.fn)[grid](*args, **{k: v for k, v in options.items() if k.isupper()})
 
 
+def _permute(*operands: Any) -> Any:
+    """PTX's `prmt`, since the interpreter runs no assembly."""
+    first, second, selectors = (
+        np.asarray(o.handle.data if isinstance(o, tl.tensor) else int(o), np.int64)[..., None]
+        for o in operands
+    )
+    nibbles = selectors >> np.arange(0, 16, 4)
+    chosen = ((second << 32 | first & 0xFFFFFFFF) >> 8 * (nibbles & 7)).astype(np.int8)
+    words = np.where(nibbles & 8, chosen >> 7, chosen).view("<i4")[..., 0]
+    shaped = tl.block_type(tl.int32, list(words.shape))
+    return tl.tensor(interpreter.TensorHandle(words, tl.int32), shaped)
+
+
 @contextmanager
 def _interpreting() -> Iterator[None]:
     """What TRITON_INTERPRET does, but only for a while, so that the process can also compile."""
 
     def call(function: Any, *args: object, **kwargs: object) -> Any:
+        if function is rotated.permute:
+            return _permute(*args)
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
     def splat(shape: Any, scalar: Any) -> Any:

@@ -3,6 +3,7 @@
 Placement counts bytes by this, so it imports no PyTorch.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,21 +17,24 @@ class Layout(NamedTuple):
     kind: type[Rows]
     length: int
     count: int  # type: ignore[assignment]  # of rows; no one calls tuple.count
-    row_bytes: int  # of a row in the first plane
+    row_bytes: int  # of a row in the first plane, which has 4 bits of a rotated one
     plane_bytes: int
-    widths: tuple[int, ...]  # the numbers of leading rows that have 8, 6 and 5 bits
+    ends: tuple[int, ...]  # of the eight kinds of rotated row; other rows count as even ones of 4
     site: bool  # whether it has a site's vectors, or only what rotated rows need
 
     @classmethod
     def of(cls, rows: Rows, which: np.ndarray | None = None, site: bool = False) -> "Layout":
         """Of the rows numbered in `which`, which rises, or of all."""
         count, size = rows.count, rows.nbytes
-        widths = (rows.wide, rows.six, rows.five) if isinstance(rows, Rotated) else (0, 0, 0)
+        kinds: tuple[int, ...] = 0, 0, 0, count, 0, 0, 0, 0
+        if isinstance(rows, Rotated):
+            kinds = rows.wide, rows.six, rows.five, rows.even - rows.refined, *rows.coded
+        ends = tuple(accumulate(kinds))
         if which is not None:
             planes, count = rows.tensors(), len(which)
             size = sum(planes[name].shape[1] * len(places) for name, places in rows.pieces(which))
-            widths = tuple(np.diff(which.searchsorted(np.cumsum([0, *widths]))).tolist())
-        return cls(type(rows), rows.length, count, rows.data.shape[1], size, widths, site)
+            ends = tuple(which.searchsorted(ends).tolist())
+        return cls(type(rows), rows.length, count, rows.data.shape[1], size, ends, site)
 
     @property
     def rotated(self) -> bool:

@@ -40,12 +40,8 @@ class Matrix(NamedTuple):
         return {"PAIRS": self.layout.padded // 2, "FORMAT": self.layout.kind.gpu_kernel}
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        return self.layout.count, *self.layout.widths
-
-    @property
     def sizes(self) -> tuple[int, ...]:
-        return *self.widths, self.layout.length, self.layout.row_bytes
+        return *self.layout.ends, self.layout.length, self.layout.row_bytes
 
 
 def vector_bytes(rows: Chosen, site: Site | None) -> np.ndarray:
@@ -87,7 +83,7 @@ class Streamer:
         if (rows := matrix.on_host) is None:
             yield 0, matrix
             return
-        widest = rows.part(slice(GROUP)).layout().plane_bytes
+        widest = GROUP * int(rows.rows.row_bytes()[rows.which].max())
         step = max(1, len(self._slab) // widest) * GROUP
         for first in range(0, rows.count, step):
             part = rows.part(slice(first, first + step))

@@ -75,7 +75,7 @@ class Products:
             device.launch(
                 dots.dot_many, (tiles_of(slab.layout.count, height), tiles_of(tokens, batch)),
                 slab.data, matrix.by_row, bias, halves, peaks, flags, out, layout.count, first,
-                tokens, *slab.widths, **constants, TOKENS=batch, ROWS=height, SPAN=width,
+                tokens, *slab.layout.ends, **constants, TOKENS=batch, ROWS=height, SPAN=width,
             )  # fmt: skip
         return out
 
@@ -127,13 +127,13 @@ class Products:
         self, site: Matrix, items: int, inputs: tuple[Any, ...], constants: dict[str, Any]
     ) -> Tensor:
         """(items, parts, padded length)."""
-        height, width = self.device.tiles.axpy
+        height, width, lanes = self.device.tiles.axpy
         columns = tiles_of(site.layout.padded // 2, width)
         parts = self.device.parts(columns * items, items, tiles_of(site.layout.count, height))
         partial = self.device.empty((items, parts, site.layout.padded))
         self.device.launch(
             sums.axpy, (columns, parts, items), *inputs, site.data, partial, parts,
-            **constants, **site.constants, ROWS=height, SPAN=width,
+            **constants, **site.constants, ROWS=height, SPAN=width, LANES=lanes,
         )  # fmt: skip
         return partial
 
@@ -168,7 +168,7 @@ class Products:
             device.launch(
                 sums.matmul, (columns, parts, groups),
                 halves[:, first:], layout.count, peaks, members, totals, unit,
-                slab.data, *slab.widths, partial, tokens, parts, int(first > 0),
+                slab.data, *slab.layout.ends, partial, tokens, parts, int(first > 0),
                 ROUTED=routed is not None, **site.constants, TOKENS=batch, ROWS=height, SPAN=width,
             )  # fmt: skip
         return partial

@@ -59,7 +59,10 @@ def _check(
     config = replace(config, vocab_size=rows)
     # Small inputs, so that the residual does not hide what the layer adds to it.
     inputs = np.random.default_rng(0).normal(0, 0.02, (tokens, config.width))
-    outer = OuterWeights(exact_rows(inputs), outer.final_norm, outer.head.take(np.arange(rows)))
+    if directions := outer.directions:
+        directions = directions._replace(logits=exact_rows(directions.logits.decode()[:, :rows]))
+    head = outer.head.take(np.arange(rows))
+    outer = OuterWeights(exact_rows(inputs), outer.final_norm, head, directions=directions)
     # The CPU has no use for the 16-bit copies.
     layers = [replace(w, neurons=w.neurons and replace(w.neurons, hot=None)) for w in layers]
     placement = Placement(tuple(placed), head=True, vram=0)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from hotcold.backends.gpu.kernels.rows import (
+    ENDS,
     ROTATED,
     add_counts,
     columns_of,
@@ -12,7 +13,7 @@ from hotcold.backends.gpu.kernels.rows import (
     tile,
 )
 
-_SIZES = ["count", "wide", "six", "five", "length", "row_bytes"]
+_SIZES = [*ENDS, "count", "length", "row_bytes"]
 
 
 @triton.jit
@@ -25,40 +26,47 @@ def rotate(x, columns, out, length, padded):
 
 
 @triton.jit
-def _count(flags, counters, count, wide, six, five, length, row_bytes, SELECTS: tl.constexpr):
-    first, skipped, read = 0, 0, tl.zeros((1024,), tl.int64)
+def _count(flags, counters, ends, length, row_bytes, SELECTS: tl.constexpr):
+    first, count, skipped, read = 0, ends[7], 0, tl.zeros((1024,), tl.int64)
     while first < count:
         rows = first + tl.arange(0, 1024)
         kept = rows < count
         if SELECTS:
             kept = tl.load(flags + rows, kept, 0) != 0
             skipped += tl.sum(((rows < count) & ~kept).to(tl.int32), 0)
-        read += tl.where(kept, stored_bytes(rows, wide, six, five, row_bytes), 0)
+        read += tl.where(kept, stored_bytes(rows, ends, row_bytes), 0)
         first += 1024
     add_counts(counters, tl.full((), skipped, tl.int64), length, tl.sum(read, 0))
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def dot(
-    data, scales, bias, x, flags, out, counters, live, count, wide, six, five, length, row_bytes,
+    data, scales, bias, x, flags, out, counters, live,
+    e8, e6, e5, e4, t5, t4, t3, count, length, row_bytes,
     WIDTH: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr, BIASED: tl.constexpr,
     SELECTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of rows, tokens). x has `WIDTH` values. A row that is not selected gives 0."""
-    token, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token, first, ends = (
+        tl.program_id(1),
+        tl.program_id(0) * ROWS,
+        (e8, e6, e5, e4, t5, t4, t3, count),
+    )
+    rows = first + tl.arange(0, ROWS)
     flags, kept, result = flags + token * count, rows < count, tl.zeros((ROWS,), tl.float32)
     if (tl.program_id(0) == 0) & (token < tl.load(live)):
-        _count(flags, counters, count, wide, six, five, length, row_bytes, SELECTS)
+        _count(flags, counters, ends, length, row_bytes, SELECTS)
     if SELECTS:
         kept = tl.load(flags + rows, kept, 0) != 0
     if tl.max(kept.to(tl.int32), 0) > 0:
-        sums = tl.zeros((ROWS, SPAN), tl.float32)
+        OWN: tl.constexpr = 16 if FORMAT == ROTATED else 1  # neighbouring pairs in one thread
+        sums = tl.zeros((ROWS, SPAN // OWN), tl.float32)
         for start in range(0, PAIRS, SPAN):
-            pairs = start + tl.arange(0, SPAN)
-            low, high = tile(data, rows, kept, pairs, count, wide, six, five, PAIRS, FORMAT)
-            left, right = columns_of(pairs, FORMAT)
-            sums += low * tl.load(x + token * WIDTH + left, left < WIDTH, 0)[None, :]
-            sums += high * tl.load(x + token * WIDTH + right, right < WIDTH, 0)[None, :]
+            low, high = tile(data, first, kept, start, ends, PAIRS, FORMAT, SPAN)
+            left, right = columns_of(start + tl.arange(0, SPAN)[None, :], FORMAT)
+            both = low * tl.load(x + token * WIDTH + left, left < WIDTH, 0)
+            both += high * tl.load(x + token * WIDTH + right, right < WIDTH, 0)
+            sums += tl.sum(tl.reshape(both, (ROWS, SPAN // OWN, OWN)), 2)
         result = tl.sum(sums, 1)
         if FORMAT == ROTATED:
             result *= tl.load(scales + rows, kept, 0)
@@ -69,7 +77,8 @@ def dot(
 
 @triton.jit(do_not_specialize=_SIZES)
 def halve(
-    x, halves, peaks, width, flags, counters, live, count, wide, six, five, length, row_bytes,
+    x, halves, peaks, width, flags, counters, live,
+    e8, e6, e5, e4, t5, t4, t3, count, length, row_bytes,
     SELECTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: tokens. x in float16, in units of its largest value. It also does the counting."""
@@ -86,19 +95,22 @@ def halve(
         first += BLOCK
     tl.store(peaks + token, peak)
     if token < tl.load(live):
-        _count(flags + token * count, counters, count, wide, six, five, length, row_bytes, SELECTS)
+        ends = e8, e6, e5, e4, t5, t4, t3, count
+        _count(flags + token * count, counters, ends, length, row_bytes, SELECTS)
 
 
-@triton.jit(do_not_specialize=["count", "wide", "six", "five", "first", "tokens"])
+@triton.jit(do_not_specialize=[*ENDS, "count", "first", "tokens"])
 def dot_many(
-    data, scales, bias, halves, peaks, flags, out, stride, first, tokens, count, wide, six, five,
+    data, scales, bias, halves, peaks, flags, out, stride, first, tokens,
+    e8, e6, e5, e4, t5, t4, t3, count,
     WIDTH: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr, BIASED: tl.constexpr,
     SELECTS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of rows, tiles of tokens). Rows that no token of a tile selected are not read.
     `data` holds those from number `first` on, of `stride` in all."""
     scales, bias, flags, out = scales + first, bias + first, flags + first, out + first
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    top, ends = tl.program_id(0) * ROWS, (e8, e6, e5, e4, t5, t4, t3, count)
+    rows = top + tl.arange(0, ROWS)
     items = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     inside = (rows < count)[:, None] & (items < tokens)[None, :]
     places, kept = items[None, :] * stride + rows[:, None], inside
@@ -107,9 +119,8 @@ def dot_many(
     live, sums = tl.max(kept.to(tl.int32), 1) > 0, tl.zeros((ROWS, TOKENS), tl.float32)
     x, held = halves + items[None, :] * WIDTH, (items < tokens)[None, :]
     for start in range(0, PAIRS, SPAN):
-        pairs = start + tl.arange(0, SPAN)
-        low, high = tile(data, rows, live, pairs, count, wide, six, five, PAIRS, FORMAT)
-        left, right = columns_of(pairs[:, None], FORMAT)
+        low, high = tile(data, top, live, start, ends, PAIRS, FORMAT, SPAN)
+        left, right = columns_of(start + tl.arange(0, SPAN)[:, None], FORMAT)
         sums = tl.dot(low.to(tl.float16), tl.load(x + left, held & (left < WIDTH), 0), sums)
         sums = tl.dot(high.to(tl.float16), tl.load(x + right, held & (right < WIDTH), 0), sums)
     sums *= tl.load(peaks + items, items < tokens, 0)[None, :]

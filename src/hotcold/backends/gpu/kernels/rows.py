@@ -1,13 +1,17 @@
 """What all products share: reading stored rows, counting their bytes, and the rotation.
 
 A pair is the two values in one byte of a 4-bit row, `RUN` columns apart. f16 is read likewise.
+Kernels take a layout's `ends` one by one: `e8` to `e4` for even rows, and `t5` to `t3` for trellis
+rows. Those of 2 bits end with `count`.
 """
 
 import triton
 import triton.language as tl
 
+from hotcold.backends.gpu.kernels.rotated import extra_bits, levels
 from hotcold.rows.stored import FORMATS
 
+ENDS = ["e8", "e6", "e5", "e4", "t5", "t4", "t3"]
 F16, Q4_0, Q4_0_T, ROTATED, MXFP4_T = (
     tl.constexpr(FORMATS[name].gpu_kernel)
     for name in ("f16", "q4_0", "q4_0_t", "rotated", "mxfp4_t")
@@ -23,24 +27,8 @@ def columns_of(pairs, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def low_bits(rows, wide, six, five):
-    """How many bits each row has beyond 4."""
-    thin = tl.where(rows < wide + six, 2, tl.where(rows < wide + six + five, 1, 0))
-    return tl.where(rows < wide, 4, thin)
-
-
-@triton.jit
-def low_start(rows, count, wide, six, PAIRS: tl.constexpr):
-    """In units of 32 bytes. The low bits follow all the rows: those of 8-bit rows, then of 6-bit
-    and of 5-bit rows."""
-    start = (count + tl.minimum(rows, wide)) * (PAIRS // 32)
-    start += tl.minimum(tl.maximum(rows - wide, 0), six) * ((PAIRS + 63) // 64)
-    return start + tl.maximum(rows - wide - six, 0) * ((PAIRS + 127) // 128)
-
-
-@triton.jit
-def stored_bytes(rows, wide, six, five, row_bytes):
-    return row_bytes + (2 * row_bytes * low_bits(rows, wide, six, five) + 255) // 256 * 32
+def stored_bytes(rows, ends, row_bytes):
+    return row_bytes + ((2 * row_bytes * extra_bits(rows, ends) + 255) >> 8) * 32
 
 
 @triton.jit
@@ -65,12 +53,23 @@ def _halved(times):
 
 @triton.jit
 def tile(
-    data, rows, live, pairs, count, wide, six, five, PAIRS: tl.constexpr, FORMAT: tl.constexpr
+    data, first, live, start, ends, PAIRS: tl.constexpr, FORMAT: tl.constexpr, SPAN: tl.constexpr
 ):
     """Both values of (rows, pairs) in float32, without the scales of rotated and MXFP4 rows.
 
-    Outside `live` rows and the `PAIRS` of a row, they are finite and mean nothing.
+    It has a row for each flag in `live`, from `first` on, and `SPAN` pairs from `start` on. Outside
+    `live` rows and the `PAIRS` of a row, the values are finite and mean nothing.
     """
+    if FORMAT == ROTATED:
+        low, high = levels(data, first, live, start, ends, PAIRS, SPAN)
+    else:
+        rows, pairs = first + tl.arange(0, live.shape[0]), start + tl.arange(0, SPAN)
+        low, high = _values(data, rows, live, pairs, ends[7], PAIRS, FORMAT)
+    return low, high
+
+
+@triton.jit
+def _values(data, rows, live, pairs, count, PAIRS: tl.constexpr, FORMAT: tl.constexpr):
     mask = live[:, None] & (pairs < PAIRS)[None, :]
     row = rows.to(tl.int64)[:, None]
     first, second = columns_of(pairs[None, :], FORMAT)
@@ -89,21 +88,11 @@ def tile(
         scales = halves + (row // 32 * 4 + count) * (PAIRS // 2)  # after all the rows
         low = ((codes & 15).to(tl.float32) - 8) * tl.load(scales + first, mask, 0).to(tl.float32)
         high = ((codes >> 4).to(tl.float32) - 8) * tl.load(scales + second, mask, 0).to(tl.float32)
-    elif FORMAT == MXFP4_T:
+    else:
         codes = tl.load(data + row * PAIRS + pairs[None, :], mask, 0).to(tl.int32)
         shifts = data + (row // 32 * 2 + count) * PAIRS  # likewise
         low = _doubled_fp4(codes & 15) * _halved(tl.load(shifts + first, mask, 0))
         high = _doubled_fp4(codes >> 4) * _halved(tl.load(shifts + second, mask, 0))
-    else:
-        codes = tl.load(data + row * PAIRS + pairs[None, :], mask, 0).to(tl.int32)
-        bits = low_bits(rows, wide, six, five)[:, None]
-        place = (pairs // 32 * 2)[None, :] * bits
-        runs = low_start(row, count, wide, six, PAIRS) + place // 8
-        more = tl.load(data + runs * 32 + pairs[None, :] % 32, mask & (bits > 0), 0)
-        more, step = more.to(tl.int32) >> (place % 8), 1 << bits
-        middle = 8 * step - 0.5
-        low = ((codes & 15) * step + (more & (step - 1))).to(tl.float32) - middle
-        high = ((codes >> 4) * step + ((more >> bits) & (step - 1))).to(tl.float32) - middle
     return low, high
 
 

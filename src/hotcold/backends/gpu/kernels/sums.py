@@ -13,19 +13,18 @@ import triton
 import triton.language as tl
 
 from hotcold.backends.gpu.kernels.rows import (
+    ENDS,
     MXFP4_T,
     ROTATED,
     add_counts,
     columns_of,
     hadamard,
-    low_bits,
-    low_start,
     stored_bytes,
     tile,
 )
 from hotcold.backends.gpu.kernels.vectors import NONE, activated
 
-_SIZES = ["count", "wide", "six", "five", "length", "row_bytes", "each", "share"]
+_SIZES = [*ENDS, "count", "length", "row_bytes", "each", "share"]
 
 
 @triton.jit
@@ -54,50 +53,22 @@ def _inputs(
 
 
 @triton.jit
-def _packed_levels(data, rows, live, words, count, wide, six, five, PAIRS: tl.constexpr):
-    """Rotated rows, four pairs to a word. Each byte of the two results is one value's bits, from
-    the top down. So the low bits are joined to four values at a time."""
-    mask = live[:, None] & (words < PAIRS // 4)[None, :]
-    data, row = data.to(tl.pointer_type(tl.int32)), rows[:, None]
-    codes = tl.load(data + row * (PAIRS // 4) + words[None, :], mask, 0)
-    bits = low_bits(rows, wide, six, five)[:, None]
-    place = (words // 8 * 2)[None, :] * bits
-    runs = low_start(row, count, wide, six, PAIRS) + place // 8
-    more = tl.load(data + runs * 8 + words[None, :] % 8, mask & (bits > 0), 0) >> (place % 8)
-    field = (16 - (16 >> bits)) * 0x01010101
-    low = (codes & 0x0F0F0F0F) << 4 | (more << (4 - bits)) & field
-    return low, (codes & ~0x0F0F0F0F) | (more >> bits << (4 - bits)) & field
-
-
-@triton.jit
-def _fraction(shifted):
-    """1 + byte / 256, for the byte at the top of a float's fraction. Converting is far slower."""
-    return (shifted & 0x007F8000 | 0x3F800000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _add_bytes(a, b, c, d, packed, weights):
-    a, b = a + _fraction(packed << 15) * weights, b + _fraction(packed << 7) * weights
-    return a, b, c + _fraction(packed >> 1) * weights, d + _fraction(packed >> 9) * weights
-
-
-@triton.jit
-def _store_bytes(partial, a, b, c, d, offset, inside):
-    tl.store(partial, tl.sum(a, 0) + offset, inside)
-    tl.store(partial + 1, tl.sum(b, 0) + offset, inside)
-    tl.store(partial + 2, tl.sum(c, 0) + offset, inside)
-    tl.store(partial + 3, tl.sum(d, 0) + offset, inside)
+def _folded(products, LANES: tl.constexpr):
+    """Adds up the rows that one thread holds."""
+    DEPTH: tl.constexpr = products.shape[0] // LANES
+    return tl.sum(tl.reshape(products, (DEPTH, LANES, products.shape[1])), 0)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "parts"])
 def axpy(
     x, stride, share, by_row, sparse, threshold, rectifier, picks, weights, slots, each, unit,
-    counters, live, count, wide, six, five, length, row_bytes, data, partial, parts,
+    counters, live, e8, e6, e5, e4, t5, t4, t3, count, length, row_bytes, data, partial, parts,
     ROUTED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    PAIRS: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    PAIRS: tl.constexpr, FORMAT: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of pairs, parts, items). A part sums every `parts`-th tile of rows. `share`
-    items have the same row of x."""
+    items have the same row of x. The threads lie across `LANES` of a tile's rows."""
     part, item = tl.program_id(1), tl.program_id(2)
     slot = _slot(picks, slots, item, ROUTED)
     if slot < 0:
@@ -106,48 +77,38 @@ def axpy(
     if ROUTED:
         threshold /= tl.load(weights + item)
     threshold = tl.where(tl.load(sparse + item // each) != 0, threshold, 0.0)
-    WIDTH: tl.constexpr = SPAN // 4 if FORMAT == ROTATED else SPAN  # in words, or in pairs
-    across, first = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), part * ROWS
-    zeros = tl.zeros((ROWS, WIDTH), tl.float32)
-    a, b, c, d, e, f, g, h = zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros
-    offsets = tl.zeros((ROWS,), tl.float32)
+    first, start, ends = part * ROWS, tl.program_id(0) * SPAN, (e8, e6, e5, e4, t5, t4, t3, count)
+    counts = (start == 0) & (item // each < tl.load(live))
+    low_sums = tl.zeros((LANES, SPAN), tl.float32)
+    high_sums = low_sums
     skipped, read = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
     while first < count:
         rows = first + tl.arange(0, ROWS)
         values, small = _inputs(x, by_row, rows, count, threshold, rectifier, ACTIVATION, GATED)
         kept = ~((values == 0) | small)  # a NaN goes on, to end in an error
-        values = tl.where(kept, values, 0.0)
-        skipped += small.to(tl.int32)
-        read += tl.where(kept, stored_bytes(rows, wide, six, five, row_bytes), 0)
         if FORMAT == ROTATED:
-            # A level is `levels * (fraction - 1.5) + 0.5`.
-            values *= tl.load(by_row + rows, kept, 0)
-            levels = (16 << low_bits(rows, wide, six, five)).to(tl.float32)
-            offsets += values * (0.5 - 1.5 * levels)
-            low, high = _packed_levels(data, rows, kept, across, count, wide, six, five, PAIRS)
-            a, b, c, d = _add_bytes(a, b, c, d, low, (values * levels)[:, None])
-            e, f, g, h = _add_bytes(e, f, g, h, high, (values * levels)[:, None])
-        else:
-            low, high = tile(data, rows, kept, across, count, wide, six, five, PAIRS, FORMAT)
-            a, e = a + low * values[:, None], e + high * values[:, None]
+            values *= tl.load(by_row + rows, rows < count, 0)
+        values = tl.where(kept, values, 0.0)[:, None]
+        if counts:
+            skipped += small.to(tl.int32)
+            read += tl.where(kept, stored_bytes(rows, ends, row_bytes), 0)
+        low, high = tile(data, first, kept, start, ends, PAIRS, FORMAT, SPAN)
+        low_sums += _folded(low * values, LANES)
+        high_sums += _folded(high * values, LANES)
         first += parts * ROWS
     partial += (item * parts + part) * (2 * PAIRS)
-    if FORMAT == ROTATED:
-        left, right = columns_of(4 * across, FORMAT)
-        _store_bytes(partial + left, a, b, c, d, tl.sum(offsets, 0), across < PAIRS // 4)
-        _store_bytes(partial + right, e, f, g, h, tl.sum(offsets, 0), across < PAIRS // 4)
-    else:
-        left, right = columns_of(across, FORMAT)
-        tl.store(partial + left, tl.sum(a, 0), across < PAIRS)
-        tl.store(partial + right, tl.sum(e, 0), across < PAIRS)
-    if (tl.program_id(0) == 0) & (item // each < tl.load(live)):
+    pairs = start + tl.arange(0, SPAN)
+    left, right = columns_of(pairs, FORMAT)
+    tl.store(partial + left, tl.sum(low_sums, 0), pairs < PAIRS)
+    tl.store(partial + right, tl.sum(high_sums, 0), pairs < PAIRS)
+    if counts:
         add_counts(counters, tl.sum(skipped, 0), length, tl.sum(read, 0))
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "most"])
 def select(
     x, stride, share, by_row, sparse, threshold, rectifier, picks, weights, slots, each, unit,
-    counters, live, count, wide, six, five, length, row_bytes, halves, peaks, most,
+    counters, live, e8, e6, e5, e4, t5, t4, t3, count, length, row_bytes, halves, peaks, most,
     ROUTED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     SCALED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -170,7 +131,7 @@ def select(
         first += BLOCK
     skips = (tl.load(sparse + item // each) != 0) & (skipped <= most)
     threshold = tl.where(skips, threshold, 0.0)
-    first, read = 0, 0
+    first, read, ends = 0, 0, (e8, e6, e5, e4, t5, t4, t3, count)
     while first < count:
         rows = first + tl.arange(0, BLOCK)
         values, small = _inputs(x, by_row, rows, count, threshold, rectifier, ACTIVATION, GATED)
@@ -178,16 +139,16 @@ def select(
         values *= tl.load(by_row + rows, kept & SCALED, 1) / peak
         values = tl.where(kept, values, 0.0).to(tl.float16)
         tl.store(halves + item * count + rows, values, rows < count)
-        read += tl.sum(tl.where(kept, stored_bytes(rows, wide, six, five, row_bytes), 0), 0)
+        read += tl.sum(tl.where(kept, stored_bytes(rows, ends, row_bytes), 0), 0)
         first += BLOCK
     tl.store(peaks + item, peak)
     if item // each < tl.load(live):
         add_counts(counters, tl.where(skips, skipped, 0), length, read)
 
 
-@triton.jit(do_not_specialize=["wide", "six", "five", "tokens", "parts", "add"])
+@triton.jit(do_not_specialize=[*ENDS, "tokens", "parts", "add"])
 def matmul(
-    halves, stride, peaks, members, totals, unit, data, count, wide, six, five,
+    halves, stride, peaks, members, totals, unit, data, e8, e6, e5, e4, t5, t4, t3, count,
     partial, tokens, parts, add,
     ROUTED: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
@@ -195,7 +156,8 @@ def matmul(
     """Grid: (tiles of pairs, parts, tiles of tokens or slots). Rows are unpacked in registers,
     once for a tile of items, and those that none of them selected are not read."""
     part, slot = tl.program_id(1), tl.program_id(2)
-    pairs = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    across, ends = tl.program_id(0) * SPAN, (e8, e6, e5, e4, t5, t4, t3, count)
+    pairs = across + tl.arange(0, SPAN)
     if ROUTED:
         start, end, data = 0, tl.load(totals + slot), data + slot.to(tl.int64) * unit
     else:
@@ -213,7 +175,7 @@ def matmul(
             mask = held[:, None] & (rows < count)[None, :]
             inputs = tl.load(halves + items[:, None] * stride + rows[None, :], mask, 0)
             live = tl.max((inputs != 0).to(tl.int32), 0) > 0
-            low, high = tile(data, rows, live, pairs, count, wide, six, five, PAIRS, FORMAT)
+            low, high = tile(data, first, live, across, ends, PAIRS, FORMAT, SPAN)
             low_sums = tl.dot(inputs, low.to(tl.float16), low_sums)
             high_sums = tl.dot(inputs, high.to(tl.float16), high_sums)
             first += parts * ROWS
