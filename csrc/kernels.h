@@ -118,7 +118,7 @@ struct TrellisKernels {
     // As a DotKernel.
     void (*dot)(int bits, const uint8_t* const* rows, size_t row_bytes, int columns,
                 const Operand& x, float* out);
-    // Gives a byte for each column.
+    // Gives a byte for each column. `codes` has room for whole blocks.
     void (*decode)(int bits, const uint8_t* row, size_t row_bytes, int first, int end,
                    uint8_t* codes);
     // Finds the row whose codes lie nearest to `values`, which count in `parts_of_level` and lie

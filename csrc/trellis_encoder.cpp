@@ -85,7 +85,8 @@ float encode_row(const Kernels& kernels, const float* source, int columns, int b
 void encode_trellis(Cpu& cpu, int bits, const float* values, int count, int columns, uint8_t* rows,
                     float* scales) {
     const size_t threads = cpu.pool.threads(), row_bytes = plane_bytes(columns, bits);
-    const size_t search = size_t(kSearchBytes) * columns, bytes = search + columns;
+    const size_t search = size_t(kSearchBytes) * columns,
+                 bytes = search + round_up(columns, kBlock);
     float* scaled = cpu.inputs.get(threads * columns);
     Scratch<int16_t> own;
     int16_t* rounded = own.get(threads * columns);

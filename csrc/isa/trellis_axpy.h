@@ -17,55 +17,56 @@ namespace {
 // before its first line could arrive, so this runs ahead through as many passes as it takes.
 struct BlockFetcher {
     const TrellisPass *pass, *last;
-    int first, end;  // blocks
-    int block = first;
+    int first, blocks;  // of each row
+    int left = blocks;
+    size_t at = size_t(first) * kStreams * pass->bits;
 
     template <int Bits>
     __attribute__((always_inline)) void fetch() {
-        const size_t at = size_t(block) * kStreams * pass->bits;
         for (const uint8_t* row : pass->rows)
             for (int line = 0; line < kStreams * Bits; line += 64)
                 __builtin_prefetch(row + at + line);
-        if (++block == end) block = first, pass += pass < last;
+        at += kStreams * Bits;  // where the width changes, the rest of one pass is a little off
+        if (--left > 0) return;
+        pass += pass < last;
+        left = blocks, at = size_t(first) * kStreams * pass->bits;
     }
 };
 
-// narrow is (columns / kStreams, kParts, Tokens).
+// narrow is (columns / kStreams, kParts, Tokens), for whole blocks.
 template <int Bits, int Tokens>
 __attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first, int end,
                                              BlockFetcher& fetcher, Narrow* __restrict narrow) {
-    const uint8_t* const rows[4] = {pass.rows[0], pass.rows[1], pass.rows[2], pass.rows[3]};
     Factors factors[Tokens][kWays];
     for (int t = 0; t < Tokens; ++t)
         for (int way = 0; way < kWays; ++way) factors[t][way] = factors_of(pass.values[t], way);
-    BlockFetcher ahead = fetcher;  // a copy, which can stay in registers
-    each_block<Bits>(
-        first, end, pass.row_bytes, [&](auto block, int) __attribute__((always_inline)) {
-            ahead.fetch<Bits>();
-            each_of<kParts>([&](auto part) __attribute__((always_inline)) {
-                // Without this the compiler spills the last part's runs, to save loading them
-                // again.
-                asm volatile("" ::: "memory");
-                Decoder<Bits, WayBytes> decoders[kWays];
-                block.each_step([&](auto step) __attribute__((always_inline)) {
-                    WayBytes codes[kWays];
-                    each_of<kWays>([&](auto way) __attribute__((always_inline)) {
-                        codes[way] = decoders[way].template codes<step>(
-                            [&](int k) { return load_way(rows, way, block.run(k), part); });
-                    });
-                    Narrow* sums = narrow + (step * kParts + part) * Tokens;
-                    each_of<Tokens>([&](auto t) __attribute__((always_inline)) {
-                        Narrow sum = sums[t];
-                        each_of<kWays>([&](auto way) __attribute__((always_inline)) {
-                            sum = add_way(sum, codes[way], factors[t][way]);
-                        });
-                        sums[t] = sum;
+    const auto add_block = [&](auto rows, size_t at, size_t next,
+                               int) __attribute__((always_inline)) {
+        fetcher.fetch<Bits>();
+        each_of<kParts>([&](auto part) __attribute__((always_inline)) {
+            // Without this the compiler spills the last part's runs, to save loading them again.
+            asm("" : "+r"(at), "+r"(next));
+            Decoder<Bits, WayBytes> decoders[kWays];
+            each_of<kBlockSteps>([&](auto step) __attribute__((always_inline)) {
+                WayBytes codes[kWays];
+                each_of<kWays>([&](auto way) __attribute__((always_inline)) {
+                    codes[way] = decoders[way].template codes<step>([&](int k) {
+                        return load_way(rows, way, run_at<Bits>(at, next, k), part);
                     });
                 });
+                Narrow* sums = narrow + (step * kParts + part) * Tokens;
+                each_of<Tokens>([&](auto t) __attribute__((always_inline)) {
+                    Narrow sum = sums[t];
+                    each_of<kWays>([&](auto way) __attribute__((always_inline)) {
+                        sum = add_way(sum, codes[way], factors[t][way]);
+                    });
+                    sums[t] = sum;
+                });
             });
-            narrow += kBlockSteps * kParts * Tokens;
         });
-    fetcher.pass = ahead.pass, fetcher.block = ahead.block;
+        narrow += kBlockSteps * kParts * Tokens;
+    };
+    each_block<Bits, 4>(pass.rows, pass.row_bytes, first, end, add_block);
 }
 
 template <int Tokens>
@@ -73,9 +74,9 @@ void sum_passes(const TrellisPass* passes, int count, int first, int end, const 
                 size_t group_stride, int32_t* sums, size_t sums_stride) {
     Narrow narrow[kTile / kStreams * kParts];
     const int steps = (end - first) / kStreams;
-    memset(static_cast<void*>(narrow), 0, steps * kParts * Tokens * sizeof *narrow);
-    BlockFetcher fetcher = {passes, passes + count - 1, first / kBlock,
-                            (end + kBlock - 1) / kBlock};
+    const int blocks = (end - first + kBlock - 1) / kBlock;
+    memset(static_cast<void*>(narrow), 0, blocks * kBlockSteps * kParts * Tokens * sizeof *narrow);
+    BlockFetcher fetcher = {passes, passes + count - 1, first / kBlock, blocks};
     for (int i = 0; i < kBlocksAhead; ++i) fetcher.fetch<5>();
     for (const TrellisPass* pass = passes; pass < passes + count; ++pass) {
         with_trellis(pass->bits, [&](auto bits) {

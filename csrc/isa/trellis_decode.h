@@ -20,6 +20,10 @@ inline RowBytes load_row_bytes(const void* p) {
     return bytes;
 }
 
+// Not constant, so that it is read from memory. GCC would build it anew in a register for each use.
+template <int Mask, class Bytes>
+__attribute__((used)) Bytes rare_mask = Bytes{} + uint8_t(Mask);
+
 // Moves each byte's bits down by `Down`, or up, and keeps those in `Mask`. x86 shifts no bytes, but
 // the mask removes what a wider shift brings in from a neighbour.
 template <int Down, int Mask, class Bytes>
@@ -27,7 +31,8 @@ inline Bytes field(Bytes x) {
     typedef uint16_t Words __attribute__((vector_size(sizeof(Bytes))));
     if constexpr (Down > 0) x = Bytes(Words(x) >> Down);
     if constexpr (Down < 0) x = Bytes(Words(x) << -Down);
-    return x & uint8_t(Mask);
+    if constexpr (Mask == 15) return x & 15;
+    return x & rare_mask<Mask, Bytes>;
 }
 
 // One block of one vector of streams. Steps come in order, and each loads the runs that it is the
@@ -76,33 +81,35 @@ private:
     Bytes runs_[Bits + 1];
 };
 
-// Where the runs of a block lie in a row. After its last run, a row starts again.
-struct Block {
-    size_t start, row_bytes;
-    int steps;  // even
-
-    size_t run(int k) const {
-        const size_t at = start + kStreams * k;
-        return k == 0 || at < row_bytes ? at : 0;
-    }
-
-    // Calls body(Size<step>).
-    template <class Body>
-    __attribute__((always_inline)) void each_step(const Body& body) const {
-        each_of<kBlockSteps / 2>([&](auto pair) __attribute__((always_inline)) {
-            if (pair == 0 || 2 * pair < steps) body(Size<2 * pair>{}), body(Size<2 * pair + 1>{});
-        });
-    }
-};
-
-// Calls body(block, column) for each block of the columns from `first`, which starts one, to `end`.
-template <int Bits, class Body>
-__attribute__((always_inline)) inline void each_block(int first, int end, size_t row_bytes,
+// Calls body(rows, at, next, column) for each block of some rows, from column `first`, which starts
+// one, to `end`. The block starts at byte `at`, and the run after it at `next`: after its last run
+// a row starts again. A last block that is not whole is copied, and its further codes mean nothing.
+template <int Bits, int Count, class Body>
+__attribute__((always_inline)) inline void each_block(const uint8_t* const* stored,
+                                                      size_t row_bytes, int first, int end,
                                                       const Body& body) {
-    for (size_t start = size_t(first) * Bits / 8; first < end; first += kBlock) {
-        body(Block{start, row_bytes, (end - first) / kStreams}, first);
-        start += kStreams * Bits;
+    constexpr size_t kBytes = kStreams * Bits;
+    const uint8_t* rows[Count];
+    each_of<Count>([&](auto r) { rows[r] = stored[r]; });
+    alignas(64) uint8_t copies[Count][kBytes + kStreams];
+    for (size_t at = size_t(first) * Bits / 8; first < end; first += kBlock, at += kBytes) {
+        size_t next = at + kBytes < row_bytes ? at + kBytes : 0;
+        if (__builtin_expect(at + kBytes > row_bytes, 0)) {
+            each_of<Count>([&](auto r) {
+                for (size_t to = 0; to <= kBytes; to += kStreams)
+                    memcpy(copies[r] + to, rows[r] + (at + to < row_bytes ? at + to : 0), kStreams);
+                rows[r] = copies[r];
+            });
+            at = 0, next = kBytes;
+        }
+        body(rows, at, next, first);
     }
+}
+
+// Where run k of a block lies.
+template <int Bits>
+inline size_t run_at(size_t at, size_t next, int k) {
+    return k < Bits ? at + kStreams * k : next;
 }
 
 // Calls body(Size<bits>).
@@ -113,18 +120,22 @@ inline void with_trellis(int bits, const Body& body) {
     });
 }
 
+// `codes` has room for whole blocks.
 template <int Bits>
 void decode_row(const uint8_t* row, size_t row_bytes, int first, int end, uint8_t* codes) {
-    each_block<Bits>(first, end, row_bytes, [&](auto block, int column) {
-        for (int part = 0; part < kStreams; part += sizeof(RowBytes)) {
-            Decoder<Bits, RowBytes> decoder;
-            const auto load = [&](int k) { return load_row_bytes(row + block.run(k) + part); };
-            block.each_step([&](auto step) __attribute__((always_inline)) {
-                const RowBytes found = decoder.template codes<step>(load);
-                memcpy(codes + column - first + kStreams * step + part, &found, sizeof found);
-            });
-        }
-    });
+    each_block<Bits, 1>(
+        &row, row_bytes, first, end, [&](auto rows, size_t at, size_t next, int column) {
+            for (int part = 0; part < kStreams; part += sizeof(RowBytes)) {
+                Decoder<Bits, RowBytes> decoder;
+                const auto load = [&](int k) {
+                    return load_row_bytes(rows[0] + run_at<Bits>(at, next, k) + part);
+                };
+                each_of<kBlockSteps>([&](auto step) __attribute__((always_inline)) {
+                    const RowBytes found = decoder.template codes<step>(load);
+                    memcpy(codes + column - first + kStreams * step + part, &found, sizeof found);
+                });
+            }
+        });
 }
 
 inline void trellis_decode(int bits, const uint8_t* row, size_t row_bytes, int first, int end,
