@@ -73,7 +73,8 @@ def _column_scales(matrix: np.ndarray, step: int, inputs: np.ndarray | None) -> 
     """Padded. The matrix may be one that gives only slices."""
     count, length = matrix.shape
     parts = (pad(matrix[first : first + step], 64) for first in range(0, count, step))
-    sizes = np.sqrt(sum(np.einsum("rc,rc->c", part, part) for part in parts) / count)
+    squares = sum(np.einsum("rc,rc->c", part, part, dtype=float) for part in parts)
+    sizes = np.sqrt(squares / count).astype(np.float32)
     if inputs is not None:  # this balance makes the products' squared error least
         sizes[:length] = np.sqrt(sizes[:length] / (inputs + 0.01 * inputs.mean() + 1e-20))
     # Random signs keep a row that resembles a Hadamard row from collapsing into one value.
