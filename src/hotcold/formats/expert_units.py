@@ -71,10 +71,24 @@ class StoredExperts(LazyExperts):
         layout: UnitLayout,
         selectors: Mapping[str, Mapping[str, Any]],
     ) -> None:
+        _check_places(layout, units.shape[1])
         view = partial(read_unit, layout=layout, selectors=selectors)
         super().__init__(len(units), lambda number: view(units[number]))
         self.name, self.unit_bytes = name, units.shape[1]
         self.view = view  # of a unit that lies anywhere
+
+
+def _check_places(layout: UnitLayout, unit_bytes: int) -> None:
+    """That each array has its type, starts a cache line, and lies within the unit."""
+    for name, site in layout.items():
+        for part, (offset, dtype, shape) in site["arrays"].items():
+            vector = part in SITE_VECTORS or len(shape) == 1
+            wanted = ("int32" if part == "order" else "float32", 1) if vector else ("uint8", 2)
+            if (dtype, len(shape)) != wanted or min(shape) < 0:
+                raise ValueError(f"an expert's {name}.{part} has the wrong type or shape")
+            end = offset + math.prod(shape) * np.dtype(dtype).itemsize
+            if offset < 0 or offset % LINE or max(end, *shape) > unit_bytes:
+                raise ValueError(f"an expert's {name}.{part} is out of place")
 
 
 def _arrays(site: Site) -> dict[str, np.ndarray]:
