@@ -14,8 +14,9 @@ from hotcold.model.transformer import Chunk, Transformer
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Expert, Router, Site
+from hotcold.rows.encode import quantized_rows
 from hotcold.rows.float16 import Float16
-from hotcold.rows.rotated import Rotated
+from hotcold.rows.widths import Widths
 
 REFERENCE, SPEC = ReferenceBackend(), PLAIN.layer_specs[0].experts
 ROUTER = Router(small_mixture().layer(0).matrices["router"])
@@ -80,10 +81,10 @@ def test_large_experts_are_shared_among_threads_with_the_same_bits():
     random, spec = np.random.default_rng(2), NeuronSpec(2048, 2752, "silu")
     sites = []
     for site in spec.sites:
-        rows = Rotated.encode(random.standard_normal((32, site.outputs), np.float32), wide=0)
+        rows = quantized_rows(random.standard_normal((32, site.outputs), "f4"), Widths(four=32))
         groups = site.inputs // 32
-        data, scales = np.tile(rows.data, (groups, 1)), np.tile(rows.scales, groups)
-        sites.append(Site.of(replace(rows, data=data, scales=scales)))
+        data, scales = np.tile(rows.trellis4, (groups, 1)), np.tile(rows.scales, groups)
+        sites.append(Site.of(replace(rows, trellis4=data, scales=scales)))
     x = random.normal(0, 0.02, (2, 2048)).astype(np.float32)
     picks = Picks(np.array([[0, 1], [2, 3]], np.int32), np.full((2, 2), 0.5, np.float32))
     results = []

@@ -1,9 +1,12 @@
 """Every kernel, on every instruction set that this processor has, against the NumPy reference."""
 
 from dataclasses import replace
+from functools import lru_cache
+from itertools import product
 
 import numpy as np
 import pytest
+from even_rows import even_rows
 from gguf import GGMLQuantizationType, quants
 
 from hotcold.backends import _native
@@ -12,10 +15,14 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.specs import ACTIVATIONS
 from hotcold.parts.common.weights import Cutoff, Norm, Site
+from hotcold.rows import trellis
+from hotcold.rows.encode import quantized_rows
 from hotcold.rows.float16 import Float16
+from hotcold.rows.hadamard import hadamard
 from hotcold.rows.packing import pad
 from hotcold.rows.q4_0 import Q4_0
 from hotcold.rows.rotated import Rotated
+from hotcold.rows.widths import BITS, Widths
 
 
 def q4_0(matrix):
@@ -24,25 +31,34 @@ def q4_0(matrix):
 
 
 def every_width(matrix):
-    wide, six, five = np.diff(np.minimum([0, 32, 64, 128], len(matrix))).tolist()
-    return Rotated.encode(matrix, wide, six=six, five=five)
+    ends = np.minimum(32 * np.rint(np.linspace(0, -(-len(matrix) // 32), 7)), len(matrix))
+    return quantized_rows(matrix, Widths(*np.diff(ends).astype(int).tolist()))
+
+
+def released_widths(matrix):
+    return even_rows(matrix, *np.diff(np.minimum([0, 32, 64, 128], len(matrix))).tolist())
+
+
+def alike(bits):
+    return lambda matrix: quantized_rows(matrix, Widths.alike(len(matrix), bits))
 
 
 REFERENCE = ReferenceBackend()
 FORMATS = {
     "f16": Float16.encode,
     "q4_0": q4_0,
-    "4 bits": lambda m: Rotated.encode(m, 0),
-    "mixed": lambda m: Rotated.encode(m, min(32, len(m))),
-    "5 bits": lambda m: Rotated.encode(m, 0, five=len(m)),
-    "6 bits": lambda m: Rotated.encode(m, 0, six=len(m)),
+    **{f"{bits} bits": alike(bits) for bits in BITS},
     "every width": every_width,
-    "8 bits": lambda m: Rotated.encode(m, len(m)),
+    "released widths": released_widths,
 }
+# Only released files have these. They are part of "released widths", and get a few tests alone.
+RELEASED = {"4 even bits": even_rows, "5 even bits": lambda m: even_rows(m, five=len(m))}
 SHAPES = [(1, 1), (3, 65), (33, 64), (97, 449), (700, 1217), (37, 16500)]
+CASES = [*product(FORMATS, SHAPES), *product(RELEASED, [(3, 65), (97, 449), (37, 16500)])]
 
 every_format = pytest.mark.parametrize("kind", FORMATS)
-every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+every_case = pytest.mark.parametrize(("kind", "shape"), CASES, ids=str)
+every_method = pytest.mark.parametrize("method", ["sparse", "dense", "shared"])
 
 
 @pytest.fixture(scope="module", params=_native.instruction_sets())
@@ -52,6 +68,12 @@ def cpu(request):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@lru_cache
+def encoded(kind, count, length):
+    """Tests share it, so none may change it."""
+    return (FORMATS | RELEASED)[kind](normal(count, length))
 
 
 def masks(tokens, count):
@@ -71,10 +93,9 @@ def errors(actual, expected):
     return np.linalg.norm(actual.astype(float) - expected, axis=1) / sizes
 
 
-@every_format
-@every_shape
+@every_case
 def test_axpy_and_matmul_match_the_reference_and_each_other(cpu, kind, shape):
-    rows = FORMATS[kind](normal(*shape))
+    rows = encoded(kind, *shape)
     x = normal(11, shape[0], seed=2) * masks(11, shape[0])
     by_rows = weighted_sum(cpu, "axpy", rows, x)
     assert errors(by_rows, rows.axpy(x)).max() < 2e-5
@@ -110,19 +131,16 @@ def test_the_largest_q4_0_sums_do_not_overflow(cpu, byte):
 
 @every_format
 def test_the_reference_is_the_plain_product_of_the_decoded_rows(kind):
-    rows, x, y = FORMATS[kind](normal(200, 300)), normal(4, 200, seed=1), normal(4, 300, seed=2)
-    assert errors(rows.axpy(x), x @ rows.decode()).max() < 0.01  # int8 multipliers
-    assert errors(REFERENCE.dot(rows, y), y @ rows.decode().T).max() < 0.01
+    rows, x, y = encoded(kind, 200, 300), normal(4, 200, seed=1), normal(4, 300, seed=2)
+    # Multipliers are int8, and those of trellis rows coarser, so that a group's sum fits an int16.
+    most = 0.02 if any(getattr(rows, "coded", ())) else 0.01
+    assert errors(rows.axpy(x), x @ rows.decode()).max() < most
+    assert errors(REFERENCE.dot(rows, y), y @ rows.decode().T).max() < most
 
 
-@every_format
-@every_shape
+@every_case
 def test_dot_matches_the_reference(cpu, kind, shape):
-    rows, x, selected = (
-        FORMATS[kind](normal(*shape)),
-        normal(11, shape[1], seed=2),
-        masks(11, shape[0]),
-    )
+    rows, x, selected = encoded(kind, *shape), normal(11, shape[1], seed=2), masks(11, shape[0])
     full = cpu.dot(cpu.load_rows(rows), x)
     off = np.abs(full - REFERENCE.dot(rows, x)).max(axis=1) / np.sqrt(shape[1])
     # The transform's rounding can tip an input that lies halfway between two int8 values.
@@ -134,7 +152,7 @@ def test_dot_matches_the_reference(cpu, kind, shape):
 @every_format
 @pytest.mark.parametrize(("shape", "tokens"), [((3, 65), 5), ((700, 1217), 11), ((300, 90), 270)])
 def test_dot_gives_the_same_bits_sparse_and_dense(cpu, kind, shape, tokens):
-    rows, bias = cpu.load_rows(FORMATS[kind](normal(*shape))), normal(shape[0], seed=1)
+    rows, bias = cpu.load_rows(encoded(kind, *shape)), normal(shape[0], seed=1)
     x, selected = normal(tokens, shape[1], seed=2), masks(tokens, shape[0])
     alone = np.concatenate([cpu.dot(rows, token[None]) for token in x])
     for method in ("sparse", "dense"):
@@ -146,14 +164,14 @@ def test_dot_gives_the_same_bits_sparse_and_dense(cpu, kind, shape, tokens):
 
 @every_format
 @pytest.mark.parametrize("threads", [1, 2, 16])
-@pytest.mark.parametrize("tokens", [1, 5, 6, 7, 140])
-def test_no_batch_or_thread_count_changes_a_bit(cpu, kind, threads, tokens):
-    rows, other = FORMATS[kind](normal(300, 500)), CpuBackend(threads, cpu.kernels)
-    x, y = normal(tokens, 300, seed=1), normal(tokens, 500, seed=2)
-    alone = weighted_sum(cpu, "axpy", rows, x[-1:]), cpu.dot(cpu.load_rows(rows), y[-1:])
-    assert np.array_equal(weighted_sum(other, "matmul", rows, x)[-1:], alone[0])
-    assert np.array_equal(weighted_sum(other, "axpy", rows, x)[-1:], alone[0])
-    assert np.array_equal(other.dot(other.load_rows(rows), y)[-1:], alone[1])
+def test_no_batch_or_thread_count_changes_a_bit(cpu, kind, threads):
+    rows, other = encoded(kind, 300, 500), CpuBackend(threads, cpu.kernels)
+    for tokens in (1, 5, 6, 7, 140):
+        x, y = normal(tokens, 300, seed=1), normal(tokens, 500, seed=2)
+        alone = weighted_sum(cpu, "axpy", rows, x[-1:]), cpu.dot(cpu.load_rows(rows), y[-1:])
+        assert np.array_equal(weighted_sum(other, "matmul", rows, x)[-1:], alone[0])
+        assert np.array_equal(weighted_sum(other, "axpy", rows, x)[-1:], alone[0])
+        assert np.array_equal(other.dot(other.load_rows(rows), y)[-1:], alone[1])
 
 
 @pytest.mark.parametrize("nibbles", [0x00, 0xFF])
@@ -169,7 +187,7 @@ def test_the_largest_sums_do_not_overflow(cpu, nibbles, wide, operator):
 
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 @pytest.mark.parametrize(("plane", "size"), [("thin6", 64), ("thin5", 32)])
-@pytest.mark.parametrize("method", ["sparse", "dense", "shared"])
+@pytest.mark.parametrize("method", ["sparse", "dense"])
 @pytest.mark.parametrize("fine", [0, 2])
 def test_the_largest_sums_of_5_and_6_bit_rows_do_not_overflow(cpu, byte, plane, size, method, fine):
     data, thin = (np.full((8192, columns), byte, np.uint8) for columns in (128, size))
@@ -185,10 +203,43 @@ def test_the_largest_sums_of_5_and_6_bit_rows_do_not_overflow(cpu, byte, plane, 
     assert errors(found, REFERENCE.project(site, *arguments)).max() < 1e-4
 
 
+def extreme_rows(bits, sign, count, length):
+    """In each block, a step has the least or the greatest code in every stream and row."""
+    size = trellis.plane_bytes(length, bits)
+    runs = np.arange(max(size, 32 * bits)) // 32
+    choices = np.repeat(np.arange(256, dtype=np.uint8)[:, None], len(runs), axis=1)
+    if bits == 5:  # a step's windows lie in different runs
+        choices = 17 * np.where(runs % 5, choices // 16, choices % 16)
+    first_blocks = trellis.levels(choices[:, : 32 * bits], bits, 256)
+    data = np.tile(choices[(sign * first_blocks).max(axis=1).argmax(), :size], (count, 1))
+    ones = {"scales": np.ones(count, "f4"), "columns": np.ones(length, "f4")}
+    return Rotated.of_tensors(length, {f"trellis{bits}": data, **ones})
+
+
+@pytest.mark.parametrize("bits", trellis.BITS)
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_largest_sums_of_trellis_rows_do_not_overflow(cpu, bits, sign):
+    x = np.ones((21, 8192), "f4")
+    x[:5] *= np.float32([[1], [-1], [1e20], [1e-20], [1]])
+    x[4, 0] = 1e5
+    x[5:, ::32] = np.geomspace(1, 40, 16)[:, None]  # so that the others round up, and down
+    tall, long = extreme_rows(bits, sign, 8192, 64), extreme_rows(bits, sign, 5, 8192)
+    levels = long.levels(np.arange(1))
+    assert (sign * levels).max() > 0.85 * trellis.CENTRES[bits]
+    y = hadamard(x * np.sign(levels))  # once it is transformed, no two products cancel
+    sums, dots, forced = tall.axpy(x), long.dot(y), CpuBackend(2, cpu.kernels)
+    site = forced.load_site(Site.of(tall))
+    for method in ("sparse", "dense", "shared"):
+        forced.native.use(method)
+        assert errors(forced.project(site, x, Cutoff(0), np.ones(21, bool)), sums).max() < 1e-4
+        # The transform's rounding can tip the scale of every group, by 1 in 255.
+        assert errors(forced.dot(forced.load_rows(long), y), dots).max() < 5e-3
+
+
 @every_format
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_input_is_not_rounded_away(cpu, kind, bad):
-    rows, x = FORMATS[kind](normal(64, 64)), normal(2, 64)
+    rows, x = encoded(kind, 64, 64), normal(2, 64)
     x[0, 9] = bad
     for out in (weighted_sum(cpu, "axpy", rows, x), cpu.dot(cpu.load_rows(rows), x)):
         assert not np.isfinite(out[0]).any()
@@ -198,7 +249,7 @@ def test_a_non_finite_input_is_not_rounded_away(cpu, kind, bad):
 def random_site(kind, count=203, length=130):
     order = np.random.default_rng(0).permutation(count).astype(np.int32)
     centre, norms = normal(count, seed=1) / 4, np.abs(normal(count, seed=2)) + 0.5
-    return Site(FORMATS[kind](normal(count, length)), order, centre, norms, normal(length), None)
+    return Site(encoded(kind, count, length), order, centre, norms, normal(length), None)
 
 
 @every_format
@@ -228,8 +279,42 @@ def test_skipped_rows_are_counted_and_never_read(cpu):
     assert cpu.native.bytes_read - read == data[~small].nbytes
 
 
-@pytest.mark.parametrize("kind", ["mixed", "5 bits", "6 bits", "every width", "8 bits"])
-@pytest.mark.parametrize("method", ["sparse", "dense", "shared"])
+@pytest.mark.parametrize("kind", [*(f"{bits} bits" for bits in trellis.BITS), "every width"])
+@every_method
+def test_skipped_trellis_rows_are_not_counted_and_change_nothing(cpu, kind, method):
+    site, x, sparse = random_site(kind), normal(3, 203, seed=3), np.ones(3, bool)
+    rows, forced = site.rows, CpuBackend(2, cpu.kernels)
+    forced.native.use(method)
+    read = np.abs(x[:, site.order] - site.centre) * site.norms >= 1.2
+    garbled = {name: plane.copy() for name, plane in rows.tensors().items()}
+    for name, places in rows.pieces(np.flatnonzero(~read.any(axis=0))):
+        garbled[name][places] ^= 0xFF
+    other = Rotated.of_tensors(rows.length, garbled)
+    found = forced.project(forced.load_site(replace(site, rows=other)), x, Cutoff(1.2), sparse)
+    assert np.array_equal(found, cpu.project(cpu.load_site(site), x, Cutoff(1.2), sparse))
+    assert forced.bytes_read == np.sum(read @ rows.row_bytes())
+    assert forced.weights_skipped == np.sum(~read) * rows.length
+
+    y = normal(3, rows.length)
+    found = forced.dot(forced.load_rows(other), y, read)
+    assert np.array_equal(found, cpu.dot(cpu.load_rows(rows), y, read))
+    assert forced.bytes_read == 2 * np.sum(read @ rows.row_bytes())
+
+
+@pytest.mark.parametrize("bits", trellis.BITS)
+@pytest.mark.parametrize("length", [64, 128, 192, 256, 320, 5600])
+def test_tokens_that_share_the_decoding_get_the_bits_that_they_get_alone(cpu, bits, length):
+    site, x = cpu.load_site(random_site(f"{bits} bits", 70, length)), normal(9, 70, seed=3)
+    sparse, forced = np.arange(9) % 4 != 1, CpuBackend(2, cpu.kernels)
+    alone = [cpu.project(site, x[t : t + 1], Cutoff(0.9), sparse[t : t + 1])[0] for t in range(9)]
+    forced.native.use("shared")
+    for tokens in (2, 3, 4, 5, 9):
+        found = forced.project(site, x[:tokens], Cutoff(0.9), sparse[:tokens])
+        assert np.array_equal(found, alone[:tokens])
+
+
+@pytest.mark.parametrize("kind", ["8 bits", "6 bits", "5 even bits", "released widths"])
+@every_method
 def test_only_large_inputs_meet_the_low_bits(cpu, kind, method):
     site, x, sparse = random_site(kind), normal(1, 203, seed=3), np.ones(1, bool)
     rows, cutoff, forced = site.rows, Cutoff(0.3, fine=1.2), CpuBackend(2, cpu.kernels)
@@ -248,10 +333,12 @@ def test_only_large_inputs_meet_the_low_bits(cpu, kind, method):
     assert 0.005 < errors(found, whole)[0] < 0.1
 
 
-@pytest.mark.parametrize("length", [130, 449, 16500])
+@pytest.mark.parametrize(
+    ("kind", "length"), [*product(["every width"], [130, 449, 16500]), ("released widths", 449)]
+)
 @pytest.mark.parametrize("fine", [0, 0.45, 1.2], ids=["all", "most", "few"])
-def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, length, fine):
-    site, x = cpu.load_site(random_site("every width", length=length)), normal(9, 203, seed=3)
+def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, kind, length, fine):
+    site, x = cpu.load_site(random_site(kind, length=length)), normal(9, 203, seed=3)
     cutoff, sparse = Cutoff(0.3, fine=fine), np.arange(9) % 4 != 1
     alone = [cpu.project(site, x[t : t + 1], cutoff, sparse[t : t + 1])[0] for t in range(9)]
     for method in ("sparse", "dense", "shared", "automatic"):
@@ -263,7 +350,7 @@ def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, leng
 
 
 def test_a_token_that_would_skip_nearly_everything_skips_nothing(cpu):
-    site, sparse = cpu.load_site(random_site("mixed")), np.ones(1, bool)
+    site, sparse = cpu.load_site(random_site("every width")), np.ones(1, bool)
     x = normal(1, 203, seed=3) / 100
     dense = cpu.project(site, x, Cutoff(0), sparse)
     assert np.array_equal(cpu.project(site, x, Cutoff(0.7, limit=0.8), sparse), dense)

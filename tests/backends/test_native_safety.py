@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 import hotcold
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
-from hotcold.rows.rotated import Rotated
+from hotcold.rows.encode import quantized_rows
+from hotcold.rows.widths import Widths
 
 CPU = CpuBackend(2)
 
@@ -28,18 +29,54 @@ def ones(*shape, dtype=np.float32):
 
 
 NO_PLANE = ones(0, 0, dtype=np.uint8)
-PLAIN = ones(0), ones(0), NO_PLANE, NO_PLANE  # what only rotated rows have
+PLAIN = ones(0), ones(0), *[NO_PLANE] * 6  # what only rotated rows have
 
 
 def new_rows():
-    data, thin = ones(72, 64, dtype=np.uint8), ones(8, 32, dtype=np.uint8)
-    return _native.Rows("rotated", 70, data, ones(40), ones(128), NO_PLANE, thin)
+    data, three = ones(64, 64, dtype=np.uint8), ones(8, 64, dtype=np.uint8)
+    planes = *[NO_PLANE] * 4, three, NO_PLANE
+    return _native.Rows("rotated", 70, data, ones(40), ones(128), *planes)
 
 
-def rows_arguments():
-    """32 rows each of 8 and 6 bits, and 8 of 5."""
-    data, thin6, thin5 = (ones(*s, dtype=np.uint8) for s in ((104, 96), (32, 64), (8, 32)))
-    return ["rotated", 130, data, ones(72), ones(192), thin6, thin5]
+def rows_arguments(**changes):
+    """32 even rows each of 8, 6 and 5 bits, 32 trellis rows each of 5, 4 and 3, and 8 of 2."""
+    shapes = {"rows": (128, 96), "thin6": (32, 64), "thin5": (32, 32), "trellis5": (32, 128)}
+    shapes |= {"trellis4": (32, 96), "trellis3": (32, 96), "trellis2": (8, 64)}
+    data, *planes = (ones(*shape, dtype=np.uint8) for shape in (shapes | changes).values())
+    return ["rotated", 130, data, ones(200), ones(192), *planes]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"trellis5": (32, 96)},  # the bytes of another width
+        {"trellis2": (8, 96)},
+        {"trellis4": (31, 96), "trellis3": (33, 96)},  # a width ends within a group
+        {"trellis3": (16, 96), "trellis2": (24, 64)},
+        {"trellis5": (160, 128)},  # more trellis rows than rows
+        {"trellis2": (232, 64)},
+        {"trellis5": (0, 0), "trellis4": (0, 0)},  # more even rows than are stored
+        {"rows": (0, 0)},
+        {"thin6": (64, 64)},  # low bits for trellis rows
+        {"trellis5": (64, 128)},
+    ],
+    ids=str,
+)
+def test_planes_that_contradict_each_other_are_refused(changes):
+    with pytest.raises(ValueError, match="plane|whole groups|low bits"):
+        _native.Rows(*rows_arguments(**changes))
+
+
+def test_only_rotated_rows_have_trellis_planes():
+    with pytest.raises(ValueError, match="only rotated rows"):
+        data = ones(32, 128, dtype=np.uint8)
+        _native.Rows("f16", 64, data, *PLAIN[:-1], ones(32, 32, dtype=np.uint8))
+
+
+@pytest.mark.parametrize(("bits", "columns"), [(1, 64), (6, 64), (-1, 64), (2, 96), (2, 0)])
+def test_the_encoder_refuses_other_widths_and_unpadded_rows(bits, columns):
+    with pytest.raises(ValueError):
+        CPU.native.encode(bits, ones(2, columns), ones(2, 32, dtype=np.uint8), ones(2))
 
 
 def site_arguments():
@@ -88,6 +125,7 @@ def calls():
         "axpy": (native.axpy, [rows, ones(3, 40), ones(3, 70)]),
         "matmul": (native.matmul, [rows, ones(3, 40), ones(3, 70)]),
         "dot": (native.dot, [rows, ones(3, 70), ones(3, 40, dtype=bool), ones(3, 40), ones(40)]),
+        "encode": (native.encode, [3, ones(3, 128), ones(3, 64, dtype=np.uint8), ones(3)]),
         "project": (
             native.project,
             [site, ones(3, 40), 0.5, 1.0, ones(3, dtype=bool), ones(3, 70), False],
@@ -176,7 +214,8 @@ def test_arbitrary_arguments_raise_or_run_and_leave_the_pool_working(name, data)
 
 
 def product(cpu):
-    rows = cpu.load_rows(Rotated.encode(np.random.default_rng(0).random((512, 512), "f4"), 32))
+    matrix = np.random.default_rng(0).random((512, 512), "f4")
+    rows = cpu.load_rows(quantized_rows(matrix, Widths(eight=32, four=480)))
     return lambda: cpu.dot(rows, ones(64, 512))
 
 
@@ -211,6 +250,42 @@ def run_python(script, *launcher):
     environment.pop("OPENBLAS_CORETYPE", None)
     command = [*launcher, sys.executable, "-c", script]
     return subprocess.check_output(command, env=environment, text=True, timeout=300)
+
+
+FENCED = """
+import ctypes, mmap, numpy as np
+from hotcold.backends import _native
+from hotcold.backends.cpu import CpuBackend
+from hotcold.parts.common.weights import Cutoff, Site
+from hotcold.rows import trellis
+from hotcold.rows.rotated import Rotated
+
+# Only the middle page can be read. The rows touch its start, or its end.
+PAGE = 1 << 16
+memory = np.frombuffer(mmap.mmap(-1, 3 * PAGE), np.uint8)
+memory[:] = np.random.default_rng(0).integers(0, 256, len(memory))
+for start in (0, 2 * PAGE):
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), PAGE, 0)
+
+for cpu in (CpuBackend(1, kernels) for kernels in _native.instruction_sets()):
+    for bits, length in ((b, n) for b in trellis.BITS for n in range(64, 640, 64)):
+        size, x = trellis.plane_bytes(length, bits), np.ones((5, length), "f4")
+        for first in (PAGE, 2 * PAGE - 5 * size):
+            data, scales = memory[first : first + 5 * size].reshape(5, size), np.ones(5, "f4")
+            tensors = {f"trellis{bits}": data, "scales": scales, "columns": x[0]}
+            rows = Rotated.of_tensors(length, tensors)
+            for method in ("sparse", "dense", "shared"):
+                cpu.native.use(method)
+                cpu.dot(cpu.load_rows(rows), x)
+                site = cpu.load_site(Site.of(rows))
+                cpu.project(site, np.ones((2, 5), "f4"), Cutoff(0), np.ones(2, bool))
+            cpu.native.encode(bits, x, data, scales)
+print("done")
+"""
+
+
+def test_no_kernel_reads_before_or_after_trellis_rows():
+    assert run_python(FENCED) == "done\n"
 
 
 POOL = """

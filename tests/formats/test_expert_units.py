@@ -1,6 +1,7 @@
 """Experts in the packed file."""
 
 import mmap
+from copy import copy, deepcopy
 from dataclasses import fields, replace
 
 import numpy as np
@@ -49,6 +50,49 @@ def test_an_expert_is_whole_pages_with_its_own_checksum(tmp_path):
         data[start + 2000] ^= 1
     with pytest.raises(ModelError, match=r"layers\.1\.experts\[7\]"):
         PackedFile(path)
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    return PackedFile(small_mixture().save(tmp_path_factory.mktemp("units") / "m.hotcold"))
+
+
+# Each takes an array's offset, type and shape, and the size of its unit.
+TAMPERINGS = {
+    "before the start": lambda at, kind, shape, size: (-64, kind, shape),
+    "over the end": lambda at, kind, shape, size: (size - 64, kind, shape),
+    "after the end": lambda at, kind, shape, size: (size + 64, kind, shape),
+    "beyond 64 bits": lambda at, kind, shape, size: (2**70, kind, shape),
+    "misaligned": lambda at, kind, shape, size: (at + 1, kind, shape),
+    "no whole offset": lambda at, kind, shape, size: (at + 0.5, kind, shape),
+    "negative rows": lambda at, kind, shape, size: (at, kind, [-1, *shape[1:]]),
+    "negative twice": lambda at, kind, shape, size: (at, kind, [-1, -1, *shape]),
+    "a row more": lambda at, kind, shape, size: (at, kind, [shape[0] + 1, *shape[1:]]),
+    "shorter": lambda at, kind, shape, size: (at, kind, [*shape[:-1], shape[-1] - 1]),
+    "huge": lambda at, kind, shape, size: (at, kind, [2**70, *shape[1:]]),
+    "no shape": lambda at, kind, shape, size: (at, kind, []),
+    "a column": lambda at, kind, shape, size: (at, kind, [*shape, 1]),
+    "another type": lambda at, kind, shape, size: (
+        at,
+        "int32" if kind != "int32" else "uint8",
+        shape,
+    ),
+    "an unknown type": lambda at, kind, shape, size: (at, "object", shape),
+}
+
+
+@pytest.mark.parametrize("tampering", TAMPERINGS)
+def test_a_tampered_layout_is_refused(packed, tampering):
+    """As if its header's checksum had been made to fit."""
+    name, size = "layers.1.experts", packed.stored_experts()[1].unit_bytes
+    arrays = packed._expert_layouts[name]["down"]["arrays"]
+    assert any(part.startswith("trellis") for part in arrays)
+    for part, place in arrays.items():
+        other = copy(packed)
+        other._expert_layouts = layouts = deepcopy(packed._expert_layouts)
+        layouts[name]["down"]["arrays"][part] = TAMPERINGS[tampering](*place, size)
+        with pytest.raises(ModelError, match="is damaged"):
+            other.stored_experts()
 
 
 def test_the_header_does_not_grow_with_the_experts(tmp_path):

@@ -54,7 +54,7 @@ def encoded(kind: str, count: int, length: int) -> Rows:
     return FORMATS[kind](normal(count, length))
 
 
-@pytest.mark.parametrize("kind", ["f16", "q4_0", "q4_0_t", "mixed"])
+@pytest.mark.parametrize("kind", ["f16", "q4_0", "q4_0_t", "every width"])
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_a_weighted_sum_divides_among_16_threads(pair: Pair, kind: str, tokens: int) -> None:
     order, ones = np.arange(INPUTS, dtype=np.int32), np.ones(INPUTS, np.float32)
@@ -63,7 +63,7 @@ def test_a_weighted_sum_divides_among_16_threads(pair: Pair, kind: str, tokens: 
     assert_same_bits(pair, lambda cpu: cpu.project(cpu.load_site(site), x, Cutoff(0.7), sparse))
 
 
-@pytest.mark.parametrize("kind", ["f16", "q4_0", "mixed"])
+@pytest.mark.parametrize("kind", ["f16", "q4_0", "every width"])
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_dot_divides_among_16_threads(pair: Pair, kind: str, tokens: int) -> None:
     rows, x = encoded(kind, OUTPUTS, INPUTS), normal(tokens, INPUTS, seed=1)

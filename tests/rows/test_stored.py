@@ -5,9 +5,11 @@ import pytest
 from gguf import GGMLQuantizationType, quants
 
 from hotcold.errors import ModelError
-from hotcold.rows.encode import Widths, exact_rows, quantized_rows
+from hotcold.rows.encode import exact_rows, quantized_rows
 from hotcold.rows.published import from_gguf
+from hotcold.rows.rotated import Rotated
 from hotcold.rows.stored import FORMATS, TENSORS, load_rows
+from hotcold.rows.widths import Widths
 
 MATRIX = np.random.default_rng(0).standard_normal((128, 96), "f4")
 
@@ -19,7 +21,7 @@ def published(kind, matrix):
 
 @pytest.fixture(scope="module")
 def examples():
-    made = [exact_rows(MATRIX), quantized_rows(MATRIX, Widths(32, 32, 32))]
+    made = [exact_rows(MATRIX), quantized_rows(MATRIX, Widths(32, 32, 32, 32))]
     made.append(published("Q4_0", MATRIX))
     made += [published(kind, MATRIX.T.copy()).transposed() for kind in ("Q4_0", "MXFP4")]
     return {rows.name: rows for rows in made}
@@ -44,6 +46,35 @@ def test_tensors_that_do_not_fit_are_refused(rows):
     for arrays in damaged:
         with pytest.raises(ValueError, match="cannot have the tensors"):
             load_rows(rows.name, rows.length, arrays)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"trellis5": (31, 96), "trellis3": (33, 64)},  # a width ends within a group
+        {"trellis5": (32, 64)},  # the bytes of another width
+        {"trellis5": (32, 96, 1)},
+        {"trellis5": (96,)},
+        {"trellis2": (32, 32), "rows": None},  # the even rows are gone, but for their low bits
+        {"trellis2": (64, 32)},  # more trellis rows than rows
+        {"trellis3": (2**20, 64)},
+        {"trellis3": None},
+        {"thin6": (64, 32)},  # low bits for trellis rows
+    ],
+    ids=str,
+)
+def test_planes_that_contradict_each_other_are_refused(changes):
+    shapes = Rotated.shapes(96, 96, six=32, coded=(32, 0, 32, 0))
+
+    def load(shapes):
+        zero = np.uint8(0)
+        return load_rows(
+            "rotated", 96, {n: np.broadcast_to(zero, s) for n, s in shapes.items() if s}
+        )
+
+    assert load(shapes).coded == (32, 0, 32, 0)
+    with pytest.raises(ValueError, match="cannot have the tensors"):
+        load(shapes | changes)
 
 
 def test_an_unknown_format_is_refused():
