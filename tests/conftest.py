@@ -29,7 +29,7 @@ def tiny_models_skip():
     """Skipping saves them no time and multiplies their KL, but most tests are about skipping."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(auto, "LEAST_SAVING", -float("inf"))
-        patch.setattr(auto, "MIXED_ALLOWANCE", float("inf"))
+        patch.setattr(auto, "ALLOWANCE", float("inf"))
         yield
 
 

@@ -45,6 +45,7 @@ def kernels(request, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_a_step_of_a_few_tokens_is_one_native_call_for_all_layers(packed, monkeypatch, tokens):
     model, calls, decode = transformer(packed, CpuBackend(2)), [], CpuBackend.decode
+    monkeypatch.setattr(model.head, "_directions", None)  # which are projected, after the layers
     monkeypatch.setattr(CpuBackend, "project", None)
     monkeypatch.setattr(CpuBackend, "decode", lambda *given: calls.append(1) or decode(*given))
     in_chunks(model, TOKENS[: 1 + tokens], [1], 1)

@@ -15,6 +15,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.offline import resources
 from hotcold.offline.recipe import DEFAULT_BITS, for_source, make_recipe
 from hotcold.offline.resources import fitting_bits, packed_bytes
+from hotcold.rows.widths import PUBLISHED_BITS, table_bits
 from hotcold.sources.shapes import NAMED
 from hotcold.weights.budget import GIB
 
@@ -133,17 +134,23 @@ def test_the_default_is_the_most_that_fit_unless_not_even_3_do(ram, vram, bits, 
     assert fitting_bits(LLAMA_70B, 4.6) == bits
 
 
-def test_unknown_memory_or_kept_experts_lower_nothing(monkeypatch):
+def test_unknown_memory_lowers_nothing(monkeypatch):
     machine(monkeypatch, None)
     assert fitting_bits(LLAMA_70B, 4.6) == 4.6
+
+
+def test_published_experts_lower_nothing_where_they_fit_as_they_are(monkeypatch):
     machine(monkeypatch, 56)
-    assert fitting_bits(GPT_OSS, 4.6) < fitting_bits(GPT_OSS, 4.6, kept_experts=True) == 4.6
+    assert fitting_bits(GPT_OSS, 5) == fitting_bits(GPT_OSS, 5, kept_experts=True) < PUBLISHED_BITS
+    room = packed_bytes(GPT_OSS, 5, kept_experts=True)
+    monkeypatch.setattr(resources, "_ram_for_weights", lambda *_: room)
+    assert fitting_bits(GPT_OSS, 5) < fitting_bits(GPT_OSS, 5, kept_experts=True) == 5
 
 
 def test_the_estimate_counts_every_table_once():
     assert packed_bytes(LLAMA_70B, 4) == pytest.approx(LLAMA_70B.parameters / 2, rel=0.01)
     saved = packed_bytes(LLAMA_70B, 4) - packed_bytes(replace(LLAMA_70B, tied_head=True), 4)
-    assert saved == pytest.approx(32000 * 8192 * 5.2 / 8, rel=0.01)
+    assert saved == pytest.approx(32000 * 8192 * table_bits(4) / 8, rel=0.01)
 
 
 def test_a_smaller_default_is_explained_and_found_again(folder, monkeypatch, capsys):

@@ -9,7 +9,8 @@ from hotcold.formats.packed import PackedFile
 from hotcold.offline.quantizing import quantize
 from hotcold.offline.quantizing.compensation import fit_feedback
 from hotcold.offline.text import more_text
-from hotcold.rows.rotated import Rotated
+from hotcold.rows.encode import quantized_rows
+from hotcold.rows.widths import Widths
 
 COUNT = 200  # the last group is not whole
 
@@ -22,7 +23,8 @@ def error_ratio(shared, dead=0):
     x[:, :dead] = 0
     order, x, matrix = random.permutation(COUNT), x.astype("f4"), matrix.astype("f4")
     feedback = fit_feedback([x[:2500] + 3, x[2500:5000] + 3], np.full(COUNT, 3, "f4"), order)
-    ours, plain = (Rotated.encode(matrix, 32, feedback=f).decode() for f in (feedback, None))
+    widths = Widths(eight=32, four=COUNT - 32)
+    ours, plain = (quantized_rows(matrix, widths, feedback=f).decode() for f in (feedback, None))
     return np.sum((x[5000:, order] @ (ours - matrix)) ** 2) / np.sum(
         (x[5000:, order] @ (plain - matrix)) ** 2
     )

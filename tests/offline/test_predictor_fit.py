@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from even_rows import even_rows
 
 import hotcold
 from hotcold.offline.profiling.skew import skew
@@ -12,7 +13,6 @@ from hotcold.offline.selectors.predictors.judge import threshold_for
 from hotcold.offline.selectors.predictors.problem import Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor, require_trainer, widths
 from hotcold.parts.common.specs import NeuronSpec
-from hotcold.rows.rotated import Rotated
 
 efforts = pytest.mark.parametrize("effort", ["quick", "full"])
 
@@ -158,7 +158,7 @@ def test_fits_repeat_and_survive_four_bits(effort):
     problem = planted(8, shift=0.8, activation="drelu", gated=True)
     fitted, again = (fit_predictor(problem, effort, 16, 1) for _ in range(2))
     assert all(map(np.array_equal, fitted, again)) and fitted.relu == (effort == "full")
-    first, second = (Rotated.encode(m.T, 0).decode().T for m in (fitted.first, fitted.second))
+    first, second = (even_rows(m.T).decode().T for m in (fitted.first, fitted.second))
     centres = problem.train.mean(axis=0), fitted.hidden(problem.train).mean(axis=0)
     stored = fitted._replace(
         first=first,
@@ -166,7 +166,7 @@ def test_fits_repeat_and_survive_four_bits(effort):
         second=second,
         second_bias=fitted.second_bias + (fitted.second - second) @ centres[1],
     )
-    # Four bits leave 1.15% of a matrix's variance as noise. Factors that cancel would magnify it.
+    # Four even bits leave 1.15% of the variance as noise. Factors that cancel would magnify it.
     scores = fitted.scores(problem.held_out)
     noise = np.mean((stored.scores(problem.held_out) - scores) ** 2)
     assert noise < 2 * 0.0115 * scores.var(axis=0).mean()

@@ -132,5 +132,6 @@ def test_the_packed_file_is_plain_safetensors_with_aligned_rows(packed):
     rows = next(packed.layers()).sites["down"].rows
     with safe_open(packed.path, "numpy") as file:
         assert file.metadata()["version"] == "3"
-        assert np.array_equal(file.get_tensor("layers.0.down.rows"), rows.data)
-    assert rows.data.ctypes.data % 64 == 0
+        for name, tensor in rows.tensors().items():
+            assert np.array_equal(file.get_tensor(f"layers.0.down.{name}"), tensor)
+            assert tensor.ctypes.data % 64 == 0

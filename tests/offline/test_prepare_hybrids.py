@@ -237,7 +237,7 @@ THRESHOLDED = [
     (DENSE[1:4], {"selector": "threshold", "effort": "full"}),
 ]
 thresholded = pytest.mark.parametrize(
-    ("parts", "options"), THRESHOLDED, ids=["dense", "routed", "surveyed"]
+    ("parts", "options"), THRESHOLDED, ids=["dense", "routed", "compensated"]
 )
 
 

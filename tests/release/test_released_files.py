@@ -45,12 +45,14 @@ def test_logits_are_close_to_the_releases(paths, name, case):
     assert np.median(errors) < (0.005 if case == "dense" else 0.02), errors.round(3)
 
 
-def test_the_sketch_finds_the_likeliest_tokens(paths):
-    llm = load(paths["sketch"], sparsity=0.4, speculate="off")
-    sketched = llm.generate(TOKENS[:PROMPT_LENGTH], 8, ignore_eos=True)
-    whole = llm.generate(TOKENS[:PROMPT_LENGTH], 8, ignore_eos=True, logprobs=0)
-    assert sketched.token_ids == whole.token_ids
-    assert sketched.usage.bytes_per_step != whole.usage.bytes_per_step  # so it was read
+def test_a_file_with_a_sketch_gives_the_tokens_of_its_whole_head(paths):
+    assert any("sketch" in name for name in PackedFile(paths["sketch"]).file.names)
+    llm, prompt = load(paths["sketch"], sparsity=0.4, speculate="off"), TOKENS[:PROMPT_LENGTH]
+    plain = llm.generate(prompt, 8, ignore_eos=True)
+    whole = llm.generate(prompt, 8, ignore_eos=True, logprobs=0)
+    logits = llm.logits(prompt + plain.token_ids[:-1], PROMPT_LENGTH)[PROMPT_LENGTH - 1 :]
+    assert plain.token_ids == whole.token_ids == logits.argmax(axis=1).tolist()
+    assert plain.usage.bytes_per_step == whole.usage.bytes_per_step  # so the sketch goes unread
 
 
 def test_run_follows_the_recommended_sampling(paths, capsys):

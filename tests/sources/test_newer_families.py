@@ -21,6 +21,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
 from hotcold.parts.common.weights import Cutoff, Site
 from hotcold.rows.mxfp4 import Mxfp4
+from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.source import locate
 
@@ -84,6 +85,22 @@ def test_mxfp4_experts_are_kept_bit_for_bit_at_their_own_size(tmp_path, gguf):
         assert 8 * expert.down.rows.data.nbytes / expected.size == 4.25
     llm, truth = hotcold.load(path, threads=2, sparsity=0.2), truth_of(model)(TOKENS[:120])
     assert np.corrcoef(llm.logits(TOKENS[:120], 20).ravel(), truth.ravel())[0, 1] > 0.8
+
+
+def test_mxfp4_experts_are_quantized_again_only_below_their_own_bits(tmp_path):
+    model = create_newer("gpt-oss", GGUF_SIZES, intermediate_size=64)
+    source, text = save_in_mxfp4(model, tmp_path / "model"), tmp_path / "text"
+    text.write_text(" ".join(map(str, range(100))))
+    kept, smaller = (
+        next(PackedFile(hotcold.prepare(source, bits=bits, text=text, quiet=True)).layers())
+        .experts.each[0]
+        .down
+        for bits in (PUBLISHED_BITS, PUBLISHED_BITS - 0.05)
+    )
+    assert kept.rows.name == "mxfp4_t" and smaller.rows.name == "rotated"
+    assert smaller.rows.bits().mean() < PUBLISHED_BITS
+    expected = kept.rows.decode()[smaller.order]
+    assert np.linalg.norm(smaller.rows.decode() - expected) < 0.2 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])

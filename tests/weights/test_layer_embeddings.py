@@ -32,7 +32,7 @@ TOKENS = [0, VOCABULARY - 1, 7, 7, *np.random.default_rng(0).integers(0, VOCABUL
 class WithTables(SyntheticMixture):
     def layer(self, index):
         table = np.random.default_rng(index).standard_normal((VOCABULARY, SIZE), np.float32) / 8
-        tables = dict.fromkeys(OWN.tables, quantize_table(Plain(table), self.recipe))
+        tables = dict.fromkeys(OWN.tables, quantize_table(Plain(table), self.recipe, 1))
         return replace(super().layer(index), tables=tables)
 
 
@@ -45,7 +45,7 @@ def only_the_model(monkeypatch):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
     models = {name: WithTables(DENSE, recipe=make_recipe(name)) for name in ("auto", "q8", "f16")}
-    models["mixture"] = WithTables(MIXTURE)
+    models["mixture"] = WithTables(MIXTURE, recipe=make_recipe(bits=6))
     return {name: model.save(folder / f"{name}.hotcold") for name, model in models.items()}
 
 
@@ -67,13 +67,18 @@ def test_logits_keep_their_bits(files, name, share):
 def test_a_token_reads_a_row_of_each_table_and_no_layer(files):
     llm = load(files["auto"], 0.2)
     usage = llm.generate([5], 20, temperature=1, seed=1).usage
-    # A row has two planes, each of which lies on one page or two.
-    assert 0 < usage.disk_bytes <= (20 + usage.drafted_tokens) * LAYERS * 4 * 4096
+    # A row lies on one page or two.
+    assert 0 < usage.disk_bytes <= (20 + usage.drafted_tokens) * LAYERS * 2 * 4096
 
 
-@pytest.mark.parametrize("plane", ["rows", "thin6", "scales"])
-def test_damage_is_found_while_loading(files, tmp_path, plane):
-    path, name = shutil.copy(files["auto"], tmp_path / "m.hotcold"), f"layers.1.input.table.{plane}"
+@pytest.mark.parametrize(
+    ("weights", "plane"), [("auto", "trellis5"), ("auto", "scales"), ("q8", "rows")]
+)
+def test_damage_is_found_while_loading(files, tmp_path, weights, plane):
+    path, name = (
+        shutil.copy(files[weights], tmp_path / "m.hotcold"),
+        f"layers.1.input.table.{plane}",
+    )
     flip(path, PackedFile(path).file.span(name)[1] - 1)
     with pytest.raises(ModelError, match=f"m.hotcold is damaged.*{name}"):
         load(path, 0)
@@ -82,6 +87,6 @@ def test_damage_is_found_while_loading(files, tmp_path, plane):
 def test_a_table_that_changes_in_use_is_named(files, tmp_path):
     path = shutil.copy(files["auto"], tmp_path / "m.hotcold")
     llm = load(path, 0.2)
-    flip(path, PackedFile(path).file.span("layers.0.input.table.rows")[0])
+    flip(path, PackedFile(path).file.span("layers.0.input.table.trellis5")[0])
     with pytest.raises(WeightsLost, match="m.hotcold"):
         llm.generate([0], 1)
