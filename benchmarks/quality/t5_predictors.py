@@ -19,12 +19,12 @@ from transformers import AutoTokenizer, T5EncoderModel
 
 import hotcold
 from hotcold.offline.profiling.skew import skew
-from hotcold.offline.quantizing.widths import eight_bit_rows
 from hotcold.offline.selectors.predictors.judge import RECALL, threshold_for
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
 from hotcold.parts.common.specs import NeuronSpec
-from hotcold.rows.rotated import Rotated
+from hotcold.rows.encode import quantized_rows
+from hotcold.rows.widths import Widths
 
 MODEL = "google-t5/t5-small"
 MOST_WIDTH = 128
@@ -84,8 +84,9 @@ def record() -> list[tuple[Problem, np.ndarray]]:
 def rounded(matrix: np.ndarray, bias: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A matrix at 4.25 bits, and its bias with the product of the median input kept exact."""
     centre = np.median(x, axis=0)
-    order = np.argsort(-np.mean((x - centre) ** 2, axis=0) * np.sum(matrix**2, axis=0))
-    rows = Rotated.encode(matrix.T[order], eight_bit_rows(len(order), 4.25))
+    importance = np.mean((x - centre) ** 2, axis=0) * np.sum(matrix**2, axis=0)
+    order = np.argsort(-importance)
+    rows = quantized_rows(matrix.T[order], Widths.by_importance(importance[order], 4.25))
     stored = rows.decode(np.argsort(order)).T
     return stored, bias + (matrix - stored) @ centre
 

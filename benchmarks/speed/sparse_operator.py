@@ -4,7 +4,6 @@ import argparse
 import json
 import mmap
 import time
-from dataclasses import replace
 from statistics import median
 
 import numpy as np
@@ -12,9 +11,10 @@ from gguf import GGMLQuantizationType, quants
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.rows.base import Rows
+from hotcold.rows.encode import quantized_rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.q4_0 import Q4_0
-from hotcold.rows.rotated import Rotated
+from hotcold.rows.widths import Widths
 
 SIZE = 4096
 POOL = 1 << 30  # bytes of copies: even a tenth of them is more than any cache holds
@@ -25,10 +25,11 @@ def copies(cpu: CpuBackend, rows: Rows) -> list:
     """On huge pages, as a packed file's rows are where the system allows."""
     memory = mmap.mmap(-1, POOL, access=mmap.ACCESS_COPY)
     memory.madvise(mmap.MADV_HUGEPAGE)
-    count = POOL // rows.data.size
-    pool = np.frombuffer(memory, np.uint8, count * rows.data.size).reshape(-1, *rows.data.shape)
-    pool[:] = rows.data
-    return [cpu.load_rows(replace(rows, data=data))[0] for data in pool]
+    tensors = rows.tensors()
+    ((name, bits),) = (item for item in tensors.items() if item[1].dtype == np.uint8)
+    pool = np.frombuffer(memory, np.uint8, POOL - POOL % bits.size).reshape(-1, *bits.shape)
+    pool[:] = bits
+    return [cpu.load_rows(rows.of_tensors(SIZE, tensors | {name: data}))[0] for data in pool]
 
 
 def seconds(cpu: CpuBackend, operator: str, matrices: list, skipped: float, seed: int) -> float:
@@ -58,8 +59,8 @@ def main() -> None:
         np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32),
     )
     blocks = Q4_0(SIZE, quants.quantize(matrix, GGMLQuantizationType.Q4_0))
-    results = {}
-    for rows in (Rotated.encode(matrix, 0), blocks, Float16.encode(matrix), blocks.transposed()):
+    rotated, results = quantized_rows(matrix, Widths(four=SIZE)), {}
+    for rows in (rotated, blocks, Float16.encode(matrix), blocks.transposed()):
         matrices = copies(cpu, rows)
         for operator in reversed(rows.cpu_operators):
             rounds = [
