@@ -90,6 +90,7 @@ def compiled_for(capability, kernel, args, options):
     from triton.runtime.jit import mangle_type
 
     constants = {name: value for name, value in options.items() if name.isupper()}
+    constants = {p.name: p.default for p in kernel.params if p.has_default} | constants
     types = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
     aligned = {  # as a launch finds them
         (index,): [["tt.divisibility", 16]]
@@ -98,7 +99,8 @@ def compiled_for(capability, kernel, args, options):
         or (type(arg) is int and arg % 16 == 0 and not parameter.do_not_specialize)
     }
     source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
-    settings = {"num_warps": options.get("num_warps", 4), "enable_fp_fusion": True}
+    settings = {name: options[name] for name in options.keys() - constants.keys()}
+    settings["enable_fp_fusion"] = True
     return triton.compile(source, GPUTarget("cuda", capability, 32), settings)
 
 

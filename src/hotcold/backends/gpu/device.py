@@ -40,7 +40,7 @@ def _lacks_memory(error: RuntimeError) -> bool:
 class Tiles(NamedTuple):
     """The (rows, pairs) that one program of each kernel takes at a time."""
 
-    dot: tuple[int, int] = (4, 512)
+    dot: tuple[int, int] = (2, 512)
     axpy: tuple[int, int, int] = (16, 128, 16)
     matmul: tuple[int, int] = (32, 32)
     dot_many: tuple[int, int] = (32, 32)

@@ -46,22 +46,24 @@ class Products:
         """If `exact`, many tokens too keep their x in float32, and each reads the rows itself."""
         device, tokens, layout = self.device, len(x), matrix.layout
         x, out = x.contiguous(), device.empty((tokens, layout.count))
+        alone = (tokens == 1 or exact) and not matrix.on_host
         if layout.rotated:
             plain, x = x, device.empty((tokens, layout.padded))
-            grid = tiles_of(layout.length, 256), tokens
             device.launch(
-                dots.rotate, grid, plain, matrix.by_column, x, layout.length, layout.padded
-            )
+                dots.rotate, (tiles_of(layout.length, 256), tokens),
+                plain, matrix.by_column, x, layout.length, layout.padded, BY_WORD=alone,
+            )  # fmt: skip
         flags = matrix.data if selected is None else selected.contiguous().view(torch.uint8)
         constants = matrix.constants | {"WIDTH": x.shape[1], "BIASED": bias is not None}
         constants["SELECTS"] = selects = selected is not None
         bias = matrix.by_row if bias is None else bias  # kernels need some pointer
-        if (tokens == 1 or exact) and not matrix.on_host:
+        if alone:
             height, width = device.tiles.dot
             device.launch(
                 dots.dot, (tiles_of(layout.count, height), tokens),
                 matrix.data, matrix.by_row, bias, x, flags, out, counters, self.live,
                 *matrix.sizes, **constants, ROWS=height, SPAN=width,
+                num_warps=1 if layout.rotated else 4,  # a thread takes 16 of its pairs, or 4
             )  # fmt: skip
             return out
 
@@ -133,7 +135,8 @@ class Products:
         partial = self.device.empty((items, parts, site.layout.padded))
         self.device.launch(
             sums.axpy, (columns, parts, items), *inputs, site.data, partial, parts,
-            **constants, **site.constants, ROWS=height, SPAN=width, LANES=lanes,
+            **constants, **site.constants, ROWS=height, SPAN=width, LANES=lanes, BLOCK=max(height, 128),
+            maxnreg=128,
         )  # fmt: skip
         return partial
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from hotcold.backends.gpu.kernels.rotated import load_by_word, place_by_word
 from hotcold.backends.gpu.kernels.rows import (
     ENDS,
     ROTATED,
@@ -17,25 +18,30 @@ _SIZES = [*ENDS, "count", "length", "row_bytes"]
 
 
 @triton.jit
-def rotate(x, columns, out, length, padded):
+def rotate(x, columns, out, length, padded, BY_WORD: tl.constexpr):
     """Grid: (blocks of 256, tokens). x as rotated rows need it."""
     token, start = tl.program_id(1), tl.program_id(0) * 256
     at = start + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     grid = tl.load(x + token * length + at, at < length, 0) * tl.load(columns + at, at < length, 0)
-    tl.store(out + token * padded + at, hadamard(grid, padded - start), at < padded)
+    places = place_by_word(at, padded) if BY_WORD else at
+    tl.store(out + token * padded + places, hadamard(grid, padded - start), at < padded)
 
 
 @triton.jit
-def _count(flags, counters, ends, length, row_bytes, SELECTS: tl.constexpr):
-    first, count, skipped, read = 0, ends[7], 0, tl.zeros((1024,), tl.int64)
+def _count(
+    flags, counters, share, shares, ends, length, row_bytes, SELECTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Takes every `shares`-th block of rows."""
+    first, count, skipped, read = share * BLOCK, ends[7], 0, tl.zeros((BLOCK,), tl.int64)
     while first < count:
-        rows = first + tl.arange(0, 1024)
+        rows = first + tl.arange(0, BLOCK)
         kept = rows < count
         if SELECTS:
             kept = tl.load(flags + rows, kept, 0) != 0
             skipped += tl.sum(((rows < count) & ~kept).to(tl.int32), 0)
         read += tl.where(kept, stored_bytes(rows, ends, row_bytes), 0)
-        first += 1024
+        first += shares * BLOCK
     add_counts(counters, tl.full((), skipped, tl.int64), length, tl.sum(read, 0))
 
 
@@ -54,18 +60,24 @@ def dot(
     )
     rows = first + tl.arange(0, ROWS)
     flags, kept, result = flags + token * count, rows < count, tl.zeros((ROWS,), tl.float32)
-    if (tl.program_id(0) == 0) & (token < tl.load(live)):
-        _count(flags, counters, ends, length, row_bytes, SELECTS)
+    share, shares = tl.program_id(0), tl.num_programs(0)
+    if (share * 256 < count) & (token < tl.load(live)):
+        _count(flags, counters, share, shares, ends, length, row_bytes, SELECTS, 256)
     if SELECTS:
         kept = tl.load(flags + rows, kept, 0) != 0
     if tl.max(kept.to(tl.int32), 0) > 0:
         OWN: tl.constexpr = 16 if FORMAT == ROTATED else 1  # neighbouring pairs in one thread
         sums = tl.zeros((ROWS, SPAN // OWN), tl.float32)
-        for start in range(0, PAIRS, SPAN):
+        x += token * WIDTH
+        for start in tl.range(0, PAIRS, SPAN, disable_licm=True):
             low, high = tile(data, first, kept, start, ends, PAIRS, FORMAT, SPAN)
-            left, right = columns_of(start + tl.arange(0, SPAN)[None, :], FORMAT)
-            both = low * tl.load(x + token * WIDTH + left, left < WIDTH, 0)
-            both += high * tl.load(x + token * WIDTH + right, right < WIDTH, 0)
+            if FORMAT == ROTATED:
+                both = low * load_by_word(x, start, PAIRS, SPAN)
+                both += high * load_by_word(x + PAIRS, start, PAIRS, SPAN)
+            else:
+                left, right = columns_of(start + tl.arange(0, SPAN)[None, :], FORMAT)
+                both = low * tl.load(x + left, left < WIDTH, 0)
+                both += high * tl.load(x + right, right < WIDTH, 0)
             sums += tl.sum(tl.reshape(both, (ROWS, SPAN // OWN, OWN)), 2)
         result = tl.sum(sums, 1)
         if FORMAT == ROTATED:
@@ -96,7 +108,7 @@ def halve(
     tl.store(peaks + token, peak)
     if token < tl.load(live):
         ends = e8, e6, e5, e4, t5, t4, t3, count
-        _count(flags + token * count, counters, ends, length, row_bytes, SELECTS)
+        _count(flags + token * count, counters, 0, 1, ends, length, row_bytes, SELECTS, BLOCK)
 
 
 @triton.jit(do_not_specialize=[*ENDS, "count", "first", "tokens"])

@@ -127,20 +127,44 @@ def _even(data, rows, mask, words, ends, PAIRS: tl.constexpr):
 
 
 @triton.jit
+def _in_order(a, b, c, d):
+    """(rows, pairs), from a (rows, words) for each pair of a word."""
+    return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (a.shape[0], 4 * a.shape[1]))
+
+
+@triton.jit
 def _levels(front, back, BYTE: tl.constexpr):
     """One value of each pair. A byte goes into the float 32768, since converting is far slower."""
     AT: tl.constexpr = 0x7404 + 16 * BYTE
     a, b = permute(front, 0x47000000, AT), permute(front, 0x47000000, AT + 32)
     c, d = permute(back, 0x47000000, AT), permute(back, 0x47000000, AT + 32)
-    joined = tl.join(tl.join(a, c), tl.join(b, d)).to(tl.float32, bitcast=True) - 32895.5
-    return tl.reshape(joined, (front.shape[0], 4 * front.shape[1]))
+    return _in_order(a, b, c, d).to(tl.float32, bitcast=True) - 32895.5
+
+
+@triton.jit
+def place_by_word(columns, padded):
+    """x for `dot` is eight planes, each with one value for every word. Threads then load it as they
+    load their words, and exchange nothing."""
+    plane, word = columns // 32 % 2 * 4 + columns % 4, columns // 64 * 8 + columns % 32 // 4
+    return plane * (padded // 8) + word
+
+
+@triton.jit
+def load_by_word(x, start, PAIRS: tl.constexpr, SPAN: tl.constexpr):
+    """(1, pairs), from four such planes."""
+    WORDS: tl.constexpr = PAIRS // 4
+    words = start // 4 + tl.arange(0, SPAN // 4)[None, :]
+    x, inside = x + words, words < WORDS
+    a, b = tl.load(x, inside, 0), tl.load(x + WORDS, inside, 0)
+    return _in_order(a, b, tl.load(x + 2 * WORDS, inside, 0), tl.load(x + 3 * WORDS, inside, 0))
 
 
 @triton.jit
 def levels(data, first, live, start, ends, PAIRS: tl.constexpr, SPAN: tl.constexpr):
     """As `rows.tile`. A tile seldom has two kinds of row, and branches around the others."""
     ROWS: tl.constexpr = live.shape[0]
-    rows, words = first + tl.arange(0, ROWS)[:, None], start // 4 + tl.arange(0, SPAN // 4)[None, :]
+    words = start // 4 + tl.arange(0, SPAN // 4)[None, :]
+    rows = first + tl.arange(0, ROWS)[:, None]
     data, mask = data.to(tl.pointer_type(tl.int32)), live[:, None] & (words < PAIRS // 4)
     front = tl.zeros((ROWS, SPAN // 4), tl.int32)
     back = front

@@ -65,7 +65,7 @@ def axpy(
     counters, live, e8, e6, e5, e4, t5, t4, t3, count, length, row_bytes, data, partial, parts,
     ROUTED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     PAIRS: tl.constexpr, FORMAT: tl.constexpr,
-    ROWS: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of pairs, parts, items). A part sums every `parts`-th tile of rows. `share`
     items have the same row of x. The threads lie across `LANES` of a tile's rows."""
@@ -78,30 +78,32 @@ def axpy(
         threshold /= tl.load(weights + item)
     threshold = tl.where(tl.load(sparse + item // each) != 0, threshold, 0.0)
     first, start, ends = part * ROWS, tl.program_id(0) * SPAN, (e8, e6, e5, e4, t5, t4, t3, count)
-    counts = (start == 0) & (item // each < tl.load(live))
     low_sums = tl.zeros((LANES, SPAN), tl.float32)
     high_sums = low_sums
-    skipped, read = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
+    skipped, read = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     while first < count:
-        rows = first + tl.arange(0, ROWS)
+        # The multipliers of several tiles, so that each thread works out one.
+        at, taken = tl.arange(0, BLOCK), 0
+        rows = first + at // ROWS * (parts * ROWS) + at % ROWS
         values, small = _inputs(x, by_row, rows, count, threshold, rectifier, ACTIVATION, GATED)
         kept = ~((values == 0) | small)  # a NaN goes on, to end in an error
         if FORMAT == ROTATED:
             values *= tl.load(by_row + rows, rows < count, 0)
-        values = tl.where(kept, values, 0.0)[:, None]
-        if counts:
-            skipped += small.to(tl.int32)
-            read += tl.where(kept, stored_bytes(rows, ends, row_bytes), 0)
-        low, high = tile(data, first, kept, start, ends, PAIRS, FORMAT, SPAN)
-        low_sums += _folded(low * values, LANES)
-        high_sums += _folded(high * values, LANES)
-        first += parts * ROWS
+        values = tl.where(kept, values, 0.0)
+        skipped += small.to(tl.int32)
+        read += tl.where(kept, stored_bytes(rows, ends, row_bytes), 0)
+        while (taken < BLOCK) & (first < count):
+            some = tl.gather(values, taken + tl.arange(0, ROWS), 0)
+            low, high = tile(data, first, some != 0, start, ends, PAIRS, FORMAT, SPAN)
+            low_sums += _folded(low * some[:, None], LANES)
+            high_sums += _folded(high * some[:, None], LANES)
+            first, taken = first + parts * ROWS, taken + ROWS
     partial += (item * parts + part) * (2 * PAIRS)
     pairs = start + tl.arange(0, SPAN)
     left, right = columns_of(pairs, FORMAT)
     tl.store(partial + left, tl.sum(low_sums, 0), pairs < PAIRS)
     tl.store(partial + right, tl.sum(high_sums, 0), pairs < PAIRS)
-    if counts:
+    if (start == 0) & (item // each < tl.load(live)):
         add_counts(counters, tl.sum(skipped, 0), length, tl.sum(read, 0))
 
 
@@ -152,6 +154,7 @@ def matmul(
     partial, tokens, parts, add,
     ROUTED: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    SKIPS: tl.constexpr = True,
 ):  # fmt: skip
     """Grid: (tiles of pairs, parts, tiles of tokens or slots). Rows are unpacked in registers,
     once for a tile of items, and those that none of them selected are not read."""
@@ -174,7 +177,9 @@ def matmul(
             rows = first + tl.arange(0, ROWS)
             mask = held[:, None] & (rows < count)[None, :]
             inputs = tl.load(halves + items[:, None] * stride + rows[None, :], mask, 0)
-            live = tl.max((inputs != 0).to(tl.int32), 0) > 0
+            live = rows < count
+            if SKIPS:
+                live = tl.max((inputs != 0).to(tl.int32), 0) > 0
             low, high = tile(data, first, live, across, ends, PAIRS, FORMAT, SPAN)
             low_sums = tl.dot(inputs, low.to(tl.float16), low_sums)
             high_sums = tl.dot(inputs, high.to(tl.float16), high_sums)
@@ -192,7 +197,7 @@ def matmul(
 @triton.jit(do_not_specialize=["parts", "joined", "add"])
 def finish(
     partial, by_column, picks, weights, slots, unit, out, parts, joined, length, padded, add,
-    ROUTED: tl.constexpr, WEIGHED: tl.constexpr, FORMAT: tl.constexpr,
+    ROUTED: tl.constexpr, WEIGHED: tl.constexpr, FORMAT: tl.constexpr, PARTS: tl.constexpr = 8,
 ):  # fmt: skip
     """Grid: (blocks of 256, rows of `out`). Adds up the parts, undoes the rotation and adds the
     bias. A row of `out` is the sum of `joined` items."""
@@ -204,11 +209,11 @@ def finish(
         if slot >= 0:
             grid, first = tl.zeros((16, 16), tl.float32), 0
             while first < parts:
-                part = first + tl.arange(0, 8)[:, None, None]
+                part = first + tl.arange(0, PARTS)[:, None, None]
                 mask = (part < parts) & (at < padded)[None, :, :]
                 sums = tl.load(partial + (item * parts + part) * padded + at[None], mask, 0)
                 grid += tl.sum(sums, 0)
-                first += 8
+                first += PARTS
             columns = by_column + slot * (unit // 4)
             if FORMAT == ROTATED:
                 grid = hadamard(grid, padded - start)
