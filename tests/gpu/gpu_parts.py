@@ -18,6 +18,7 @@ from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import (
     SETTINGS,
+    Directions,
     HotRows,
     LayerWeights,
     Neurons,
@@ -116,7 +117,16 @@ def random_site(random, kind, inputs, outputs, centred=True, shuffled=True):
     )
 
 
-def random_model(config, kind, by_neuron, layer_norm=False, learned=False, copies=False):
+def random_directions(config):
+    """They fit no head, so that each of their three products changes the logits."""
+    random, width = np.random.default_rng(1), config.width
+    shapes = (width, width**-0.5), (width, 0.25), (config.vocab_size, 0.25)
+    return Directions(*(random_rows(random, "f16", 16, *shape) for shape in shapes))
+
+
+def random_model(
+    config, kind, by_neuron, layer_norm=False, learned=False, copies=False, directions=False
+):
     """The outer weights and the layers."""
     random, width = np.random.default_rng(0), config.width
     by_input = "q4_0_t" if kind == "q4_0" else kind
@@ -155,5 +165,6 @@ def random_model(config, kind, by_neuron, layer_norm=False, learned=False, copie
         None if config.layer_specs[0].block == "post_norm" else norm(),
         random_rows(random, kind, config.vocab_size, width, 2 * width**-0.5),
         random_rows(random, "f16", config.context, width, 0.5) if learned else None,
+        random_directions(config) if directions else None,
     )
     return outer, [layer(spec) for spec in config.layer_specs]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from gpu_parts import ATTENTION, config_of, floats, random_rows, random_site
+from gpu_parts import ATTENTION, config_of, floats, random_directions, random_rows, random_site
 
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, NeuronSpec, Routing
@@ -89,5 +89,6 @@ def synthetic(kind):
         )
 
     tables = (random_rows(random, "rotated", config.vocab_size, width, s) for s in (1, 0.25))
-    outer = OuterWeights(next(tables), norm(), next(tables))
+    directions = random_directions(config) if kind == "gpt-oss" else None
+    outer = OuterWeights(next(tables), norm(), next(tables), directions=directions)
     return config, outer, [layer(spec) for spec in config.layer_specs]

@@ -246,6 +246,17 @@ def test_the_largest_steps_at_a_full_context_stay_inside_the_count(ungated, by_n
 
 
 @emulated
+def test_the_directions_of_a_large_vocabulary_stay_inside_the_count():
+    config = config_of(dense_layer(), vocab_size=20_001)
+    weights = random_model(config, "f16", False, directions=True)
+    model = placed(CpuBackend(1), config, weights, [ALL])
+    model.device._enqueue, model.device.tiles = lambda work: None, Tiles()
+    for batch in (32, 32, 32, 1, 1):
+        model.step([Chunk(model.new_state(1), [1]) for _ in range(batch)])
+    assert 0.9 * model.vram < model.device.peak_bytes() <= model.vram
+
+
+@emulated
 def test_nothing_crosses_back_when_the_cpu_has_no_active_neuron():
     crossed = []
     for bias in (-100, 100):

@@ -248,14 +248,13 @@ def _interpret(kernel: Any, grid: tuple[int, ...], *args: object, **options: int
 
 
 def _permute(*operands: Any) -> Any:
-    """PTX's `prmt`, since the interpreter runs no assembly."""
+    """PTX's `prmt`, which the interpreter lacks. Its two words are constants, or its selectors."""
     first, second, selectors = (
-        np.asarray(o.handle.data if isinstance(o, tl.tensor) else int(o), np.int64)[..., None]
-        for o in operands
+        o.handle.data if isinstance(o, tl.tensor) else np.int32(int(o)) for o in operands
     )
-    nibbles = selectors >> np.arange(0, 16, 4)
-    chosen = ((second << 32 | first & 0xFFFFFFFF) >> 8 * (nibbles & 7)).astype(np.int8)
-    words = np.where(nibbles & 8, chosen >> 7, chosen).view("<i4")[..., 0]
+    pool = np.stack(np.broadcast_arrays(first, second), -1).view(np.int8)
+    nibbles = selectors[..., None] >> np.arange(0, 16, 4, np.int32) & 15
+    words = np.concatenate([pool, pool >> 7], -1).take(nibbles, -1).view(np.int32)[..., 0]
     shaped = tl.block_type(tl.int32, list(words.shape))
     return tl.tensor(interpreter.TensorHandle(words, tl.int32), shaped)
 
