@@ -7,10 +7,11 @@ import sys
 BENCHMARKS = {
     "against-llama-cpp": ("speed.against_llama_cpp", "The headline figures, beside llama.cpp"),
     "frontier": ("frontier.run", "Decode rate against KL, for our levels and llama.cpp's types"),
-    "headline": ("frontier.headline", "The README's picture, from kept reports"),
+    "headline": ("frontier.headline", "The README's picture of KL against size, from kept reports"),
     "speculation": ("speed.speculation", "Speculation on code edits, quoting and prose"),
     "many-prompts": ("speed.many_prompts", "`chat_many` against one `chat` after another"),
     "steps": ("speed.steps", "Steps of a few tokens, and the serial share of a token"),
+    "trellis": ("speed.trellis", "The trellis code's squared error, and its encoder's speed"),
     "sparse-operator": ("speed.sparse_operator", "The sparse operators against the dense ones"),
     "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),
     "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),

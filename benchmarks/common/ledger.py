@@ -13,7 +13,7 @@ from hotcold.backends import _native
 from hotcold.formats.tensorfile import map_file
 
 _ENGINE = "config.py", "backends/*.py", "engine/*.py", "formats/*.py", "model/**/*.py"
-_PREPARE = "formats/*.py", "offline/**/*.py", "offline/text/texts/*"
+_PREPARE = "formats/*.py", "rows/*.py", "offline/**/*.py", "offline/text/texts/*"
 
 
 class Ledger:

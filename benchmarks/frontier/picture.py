@@ -74,7 +74,7 @@ def _draw_ours(axes: Axes, points: list[Figures]) -> list[Label]:
 
 def _draw_theirs(axes: Axes, points: list[Figures]) -> list[Label]:
     labels = []
-    for kind, shape in zip(KINDS, "vsD^p", strict=True):  # shapes tell crowded pairs apart
+    for kind, shape in zip(KINDS, "<>vsD^p", strict=True):  # shapes tell crowded pairs apart
         pair = [point for point in points if point["series"] == kind]
         _plot(axes, pair, "-", color=_THEIR_COLOUR, lw=0.7, alpha=0.6)
         for point in pair:

@@ -9,10 +9,10 @@ from benchmarks.common.ledger import Ledger
 from hotcold.formats.packed import PackedFile
 
 OURS, THEIRS = "hotcold", "llama.cpp"
-KINDS = "Q3_K_M", "Q4_0", "IQ4_XS", "Q4_K_M", "Q8_0"
+KINDS = "IQ2_M", "IQ3_XXS", "Q3_K_M", "Q4_0", "IQ4_XS", "Q4_K_M", "Q8_0"
 MATRIX = "+imatrix"
-# Q8_0 ignores an importance matrix.
-BASELINES = [*KINDS, *(kind + MATRIX for kind in KINDS if kind != "Q8_0")]
+# The first two need an importance matrix, and Q8_0 ignores it.
+BASELINES = [*KINDS[2:], *(kind + MATRIX for kind in KINDS if kind != "Q8_0")]
 ANCHORS = "Q4_0", "Q4_K_M" + MATRIX  # every point is compared with these
 
 

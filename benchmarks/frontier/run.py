@@ -26,6 +26,7 @@ from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW, _windows
 from hotcold.measure.speed import _Ours
+from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.offline.text.corpus import cut
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
@@ -69,12 +70,10 @@ class Frontier:
 
     def ours(self, make: bool) -> list[Point]:
         options, paths = self._options, list(self._options.packed)
-        for weights in () if paths else options.weights:
-            path = (
-                options.work / f"{Path(options.model).name}-{weights}-{prepare_version()}.hotcold"
-            )
+        for bits in () if paths else options.bits:
+            path = options.work / f"{Path(options.model).name}-{bits:g}-{prepare_version()}.hotcold"
             if make:
-                hotcold.prepare(options.model, path, weights, threads=options.threads)
+                hotcold.prepare(options.model, path, bits=bits, threads=options.threads)
             if path.exists():
                 paths.append(path)
         for path in paths:
@@ -155,8 +154,8 @@ def parse() -> argparse.Namespace:
     add("--other-windows", type=int, default=4, choices=range(5), help="of code, and of chat")
     add("--long-windows", type=int, default=0, help=f"of --text, after {LONG_PROMPT} tokens each")
     add("--all-texts", action="store_true", help="score every point on code and chat too")
-    add("--weights", nargs="*", default=["auto", "q4", "q8"], help="a packed file for each")
-    add("--packed", type=Path, nargs="+", default=[], help="ready files, in place of --weights")
+    add("--bits", type=float, nargs="*", default=[3, DEFAULT_BITS], help="a packed file for each")
+    add("--packed", type=Path, nargs="+", default=[], help="ready files, in place of --bits")
     add(
         "--levels",
         type=float,

@@ -1,4 +1,4 @@
-"""The trellis code on Gaussian rows: its squared error, and the time that one core takes to encode."""
+"""The trellis code on Gaussian rows: its squared error, and one core's time to encode them."""
 
 import argparse
 import time
