@@ -93,8 +93,9 @@ def random_rows(random, kind, count, length, scale):
     if kind == "every width":
         widths = Widths(32, 32, 32, 32, 32, count - 160)
         return quantized_rows(floats(random, count, length, scale=scale), widths)
-    if kind == "released":
-        return even_rows(floats(random, count, length, scale=scale), 32, 32, 32)
+    if kind == "even":
+        six, five = (32 * (count >= least) for least in (96, 64))
+        return even_rows(floats(random, count, length, scale=scale), 32, six, five)
     if kind == "mxfp4_t":
         shape = length, count // 32
         nibbles = random.integers(0, 16, (*shape, 32), np.uint8)

@@ -55,7 +55,8 @@ KINDS = {
 def synthetic(kind):
     """The config, the outer weights and the layers."""
     config, random = KINDS[kind], np.random.default_rng(0)
-    width = config.width
+    # The CPU rounds the multipliers of trellis rows more coarsely, which flips routers' near ties.
+    width, rotated = config.width, "rotated" if kind == "experts" else "even"
 
     def norm(size=width):
         return Norm(floats(random, size, scale=0.2, mean=1))
@@ -70,11 +71,11 @@ def synthetic(kind):
     def matrix(name, shape):
         return random_rows(random, "f16", *shape, 0.3 if name == "router" else shape[1] ** -0.5)
 
-    def site(spec, form="rotated"):
+    def site(spec, form=rotated):
         return random_site(random, form, spec.inputs, spec.outputs)
 
     def experts(spec):
-        form = "mxfp4_t" if kind == "gpt-oss" else "rotated"
+        form = "mxfp4_t" if kind == "gpt-oss" else rotated
         numbers = range(spec.routing.experts)
         return Experts([Expert(*(site(s, form) for s in spec.expert.sites)) for _ in numbers])
 
@@ -88,7 +89,7 @@ def synthetic(kind):
             experts=spec.experts and experts(spec.experts),
         )
 
-    tables = (random_rows(random, "rotated", config.vocab_size, width, s) for s in (1, 0.25))
+    tables = (random_rows(random, rotated, config.vocab_size, width, s) for s in (1, 0.25))
     directions = random_directions(config) if kind == "gpt-oss" else None
     outer = OuterWeights(next(tables), norm(), next(tables), directions=directions)
     return config, outer, [layer(spec) for spec in config.layer_specs]

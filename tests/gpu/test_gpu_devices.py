@@ -43,7 +43,7 @@ def relu(tmp_path_factory):
 @pytest.fixture(scope="module")
 def swiglu(relu):
     config, path = CONFIG.with_activation("silu"), relu.with_name("swiglu.hotcold")
-    outer, layers = random_model(config, "rotated", by_neuron=False)
+    outer, layers = random_model(config, "even", by_neuron=False)
     with path.open("w+b") as file:
         writer = PackedWriter(file, config.layers)
         writer.add_tokenizer(PackedFile(relu).tokenizer_files())

@@ -15,7 +15,7 @@ from hotcold.rows import rounding
 REFERENCE = reference.ReferenceBackend()
 # So that every loop and grid has several steps.
 SMALL = Tiles((64, 128), (64, 128, 16), (64, 128), (64, 128), 64, programs=6)
-KINDS = (*FORMATS[:-1], "every width", "released")
+KINDS = (*FORMATS[:-1], "every width", "even")
 COUNT, LENGTH = 192, 416  # padded, a row has blocks of 256, 128 and 64
 EXACT, HALF = 1e-5, 2e-3  # float32 sums; dense products in float16
 
@@ -85,7 +85,7 @@ def test_axpy_matches_the_reference(gpu, kind, way):
 
 
 @pytest.mark.parametrize(
-    "kind, length", [*(("every width", n) for n in (64, 128, 192, 512)), ("released", 320)]
+    "kind, length", [*(("every width", n) for n in (64, 128, 192, 512)), ("even", 320)]
 )
 def test_any_subset_of_rows_decodes_exactly_however_its_last_block_ends(gpu, kind, length):
     random = np.random.default_rng(5)

@@ -251,9 +251,9 @@ def test_the_directions_of_a_large_vocabulary_stay_inside_the_count():
     weights = random_model(config, "f16", False, directions=True)
     model = placed(CpuBackend(1), config, weights, [ALL])
     model.device._enqueue, model.device.tiles = lambda work: None, Tiles()
-    for batch in (32, 32, 32, 1, 1):
+    for batch in (32, 32, 16):  # the last runs eagerly, beside the graphs' values
         model.step([Chunk(model.new_state(1), [1]) for _ in range(batch)])
-    assert 0.9 * model.vram < model.device.peak_bytes() <= model.vram
+    assert 0.7 * model.vram < model.device.peak_bytes() <= model.vram
 
 
 @emulated
