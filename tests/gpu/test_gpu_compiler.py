@@ -22,6 +22,7 @@ from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router
 from hotcold.parts.delta import DeltaSpec
+from hotcold.rows.rotated import Rotated
 
 KERNELS = {
     *("axpy", "select", "matmul", "finish", "rotate", "dot", "halve", "dot_many"),
@@ -90,7 +91,6 @@ def compiled_for(capability, kernel, args, options):
     from triton.runtime.jit import mangle_type
 
     constants = {name: value for name, value in options.items() if name.isupper()}
-    constants = {p.name: p.default for p in kernel.params if p.has_default} | constants
     types = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
     aligned = {  # as a launch finds them
         (index,): [["tt.divisibility", 16]]
@@ -125,4 +125,9 @@ def test_every_kernel_compiles_ahead_of_time_with_no_spills(capability, tmp_path
         atomics = [line for line in lines if "atom." in line or " red." in line]
         assert all("u64" in line and "relaxed" in line for line in atomics), "only counters"
         assert "tf32" not in compiled.asm["ptx"], "tensor cores round; the interpreter does not"
+        if kernel.__name__ in ("axpy", "dot") and options["FORMAT"] == Rotated.gpu_kernel:
+            loads = re.findall(r"tt\.load .*x\d+x!tt\.ptr<i32>, (#\w+)", compiled.asm["ttgir"])
+            assert len(set(loads)) == 1, "one layout for the words of every kind of row"
+            if options["PAIRS"] == WIDTH // 2:
+                assert sum("ld.global.v4.b32" in line for line in lines) >= len(loads)
     assert not faults, "\n".join(faults)

@@ -11,6 +11,8 @@ from hotcold.backends.gpu.subsets import Chosen
 from hotcold.parts.common.specs import ACTIVATIONS, CLAMPED_GLU, Routing
 from hotcold.parts.common.weights import Cutoff, Norm, Router
 from hotcold.rows import rounding
+from hotcold.rows.encode import quantized_rows
+from hotcold.rows.widths import Widths
 
 REFERENCE = reference.ReferenceBackend()
 # So that every loop and grid has several steps.
@@ -84,13 +86,14 @@ def test_axpy_matches_the_reference(gpu, kind, way):
     assert gpu.device.download(gpu.counters)[0] == np.delete(small, [1, 2], 0).sum() * LENGTH
 
 
-@pytest.mark.parametrize(
-    "kind, length", [*(("every width", n) for n in (64, 128, 192, 512)), ("even", 320)]
-)
-def test_any_subset_of_rows_decodes_exactly_however_its_last_block_ends(gpu, kind, length):
+@pytest.mark.parametrize("length", [64, 128, 192, 512])
+def test_any_subset_of_all_eight_kinds_of_row_decodes_however_its_last_block_ends(gpu, length):
     random = np.random.default_rng(5)
-    rows = random_rows(random, kind, COUNT, length, 0.05)
-    which, x = np.flatnonzero(random.random(COUNT) < 0.3), floats(random, 1, length)
+    even = random_rows(random, "even", 128, length, 0.05)
+    coded = quantized_rows(floats(random, 128, length), Widths(0, 0, 32, 32, 32, 32))
+    scales = {"scales": np.concatenate([even.scales, coded.scales])}
+    rows = even.of_tensors(length, coded.tensors() | even.tensors() | scales)
+    which, x = np.flatnonzero(random.random(rows.count) < 0.3), floats(random, 1, length)
     loaded = gpu.load_rows(Chosen.of(rows, which))
     assert error(gpu.device.download(gpu.dot(loaded, gpu.load(x))), rows.dot(x)[:, which]) < EXACT
     assert gpu.device.download(gpu.counters)[1] == rows.row_bytes()[which].sum()

@@ -16,6 +16,7 @@ from triton.runtime.errors import OutOfResources
 from hotcold.backends.gpu import MOST_PARTS, PARTIAL_SUMS, DeviceError, OutOfMemory, aligned
 
 Action = Callable[[], object]
+AXPY_THREADS, AXPY_REGISTERS = 128, 168  # in a program, and in a thread
 
 _TYPES = {
     "uint8": torch.uint8,
@@ -40,8 +41,8 @@ def _lacks_memory(error: RuntimeError) -> bool:
 class Tiles(NamedTuple):
     """The (rows, pairs) that one program of each kernel takes at a time."""
 
-    dot: tuple[int, int] = (2, 512)
-    axpy: tuple[int, int, int] = (16, 128, 16)
+    dot: tuple[int, int] = (4, 512)
+    axpy: tuple[int, int, int] = (32, 128, 16)  # and the rows across which its threads lie
     matmul: tuple[int, int] = (32, 32)
     dot_many: tuple[int, int] = (32, 32)
     vector: int = 1024  # values at a time, in kernels that go along a token's vector
@@ -56,9 +57,9 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(capability: tuple[int, int], processors: int) -> Tiles:
-    """A processor's registers hold four programs of `axpy`. Below 8.0 Triton uses no tensor cores,
+    """A processor's registers hold three programs of `axpy`. Below 8.0 Triton uses no tensor cores,
     and larger tiles would spill."""
-    tiles = Tiles(programs=4 * processors)
+    tiles = Tiles(programs=3 * processors)
     if capability >= (8, 0):
         return tiles
     return tiles._replace(matmul=(16, 32), dot_many=(32, 16), tokens=16, scores=(16, 512))

@@ -31,6 +31,8 @@ from hotcold.backends.gpu.kernels import dots, rotated
 _FREE = 1 << 30
 _NODE = 10 << 10  # bytes that its driver holds for a graph, and for each operation in it
 _INTERPRETING = threading.Lock()  # the interpreter patches Triton's modules while it runs
+_BLOCK_TYPES: dict[tuple[object, ...], Any] = {}
+_TENSOR_FIELDS: dict[str, dict[str, object]] = {}
 _READS = ("numpy", "__array__", "tolist", "item", "__bool__", "__int__", "__float__", "nonzero")
 
 
@@ -255,8 +257,23 @@ def _permute(*operands: Any) -> Any:
     pool = np.stack(np.broadcast_arrays(first, second), -1).view(np.int8)
     nibbles = selectors[..., None] >> np.arange(0, 16, 4, np.int32) & 15
     words = np.concatenate([pool, pool >> 7], -1).take(nibbles, -1).view(np.int32)[..., 0]
-    shaped = tl.block_type(tl.int32, list(words.shape))
-    return tl.tensor(interpreter.TensorHandle(words, tl.int32), shaped)
+    return tl.tensor(interpreter.TensorHandle(words, tl.int32), _block_type(tl.int32, words.shape))
+
+
+def _block_type(scalar: Any, shape: Any) -> Any:
+    """Made once, since the interpreter would make two for most operations."""
+    key = scalar.name, *map(int, shape)
+    if key not in _BLOCK_TYPES:
+        _BLOCK_TYPES[key] = tl.block_type(scalar, list(key[1:]))
+    return _BLOCK_TYPES[key]
+
+
+def _new_tensor(tensor: Any, handle: Any, kind: Any, make: Any = tl.tensor.__init__) -> None:
+    """Likewise, all that follows from a tensor's type."""
+    if kind.name not in _TENSOR_FIELDS:
+        make(tensor, None, kind)
+        _TENSOR_FIELDS[kind.name] = dict(vars(tensor))
+    vars(tensor).update(_TENSOR_FIELDS[kind.name], handle=handle)
 
 
 @contextmanager
@@ -270,9 +287,11 @@ def _interpreting() -> Iterator[None]:
 
     def splat(shape: Any, scalar: Any) -> Any:
         # The interpreter gives a comparison its operands' type, and would spread it as that.
-        if scalar.data.dtype == bool:
-            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
-        return type(builder).create_splat(builder, shape, scalar)
+        kind = tl.int1 if scalar.data.dtype == bool else scalar.dtype.scalar
+        return interpreter.TensorHandle(np.full(shape.shape.values, scalar.data), kind)
+
+    def retyped(block: Any, scalar: Any) -> Any:
+        return _block_type(scalar, block.shape)
 
     builder = interpreter.interpreter_builder
     unchecked = replace(builder.options, sanitize_overflow=False)  # checks that nothing reports
@@ -282,6 +301,9 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(patch.object(JITFunction, "__call__", call))
         stack.enter_context(patch.object(builder, "options", unchecked))
         stack.enter_context(patch.object(builder, "create_splat", splat))
+        stack.enter_context(patch.object(builder, "get_block_ty", _block_type))
+        stack.enter_context(patch.object(tl.block_type, "with_element_ty", retyped))
+        stack.enter_context(patch.object(tl.tensor, "__init__", _new_tensor))
         done = interpreter._LangPatchScope()  # patching again for each launch is slow
         stack.enter_context(patch.object(interpreter, "_patch_lang", lambda function: done))
         yield

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hotcold.backends.gpu import tiles_of
-from hotcold.backends.gpu.device import Arena
+from hotcold.backends.gpu.device import AXPY_REGISTERS, AXPY_THREADS, Arena
 from hotcold.backends.gpu.kernels import dots, sums, vectors
 from hotcold.backends.gpu.matrices import Matrix, Streamer
 from hotcold.parts.common.specs import NeuronSpec
@@ -135,8 +135,8 @@ class Products:
         partial = self.device.empty((items, parts, site.layout.padded))
         self.device.launch(
             sums.axpy, (columns, parts, items), *inputs, site.data, partial, parts,
-            **constants, **site.constants, ROWS=height, SPAN=width, LANES=lanes, BLOCK=max(height, 128),
-            maxnreg=128,
+            **constants, **site.constants, ROWS=height, SPAN=width, LANES=lanes,
+            BLOCK=max(height, AXPY_THREADS), maxnreg=AXPY_REGISTERS,
         )  # fmt: skip
         return partial
 

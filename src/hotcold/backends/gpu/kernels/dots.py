@@ -19,7 +19,7 @@ _SIZES = [*ENDS, "count", "length", "row_bytes"]
 
 @triton.jit
 def rotate(x, columns, out, length, padded, BY_WORD: tl.constexpr):
-    """Grid: (blocks of 256, tokens). x as rotated rows need it."""
+    """Grid: (blocks of 256, tokens). x as rotated rows need it, `BY_WORD` for `dot`."""
     token, start = tl.program_id(1), tl.program_id(0) * 256
     at = start + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     grid = tl.load(x + token * length + at, at < length, 0) * tl.load(columns + at, at < length, 0)
@@ -53,12 +53,8 @@ def dot(
     SELECTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of rows, tokens). x has `WIDTH` values. A row that is not selected gives 0."""
-    token, first, ends = (
-        tl.program_id(1),
-        tl.program_id(0) * ROWS,
-        (e8, e6, e5, e4, t5, t4, t3, count),
-    )
-    rows = first + tl.arange(0, ROWS)
+    token, first = tl.program_id(1), tl.program_id(0) * ROWS
+    rows, ends = first + tl.arange(0, ROWS), (e8, e6, e5, e4, t5, t4, t3, count)
     flags, kept, result = flags + token * count, rows < count, tl.zeros((ROWS,), tl.float32)
     share, shares = tl.program_id(0), tl.num_programs(0)
     if (share * 256 < count) & (token < tl.load(live)):
@@ -69,6 +65,7 @@ def dot(
         OWN: tl.constexpr = 16 if FORMAT == ROTATED else 1  # neighbouring pairs in one thread
         sums = tl.zeros((ROWS, SPAN // OWN), tl.float32)
         x += token * WIDTH
+        # Addresses worked out ahead, for every kind of row, would fill the registers.
         for start in tl.range(0, PAIRS, SPAN, disable_licm=True):
             low, high = tile(data, first, kept, start, ends, PAIRS, FORMAT, SPAN)
             if FORMAT == ROTATED:

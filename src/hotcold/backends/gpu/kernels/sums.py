@@ -154,7 +154,6 @@ def matmul(
     partial, tokens, parts, add,
     ROUTED: tl.constexpr, PAIRS: tl.constexpr, FORMAT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
-    SKIPS: tl.constexpr = True,
 ):  # fmt: skip
     """Grid: (tiles of pairs, parts, tiles of tokens or slots). Rows are unpacked in registers,
     once for a tile of items, and those that none of them selected are not read."""
@@ -177,9 +176,7 @@ def matmul(
             rows = first + tl.arange(0, ROWS)
             mask = held[:, None] & (rows < count)[None, :]
             inputs = tl.load(halves + items[:, None] * stride + rows[None, :], mask, 0)
-            live = rows < count
-            if SKIPS:
-                live = tl.max((inputs != 0).to(tl.int32), 0) > 0
+            live = tl.max((inputs != 0).to(tl.int32), 0) > 0
             low, high = tile(data, first, live, across, ends, PAIRS, FORMAT, SPAN)
             low_sums = tl.dot(inputs, low.to(tl.float16), low_sums)
             high_sums = tl.dot(inputs, high.to(tl.float16), high_sums)
@@ -197,7 +194,7 @@ def matmul(
 @triton.jit(do_not_specialize=["parts", "joined", "add"])
 def finish(
     partial, by_column, picks, weights, slots, unit, out, parts, joined, length, padded, add,
-    ROUTED: tl.constexpr, WEIGHED: tl.constexpr, FORMAT: tl.constexpr, PARTS: tl.constexpr = 8,
+    ROUTED: tl.constexpr, WEIGHED: tl.constexpr, FORMAT: tl.constexpr,
 ):  # fmt: skip
     """Grid: (blocks of 256, rows of `out`). Adds up the parts, undoes the rotation and adds the
     bias. A row of `out` is the sum of `joined` items."""
@@ -209,11 +206,11 @@ def finish(
         if slot >= 0:
             grid, first = tl.zeros((16, 16), tl.float32), 0
             while first < parts:
-                part = first + tl.arange(0, PARTS)[:, None, None]
+                part = first + tl.arange(0, 8)[:, None, None]
                 mask = (part < parts) & (at < padded)[None, :, :]
                 sums = tl.load(partial + (item * parts + part) * padded + at[None], mask, 0)
                 grid += tl.sum(sums, 0)
-                first += PARTS
+                first += 8
             columns = by_column + slot * (unit // 4)
             if FORMAT == ROTATED:
                 grid = hadamard(grid, padded - start)
