@@ -252,10 +252,10 @@ def _interpret(kernel: Any, grid: tuple[int, ...], *args: object, **options: int
 def _permute(*operands: Any) -> Any:
     """PTX's `prmt`, which the interpreter lacks. Its two words are constants, or its selectors."""
     first, second, selectors = (
-        o.handle.data if isinstance(o, tl.tensor) else np.int32(int(o)) for o in operands
+        o.handle.data if isinstance(o, tl.tensor) else np.array(int(o), np.int32) for o in operands
     )
     pool = np.stack(np.broadcast_arrays(first, second), -1).view(np.int8)
-    nibbles = selectors[..., None] >> np.arange(0, 16, 4, np.int32) & 15
+    nibbles = selectors[..., None] >> np.arange(0, 16, 4, dtype=np.int32) & 15
     words = np.concatenate([pool, pool >> 7], -1).take(nibbles, -1).view(np.int32)[..., 0]
     return tl.tensor(interpreter.TensorHandle(words, tl.int32), _block_type(tl.int32, words.shape))
 

@@ -15,7 +15,7 @@ from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.rows.encode import exact_rows
 
-# Of the logits' RMS. The CPU's int8 multipliers alone account for 1 to 2.5% in a real model.
+# Of the logits' RMS. The CPU's int8 multipliers alone account for 1 to 3% in a real model.
 TOLERANCE = 0.1
 _STEPS = (32, 1, 1, 1)  # a streamed prompt, then tokens that run eagerly, are recorded and replay
 _HEAD_ROWS = 256
