@@ -257,23 +257,34 @@ def _permute(*operands: Any) -> Any:
     pool = np.stack(np.broadcast_arrays(first, second), -1).view(np.int8)
     nibbles = selectors[..., None] >> np.arange(0, 16, 4, dtype=np.int32) & 15
     words = np.concatenate([pool, pool >> 7], -1).take(nibbles, -1).view(np.int32)[..., 0]
-    return tl.tensor(interpreter.TensorHandle(words, tl.int32), _block_type(tl.int32, words.shape))
+    return _block(words, tl.int32)
 
 
-def _block_type(scalar: Any, shape: Any) -> Any:
-    """Made once, since the interpreter would make two for most operations."""
-    key = scalar.name, *map(int, shape)
-    if key not in _BLOCK_TYPES:
-        _BLOCK_TYPES[key] = tl.block_type(scalar, list(key[1:]))
-    return _BLOCK_TYPES[key]
+def _block(data: np.ndarray, scalar: Any) -> Any:
+    if (key := (scalar.name, data.shape)) not in _BLOCK_TYPES:
+        _BLOCK_TYPES[key] = tl.block_type(scalar, list(data.shape))
+    return tl.tensor(interpreter.TensorHandle(data, scalar), _BLOCK_TYPES[key])
 
 
 def _new_tensor(tensor: Any, handle: Any, kind: Any, make: Any = tl.tensor.__init__) -> None:
-    """Likewise, all that follows from a tensor's type."""
+    """What follows from a tensor's type is worked out once, and not for every operation."""
     if kind.name not in _TENSOR_FIELDS:
         make(tensor, None, kind)
         _TENSOR_FIELDS[kind.name] = dict(vars(tensor))
     vars(tensor).update(_TENSOR_FIELDS[kind.name], handle=handle)
+
+
+def _broadcast(*pair: Any) -> tuple[Any, ...]:
+    """Of an operation's two operands. Triton's own takes a third of the interpreter's time."""
+    if not any(tensor.type.is_block() for tensor in pair):
+        return pair
+    shape = np.broadcast(*(tensor.handle.data for tensor in pair)).shape
+    return tuple(
+        tensor
+        if tensor.type.is_block() and tensor.handle.data.shape == shape
+        else _block(np.full(shape, tensor.handle.data), tensor.dtype)
+        for tensor in pair
+    )
 
 
 @contextmanager
@@ -287,13 +298,11 @@ def _interpreting() -> Iterator[None]:
 
     def splat(shape: Any, scalar: Any) -> Any:
         # The interpreter gives a comparison its operands' type, and would spread it as that.
-        kind = tl.int1 if scalar.data.dtype == bool else scalar.dtype.scalar
-        return interpreter.TensorHandle(np.full(shape.shape.values, scalar.data), kind)
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return type(builder).create_splat(builder, shape, scalar)
 
-    def retyped(block: Any, scalar: Any) -> Any:
-        return _block_type(scalar, block.shape)
-
-    builder = interpreter.interpreter_builder
+    builder, semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
     unchecked = replace(builder.options, sanitize_overflow=False)  # checks that nothing reports
     with _INTERPRETING, ExitStack() as stack, np.errstate(all="ignore"):
         for function in (tl.sum, dots.dot):  # one sees `tl.core`, the other `tl`
@@ -301,8 +310,7 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(patch.object(JITFunction, "__call__", call))
         stack.enter_context(patch.object(builder, "options", unchecked))
         stack.enter_context(patch.object(builder, "create_splat", splat))
-        stack.enter_context(patch.object(builder, "get_block_ty", _block_type))
-        stack.enter_context(patch.object(tl.block_type, "with_element_ty", retyped))
+        stack.enter_context(patch.object(semantic, "broadcast_impl_value", _broadcast))
         stack.enter_context(patch.object(tl.tensor, "__init__", _new_tensor))
         done = interpreter._LangPatchScope()  # patching again for each launch is slow
         stack.enter_context(patch.object(interpreter, "_patch_lang", lambda function: done))
