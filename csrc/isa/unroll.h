@@ -1,6 +1,8 @@
 // Loops over tiles whose size the compiler knows, so that a tile's sums stay in registers.
 #pragma once
 
+#include <utility>
+
 namespace hotcold {
 namespace {
 
@@ -18,10 +20,17 @@ inline void in_tiles(int count, const Body& body, int first = 0) {
     }
 }
 
-// Calls body(Size<0>) to body(Size<Count - 1>).
-template <int Count, int First = 0, class Body>
+template <int... Index, class Body>
+__attribute__((always_inline)) inline void each_in(std::integer_sequence<int, Index...>,
+                                                   const Body& body) {
+    (body(Size<Index>{}), ...);
+}
+
+// Calls body(Size<0>) to body(Size<Count - 1>). By recursion, each level would be compiled with all
+// the later ones inlined.
+template <int Count, class Body>
 __attribute__((always_inline)) inline void each_of(const Body& body) {
-    if constexpr (First < Count) body(Size<First>{}), each_of<Count, First + 1>(body);
+    each_in(std::make_integer_sequence<int, Count>{}, body);
 }
 
 }  // namespace
