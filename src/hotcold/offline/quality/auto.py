@@ -60,7 +60,7 @@ def choose_level(manifest: Manifest, time: TokenTime) -> float:
     """For a model that skips by input thresholds alone."""
     dense, allowance = manifest.levels[0].kl, AUTO_KL
     if manifest.recipe.weights == "trellis":
-        allowance = min(allowance, ALLOWANCE * dense)
+        allowance = min(allowance, ALLOWANCE * max(dense, 0))  # rounding can leave it below
     levels, most = manifest.levels, dense + allowance
     last = max(index for index, level in enumerate(levels) if level.kl <= most)
     sparsity, setting = levels[last].sparsity, levels[last].setting
