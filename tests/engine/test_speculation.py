@@ -135,13 +135,16 @@ def test_wrong_guesses_stay_out_of_the_prefix_cache(tiny_packed, pair):
 
 def test_the_server_counts_its_guesses(pair):
     body = {"prompt": [5, 6] * 5, "n_predict": 70, "temperature": 0, "ignore_eos": True}
+    body |= {"repeat_penalty": 1, "logit_bias": list(FEW.logit_bias.items())}
     with stepped(pair[1]) as server:
         server.stepper.let_go()
-        answer = server.json("/completion", body | {"repeat_penalty": 1})
+        answer = server.json("/completion", body)
         assert server.metric("drafted_tokens_total") == answer["timings"]["draft_n"]
         assert server.metric("accepted_tokens_total") == answer["timings"]["draft_n_accepted"] > 0
         assert server.metric("tokens_total", "decode") == 69
-    assert answer["content"] == pair[0].generate([5, 6] * 5, 70, ignore_eos=True).text
+    with stepped(pair[0]) as server:
+        server.stepper.let_go()
+        assert answer["content"] == server.json("/completion", body)["content"]
 
 
 def test_the_commands_take_the_flag(tiny_packed, pair, capsys):

@@ -82,7 +82,7 @@ inline void fill_extreme(int bits, Fill fill, uint8_t* rows, size_t size, size_t
     };
     int best = 0, farthest = -256;
     for (int byte = 0; byte < 256; ++byte) {
-        uint8_t row[64], codes[64];
+        uint8_t row[64], codes[kBlock];
         write(byte, row, sizeof row, sizeof row);
         kPortable.trellis.decode(bits, row, plane_bytes(64, bits), 0, 64, codes);
         for (const int code : {codes[0], codes[32]})

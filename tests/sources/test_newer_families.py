@@ -90,7 +90,7 @@ def test_mxfp4_experts_are_kept_bit_for_bit_at_their_own_size(tmp_path, gguf):
 def test_mxfp4_experts_are_quantized_again_only_below_their_own_bits(tmp_path):
     model = create_newer("gpt-oss", GGUF_SIZES, intermediate_size=64)
     source, text = save_in_mxfp4(model, tmp_path / "model"), tmp_path / "text"
-    text.write_text(" ".join(map(str, range(100))))
+    text.write_text(" ".join(map(str, range(200))))
     kept, smaller = (
         next(PackedFile(hotcold.prepare(source, bits=bits, text=text, quiet=True)).layers())
         .experts.each[0]
