@@ -5,14 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from even_rows import even_rows
 
 import hotcold
+from hotcold.offline.profiling.profile import profile_site
 from hotcold.offline.profiling.skew import skew
+from hotcold.offline.quantizing.neurons import quantize_factor
+from hotcold.offline.recipe import make_recipe
 from hotcold.offline.selectors.predictors.judge import threshold_for
 from hotcold.offline.selectors.predictors.problem import Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor, require_trainer, widths
 from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import Site
 
 efforts = pytest.mark.parametrize("effort", ["quick", "full"])
 
@@ -153,12 +156,19 @@ def test_a_layer_of_zeros_gets_a_finite_predictor(effort, activation):
     assert fitted.width == 8 and np.isfinite(fitted.scores(problem.held_out)).all()
 
 
+def as_stored(matrix):
+    site = Site.unquantized(matrix)
+    profile = profile_site(site, np.random.default_rng(0).standard_normal((64, matrix.shape[1])))
+    stored = quantize_factor(site, profile, make_recipe(bits=4), 1)
+    return stored.rows.decode()[np.argsort(stored.order)].T
+
+
 @efforts
 def test_fits_repeat_and_survive_four_bits(effort):
     problem = planted(8, shift=0.8, activation="drelu", gated=True)
     fitted, again = (fit_predictor(problem, effort, 16, 1) for _ in range(2))
     assert all(map(np.array_equal, fitted, again)) and fitted.relu == (effort == "full")
-    first, second = (even_rows(m.T).decode().T for m in (fitted.first, fitted.second))
+    first, second = map(as_stored, (fitted.first, fitted.second))
     centres = problem.train.mean(axis=0), fitted.hidden(problem.train).mean(axis=0)
     stored = fitted._replace(
         first=first,

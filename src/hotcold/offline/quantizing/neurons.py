@@ -5,15 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from hotcold.formats.manifest import Recipe
-from hotcold.offline.profiling.profile import RESIDUAL, Recording, profile_site
+from hotcold.offline.profiling.profile import RESIDUAL, Recording, SiteProfile, profile_site
 from hotcold.offline.profiling.skew import hottest
 from hotcold.offline.quantizing.quantize import encode, quantize_site, reorder, row_widths
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import HotRows, LayerWeights, Neurons, Predictor, Projection, Site
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import exact_rows
+from hotcold.rows.widths import Widths
 
 _PROFILED_TOKENS = 4096  # enough to centre and order a predictor's rows
+# A shorter row leaves a trellis too few steps to go round, and gets even levels of so many bits.
+_LEAST_TRELLIS_LENGTH, _SHORT_ROW_BITS = 256, 6
 
 
 def quantize_neurons(
@@ -73,6 +76,13 @@ def with_hot_rows(layer: LayerWeights) -> LayerWeights:
     return replace(layer, sites={**layer.sites, "down": down}, neurons=Neurons(gate, up, None))
 
 
+def quantize_factor(source: Site, profile: SiteProfile, recipe: Recipe, threads: int) -> Site:
+    """One of a predictor's two matrices, whose rows may be very short."""
+    short = source.rows.length < _LEAST_TRELLIS_LENGTH and recipe.bits < _SHORT_ROW_BITS + 1
+    widths = Widths.alike(source.rows.count, _SHORT_ROW_BITS) if short else None
+    return quantize_site(source, profile, recipe, threads, widths=widths)
+
+
 def _quantize_predictor(
     predictor: Predictor, x: np.ndarray, order: np.ndarray, recipe: Recipe, threads: int
 ) -> Predictor:
@@ -85,6 +95,8 @@ def _quantize_predictor(
         centre = np.median(hidden, axis=0) * ((hidden == 0).mean(axis=0) < 0.2)
     return replace(
         predictor,
-        first=quantize_site(first, profile_site(first, x), recipe, threads),
-        second=quantize_site(second, profile_site(second, hidden, centre=centre), recipe, threads),
+        first=quantize_factor(first, profile_site(first, x), recipe, threads),
+        second=quantize_factor(
+            second, profile_site(second, hidden, centre=centre), recipe, threads
+        ),
     )
