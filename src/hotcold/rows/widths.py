@@ -18,7 +18,7 @@ _ERRORS = 0.0001, 0.0011, 0.0018, 0.006, 0.0225, 0.084
 _TYPICAL_FALL = 0.45
 # The bits by which an expert's weight counts for less because the router shares out its output.
 _DILUTED = 0.5
-_MOST_OTHERS = 6  # bits: more would slow every token, and gain next to nothing
+_MOST_OTHERS = 5.25  # bits: more mean even rows, which slow every token and gain little
 
 
 class Widths(NamedTuple):

@@ -93,6 +93,7 @@ def _quantize_predictor(
     if predictor.relu:  # a unit that is often zero stays uncentred, so that its row goes unread
         np.maximum(hidden, 0, out=hidden)
         centre = np.median(hidden, axis=0) * ((hidden == 0).mean(axis=0) < 0.2)
+    centred = profile_site(second, hidden, centre=centre)
     return replace(
         predictor,
         first=quantize_factor(first, profile_site(first, x), recipe, threads),
