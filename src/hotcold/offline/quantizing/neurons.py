@@ -97,7 +97,5 @@ def _quantize_predictor(
     return replace(
         predictor,
         first=quantize_factor(first, profile_site(first, x), recipe, threads),
-        second=quantize_factor(
-            second, profile_site(second, hidden, centre=centre), recipe, threads
-        ),
+        second=quantize_factor(second, centred, recipe, threads),
     )
