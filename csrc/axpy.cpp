@@ -11,9 +11,10 @@ namespace {
 constexpr int kSharedBytes = 128 << 10;  // of rows that stay in the cache between tokens
 constexpr int kPanelTokens = 132;        // whose sums for one block fit the L2 cache
 
-// Tasks shrink towards the end, so that threads finish together.
+// Tasks shrink towards the end, so that threads finish together. Until then they take whole spans.
 int next_task_size(int left, int threads, int most) {
-    return std::clamp(left / (2 * threads), 1, most);
+    const int size = std::clamp(threads == 1 ? left : left / (2 * threads), 1, most);
+    return size > kSpan ? size - size % kSpan : size;
 }
 
 class WeightedSum {
@@ -87,7 +88,8 @@ public:
     // time decode trellis rows together.
     void nibble_axpy(int sharing) {
         // In a batch, a task's rows must stay in the cache from one token to the next.
-        const int most = tokens_ == 1 ? kMostSweptGroups : std::clamp(8192 / rows_.padded, 1, 16);
+        const bool once = tokens_ == 1 || (tokens_ <= sharing && rows_.even <= rows_.count / 8);
+        const int most = once ? kMostSweptGroups : std::clamp(8192 / rows_.padded, 1, 16);
         std::vector<Range> runs;
         for (int g = 0; g < rows_.groups(); g = runs.back().end())
             runs.push_back({g, next_task_size(rows_.groups() - g, threads_, most)});

@@ -9,10 +9,11 @@
 
 namespace hotcold {
 
-constexpr int kGroup = 32;        // multipliers that share a scale; 32 * 127 * 8 fits an int16
-constexpr int kBlock = 256;       // the largest Hadamard block, in columns
-constexpr int kTile = 16384;      // the most columns in one sweep; long sweeps read fastest
-constexpr int kSharing = 4;       // tokens that share a sweep of trellis rows
+constexpr int kGroup = 32;    // multipliers that share a scale; 32 * 127 * 8 fits an int16
+constexpr int kBlock = 256;   // the largest Hadamard block, in columns
+constexpr int kTile = 16384;  // the most columns in one sweep; long sweeps read fastest
+constexpr int kSharing = 4;   // tokens that share a sweep of trellis rows
+constexpr int kSpan = 4;      // groups of trellis rows that share a scale, so a sweep can mix them
 constexpr int kSearchBytes = 37;  // of scratch for each value that a trellis row encodes
 constexpr int kPage = 32;         // positions in a page of the KV cache
 constexpr int kQueries = 6;       // queries that share a pass over the KV cache
@@ -37,14 +38,15 @@ struct Pass {
     const uint8_t* scales;  // as in Plane
 };
 
-// The same for trellis rows, and for each of up to kSharing tokens.
+// Four trellis rows, for each of up to kSharing tokens.
 struct TrellisPass {
     const uint8_t* rows[4];
     int8_t values[kSharing][4];
     size_t row_bytes;
     int bits;
-    int group;
-    bool ends_group;  // then the int16 sums are widened
+    // Whether the int16 sums are then widened, from each token's start and times its scale.
+    bool widens;
+    int16_t starts[kSharing], scales[kSharing];
 };
 
 // A group's worth of rows: of nibbles, of thin bits, of both as one code, or of whole codes. An
@@ -111,10 +113,10 @@ struct NibbleKernels {
 // Trellis rows of `bits`. Sums are as those of nibbles, and lie in the same order. `first` and
 // `end` are columns, of which the first starts a block.
 struct TrellisKernels {
-    // groups is (tokens, group_stride). Adds to those columns of sums, (tokens, sums_stride), of
-    // which there are at most kTile / tokens.
-    void (*axpy)(const TrellisPass* passes, int count, int first, int end, const Group* groups,
-                 size_t group_stride, int tokens, int32_t* sums, size_t sums_stride);
+    // Adds to those columns of sums, (tokens, sums_stride), of which there are at most
+    // kTile / tokens. The last pass widens.
+    void (*axpy)(const TrellisPass* passes, int count, int first, int end, int tokens,
+                 int32_t* sums, size_t sums_stride);
     // As a DotKernel.
     void (*dot)(int bits, const uint8_t* const* rows, size_t row_bytes, int columns,
                 const Operand& x, float* out);

@@ -44,6 +44,16 @@ void limit_peaks(int centre, Range run, const float* x, float* peaks) {
         peaks[g] = limited_peak(x + g * kGroup, peaks[g], centre);
 }
 
+void share_peaks(const Widths& widths, int groups, float* peaks) {
+    for (int first = widths.even_groups(), end; first < groups; first = end) {
+        end = widths.span_end(first);
+        float largest = 0;
+        for (int g = first; g < end; ++g)
+            if (peaks[g] > largest || std::isnan(peaks[g])) largest = peaks[g];
+        std::fill(peaks + first, peaks + end, largest);
+    }
+}
+
 float choose_unit(const Widths& widths, const float* peaks, int groups) {
     double sum = 0, largest = 0;
     int weights = 0;

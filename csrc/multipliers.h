@@ -17,6 +17,10 @@ void find_peaks(const Kernels& kernels, const Widths& widths, const float* scale
 // `centre`.
 void limit_peaks(int centre, Range run, const float* x, float* peaks);
 
+// Gives each span of trellis groups its largest peak. A sweep can then mix their rows, and the four
+// long runs of memory that it reads are far faster than sixteen short ones.
+void share_peaks(const Widths& widths, int groups, float* peaks);
+
 // NaN if any value is not finite, which then passes on to every output.
 float choose_unit(const Widths& widths, const float* peaks, int groups);
 

@@ -2,6 +2,7 @@
 // They trust their arguments, which the bindings check.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <iterator>
 #include <memory>
@@ -49,6 +50,11 @@ struct Widths {
         for (int index = 0; r >= even && index < 4; ++index)
             if (r < trellis_ends[index]) return 5 - index;
         return 0;
+    }
+    // The group after the last that shares a scale with group g, which has trellis rows.
+    int span_end(int g) const {
+        const int width_end = ceil_div(trellis_rows(trellis_bits(g * kGroup)).end(), kGroup);
+        return std::min(round_up(g + 1, kSpan), width_end);
     }
     Range trellis_rows(int bits) const {
         const int first = bits == 5 ? even : trellis_ends[4 - bits];

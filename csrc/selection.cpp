@@ -85,7 +85,9 @@ void Selection::select_alone(const float* x) {
     Counts counts = select_all(sparse);
     if (skips_too_much(counts)) sparse = false, counts = select_all(false);
     record(0, sparse, counts);
-    if (rows_.nibbles()) scalings_[0] = {choose_unit(rows_, peaks_, groups), 0};
+    if (!rows_.nibbles()) return;
+    share_peaks(rows_, groups, peaks_);
+    scalings_[0] = {choose_unit(rows_, peaks_, groups), 0};
 }
 
 // Threads share out the tokens.
@@ -102,6 +104,7 @@ void Selection::select_each(const float* x, int tokens) {
         if (skips_too_much(counts[t]))
             sparse[t] = false, counts[t] = select(input, t, false, all, work);
         if (!rows_.nibbles()) return;
+        share_peaks(rows_, all.size, work.peaks);
         scalings_[t].unit = choose_unit(rows_, work.peaks, all.size);
         scalings_[t].total = round(t, all, work);
     });

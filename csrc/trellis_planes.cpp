@@ -1,6 +1,7 @@
 #include "trellis_planes.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "planes.h"
 #include "trellis_code.h"
@@ -8,28 +9,52 @@
 namespace hotcold {
 namespace {
 
-// Appends passes over the rows of group g that any token reads. Returns the new end.
-TrellisPass* list_passes(const Rows& rows, int g, const Group* groups, size_t group_stride,
-                         int tokens, TrellisPass* pass) {
-    const Plane plane = trellis_plane(rows, g);
-    int8_t used[kGroup] = {};
-    for (int t = 0; t < tokens; ++t)
-        for (int r = 0; r < kGroup; ++r) used[r] |= groups[t * group_stride + g].values[r];
-    int chosen[kGroup + 1], count = 0;
-    for (int r = 0; r < plane.count; ++r) chosen[count] = r, count += used[r] != 0;
+// Appends passes over the rows that any token reads in a run of groups, which have one width and
+// one scale. Returns the new end.
+TrellisPass* list_passes(const Rows& rows, Range run, const Group* groups, size_t group_stride,
+                         int tokens, TrellisPass* first) {
+    const Plane plane = trellis_plane(rows, run.first);
+    int8_t values[kSharing][kSpan * kGroup], used[kSpan * kGroup] = {};
+    for (int t = 0; t < tokens; ++t) {
+        for (int g = 0; g < run.size; ++g)
+            std::copy_n(groups[t * group_stride + run.first + g].values, kGroup,
+                        values[t] + g * kGroup);
+        for (int r = 0; r < run.size * kGroup; ++r) used[r] |= values[t][r];
+    }
+    int chosen[kSpan * kGroup + 1], count = 0;
+    for (int r = 0; r < run.size * kGroup; ++r) chosen[count] = r, count += used[r] != 0;
+
+    // Each token's multipliers since the sums were last widened, and their sizes. No order of
+    // adding changes a sum, so the sums are widened only when another pass might overflow them.
+    int totals[kSharing] = {}, sizes[kSharing] = {};
+    const auto widen_after = [&](TrellisPass& pass) {
+        pass.widens = true;
+        for (int t = 0; t < tokens; ++t) {
+            pass.starts[t] = int16_t(-plane.centre * totals[t]);
+            pass.scales[t] = groups[t * group_stride + run.first].scale;
+            totals[t] = sizes[t] = 0;
+        }
+    };
     // As with nibbles, each of a pass's four places walks through its own quarter of the rows.
-    const int passes = ceil_div(count, 4);
-    for (int p = 0; p < passes; ++p, ++pass) {
+    const int passes = ceil_div(count, 4), most = INT16_MAX / plane.centre;
+    for (int p = 0; p < passes; ++p) {
+        TrellisPass& pass = first[p];
+        pass.row_bytes = plane.code_bytes, pass.bits = plane.trellis_bits, pass.widens = false;
+        int total[kSharing] = {}, size[kSharing] = {};
         for (int i = 0, at = p; i < 4; ++i, at += passes) {
             const int r = chosen[at < count ? at : p];
-            pass->rows[i] = plane.codes + r * plane.code_bytes;
-            for (int t = 0; t < tokens; ++t)
-                pass->values[t][i] = at < count ? groups[t * group_stride + g].values[r] : 0;
+            pass.rows[i] = plane.codes + r * plane.code_bytes;
+            for (int t = 0; t < tokens; ++t) {
+                const int8_t value = pass.values[t][i] = at < count ? values[t][r] : 0;
+                total[t] += value, size[t] += std::abs(value);
+            }
         }
-        pass->row_bytes = plane.code_bytes, pass->bits = plane.trellis_bits;
-        pass->group = g, pass->ends_group = p + 1 == passes;
+        for (int t = 0; t < tokens; ++t)
+            if (sizes[t] + size[t] > most) widen_after(first[p - 1]);  // one pass always fits
+        for (int t = 0; t < tokens; ++t) totals[t] += total[t], sizes[t] += size[t];
     }
-    return pass;
+    if (passes) widen_after(first[passes - 1]);
+    return first + passes;
 }
 
 }  // namespace
@@ -46,13 +71,15 @@ Plane trellis_plane(const Rows& rows, int g) {
 void sweep_trellis(const Kernels& kernels, const Rows& rows, Range run, const Group* groups,
                    size_t group_stride, int tokens, int32_t* sums) {
     TrellisPass passes[kMostSweptGroups * kGroup / 4], *end = passes;
-    for (int g = std::max(run.first, rows.even_groups()); g < run.end(); ++g)
-        end = list_passes(rows, g, groups, group_stride, tokens, end);
+    for (int g = std::max(run.first, rows.even_groups()), after; g < run.end(); g = after) {
+        after = std::min(rows.span_end(g), run.end());
+        end = list_passes(rows, {g, after - g}, groups, group_stride, tokens, end);
+    }
     const int padded = rows.padded, most = kTile / tokens / kBlock * kBlock;
     const int tile = round_up(ceil_div(padded, ceil_div(padded, most)), kBlock);
     for (int c = 0; end != passes && c < padded; c += tile)
-        kernels.trellis.axpy(passes, int(end - passes), c, std::min(c + tile, padded), groups,
-                             group_stride, tokens, sums, padded);
+        kernels.trellis.axpy(passes, int(end - passes), c, std::min(c + tile, padded), tokens, sums,
+                             padded);
 }
 
 }  // namespace hotcold

@@ -6,8 +6,8 @@
 namespace hotcold {
 namespace {
 
-void trellis_axpy(const TrellisPass* passes, int count, int first, int end, const Group* groups,
-                  size_t group_stride, int tokens, int32_t* sums, size_t sums_stride) {
+void trellis_axpy(const TrellisPass* passes, int count, int first, int end, int tokens,
+                  int32_t* sums, size_t sums_stride) {
     uint16_t narrow[kTile] = {};
     uint8_t codes[kTile];
     const int columns = end - first;
@@ -18,10 +18,9 @@ void trellis_axpy(const TrellisPass* passes, int count, int first, int end, cons
                 for (int c = 0; c < columns; c += 64)
                     add_codes(codes + c, pass->values[t][r], narrow + t * columns + c);
         }
-        for (int t = 0; pass->ends_group && t < tokens; ++t) {
-            const Group& group = groups[t * group_stride + pass->group];
-            widen(narrow + t * columns, group.start * (trellis_code(pass->bits).centre / 8),
-                  group.scale, nullptr, 0, 0, columns, sums + t * sums_stride + first);
+        for (int t = 0; pass->widens && t < tokens; ++t) {
+            widen(narrow + t * columns, pass->starts[t], pass->scales[t], nullptr, 0, 0, columns,
+                  sums + t * sums_stride + first);
         }
     }
 }

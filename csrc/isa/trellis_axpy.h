@@ -70,8 +70,8 @@ __attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first,
 }
 
 template <int Tokens>
-void sum_passes(const TrellisPass* passes, int count, int first, int end, const Group* groups,
-                size_t group_stride, int32_t* sums, size_t sums_stride) {
+void sum_passes(const TrellisPass* passes, int count, int first, int end, int32_t* sums,
+                size_t sums_stride) {
     Narrow narrow[kTile / kStreams * kParts];
     const int steps = (end - first) / kStreams;
     const int blocks = (end - first + kBlock - 1) / kBlock;
@@ -82,10 +82,8 @@ void sum_passes(const TrellisPass* passes, int count, int first, int end, const 
         with_trellis(pass->bits, [&](auto bits) {
             trellis_sweep<bits, Tokens>(*pass, first, end, fetcher, narrow);
         });
-        for (int t = 0; pass->ends_group && t < Tokens; ++t) {
-            const Group& group = groups[t * group_stride + pass->group];
-            const auto start = int16_t(group.start * (trellis_code(pass->bits).centre / 8));
-            const int16_t scale = group.scale;
+        for (int t = 0; pass->widens && t < Tokens; ++t) {
+            const int16_t start = pass->starts[t], scale = pass->scales[t];
             int32_t* own = sums + t * sums_stride + first;
             for (int i = 0; i < steps * kParts; ++i) {
                 widen_part(narrow[i * Tokens + t], start, scale, own + i * (kStreams / kParts));
@@ -95,10 +93,10 @@ void sum_passes(const TrellisPass* passes, int count, int first, int end, const 
     }
 }
 
-void trellis_axpy(const TrellisPass* passes, int count, int first, int end, const Group* groups,
-                  size_t group_stride, int tokens, int32_t* sums, size_t sums_stride) {
+void trellis_axpy(const TrellisPass* passes, int count, int first, int end, int tokens,
+                  int32_t* sums, size_t sums_stride) {
     in_tiles<kSharing>(tokens, [&](int, auto size) {
-        sum_passes<size>(passes, count, first, end, groups, group_stride, sums, sums_stride);
+        sum_passes<size>(passes, count, first, end, sums, sums_stride);
     });
 }
 

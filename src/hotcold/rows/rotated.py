@@ -143,8 +143,11 @@ class Rotated(Rows):
 
     def axpy(self, x: np.ndarray, coarse: np.ndarray | None = None) -> np.ndarray:
         kinds = [*rounding.EVEN_KINDS, *(rounding.Kind(trellis.CENTRES[b]) for b in trellis.BITS)]
-        groups = np.array(kinds)[self._by_kind(range(len(kinds)))[::GROUP]]
-        multipliers = rounding.round_multipliers(x * self.scales, rounding.Kind(*groups.T))
+        each = self._by_kind(range(len(kinds)))[::GROUP]  # the kind of each group
+        numbers = np.arange(len(each))
+        spans = np.where(GROUP * numbers < self.even, -numbers, numbers // rounding.SPAN + each)
+        kind = rounding.Kind(*np.array(kinds)[each].T)
+        multipliers = rounding.round_multipliers(x * self.scales, kind, spans)
         sums = multipliers @ self.levels(np.arange(self.count))
         if coarse is not None:
             sums -= (multipliers * coarse)[:, : self.refined] @ self.low_levels()
