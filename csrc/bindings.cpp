@@ -64,6 +64,19 @@ void encode(Cpu& cpu, int bits, Input values, Array<uint8_t, 2> rows, Array<floa
     encode_trellis(cpu, bits, values.data(), count, columns, rows.data(), scales.data());
 }
 
+void codes_of(Cpu& cpu, int bits, Bytes rows, size_t length, Array<uint8_t, 2> out) {
+    const int count = size_of(rows.shape(0)), columns = size_of(length);
+    require(bits >= 2 && bits <= 5, "trellis rows have from 2 to 5 bits");
+    require(columns % 64 == 0 && rows.shape(1) == plane_bytes(columns, bits),
+            "the rows do not have the bytes that their length needs");
+    require(out.shape(0) == rows.shape(0) && out.shape(1) == size_t(round_up(columns, kBlock)),
+            "the codes need room for whole blocks");
+    Running running(cpu);
+    for (int r = 0; r < count; ++r)
+        cpu.kernels.trellis.decode(bits, rows.data() + r * rows.shape(1), rows.shape(1), 0, columns,
+                                   out.data() + r * out.shape(1));
+}
+
 using Growth = std::pair<float, size_t>;  // of queries, and its span
 
 Heads heads_of(const Vector& frequencies, size_t keys, size_t width, size_t window, float cap,
@@ -299,6 +312,7 @@ NB_MODULE(_native, module) {
         .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)
         .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none())
         .def("encode", encode, "bits"_a, "values"_a, "rows"_a.noconvert(), "scales"_a.noconvert())
+        .def("codes", codes_of, "bits"_a, "rows"_a, "columns"_a, out)
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a, "fine"_a = 0.0f)
         .def("attend", attend<uint16_t>, "qkv"_a, "frequencies"_a, "cache"_a.noconvert(), "start"_a,

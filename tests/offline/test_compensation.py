@@ -22,7 +22,7 @@ def error_ratio(shared, dead=0):
     x = random.standard_normal((6000, COUNT)) + shared * random.standard_normal((6000, 12)) @ mix
     x[:, :dead] = 0
     order, x, matrix = random.permutation(COUNT), x.astype("f4"), matrix.astype("f4")
-    feedback = fit_feedback([x[:2500] + 3, x[2500:5000] + 3], np.full(COUNT, 3, "f4"), order)
+    feedback = fit_feedback([x[:2500] + 3, x[2500:5000] + 3], np.full(COUNT, 3, "f4"), order, 64)
     widths = Widths(eight=32, four=COUNT - 32)
     ours, plain = (quantized_rows(matrix, widths, feedback=f).decode() for f in (feedback, None))
     return np.sum((x[5000:, order] @ (ours - matrix)) ** 2) / np.sum(
@@ -35,13 +35,24 @@ def test_errors_cancel_when_inputs_move_together(dead):
     assert error_ratio(1, dead) < 0.4
 
 
+def test_inputs_that_are_mostly_zero_are_not_fitted_token_by_token():
+    random = np.random.default_rng(0)
+    x = (random.standard_normal((3300, COUNT)) ** 5).astype("f4")
+    matrix, widths = random.standard_normal((COUNT, 256), "f4"), Widths(three=COUNT)
+    feedback = fit_feedback([x[:300]], np.zeros(COUNT, "f4"), np.arange(COUNT), 64)
+    ours, plain = (quantized_rows(matrix, widths, feedback=f).decode() for f in (feedback, None))
+    assert np.sum((x[300:] @ (ours - matrix)) ** 2) < 1.02 * np.sum(
+        (x[300:] @ (plain - matrix)) ** 2
+    )
+
+
 def test_it_does_no_harm_when_they_do_not():
     assert error_ratio(0) == pytest.approx(1, abs=0.04)
 
 
-@pytest.mark.parametrize("x", [np.ones((63, 64)), np.zeros((99, 64)), np.full((99, 64), np.nan)])
+@pytest.mark.parametrize("x", [np.ones((3, 64)), np.zeros((99, 64)), np.full((99, 64), np.nan)])
 def test_too_few_or_useless_inputs_give_none(x):
-    assert fit_feedback([x.astype("f4")], np.zeros(64, "f4"), np.arange(64)) is None
+    assert fit_feedback([x.astype("f4")], np.zeros(64, "f4"), np.arange(64), 64) is None
 
 
 def test_a_full_effort_compensates_with_text_that_the_model_writes(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.rotated import Rotated
+from hotcold.rows.rotating import Feedback as Feedback
 from hotcold.rows.rotating import rotate_and_round
 from hotcold.rows.widths import Widths
 

@@ -1,6 +1,7 @@
 """Encodes a matrix as rotated rows."""
 
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,20 +19,26 @@ _CLIP = 3.3  # of the RMS: a third less squared error at 4 bits, for a few times
 _CHUNK = 1 << 18  # elements encoded at a time, to stay in the cache
 
 
+class Feedback(NamedTuple):
+    """A row is encoded with `gains[row] @ (loadings.T @ errors)` added, where the errors are those
+    of the rows in earlier groups. Both are (rows, factors)."""
+
+    loadings: np.ndarray
+    gains: np.ndarray
+
+
 def rotate_and_round(
     matrix: np.ndarray,
     widths: Widths,
     *,
     inputs: np.ndarray | None = None,
     clipped_from: int | None = None,
-    feedback: np.ndarray | None = None,
+    feedback: Feedback | None = None,
     threads: int = 1,
 ) -> Rotated:
     """For `dot`, `inputs` is the RMS of what meets each column: more of it gives finer steps.
 
     Even rows from `clipped_from` on give up their largest values, which suits their high 4 bits.
-    With `feedback`, (count, count), row r also carries `feedback[r, s]` times the error of each
-    row s of an earlier group.
     """
     count, length = matrix.shape
     ends = list(accumulate(widths))
@@ -46,7 +53,7 @@ def rotate_and_round(
         length, tensors | {"scales": np.empty(count, np.float32), "columns": columns}
     )
 
-    errors = np.empty((0 if feedback is None else count, len(columns)), np.float32)
+    owed = np.zeros((feedback.gains.shape[1] if feedback else 0, len(columns)), np.float32)
     clipped_from = count if clipped_from is None else clipped_from
     encoder = trellis.Encoder(threads)
     for bits, (start, stop) in zip(BITS, pairwise([0, *ends]), strict=True):
@@ -54,18 +61,21 @@ def rotate_and_round(
         for first, end in pairwise([*range(start, middle, step), *range(middle, stop, step), stop]):
             span, places = slice(first, end), slice(first - start, end - start)
             values = hadamard(pad(matrix[span], 64) * inverse)
-            if feedback is not None:
-                errors[span] = values
-                values += feedback[span, :first] @ errors[:first]
+            if feedback:
+                wanted, values = values, values + feedback.gains[span] @ owed
             if bits in trellis.BITS:
-                tensors[f"trellis{bits}"][places], rows.scales[span] = encoder.encode(values, bits)
+                data, rows.scales[span] = encoder.encode(values, bits)
+                codes = encoder.codes(data, bits, len(columns))
+                tensors[f"trellis{bits}"][places] = data
             else:
                 codes, rows.scales[span] = _round(values, bits, clipped=first >= clipped_from)
                 low = rows.data[rows.even :] if bits == 8 else rows.thin6
                 low[places] = pack(codes & (2 ** (bits - 4) - 1), bits - 4)
                 rows.data[span] = pack(codes >> bits - 4, 4)
-            if feedback is not None:
-                errors[span] -= rows.levels(np.arange(first, end)) * rows.scales[span, None]
+            if feedback:
+                centre = trellis.CENTRES.get(bits, 2 ** (bits - 1))
+                wanted -= (codes - np.float32(centre - 0.5)) * rows.scales[span, None]
+                owed += feedback.loadings[span].T @ wanted
     return rows
 
 

@@ -89,3 +89,9 @@ class Encoder:
         scales = np.empty(len(values), np.float32)
         self._cpu.encode(bits, values, data, scales)
         return data, scales
+
+    def codes(self, data: np.ndarray, bits: int, columns: int) -> np.ndarray:
+        """Those of `levels`, as bytes, and far faster."""
+        codes = np.empty((len(data), columns + -columns % (_STEPS * STREAMS)), np.uint8)
+        self._cpu.codes(bits, data, columns, codes)
+        return codes[:, :columns]

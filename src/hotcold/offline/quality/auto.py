@@ -16,6 +16,7 @@ LEAST_SAVING = 0.05  # of a token's time: for less, skipping is not worth any KL
 # What `auto` may add to the KL of a file of trellis rows, in units of its dense KL. Both follow how
 # sensitive the model is, as the KL of any other quantization does.
 ALLOWANCE = 0.3
+MOST_ALLOWANCE = 0.012  # nats: a file of few bits has little quality to spare
 
 
 class TokenTime:
@@ -60,7 +61,7 @@ def choose_level(manifest: Manifest, time: TokenTime) -> float:
     """For a model that skips by input thresholds alone."""
     dense, allowance = manifest.levels[0].kl, AUTO_KL
     if manifest.recipe.weights == "trellis":
-        allowance = min(allowance, ALLOWANCE * max(dense, 0))  # rounding can leave it below
+        allowance = min(MOST_ALLOWANCE, ALLOWANCE * max(dense, 0))  # rounding can leave it below
     levels, most = manifest.levels, dense + allowance
     last = max(index for index, level in enumerate(levels) if level.kl <= most)
     sparsity, setting = levels[last].sparsity, levels[last].setting

@@ -1,43 +1,70 @@
 """Rounding that makes up for itself: a row takes on the errors of earlier rows whose inputs move
-with its own. The idea is GPTQ's."""
+with its own. The idea is GPTQ's.
 
-from collections.abc import Sequence
+The inputs' covariance is taken as a diagonal plus a few common factors. Few tokens suffice to find
+those, and the work is then in proportion to the weights, however many rows there are.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hotcold.rows.base import GROUP
+from hotcold.rows.encode import Feedback
 
+_TOKENS_A_FACTOR = 4  # at least
 _DAMPING = 0.1
+_POWERS = 2
+_GAUSSIAN_KURTOSIS = 3
 _TOKENS = 2048  # at a time
 
 
 def fit_feedback(
-    inputs: Sequence[np.ndarray], centre: np.ndarray, order: np.ndarray
-) -> np.ndarray | None:
-    """For `quantized_rows`, from (tokens, channels) samples. None if they are too few to help."""
+    inputs: Sequence[np.ndarray], centre: np.ndarray, order: np.ndarray, most_factors: int
+) -> Feedback | None:
+    """For `quantized_rows`, from (tokens, channels) samples. None if they cannot help."""
     count, tokens = len(order), sum(map(len, inputs))
-    if tokens < count:
+    rank = min(most_factors, count, tokens // _TOKENS_A_FACTOR)
+
+    def centred() -> Iterator[np.ndarray]:
+        return (x[at : at + _TOKENS] - centre for x in inputs for at in range(0, len(x), _TOKENS))
+
+    squares = np.sum([np.einsum("tr,tr->r", x, x) for x in centred()], axis=0)
+    if rank == 0 or count <= GROUP or not 0 < squares.sum() < np.inf:
         return None
-    products = np.zeros((count, count), np.float32)
-    for x in inputs:
-        for first in range(0, len(x), _TOKENS):
-            part = (x[first : first + _TOKENS] - centre).take(order, axis=1)
-            products += part.T @ part
-    squares = products.diagonal()
-    if not 0 < squares.sum() < np.inf:
-        return None
-    # The fewer the tokens, the more of their correlations are chance.
-    damped = squares * (1 + _DAMPING + 2 * count / tokens) + 1e-4 * np.median(squares[squares > 0])
-    np.fill_diagonal(products, damped)
-    return _eliminate(products)
+    sizes = np.sqrt(squares + 1e-4 * np.median(squares[squares > 0]))[:, None]
+    # From any start, a few products with the correlations converge on their leading directions.
+    products = np.random.default_rng(0).standard_normal((count, rank), np.float32)
+    for _ in range(_POWERS):
+        basis = _whitened(products, products)
+        products = sum(x.T @ (x @ (basis / sizes)) for x in centred()) / sizes
+    loadings = _whitened(products, basis)  # Nystrom's approximation
+    # The fewer the tokens, the more of their correlations are chance. A channel whose energy is
+    # in a few of them, as after an activation, counts only those: `rare` is 1 over their number.
+    fourths = sum(np.square(np.square(x / sizes.T)).sum(axis=0) for x in centred())
+    rare = np.maximum(fourths / _GAUSSIAN_KURTOSIS, 1 / tokens)
+    unexplained = np.maximum(1 - np.einsum("rk,rk->r", loadings, loadings), 0)
+    own = unexplained + _DAMPING + count * rare
+    loadings, own, sizes = loadings[order], own[order], sizes[order]
+    return Feedback(loadings * sizes, _gains(loadings, own) / sizes)
 
 
-def _eliminate(products: np.ndarray) -> np.ndarray:
-    """A block LDL factorization in place, from the last group to the first. Left of its own
-    group, a row then says how much of each earlier input its own input can stand in for."""
-    for first in reversed(range(0, len(products), GROUP)):
-        end = first + GROUP
-        rows = products[first:end, :end] - products[first:end, end:] @ products[end:, :end]
-        products[:first, first:end] = rows[:, :first].T
-        products[first:end, :first] = np.linalg.inv(rows[:, first:]) @ rows[:, :first]
-    return products
+def _whitened(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a over the root of `a.T @ b`, which is symmetric. Far faster than a QR factorization."""
+    values, vectors = np.linalg.eigh((a.T @ b).astype(float))
+    roots = np.sqrt(np.maximum(values, 1e-6 * values[-1]))
+    return np.asarray(a @ (vectors / roots).astype(np.float32))
+
+
+def _gains(loadings: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """(rows, rank): how much of each factor's error a row takes on, when it shares that with its
+    own group and all later ones. Woodbury's identity adds one group at a time, from the last."""
+    gains, inverse = np.empty_like(loadings), np.eye(loadings.shape[1])
+    for first in reversed(range(0, len(loadings), GROUP)):
+        group = slice(first, first + GROUP)
+        products = loadings[group] @ inverse
+        gains[group] = gain = np.linalg.solve(
+            np.diagflat(own[group]) + products @ loadings[group].T, products
+        )
+        inverse -= products.T @ gain
+    return gains

@@ -18,6 +18,7 @@ from hotcold.sources.protocol import SourceModel, StoredModel
 
 # Of the median importance, which every row is granted: other text may use a row that ours did not.
 _UNSEEN = 0.1
+_FACTORS = {"quick": 64, "full": 1024}  # of the inputs, whose errors rows make up for
 _LEADING = 1 / 16  # of a site's rows, which meet such large inputs that they are never clipped
 
 
@@ -46,19 +47,19 @@ def quantize_site(
     widths: Widths | None = None,
     inputs: Sequence[np.ndarray] = (),
 ) -> Site:
-    """`source` has its rows in the inputs' order, and no centre. With a full effort and samples
-    of `inputs`, the rows make up for each other's errors."""
+    """`source` has its rows in the inputs' order, and no centre. With samples of `inputs`, the
+    rows make up for each other's errors."""
     matrix = source.rows.decode()
     # In this order the widest rows lead, and a group's multipliers are of like size.
     order = np.argsort(-profile.importance, kind="stable").astype(np.int32)
-    compensated = recipe.effort == "full" and recipe.bits < 8
+    factors = _FACTORS[recipe.effort] if inputs and recipe.bits < 7 else 0
     leading = GROUP * max(1, round(len(matrix) * _LEADING / GROUP))
     rows = encode(
         reorder(matrix, order),
         recipe,
         widths or row_widths(profile.importance, recipe),
         clipped_from=leading if thresholded else None,  # only thresholds leave low bits unread
-        feedback=fit_feedback(inputs, profile.centre, order) if compensated else None,
+        feedback=fit_feedback(inputs, profile.centre, order, factors) if factors else None,
         threads=threads,
     )
     return replace(
