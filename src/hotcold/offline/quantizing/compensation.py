@@ -38,7 +38,7 @@ def fit_feedback(
     for _ in range(_POWERS):
         basis = _whitened(products, products)
         products = sum(x.T @ (x @ (basis / sizes)) for x in centred()) / sizes
-    loadings = _whitened(products, basis)  # Nystrom's approximation
+    loadings = _above_noise(_whitened(products, basis))  # by Nystrom's approximation
     # The fewer the tokens, the more of their correlations are chance. A channel whose energy is
     # in a few of them, as after an activation, counts only those: `rare` is 1 over their number.
     fourths = sum(np.square(np.square(x / sizes.T)).sum(axis=0) for x in centred())
@@ -54,6 +54,15 @@ def _whitened(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh((a.T @ b).astype(float))
     roots = np.sqrt(np.maximum(values, 1e-6 * values[-1]))
     return np.asarray(a @ (vectors / roots).astype(np.float32))
+
+
+def _above_noise(loadings: np.ndarray) -> np.ndarray:
+    """Takes from each factor the variance that every other direction has too."""
+    count, rank = loadings.shape
+    values, vectors = np.linalg.eigh((loadings.T @ loadings).astype(float))
+    noise = max(count - values.sum(), 1e-6) / max(count - rank, 1)
+    shares = np.sqrt(1 - noise / np.maximum(values, noise))
+    return np.asarray(loadings @ (vectors * shares).astype(np.float32))
 
 
 def _gains(loadings: np.ndarray, own: np.ndarray) -> np.ndarray:
