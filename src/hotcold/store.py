@@ -16,6 +16,7 @@ from hotcold.formats.packed import SUFFIX, PackedFile
 _REVISION = 12  # characters of a revision in a file's name
 _DEFAULT = "default"  # in a file's name, in place of its size
 _EARLIER_DEFAULT = Recipe("mixed", 0, "quick", None)  # whose bits followed from the source
+_FIRST_DEFAULT = Recipe("q4", 4.25, "quick", None)  # of version 1, and later of a ReLU model
 
 
 def folder() -> Path:
@@ -52,14 +53,18 @@ def find(source: str, revision: str | None = None, bits: float | None = None) ->
                 manifest = packed.manifest
                 same = manifest.source == source and revision in (None, manifest.revision)
                 if same and (bits is None or bits == stored_bits(packed)):
-                    rank = _is_default(packed), not is_outdated(packed), path.stat().st_mtime_ns
+                    rank = is_default(packed), not is_outdated(packed), path.stat().st_mtime_ns
                     found.append((rank, packed))
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _is_default(packed: PackedFile) -> bool:
+def is_default(packed: PackedFile) -> bool:
+    """Whether a `prepare` without settings, of any release, made this file in the cache."""
+    recipe = packed.manifest.recipe
+    if recipe == _FIRST_DEFAULT:
+        return packed.version == 1 or any(layer.neurons for layer in packed.layers())
     named_so = packed.path.name.startswith(f"{_short_name(packed.manifest.source)}-{_DEFAULT}-")
-    return named_so or replace(packed.manifest.recipe, bits=0) == _EARLIER_DEFAULT
+    return named_so or replace(recipe, bits=0) == _EARLIER_DEFAULT
 
 
 def stored_bits(packed: PackedFile) -> float | None:

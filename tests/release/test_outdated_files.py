@@ -41,7 +41,8 @@ def test_list_marks_what_preparing_again_would_improve(capsys):
         "longrope": " --bits 5",
         "gemma2": " --weights q8",
         "fatrelu": " --bits 4.25 --hot-weights f16",
-        "masked": " --bits 4.25",  # it brought predictors, but we quantized it
+        "gemma3": " --bits 4.25",
+        "masked": "",  # it brought predictors, but we quantized it, by a ReLU model's default
     }
     for name in (*flags, "parallel"):  # which is f16
         leave(SECOND, name)
@@ -67,9 +68,13 @@ def test_an_old_file_runs_until_lists_advice_is_followed(name, bits, hub, capsys
     assert str(load(model)) == new["path"]
 
 
-def test_another_size_does_not_displace_an_old_default(hub):
-    old, model = leave(SECOND, "sketch"), f"{OWNER}/sketch"
+@pytest.mark.parametrize(
+    ("release", "name"), [(SECOND, "sketch"), (SECOND, "masked"), (FIRST, "thresholds")]
+)
+def test_only_the_new_default_displaces_an_old_default(release, name, hub):
+    old, model = leave(release, name), f"{OWNER}/{name}"
     assert load(model, bits=3) != old == load(model)
+    assert hotcold.prepare(model, quiet=True) == load(model)
 
 
 def test_prepare_replaces_an_old_file_of_the_same_settings(hub, tmp_path):

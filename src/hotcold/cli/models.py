@@ -155,7 +155,7 @@ def _improving_command(packed: PackedFile) -> str | None:
     recipe = packed.manifest.recipe
     flags = {
         "--weights": recipe.weights == "q8" and "q8",
-        "--bits": recipe.weights == "q4" and f"{recipe.bits:g}",
+        "--bits": recipe.weights == "q4" and not store.is_default(packed) and f"{recipe.bits:g}",
         "--effort": recipe.effort == "full" and "full",
         "--selector": recipe.selector != "auto" and recipe.selector,
         "--activation": recipe.activation,
