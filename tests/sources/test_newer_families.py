@@ -1,5 +1,8 @@
 """Gemma 4, gpt-oss and Ministral 3 against transformers, past the window and position 1,000."""
 
+import shutil
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -101,6 +104,17 @@ def test_mxfp4_experts_are_quantized_again_only_below_their_own_bits(tmp_path):
     assert smaller.rows.bits().mean() < PUBLISHED_BITS
     expected = kept.rows.decode()[smaller.order]
     assert np.linalg.norm(smaller.rows.decode() - expected) < 0.2 * np.linalg.norm(expected)
+
+
+def test_mxfp4_experts_need_only_their_own_room_on_disk(tmp_path, monkeypatch):
+    model = create_newer("gpt-oss", GGUF_SIZES, intermediate_size=64)
+    source, text = save_in_mxfp4(model, tmp_path / "model"), tmp_path / "text"
+    text.write_text(" ".join(map(str, range(200))))
+    free = Checkpoint(locate(source)).config.parameters * 7 // 8  # 7 bits a weight
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    hotcold.prepare(source, weights="q8", text=text, quiet=True)
+    with pytest.raises(hotcold.Error, match="MB free"):
+        hotcold.prepare(source, weights="f16", text=text, quiet=True)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])

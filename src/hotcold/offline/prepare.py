@@ -24,6 +24,7 @@ from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
 from hotcold.parts.common.specs import CLAMPED_GLU
 from hotcold.progress import say, say_if_slow
+from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources.opening import open_model
 from hotcold.sources.predictors import PredictorRepository
 from hotcold.sources.protocol import SourceModel, StoredModel
@@ -117,7 +118,10 @@ class Preparation:
             raise ModelError(
                 f"{name} has a context of {config.context} tokens; calibrating needs 3"
             )
-        check_resources(name, config, self._recipe.bits, path, floats=True)
+        bits = self._recipe.bits
+        if self._recipe.weights != "f16" and keeps_experts(self.model):
+            bits = min(bits, PUBLISHED_BITS)
+        check_resources(name, config, bits, path, floats=True)
 
     def _correct_activation(self) -> bool:
         """Plans anew, and returns True, if the source names another activation than its own."""
