@@ -24,12 +24,6 @@ def hadamard(matrix: np.ndarray) -> np.ndarray:
     return out
 
 
-def block_sizes(length: int) -> list[int]:
-    """Those of the transform, for a row padded from `length`."""
-    whole, rest = divmod(length + -length % 64, 256)
-    return [256] * whole + [size for size in (128, 64) if rest & size]
-
-
 @cache
 def sylvester(size: int) -> np.ndarray:
     index = np.arange(size)
