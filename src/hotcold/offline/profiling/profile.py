@@ -32,7 +32,7 @@ class Recording:
     counts: np.ndarray  # (ffn_units,): the tokens that fired each neuron, or picked each expert
     windows: np.ndarray  # (tokens,): the window that each is in
     # (tokens,) bool: all but a sequence's first token, which has huge activations. Its rows need
-    # 8 bits, but it is never generated, so it has no say in the selectors.
+    # the most bits, but it is never generated, so it has no say in the selectors.
     later: np.ndarray
 
 

@@ -52,7 +52,7 @@ def row_scores(site: Site, x: np.ndarray) -> np.ndarray:
 
 
 def fit_fine(site: Site, x: np.ndarray) -> np.ndarray:
-    """`Site.fine`, from some inputs of a site with thresholds and rows of over 4 bits."""
+    """`Site.fine`, from some inputs of a site with thresholds and rows that have low bits."""
     scores = row_scores(site, x)[:, : site.rows.refined]
     thresholds = _FINE * site.thresholds
     below = np.searchsorted(np.sort(scores, axis=None), thresholds) / scores.size
