@@ -71,7 +71,7 @@ def test_skipping_saves_less_time_the_shorter_the_rows():
     ("weights", "kls", "length", "chosen"),
     [
         ("auto", (0.01, 0.014, 0.017, 0.02), 32768, 0.21),  # a sixth of the way to 0.3
-        ("auto", (0.1, 0.12, 0.15, 0.2), 32768, 0.16),
+        ("auto", (0.1, 0.12, 0.15, 0.2), 32768, 0.06),  # MOST_ALLOWANCE limits it
         ("auto", (-2e-9, 0.1, 0.2, 0.3), 32768, 0),  # nothing was lost, but for rounding
         ("q8", (0.01, 0.015, 0.021, 0.03), 32768, 0.3),
         ("q8", (0.01, 0.015, 0.021, 0.03), 512, 0),
