@@ -16,6 +16,7 @@ from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
+from hotcold.offline.quantizing.quantize import COMPENSATED_BELOW
 from hotcold.offline.recipe import for_source, make_recipe
 from hotcold.offline.resources import check_resources, fitting_bits
 from hotcold.offline.resume import Arrays, Resume
@@ -170,7 +171,8 @@ class Preparation:
             self._text, tokenizer, config.context, recipe.effort, selectors.fits_predictors
         )
         resume, generated = Resume(path, manifest), []
-        trains, compensates = selectors.fits_predictors, recipe.bits < 8 and not selectors.neurons
+        trains = selectors.fits_predictors
+        compensates = recipe.bits < COMPENSATED_BELOW and not selectors.neurons
         if recipe.effort == "full" and (trains or compensates):
             if trains:
                 require_trainer()

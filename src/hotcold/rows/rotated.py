@@ -13,6 +13,8 @@ from hotcold.rows.hadamard import hadamard
 from hotcold.rows.packing import pad, unpack
 from hotcold.rows.trellis import plane_bytes
 
+_DECODED = 128  # trellis rows at a time, since their windows take 24 bytes a weight
+
 # A plane's bits, itself, flags for those of some rows that it belongs to, and their places in it.
 _Found = tuple[int, np.ndarray, np.ndarray, np.ndarray]
 
@@ -169,7 +171,10 @@ class Rotated(Rows):
                     low = self._low_levels(plane[places], bits)
                     levels[chosen] = 2**bits * levels[chosen] + low
         for bits, plane, chosen, places in self._trellis_planes(which):
-            levels[chosen] = trellis.levels(plane[places], bits, len(self.columns))
+            targets = np.flatnonzero(chosen)
+            for first in range(0, len(places), _DECODED):
+                part = slice(first, first + _DECODED)
+                levels[targets[part]] = trellis.levels(plane[places[part]], bits, len(self.columns))
         return levels
 
     def low_levels(self) -> np.ndarray:
