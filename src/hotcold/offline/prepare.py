@@ -16,6 +16,7 @@ from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
 from hotcold.offline.pack import import_stored, pack_calibrated
+from hotcold.offline.quantizing.quantize import COMPENSATED_BELOW
 from hotcold.offline.recipe import for_source, make_recipe
 from hotcold.offline.resources import check_resources, fitting_bits
 from hotcold.offline.resume import Arrays, Resume
@@ -24,6 +25,7 @@ from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
 from hotcold.parts.common.specs import CLAMPED_GLU
 from hotcold.progress import say, say_if_slow
+from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources.opening import open_model
 from hotcold.sources.predictors import PredictorRepository
 from hotcold.sources.protocol import SourceModel, StoredModel
@@ -117,7 +119,10 @@ class Preparation:
             raise ModelError(
                 f"{name} has a context of {config.context} tokens; calibrating needs 3"
             )
-        check_resources(name, config, self._recipe.bits, path, floats=True)
+        bits = self._recipe.bits
+        if self._recipe.weights != "f16" and keeps_experts(self.model):
+            bits = min(bits, PUBLISHED_BITS)
+        check_resources(name, config, bits, path, floats=True)
 
     def _correct_activation(self) -> bool:
         """Plans anew, and returns True, if the source names another activation than its own."""
@@ -166,7 +171,8 @@ class Preparation:
             self._text, tokenizer, config.context, recipe.effort, selectors.fits_predictors
         )
         resume, generated = Resume(path, manifest), []
-        trains, compensates = selectors.fits_predictors, recipe.bits < 8 and not selectors.neurons
+        trains = selectors.fits_predictors
+        compensates = recipe.bits < COMPENSATED_BELOW and not selectors.neurons
         if recipe.effort == "full" and (trains or compensates):
             if trains:
                 require_trainer()
