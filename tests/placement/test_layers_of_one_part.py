@@ -21,7 +21,7 @@ from hotcold.parts.mixture import MixtureSpec
 from hotcold.placement import memory
 from hotcold.placement.blank import blank_layer
 from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import demand_of, packed_demand
+from hotcold.placement.demand import demand_of, packed_demand, stored_bytes
 from hotcold.placement.hardware import NAMED
 from hotcold.placement.index import place_demand
 from hotcold.placement.placement import ON_CPU, Placement, with_units
@@ -113,4 +113,4 @@ def test_the_sites_around_narrower_experts_lie_with_their_layer(packed):
     demand = demand_of(manifest, packed.outer(), [blank_layer(config.layer_specs[0], 16)], 0)
     cost = CostModel(demand, PC, 1).hybrid(place_demand(demand, PC, 1 << 30, TOKENS, ffn=False))
     assert cost.cpu_bytes == pytest.approx(2 * 3 * 2 * 32 * 64)
-    assert cost.gpu_bytes - demand.outer.head.nbytes == 2 * (2 * 96 * 32 + 12 * 96)
+    assert cost.gpu_bytes - stored_bytes(demand.head) == 2 * (2 * 96 * 32 + 12 * 96)
