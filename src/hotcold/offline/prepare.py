@@ -172,7 +172,7 @@ class Preparation:
         )
         resume, generated = Resume(path, manifest), []
         trains = selectors.fits_predictors
-        compensates = recipe.bits < COMPENSATED_BELOW and not selectors.neurons
+        compensates = recipe.bits < COMPENSATED_BELOW["full"] and not selectors.neurons
         if recipe.effort == "full" and (trains or compensates):
             if trains:
                 require_trainer()

@@ -19,7 +19,8 @@ from hotcold.sources.protocol import SourceModel, StoredModel
 # Of the median importance, which every row is granted: other text may use a row that ours did not.
 _UNSEEN = 0.1
 _FACTORS = {"quick": 64, "full": 1024}  # of the inputs, whose errors rows make up for
-COMPENSATED_BELOW = 7  # bits; wider rows have too little error to repay it
+# Bits. With more, what is fitted to the little text of a quick effort gains nothing on other text.
+COMPENSATED_BELOW = {"quick": 4, "full": 7}
 _LEADING = 1 / 16  # of a site's rows, which meet such large inputs that they are never clipped
 
 
@@ -53,7 +54,9 @@ def quantize_site(
     matrix = source.rows.decode()
     # In this order the widest rows lead, and a group's multipliers are of like size.
     order = np.argsort(-profile.importance, kind="stable").astype(np.int32)
-    factors = _FACTORS[recipe.effort] if inputs and recipe.bits < COMPENSATED_BELOW else 0
+    factors = (
+        _FACTORS[recipe.effort] if inputs and recipe.bits < COMPENSATED_BELOW[recipe.effort] else 0
+    )
     leading = GROUP * max(1, round(len(matrix) * _LEADING / GROUP))
     rows = encode(
         reorder(matrix, order),
