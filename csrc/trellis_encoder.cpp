@@ -76,8 +76,11 @@ float encode_row(const Kernels& kernels, const float* source, int columns, int b
 
     kernels.trellis.decode(bits, row, row_bytes, 0, columns, room.codes);
     const auto level = [&](int c) { return float(room.codes[c]) - middle; };
-    const double along = sum_of(columns, [&](int c) { return x[c] * level(c); });
-    return peak * float(along / sum_of(columns, [&](int c) { return level(c) * level(c); }));
+    // The row keeps its length. A least-squares scale would shorten every row a little, and that
+    // adds up through experts and layers, where the rest of the error does not.
+    const double squares = sum_of(columns, [&](int c) { return x[c] * x[c]; });
+    const double levels = sum_of(columns, [&](int c) { return level(c) * level(c); });
+    return peak * float(std::sqrt(squares / levels));
 }
 
 }  // namespace

@@ -84,7 +84,7 @@ class Encoder:
         self._cpu = _native.Cpu(threads, _native.instruction_sets()[0])
 
     def encode(self, values: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of each padded row of float32, and the scale by which its levels fit best."""
+        """The bytes of each padded row of float32, and the scale that keeps its length."""
         data = np.empty((len(values), plane_bytes(values.shape[1], bits)), np.uint8)
         scales = np.empty(len(values), np.float32)
         self._cpu.encode(bits, values, data, scales)
