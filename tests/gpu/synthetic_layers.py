@@ -54,8 +54,9 @@ KINDS = {
 
 def synthetic(kind):
     """The config, the outer weights and the layers."""
-    config, random = KINDS[kind], np.random.default_rng(0)
+    config, random = KINDS[kind], np.random.default_rng(5 if kind == "experts" else 0)
     # The CPU rounds the multipliers of trellis rows more coarsely, which flips routers' near ties.
+    # So only one kind has them, with a seed that gives its tokens no such tie.
     width, rotated = config.width, "rotated" if kind == "experts" else "even"
 
     def norm(size=width):
