@@ -55,7 +55,7 @@ def main() -> None:
     )
     parser.add_argument("--picture", type=Path, default=Path("docs/headline.png"))
     options = parser.parse_args()
-    figure = Figure(figsize=(4.6 * len(options.reports), 4), dpi=130, layout="constrained")
+    figure = Figure(figsize=(2.6 + 4 * len(options.reports), 4), dpi=130, layout="constrained")
     panels = figure.subplots(1, len(options.reports), squeeze=False)[0]
     for axes, path in zip(panels, options.reports, strict=True):
         _panel(axes, json.loads(path.read_text()))
