@@ -12,10 +12,7 @@
 namespace hotcold {
 namespace {
 
-constexpr int kMostTaskRows = 1024;
-constexpr int kTaskBytes = 128 << 10;  // stay in the L2 cache while the tokens take turns
-constexpr int kPanelInputs = 512;      // transposed at a time
-constexpr int kPanelTokens = 264;      // whose sums fit the L2 cache
+constexpr int kPanelInputs = 512;  // transposed at a time
 
 // Gives each input of a run of bytes a row of nibbles, with a column for each of 64 stored rows.
 // A byte's low nibble is input j of the run, and its high one input j + Run.
@@ -48,21 +45,17 @@ void thin_to_nibbles(const uint8_t* __restrict thin, int bytes, uint8_t* __restr
 
 class Dot {
 public:
-    Dot(Cpu& cpu, const Rows& rows, const float* bias, int tokens, const bool* selected, float* out)
+    Dot(Cpu& cpu, const DotTask& task)
         : cpu_(cpu),
           kernels_(cpu.kernels),
-          rows_(rows),
-          bias_(bias),
-          tokens_(tokens),
-          selected_(selected),
-          out_(out),
-          rotated_(rows.format == Format::rotated),
-          group_count_(rows.padded / kGroup),
-          inputs_(cpu.inputs.get(size_t(tokens) * rows.padded)),
-          groups_(cpu.groups.get(size_t(tokens) * group_count_)),
-          scalings_(cpu.scalings.get(tokens)) {}
+          task_(task),
+          rows_(task.rows),
+          tokens_(task.tokens),
+          rotated_(rows_.format == Format::rotated),
+          group_count_(rows_.padded / kGroup),
+          inputs_(cpu.inputs.get(size_t(tokens_) * rows_.padded)) {}
 
-    // Pads the inputs, and for all but f16 rows, rounds them to groups_.
+    // Pads the inputs, and for all but f16 rows, rounds them to groups.
     void read_inputs(const float* x) {
         const int padded = rows_.padded;
         float* peaks = cpu_.partial.get(size_t(tokens_) * group_count_);
@@ -82,25 +75,24 @@ public:
             find_peaks(kernels_, four_bits, nullptr, padded, all, input, own);
             if (rows_.even < rows_.count) limit_peaks(trellis_code(5).centre, all, input, own);
             const float unit = choose_unit(four_bits, own, group_count_);
-            scalings_[t] = {unit,
-                            round_groups(kernels_, four_bits, unit, all, input, own, groups_of(t))};
+            task_.scalings[t] = {
+                unit, round_groups(kernels_, four_bits, unit, all, input, own, task_.groups_of(t))};
         });
     }
 
     // The (token, row) pairs that are selected among `size` rows.
     int64_t pairs(int first, int size) const {
-        if (!selected_) return int64_t(tokens_) * size;
+        if (!task_.selected) return int64_t(tokens_) * size;
         int64_t total = 0;
         for (int t = 0; t < tokens_; ++t) {
-            const auto* flags = reinterpret_cast<const uint8_t*>(selected_) + at(t, first);
+            const auto* flags =
+                reinterpret_cast<const uint8_t*>(task_.selected) + task_.place(t, first);
             int count = 0;
             for (int r = 0; r < size; ++r) count += flags[r] != 0;
             total += count;
         }
         return total;
     }
-
-    DotTask task() const { return {rows_, bias_, tokens_, selected_, groups_, scalings_, out_}; }
 
     void by_rows(int64_t chosen) {
         const double share = std::clamp(double(chosen) / rows_.even, 1e-3, 1.0);
@@ -117,45 +109,33 @@ public:
     }
 
     void by_panels() {
-        const int panels = ceil_div(rows_.even, kBlock);
-        // Enough tasks to share out evenly, each with enough tokens to repay transposing its panel.
-        const int wanted_parts =
-            std::min(ceil_div(3 * cpu_.pool.threads(), panels), ceil_div(tokens_, 64));
-        const int parts = std::max(wanted_parts, ceil_div(tokens_, kPanelTokens));
-        const int step = ceil_div(tokens_, parts);
-        const size_t size = size_t(step) * kBlock;
-        int32_t* all_sums = cpu_.sums.get(cpu_.pool.threads() * 2 * size);
         const size_t room = room_for(kBlock);
         uint8_t* spare = cpu_.nibbles.get(cpu_.pool.threads() * room);
-        cpu_.pool.run(panels * ceil_div(tokens_, step), [&](int task, int thread) {
-            const int first = task % panels * kBlock, token = task / panels * step;
-            const int count = std::min(kBlock, rows_.even - first);
-            const int refined = std::clamp(rows_.refined() - first, 0, count);
-            const int tokens = std::min(step, tokens_ - token);
-            int32_t *high = all_sums + thread * 2 * size, *low = high + size;
-            const uint8_t* rows[kBlock];
-            for (int r = 0; r < count; ++r) rows[r] = rows_.row(first + r);
-            multiply_panel(rows, count, token, tokens, high);
-            find_low_rows(first, first + count, spare + thread * room, rows);
-            if (refined) multiply_panel(rows, refined, token, tokens, low);
-            const int columns = round_up(count, 64), low_columns = round_up(refined, 64);
-            for (int t = 0; t < tokens; ++t) {
-                float highs[kBlock], lows[kBlock];
-                kernels_.nibbles.to_floats(high + t * columns, columns, highs);
-                kernels_.nibbles.to_floats(low + t * low_columns, low_columns, lows);
-                for (int i = 0; i < count; ++i) {
-                    const float result = value(token + t, first + i, highs[i], lows + i);
-                    out_[at(token + t, first + i)] = wanted(token + t, first + i) ? result : 0;
-                }
-            }
-        });
+        each_dot_panel(cpu_, {0, rows_.even}, tokens_, 2,
+                       [&](Range run, Range tokens, int thread, int32_t* sums) {
+                           finish_panel(run, tokens, spare + thread * room, sums);
+                       });
     }
 
 private:
-    Group* groups_of(int token) const { return groups_ + size_t(token) * group_count_; }
-    size_t at(int token, int row) const { return size_t(token) * rows_.count + row; }
-    bool wanted(int token, int row) const {
-        return !selected_ || reinterpret_cast<const uint8_t*>(selected_)[at(token, row)];
+    // `high` has room for the sums of the high nibbles, and then for those of the low ones.
+    void finish_panel(Range run, Range tokens, uint8_t* spare, int32_t* high) const {
+        const int refined = std::clamp(rows_.refined() - run.first, 0, run.size);
+        int32_t* low = high + tokens.size * kBlock;
+        const uint8_t* rows[kBlock];
+        for (int r = 0; r < run.size; ++r) rows[r] = rows_.row(run.first + r);
+        multiply_panel(rows, run.size, tokens.first, tokens.size, high);
+        find_low_rows(run.first, run.end(), spare, rows);
+        if (refined) multiply_panel(rows, refined, tokens.first, tokens.size, low);
+        const int columns = round_up(run.size, 64), low_columns = round_up(refined, 64);
+        for (int t = tokens.first; t < tokens.end(); ++t, high += columns, low += low_columns) {
+            float highs[kBlock], lows[kBlock];
+            kernels_.nibbles.to_floats(high, columns, highs);
+            kernels_.nibbles.to_floats(low, low_columns, lows);
+            for (int i = 0, r = run.first; i < run.size; ++i, ++r)
+                task_.out[task_.place(t, r)] =
+                    task_.wanted(t, r) ? value(t, r, highs[i], lows + i) : 0;
+        }
     }
 
     // The bytes that `find_low_rows` needs for so many rows.
@@ -170,7 +150,7 @@ private:
             const int bits = rows_.low_bits(r);
             *lows = bits == 4 ? rows_.low_row(r) : rows_.row(r);
             bool needed = false;
-            for (int t = 0; bits < 4 && !needed && t < tokens_; ++t) needed = wanted(t, r);
+            for (int t = 0; bits < 4 && !needed && t < tokens_; ++t) needed = task_.wanted(t, r);
             if (!needed) continue;
             const auto rewrite = bits == 2 ? thin_to_nibbles<2> : thin_to_nibbles<1>;
             rewrite(rows_.low_row(r), int(rows_.row_bytes), spare);
@@ -181,20 +161,19 @@ private:
     // From a row's sums to its output. Only a refined row has a `low` one.
     float value(int token, int row, float sum, const float* low) const {
         if (rotated_) {
-            const float half = 0.5f * float(scalings_[token].total);
+            const float half = 0.5f * float(task_.scalings[token].total);
             const int bits = rows_.low_bits(row);
             sum = bits ? float(1 << bits) * (sum + half) + (*low + half) : sum + half;
-            sum = sum * scalings_[token].unit * rows_.scales[row];
+            sum = sum * task_.scalings[token].unit * rows_.scales[row];
         } else if (rows_.format == Format::q4_0) {
-            sum = sum * scalings_[token].unit * rows_.top;
+            sum = sum * task_.scalings[token].unit * rows_.top;
         }
-        return bias_ ? sum + bias_[row] : sum;
+        return task_.bias ? sum + task_.bias[row] : sum;
     }
 
     void multiply_rows(int token, int first, int end, const uint8_t* const* lows) const {
-        int chosen[kMostTaskRows + 1], found = 0;
-        for (int r = first; r < end; ++r) chosen[found] = r, found += wanted(token, r);
-        std::fill(out_ + at(token, first), out_ + at(token, end), 0.0f);
+        int chosen[kMostTaskRows + 1];
+        const int found = task_.choose(token, {first, end - first}, chosen);
         if (!found) return;
         const uint8_t* stored[2 * kMostTaskRows];
         for (int i = 0; i < found; ++i) stored[i] = rows_.row(chosen[i]);
@@ -202,24 +181,20 @@ private:
         for (int i = 0; i < found && chosen[i] < rows_.refined(); ++i)
             stored[count++] = lows[chosen[i] - first];
 
-        // As in axpy, each of a pass's four places walks through its own quarter of the rows.
-        const int passes = ceil_div(count, 4);
-        const uint8_t* rows[2 * kMostTaskRows + 4];
-        for (int p = 0; p <= passes; ++p)
-            for (int i = 0; i < 4; ++i)
-                rows[4 * p + i] = stored[std::min(i * passes + std::min(p, passes - 1), count - 1)];
-        const Operand operand = {inputs_ + size_t(token) * rows_.padded, groups_of(token),
-                                 rows_.format == Format::f16 ? 0 : scalings_[token].total,
+        const Operand operand = {inputs_ + size_t(token) * rows_.padded, task_.groups_of(token),
+                                 rows_.format == Format::f16 ? 0 : task_.scalings[token].total,
                                  rows_.inverse_top()};
         const auto kernel = rotated_ ? kernels_.nibbles.dot : rows_.floats(kernels_).dot;
         float sums[2 * kMostTaskRows];
-        for (int p = 0; p < passes; ++p) {
-            float four[4];
-            kernel(rows + 4 * p, rows_.padded, operand, four);
-            for (int i = 0; i < 4; ++i) sums[i * passes + p] = four[i];
-        }
+        dot_in_quarters(
+            count, [&](int i) { return stored[i]; },
+            [&](const uint8_t* const* four, float* out) {
+                kernel(four, rows_.padded, operand, out);
+            },
+            sums);
         for (int i = 0; i < found; ++i)
-            out_[at(token, chosen[i])] = value(token, chosen[i], sums[i], sums + found + i);
+            task_.out[task_.place(token, chosen[i])] =
+                value(token, chosen[i], sums[i], sums + found + i);
     }
 
     // sums (tokens, count rounded up to 64) = the rows times each token. Pads `rows` as far.
@@ -250,23 +225,19 @@ private:
                 planes[g].group = start + g, planes[g].weight = 1, planes[g].centre = 8;
                 if (!rotated_) planes[g].scales = scales[g];
             }
-            kernels_.nibbles.matmul(planes, groups, kBlock / 2, 0, columns, groups_of(token),
+            kernels_.nibbles.matmul(planes, groups, kBlock / 2, 0, columns, task_.groups_of(token),
                                     group_count_, tokens, rows_.inverse_top(), sums);
         }
     }
 
     Cpu& cpu_;
     const Kernels& kernels_;
+    const DotTask& task_;
     const Rows& rows_;
-    const float* const bias_;
     const int tokens_;
-    const bool* const selected_;
-    float* const out_;
     const bool rotated_;
     const int group_count_;
     float* const inputs_;
-    Group* const groups_;
-    Scaling* const scalings_;
 };
 
 }  // namespace
@@ -275,7 +246,9 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
          const bool* selected, Method method, float* out) {
     if (tokens == 0) return;
     const Timed timed(cpu, Stage::products);
-    Dot product(cpu, rows, bias, tokens, selected, out);
+    Group* groups = cpu.groups.get(size_t(tokens) * (rows.padded / kGroup));
+    const DotTask task = {rows, bias, tokens, selected, groups, cpu.scalings.get(tokens), out};
+    Dot product(cpu, task);
     product.read_inputs(x);
     const int64_t even = product.pairs(0, rows.even);
     Reads reads;
@@ -295,8 +268,7 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
     cpu.weights_skipped += (int64_t(tokens) * rows.count - reads.rows) * rows.length;
     const bool dense = choose_for_dot(rows, reads, method) == Method::dense;
     if (rows.even > 0) dense ? product.by_panels() : product.by_rows(even);
-    if (rows.even < rows.count)
-        (dense ? trellis_dot_by_panels : trellis_dot_by_rows)(cpu, product.task());
+    if (rows.even < rows.count) (dense ? trellis_dot_by_panels : trellis_dot_by_rows)(cpu, task);
 }
 
 }  // namespace hotcold

@@ -8,23 +8,7 @@
 namespace hotcold {
 namespace {
 
-constexpr int kMostTaskRows = 1024;
-constexpr int kTaskBytes = 128 << 10;  // stay in the L2 cache while the tokens take turns
-constexpr int kPanelTokens = 264;      // whose sums fit the L2 cache
-constexpr int kPanelCentre = 64;       // to which a panel moves the codes of every width
-
-size_t place(const DotTask& task, int token, int row) {
-    return size_t(token) * task.rows.count + row;
-}
-
-bool wanted(const DotTask& task, int token, int row) {
-    return !task.selected ||
-           reinterpret_cast<const uint8_t*>(task.selected)[place(task, token, row)];
-}
-
-const Group* groups_of(const DotTask& task, int token) {
-    return task.groups + size_t(token) * (task.rows.padded / kGroup);
-}
+constexpr int kPanelCentre = 64;  // to which a panel moves the codes of every width
 
 // From a row's sum to its output.
 float value(const DotTask& task, int token, int row, float sum) {
@@ -36,27 +20,21 @@ float value(const DotTask& task, int token, int row, float sum) {
 // The run's rows have one width.
 void multiply_rows(const Kernels& kernels, const DotTask& task, int token, Range run) {
     const Rows& rows = task.rows;
-    int chosen[kMostTaskRows + 1], count = 0;
-    for (int r = run.first; r < run.end(); ++r) chosen[count] = r, count += wanted(task, token, r);
-    std::fill_n(task.out + place(task, token, run.first), run.size, 0.0f);
+    int chosen[kMostTaskRows + 1];
+    const int count = task.choose(token, run, chosen), bits = rows.trellis_bits(run.first);
     if (!count) return;
-    const int bits = rows.trellis_bits(run.first), passes = ceil_div(count, 4);
     const size_t row_bytes = rows.plane_bytes(bits);
     const uint8_t* first = rows.trellis_row(run.first);
-    // As in axpy, each of a pass's four places walks through its own quarter of the rows.
-    const uint8_t* listed[kMostTaskRows + 4];
-    for (int p = 0; p <= passes; ++p)
-        for (int i = 0; i < 4; ++i) {
-            const int at = std::min(i * passes + std::min(p, passes - 1), count - 1);
-            listed[4 * p + i] = first + (chosen[at] - run.first) * row_bytes;
-        }
-    const Operand operand = {nullptr, groups_of(task, token), task.scalings[token].total, 0};
-    for (int p = 0; p < passes; ++p) {
-        float sums[4];
-        kernels.trellis.dot(bits, listed + 4 * p, row_bytes, rows.padded, operand, sums);
-        for (int i = 0, at = p; i < 4 && at < count; ++i, at += passes)
-            task.out[place(task, token, chosen[at])] = value(task, token, chosen[at], sums[i]);
-    }
+    const Operand operand = {nullptr, task.groups_of(token), task.scalings[token].total, 0};
+    float sums[kMostTaskRows];
+    dot_in_quarters(
+        count, [&](int i) { return first + (chosen[i] - run.first) * row_bytes; },
+        [&](const uint8_t* const* four, float* out) {
+            kernels.trellis.dot(bits, four, row_bytes, rows.padded, operand, out);
+        },
+        sums);
+    for (int i = 0; i < count; ++i)
+        task.out[task.place(token, chosen[i])] = value(task, token, chosen[i], sums[i]);
 }
 
 // Gives each of a block's inputs a row of codes in `out`, with a column for each row of the run.
@@ -97,15 +75,14 @@ void multiply_panel(const Kernels& kernels, const DotTask& task, Range run, Rang
             planes[g].group = first / kGroup + g, planes[g].weight = 1;
         }
         kernels.nibbles.matmul(planes, inputs.size / kGroup, 0, 0, columns,
-                               groups_of(task, tokens.first), padded / kGroup, tokens.size, 0,
-                               sums);
+                               task.groups_of(tokens.first), padded / kGroup, tokens.size, 0, sums);
     }
     for (int t = tokens.first; t < tokens.end(); ++t, sums += columns) {
         float floats[kBlock];
         kernels.nibbles.to_floats(sums, columns, floats);
         for (int r = run.first; r < run.end(); ++r)
-            task.out[place(task, t, r)] =
-                wanted(task, t, r) ? value(task, t, r, floats[r - run.first]) : 0;
+            task.out[task.place(t, r)] =
+                task.wanted(t, r) ? value(task, t, r, floats[r - run.first]) : 0;
     }
 }
 
@@ -126,18 +103,9 @@ void trellis_dot_by_rows(Cpu& cpu, const DotTask& task) {
 }
 
 void trellis_dot_by_panels(Cpu& cpu, const DotTask& task) {
-    const Rows& rows = task.rows;
-    const int threads = cpu.pool.threads(), panels = ceil_div(rows.count - rows.even, kBlock);
-    // Enough tasks to share out evenly, each with enough tokens to repay transposing its panel.
-    const int wanted_parts = std::min(ceil_div(3 * threads, panels), ceil_div(task.tokens, 64));
-    const int parts = std::max(wanted_parts, ceil_div(task.tokens, kPanelTokens));
-    const int step = ceil_div(task.tokens, parts);
-    int32_t* sums = cpu.sums.get(size_t(threads) * step * kBlock);
-    cpu.pool.run(panels * ceil_div(task.tokens, step), [&](int index, int thread) {
-        const int first = rows.even + index % panels * kBlock, token = index / panels * step;
-        multiply_panel(cpu.kernels, task, {first, std::min(kBlock, rows.count - first)},
-                       {token, std::min(step, task.tokens - token)},
-                       sums + size_t(thread) * step * kBlock);
+    const Range rows = {task.rows.even, task.rows.count - task.rows.even};
+    each_dot_panel(cpu, rows, task.tokens, 1, [&](Range run, Range tokens, int, int32_t* sums) {
+        multiply_panel(cpu.kernels, task, run, tokens, sums);
     });
 }
 

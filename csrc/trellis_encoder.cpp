@@ -24,7 +24,7 @@ double sum_of(int count, const Term& term) {
 
 // The step between levels, for values whose largest is 1. It is a Gaussian's, unless a wider one
 // loses less: a huge weight makes all of its Hadamard block large, and the levels would clip that.
-float choose_step(const float* x, int columns, int bits) {
+float choose_step(const float* x, int columns, double squares, int bits) {
     const TrellisCode& code = trellis_code(bits);
     // The squared error of a value in range, over the step's square: 1.5 times Shannon's bound.
     const double rounding = 1.5 / (1 << 2 * bits) / (code.step * code.step);
@@ -35,7 +35,6 @@ float choose_step(const float* x, int columns, int bits) {
                    return over * over;
                });
     };
-    const double squares = sum_of(columns, [&](int c) { return x[c] * x[c]; });
     float step = code.step * float(std::sqrt(squares / columns));
     for (double now = error(step), next; (next = error(step * kWider)) < now; now = next)
         step *= kWider;
@@ -68,7 +67,8 @@ float encode_row(const Kernels& kernels, const float* source, int columns, int b
     for (int c = 0; c < columns; ++c) x[c] /= peak;  // so that no square overflows
     const float middle = float(trellis_code(bits).centre) - 0.5f,
                 parts = float(parts_of_level(bits));
-    const float inverse = 1 / choose_step(x, columns, bits);
+    const double squares = sum_of(columns, [&](int c) { return x[c] * x[c]; });
+    const float inverse = 1 / choose_step(x, columns, squares, bits);
     for (int c = 0; c < columns; ++c)
         room.values[c] =
             int16_t(std::min(std::max(x[c] * inverse + middle, 0.0f), 2 * middle) * parts + 0.5f);
@@ -78,7 +78,6 @@ float encode_row(const Kernels& kernels, const float* source, int columns, int b
     const auto level = [&](int c) { return float(room.codes[c]) - middle; };
     // The row keeps its length. A least-squares scale would shorten every row a little, and that
     // adds up through experts and layers, where the rest of the error does not.
-    const double squares = sum_of(columns, [&](int c) { return x[c] * x[c]; });
     const double levels = sum_of(columns, [&](int c) { return level(c) * level(c); });
     return peak * float(std::sqrt(squares / levels));
 }

@@ -8,7 +8,7 @@ from hotcold.errors import ModelError
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import NeuronSpec, check_fields
-from hotcold.rows.widths import PUBLISHED_BITS, mixture_bits
+from hotcold.rows.widths import PUBLISHED_BITS, keeps_published, mixture_bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +104,7 @@ class ModelConfig:
         routed = sum(spec.routing.experts * spec.expert.weights for spec in layers)
         picked = sum(spec.routing.picks * spec.expert.weights for spec in layers)
         others, experts = mixture_bits(bits, self.block_weights - picked, routed, picked / routed)
-        return others, PUBLISHED_BITS if published and bits >= PUBLISHED_BITS else experts
+        return others, PUBLISHED_BITS if published and keeps_published(bits) else experts
 
     @property
     def parameters(self) -> int:

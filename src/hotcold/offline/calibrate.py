@@ -22,7 +22,7 @@ from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.specs import NeuronSpec, SiteSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
 from hotcold.rows.encode import exact_rows
-from hotcold.rows.widths import PUBLISHED_BITS
+from hotcold.rows.widths import keeps_published
 from hotcold.sources.protocol import SourceModel, StoredModel
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
@@ -72,7 +72,7 @@ class Calibration:
         """`generated` windows only train predictors and compensate for rounding."""
         self.model, self.selectors = model, selectors
         self._config = config = model.config
-        self._table_recipe, self._keeps_experts = recipe, PUBLISHED_BITS <= recipe.bits <= 8
+        self._table_recipe, self._keeps_experts = recipe, keeps_published(recipe.bits)
         self._recipe, self._expert_recipe = (
             replace(recipe, bits=bits) for bits in config.split_bits(recipe.bits)
         )

@@ -18,7 +18,7 @@ from hotcold.offline.quantizing.quantize import centre_site, quantize_site, row_
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, row_scores
 from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Site
-from hotcold.rows.widths import Widths
+from hotcold.rows.widths import BITS, Widths
 
 _POOLED = 64  # of the layer's tokens, which every expert is also fitted to
 _MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
@@ -138,6 +138,8 @@ def _shared_widths(
 ) -> list[Widths]:
     """For gate_up and for down. A layer's experts have one layout, so a few stand for all: those
     that a sequence's first token picks, whose huge inputs need the most bits, and some others."""
+    if recipe.bits >= BITS[0]:  # no width is left to choose
+        return [Widths.alike(site.inputs, BITS[0]) for site in spec.expert.sites]
     count = spec.routing.experts
     numbers = np.union1d(routed.picked_first(), np.arange(0, count, -(-count // _SAMPLED)))
     totals = [np.zeros(site.inputs) for site in spec.expert.sites]

@@ -65,7 +65,6 @@ def rotate_and_round(
                 wanted, values = values, values + feedback.gains[span] @ owed
             if bits in trellis.BITS:
                 data, rows.scales[span] = encoder.encode(values, bits)
-                codes = encoder.codes(data, bits, len(columns))
                 tensors[f"trellis{bits}"][places] = data
             else:
                 codes, rows.scales[span] = _round(values, bits, clipped=first >= clipped_from)
@@ -73,6 +72,8 @@ def rotate_and_round(
                 low[places] = pack(codes & (2 ** (bits - 4) - 1), bits - 4)
                 rows.data[span] = pack(codes >> bits - 4, 4)
             if feedback:
+                if bits in trellis.BITS:
+                    codes = encoder.codes(data, bits, len(columns))
                 centre = trellis.CENTRES.get(bits, 2 ** (bits - 1))
                 wanted -= (codes - np.float32(centre - 0.5)) * rows.scales[span, None]
                 owed += feedback.loadings[span].T @ wanted

@@ -10,7 +10,7 @@ BITS = 8, 6, 5, 4, 3, 2
 LEAST_BITS = 2
 # The mean over block weights that each value of `--weights` stands for.
 NAMED_BITS = {"auto": 4.6, "q4": 4.25, "q8": 8.0, "f16": 16.0}
-PUBLISHED_BITS = 4.25  # MXFP4's: from this mean on, experts that their source quantized are kept
+PUBLISHED_BITS = 4.25  # MXFP4's
 # A Gaussian row's squared error at each of BITS, with what rounding its multipliers adds. Each bit
 # more gains less than the last, so the best widths can be found one step at a time.
 _ERRORS = 0.0001, 0.0011, 0.0018, 0.006, 0.0225, 0.084
@@ -69,6 +69,11 @@ def table_bits(bits: float) -> int:
     """For the embedding and the head, where block weights have `bits`. Any token may matter, so
     their rows are all alike."""
     return 5 if bits <= 5.5 else 6 if bits < 7 else 8
+
+
+def keeps_published(bits: float) -> bool:
+    """Whether, at this mean, experts that their source quantized stay as they are."""
+    return PUBLISHED_BITS <= bits <= 8
 
 
 def mixture_bits(bits: float, others: int, routed: int, picked: float) -> tuple[float, float]:
