@@ -64,6 +64,11 @@ struct Running {
     std::lock_guard<std::mutex> lock;
 };
 
+inline Norm norm_of(const Vector& weight, const std::optional<Vector>& bias, float eps) {
+    require(!bias || bias->size() == weight.size(), "the bias must have the weight's size");
+    return {weight.data(), bias ? bias->data() : nullptr, size_of(weight.size()), eps};
+}
+
 inline Gates gates_of(const std::string& name, float threshold, size_t size) {
     const auto activation = named<Activation>(
         name, {"silu", "gelu", "gelu_tanh", "relu", "relu2", "drelu", "sigmoid", "clamped_glu"},

@@ -5,6 +5,15 @@ namespace {
 
 enum class Scoring { softmax, sigmoid };
 
+// A copy, so that it cannot change after the check.
+std::vector<int32_t> checked_picks(const void* picked, size_t count, size_t experts) {
+    const auto* first = static_cast<const int32_t*>(picked);
+    std::vector<int32_t> numbers(first, first + count);
+    for (int32_t number : numbers)
+        require(number >= -1 && number < int(experts), "there is no such expert");
+    return numbers;
+}
+
 void route_tokens(Cpu& cpu, const OwnedRouter& router, Input x, Array<int32_t, 2> experts,
                   Output weights) {
     const int tokens = tokens_of(x, router.rows->length, weights, router.picks);
@@ -25,13 +34,48 @@ void mix_experts(Cpu& cpu, const OwnedExperts& experts, Input x, Array<const int
             "the picks and their weights need one row a token, of one length");
     const int count = size_of(picked.shape(1));
     require(picked.size() * experts.width <= kMostElements, "too many picks");
-    // A copy, so that it cannot change after the check.
-    const std::vector<int32_t> numbers(picked.data(), picked.data() + picked.size());
-    for (int32_t number : numbers)
-        require(number >= -1 && number < int(experts.each.size()), "there is no such expert");
+    const auto numbers = checked_picks(picked.data(), picked.size(), experts.each.size());
     Running running(cpu);
     mix(cpu, experts, cutoffs_of_experts(cutoffs), x.data(), tokens,
         {numbers.data(), weights.data(), count}, sparse.data(), add, out.data());
+}
+
+// In a program, the picks are int32s in the room of floats.
+void add_route(Program& program, const OwnedRouter& router, Columns input, Columns numbers,
+               Columns shares) {
+    const Place x = whole_place_of(program, input, router.rows->length);
+    const Place picked = whole_place_of(program, numbers, router.picks);
+    const Place weights = whole_place_of(program, shares, router.picks);
+    add_operator(program, [=, &router](Step& step) {
+        route(step.cpu, router, step.at(x), step.tokens,
+              reinterpret_cast<int32_t*>(step.at(picked)), step.at(weights));
+    });
+}
+
+void add_mix(Program& program, const OwnedExperts& experts,
+             std::array<std::array<float, 3>, 2> cutoffs, Columns input, Columns numbers,
+             Columns shares, Columns output, bool add) {
+    const Place x = whole_place_of(program, input, experts.width);
+    const Place picked = whole_place_of(program, numbers, 0);
+    const Place weights = whole_place_of(program, shares, picked.size);
+    const Place out = whole_place_of(program, output, experts.width);
+    add_operator(program, [=, &experts](Step& step) {
+        const size_t count = size_t(step.tokens) * picked.size;
+        require(count * experts.width <= kMostElements, "too many picks");
+        const auto checked = checked_picks(step.at(picked), count, experts.each.size());
+        mix(step.cpu, experts, cutoffs_of_experts(cutoffs), step.at(x), step.tokens,
+            {checked.data(), step.at(weights), picked.size}, step.sparse, add, step.at(out));
+    });
+}
+
+void count_picks(Program& program, Columns numbers, Array<int64_t, 1> totals) {
+    const Place picked = whole_place_of(program, numbers, 0);
+    const int experts = size_of(totals.size());
+    add_operator(program, [=](Step& step) {
+        const size_t count = size_t(step.tokens) * picked.size;
+        for (const int32_t number : checked_picks(step.at(picked), count, experts))
+            if (number >= 0) ++totals.data()[number];
+    });
 }
 
 void place_expert(Cpu& cpu, OwnedExperts& experts, size_t number,
@@ -90,7 +134,7 @@ std::array<ExpertCutoff, 2> cutoffs_of_experts(const std::array<std::array<float
     return {{{cutoffs[0][0], cutoffs[0][2]}, {cutoffs[1][0], cutoffs[1][2]}}};
 }
 
-void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
+void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu, nb::class_<Program>& program) {
     using namespace nb::literals;
     nb::class_<OwnedRouter>(module, "Router")
         .def(nb::init<const OwnedRows&, std::optional<Vector>, size_t, const std::string&, bool,
@@ -106,6 +150,9 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
             "weights"_a.noconvert());
     cpu.def("mix", mix_experts, "experts"_a, "x"_a, "picked"_a, "weights"_a, "cutoffs"_a,
             "sparse"_a, "out"_a.noconvert(), "add"_a);
+    program.def("route", add_route, nb::keep_alive<1, 2>())
+        .def("mix", add_mix, nb::keep_alive<1, 2>())
+        .def("count_picks", count_picks, "picked"_a, "totals"_a.noconvert());
 }
 
 }  // namespace hotcold

@@ -1,6 +1,7 @@
 // Routers and experts as Python gives them, checked.
 #pragma once
 
+#include "bind_program.h"
 #include "bind_rows.h"
 #include "experts.h"
 
@@ -36,6 +37,6 @@ private:
 // A cutoff from Python is a threshold, a limit, which experts do not have, and a fine threshold.
 std::array<ExpertCutoff, 2> cutoffs_of_experts(const std::array<std::array<float, 3>, 2>& cutoffs);
 
-void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu);
+void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu, nb::class_<Program>& program);
 
 }  // namespace hotcold

@@ -90,16 +90,45 @@ void recur_tokens(Cpu& cpu, const Mixer& mixer, Input x, Input rates, std::optio
 }
 
 template <class Mixer>
-void bind_recur(nb::class_<Cpu>& cpu) {
+void add_recurrence(Program& program, const Mixer& mixer, Columns input, Columns rate_columns,
+                    Columns output) {
+    require(!program.narrowed, "a mixer needs all of a step's tokens");
+    const Place x = whole_place_of(program, input, mixer.channels() + mixer.values());
+    const Place rates = whole_place_of(program, rate_columns, mixer.rates());
+    const Place out = whole_place_of(program, output, mixer.values());
+    const size_t number = program.recurrents.size();
+    program.recurrents.push_back({mixer.snapshot_floats(), size_t(x.size), size_t(rates.size)});
+    add_operator(program, [=, &mixer](Step& step) {
+        const Recurrence* own = &step.recurrences[number * step.sequences.size()];
+        for (const Sequence& sequence : step.sequences) {
+            int t = sequence.rows.first;
+            if (own->inputs) {
+                std::copy(step.at(x, t), step.at(x, sequence.rows.end()), own->inputs);
+                std::copy(step.at(rates, t), step.at(rates, sequence.rows.end()), own->rates);
+            }
+            const float* before = own->before;
+            for (const auto [tokens, after] : own->stops) {
+                recur(step.cpu, mixer, step.at(x, t), step.at(rates, t), tokens, before, after,
+                      step.at(out, t));
+                before = after, t += tokens;
+            }
+            ++own;
+        }
+    });
+}
+
+template <class Mixer>
+void bind_recur(nb::class_<Cpu>& cpu, nb::class_<Program>& program) {
     using namespace nb::literals;
     // An output that was converted would be a copy, and its results lost.
     cpu.def("recur", recur_tokens<Mixer>, "mixer"_a, "x"_a, "rates"_a, "before"_a.none(),
             "after"_a.noconvert(), "out"_a.noconvert());
+    program.def("recur", add_recurrence<Mixer>, nb::keep_alive<1, 2>());
 }
 
 }  // namespace
 
-void bind_recurrent(nb::module_& module, nb::class_<Cpu>& cpu) {
+void bind_recurrent(nb::module_& module, nb::class_<Cpu>& cpu, nb::class_<Program>& program) {
     using namespace nb::literals;
     nb::class_<OwnedDelta>(module, "Delta")
         .def(nb::init<size_t, Input, Vector, Vector, Vector, float>(), "key_heads"_a,
@@ -110,8 +139,8 @@ void bind_recurrent(nb::module_& module, nb::class_<Cpu>& cpu) {
              "groups"_a, "convolution"_a, "convolution_bias"_a, "step_bias"_a, "decay_scale"_a,
              "skip"_a, "norm"_a, "eps"_a, "least_step"_a, "most_step"_a)
         .def_prop_ro("snapshot_floats", snapshot_floats<OwnedMamba>);
-    bind_recur<OwnedDelta>(cpu);
-    bind_recur<OwnedMamba>(cpu);
+    bind_recur<OwnedDelta>(cpu, program);
+    bind_recur<OwnedMamba>(cpu, program);
 }
 
 }  // namespace hotcold

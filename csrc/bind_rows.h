@@ -71,6 +71,11 @@ struct OwnedRows : Rows {
                 "too many rows for an exact sum");
     }
 
+    void require_dot(const std::optional<Vector>& bias) const {
+        require(!scale_rows(), "q4_0_t and mxfp4_t rows can only be summed");
+        require(!bias || bias->size() == size_t(count), "the bias needs one entry a row");
+    }
+
 private:
     int plane_rows(const Bytes& plane, int bits) const {
         if (plane.shape(0) == 0) return 0;

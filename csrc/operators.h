@@ -171,6 +171,7 @@ struct Cpu {
     Scratch<float> inputs, peaks, partial, vectors;
     Scratch<Group> groups;
     Scratch<int8_t> flags;
+    Scratch<bool> chosen;  // a program's flags, as an operator takes them
     Scratch<uint8_t> nibbles;
     Scratch<Scaling> scalings;
     Scratch<int32_t> sums;
@@ -198,6 +199,9 @@ void weighted_sum(Cpu& cpu, const Rows& rows, const Selector* selector, const fl
 // selected is (tokens, count), or null for all. bias may be null.
 void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int tokens,
          const bool* selected, Method method, float* out);
+
+// out (count, length) = the rotated rows that `which` numbers, with the bits of NumPy's decoding.
+void look_up(Cpu& cpu, const Rows& rows, const int* which, int count, float* out);
 
 // Encodes `values`, (count, columns), as trellis rows and their scales. `columns` is a multiple of
 // 64. A row with a value that is not finite gets the scale NaN.

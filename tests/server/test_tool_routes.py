@@ -41,6 +41,7 @@ def served(tmp_path_factory):
             logits = step(chunks)
             if len(logits):
                 ((state, length),) = [(chunk.state, chunk.prompt_length) for chunk in chunks]
+                chunks[0].candidates.clear()
                 said = len(state.tokens) - length
                 server.prompts += [state.tokens[:length]] * (said == 0)
                 logits[:] = np.eye(logits.shape[1])[(server.script[said:] or [2])[0]] * 50

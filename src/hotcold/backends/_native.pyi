@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from numpy import ndarray
 
@@ -78,25 +79,73 @@ class Mamba:
     @property
     def snapshot_floats(self) -> int: ...
 
-class Layer:
-    def __init__(
+# The number of an array, the width of the matrix in it, and the first column and their number.
+_Columns: TypeAlias = tuple[int, int, int, int]
+_Cutoff: TypeAlias = tuple[float, float, float]
+# The snapshot before, each stop's tokens and snapshot, and any room for the inputs and rates.
+_Recurrence: TypeAlias = tuple[
+    ndarray | None, Sequence[tuple[int, ndarray]], tuple[ndarray, ndarray] | None
+]
+
+class Program:
+    def project(
+        self, site: Site, cutoff: _Cutoff, flagged: bool, x: _Columns, out: _Columns, add: bool, /
+    ) -> None: ...
+    def dot(
         self,
-        norms: Sequence[tuple[ndarray, ndarray | None]],
-        eps: float,
-        sites: Sequence[Site],
-        cutoffs: Sequence[tuple[float, float, float]],
+        rows: Rows,
+        bias: ndarray | None,
+        x: _Columns,
+        selected: _Columns | None,
+        out: _Columns,
+    ) -> None: ...
+    def attend(
+        self,
         frequencies: ndarray,
         keys: int,
         window: int,
         cap: float,
-        activation: str,
-        threshold: float,
-        router: Router | None = None,
-        experts: Experts | None = None,
-        picked: ndarray | None = None,
-        growth: tuple[float, int] = (0, 1),
-        sinks: ndarray | None = None,
+        growth: tuple[float, int],
+        sinks: ndarray | None,
+        borrows: bool,
+        qkv: _Columns,
+        out: _Columns,
     ) -> None: ...
+    def recur(
+        self, mixer: Delta | Mamba, x: _Columns, rates: _Columns, out: _Columns, /
+    ) -> None: ...
+    def route(
+        self, router: Router, x: _Columns, picked: _Columns, weights: _Columns, /
+    ) -> None: ...
+    def mix(
+        self,
+        experts: Experts,
+        cutoffs: Sequence[_Cutoff],
+        x: _Columns,
+        picked: _Columns,
+        weights: _Columns,
+        out: _Columns,
+        add: bool,
+        /,
+    ) -> None: ...
+    def norm(
+        self, weight: ndarray, bias: ndarray | None, eps: float, x: _Columns, out: _Columns
+    ) -> None: ...
+    def activate(
+        self, activation: str, threshold: float, gate: _Columns, up: _Columns | None, out: _Columns
+    ) -> None: ...
+    def combine(
+        self, kind: str, a: _Columns, b: _Columns | None, constant: float, out: _Columns
+    ) -> None: ...
+    def copy(self, x: _Columns, out: _Columns, /) -> None: ...
+    def where(self, flags: _Columns, x: _Columns, other: ndarray, out: _Columns, /) -> None: ...
+    def flag_sparse(self, out: _Columns, /) -> None: ...
+    def count_firings(self, fired: _Columns, totals: ndarray) -> None: ...
+    def count_picks(self, picked: _Columns, totals: ndarray) -> None: ...
+    def count_ruled_out(self, neurons: _Columns, /) -> None: ...
+    def mark(self) -> None: ...
+    def narrow(self, x: _Columns, out: _Columns, /) -> None: ...
+    def finish(self, logits: _Columns, cap: float, candidates: _Columns, /) -> None: ...
 
 class Cpu:
     def __init__(self, threads: int, kernels: str, /) -> None: ...
@@ -169,14 +218,17 @@ class Cpu:
         out: ndarray,
         add: bool,
     ) -> None: ...
-    def decode(
+    def look_up(self, rows: Rows, which: Sequence[int], out: ndarray) -> None: ...
+    def run(
         self,
-        layers: Sequence[Layer],
-        out: ndarray,
+        program: Program,
+        arrays: Sequence[ndarray],
         sparse: ndarray,
+        spans: Sequence[tuple[int, int]],
+        wanted: Sequence[int],
         caches: Sequence[ndarray],
-        position: int,
-    ) -> list[int]: ...
+        recurrences: Sequence[_Recurrence],
+    ) -> list[tuple[int, int]]: ...
     def start_timing(self) -> None: ...
     def stop_timing(self) -> list[tuple[str, float, float]]: ...
     def read(self, x: ndarray) -> float: ...

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows import trellis
 from hotcold.rows.base import Rows
+from hotcold.rows.rotated import Rotated
 from hotcold.system.cores import default_threads
 from hotcold.system.mapping import give_back, lazy_bytes
 
@@ -116,17 +117,18 @@ class CpuBackend(HostBackend):
         native = _native.Site(rows, site.order, site.centre, site.norms, site.bias)
         return CpuSite(native, site.rows.length)
 
-    def decode(
-        self,
-        layers: Sequence[_native.Layer],
-        hidden: np.ndarray,
-        sparse: np.ndarray,
-        caches: Sequence[np.ndarray],
-        start: int,
-    ) -> list[int]:
-        """Updates `hidden`, a few tokens of one sequence from position `start`, through all the
-        layers in one call. Returns the number of weights that each layer skipped."""
-        return self.native.decode(layers, hidden, sparse, caches, start)
+    def load_table(self, table: Rows) -> Callable[[np.ndarray], np.ndarray]:
+        """Its `decode`, or a faster one with the same bits."""
+        if not isinstance(table, Rotated):
+            return table.decode
+        native = self.load_rows(table).native
+
+        def look_up(which: np.ndarray) -> np.ndarray:
+            out = np.empty((len(which), table.length), _FLOAT)
+            self.native.look_up(native, which.tolist(), out)
+            return out
+
+        return look_up
 
     def cache_bytes(self, spec: KvSpec, capacity: int) -> int:
         cell, shape = self._cache_layout(spec, capacity)

@@ -66,6 +66,18 @@ class HostBackend(Backend):
         `before` is an earlier result, which stays as it is, or None at the sequence's start.
         """
 
+    def recurrence(
+        self, kernel: Handle, x: np.ndarray, rates: np.ndarray, out: np.ndarray | None = None
+    ) -> Recur:
+        """Over any of one sequence's tokens. A replay needs no `out`."""
+
+        def recur(before: Handle | None, part: slice) -> Handle:
+            shape = part.stop - part.start, kernel.spec.values
+            target = self.empty(shape) if out is None else out[part]
+            return self.recur_from(kernel, x[part], rates[part], before, target)
+
+        return recur
+
     def recur(
         self,
         kernel: Handle,
@@ -74,20 +86,11 @@ class HostBackend(Backend):
         batch: Batch,
         states: Iterable[Snapshots],
     ) -> np.ndarray:
-        def over(x: np.ndarray, rates: np.ndarray, out: np.ndarray | None) -> Recur:
-            """The recurrence over any of one sequence's tokens. A replay needs no `out`."""
-
-            def recur(before: Handle | None, part: slice) -> Handle:
-                target = self.empty((part.stop - part.start, values)) if out is None else out[part]
-                return self.recur_from(kernel, x[part], rates[part], before, target)
-
-            return recur
-
-        values = kernel.spec.values
-        mixed = self.empty((len(x), values))
+        mixed = self.empty((len(x), kernel.spec.values))
         for (rows, start), state in zip(batch.spans, states, strict=True):
             count, replay = rows.stop - rows.start, None
             if 1 < count <= REPLAYABLE:  # with copies, which let the rest of the batch go
-                replay = over(x[rows].copy(), rates[rows].copy(), None)
-            state.advance(start, count, over(x[rows], rates[rows], mixed[rows]), replay)
+                replay = self.recurrence(kernel, x[rows].copy(), rates[rows].copy())
+            recur = self.recurrence(kernel, x[rows], rates[rows], mixed[rows])
+            state.advance(start, count, recur, replay)
         return mixed

@@ -89,13 +89,15 @@ class Choice:
             self._prompt_scores.append(self._score(token, self._prompt_offset, logprobs))
             self._prompt_offset += len(self._prompt_text.push(token))
 
-    def advance(self, logits: np.ndarray, history: Sequence[int]) -> Piece:
-        """Picks the token after `history`, unless none was asked for."""
+    def advance(
+        self, logits: np.ndarray, history: Sequence[int], candidates: np.ndarray | None = None
+    ) -> Piece:
+        """Picks the token after `history`, unless none was asked for. See `Sampler.pick`."""
         piece, transcript = Piece(), self.transcript
         if self._prompt_scores:
             piece.prompt_scores, self._prompt_scores = self._prompt_scores, []
         if self.max_tokens:
-            token = self._pick(logits, history)
+            token = self._pick(logits, history, candidates)
             piece.extend(transcript.push(token))
             if not transcript.ended:
                 piece.tokens.append(token)
@@ -122,13 +124,15 @@ class Choice:
         for grammar in filter(None, (self.request.grammar, self._grammar)):
             grammar.shed()
 
-    def _pick(self, logits: np.ndarray, history: Sequence[int]) -> int:
+    def _pick(
+        self, logits: np.ndarray, history: Sequence[int], candidates: np.ndarray | None
+    ) -> int:
         # First, because the sampler changes the logits.
         logprobs = None if self.request.logprobs is None else log_probabilities(logits)
         allowed = self._grammar.allowed() if self._grammar else None
         token = self.transcript.dictated()
         if token is None or (allowed is not None and not allowed[token]):
-            token = self._sampler.pick(logits, history, allowed)
+            token = self._sampler.pick(logits, history, allowed, candidates)
         self.tokens.append(token)
         if self.drafter:
             self.drafter.push(token)

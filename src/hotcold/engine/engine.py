@@ -149,8 +149,9 @@ class Engine:
         if speculator:
             guesses = list(map(_guesses, spans, choices))
             drafts = speculator.choose([choice.key for choice in choices], guesses)
+        chunks = list(map(_chunk, spans, drafts))
         try:
-            logits = self._forward(spans, drafts, choices)
+            logits = self._forward(spans, chunks, choices)
         except Error as error:
             self._find_fault(spans, any(drafts), error, events)
             return
@@ -158,11 +159,11 @@ class Engine:
             speculator.record(sum(map(len, drafts)), time.perf_counter() - start)
         reading = [choice for choice in choices if not choice.tokens]
         first = 0
-        for span, draft in zip(spans, drafts, strict=True):
-            rows = logits[first : first + span.outputs + len(draft)]
+        for span, draft, chunk in zip(spans, drafts, chunks, strict=True):
+            rows = logits[first : first + chunk.outputs]
             first += len(rows)
             if span.job and span.outputs:
-                self._take(span.job, span, draft, rows, events)
+                self._take(span.job, span, draft, rows, chunk.candidates, events)
             else:
                 self.scheduler.record(span)
         seconds = time.perf_counter() - start
@@ -172,13 +173,7 @@ class Engine:
             else:
                 choice.usage.decode_seconds += seconds
 
-    def _forward(
-        self, spans: list[Span], drafts: list[list[int]], choices: list[Choice]
-    ) -> np.ndarray:
-        chunks = []
-        for span, draft in zip(spans, drafts, strict=True):
-            tokens, outputs = span.tokens + draft, span.outputs + len(draft)
-            chunks.append(Chunk(span.slot.state, tokens, _prompt_length(span), outputs))
+    def _forward(self, spans: list[Span], chunks: list[Chunk], choices: list[Choice]) -> np.ndarray:
         if decoding := self.activity.begin(spans):
             logits, reads = self.model.decode(chunks, choices[0].usage.decode_steps)
             if reads:
@@ -212,7 +207,13 @@ class Engine:
             pool.drop(spans[0].slot)
 
     def _take(
-        self, job: Job, span: Span, draft: list[int], logits: np.ndarray, events: list[Event]
+        self,
+        job: Job,
+        span: Span,
+        draft: list[int],
+        logits: np.ndarray,
+        candidates: list[np.ndarray],
+        events: list[Event],
     ) -> None:
         """Hands a span's logits to its sequence, as far as its draft proves right."""
         choice = self._choices[job]
@@ -222,8 +223,9 @@ class Engine:
         pieces: list[Piece] = []
         if caught_up:
             # The token that a row gives is compared with the guess that the next row assumed.
-            for row, guess in zip(logits[-1 - len(draft) :], [*draft, None], strict=True):
-                pieces.append(self._advance(job, choice, row))
+            for row, guess in enumerate([*draft, None], len(logits) - 1 - len(draft)):
+                likeliest = candidates[row] if candidates else None
+                pieces.append(self._advance(job, choice, logits[row], likeliest))
                 if pieces[-1].last or job.tokens[-1] != guess:
                     break
         if draft:
@@ -238,9 +240,11 @@ class Engine:
             self.cancel(choice)
         events += (Event(choice, piece) for piece in pieces)
 
-    def _advance(self, job: Job, choice: Choice, logits: np.ndarray) -> Piece:
+    def _advance(
+        self, job: Job, choice: Choice, logits: np.ndarray, candidates: np.ndarray | None
+    ) -> Piece:
         try:
-            piece = choice.advance(logits, job.tokens)
+            piece = choice.advance(logits, job.tokens, candidates)
         except Error as error:  # a schema that proved too complex
             return Piece(error=error)
         job.first_output = len(job.tokens)
@@ -281,6 +285,11 @@ def _new_pool(model: LoadedModel, batching: Batching) -> KVPool:
 def _prompt_length(span: Span) -> int:
     """A reply that is prefilled again counts as a prompt, however long it is."""
     return span.job.prompt_length if span.job else span.slot.capacity
+
+
+def _chunk(span: Span, draft: list[int]) -> Chunk:
+    outputs = span.outputs + len(draft)
+    return Chunk(span.slot.state, span.tokens + draft, _prompt_length(span), outputs)
 
 
 def _decodes_one(span: Span) -> bool:

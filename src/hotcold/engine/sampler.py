@@ -49,6 +49,12 @@ class Steering:
         for bias in self.logit_bias.values():
             check_number("a logit_bias", bias, -100, 100)
 
+    @property
+    def raises(self) -> bool:
+        """Whether it can make a logit greater."""
+        penalties = self.presence_penalty, self.frequency_penalty
+        return min(penalties) < 0 or max(self.logit_bias.values(), default=0) > 0
+
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:
     """Of one token's successors."""
@@ -64,11 +70,23 @@ class Sampler:
         self._settings, self._banned, self._steering = settings, list(banned), steering
         self._picked: Counter[int] = Counter()
         self._random = np.random.default_rng(settings.seed)
+        # So many of the likeliest tokens decide a pick, or with 0, all.
+        self._needed = 1 if settings.temperature == 0 else settings.top_k
+        raises = settings.repeat_penalty < 1 or (steering is not None and steering.raises)
+        self._narrows = self._needed > 0 and not raises
 
     def pick(
-        self, logits: np.ndarray, history: Sequence[int], allowed: np.ndarray | None = None
+        self,
+        logits: np.ndarray,
+        history: Sequence[int],
+        allowed: np.ndarray | None = None,
+        candidates: np.ndarray | None = None,
     ) -> int:
-        """Changes `logits`. `allowed` is a grammar's mask."""
+        """Changes `logits`. `allowed` is a grammar's mask. `candidates` are the likeliest tokens,
+        in rising order of id: they may spare a search of all, and never change the result."""
+        if not self._narrows:
+            candidates = None
+        floor = np.inf if candidates is None else logits[candidates].min()
         if steering := self._steering:
             if steering.logit_bias:
                 logits[list(steering.logit_bias)] += list(steering.logit_bias.values())
@@ -77,17 +95,26 @@ class Sampler:
                 logits[list(self._picked)] -= penalties + steering.presence_penalty
         if allowed is not None:
             logits[~allowed] = -np.inf
-        token = self._draw(logits, history)
+        self._penalize(logits, history)
+        if candidates is not None:  # no logit has risen, so none of the others is above the floor
+            candidates = candidates[logits[candidates] > floor]
+        if candidates is not None and len(candidates) > self._needed:
+            token = int(candidates[self._draw(logits[candidates])])
+        else:
+            token = self._draw(logits)
         self._picked[token] += 1
         return token
 
-    def _draw(self, logits: np.ndarray, history: Sequence[int]) -> int:
+    def _penalize(self, logits: np.ndarray, history: Sequence[int]) -> None:
         settings = self._settings
         if self._banned:
             logits[self._banned] = -np.inf
         if settings.repeat_penalty != 1:
             seen, penalty = list(set(history[-_REMEMBERED:])), settings.repeat_penalty
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+
+    def _draw(self, logits: np.ndarray) -> int:
+        settings = self._settings
         if settings.temperature == 0:
             return int(logits.argmax())
 
@@ -103,14 +130,18 @@ class Sampler:
 
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
-    """The tokens of the `count` greatest logits, in rising order of id."""
+    """The tokens of the `count` greatest logits, in rising order of id. Of equals, the first."""
     floor = -np.inf
     if count <= _BLOCK <= len(logits):
         # The greatest values of `count` columns are that many logits, so none below them is needed.
         columns = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
         floor = np.partition(columns, -count)[-count]
     tokens = np.flatnonzero(logits >= floor)
-    return np.sort(tokens[np.argpartition(logits[tokens], -count)[-count:]])
+    values = logits[tokens]
+    least = np.partition(values, -count)[-count]
+    kept = values > least
+    kept[np.flatnonzero(values == least)[: count - np.count_nonzero(kept)]] = True
+    return np.asarray(tokens[kept])
 
 
 def _candidates(logits: np.ndarray, settings: Sampling) -> np.ndarray | None:

@@ -7,6 +7,8 @@ from hotcold.errors import ModelError
 from hotcold.parts.common.operators import Array, Backend, load_norm
 from hotcold.parts.common.weights import Cutoff, OuterWeights, Site
 
+NOT_FINITE = "the model produced non-finite logits: its weights overflow"
+
 
 class Head:
     def __init__(self, backend: Backend, config: ModelConfig, weights: OuterWeights) -> None:
@@ -34,5 +36,5 @@ class Head:
 
     def capped(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
-            raise ModelError("the model produced non-finite logits: its weights overflow")
+            raise ModelError(NOT_FINITE)
         return self.cap * np.tanh(logits / self.cap) if self.cap else logits

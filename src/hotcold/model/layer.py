@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from hotcold.backends.cpu import CpuBackend
-from hotcold.backends.fused import FusedLayer, fuse
 from hotcold.config import ModelConfig
 from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.experts import ExpertRunner
@@ -48,9 +46,6 @@ class Layer:
         self._with_state = next((part for s, part in pairs if s.kv or s.snapshot_bytes), None)
         self._scale = float(weights.vectors[OUTPUT_SCALE][0]) if spec.scaled else 1.0
         self.tables = list(weights.tables.values())  # of which a GPU gets the tokens' rows
-        self.fused: FusedLayer | None = None
-        if isinstance(backend, CpuBackend):
-            self.fused = fuse(backend, spec, self.parts, weights, config.norm_eps)
 
     def new_state(self, capacity: int) -> Handle | None:
         return self._with_state.new_state(capacity) if self._with_state else None
@@ -67,7 +62,7 @@ class Layer:
         self.tally.skipped += self.backend.weights_skipped - skipped
 
     def compute(self, hidden: Array, batch: Batch, states: LayerStates) -> None:
-        """`run` without the tally's totals, which a recorded step on a GPU could not keep."""
+        """`run` without the tally's totals, which a recorded step could not keep."""
         if self.spec.block == "serial":
             for each in self._normed:
                 self._add(each, self._input(each, hidden, batch), hidden, batch, states)
@@ -82,20 +77,6 @@ class Layer:
                 hidden[:] = self._norm(hidden, each.before)
         if self._scale != 1:
             hidden *= self._scale
-
-    def fused_for(self, tokens: int) -> FusedLayer | None:
-        """What can take the place of `run` for a few tokens of one sequence, with the same bits."""
-        # A fused layer shows no neuron's firing, and the experts of only one token.
-        if self.tally.counting and not (tokens == 1 and self.spec.experts):
-            return None
-        return self.fused
-
-    def count_fused(self, tokens: int, skipped: int) -> None:
-        """Adds a fused run to the tally."""
-        self.tally.add_tokens(tokens)
-        self.tally.skipped += skipped
-        if self.tally.counting and self.fused:
-            self.tally.add_picks(self.fused.picks)
 
     def _input(self, each: _Normed, hidden: Array, batch: Batch) -> Array:
         if each.before and (site := each.part.first_site):

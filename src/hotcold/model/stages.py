@@ -1,12 +1,10 @@
 """The stages that a step passes through. Each is some layers on one backend."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from hotcold.backends.fused import FUSED_TOKENS
 from hotcold.model.layer import Layer
 from hotcold.model.state import SequenceState
 from hotcold.parts.common.batch import Batch
@@ -24,47 +22,30 @@ class Stage(Protocol):
 
 
 class HostLayers:
-    """Neighbouring layers on the CPU."""
+    """Neighbouring layers whose operators run one by one, as NumPy's do."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = layers
 
     def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> None:
-        if len(states) == 1 and len(hidden) <= FUSED_TOKENS:
-            self._decode(hidden, batch, states[0])
-            return
         for layer in self.layers:
             layer.run(hidden, batch, [state.layers[layer.index] for state in states])
-
-    def _decode(self, hidden: np.ndarray, batch: Batch, state: SequenceState) -> None:
-        """Weights push Python out of the caches, so each return to it is slow. Neighbouring layers
-        of the usual kinds therefore run in one native call."""
-        tokens, start = len(hidden), batch.spans[0].start
-        forms = [(layer, layer.fused_for(tokens)) for layer in self.layers]
-        for is_fused, neighbours in groupby(forms, key=lambda pair: pair[1] is not None):
-            layers, fused = zip(*neighbours, strict=True)
-            held = state.layers[layers[0].index : layers[-1].index + 1]
-            if is_fused:
-                natives = [form.native for form in fused]
-                skipped = layers[0].backend.decode(natives, hidden, batch.sparse, held, start)
-                for layer, weights in zip(layers, skipped, strict=True):
-                    layer.count_fused(tokens, weights)
-            else:
-                for layer, own in zip(layers, held, strict=True):
-                    layer.run(hidden, batch, [own])
 
     def tallies(self) -> list[Tally]:
         return [layer.tally for layer in self.layers]
 
 
-class StreamedLayers(HostLayers):
+class StreamedLayers:
     """Of a dense model that does not fit in RAM. Each runs while the stream holds its weights."""
 
-    def __init__(self, layers: Sequence[Layer], stream: LayerStream) -> None:
-        super().__init__(layers)
-        self._stream = stream
+    def __init__(self, stages: Mapping[int, Stage], stream: LayerStream) -> None:
+        """There is a stage for each layer, by its number."""
+        self._stages, self._stream = stages, stream
 
     def run(self, hidden: np.ndarray, batch: Batch, states: Sequence[SequenceState]) -> None:
-        for layer in self.layers:
-            with self._stream.holding(layer.index):
-                layer.run(hidden, batch, [state.layers[layer.index] for state in states])
+        for index, stage in self._stages.items():
+            with self._stream.holding(index):
+                stage.run(hidden, batch, states)
+
+    def tallies(self) -> list[Tally]:
+        return [tally for stage in self._stages.values() for tally in stage.tallies()]

@@ -1,15 +1,20 @@
 """The one transformer. Families differ only in config and weights, devices only in backend."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.recorder import RecordedTally, Recorder
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
+from hotcold.model.native import NativeHead, NativeLayers
 from hotcold.model.stages import HostLayers, Stage, StreamedLayers
 from hotcold.model.state import SequenceState
 from hotcold.parts.common.batch import Batch, Span
@@ -30,6 +35,8 @@ class Chunk:
     tokens: Sequence[int]
     prompt_length: int = 0  # of the whole sequence: tokens from this position on were generated
     outputs: int = 1  # how many of the last tokens need logits
+    # A step that finds them on its way leaves each output's likeliest tokens here.
+    candidates: list[np.ndarray] = field(default_factory=list, compare=False)
 
     @property
     def positions(self) -> range:
@@ -67,13 +74,23 @@ class Transformer:
         self.backend, self.config, self.outer, self.setting = backend, config, outer, setting
         self.sparse_tokens = sparse_tokens or SparseTokens()
         self.chunk_tokens = CHUNK_TOKENS if stream is None else PROMPT_TOKENS
-        self.layers = [
-            Layer(backend, config, i, weights, setting) for i, weights in enumerate(layers)
-        ]
-        self.head = Head(backend, config, outer)
-        self.stages: list[Stage] = [HostLayers(self.layers)]
+        # A program would pass over the operators that a subclass overrides.
+        self._recorder = recorder = Recorder(backend) if type(backend) is CpuBackend else None
+        self._look_up = recorder.load_table(outer.embedding) if recorder else outer.embedding.decode
+        self.layers = self._load_layers(layers)
+        self.head = (
+            NativeHead(recorder, config, outer) if recorder else Head(backend, config, outer)
+        )
+        self.stages: list[Stage] = []
+        self._whole: NativeLayers | None = None  # if one call can run it all
         if stream is not None and any(layer.index in stream for layer in self.layers):
-            self.stages = [StreamedLayers(self.layers, stream)]
+            each = {layer.index: self._stage([layer]) for layer in self.layers}
+            self.stages.append(StreamedLayers(each, stream))
+        elif recorder and isinstance(self.head, NativeHead) and len(self.layers) == config.layers:
+            self._whole = NativeLayers(recorder, self.layers, self.head)
+            self.stages.append(self._whole)
+        elif self.layers:
+            self.stages.append(self._stage(self.layers))
 
     @property
     def bytes_read(self) -> int:
@@ -98,7 +115,15 @@ class Transformer:
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """Runs a batch of sequences. Returns the logits that each asks for, one after another."""
-        logits = self.logits(self.forward(self.embed(chunks), chunks))
+        if self._whole:
+            logits, candidates = self._whole.run_through_head(
+                self.embed(chunks), *self._plan(chunks)
+            )
+            rows = iter(candidates)
+            for chunk in chunks:
+                chunk.candidates[:] = islice(rows, chunk.outputs)
+        else:
+            logits = self.logits(self.forward(self.embed(chunks), chunks))
         # Last, so that an interrupted step leaves each state as it was.
         for chunk in chunks:
             chunk.state.tokens += chunk.tokens
@@ -111,16 +136,15 @@ class Transformer:
                 raise InputError(f"{end} tokens do not fit a context of {chunk.state.capacity}")
         tokens = [token for chunk in chunks for token in chunk.tokens]
         positions = [position for chunk in chunks for position in chunk.positions]
-        return self.outer.embed(np.array(tokens), np.array(positions), self.config.embedding_scale)
+        rows = self._look_up(np.array(tokens))
+        return self.outer.place(rows, positions, self.config.embedding_scale)
 
     def forward(self, embeddings: np.ndarray, chunks: Sequence[Chunk]) -> np.ndarray:
         """From embeddings, which it overwrites, to the last hidden states of the chunks' outputs.
 
         The layers then hold the chunks. Those count once their tokens are added to the states.
         """
-        batch, states = self._batch(chunks), [chunk.state for chunk in chunks]
-        for chunk in chunks:
-            chunk.state.plan(chunk.tokens, chunk.prompt_length)
+        batch, states = self._plan(chunks)
         for stage in self.stages:
             stage.run(embeddings, batch, states)
         return np.asarray(embeddings[batch.wanted])
@@ -128,16 +152,28 @@ class Transformer:
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         return self.head.logits(hidden)
 
-    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
+    def _load_layers(self, layers: Iterable[LayerWeights], first: int = 0) -> list[Layer]:
+        backend, config = self._recorder or self.backend, self.config
+        tally = partial(RecordedTally if self._recorder else Tally, of_experts=config.routed)
+        return [
+            Layer(backend, config, index, weights, self.setting, tally=tally())
+            for index, weights in enumerate(layers, first)
+        ]
+
+    def _stage(self, layers: Sequence[Layer]) -> Stage:
+        return NativeLayers(self._recorder, layers) if self._recorder else HostLayers(layers)
+
+    def _plan(self, chunks: Sequence[Chunk]) -> tuple[Batch, list[SequenceState]]:
         spans: list[Span] = []
         tokens: list[int] = []
         sparse: list[bool] = []
         wanted: list[int] = []
         for chunk in chunks:
+            chunk.state.plan(chunk.tokens, chunk.prompt_length)
             rows = slice(len(tokens), len(tokens) + len(chunk.tokens))
             spans.append(Span(rows, chunk.positions.start))
             tokens += chunk.tokens
             sparse_from = self.sparse_tokens.start(chunk.prompt_length)
             sparse += (position >= sparse_from for position in chunk.positions)
             wanted += range(rows.stop - chunk.outputs, rows.stop)
-        return Batch(np.array(sparse), spans, wanted, tokens)
+        return Batch(np.array(sparse), spans, wanted, tokens), [chunk.state for chunk in chunks]

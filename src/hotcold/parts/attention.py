@@ -101,11 +101,6 @@ class AttentionSpec(Part):
         )
 
     @cached_property
-    def native(self) -> bool:
-        """Its first site must give just the queries, keys and values that it attends with."""
-        return not (self.gated or self.value_norm or self.keys_as_values) and self.kv_source is None
-
-    @cached_property
     def gpu_launches(self) -> int:
         count = 2 + len(self.norms)  # the scores in splits, and their total
         if self.gated:

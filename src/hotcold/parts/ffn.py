@@ -16,7 +16,7 @@ class FfnSpec(Part):
 
     kind = "ffn"
     input_norm = "ffn_norm"
-    native = on_gpu = True
+    on_gpu = True
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -74,10 +74,6 @@ class MixtureSpec(Part):
         return dict.fromkeys(names, self.width)
 
     @cached_property
-    def native(self) -> bool:
-        return not self.sites
-
-    @cached_property
     def gpu_launches(self) -> int:
         """Each router's logits and picks, and applying the shared expert's gate and output."""
         applied = [name for name in (self.shared, self.shared_gate) if name]

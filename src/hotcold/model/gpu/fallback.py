@@ -9,8 +9,6 @@ import numpy as np
 from hotcold.backends.gpu import OutOfMemory
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.gpu.slots import PooledState
-from hotcold.model.layer import Layer
-from hotcold.model.stages import HostLayers
 from hotcold.model.state import SequenceState
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.parts.common.weights import LayerWeights
@@ -58,13 +56,10 @@ class FallingBack(PlacedTransformer):
         say("Warning: the GPU ran out of memory, so the model goes on on the CPU.")
         first, tallies = len(self.layers), self.gpu.tallies()
         self._gpu_bytes = self._tallies.bytes_read()
-        moved = [
-            Layer(self.backend, self.config, index, weights, self.setting)
-            for index, weights in enumerate(islice(self._read_layers(), first, None), first)
-        ]
+        moved = self._load_layers(islice(self._read_layers(), first, None), first)
         for layer, tally in zip(moved, tallies, strict=True):  # totals must never fall
             for name in ("tokens", "skipped", "on_gpu", "counting", "counted_tokens", "firings"):
                 setattr(layer.tally, name, getattr(tally, name))
         self.layers = [*self.layers, *moved]
-        self.stages = [self.stages[0], HostLayers(moved)]
+        self.stages = [*self.stages[:-1], self._stage(moved)]
         self.on_cpu = True

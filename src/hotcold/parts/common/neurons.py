@@ -116,5 +116,5 @@ class PredictedNeurons(LoadedPart):
         if self.predictor is None or not sparse.any():
             return None
         ruled_out: np.ndarray = self.predictor.rules_out(x, residual, sparse)
-        self.tally.ruled_out += int(np.count_nonzero(ruled_out))
+        self.tally.add_ruled_out(ruled_out)
         return ~ruled_out

@@ -113,11 +113,6 @@ class Part(ABC):
         return 0
 
     @cached_property
-    def native(self) -> bool:
-        """Whether the CPU's one call for whole layers covers it."""
-        return False
-
-    @cached_property
     def gpu_launches(self) -> int:
         """For a token, beside those of its sites, its units, and the norms around it."""
         return 0

@@ -42,6 +42,9 @@ class Tally:
         if self.counting and not self.of_experts:
             self.firings[: spec.count] += spec.fires(gate, up).sum(axis=0)
 
+    def add_ruled_out(self, neurons: Array) -> None:
+        self.ruled_out += int(np.count_nonzero(neurons))
+
     def add_picks(self, experts: np.ndarray) -> None:
         """`experts` is (tokens, picks), with none left out."""
         if self.counting:

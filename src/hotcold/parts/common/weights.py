@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hotcold.parts.common.specs import SiteSpec
 from hotcold.rows.base import Rows
@@ -222,5 +223,12 @@ class OuterWeights:
     directions: Directions | None = None
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray, scale: float) -> np.ndarray:
-        hidden: np.ndarray = self.embedding.decode(tokens) * np.float32(scale)
-        return hidden if self.positions is None else hidden + self.positions.decode(positions)
+        return self.place(self.embedding.decode(tokens), positions, scale)
+
+    def place(self, rows: np.ndarray, positions: ArrayLike, scale: float) -> np.ndarray:
+        """From the tokens' rows of the embedding, which it overwrites, to their hidden states."""
+        if scale != 1:
+            rows *= np.float32(scale)
+        if self.positions is not None:
+            rows += self.positions.decode(np.asarray(positions))
+        return rows
