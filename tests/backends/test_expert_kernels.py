@@ -116,7 +116,6 @@ def test_a_model_decodes_the_bits_of_one_long_step(config, norms):
     source, tokens = small_mixture(config), list(range(40, 70))
     layers = [source.layer(index) for index in range(config.layers)]
     model = Transformer(CpuBackend(2), config, source.outer(), layers, 0.4)
-    assert (model.layers[1].fused is None) == bool(config.layer_specs[1].parts[1].shared)
     model.count_firings(True)
     whole = model.step([Chunk(model.new_state(30), tokens, 10, 20)])
     state, before = model.new_state(30), sum(tally.skipped for tally in model.tallies())
@@ -127,7 +126,7 @@ def test_a_model_decodes_the_bits_of_one_long_step(config, norms):
     assert sum(tally.skipped for tally in model.tallies()) == 2 * before
     assert picked.sum() == 90 and np.array_equal(model.tallies()[1].firings, 2 * picked)
     assert before / 20 / config.block_weights == pytest.approx(0.4, abs=0.05)
-    model.count_firings(False)  # then a step of several tokens is fused too
+    model.count_firings(False)
     assert np.array_equal(model.step([Chunk(model.new_state(30), tokens, 10, 20)]), whole)
     assert sum(tally.skipped for tally in model.tallies()) == 3 * before
 

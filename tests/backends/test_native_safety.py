@@ -83,37 +83,6 @@ def site_arguments():
     return [new_rows(), np.arange(40, dtype=np.int32), ones(40), ones(40), ones(70)]
 
 
-def layer_arguments(widths=(8, 24, 8, 8, 8, 20, 10, 8), norm=8):
-    def site(count, length):
-        rows = _native.Rows("f16", length, ones(count, 64, dtype=np.uint8), *PLAIN)
-        order = np.arange(count, dtype=np.int32)
-        return _native.Site(rows, order, ones(count), ones(count), ones(length))
-
-    sites = [site(*shape) for shape in zip(widths[::2], widths[1::2], strict=True)]
-    norms = [(ones(8), None), (ones(norm), ones(norm))]
-    return [norms, 0.1, sites, [(0.5, 1, 0)] * 4, ones(4), 1, 0, 0.0, "silu", 0.0]
-
-
-@pytest.mark.parametrize("wrong", range(9))
-def test_a_layer_whose_parts_do_not_fit_is_refused(wrong):
-    *widths, norm = (
-        np.array([8, 24, 8, 8, 8, 20, 10, 8, 8]) + 8 * np.eye(9, dtype=int)[wrong]
-    ).tolist()
-    with pytest.raises(ValueError, match="differ|fit"):
-        _native.Layer(*layer_arguments(widths, norm))
-
-
-def decode_one_layer(hidden, sparse, cache, position):
-    return CPU.native.decode([_native.Layer(*layer_arguments())], hidden, sparse, [cache], position)
-
-
-def test_layers_that_cannot_be_decoded_together_are_refused():
-    layer, cache = _native.Layer(*layer_arguments()), ones(2, 1, 2, 32 * 8, dtype=np.uint16)
-    for layers, tokens, caches in (([layer] * 2, 1, [cache]), ([layer], 33, [cache])):
-        with pytest.raises(ValueError, match="its cache|too many"):
-            CPU.native.decode(layers, ones(tokens, 8), ones(tokens, dtype=bool), caches, 0)
-
-
 def calls():
     """Each entry point with arguments that it accepts."""
     native, rows, site = CPU.native, new_rows(), _native.Site(*site_arguments())
@@ -132,8 +101,7 @@ def calls():
         ),
         "attend": (native.attend, [ones(3, 32), ones(4), cache, 61, ones(3, 16)]),
         "attend, q8": (native.attend, [ones(3, 32), ones(4), narrow, 61, ones(3, 16)]),
-        "Layer": (_native.Layer, layer_arguments()),
-        "decode": (decode_one_layer, [ones(3, 8), ones(3, dtype=bool), cache, 61]),
+        "look_up": (native.look_up, [rows, [39, 0], ones(2, 70)]),
         "norm": (native.norm, [ones(3, 9), ones(9), ones(9), 0.1, ones(3, 9)]),
         "activate": (native.activate, [ones(3, 9), ones(3, 9), "relu", 0.0, ones(3, 9)]),
     }

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hotcold
-from hotcold.engine.sampler import Sampler, Sampling, likeliest
+from hotcold.engine.sampler import Sampler, Sampling, Steering, likeliest
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7
@@ -119,3 +119,32 @@ def test_a_bad_setting_is_named(name, values):
     for value in values:
         with pytest.raises(hotcold.Error, match=f"^{name} must be .*, not {value!r}$"):
             Sampling(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0, "repeat_penalty": 3},
+        {"temperature": 0, "repeat_penalty": 0.2},
+        {"top_k": 5, "top_p": 0.9, "min_p": 0.1, "repeat_penalty": 1.3},
+        {"top_k": 19},
+        {"top_k": 50},
+        {"top_p": 0.9},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "steering", [None, Steering(2, 1), Steering(-2), Steering(logit_bias={7: 4, 8: -9})], ids=str
+)
+def test_candidates_never_change_a_pick(settings, steering):
+    random, sampling = (
+        np.random.default_rng(0),
+        Sampling(**{"temperature": 1, "seed": 0} | settings),
+    )
+    plain, narrowed = (Sampler(sampling, [3], steering) for _ in range(2))
+    for step in range(150):
+        logits = random.normal(0, 2, 200).round(1).astype(np.float32)  # with many ties
+        allowed = random.random(200) < 0.2 if step % 3 == 0 else None
+        history, candidates = random.integers(0, 200, 40).tolist(), likeliest(logits, 20)
+        expected = plain.pick(logits.copy(), history, allowed)
+        assert narrowed.pick(logits, history, allowed, candidates) == expected

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gpu_parts import error, floats, new_backend, new_device
+from gpu_parts import error, new_backend, new_device
+from random_weights import floats
 
 from hotcold.backends.gpu import attention
 from hotcold.backends.gpu import table as columns

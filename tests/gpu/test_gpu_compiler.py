@@ -11,7 +11,8 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from gpu_parts import FORMATS, floats, new_backend, new_device, random_rows, random_site
+from gpu_parts import new_backend, new_device
+from random_weights import FORMATS, floats, random_rows, random_site
 
 from hotcold.backends.gpu import attention
 from hotcold.backends.gpu import table as columns

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from gpu_parts import KIND, config_of, dense_layer, error, new_device, random_model
+from gpu_parts import KIND, error, new_device
+from random_weights import config_of, dense_layer, random_model
 from test_gpu_devices import TOKENS, free_waits, load, relu  # noqa: F401
 
 import hotcold

@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from gpu_parts import CONFIG, KIND, error, new_device, random_model, stream_from
+from gpu_parts import KIND, error, new_device, stream_from
+from random_weights import CONFIG, random_model
 
 import hotcold
 from benchmarks.common.synthetic_relu import SyntheticModel

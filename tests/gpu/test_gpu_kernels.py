@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from gpu_parts import FORMATS, error, floats, new_backend, new_device, random_rows, random_site
+from gpu_parts import error, new_backend, new_device
+from random_weights import FORMATS, floats, random_rows, random_site
 
 from hotcold.backends import reference
 from hotcold.backends.gpu.device import Tiles

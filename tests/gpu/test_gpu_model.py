@@ -6,15 +6,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from gpu_parts import (
-    KIND,
-    config_of,
-    dense_layer,
-    error,
-    new_device,
-    random_model,
-    stream_from,
-)
+from gpu_parts import KIND, error, new_device, stream_from
+from random_weights import config_of, dense_layer, random_model
 
 import hotcold
 from hotcold.backends import reference

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_parts import CONFIG, KIND, config_of, dense_layer, new_device, random_model
+from gpu_parts import KIND, new_device
+from random_weights import CONFIG, config_of, dense_layer, random_model
 from synthetic_layers import KINDS, synthetic
 from test_gpu_families import placement_of
 

@@ -42,17 +42,6 @@ def kernels(request, monkeypatch):
     monkeypatch.setenv("HOTCOLD_KERNELS", request.param)
 
 
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_a_step_of_a_few_tokens_is_one_native_call_for_all_layers(packed, monkeypatch, tokens):
-    model, calls, decode = transformer(packed, CpuBackend(2)), [], CpuBackend.decode
-    monkeypatch.setattr(model.head, "_directions", None)  # which are projected, after the layers
-    monkeypatch.setattr(CpuBackend, "project", None)
-    monkeypatch.setattr(CpuBackend, "decode", lambda *given: calls.append(1) or decode(*given))
-    in_chunks(model, TOKENS[: 1 + tokens], [1], 1)
-    assert len(calls) == 2 and len(model.layers) > 1
-    assert all(tally.tokens == 1 + tokens and tally.skipped > 0 for tally in model.tallies())
-
-
 def test_the_native_backend_follows_the_reference(packed, kernels):
     ours = in_chunks(transformer(packed, CpuBackend(2)), TOKENS[:60], [20], 20)
     reference = in_chunks(transformer(packed, ReferenceBackend()), TOKENS[:60], [], 20)

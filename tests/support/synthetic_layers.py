@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from gpu_parts import ATTENTION, config_of, floats, random_directions, random_rows, random_site
+from random_weights import ATTENTION, config_of, floats, random_directions, random_rows, random_site
 
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, NeuronSpec, Routing
