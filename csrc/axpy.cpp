@@ -95,13 +95,15 @@ public:
             runs.push_back({g, next_task_size(rows_.groups() - g, threads_, most)});
         const size_t size = size_t(tokens_) * rows_.padded;
         Parts parts = {cpu_.sums.get(threads_ * size), size, std::vector<Used>(threads_)};
+        constexpr size_t kRoom = kSharing * kTile;
+        int16_t* narrow = cpu_.narrow_sums.get(threads_ * kRoom);
         {
             const Timed timed(cpu_, Stage::products);
             cpu_.pool.run(int(runs.size()), [&](int task, int thread) {
                 int32_t* sums = parts.sums + thread * size;
                 if (bool& used = parts.threads[thread].used; !used)
                     used = true, std::fill_n(sums, size, 0);
-                sweep_run(runs[task], sharing, sums);
+                sweep_run(runs[task], sharing, narrow + thread * kRoom, sums);
             });
         }
         add_up(parts);
@@ -119,14 +121,14 @@ private:
         std::vector<Used> threads;
     };
 
-    void sweep_run(Range run, int sharing, int32_t* sums) const {
+    void sweep_run(Range run, int sharing, int16_t* room, int32_t* sums) const {
         selection_.round(run);
         const auto sums_of = [&](int token) { return sums + size_t(token) * rows_.padded; };
         for (int t = 0; t < tokens_ && run.first < rows_.even_groups(); ++t)
             sweep(kernels_, rows_, run, selection_.groups(t), sums_of(t));
         for (int t = 0; t < tokens_ && run.end() > rows_.even_groups(); t += sharing)
             sweep_trellis(kernels_, rows_, run, selection_.groups(t), selection_.group_stride(),
-                          std::min(sharing, tokens_ - t), sums_of(t));
+                          std::min(sharing, tokens_ - t), room, sums_of(t));
     }
 
     void add_up(const Parts& parts) {

@@ -12,12 +12,14 @@ constexpr int kMostSparseTokens = 32;  // whose sums stay in the cache
 // A weighted sum. Sparse: for each row that a token reads.
 constexpr double kFloatRow = 4, kNibbleRow = 1.9, kThinRow = 1.3, kTrellisRow = 3.4;
 // Shared: decoding a trellis row that any of a few tokens reads, and each one's product with it.
-constexpr double kSharedDecode = 2.4, kSharedProduct = 1.1;
+constexpr double kSharedDecode = 2.4, kSharedProduct = 0.9;
 // Dense: fetching and unpacking each row.
 constexpr double kDenseUnpack = 9;
 
 // A dot product: each row that a token reads, or transposing every row.
 constexpr double kRotatedDot = 1.7, kTrellisDot = 3.6, kBlocksDot = 2.6, kTranspose = 24;
+// Of a trellis row that all tokens read: each one's product, once it is decoded.
+constexpr double kSharedDot = 1.5;
 
 // That of all rows but the trellis ones.
 double even_cost(const Rows& rows, const Reads& reads) {
@@ -56,8 +58,11 @@ Method choose_for_dot(const Rows& rows, const Reads& reads, Method asked) {
     if (rows.format == Format::f16) return Method::sparse;
     if (asked != Method::automatic) return asked == Method::dense ? Method::dense : Method::sparse;
     const double each = rows.format == Format::rotated ? kRotatedDot : kBlocksDot;
+    const double decodings =
+        reads.whole ? double(ceil_div(reads.tokens, kSharing)) / reads.tokens : 1;
+    const double trellis = kSharedDot + decodings * (kTrellisDot - kSharedDot);
     const double sparse =
-        each * double(reads.rows - reads.trellis_rows) + kTrellisDot * double(reads.trellis_rows);
+        each * double(reads.rows - reads.trellis_rows) + trellis * double(reads.trellis_rows);
     const double dense = (reads.tokens + kTranspose) * rows.count;
     return sparse > dense ? Method::dense : Method::sparse;
 }

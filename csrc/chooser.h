@@ -13,6 +13,7 @@ struct Reads {
     int64_t low_nibbles = 0;  // of 8-bit rows
     int64_t thin_rows = 0;
     int coarse_tokens = 0;  // those that may leave thin bits unread
+    bool whole = false;     // in a dot product: whether every token reads every row
 };
 
 // Each returns a method that the kernels have for these rows: `asked`, or else the cheapest.

@@ -187,7 +187,7 @@ private:
         const auto kernel = rotated_ ? kernels_.nibbles.dot : rows_.floats(kernels_).dot;
         float sums[2 * kMostTaskRows];
         dot_in_quarters(
-            count, [&](int i) { return stored[i]; },
+            count, 1, [&](int i) { return stored[i]; },
             [&](const uint8_t* const* four, float* out) {
                 kernel(four, rows_.padded, operand, out);
             },
@@ -252,7 +252,7 @@ void dot(Cpu& cpu, const Rows& rows, const float* bias, const float* x, int toke
     product.read_inputs(x);
     const int64_t even = product.pairs(0, rows.even);
     Reads reads;
-    reads.tokens = tokens;
+    reads.tokens = tokens, reads.whole = !selected;
     cpu.bytes_read += even * int64_t(rows.row_bytes);
     int first = 0;
     for (const int size : {rows.wide, rows.six, rows.five}) {

@@ -37,18 +37,22 @@ struct DotTask {
 };
 
 // Multiplies `count` rows, up to 2 * kMostTaskRows, four in a pass. As in axpy, each of a pass's
-// places walks through its own quarter of them. `multiply(rows, four)` is a DotKernel's call.
+// places walks through its own quarter of them. multiply(rows, out) calls a kernel, for up to
+// kSharing tokens, and `sums` is (tokens, count).
 template <class RowAt, class Multiply>
-void dot_in_quarters(int count, const RowAt& row_at, const Multiply& multiply, float* sums) {
+void dot_in_quarters(int count, int tokens, const RowAt& row_at, const Multiply& multiply,
+                     float* sums) {
     const int passes = ceil_div(count, 4);
     const uint8_t* rows[2 * kMostTaskRows + 4];
     for (int p = 0; p <= passes; ++p)
         for (int i = 0; i < 4; ++i)
             rows[4 * p + i] = row_at(std::min(i * passes + std::min(p, passes - 1), count - 1));
     for (int p = 0; p < passes; ++p) {
-        float four[4];
+        float four[kSharing * 4];
         multiply(rows + 4 * p, four);
-        for (int i = 0, at = p; i < 4 && at < count; ++i, at += passes) sums[at] = four[i];
+        for (int t = 0; t < tokens; ++t)
+            for (int i = 0, at = p; i < 4 && at < count; ++i, at += passes)
+                sums[t * count + at] = four[4 * t + i];
     }
 }
 

@@ -12,7 +12,7 @@ namespace hotcold {
 constexpr int kGroup = 32;    // multipliers that share a scale; 32 * 127 * 8 fits an int16
 constexpr int kBlock = 256;   // the largest Hadamard block, in columns
 constexpr int kTile = 16384;  // the most columns in one sweep; long sweeps read fastest
-constexpr int kSharing = 4;   // tokens that share a sweep of trellis rows
+constexpr int kSharing = 8;   // tokens that share the decoding of a trellis row
 constexpr int kSpan = 4;      // groups of trellis rows that share a scale, so a sweep can mix them
 constexpr int kSearchBytes = 37;  // of scratch for each value that a trellis row encodes
 constexpr int kPage = 32;         // positions in a page of the KV cache
@@ -38,7 +38,7 @@ struct Pass {
     const uint8_t* scales;  // as in Plane
 };
 
-// Four trellis rows, for each of up to kSharing tokens.
+// Four trellis rows, for each of up to kSharing tokens. Further tokens have zeros.
 struct TrellisPass {
     const uint8_t* rows[4];
     int8_t values[kSharing][4];
@@ -113,13 +113,13 @@ struct NibbleKernels {
 // Trellis rows of `bits`. Sums are as those of nibbles, and lie in the same order. `first` and
 // `end` are columns, of which the first starts a block.
 struct TrellisKernels {
-    // Adds to those columns of sums, (tokens, sums_stride), of which there are at most
-    // kTile / tokens. The last pass widens.
-    void (*axpy)(const TrellisPass* passes, int count, int first, int end, int tokens,
+    // Adds to those columns of sums, (tokens, sums_stride), of which there are at most kTile. The
+    // last pass widens. `room` is aligned to a cache line, and has kSharing * kTile int16s.
+    void (*axpy)(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
                  int32_t* sums, size_t sums_stride);
-    // As a DotKernel.
+    // As a DotKernel, for up to kSharing tokens: out is (tokens, 4).
     void (*dot)(int bits, const uint8_t* const* rows, size_t row_bytes, int columns,
-                const Operand& x, float* out);
+                const Operand* x, int tokens, float* out);
     // Gives a byte for each column. `codes` has room for whole blocks.
     void (*decode)(int bits, const uint8_t* row, size_t row_bytes, int first, int end,
                    uint8_t* codes);

@@ -174,6 +174,7 @@ struct Cpu {
     Scratch<bool> chosen;  // a program's flags, as an operator takes them
     Scratch<uint8_t> nibbles;
     Scratch<Scaling> scalings;
+    Scratch<int16_t> narrow_sums;
     Scratch<int32_t> sums;
     Scratch<float> expert_values, expert_outputs;
     // One a thread, each with no threads of its own: a task can call operators on its thread's.

@@ -17,24 +17,28 @@ float value(const DotTask& task, int token, int row, float sum) {
     return task.bias ? sum + task.bias[row] : sum;
 }
 
-// The run's rows have one width.
-void multiply_rows(const Kernels& kernels, const DotTask& task, int token, Range run) {
+// The run's rows have one width, and the tokens select the same ones.
+void multiply_rows(const Kernels& kernels, const DotTask& task, Range tokens, Range run) {
     const Rows& rows = task.rows;
     int chosen[kMostTaskRows + 1];
-    const int count = task.choose(token, run, chosen), bits = rows.trellis_bits(run.first);
+    const int count = task.choose(tokens.first, run, chosen), bits = rows.trellis_bits(run.first);
     if (!count) return;
     const size_t row_bytes = rows.plane_bytes(bits);
     const uint8_t* first = rows.trellis_row(run.first);
-    const Operand operand = {nullptr, task.groups_of(token), task.scalings[token].total, 0};
-    float sums[kMostTaskRows];
+    Operand operands[kSharing];
+    for (int t = tokens.first; t < tokens.end(); ++t)
+        operands[t - tokens.first] = {nullptr, task.groups_of(t), task.scalings[t].total, 0};
+    float sums[kSharing * kMostTaskRows];
     dot_in_quarters(
-        count, [&](int i) { return first + (chosen[i] - run.first) * row_bytes; },
+        count, tokens.size, [&](int i) { return first + (chosen[i] - run.first) * row_bytes; },
         [&](const uint8_t* const* four, float* out) {
-            kernels.trellis.dot(bits, four, row_bytes, rows.padded, operand, out);
+            kernels.trellis.dot(bits, four, row_bytes, rows.padded, operands, tokens.size, out);
         },
         sums);
-    for (int i = 0; i < count; ++i)
-        task.out[task.place(token, chosen[i])] = value(task, token, chosen[i], sums[i]);
+    const float* sum = sums;
+    for (int t = tokens.first; t < tokens.end(); ++t)
+        for (int i = 0; i < count; ++i)
+            task.out[task.place(t, chosen[i])] = value(task, t, chosen[i], *sum++);
 }
 
 // Gives each of a block's inputs a row of codes in `out`, with a column for each row of the run.
@@ -98,7 +102,9 @@ void trellis_dot_by_rows(Cpu& cpu, const DotTask& task) {
         runs.push_back({r, std::min({most, cached, rows.trellis_rows(bits).end() - r})});
     }
     cpu.pool.run(int(runs.size()), [&](int index, int) {
-        for (int t = 0; t < task.tokens; ++t) multiply_rows(cpu.kernels, task, t, runs[index]);
+        const int sharing = task.selected ? 1 : kSharing;
+        for (int t = 0; t < task.tokens; t += sharing)
+            multiply_rows(cpu.kernels, task, {t, std::min(sharing, task.tokens - t)}, runs[index]);
     });
 }
 

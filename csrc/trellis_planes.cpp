@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "planes.h"
 #include "trellis_code.h"
@@ -40,6 +41,7 @@ TrellisPass* list_passes(const Rows& rows, Range run, const Group* groups, size_
     for (int p = 0; p < passes; ++p) {
         TrellisPass& pass = first[p];
         pass.row_bytes = plane.code_bytes, pass.bits = plane.trellis_bits, pass.widens = false;
+        std::memset(pass.values, 0, sizeof pass.values);
         int total[kSharing] = {}, size[kSharing] = {};
         for (int i = 0, at = p; i < 4; ++i, at += passes) {
             const int r = chosen[at < count ? at : p];
@@ -69,17 +71,17 @@ Plane trellis_plane(const Rows& rows, int g) {
 }
 
 void sweep_trellis(const Kernels& kernels, const Rows& rows, Range run, const Group* groups,
-                   size_t group_stride, int tokens, int32_t* sums) {
+                   size_t group_stride, int tokens, int16_t* room, int32_t* sums) {
     TrellisPass passes[kMostSweptGroups * kGroup / 4], *end = passes;
     for (int g = std::max(run.first, rows.even_groups()), after; g < run.end(); g = after) {
         after = std::min(rows.span_end(g), run.end());
         end = list_passes(rows, {g, after - g}, groups, group_stride, tokens, end);
     }
-    const int padded = rows.padded, most = kTile / tokens / kBlock * kBlock;
-    const int tile = round_up(ceil_div(padded, ceil_div(padded, most)), kBlock);
+    const int padded = rows.padded;
+    const int tile = round_up(ceil_div(padded, ceil_div(padded, kTile)), kBlock);
     for (int c = 0; end != passes && c < padded; c += tile)
-        kernels.trellis.axpy(passes, int(end - passes), c, std::min(c + tile, padded), tokens, sums,
-                             padded);
+        kernels.trellis.axpy(passes, int(end - passes), c, std::min(c + tile, padded), tokens, room,
+                             sums, padded);
 }
 
 }  // namespace hotcold

@@ -69,20 +69,21 @@ __attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first,
     each_block<Bits, 4>(pass.rows, pass.row_bytes, first, end, add_block);
 }
 
+// For `tokens` up to `Tokens`.
 template <int Tokens>
-void sum_passes(const TrellisPass* passes, int count, int first, int end, int32_t* sums,
-                size_t sums_stride) {
-    Narrow narrow[kTile / kStreams * kParts];
+void sum_passes(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
+                int32_t* sums, size_t sums_stride) {
+    Narrow* narrow = static_cast<Narrow*>(room);
     const int steps = (end - first) / kStreams;
     const int blocks = (end - first + kBlock - 1) / kBlock;
-    memset(static_cast<void*>(narrow), 0, blocks * kBlockSteps * kParts * Tokens * sizeof *narrow);
+    memset(room, 0, blocks * kBlockSteps * kParts * Tokens * sizeof *narrow);
     BlockFetcher fetcher = {passes, passes + count - 1, first / kBlock, blocks};
     for (int i = 0; i < kBlocksAhead; ++i) fetcher.fetch<5>();
     for (const TrellisPass* pass = passes; pass < passes + count; ++pass) {
         with_trellis(pass->bits, [&](auto bits) {
             trellis_sweep<bits, Tokens>(*pass, first, end, fetcher, narrow);
         });
-        for (int t = 0; pass->widens && t < Tokens; ++t) {
+        for (int t = 0; pass->widens && t < tokens; ++t) {
             const int16_t start = pass->starts[t], scale = pass->scales[t];
             int32_t* own = sums + t * sums_stride + first;
             for (int i = 0; i < steps * kParts; ++i) {
@@ -93,11 +94,13 @@ void sum_passes(const TrellisPass* passes, int count, int first, int end, int32_
     }
 }
 
-void trellis_axpy(const TrellisPass* passes, int count, int first, int end, int tokens,
+void trellis_axpy(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
                   int32_t* sums, size_t sums_stride) {
-    in_tiles<kSharing>(tokens, [&](int, auto size) {
-        sum_passes<size>(passes, count, first, end, sums, sums_stride);
-    });
+    // A loop for 5 or 7 would save a tenth, and is not worth its time to compile.
+    constexpr decltype(&sum_passes<1>) kVariants[kSharing] = {
+        sum_passes<1>, sum_passes<2>, sum_passes<3>, sum_passes<4>,
+        sum_passes<6>, sum_passes<6>, sum_passes<8>, sum_passes<8>};
+    kVariants[tokens - 1](passes, count, first, end, tokens, room, sums, sums_stride);
 }
 
 }  // namespace

@@ -308,9 +308,12 @@ def test_tokens_that_share_the_decoding_get_the_bits_that_they_get_alone(cpu, bi
     sparse, forced = np.arange(9) % 4 != 1, CpuBackend(2, cpu.kernels)
     alone = [cpu.project(site, x[t : t + 1], Cutoff(0.9), sparse[t : t + 1])[0] for t in range(9)]
     forced.native.use("shared")
-    for tokens in (2, 3, 4, 5, 9):
+    rows, y = cpu.load_rows(encoded(f"{bits} bits", 70, length)), normal(9, length, seed=4)
+    dotted = [cpu.dot(rows, token[None])[0] for token in y]
+    for tokens in range(2, 10):
         found = forced.project(site, x[:tokens], Cutoff(0.9), sparse[:tokens])
         assert np.array_equal(found, alone[:tokens])
+        assert np.array_equal(forced.dot(rows, y[:tokens]), dotted[:tokens])
 
 
 @pytest.mark.parametrize("kind", ["8 bits", "6 bits", "5 even bits", "released widths"])

@@ -152,7 +152,7 @@ void check_trellis() {
     }
     for (int tokens : {1, 6}) check_rows(165, 449, {32, 32, 0, {32, 32, 32, 5}}, tokens);
     check_rows(3, kTile + 100, {0, 0, 0, {3}}, 1);
-    check_rows(3, kTile / 3 + 100, {0, 0, 0, {0, 0, 3}}, 3);  // tokens that share divide a tile
+    for (const int tokens : {3, 5, 8}) check_rows(3, 400, {0, 0, 0, {0, 0, 3}}, tokens);
 }
 
 void check_attention(int queries, int keys, int size, int window, float cap, float magnitude = 1) {
