@@ -238,7 +238,7 @@ private:
 void attention(Cpu& cpu, const Heads& heads, const float* qkv, int tokens, int start,
                const Cache& cache, float* out) {
     if (tokens == 0) return;
-    const Timed timed(cpu, Stage::attention);
+    const Timed timed(cpu, Stage::mixers);
     Attention(cpu, heads, qkv, tokens, start, cache, out).run();
     int64_t seen = 0;
     for (int t = 0; t < tokens; ++t) seen += std::min(start + t + 1, heads.window);

@@ -91,18 +91,18 @@ public:
         const bool once = tokens_ == 1 || (tokens_ <= sharing && rows_.even <= rows_.count / 8);
         const int most = once ? kMostSweptGroups : std::clamp(8192 / rows_.padded, 1, 16);
         std::vector<Range> runs;
+        runs.reserve(rows_.groups());
         for (int g = 0; g < rows_.groups(); g = runs.back().end())
             runs.push_back({g, next_task_size(rows_.groups() - g, threads_, most)});
         const size_t size = size_t(tokens_) * rows_.padded;
-        Parts parts = {cpu_.sums.get(threads_ * size), size, std::vector<Used>(threads_)};
+        Parts parts = {cpu_.sums.get(threads_ * size), size, std::vector<char>(threads_)};
         constexpr size_t kRoom = kSharing * kTile;
         int16_t* narrow = cpu_.narrow_sums.get(threads_ * kRoom);
         {
             const Timed timed(cpu_, Stage::products);
             cpu_.pool.run(int(runs.size()), [&](int task, int thread) {
                 int32_t* sums = parts.sums + thread * size;
-                if (bool& used = parts.threads[thread].used; !used)
-                    used = true, std::fill_n(sums, size, 0);
+                if (!parts.used[thread]) parts.used[thread] = true, std::fill_n(sums, size, 0);
                 sweep_run(runs[task], sharing, narrow + thread * kRoom, sums);
             });
         }
@@ -110,15 +110,11 @@ public:
     }
 
 private:
-    struct alignas(64) Used {
-        bool used = false;
-    };
-
     // Each thread's own sums, (tokens, padded), if it took part.
     struct Parts {
         int32_t* sums;
         size_t size;
-        std::vector<Used> threads;
+        std::vector<char> used;
     };
 
     void sweep_run(Range run, int sharing, int16_t* room, int32_t* sums) const {
@@ -140,7 +136,7 @@ private:
             const size_t at =
                 size_t(i / block_count) * rows_.padded + blocks_[i % block_count].first;
             for (int thread = 0; thread < threads_; ++thread)
-                if (parts.threads[thread].used) use(parts.sums + thread * parts.size + at);
+                if (parts.used[thread]) use(parts.sums + thread * parts.size + at);
         };
         const auto fetch_block = [&](int i) {
             const Range block = blocks_[i % block_count];

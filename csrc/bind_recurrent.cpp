@@ -99,6 +99,7 @@ void add_recurrence(Program& program, const Mixer& mixer, Columns input, Columns
     const size_t number = program.recurrents.size();
     program.recurrents.push_back({mixer.snapshot_floats(), size_t(x.size), size_t(rates.size)});
     add_operator(program, [=, &mixer](Step& step) {
+        const Timed timed(step.cpu, Stage::mixers);
         const Recurrence* own = &step.recurrences[number * step.sequences.size()];
         for (const Sequence& sequence : step.sequences) {
             int t = sequence.rows.first;

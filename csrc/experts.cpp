@@ -1,4 +1,4 @@
-// An expert's matrices are small, so a thread takes a whole expert, with all the tokens that
+// An expert's matrices are small, so a thread takes a whole one, with all the tokens that
 // picked it. Its rows are read once, and no thread waits for another until all experts are done.
 #include "experts.h"
 
@@ -7,6 +7,7 @@
 #include <limits>
 #include <new>
 #include <stdexcept>
+#include <thread>
 
 namespace hotcold {
 namespace {
@@ -14,6 +15,9 @@ namespace {
 constexpr int kTaskTokens = 132;  // as many as the matrix product takes in one pass over the rows
 // From this many weights on, an expert repays the rounds of the pool that sharing it takes.
 constexpr int64_t kLargeExpert = 1 << 24;
+
+// Up to this many picks, an expert's two matrices are a task each, so that threads finish together.
+constexpr size_t kFewPicks = 32;
 
 // `ranks` and `scores` are scratch, one an expert.
 void pick(const Router& router, const float* logits, float* ranks, float* scores, int32_t* experts,
@@ -101,13 +105,33 @@ public:
         for (const auto& lane : cpu_.lanes) lane->method = cpu_.method.load();
         std::atomic<bool> out_of_memory{false};
         const Timed timed(cpu_, Stage::experts);
-        cpu_.pool.run(tasks, [&](int task, int thread) {
+        const auto guarded = [&](const auto& work) {
             try {
-                run_expert(*cpu_.lanes[thread], tasks_[task], x);
+                work();
             } catch (const std::bad_alloc&) {
                 out_of_memory = true;  // a task must not throw
             }
-        });
+        };
+        if (slots_.size() > kFewPicks || tasks <= threads) {
+            cpu_.pool.run(tasks, [&](int task, int thread) {
+                guarded([&] { run_expert(*cpu_.lanes[thread], tasks_[task], x); });
+            });
+        } else {
+            float* values = cpu_.expert_values.get(slots_.size() * experts_.gates.size);
+            std::atomic<bool> ready[kFewPicks] = {};
+            // Tasks are claimed in order, so the one that another waits for has begun.
+            cpu_.pool.run(2 * tasks, [&](int number, int thread) {
+                const Task& task = tasks_[number % tasks];
+                float* own = values + size_t(task.first) * experts_.gates.size;
+                if (number < tasks) {
+                    guarded([&] { find_values(*cpu_.lanes[thread], task, x, own); });
+                    ready[number] = true;
+                    return;
+                }
+                while (!ready[number - tasks]) std::this_thread::yield();
+                guarded([&] { find_outputs(*cpu_.lanes[thread], task, own); });
+            });
+        }
         for (const auto& lane : cpu_.lanes) {
             cpu_.weights_skipped += lane->weights_skipped.exchange(0);
             cpu_.bytes_read += lane->bytes_read.exchange(0);
@@ -145,29 +169,38 @@ private:
 
     // On `worker`, which is the whole pool or one thread's lane.
     void run_expert(Cpu& worker, const Task& task, const float* x) const {
-        const auto& sites = experts_.each[task.expert];
+        float* values = worker.expert_values.get(size_t(task.tokens) * experts_.gates.size);
+        find_values(worker, task, x, values);
+        find_outputs(worker, task, values);
+    }
+
+    // Those of the expert's neurons, (task.tokens, neurons).
+    void find_values(Cpu& worker, const Task& task, const float* x, float* values) const {
         const int neurons = experts_.gates.size, halves = experts_.halves;
-        float* inputs = worker.expert_values.get(size_t(task.tokens) * (width_ + halves + neurons));
+        float* inputs = worker.expert_inputs.get(size_t(task.tokens) * (width_ + halves));
         float* gate_up = inputs + size_t(task.tokens) * width_;
-        float* values = gate_up + size_t(task.tokens) * halves;
         for (int t = 0; t < task.tokens; ++t)
             std::copy_n(x + size_t(token_of_[task.first + t]) * width_, width_,
                         inputs + size_t(t) * width_);
-
-        const auto project = [&](int index, const float* from, float* to) {
-            Selector selector = sites[index].selector;
-            selector.threshold = cutoffs_[index].threshold;
-            selector.fine = cutoffs_[index].fine;
-            selector.limit = 1;
-            selector.sparse = sparse_.get() + task.first;
-            selector.weights = weights_.data() + task.first;
-            weighted_sum(worker, *sites[index].rows, &selector, sites[index].bias, from,
-                         task.tokens, worker.method, false, to);
-        };
-        project(0, inputs, gate_up);
+        project(worker, task, 0, inputs, gate_up);
         const Values up = {halves > neurons ? gate_up + neurons : nullptr, halves};
         activate(worker, experts_.gates, {gate_up, halves}, up, task.tokens, values);
-        project(1, values, outputs_ + size_t(task.first) * width_);
+    }
+
+    void find_outputs(Cpu& worker, const Task& task, const float* values) const {
+        project(worker, task, 1, values, outputs_ + size_t(task.first) * width_);
+    }
+
+    void project(Cpu& worker, const Task& task, int index, const float* from, float* to) const {
+        const ExpertSite& site = experts_.each[task.expert][index];
+        Selector selector = site.selector;
+        selector.threshold = cutoffs_[index].threshold;
+        selector.fine = cutoffs_[index].fine;
+        selector.limit = 1;
+        selector.sparse = sparse_.get() + task.first;
+        selector.weights = weights_.data() + task.first;
+        weighted_sum(worker, *site.rows, &selector, site.bias, from, task.tokens, worker.method,
+                     false, to);
     }
 
     Cpu& cpu_;
@@ -189,7 +222,7 @@ private:
 void route(Cpu& cpu, const Router& router, const float* x, int tokens, int32_t* experts,
            float* weights) {
     const size_t count = router.rows->count, all = tokens * count;
-    float* logits = cpu.expert_values.get(3 * all);
+    float* logits = cpu.expert_inputs.get(3 * all);
     dot(cpu, *router.rows, router.bias, x, tokens, nullptr, Method::automatic, logits);
     cpu.pool.run(tokens, [&](int t, int) {
         float* own = logits + t * count;

@@ -25,7 +25,7 @@ public:
           rates_(rates),
           tokens_(tokens),
           out_(out),
-          keys_and_queries_(cpu.vectors.get(size_t(tokens) * 2 * mamba.keys())),
+          keys_and_queries_(cpu.peaks.get(size_t(tokens) * 2 * mamba.keys())),
           run_floats_(size_t(kRunTokens) * 2 * kMostHeads * mamba.head_dim),
           runs_(cpu.inputs.get(run_floats_ * cpu.pool.threads())) {}
 

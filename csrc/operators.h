@@ -168,7 +168,7 @@ struct Cpu {
     const Kernels& kernels;
     std::mutex mutex;
     std::atomic<Method> method{Method::automatic};  // for `project` and `dot`
-    Scratch<float> inputs, peaks, partial, vectors;
+    Scratch<float> inputs, peaks, partial;
     Scratch<Group> groups;
     Scratch<int8_t> flags;
     Scratch<bool> chosen;  // a program's flags, as an operator takes them
@@ -176,7 +176,7 @@ struct Cpu {
     Scratch<Scaling> scalings;
     Scratch<int16_t> narrow_sums;
     Scratch<int32_t> sums;
-    Scratch<float> expert_values, expert_outputs;
+    Scratch<float> expert_inputs, expert_values, expert_outputs;
     // One a thread, each with no threads of its own: a task can call operators on its thread's.
     std::vector<std::unique_ptr<Cpu>> lanes;
     // Running totals, each token counted by itself.

@@ -88,6 +88,7 @@ Pass* list_thin(const Rows& rows, int g, const Group* groups, Pass* first) {
 
 std::vector<Range> column_blocks(const Rows& rows) {
     std::vector<Range> blocks;
+    blocks.reserve(rows.padded / kBlock + 2);
     for (int c = 0; c < rows.padded; c += blocks.back().size) {
         const int left = rows.padded - c;
         blocks.push_back({c, rows.nibbles() ? block_size(left) : std::min(left, kBlock)});

@@ -30,7 +30,7 @@ public:
     }
 
 private:
-    struct alignas(64) Counts {
+    struct Counts {
         int skipped = 0, rows = 0, low_rows[3] = {};  // the last: of 8, 6 and 5 bits
         int trellis_rows[4] = {};                     // among `rows`: of 5, 4, 3 and 2 bits
     };

@@ -5,9 +5,9 @@
 
 namespace hotcold {
 
-enum class Stage { selection, products, adding_up, attention, vectors, experts };
+enum class Stage { selection, products, adding_up, mixers, vectors, experts };
 constexpr const char* kStageNames[] = {
-    "selection", "products", "adding up", "attention", "norms and activations", "experts"};
+    "selection", "products", "adding up", "mixers", "norms and activations", "experts"};
 
 // Running totals in nanoseconds, which grow only while the pool is timing.
 struct StageTime {

@@ -13,6 +13,8 @@
 namespace hotcold {
 namespace {
 
+constexpr int kBlockParts = kBlockSteps * kParts;
+
 // Prefetches the passes' blocks in the order in which they will be summed. A short row is over
 // before its first line could arrive, so this runs ahead through as many passes as it takes.
 struct BlockFetcher {
@@ -64,31 +66,35 @@ __attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first,
                 });
             });
         });
-        narrow += kBlockSteps * kParts * Tokens;
+        narrow += kBlockParts * Tokens;
     };
     each_block<Bits, 4>(pass.rows, pass.row_bytes, first, end, add_block);
 }
 
-// For `tokens` up to `Tokens`.
+// Above 4, `tokens` may be less than `Tokens`.
 template <int Tokens>
 void sum_passes(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
                 int32_t* sums, size_t sums_stride) {
     Narrow* narrow = static_cast<Narrow*>(room);
-    const int steps = (end - first) / kStreams;
+    const int parts = (end - first) / kStreams * kParts;
     const int blocks = (end - first + kBlock - 1) / kBlock;
-    memset(room, 0, blocks * kBlockSteps * kParts * Tokens * sizeof *narrow);
+    memset(room, 0, blocks * kBlockParts * Tokens * sizeof *narrow);
     BlockFetcher fetcher = {passes, passes + count - 1, first / kBlock, blocks};
     for (int i = 0; i < kBlocksAhead; ++i) fetcher.fetch<5>();
     for (const TrellisPass* pass = passes; pass < passes + count; ++pass) {
         with_trellis(pass->bits, [&](auto bits) {
             trellis_sweep<bits, Tokens>(*pass, first, end, fetcher, narrow);
         });
-        for (int t = 0; pass->widens && t < tokens; ++t) {
-            const int16_t start = pass->starts[t], scale = pass->scales[t];
-            int32_t* own = sums + t * sums_stride + first;
-            for (int i = 0; i < steps * kParts; ++i) {
-                widen_part(narrow[i * Tokens + t], start, scale, own + i * (kStreams / kParts));
-                narrow[i * Tokens + t] = Narrow{};
+        // A block at a time, which stays in the L1 cache while its tokens take turns.
+        for (int block = 0; pass->widens && block < parts; block += kBlockParts) {
+            const int last = block + kBlockParts < parts ? block + kBlockParts : parts;
+            for (int t = 0; t < (Tokens > 4 ? tokens : Tokens); ++t) {
+                const int16_t start = pass->starts[t], scale = pass->scales[t];
+                int32_t* own = sums + t * sums_stride + first;
+                for (int i = block; i < last; ++i) {
+                    widen_part(narrow[i * Tokens + t], start, scale, own + i * (kStreams / kParts));
+                    narrow[i * Tokens + t] = Narrow{};
+                }
             }
         }
     }
