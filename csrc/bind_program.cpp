@@ -10,6 +10,8 @@ namespace hotcold {
 namespace {
 
 constexpr size_t kMostArrays = 1 << 12;
+// Tokens. A longer step takes seconds, so Ctrl-C gets its chance after each layer.
+constexpr int kMostUnbroken = 32;
 
 using Floats = Array<float, 1>;
 // The snapshot before, each stop's tokens and snapshot, and any room for the inputs and rates.
@@ -144,9 +146,15 @@ std::vector<Mark> run(Cpu& cpu, Program& program, const std::vector<Floats>& arr
                 recurrence_of(recurrences[step.recurrences.size()], shape, sequence.rows.size));
 
     program.sealed = true;
-    Running running(cpu);
-    step.skipped_before = cpu.weights_skipped;
-    for (const auto& each : program.operators) each(step);
+    const bool pauses = step.tokens > kMostUnbroken;
+    for (auto next = program.operators.begin(); next != program.operators.end();) {
+        if (PyErr_CheckSignals()) throw nb::python_error();
+        Running running(cpu);
+        step.skipped_before = cpu.weights_skipped;
+        const size_t marks = step.marks.size();
+        while (next != program.operators.end() && !(pauses && step.marks.size() > marks))
+            (*next++)(step);
+    }
     return std::move(step.marks);
 }
 

@@ -1,5 +1,8 @@
 """A step as one list of native operators, against the same operators called one by one."""
 
+import gc
+import signal
+import weakref
 from unittest.mock import Mock
 
 import numpy as np
@@ -71,6 +74,41 @@ def test_a_step_of_several_sequences_is_one_native_call(kind):
     cpu.native = Mock(wraps=cpu.native)
     model.step([Chunk(model.new_state(9), TOKENS[:size], 2) for size in (1, 5)])
     assert [name for name, *_ in cpu.native.method_calls if name != "look_up"] == ["run"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_frees_its_weights_without_the_garbage_collector(kind):
+    gc.disable()
+    try:
+        config, outer, layers = synthetic(kind)
+        held = [weakref.ref(site.centre) for layer in layers for site in layer.sites.values()]
+        session(Transformer(CpuBackend(1), config, outer, layers))
+        del layers
+        assert held and all(array() is None for array in held)
+    finally:
+        gc.enable()
+
+
+def test_a_signal_is_handled_between_the_layers_of_a_long_step():
+    config = config_of(*[dense_layer(neurons=2048)] * 40)
+    outer, (layer,) = random_model(config_of(config.layer_specs[0]), "f16", by_neuron=False)
+    model = Transformer(CpuBackend(1), config, outer, [layer] * 40)
+    state = model.new_state(264)
+
+    def interrupt(*_):
+        if state.layers[0].any():
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise InterruptedError
+
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1e-3, 1e-3)  # of this process's own CPU time
+    try:
+        with pytest.raises(InterruptedError):
+            model.step([Chunk(state, [1] * 264, 264)])
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert state.tokens == [] and not state.layers[-1].any()
 
 
 def test_a_step_that_fails_leaves_a_recurrent_state_as_it_was():

@@ -40,6 +40,8 @@ class Program:
         for native, group in groupby(recording.operators, lambda o: isinstance(o.action, str)):
             operators = list(group)
             self._parts += [self._list(operators)] if native else operators
+        # Its symbols refer back to it, and that cycle would keep a closed model's weights mapped.
+        recording.operators.clear()
 
     def run(self, hidden: np.ndarray, batch: Batch, states: States) -> list[np.ndarray]:
         """Updates the hidden states, the sequences' states, and what the tallies count of weights
@@ -58,12 +60,13 @@ class Program:
             matrix = arrays[self._arrays[x.matrix]][: count * width].reshape(count, width)
             return matrix[:, x.first : x.first + x.size]
 
+        counted: list[tuple[Tally, tuple[int, int]]] = []  # for a step that does not fail
         for part in self._parts:
             if isinstance(part, Operator):
                 assert part.tally and callable(part.action)
                 before = cpu.weights_skipped
                 part.action(batch, *map(view, part.arguments))
-                part.tally.skipped += cpu.weights_skipped - before
+                counted.append((part.tally, (cpu.weights_skipped - before, 0)))
                 continue
             caches = [state[layer] for layer in part.caching for state in states]
             recurrences = [
@@ -74,9 +77,10 @@ class Program:
             marks = cpu.native.run(
                 part.native, arrays, batch.sparse, spans, batch.wanted, caches, recurrences
             )
-            for tally, (skipped, ruled_out) in zip(part.tallies, marks, strict=True):
-                tally.skipped += skipped
-                tally.ruled_out += ruled_out
+            counted += zip(part.tallies, marks, strict=True)
+        for tally, (skipped, ruled_out) in counted:
+            tally.skipped += skipped
+            tally.ruled_out += ruled_out
         return [view(result) for result in self._results]
 
     def _list(self, operators: Sequence[Operator]) -> _List:

@@ -115,6 +115,8 @@ def working_bytes(config: ModelConfig) -> int:
         if layer.experts:  # each pick's input, and three copies of its output
             own += 4 * layer.experts.routing.picks * layer.experts.expert.width
         floats = max(floats, own + 4 * config.width)
+    # A step looks up its rows of all layers' tables at its start.
+    floats += sum(size for layer in config.layer_specs for _, size in layer.tables.values())
     step = 4 * PROMPT_TOKENS * floats + logits_bytes(config, MOST_OUTPUTS)
     return _LATER + REQUEST_BYTES + _TOKEN * config.vocab_size + step
 
