@@ -17,7 +17,7 @@ from hotcold.engine.speculation import Speculator
 from hotcold.errors import ModelError
 from hotcold.model.checkpoints import INTERVAL, MOST_CHECKPOINTS, CheckpointRule, Checkpoints
 from hotcold.model.transformer import Chunk
-from hotcold.parts.common.snapshots import REPLAYABLE
+from hotcold.parts.common.snapshots import REPLAYABLE, Snapshots
 
 END = 2  # of a turn
 
@@ -178,7 +178,8 @@ def test_a_step_that_fails_midway_leaves_the_state_as_it_was(model, monkeypatch)
     tokens, state = words(1, 40), model.transformer.new_state(40)
     model.step([Chunk(state, tokens[:20], 40, 0)])
     with monkeypatch.context() as patch, pytest.raises(ModelError, match="planted"):
-        patch.setattr(model.transformer.layers[1], "run", fail)
+        _, *later = (layer for layer in state.layers if isinstance(layer, Snapshots))
+        patch.setattr(later[0], "advance", fail)
         model.step([Chunk(state, words(2, 10), 40, 0)])
     assert state.reach(15) == 0  # only the layers after the failure could still go back there
     assert np.array_equal(
