@@ -12,7 +12,7 @@ constexpr int kMostSparseTokens = 32;  // whose sums stay in the cache
 // A weighted sum. Sparse: for each row that a token reads.
 constexpr double kFloatRow = 4, kNibbleRow = 1.9, kThinRow = 1.3, kTrellisRow = 3.4;
 // Shared: decoding a trellis row that any of a few tokens reads, and each one's product with it.
-constexpr double kSharedDecode = 2.4, kSharedProduct = 1.25;
+constexpr double kSharedDecode = 1.6, kSharedProduct = 1.5;
 // Dense: fetching and unpacking each row.
 constexpr double kDenseUnpack = 9;
 
