@@ -85,14 +85,15 @@ class Program:
 
     def _list(self, operators: Sequence[Operator]) -> _List:
         made = _List()
-        for _, of_layer in groupby(operators, lambda operator: id(operator.tally)):
-            for action, arguments, tally, layer in of_layer:  # noqa: B007
+        for _, group in groupby(operators, lambda operator: id(operator.tally)):
+            of_layer = list(group)
+            for action, arguments, _, layer in of_layer:
                 if layer is not None and isinstance(arguments[0], CpuRecurrence):
                     made.recurrent.append((layer, arguments[0]))
                 elif layer is not None:
                     made.caching.append(layer)
                 getattr(made.native, str(action))(*map(self._native, arguments))
-            if tally:
+            if tally := of_layer[0].tally:
                 made.native.mark()
                 made.tallies.append(tally)
         return made
@@ -118,16 +119,14 @@ def _share_arrays(
     free: set[int] = set()
     for index, matrices in enumerate(used):
         for matrix in (matrix for matrix in matrices if matrix not in arrays):
-            fitting = [(abs(sizes[n][0] - matrix.width), n) for n in free]
-            _, number = min(
-                (f for f in fitting if sizes[f[1]][1] == matrix.wanted), default=(0, -1)
-            )
-            if number < 0:
+            if fitting := [number for number in free if sizes[number][1] == matrix.wanted]:
+                _, number = min((abs(sizes[n][0] - matrix.width), n) for n in fitting)
+                free.remove(number)
+                sizes[number] = max(sizes[number][0], matrix.width), matrix.wanted
+            else:
                 number = len(sizes)
-                sizes.append((0, matrix.wanted))
-            free.discard(number)
+                sizes.append((matrix.width, matrix.wanted))
             arrays[matrix] = number
-            sizes[number] = max(sizes[number][0], matrix.width), matrix.wanted
         free.update(arrays[matrix] for matrix in matrices if last[matrix] == index)
     return arrays, sizes[len(given) :]
 
