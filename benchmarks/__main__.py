@@ -15,7 +15,7 @@ BENCHMARKS = {
     "sparse-operator": ("speed.sparse_operator", "The sparse operators against the dense ones"),
     "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),
     "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),
-    "mixture-shape": ("speed.mixture_shape", "Synthetic Qwen3-30B-A3B and Qwen3.5, cut short"),
+    "mixture-shape": ("speed.mixture_shape", "Synthetic Qwen3, Qwen3.5 and Nemotron 3, cut short"),
     "ram-budget": ("speed.ram_budget", "A mixture with half of its experts on disk"),
     "beyond-memory": ("speed.beyond_memory", "A synthetic mixture larger than this machine's RAM"),
     "peak-memory": ("memory.run", "Peak memory of the library and the server, against a budget"),

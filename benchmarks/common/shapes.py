@@ -1,6 +1,7 @@
 """Published models' shapes, for synthetic weights. Each function takes the number of layers."""
 
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 from benchmarks.common.synthetic_mixtures import mixture_config, qwen3_30b, with_layers
@@ -9,6 +10,7 @@ from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
 
 
@@ -42,4 +44,22 @@ def qwen3_5_35b(layers: int = 40) -> ModelConfig:
     return _qwen3_5(config, value_heads=32, mixture=mixture)
 
 
-SHAPES = {"qwen3-30b-a3b": qwen3_30b, "qwen3.5-27b": qwen3_5_27b, "qwen3.5-35b-a3b": qwen3_5_35b}
+def nemotron_3_nano(layers: int = 52) -> ModelConfig:
+    """Each layer has one part: Mamba-2, experts or attention. Seven have the model's mix."""
+    config = dense(layers, 2688, 1856, heads=32, kv_heads=2, head_dim=128, vocab_size=131072)
+    expert = NeuronSpec(2688, 1856, "relu2", gated=False)
+    experts = ExpertsSpec(expert, Routing(128, 6, scoring="sigmoid"))
+    parts = {
+        "M": MambaSpec(2688, 64, 64, groups=8, state_size=128, taps=4, norm_eps=config.norm_eps),
+        "E": MixtureSpec(2688, experts, replace(expert, count=3712), preference=True),
+        "*": replace(config.layer_specs[0].parts[0], frequencies=(0.0,) * 64),
+    }
+    return with_layers(config, ([parts[kind]] for kind in islice(cycle("MEMEM*E"), layers)))
+
+
+SHAPES = {
+    "qwen3-30b-a3b": qwen3_30b,
+    "qwen3.5-27b": qwen3_5_27b,
+    "qwen3.5-35b-a3b": qwen3_5_35b,
+    "nemotron-3-nano-30b-a3b": nemotron_3_nano,
+}

@@ -11,12 +11,17 @@ import numpy as np
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
 from hotcold.config import ModelConfig
 from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
 
 T = TypeVar("T")
 Kind = gguf.GGMLQuantizationType
-_RMS_OF_CODES = {Kind.Q4_K: (255 / 12) ** 0.5, Kind.Q6_K: (4095 / 12) ** 0.5}  # evenly spread
+_CODE_BITS = {Kind.Q4_K: 4, Kind.Q5_0: 5, Kind.Q6_K: 6, Kind.Q8_0: 8}
+# What llama.cpp's quantizer falls back on for rows whose length is no multiple of 256.
+_FALLBACKS = {Kind.Q4_K: Kind.Q5_0, Kind.Q6_K: Kind.Q8_0}
 _SHARPNESS = 3  # of the norms of queries and keys, as in the packed file
 
 
@@ -39,10 +44,15 @@ def begin_gguf(path: Path, architecture: str, config: ModelConfig) -> gguf.GGUFW
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(neurons.count)
     writer.add_block_count(config.layers)
     writer.add_head_count(attention.heads)
-    writer.add_head_count_kv(attention.kv_heads)
+    if _first(config, MambaSpec):  # a layer's kind shows in two lists
+        layers = config.layer_specs
+        writer.add_feed_forward_length([neurons.count if each.units else 0 for each in layers])
+        writer.add_head_count_kv([attention.kv_heads if each.kv else 0 for each in layers])
+    else:
+        writer.add_feed_forward_length(neurons.count)
+        writer.add_head_count_kv(attention.kv_heads)
     writer.add_rope_dimension_count(attention.head_dim)
     writer.add_layer_norm_rms_eps(config.norm_eps)
     kinds = gguf.TokenType
@@ -60,16 +70,17 @@ def begin_gguf(path: Path, architecture: str, config: ModelConfig) -> gguf.GGUFW
 
 
 def write_twin(model: SyntheticMixture, path: Path) -> Path:
-    """A file of Qwen3-MoE or Qwen3.5 with the types of Q4_K_M, written a tensor at a time.
+    """A file of Qwen3-MoE, Qwen3.5 or Nemotron 3 in Q4_K_M's types, written a tensor at a time.
 
     It has the model's embedding and routers, and so picks nearly the same experts for the same
-    token ids. Its other weights are random codes. Widths must be multiples of 256.
+    token ids. Its other weights are random codes.
     """
     config, unfinished = model.config, path.with_suffix(".partial")
     attention, delta = _first(config, AttentionSpec), _first(config, DeltaSpec)
     assert attention
-    architecture = ("qwen35" if delta else "qwen3") + ("moe" if config.routed else "")
-    writer = begin_gguf(unfinished, architecture, config)
+    qwen = ("qwen35" if delta else "qwen3") + ("moe" if config.routed else "")
+    mamba = _first(config, MambaSpec)
+    writer = begin_gguf(unfinished, "nemotron_h_moe" if mamba else qwen, config)
     writer.add_key_length(attention.head_dim)
     writer.add_value_length(attention.head_dim)
     writer.add_rope_freq_base(1e6)
@@ -86,11 +97,19 @@ def write_twin(model: SyntheticMixture, path: Path) -> Path:
         writer.add_ssm_time_step_rank(delta.value_heads)
         writer.add_ssm_inner_size(delta.values)
         writer.add_rope_dimension_sections([attention.head_dim // 2, 0, 0, 0])
+    if mamba:
+        writer.add_ssm_conv_kernel(mamba.taps)
+        writer.add_ssm_state_size(mamba.state_size)
+        writer.add_ssm_group_count(mamba.groups)
+        writer.add_ssm_time_step_rank(mamba.heads)
+        writer.add_ssm_inner_size(mamba.values)
+        writer.add_layer_norm_eps(config.norm_eps)
+        writer.add_expert_weights_norm(True)
     tensors = list(_tensors(model))
     for name, shape, kind, _ in tensors:
         stored = gguf.quant_shape_to_byte_shape(shape, kind)
         size = int(np.prod(stored))
-        full_name = name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"
+        full_name = name if name.endswith(("ssm_a", "ssm_d", ".bias")) else f"{name}.weight"
         writer.add_tensor_info(full_name, stored, np.dtype(np.uint8), size, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -106,13 +125,16 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     width, ffn_norm = config.width, "post_attention_norm" if config.snapshot_bytes else "ffn_norm"
 
     def matrix(name: str, *shape: int, kind: Kind = Kind.Q4_K, rms: float = width**-0.5) -> _Tensor:
+        kind = _FALLBACKS[kind] if shape[-1] % 256 else kind
         return _Tensor(name, shape, kind, partial(_blocks, random, shape, kind, rms))
 
     def norm(name: str, *shape: int, value: float = 1) -> _Tensor:
         return _Tensor(name, shape, Kind.F32, partial(np.full, shape, value, np.float32))
 
-    def ffn(layer: str, suffix: str, *stacked: int, neurons: int, finer: Kind) -> Iterator[_Tensor]:
-        yield matrix(f"{layer}.ffn_gate{suffix}", *stacked, neurons, width)
+    def ffn(layer: str, suffix: str, *stacked: int, spec: NeuronSpec, finer: Kind) -> Iterator[_Tensor]:
+        neurons = spec.count
+        if spec.gated:
+            yield matrix(f"{layer}.ffn_gate{suffix}", *stacked, neurons, width)
         yield matrix(f"{layer}.ffn_up{suffix}", *stacked, neurons, width)
         size = model.output_size(neurons)
         yield matrix(f"{layer}.ffn_down{suffix}", *stacked, width, neurons, kind=finer, rms=size)
@@ -122,8 +144,9 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
         yield matrix(f"{layer}.attn_q", 2 * queries if spec.gated else queries, width)
         yield matrix(f"{layer}.attn_k", keys, width)
         yield matrix(f"{layer}.attn_v", keys, width, kind=finer)
-        yield norm(f"{layer}.attn_q_norm", spec.head_dim, value=_SHARPNESS)
-        yield norm(f"{layer}.attn_k_norm", spec.head_dim, value=_SHARPNESS)
+        if spec.qk_norms:
+            yield norm(f"{layer}.attn_q_norm", spec.head_dim, value=_SHARPNESS)
+            yield norm(f"{layer}.attn_k_norm", spec.head_dim, value=_SHARPNESS)
         yield matrix(f"{layer}.attn_output", width, queries, rms=model.output_size(queries))
 
     def delta_net(layer: str, spec: DeltaSpec, finer: Kind) -> Iterator[_Tensor]:
@@ -137,6 +160,27 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
         yield norm(f"{layer}.ssm_norm", spec.value_dim)
         yield matrix(f"{layer}.ssm_out", width, spec.values, rms=model.output_size(spec.values))
 
+    def mamba(layer: str, spec: MambaSpec) -> Iterator[_Tensor]:
+        yield matrix(f"{layer}.ssm_in", spec.values + spec.channels + spec.heads, width)
+        yield norm(f"{layer}.ssm_conv1d", spec.channels, spec.taps, value=0.5)
+        yield norm(f"{layer}.ssm_conv1d.bias", spec.channels, value=0)
+        yield norm(f"{layer}.ssm_dt.bias", spec.heads, value=0)
+        yield norm(f"{layer}.ssm_a", spec.heads, 1, value=-0.1)
+        yield norm(f"{layer}.ssm_d", spec.heads, 1)
+        yield norm(f"{layer}.ssm_norm", spec.groups, spec.values // spec.groups)
+        yield matrix(f"{layer}.ssm_out", width, spec.values, rms=model.output_size(spec.values))
+
+    def mixture(layer: str, spec: MixtureSpec, index: int, finer: Kind) -> Iterator[_Tensor]:
+        experts, router = spec.experts.routing.experts, partial(model.router, index)
+        yield _Tensor(f"{layer}.ffn_gate_inp", (experts, width), Kind.F32, router)
+        yield from ffn(layer, "_exps", experts, spec=spec.experts.expert, finer=finer)
+        if spec.preference:
+            yield norm(f"{layer}.exp_probs_b.bias", experts, value=0)
+        if spec.shared_gate:
+            yield norm(f"{layer}.ffn_gate_inp_shexp", width, value=0)
+        if spec.shared:
+            yield from ffn(layer, "_shexp", spec=spec.shared, finer=finer)
+
     def embedding() -> np.ndarray:
         rows = gguf.quantize(model.embedding(), Kind.Q8_0)
         return np.resize(rows, (config.vocab_size, rows.shape[1]))
@@ -147,22 +191,20 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     yield matrix("output", config.vocab_size, width, kind=Kind.Q6_K, rms=2 * width**-0.5)
     for index in range(config.layers):
         layer, finer = f"blk.{index}", _finer_kind(index, config.layers)
-        yield norm(f"{layer}.attn_norm", width)
-        mixer, mixture = config.layer_specs[index].parts
-        if isinstance(mixer, DeltaSpec):
-            yield from delta_net(layer, mixer, finer)
-        elif isinstance(mixer, AttentionSpec):
-            yield from attention(layer, mixer, finer)
-        yield norm(f"{layer}.{ffn_norm}", width)
-        if not isinstance(mixture, MixtureSpec):
-            yield from ffn(layer, "", neurons=config.layer_specs[index].units, finer=finer)
-            continue
-        experts, router = mixture.experts.routing.experts, partial(model.router, index)
-        yield _Tensor(f"{layer}.ffn_gate_inp", (experts, width), Kind.F32, router)
-        yield from ffn(layer, "_exps", experts, neurons=mixture.experts.expert.count, finer=finer)
-        if mixture.shared:
-            yield norm(f"{layer}.ffn_gate_inp_shexp", width, value=0)
-            yield from ffn(layer, "_shexp", neurons=mixture.shared.count, finer=finer)
+        parts = config.layer_specs[index].parts
+        for name, part in zip(("attn_norm", ffn_norm), parts, strict=False):
+            yield norm(f"{layer}.{name}", width)
+            match part:
+                case AttentionSpec():
+                    yield from attention(layer, part, finer)
+                case DeltaSpec():
+                    yield from delta_net(layer, part, finer)
+                case MambaSpec():
+                    yield from mamba(layer, part)
+                case MixtureSpec():
+                    yield from mixture(layer, part, index, finer)
+                case FfnSpec():
+                    yield from ffn(layer, "", spec=part.neurons, finer=finer)
 
 
 def _finer_kind(index: int, layers: int) -> Kind:
@@ -178,12 +220,15 @@ def _blocks(
 ) -> np.ndarray:
     """Random codes, under scales that centre them and give them this RMS."""
     values, size = gguf.GGML_QUANT_SIZES[kind]
-    count, step = int(np.prod(shape)) // values, rms / _RMS_OF_CODES[kind]
+    rms_of_codes = ((4 ** _CODE_BITS[kind] - 1) / 12) ** 0.5  # evenly spread
+    count, step = int(np.prod(shape)) // values, rms / rms_of_codes
     raw = random.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)
     blocks = raw[: count * size].reshape(count, size)
     if kind == Kind.Q4_K:  # two float16s, then eight scales and eight offsets of 6 bits, all 1
         halves = np.array([step, 7.5 * step], np.float16)
         blocks[:, :16] = [*halves.view(np.uint8), *[1] * 8, *[0x11] * 4]
-    else:  # sixteen int8 scales, here 1 and -1 in turn, then a float16
+    elif kind == Kind.Q6_K:  # sixteen int8 scales, here 1 and -1 in turn, then a float16
         blocks[:, -18:] = [*[1, 255] * 8, *np.array([step], np.float16).view(np.uint8)]
+    else:  # a float16 comes first. Its sign alternates, since the codes' mean is -0.5
+        blocks[:, :2] = np.resize(np.array([step, -step], np.float16).view(np.uint8), (count, 2))
     return blocks

@@ -1,4 +1,4 @@
-"""A synthetic model of Qwen3-30B-A3B's shape or of Qwen3.5's, cut to a few layers.
+"""A synthetic model of the shape of Qwen3-30B-A3B, Qwen3.5 or Nemotron 3 Nano, cut to a few layers.
 
 `speed` times it beside llama.cpp on a twin file that routes alike. `prepare` takes the time and
 memory of preparing a bfloat16 checkpoint of the first. With 8 layers they need 9 and 16 GB of disk.
@@ -41,7 +41,7 @@ def random_text(model: SyntheticMixture, tokens: int) -> list[int]:
 
 
 def our_picks(loaded: LoadedModel, text: list[int]) -> list[set[int]]:
-    """For each token and layer."""
+    """For each token, and each layer with experts."""
     transformer, found = loaded.transformer, []
     state = transformer.new_state(len(text))
     transformer.count_firings(True)
@@ -49,7 +49,8 @@ def our_picks(loaded: LoadedModel, text: list[int]) -> list[set[int]]:
         before = [tally.firings.copy() for tally in transformer.tallies()]
         transformer.step([Chunk(state, [token], outputs=0)])
         for tally, earlier in zip(transformer.tallies(), before, strict=True):
-            found.append(set(np.flatnonzero(tally.firings - earlier).tolist()))
+            if picks := set(np.flatnonzero(tally.firings - earlier).tolist()):
+                found.append(picks)
     return found
 
 
@@ -87,10 +88,11 @@ def their_picks(path: Path, text: list[int], picks: int) -> list[set[int]]:
 
 
 def routing(model: SyntheticMixture, path: Path, twin: Path, sparsity: float) -> dict[str, float]:
-    text, picks = random_text(model, TOKENS), model.config.layer_specs[0].experts.routing.picks
+    routed = [layer.experts for layer in model.config.layer_specs if layer.experts]
+    text, picks = random_text(model, TOKENS), routed[0].routing.picks
     options = LoadOptions(context=TOKENS, device="cpu", sparsity=sparsity)
     ours = our_picks(LoadedModel(PackedFile(path), options, CpuBackend(1)), text)
-    theirs, layers = their_picks(twin, text, picks), model.config.layers
+    theirs, layers = their_picks(twin, text, picks), len(routed)
 
     def met(found: list[set[int]]) -> float:
         return np.mean([len(set().union(*found[layer::layers])) for layer in range(layers)])
@@ -211,7 +213,7 @@ def main() -> None:
     add("--shape", choices=SHAPES, default="qwen3-30b-a3b")
     add("--prefill", type=int, default=0, help="tokens, also timed")
     add("--layers", type=int, default=8)
-    add("--sparsity", type=float, default=0.3, help="timed beside 0; Granite's default is near it")
+    add("--sparsity", type=float, default=0.19, help="timed beside 0; SmolLM2-1.7B's default")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=5)
     add("--only", nargs="+", choices=STAGES, default=STAGES, help="`files` keeps what it writes")
