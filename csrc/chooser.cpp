@@ -12,9 +12,9 @@ constexpr int kMostSparseTokens = 32;  // whose sums stay in the cache
 // A weighted sum. Sparse: for each row that a token reads.
 constexpr double kFloatRow = 4, kNibbleRow = 1.9, kThinRow = 1.3, kTrellisRow = 3.4;
 // Shared: decoding a trellis row that any of a few tokens reads, and each one's product with it.
-constexpr double kSharedDecode = 1.6, kSharedProduct = 1.5;
+constexpr double kSharedDecode = 2.6, kSharedProduct = 1.15;
 // Dense: fetching and unpacking each row.
-constexpr double kDenseUnpack = 9;
+constexpr double kDenseUnpack = 3.5;
 
 // A dot product: each row that a token reads, or transposing every row.
 constexpr double kRotatedDot = 1.7, kTrellisDot = 3.6, kBlocksDot = 2.6, kTranspose = 24;
@@ -29,7 +29,7 @@ double even_cost(const Rows& rows, const Reads& reads) {
 }
 
 double shared_cost(const Rows& rows, const Reads& reads) {
-    const int count = rows.count - rows.even, turns = ceil_div(reads.tokens, kSharing);
+    const int count = rows.count - rows.even, turns = ceil_div(reads.tokens, kSweeping);
     // As if each token chose its rows by itself.
     const double chance = double(reads.trellis_rows) / count / reads.tokens;
     const double read = count * (1 - std::pow(1 - chance, double(reads.tokens) / turns));

@@ -67,7 +67,7 @@ public:
             if (rotated_) {
                 for (int c = 0; c < padded; ++c) input[c] *= rows_.columns[c];
                 for (int c = 0; c < padded; c += block_size(padded - c))
-                    kernels_.hadamard(input + c, block_size(padded - c));
+                    kernels_.hadamard(input + c, block_size(padded - c), 0);
             }
             const Range all = {0, group_count_};
             const Widths four_bits = {};  // a row's low bits get a sum of their own
@@ -225,8 +225,7 @@ private:
                 planes[g].group = start + g, planes[g].weight = 1, planes[g].centre = 8;
                 if (!rotated_) planes[g].scales = scales[g];
             }
-            kernels_.nibbles.matmul(planes, groups, kBlock / 2, 0, columns, task_.groups_of(token),
-                                    group_count_, tokens, rows_.inverse_top(), sums);
+            task_.multiply(kernels_, planes, groups, columns, {token, tokens}, sums);
         }
     }
 

@@ -34,6 +34,15 @@ struct DotTask {
         std::fill_n(out + place(token, run.first), run.size, 0.0f);
         return count;
     }
+
+    // Adds planes of transposed rows, times some tokens, to sums (tokens, columns).
+    void multiply(const Kernels& kernels, const Plane* planes, int count, int columns, Range own,
+                  int32_t* sums) const {
+        for (int first = 0; first < count; first += kPlanes)
+            kernels.nibbles.matmul({planes + first, std::min(kPlanes, count - first), kBlock / 2, 0,
+                                    columns, groups_of(own.first), size_t(rows.padded / kGroup),
+                                    own.size, rows.inverse_top(), sums, size_t(columns)});
+    }
 };
 
 // Multiplies `count` rows, up to 2 * kMostTaskRows, four in a pass. As in axpy, each of a pass's

@@ -151,6 +151,7 @@ public:
                     if (slots[p] < 0) continue;
                     const float* output = outputs_ + size_t(slots[p]) * width_ + first;
                     const float weight = weights_[slots[p]];
+                    fetch(output + size, std::min(kBlock, width_ - first - size));
                     for (int c = 0; c < size; ++c) sums[c] += output[c] * weight;
                 }
                 float* target = out + size_t(t) * width_ + first;

@@ -12,7 +12,9 @@ namespace hotcold {
 constexpr int kGroup = 32;    // multipliers that share a scale; 32 * 127 * 8 fits an int16
 constexpr int kBlock = 256;   // the largest Hadamard block, in columns
 constexpr int kTile = 16384;  // the most columns in one sweep; long sweeps read fastest
-constexpr int kSharing = 8;   // tokens that share the decoding of a trellis row
+constexpr int kSweeping = 4;  // tokens that share one sweep over trellis rows
+constexpr int kSharing = 8;   // tokens that share the decoding of a trellis row in a dot product
+constexpr int kPlanes = 4;    // the most that a matrix product unpacks at a time
 constexpr int kSpan = 4;      // groups of trellis rows that share a scale, so a sweep can mix them
 constexpr int kSearchBytes = 37;  // of scratch for each value that a trellis row encodes
 constexpr int kPage = 32;         // positions in a page of the KV cache
@@ -38,15 +40,15 @@ struct Pass {
     const uint8_t* scales;  // as in Plane
 };
 
-// Four trellis rows, for each of up to kSharing tokens. Further tokens have zeros.
+// Four trellis rows, for each of up to kSweeping tokens. Further tokens have zeros.
 struct TrellisPass {
     const uint8_t* rows[4];
-    int8_t values[kSharing][4];
+    int8_t values[kSweeping][4];
     size_t row_bytes;
     int bits;
     // Whether the int16 sums are then widened, from each token's start and times its scale.
     bool widens;
-    int16_t starts[kSharing], scales[kSharing];
+    int16_t starts[kSweeping], scales[kSweeping];
 };
 
 // A group's worth of rows: of nibbles, of thin bits, of both as one code, or of whole codes. An
@@ -67,6 +69,30 @@ struct Plane {
     // largest, and rounded. That keeps the total an integer, which no order of adding can change.
     // MXFP4: a byte for each column, the number of bits by which the group's sum moves down.
     const uint8_t* scales;
+};
+
+// Some memory: `count` runs of `bytes`, which start `stride` apart.
+struct Runs {
+    const uint8_t* first;
+    size_t stride;
+    int count, bytes;
+};
+
+// Up to kBlock columns of up to kPlanes planes, times some tokens.
+struct Patch {
+    const Plane* planes;
+    int count;
+    size_t row_bytes;  // of nibbles
+    int first;         // column, which starts a block
+    int columns;
+    const Group* groups;  // (tokens, group_stride)
+    size_t group_stride;
+    int tokens;
+    float inverse_top;
+    int32_t* sums;  // (tokens, sums_stride), from the first of these columns on
+    size_t sums_stride;
+    const Runs* ahead = nullptr;  // what a later patch will read, to be prefetched meanwhile
+    int ahead_count = 0;
 };
 
 // One token's input to `dot`.
@@ -101,10 +127,7 @@ struct NibbleKernels {
     // prefetched.
     void (*axpy)(const Pass* passes, int count, size_t offset, int columns, float inverse_top,
                  int32_t* sums);
-    // groups is (tokens, group_stride); adds to sums, (tokens, columns <= kBlock).
-    void (*matmul)(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                   const Group* groups, size_t group_stride, int tokens, float inverse_top,
-                   int32_t* sums);
+    void (*matmul)(const Patch& patch);  // adds to its sums
     // Puts sums in column order as floats.
     void (*to_floats)(const int32_t* sums, int columns, float* out);
     DotKernel dot;
@@ -114,7 +137,7 @@ struct NibbleKernels {
 // `end` are columns, of which the first starts a block.
 struct TrellisKernels {
     // Adds to those columns of sums, (tokens, sums_stride), of which there are at most kTile. The
-    // last pass widens. `room` is aligned to a cache line, and has kSharing * kTile int16s.
+    // last pass widens. `room` is aligned to a cache line, and has kSweeping * kTile int16s.
     void (*axpy)(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
                  int32_t* sums, size_t sums_stride);
     // As a DotKernel, for up to kSharing tokens: out is (tokens, 4).
@@ -196,8 +219,11 @@ struct Kernels {
     void (*peaks)(float* x, const float* scales, int count, float* peaks);
     // Fills in each group's values, x / (scale * unit) rounded, and its start.
     void (*round)(const float* x, float unit, int count, Group* groups);
-    // The orthonormal transform of one block, in place.
-    void (*hadamard)(float* x, int size);
+    // The orthonormal transform of one block plus a constant, in place.
+    void (*hadamard)(float* x, int size, float added);
+    // out = or += x * unit * (columns, or if that is null `top`) + bias, which may be null.
+    void (*rescale)(const float* x, int size, float unit, const float* columns, float top,
+                    const float* bias, bool add, float* out);
 
     // LayerNorm with a bias, and RMSNorm without.
     void (*norm)(const float* x, const float* weight, const float* bias, int size, float eps,

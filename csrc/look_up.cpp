@@ -36,8 +36,8 @@ void find_levels(const Kernels& kernels, const Rows& rows, int r, int first, int
 // Sums of levels are exact, so this rounds only once, as NumPy does. The kernel scales first, which
 // is exact only where the size is a square.
 void transform(const Kernels& kernels, float* x, int size) {
-    if (size != 128) return kernels.hadamard(x, size);
-    kernels.hadamard(x, 64), kernels.hadamard(x + 64, 64);
+    if (size != 128) return kernels.hadamard(x, size, 0);
+    kernels.hadamard(x, 64, 0), kernels.hadamard(x + 64, 64, 0);
     for (int c = 0; c < 64; ++c) {
         const float a = x[c], b = x[c + 64];
         x[c] = (a + b) * std::sqrt(0.5f), x[c + 64] = (a - b) * std::sqrt(0.5f);

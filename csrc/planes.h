@@ -17,12 +17,19 @@ std::vector<Range> column_blocks(const Rows& rows);
 // whose multiplier is zero are not read.
 void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* groups, int32_t* sums);
 
-// All planes, for `matmul`. A `joined` thin plane is unpacked into its nibbles and costs no
-// products of its own, but only suits tokens that read all low bits.
-std::vector<Plane> list_planes(const Rows& rows, bool joined);
+// The planes of a run of groups, for `matmul`. A `joined` thin plane is unpacked into its nibbles
+// and costs no products of its own, but only suits tokens that read all low bits.
+std::vector<Plane> list_planes(const Rows& rows, Range run, bool joined);
 
-// From the sums of one block of columns to its values, without a bias.
+// Adds some columns of the planes, of which the first starts a block, times the tokens' groups to
+// sums (tokens, sums_stride), which start at that column.
+void multiply_planes(const Kernels& kernels, const Rows& rows, const std::vector<Plane>& planes,
+                     Range columns, const Group* groups, size_t group_stride, int tokens,
+                     int32_t* sums, size_t sums_stride);
+
+// From the sums of one block of columns to its outputs, which are set or added to. `out`, and the
+// bias unless it is null, start at column 0.
 void finish_block(const Kernels& kernels, const Rows& rows, Scaling scaling, Range block,
-                  const int32_t* sums, float* values);
+                  const int32_t* sums, const float* bias, bool add, float* out);
 
 }  // namespace hotcold

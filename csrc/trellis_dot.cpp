@@ -78,8 +78,7 @@ void multiply_panel(const Kernels& kernels, const DotTask& task, Range run, Rang
             planes[g].centre = kPanelCentre, planes[g].count = kGroup;
             planes[g].group = first / kGroup + g, planes[g].weight = 1;
         }
-        kernels.nibbles.matmul(planes, inputs.size / kGroup, 0, 0, columns,
-                               task.groups_of(tokens.first), padded / kGroup, tokens.size, 0, sums);
+        task.multiply(kernels, planes, inputs.size / kGroup, columns, tokens, sums);
     }
     for (int t = tokens.first; t < tokens.end(); ++t, sums += columns) {
         float floats[kBlock];

@@ -72,19 +72,19 @@ Plane trellis_plane(const Rows& rows, int g) {
 }
 
 void sweep_trellis(const Kernels& kernels, const Rows& rows, Range run, const Group* groups,
-                   size_t group_stride, int tokens, int16_t* room, int32_t* sums) {
+                   size_t group_stride, int tokens, int16_t* room, int32_t* sums,
+                   size_t sums_stride) {
     TrellisPass passes[kMostSweptGroups * kGroup / 4], *end = passes;
-    const auto list = tokens == 1 ? list_passes<1> : list_passes<kSharing>;
+    const auto list = tokens == 1 ? list_passes<1> : list_passes<kSweeping>;
     for (int g = std::max(run.first, rows.even_groups()), after; g < run.end(); g = after) {
         after = std::min(rows.span_end(g), run.end());
         end = list(rows, {g, after - g}, groups, group_stride, tokens, end);
     }
-    // Long sweeps read fastest, for as long as all tokens' sums fit the L2 cache.
-    const int padded = rows.padded, most = tokens > 4 ? kTile / 4 : kTile;
-    const int tile = round_up(ceil_div(padded, ceil_div(padded, most)), kBlock);
+    const int padded = rows.padded;
+    const int tile = round_up(ceil_div(padded, ceil_div(padded, kTile)), kBlock);
     for (int c = 0; end != passes && c < padded; c += tile)
         kernels.trellis.axpy(passes, int(end - passes), c, std::min(c + tile, padded), tokens, room,
-                             sums, padded);
+                             sums, sums_stride);
 }
 
 }  // namespace hotcold

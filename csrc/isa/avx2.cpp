@@ -1,6 +1,7 @@
 #include "isa/avx2.h"
 
 #include "isa/avx2_dot.h"
+#include "isa/avx2_matmul.h"
 #include "isa/avx2_mxfp4.h"
 #include "isa/avx2_trellis.h"
 // The rest is written once, over the vector type of the headers above.

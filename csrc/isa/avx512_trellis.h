@@ -18,6 +18,12 @@ inline WayBytes look_up(const uint8_t* table, WayBytes indices) {
     return WayBytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_table(table)), Ints(indices)));
 }
 
+// As in x86_bytes.h.
+inline WayBytes slide(WayBytes seven, WayBytes ones) {
+    return WayBytes(_mm512_avg_epu8(Ints(seven), Ints(ones)));
+}
+inline WayBytes as_index(WayBytes seven) { return seven; }
+
 inline WayBytes load_way(const uint8_t* const* rows, int way, size_t at, int) {
     static constexpr uint8_t kInTurn[16] = {0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
     const Ints eights =

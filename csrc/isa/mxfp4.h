@@ -92,32 +92,31 @@ __attribute__((noinline)) void mxfp4_multiply(const Codes (*codes)[4], ptrdiff_t
                         sums + t * stride + 32 * half);
 }
 
-void mxfp4_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                  const Group* groups, size_t group_stride, int tokens, float, int32_t* sums) {
+void mxfp4_matmul(const Patch& patch) {
     Codes codes[kBlock / 64][kGroup / 2][4];
-    const Plane* const end = planes + count;
-    for (const Plane* plane = planes; plane < end; ++plane) {
-        PlaneFetcher fetcher = {plane + 1, end, row_bytes, offset, columns / 2};
+    const int strips = patch.columns / 64;
+    Fetcher fetcher(patch, patch.count * kGroup / 2);
+    for (const Plane* plane = patch.planes; plane < patch.planes + patch.count; ++plane) {
         for (int p = 0; p < kGroup / 2; ++p) {
-            const uint8_t* row = plane->rows + 2 * p * row_bytes + offset;
-            fetcher.fetch(2);
-            for (int s = 0; s < columns / 64; ++s)
-                decode_pairs(row + 32 * s, row + row_bytes + 32 * s, codes[s][p]);
+            const uint8_t* row = plane->rows + 2 * p * patch.row_bytes + patch.first / 2;
+            fetcher.step();
+            for (int s = 0; s < strips; ++s)
+                decode_pairs(row + 32 * s, row + patch.row_bytes + 32 * s, codes[s][p]);
         }
-        for (int c = 0; plane + 1 < end && c < columns; c += 64)
-            __builtin_prefetch(plane[1].scales + 2 * offset + c);
-        in_tiles<6>(tokens, [&](int token, auto size) {
+        in_tiles<6>(patch.tokens, [&](int token, auto size) {
             Twins twins[size];
             for (int t = 0; t < size; ++t) {
-                const Group& group = groups[(token + t) * group_stride + plane->group];
+                const Group& group = patch.groups[(token + t) * patch.group_stride + plane->group];
                 for (int p = 0; p < kGroup / 2; ++p)
                     twins[t].pairs[p] = twin_of(group.values + 2 * p);
                 twins[t].start = start_shorts(group.start), twins[t].scale = group.scale;
             }
-            for (int s = 0; s < columns / 64; ++s)
+            int32_t* sums = patch.sums + token * patch.sums_stride;
+            for (int s = 0; s < strips; ++s)
                 for (int half = 0; half < 2; ++half)
-                    mxfp4_multiply<size>(codes[s], half, twins, plane->scales + 2 * offset + 64 * s,
-                                         sums + token * columns + 64 * s, columns);
+                    mxfp4_multiply<size>(codes[s], half, twins,
+                                         plane->scales + patch.first + 64 * s, sums + 64 * s,
+                                         patch.sums_stride);
         });
     }
 }

@@ -137,32 +137,31 @@ void nibble_axpy(const Pass* passes, int count, size_t offset, int columns, floa
     }
 }
 
-void nibble_matmul(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                   const Group* groups, size_t group_stride, int tokens, float inverse_top,
-                   int32_t* sums) {
+void nibble_matmul(const Patch& patch) {
     uint8_t codes[kBlock / 64][kGroup][64];
-    for (const Plane* plane = planes; plane < planes + count; ++plane) {
+    const int strips = patch.columns / 64;
+    for (const Plane* plane = patch.planes; plane < patch.planes + patch.count; ++plane) {
         for (int r = 0; r < plane->count; ++r) {
             uint8_t room[kBlock];
-            const uint8_t* whole =
-                plane->codes ? codes_of(*plane, r, int(2 * offset), columns, room) : nullptr;
-            for (int s = 0; s < columns / 64; ++s)
+            const uint8_t* whole = plane->codes ? codes_of(*plane, r, patch, room) : nullptr;
+            for (int s = 0; s < strips; ++s)
                 if (whole)
                     memcpy(codes[s][r], whole + 64 * s, 64);
                 else
-                    load_codes(plane->rows ? plane->rows + r * row_bytes : nullptr,
+                    load_codes(plane->rows ? plane->rows + r * patch.row_bytes : nullptr,
                                plane->thin + r * plane->thin_bytes, plane->thin_bits,
-                               offset + 32 * s, codes[s][r]);
+                               patch.first / 2 + 32 * s, codes[s][r]);
         }
-        for (int t = 0; t < tokens; ++t) {
-            const Group& group = groups[t * group_stride + plane->group];
+        for (int t = 0; t < patch.tokens; ++t) {
+            const Group& group = patch.groups[t * patch.group_stride + plane->group];
             const auto scale = int16_t(group.scale * plane->weight);
-            for (int s = 0; s < columns / 64; ++s) {
+            for (int s = 0; s < strips; ++s) {
                 uint16_t narrow[64] = {};
                 for (int r = 0; r < plane->count; ++r)
                     add_codes(codes[s][r], group.values[r], narrow);
                 widen(narrow, group.start * (plane->centre / 8), scale, plane->scales,
-                      2 * offset + 64 * s, inverse_top, 64, sums + t * columns + 64 * s);
+                      patch.first + 64 * s, patch.inverse_top, 64,
+                      patch.sums + t * patch.sums_stride + 64 * s);
             }
         }
     }

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "isa/thin.h"
 #include "kernels.h"
 
 namespace hotcold {
@@ -27,30 +26,38 @@ inline void fetch_thin(const Pass& pass, size_t at) {
         for (const uint8_t* row : pass.thin) __builtin_prefetch(row + at * bits / 4);
 }
 
-// Fetches `bytes` of each row of some planes, a few rows at a time, behind the arithmetic.
-struct PlaneFetcher {
-    const Plane *plane, *end;
-    size_t row_bytes, offset;
-    int bytes;
-    int row = 0;
+// Prefetches what lies ahead of a patch in so many equal steps, which hide behind the arithmetic.
+class Fetcher {
+public:
+    Fetcher(const Patch& patch, int steps) : next_(patch.ahead), end_(next_ + patch.ahead_count) {
+        int pairs = 0;
+        for (const Runs* runs = next_; runs < end_; ++runs)
+            pairs += runs->count * ((runs->bytes + 63 + kPair - 1) / kPair);
+        each_ = (pairs + steps - 1) / steps;
+    }
 
-    __attribute__((always_inline)) void fetch(int rows) {
-        for (; rows > 0 && plane < end; --rows) {
-            if (plane->rows) {
-                const uint8_t* first = plane->rows + row * row_bytes + offset;
-                __builtin_prefetch(first), __builtin_prefetch(first + bytes - 1);
-            }
-            if (const int bits = plane->trellis_bits) {  // its block, and the next one's first run
-                const uint8_t* first =
-                    plane->codes + row * plane->code_bytes + offset / (kBlock / 2) * 32 * bits;
-                for (int at = 0; at <= 32 * bits; at += 64) __builtin_prefetch(first + at);
-                __builtin_prefetch(first + 32 * bits);
-            }
-            if (const int bits = plane->thin_bits)
-                __builtin_prefetch(plane->thin + row * plane->thin_bytes + thin_byte(offset, bits));
-            if (++row == plane->count) row = 0, ++plane;
+    __attribute__((always_inline)) void step() {
+        for (int i = 0; i < each_; ++i, at_ += kPair) {
+            if (at_ >= stop_ && !start_run()) return;
+            for (int line = 0; line < kPair; line += 64)
+                fetch_far(reinterpret_cast<const uint8_t*>(at_ + line));
         }
     }
+
+private:
+    static constexpr int kPair = 128;  // bytes in two cache lines
+
+    bool start_run() {
+        if (next_ == end_) return false;
+        const auto first = reinterpret_cast<uintptr_t>(next_->first + run_ * next_->stride);
+        at_ = first & -64, stop_ = first + next_->bytes;
+        if (++run_ == next_->count) run_ = 0, ++next_;
+        return true;
+    }
+
+    const Runs *next_, *const end_;
+    int run_ = 0, each_;
+    uintptr_t at_ = 0, stop_ = 0;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "isa/quads_fetch.h"
+#include "isa/thin.h"
 #include "isa/trellis_decode.h"
 
 namespace hotcold {
@@ -13,7 +14,6 @@ namespace {
 
 constexpr int kStrip = 4 * kLanes;  // bytes in one vector, and columns in four vectors of sums
 constexpr int kQuads = kGroup / 4;
-constexpr int kPlanes = 4;  // unpacked at a time
 
 // The column of a byte's low nibble. Its high one is 32 further on.
 constexpr int column_of(int byte) { return byte / 32 * 64 + byte % 32; }
@@ -150,13 +150,12 @@ void unpack(const Plane& plane, size_t row_bytes, size_t offset, int columns, St
 }
 
 // The same for a plane of whole codes.
-void unpack_codes(const Plane& plane, size_t offset, int columns, Strip* strips) {
+void unpack_codes(const Plane& plane, const Patch& patch, Strip* strips) {
     for (int q = 0; q < kQuads; ++q) {
         alignas(64) uint8_t room[4][kBlock];
         const uint8_t* rows[4];
-        for (int i = 0; i < 4; ++i)
-            rows[i] = codes_of(plane, 4 * q + i, int(2 * offset), columns, room[i]);
-        for (int s = 0; s < columns / kStrip; ++s)
+        for (int i = 0; i < 4; ++i) rows[i] = codes_of(plane, 4 * q + i, patch, room[i]);
+        for (int s = 0; s < patch.columns / kStrip; ++s)
             load_quads<64, true>(rows, s * kStrip, strips[s * kPlanes].nibbles[q]);
     }
 }
@@ -193,49 +192,44 @@ __attribute__((noinline)) void multiply(const Strip& strip, const Floats* factor
 }
 
 template <bool Scaled>
-void multiply_planes(const Plane* planes, int count, size_t row_bytes, size_t offset, int columns,
-                     const Group* groups, size_t group_stride, int tokens, float inverse_top,
-                     int32_t* sums) {
+void multiply_patch(const Patch& patch) {
     Strip strips[kBlock / kStrip * kPlanes];
     Floats factors[kPlanes][kBlock / kLanes];
-    const Plane* const end = planes + count;
-    const auto chunk_at = [&](const Plane* p) {
-        return end - p < kPlanes ? int(end - p) : kPlanes;
-    };
-    for (int chunk; (chunk = chunk_at(planes)) > 0; planes += chunk) {
-        for (int g = 0; g < chunk; ++g) {
-            with_bits(planes[g].thin_bits, [&](auto bits) {
-                if (planes[g].codes) return unpack_codes(planes[g], offset, columns, strips + g);
-                unpack<bits>(planes[g], row_bytes, offset, columns, strips + g);
-            });
-            for (int c = 0; Scaled && c < columns; c += kLanes)
-                factors[g][c / kLanes] =
-                    load_factors(planes[g].scales + 4 * offset + 2 * c, inverse_top);
-        }
-        const Plane* next = planes + chunk;
-        PlaneFetcher fetcher = {next, next + chunk_at(next), row_bytes, offset, columns / 2};
-        in_tiles<kTileTokens>(tokens, [&](int token, auto size) {
-            Spread spread[kPlanes][size];
-            for (int g = 0; g < chunk; ++g)
-                for (int t = 0; t < size; ++t) {
-                    const Group& group = groups[(token + t) * group_stride + planes[g].group];
-                    memcpy(spread[g][t].values, group.values, kGroup);
-                    spread[g][t].start = group.start * (planes[g].centre / 8);
-                    spread[g][t].scale = group.scale * planes[g].weight;
-                }
-            for (int s = 0; s < columns / kStrip; ++s)
-                for (int g = 0; g < chunk; ++g) {
-                    fetcher.fetch(kStrip / 16);
-                    multiply<size, Scaled>(strips[s * kPlanes + g], factors[g] + 4 * s, spread[g],
-                                           sums + token * columns + s * kStrip, columns);
-                }
+    const Plane* const planes = patch.planes;
+    const int count = patch.count, columns = patch.columns;
+    for (int g = 0; g < count; ++g) {
+        with_bits(planes[g].thin_bits, [&](auto bits) {
+            if (planes[g].codes) return unpack_codes(planes[g], patch, strips + g);
+            unpack<bits>(planes[g], patch.row_bytes, patch.first / 2, columns, strips + g);
         });
+        for (int c = 0; Scaled && c < columns; c += kLanes)
+            factors[g][c / kLanes] =
+                load_factors(planes[g].scales + 2 * (patch.first + c), patch.inverse_top);
     }
+    const int tiles = (patch.tokens + kTileTokens - 1) / kTileTokens;
+    Fetcher fetcher(patch, tiles * count * columns / kStrip);
+    in_tiles<kTileTokens>(patch.tokens, [&](int token, auto size) {
+        Spread spread[kPlanes][size];
+        for (int g = 0; g < count; ++g)
+            for (int t = 0; t < size; ++t) {
+                const Group& group =
+                    patch.groups[(token + t) * patch.group_stride + planes[g].group];
+                memcpy(spread[g][t].values, group.values, kGroup);
+                spread[g][t].start = group.start * (planes[g].centre / 8);
+                spread[g][t].scale = group.scale * planes[g].weight;
+            }
+        int32_t* sums = patch.sums + token * patch.sums_stride;
+        for (int s = 0; s < columns / kStrip; ++s)
+            for (int g = 0; g < count; ++g) {
+                fetcher.step();
+                multiply<size, Scaled>(strips[s * kPlanes + g], factors[g] + 4 * s, spread[g],
+                                       sums + s * kStrip, patch.sums_stride);
+            }
+    });
 }
 
-template <class... Arguments>
-void nibble_matmul(const Plane* planes, Arguments... arguments) {
-    (planes->scales ? multiply_planes<true> : multiply_planes<false>)(planes, arguments...);
+void nibble_matmul(const Patch& patch) {
+    (patch.planes->scales ? multiply_patch<true> : multiply_patch<false>)(patch);
 }
 
 void nibble_to_floats(const int32_t* sums, int columns, float* out) {

@@ -21,6 +21,7 @@ constexpr Kernels make_table(const char* name) {
             group_peaks,
             round_groups,
             hadamard,
+            rescale,
             normalize,
             activate,
             store_halves,

@@ -1,4 +1,4 @@
-// A weighted sum of trellis rows, four at a time, for up to kSharing tokens that share the
+// A weighted sum of trellis rows, four at a time, for up to kSweeping tokens that share the
 // decoding.
 //
 // The instruction set's own header comes first. A sweep takes a run's streams in `kParts` parts.
@@ -35,15 +35,34 @@ struct BlockFetcher {
     }
 };
 
+// Moves some parts of the int16 sums, (parts, Tokens), to the int32 ones.
+template <int Tokens>
+inline void widen_parts(const TrellisPass& pass, int parts, Narrow* narrow, int32_t* sums,
+                        size_t sums_stride) {
+    for (int t = 0; t < Tokens; ++t, ++narrow, sums += sums_stride) {
+        const int16_t start = pass.starts[t], scale = pass.scales[t];
+#pragma GCC unroll 2
+        for (int i = 0; i < parts; ++i) {
+            widen_part(narrow[i * Tokens], start, scale, sums + i * (kStreams / kParts));
+            narrow[i * Tokens] = Narrow{};
+            // The rows since the last widening may have pushed the sums out of the L2 cache.
+            __builtin_prefetch(sums + i * (kStreams / kParts) + kBlock);
+            if (kParts == 1) __builtin_prefetch(sums + i * kStreams + kBlock + 16);
+        }
+    }
+}
+
 // narrow is (columns / kStreams, kParts, Tokens), for whole blocks.
 template <int Bits, int Tokens>
 __attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first, int end,
-                                             BlockFetcher& fetcher, Narrow* __restrict narrow) {
+                                             BlockFetcher& fetcher, Narrow* __restrict narrow,
+                                             int32_t* wide, size_t wide_stride) {
+    const bool widens = pass.widens;
     Factors factors[Tokens][kWays];
     for (int t = 0; t < Tokens; ++t)
         for (int way = 0; way < kWays; ++way) factors[t][way] = factors_of(pass.values[t], way);
     const auto add_block = [&](auto rows, size_t at, size_t next,
-                               int) __attribute__((always_inline)) {
+                               int column) __attribute__((always_inline)) {
         fetcher.fetch<Bits>();
         each_of<kParts>([&](auto part) __attribute__((always_inline)) {
             // Without this the compiler spills the last part's runs, to save loading them again.
@@ -66,47 +85,36 @@ __attribute__((noinline)) void trellis_sweep(const TrellisPass& pass, int first,
                 });
             });
         });
+        // Block by block, while those sums are in the L1 cache and the next rows are on their way.
+        if (widens) {
+            const int columns = end - column < kBlock ? end - column : kBlock;
+            widen_parts<Tokens>(pass, columns / kStreams * kParts, narrow, wide + column,
+                                wide_stride);
+        }
         narrow += kBlockParts * Tokens;
     };
     each_block<Bits, 4>(pass.rows, pass.row_bytes, first, end, add_block);
 }
 
-// Above 4, `tokens` may be less than `Tokens`.
 template <int Tokens>
-void sum_passes(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
-                int32_t* sums, size_t sums_stride) {
+void sum_passes(const TrellisPass* passes, int count, int first, int end, void* room, int32_t* sums,
+                size_t sums_stride) {
     Narrow* narrow = static_cast<Narrow*>(room);
-    const int parts = (end - first) / kStreams * kParts;
     const int blocks = (end - first + kBlock - 1) / kBlock;
-    memset(room, 0, blocks * kBlockParts * Tokens * sizeof *narrow);
     BlockFetcher fetcher = {passes, passes + count - 1, first / kBlock, blocks};
     for (int i = 0; i < kBlocksAhead; ++i) fetcher.fetch<5>();
-    for (const TrellisPass* pass = passes; pass < passes + count; ++pass) {
+    memset(room, 0, blocks * kBlockParts * Tokens * sizeof *narrow);
+    for (const TrellisPass* pass = passes; pass < passes + count; ++pass)
         with_trellis(pass->bits, [&](auto bits) {
-            trellis_sweep<bits, Tokens>(*pass, first, end, fetcher, narrow);
+            trellis_sweep<bits, Tokens>(*pass, first, end, fetcher, narrow, sums, sums_stride);
         });
-        // A block at a time, which stays in the L1 cache while its tokens take turns.
-        for (int block = 0; pass->widens && block < parts; block += kBlockParts) {
-            const int last = block + kBlockParts < parts ? block + kBlockParts : parts;
-            for (int t = 0; t < (Tokens > 4 ? tokens : Tokens); ++t) {
-                const int16_t start = pass->starts[t], scale = pass->scales[t];
-                int32_t* own = sums + t * sums_stride + first;
-                for (int i = block; i < last; ++i) {
-                    widen_part(narrow[i * Tokens + t], start, scale, own + i * (kStreams / kParts));
-                    narrow[i * Tokens + t] = Narrow{};
-                }
-            }
-        }
-    }
 }
 
 void trellis_axpy(const TrellisPass* passes, int count, int first, int end, int tokens, void* room,
                   int32_t* sums, size_t sums_stride) {
-    // A loop for 5 or 7 would save a tenth, and is not worth its time to compile.
-    constexpr decltype(&sum_passes<1>) kVariants[kSharing] = {
-        sum_passes<1>, sum_passes<2>, sum_passes<3>, sum_passes<4>,
-        sum_passes<6>, sum_passes<6>, sum_passes<8>, sum_passes<8>};
-    kVariants[tokens - 1](passes, count, first, end, tokens, room, sums, sums_stride);
+    in_tiles<kSweeping>(tokens, [&](int, auto size) {
+        sum_passes<size>(passes, count, first, end, room, sums, sums_stride);
+    });
 }
 
 }  // namespace

@@ -35,6 +35,17 @@ inline Bytes field(Bytes x) {
     return x & rare_mask<Mask, Bytes>;
 }
 
+// For bytes of seven bits: moves them down by one, and gives the low four as `look_up` wants them.
+// An instruction set may have faster overloads. `ones` has all seven bits set.
+template <class Bytes>
+inline Bytes slide(Bytes seven, Bytes) {
+    return seven >> 1;
+}
+template <class Bytes>
+inline Bytes as_index(Bytes seven) {
+    return seven & 15;
+}
+
 // One block of one vector of streams. Steps come in order, and each loads the runs that it is the
 // first to need, which leaves the most registers free.
 template <int Bits, class Bytes>
@@ -47,13 +58,14 @@ public:
             if constexpr (first_use(run) == Step) runs_[run] = load(run);
         });
         constexpr const uint8_t (*tables)[16] = trellis_code(Bits).tables + table_of(Bits, Step);
-        return look_up(tables[0], window<first_window(Bits, Step)>()) +
+        return look_up(tables[0], first_index<Step>()) +
                look_up(tables[1], window<second_window(Bits, Step)>());
     }
 
 private:
     static constexpr bool reads(int start, int run) {
-        return start / 8 == run || (start % 8 > 4 && run_after(Bits, start / 8) == run);
+        const bool goes_on = Bits == 5 && start < 8 ? start >= 4 : start % 8 > 4;
+        return start / 8 == run || (goes_on && run_after(Bits, start / 8) == run);
     }
 
     static constexpr int first_use(int run) {
@@ -63,6 +75,16 @@ private:
         return step;
     }
 
+    // At 5 bits the first window moves by one bit a step, so seven bits hold four of them.
+    template <int Step>
+    __attribute__((always_inline)) Bytes first_index() {
+        if constexpr (Bits != 5) return window<first_window(Bits, Step)>();
+        if constexpr (Step == 0) seven_ = field<0, 127>(runs_[0]);
+        if constexpr (Step == 4) seven_ = field<4, 15>(runs_[0]) | field<-4, 0x70>(runs_[Bits]);
+        if constexpr (Step % 4 != 0) seven_ = slide(seven_, rare_mask<127, Bytes>);
+        return as_index(seven_);
+    }
+
     // The compiler works out only once what two steps share.
     template <int Start>
     __attribute__((always_inline)) Bytes window() const {
@@ -70,15 +92,13 @@ private:
         const Bytes run = runs_[Start / 8];
         if constexpr (kShift <= 4) {
             return field<kShift, 15>(run);
-        } else if constexpr (Bits == 5) {  // three windows lie in the same two half bytes
-            return field<kShift - 4, 15>(field<4, 15>(run) | field<-4, 0xF0>(runs_[Bits]));
         } else {
             constexpr int kOwn = 0xFF >> kShift;
             return field<kShift, kOwn>(run) | field<kShift - 8, 15 - kOwn>(runs_[Start / 8 + 1]);
         }
     }
 
-    Bytes runs_[Bits + 1];
+    Bytes runs_[Bits + 1], seven_;
 };
 
 // Calls body(rows, at, next, column) for each block of some rows, from column `first`, which starts
@@ -143,15 +163,17 @@ inline void trellis_decode(int bits, const uint8_t* row, size_t row_bytes, int f
     with_trellis(bits, [&](auto width) { decode_row<width>(row, row_bytes, first, end, codes); });
 }
 
-// The codes of row r of a plane of codes, for the columns of one Hadamard block, which lie within
-// one of ours. `room` has kBlock bytes. Rows past the last meet zeros, so any row will do.
-inline const uint8_t* codes_of(const Plane& plane, int r, int first, int columns, uint8_t* room) {
-    const uint8_t* row = plane.codes + (r < plane.count ? r : 0) * plane.code_bytes;
-    if (plane.trellis_bits == 0) return row + first;
-    const int skipped = first % kBlock;
-    trellis_decode(plane.trellis_bits, row, plane.code_bytes, first - skipped, first + columns,
-                   room);
-    return room + skipped;
+// Row r of a plane of codes. Rows past the last meet zeros, so any row will do.
+inline const uint8_t* coded_row(const Plane& plane, int r) {
+    return plane.codes + (r < plane.count ? r : 0) * plane.code_bytes;
+}
+
+// Its codes for a patch's columns. `room` has kBlock bytes.
+inline const uint8_t* codes_of(const Plane& plane, int r, const Patch& patch, uint8_t* room) {
+    if (plane.trellis_bits == 0) return coded_row(plane, r) + patch.first;
+    trellis_decode(plane.trellis_bits, coded_row(plane, r), plane.code_bytes, patch.first,
+                   patch.first + patch.columns, room);
+    return room;
 }
 
 }  // namespace

@@ -10,7 +10,9 @@
 namespace hotcold {
 namespace {
 
-void finish_dots(const Wide* wide, int bits, const Operand& x, float* out) {
+// Inlined in a loop over tokens, GCC would vectorize it with hundreds of shuffles.
+__attribute__((noinline)) void finish_dots(const Wide* wide, int bits, const Operand& x,
+                                           float* out) {
     // Sums of codes may wrap; the centred ones cannot.
     for (int r = 0; r < 4; ++r) {
         uint32_t sum = -uint32_t(trellis_code(bits).centre) * uint32_t(x.total);
@@ -65,6 +67,7 @@ void dot_four(const uint8_t* const* rows, size_t row_bytes, int columns, const O
 inline void add_decoded(const uint8_t (*codes)[kBlock], const Group* groups, int steps,
                         Wide* sums) {
     Wide wide[4] = {sums[0], sums[1], sums[2], sums[3]};
+#pragma GCC unroll 2
     for (int step = 0; step < steps; ++step)
         each_of<4 * kRowParts>([&](auto turn) __attribute__((always_inline)) {
             constexpr int kRow = turn % 4, kPart = turn / 4 * sizeof(RowBytes);

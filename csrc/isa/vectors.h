@@ -101,16 +101,33 @@ inline void join_blocks_of_64(float* x) {
     }
 }
 
-void hadamard(float* x, int size) {
+void hadamard(float* x, int size, float added) {
     const F32 scale = splat(1.0f / __builtin_sqrtf(float(size)));
     for (int i = 0; i < size; i += 64) {
         F32 held[8];
-        for (int v = 0; v < 8; ++v) held[v] = hadamard8(load(x + i + 8 * v) * scale);
+        for (int v = 0; v < 8; ++v)
+            held[v] = hadamard8((load(x + i + 8 * v) + splat(added)) * scale);
         butterflies(held);
         for (int v = 0; v < 8; ++v) store(x + i + 8 * v, held[v]);
     }
     if (size == 128) join_blocks_of_64<2>(x);
     if (size == 256) join_blocks_of_64<4>(x);
+}
+
+void rescale(const float* __restrict x, int size, float unit, const float* columns, float top,
+             const float* bias, bool add, float* __restrict out) {
+    const auto write = [&](const auto& value) {
+        if (add)
+            for (int c = 0; c < size; ++c) out[c] += value(c);
+        else
+            for (int c = 0; c < size; ++c) out[c] = value(c);
+    };
+    const auto with_bias = [&](const auto& value) {
+        if (!bias) return write(value);
+        write([&](int c) { return value(c) + bias[c]; });
+    };
+    if (!columns) return with_bias([&](int c) { return x[c] * unit * top; });
+    with_bias([&](int c) { return x[c] * unit * columns[c]; });
 }
 
 void normalize(const float* x, const float* weight, const float* bias, int size, float eps,

@@ -19,5 +19,12 @@ inline RowBytes look_up(const uint8_t* table, RowBytes indices) {
     return RowBytes(_mm256_shuffle_epi8(twice, __m256i(indices)));
 }
 
+// A shuffle ignores bits 4 to 6 of an index, and an average with 127 moves seven bits down by one.
+// So a window slides in one instruction, where a shift and a mask are two.
+inline RowBytes slide(RowBytes seven, RowBytes ones) {
+    return RowBytes(_mm256_avg_epu8(__m256i(seven), __m256i(ones)));
+}
+inline RowBytes as_index(RowBytes seven) { return seven; }
+
 }  // namespace
 }  // namespace hotcold
