@@ -83,12 +83,8 @@ void norm(Program& program, Vector weight, std::optional<Vector> bias, float eps
     const Place x = place_of(program, input), out = place_of(program, output, x.size);
     require(x.size % view.size == 0, "the norm does not fit its input");
     add_operator(program, [=, held = std::pair(weight, bias)](Step& step) {
-        step.each_token([&](int t) {
-            if (step.tokens == 1) fetch(step.at(x), x.size), fetch(view.weight, view.size);
-            for (int at = 0; at < x.size; at += view.size)
-                step.cpu.kernels.norm(step.at(x, t) + at, view.weight, view.bias, view.size,
-                                      view.eps, step.at(out, t) + at);
-        });
+        normalize(step.cpu, view, step.values(x), x.size / view.size, step.tokens, step.at(out),
+                  out.stride);
     });
 }
 

@@ -88,7 +88,7 @@ void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float ep
     const Norm view = norm_of(weight, bias, eps);
     const int tokens = tokens_of(x, view.size, out, view.size);
     Running running(cpu);
-    normalize(cpu, view, x.data(), tokens, out.data());
+    normalize(cpu, view, {x.data(), view.size}, 1, tokens, out.data(), view.size);
 }
 
 void activate_gates(Cpu& cpu, Strided gate, std::optional<Strided> up, const std::string& name,

@@ -242,8 +242,6 @@ struct Norm {
     float eps;
 };
 
-void normalize(Cpu& cpu, const Norm& norm, const float* x, int tokens, float* out);
-
 struct Gates {
     Activation activation;
     float threshold;
@@ -255,6 +253,10 @@ struct Values {
     const float* data;
     ptrdiff_t stride;  // between tokens
 };
+
+// Of each of the `vectors` that lie side by side in a token's values. `out` may be x's data.
+void normalize(Cpu& cpu, const Norm& norm, Values x, int vectors, int tokens, float* out,
+               ptrdiff_t out_stride);
 
 // out (tokens, size) = the activation of `gate`, times `up` unless its data is null.
 void activate(Cpu& cpu, const Gates& gates, Values gate, Values up, int tokens, float* out);

@@ -25,6 +25,7 @@ void multiply_rows(const Kernels& kernels, const DotTask& task, Range tokens, Ra
     if (!count) return;
     const size_t row_bytes = rows.plane_bytes(bits);
     const uint8_t* first = rows.trellis_row(run.first);
+    fetch(rows.scales + run.first, run.size);
     Operand operands[kSharing];
     for (int t = tokens.first; t < tokens.end(); ++t)
         operands[t - tokens.first] = {nullptr, task.groups_of(t), task.scalings[t].total, 0};
@@ -94,14 +95,15 @@ void multiply_panel(const Kernels& kernels, const DotTask& task, Range run, Rang
 void trellis_dot_by_rows(Cpu& cpu, const DotTask& task) {
     const Rows& rows = task.rows;
     const int most = std::min(kMostTaskRows, ceil_div(rows.count, 4 * cpu.pool.threads()));
+    // Rows that tokens take turns at must stay in the cache. Otherwise long runs read faster.
+    const int sharing = task.selected ? 1 : kSharing;
+    const int bytes = task.tokens > sharing ? kTaskBytes : 4 * kTaskBytes;
     std::vector<Range> runs;
     for (int r = rows.even; r < rows.count; r = runs.back().end()) {
-        const int bits = rows.trellis_bits(r),
-                  cached = 8 + kTaskBytes / int(rows.plane_bytes(bits));
+        const int bits = rows.trellis_bits(r), cached = 8 + bytes / int(rows.plane_bytes(bits));
         runs.push_back({r, std::min({most, cached, rows.trellis_rows(bits).end() - r})});
     }
     cpu.pool.run(int(runs.size()), [&](int index, int) {
-        const int sharing = task.selected ? 1 : kSharing;
         for (int t = 0; t < task.tokens; t += sharing)
             multiply_rows(cpu.kernels, task, {t, std::min(sharing, task.tokens - t)}, runs[index]);
     });

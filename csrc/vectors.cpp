@@ -10,12 +10,15 @@ constexpr int kLeastGates = 1024;  // in a task
 
 }  // namespace
 
-void normalize(Cpu& cpu, const Norm& norm, const float* x, int tokens, float* out) {
+void normalize(Cpu& cpu, const Norm& norm, Values x, int vectors, int tokens, float* out,
+               ptrdiff_t out_stride) {
     const Timed timed(cpu, Stage::vectors);
+    const int size = vectors * norm.size;
     cpu.pool.run(tokens, [&](int t, int) {
-        const size_t at = size_t(t) * norm.size;
-        if (tokens == 1) fetch(x, norm.size), fetch(norm.weight, norm.size);
-        cpu.kernels.norm(x + at, norm.weight, norm.bias, norm.size, norm.eps, out + at);
+        if (tokens == 1) fetch(x.data, size), fetch(norm.weight, norm.size);
+        for (int at = 0; at < size; at += norm.size)
+            cpu.kernels.norm(x.data + t * x.stride + at, norm.weight, norm.bias, norm.size,
+                             norm.eps, out + t * out_stride + at);
     });
 }
 

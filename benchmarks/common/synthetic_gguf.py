@@ -131,7 +131,9 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     def norm(name: str, *shape: int, value: float = 1) -> _Tensor:
         return _Tensor(name, shape, Kind.F32, partial(np.full, shape, value, np.float32))
 
-    def ffn(layer: str, suffix: str, *stacked: int, spec: NeuronSpec, finer: Kind) -> Iterator[_Tensor]:
+    def ffn(
+        layer: str, suffix: str, *stacked: int, spec: NeuronSpec, finer: Kind
+    ) -> Iterator[_Tensor]:
         neurons = spec.count
         if spec.gated:
             yield matrix(f"{layer}.ffn_gate{suffix}", *stacked, neurons, width)

@@ -1,7 +1,8 @@
 """A synthetic model of the shape of Qwen3-30B-A3B, Qwen3.5 or Nemotron 3 Nano, cut to a few layers.
 
-`speed` times it beside llama.cpp on a twin file that routes alike. `prepare` takes the time and
-memory of preparing a bfloat16 checkpoint of the first. With 8 layers they need 9 and 16 GB of disk.
+`speed` times it beside llama.cpp on a twin file that routes alike. Their vocabulary is cut with the
+layers, so that the head keeps its share of a token. `prepare` takes the time and memory of
+preparing a bfloat16 checkpoint of the first. With 8 layers they need 9 and 16 GB of disk.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import ctypes
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -62,6 +64,8 @@ def their_picks(path: Path, text: list[int], picks: int) -> list[set[int]]:
     ggml.ggml_get_name.argtypes = ggml.ggml_get_data.argtypes = [ctypes.c_void_p]
     ggml.ggml_get_name.restype = ctypes.c_char_p
     ggml.ggml_get_data.restype = ctypes.POINTER(ctypes.c_int32)
+
+    llama_cpp._logger.set_verbose(False)
 
     @llama_cpp.ggml_backend_sched_eval_callback
     def observe(tensor: int, asking: bool, _: object) -> bool:
@@ -222,7 +226,9 @@ def main() -> None:
     if min(options.layers, options.rounds) < 1:
         parser.error("--layers and --rounds must be at least 1")
     options.work.mkdir(parents=True, exist_ok=True)
-    model = SyntheticMixture(SHAPES[options.shape](options.layers))
+    config, whole = SHAPES[options.shape](options.layers), SHAPES[options.shape]()
+    vocabulary = whole.vocab_size * config.layers // whole.layers // 64 * 64
+    model = SyntheticMixture(replace(config, vocab_size=vocabulary))
     path, twin = (
         options.work / f"{options.shape}-{options.layers}.{end}" for end in ("hotcold", "gguf")
     )
@@ -235,5 +241,5 @@ def main() -> None:
     if "speed" in options.only:
         results["speed"] = speed(model, path, twin, options)
     if "prepare" in options.only and not model.config.snapshot_bytes:
-        results["prepare"] = prepare(model, options.work, options.threads)
+        results["prepare"] = prepare(SyntheticMixture(config), options.work, options.threads)
     print(json.dumps(results, indent=2))

@@ -10,8 +10,11 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 
+import gguf
+
 import hotcold
 from hotcold.loading.loaded import LoadedModel
+from hotcold.measure.baseline import LlamaCpp
 from hotcold.model.transformer import Chunk
 from hotcold.offline.text.corpus import built_in
 
@@ -45,21 +48,43 @@ def token_seconds(llm: hotcold.Model, prompt: list[int], seed: int) -> dict[str,
     """One reply's means for a token: its time, its bytes, and each stage's serial time."""
     cpu = llm.loaded.backend
     stream = llm.stream(prompt, 2 * GENERATED, seed=seed, ignore_eos=True, **SAMPLING)
-    next(stream)  # past the prompt
-    first, bytes_before = len(stream.result.token_ids), cpu.bytes_read
+    pieces = stream._pieces  # one for each token, even if it has no text
+    next(pieces)  # past the prompt
+    bytes_before = cpu.bytes_read
     cpu.native.start_timing()
     began = time.perf_counter()
-    while len(stream.result.token_ids) < first + GENERATED:
-        next(stream)
+    for _ in range(GENERATED):
+        next(pieces)
     wall = time.perf_counter() - began
     stages = cpu.native.stop_timing()
-    tokens = len(stream.result.token_ids) - first
     stream.close()
 
     totals = {name: seconds - busy / cpu.threads for name, seconds, busy in stages}
     totals[OUTSIDE] = wall - sum(seconds for _, seconds, _ in stages)
     totals |= {"serial": sum(totals.values()), "wall": wall, "bytes": cpu.bytes_read - bytes_before}
-    return {name: total / tokens for name, total in totals.items()}
+    return {name: total / GENERATED for name, total in totals.items()}
+
+
+def rival_seconds(rival: LlamaCpp, tokens: list[int]) -> float:
+    """The mean time of a token after the prompt, without sampling."""
+    rival.prefill([])
+    began = time.perf_counter()
+    for token in tokens:
+        rival.decode(token)
+    return (time.perf_counter() - began) / len(tokens)
+
+
+def rival_bytes(path: Path) -> float:
+    """Of the weights that a token reads."""
+    file = gguf.GGUFReader(path)
+    sizes = {tensor.name: float(tensor.n_bytes) for tensor in file.tensors}
+    if "output.weight" in sizes:  # otherwise the embedding is the head
+        del sizes["token_embd.weight"]
+    keys = {name.partition(".")[2]: field for name, field in file.fields.items()}
+    for name in sizes:
+        if "_exps" in name:
+            sizes[name] *= keys["expert_used_count"].contents() / keys["expert_count"].contents()
+    return sum(sizes.values())
 
 
 def print_steps(rounds: list[dict[int, float]]) -> None:
@@ -70,20 +95,22 @@ def print_steps(rounds: list[dict[int, float]]) -> None:
         print(f"| {size} | {milliseconds:.1f} | {ratio:.2f} |")
 
 
-def print_serial(rounds: list[dict[str, float]], threads: int) -> None:
-    token = {name: median(figures[name] for figures in rounds) for name in rounds[0]}
-    wall, read, serial = token.pop("wall"), token.pop("bytes"), token["serial"]
-    print(f"A token takes {1e3 * wall:.1f} ms on {threads} threads and reads {read / 1e6:.0f} MB.")
-    print("\n| Serial time | Microseconds | Of a token |\n|---|---|---|")
-    for name, seconds in token.items():
+def print_serial(rounds: list[dict[str, float]]) -> None:
+    print("| Serial time | Microseconds | Of a token |\n|---|---|---|")
+    for name in (name for name in rounds[0] if name not in ("wall", "bytes")):
+        seconds = median(figures[name] for figures in rounds)
         share = median(figures[name] / figures["wall"] for figures in rounds)
         print(f"| {'all' if name == 'serial' else name} | {1e6 * seconds:.0f} | {share:.1%} |")
-    # The shared work shrinks with the cores until the memory's bandwidth stops it.
-    shared = max((wall - serial) * threads / DESKTOP_CORES, read / DESKTOP_BANDWIDTH)
-    print(
-        f"\nPredicted, not measured, for {DESKTOP_CORES} cores at {DESKTOP_BANDWIDTH / 1e9:.0f} "
-        f"GB/s: {1 / (serial + shared):.0f} tokens/s, if the serial time stays the same."
-    )
+
+
+def print_predictions(engines: dict[str, list[float]], threads: int) -> None:
+    """From a token's time, bytes and serial time. The rest of its time shrinks with the cores,
+    until the memory's bandwidth stops it."""
+    desktop = f"{DESKTOP_CORES} cores at {DESKTOP_BANDWIDTH / 1e9:.0f} GB/s"
+    print(f"\n| | ms a token | MB | Tokens/s on {desktop}: predicted |\n|---|---|---|---|")
+    for name, (wall, read, serial) in engines.items():
+        shared = max((wall - serial) * threads / DESKTOP_CORES, read / DESKTOP_BANDWIDTH)
+        print(f"| {name} | {1e3 * wall:.1f} | {read / 1e6:.0f} | {1 / (serial + shared):.0f} |")
 
 
 def main() -> None:
@@ -92,15 +119,32 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2, help="at least 2")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--sparsity", type=float, help="by default the file's own level")
+    parser.add_argument("--against", type=Path, help="a GGUF file, for llama.cpp's prediction")
     options = parser.parse_args()
     if options.threads < 2 or options.rounds < 1:
         parser.error("it takes at least 2 threads and 1 round")
     sparsity = "auto" if options.sparsity is None else options.sparsity
-    llm = hotcold.load(options.model, options.threads, sparsity=sparsity, device="cpu")
+    llm = hotcold.load(
+        options.model, options.threads, sparsity=sparsity, device="cpu", speculate="off"
+    )
     windows = chain.from_iterable(built_in("eval", llm.loaded.tokenizer))
     text = list(islice(cycle(windows), PROMPT + options.rounds + max(STEP_SIZES)))
     print(f"{options.model.name} at sparsity {llm.sparsity:g}, after {PROMPT} tokens.\n")
     print_steps(step_seconds(llm.loaded, text, options.rounds))
     print()
-    replies = [token_seconds(llm, text[:PROMPT], seed) for seed in range(options.rounds)]
-    print_serial(replies, options.threads)
+    rival, replies, theirs = None, [], []
+    if options.against:
+        vocab_size = llm.loaded.config.vocab_size
+        rival = LlamaCpp(options.against, vocab_size, options.threads, PROMPT + GENERATED)
+        rival.fill(text[:PROMPT])
+    for seed in range(options.rounds):
+        replies.append(token_seconds(llm, text[:PROMPT], seed))
+        if rival:
+            theirs.append(rival_seconds(rival, text[PROMPT : PROMPT + GENERATED]))
+    print_serial(replies)
+    engines = {
+        "hotcold": [median(r[name] for r in replies) for name in ("wall", "bytes", "serial")]
+    }
+    if rival:  # its serial time is unknown, and counts as none
+        engines["llama.cpp"] = [median(theirs), rival_bytes(options.against), 0]
+    print_predictions(engines, options.threads)

@@ -352,6 +352,20 @@ def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, kind
             assert np.array_equal(found, alone[:tokens])
 
 
+@pytest.mark.parametrize("length", [130, 1217, 4550])
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_product_has_the_same_bits_however_it_is_cut_into_panels(cpu, length, threads):
+    """Threads take rows of wide panels for a few tokens, and narrower panels for more."""
+    site, x = cpu.load_site(random_site("every width", length=length)), normal(140, 203, seed=3)
+    cutoff, sparse = Cutoff(0.3, fine=1.2), np.arange(140) % 11 > 2
+    alone = [cpu.project(site, x[t : t + 1], cutoff, sparse[t : t + 1])[0] for t in range(140)]
+    forced = CpuBackend(threads, cpu.kernels)
+    forced.native.use("dense")
+    for tokens in (1, 7, 19, 32, 33, 61, 140):
+        found = forced.project(site, x[:tokens], cutoff, sparse[:tokens])
+        assert np.array_equal(found, alone[:tokens])
+
+
 def test_a_token_that_would_skip_nearly_everything_skips_nothing(cpu):
     site, sparse = cpu.load_site(random_site("every width")), np.ones(1, bool)
     x = normal(1, 203, seed=3) / 100

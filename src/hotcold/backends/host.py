@@ -8,7 +8,7 @@ import numpy as np
 from hotcold.errors import InputError
 from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.operators import Array, Backend, Handle
-from hotcold.parts.common.snapshots import REPLAYABLE, Recur, Snapshots
+from hotcold.parts.common.snapshots import Recur, Snapshots, is_replayable
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import Cutoff, Norm
 
@@ -89,7 +89,7 @@ class HostBackend(Backend):
         mixed = self.empty((len(x), kernel.spec.values))
         for (rows, start), state in zip(batch.spans, states, strict=True):
             count, replay = rows.stop - rows.start, None
-            if 1 < count <= REPLAYABLE:  # with copies, which let the rest of the batch go
+            if is_replayable(count):  # with copies, which let the rest of the batch go
                 replay = self.recurrence(kernel, x[rows].copy(), rates[rows].copy())
             recur = self.recurrence(kernel, x[rows], rates[rows], mixed[rows])
             state.advance(start, count, recur, replay)

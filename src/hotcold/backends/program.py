@@ -12,7 +12,7 @@ from hotcold.backends.cpu import CpuBackend, CpuRecurrence
 from hotcold.backends.symbols import Matrix, Operator, Recording, Symbol
 from hotcold.parts.common.batch import Batch, Span
 from hotcold.parts.common.operators import Handle
-from hotcold.parts.common.snapshots import REPLAYABLE, Snapshots
+from hotcold.parts.common.snapshots import Snapshots, is_replayable
 from hotcold.parts.common.tally import Tally
 
 States = Sequence[Sequence[Handle]]  # for each of a batch's sequences, by layer
@@ -144,7 +144,7 @@ def _advance(
         return stops[-1][1]
 
     kept = replay = None
-    if 1 < count <= REPLAYABLE:
+    if is_replayable(count):
         kept = cpu.empty((count, spec.channels + spec.values)), cpu.empty((count, spec.rates))
         replay = cpu.recurrence(kernel, *kept)
     state.advance(span.start, count, stop, replay)

@@ -19,6 +19,11 @@ REPLAYABLE = 32
 Recur = Callable[[Handle | None, slice], Handle]
 
 
+def is_replayable(count: int) -> bool:
+    """Whether a step of so many tokens should keep its inputs."""
+    return 1 < count <= REPLAYABLE
+
+
 class _Step(NamedTuple):
     start: int
     end: int
