@@ -1,7 +1,9 @@
 // A weighted sum of rows: `axpy` streams the selected rows for a few tokens, `matmul` works
 // through panels of all rows for many.
 #include <algorithm>
+#include <optional>
 
+#include "plane_product.h"
 #include "selection.h"
 #include "trellis_planes.h"
 
@@ -12,7 +14,11 @@ constexpr int kSharedBytes = 128 << 10;  // of rows that stay in the cache betwe
 constexpr int kPanelTokens = 132;        // whose sums for one block fit the L2 cache
 constexpr int kPanelSums = 128;  // blocks of sums in a wider panel, which leave room for rows
 constexpr int kPanelBlocks = 8;  // in the widest panel: longer runs of a row read no faster
-constexpr int kFewTokens = 32;   // for which each thread can afford sums of its own
+
+// Threads take rows of a panel only while sums of their own cost little: for a few tokens, with so
+// many rows for each thread, and up to so many sums in all.
+constexpr int kFewTokens = 32, kLeastRows = 256;
+constexpr size_t kMostOwnSums = 4 << 20;
 
 // Between two tokens' sums, so that they do not compete for the same sets of the cache.
 constexpr int kGap = 16;
@@ -55,11 +61,15 @@ public:
     // Wide panels read fastest. Where they are too few to share out, threads take rows of them.
     void nibble_matmul() {
         selection_.round({0, rows_.groups()});
+        joined_.emplace(kernels_, rows_, true);
+        if (selection_.reads().coarse_tokens) split_.emplace(kernels_, rows_, false);
         const int blocks = ceil_div(rows_.padded, kBlock), step = tokens_a_task(blocks);
         const int widest = std::clamp(kPanelSums / step, 1, kPanelBlocks);
         const int panels = ceil_div(blocks, widest);
         const int wanted = threads_ == 1 ? 1 : ceil_div(4 * threads_, ceil_div(tokens_, step));
-        if (panels >= wanted || tokens_ > kFewTokens)
+        const bool affordable = tokens_ <= kFewTokens && rows_.count >= kLeastRows * threads_ &&
+                                threads_ * tokens_ * part_stride_ <= kMostOwnSums;
+        if (panels >= wanted || !affordable)
             matmul_by_columns(std::clamp(blocks / wanted, 1, ceil_div(blocks, panels)) * kBlock,
                               step);
         else
@@ -186,9 +196,10 @@ private:
     void multiply(Range run, Range columns, Range tokens, int32_t* sums, size_t stride) const {
         const int coarse_end = std::clamp(rows_.refined_groups(), run.first, run.end());
         const auto add = [&](Range groups, int token, int count, bool joined) {
-            multiply_planes(kernels_, rows_, list_planes(rows_, groups, joined), columns,
-                            selection_.groups(token), selection_.group_stride(), count,
-                            sums + (token - tokens.first) * stride, stride);
+            (joined ? joined_ : split_)
+                ->add(groups, columns,
+                      {count, selection_.groups(token), selection_.group_stride(),
+                       sums + (token - tokens.first) * stride, stride});
         };
         for (int t = tokens.first, end = t; t < tokens.end(); t = end) {
             while (end < tokens.end() && selection_.coarse(end) == selection_.coarse(t)) ++end;
@@ -255,6 +266,7 @@ private:
     const int threads_;
     const std::vector<Range> blocks_;
     const size_t part_stride_;
+    std::optional<PlaneProduct> joined_, split_;
 };
 
 }  // namespace

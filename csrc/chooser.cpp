@@ -14,7 +14,7 @@ constexpr double kFloatRow = 4, kNibbleRow = 1.9, kThinRow = 1.3, kTrellisRow = 
 // Shared: decoding a trellis row that any of a few tokens reads, and each one's product with it.
 constexpr double kSharedDecode = 2.6, kSharedProduct = 1.15;
 // Dense: fetching and unpacking each row.
-constexpr double kDenseUnpack = 3.5;
+constexpr double kDenseUnpack = 3.5, kFloatUnpack = 9;
 
 // A dot product: each row that a token reads, or transposing every row.
 constexpr double kRotatedDot = 1.7, kTrellisDot = 3.6, kBlocksDot = 2.6, kTranspose = 24;
@@ -37,6 +37,7 @@ double shared_cost(const Rows& rows, const Reads& reads) {
 }
 
 double dense_cost(const Rows& rows, const Reads& reads) {
+    if (!rows.nibbles()) return (reads.tokens + kFloatUnpack) * rows.count;
     const double joined = (reads.tokens + kDenseUnpack) * (rows.count + rows.wide);
     if (reads.coarse_tokens == 0) return joined;
     return joined + (reads.coarse_tokens + kDenseUnpack) * (rows.six + rows.five);

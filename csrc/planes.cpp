@@ -2,36 +2,8 @@
 
 #include <algorithm>
 
-#include "trellis_planes.h"
-
 namespace hotcold {
 namespace {
-
-// Blocks of planes that are prefetched at a time. They wait in the L2 cache beside the sums.
-constexpr int kFetchedBlocks = 8;
-
-// Group g's high 4 bits.
-Plane high_plane(const Rows& rows, int g) {
-    const int r = g * kGroup;
-    Plane plane = {};
-    plane.rows = rows.row(r), plane.count = std::min(kGroup, rows.count - r);
-    plane.group = g, plane.weight = 1 << rows.low_bits(r), plane.centre = 8;
-    if (rows.scale_rows()) plane.scales = rows.row(rows.count + rows.scale_rows() * g);
-    return plane;
-}
-
-// The low bits of a group of refined rows.
-Plane low_plane(const Rows& rows, int g) {
-    const int r = g * kGroup, bits = rows.low_bits(r);
-    Plane plane = {};
-    plane.count = std::min(kGroup, rows.count - r);
-    plane.group = rows.groups() + g, plane.weight = 1, plane.centre = bits == 4 ? 8 : 8 << bits;
-    if (bits == 4)
-        plane.rows = rows.low_row(r);
-    else
-        plane.thin = rows.low_row(r), plane.thin_bits = bits, plane.thin_bytes = rows.low_bytes(r);
-    return plane;
-}
 
 struct Chosen {
     int rows[kGroup];
@@ -87,24 +59,28 @@ Pass* list_thin(const Rows& rows, int g, const Group* groups, Pass* first) {
     return end;
 }
 
-// Appends where some rows of a plane keep these columns, and for its first row their scales.
-Runs* list_runs(const Rows& rows, const Plane& plane, Range own, Range columns, Runs* runs) {
-    const auto add = [&](const uint8_t* first, size_t stride, int bits, int further = 0) {
-        const int at = columns.first / 8 * bits;
-        const int bytes =
-            std::min(int(plane_bytes(columns.size, bits)) + further, int(stride) - at);
-        *runs++ = {first + own.first * stride + at, stride, own.size, bytes};
-    };
-    if (plane.rows) add(plane.rows, rows.row_bytes, 4);
-    if (plane.thin) add(plane.thin, plane.thin_bytes, plane.thin_bits);
-    // A block's last codes reach into the next run.
-    if (plane.codes) add(plane.codes, plane.code_bytes, plane.trellis_bits, 32);
-    if (const int each = rows.scale_rows() / 2; plane.scales && own.first == 0)
-        *runs++ = {plane.scales + each * columns.first, 0, 1, each * columns.size};
-    return runs;
+}  // namespace
+
+Plane high_plane(const Rows& rows, int g) {
+    const int r = g * kGroup;
+    Plane plane = {};
+    plane.rows = rows.row(r), plane.count = std::min(kGroup, rows.count - r);
+    plane.group = g, plane.weight = 1 << rows.low_bits(r), plane.centre = 8;
+    if (rows.scale_rows()) plane.scales = rows.row(rows.count + rows.scale_rows() * g);
+    return plane;
 }
 
-}  // namespace
+Plane low_plane(const Rows& rows, int g) {
+    const int r = g * kGroup, bits = rows.low_bits(r);
+    Plane plane = {};
+    plane.count = std::min(kGroup, rows.count - r);
+    plane.group = rows.groups() + g, plane.weight = 1, plane.centre = bits == 4 ? 8 : 8 << bits;
+    if (bits == 4)
+        plane.rows = rows.low_row(r);
+    else
+        plane.thin = rows.low_row(r), plane.thin_bits = bits, plane.thin_bytes = rows.low_bytes(r);
+    return plane;
+}
 
 std::vector<Range> column_blocks(const Rows& rows) {
     std::vector<Range> blocks;
@@ -140,45 +116,6 @@ void sweep(const Kernels& kernels, const Rows& rows, Range run, const Group* gro
         rows.integers(kernels).axpy(passes, int(end - passes), c / 2, std::min(tile, padded - c),
                                     rows.inverse_top(), sums + c);
     }
-}
-
-std::vector<Plane> list_planes(const Rows& rows, Range run, bool joined) {
-    std::vector<Plane> planes;
-    planes.reserve(2 * run.size);
-    for (int g = run.first; g < run.end(); ++g) {
-        planes.push_back(g < rows.even_groups() ? high_plane(rows, g) : trellis_plane(rows, g));
-        if (g >= rows.refined_groups()) continue;
-        Plane low = low_plane(rows, g);
-        if (joined && low.thin) {
-            low.rows = planes.back().rows, low.group = g;
-            planes.pop_back();
-        }
-        planes.push_back(low);
-    }
-    return planes;
-}
-
-// Patches go along a few planes, and so take a little of many rows, which memory serves slowly.
-// Meanwhile they prefetch the next planes row by row.
-void multiply_planes(const Kernels& kernels, const Rows& rows, const std::vector<Plane>& planes,
-                     Range columns, const Group* groups, size_t group_stride, int tokens,
-                     int32_t* sums, size_t sums_stride) {
-    const int blocks = ceil_div(columns.size, kBlock), count = int(planes.size());
-    const int most = std::clamp(kFetchedBlocks / blocks, 1, kPlanes);
-    for (int first = 0; first < count; first += most)
-        for (int block = 0; block < blocks; ++block) {
-            Runs ahead[2 * kPlanes], *end = ahead;
-            for (int next = first + most; next < std::min(first + 2 * most, count); ++next) {
-                const int size = planes[next].count, from = size * block / blocks;
-                const Range own = {from, size * (block + 1) / blocks - from};
-                if (own.size) end = list_runs(rows, planes[next], own, columns, end);
-            }
-            const int at = block * kBlock;
-            rows.integers(kernels).matmul(
-                {&planes[first], std::min(most, count - first), rows.row_bytes, columns.first + at,
-                 std::min(kBlock, columns.size - at), groups, group_stride, tokens,
-                 rows.inverse_top(), sums + at, sums_stride, ahead, int(end - ahead)});
-        }
 }
 
 void finish_block(const Kernels& kernels, const Rows& rows, Scaling scaling, Range block,

@@ -216,17 +216,21 @@ def main() -> None:
     add = parser.add_argument
     add("--shape", choices=SHAPES, default="qwen3-30b-a3b")
     add("--prefill", type=int, default=0, help="tokens, also timed")
-    add("--layers", type=int, default=8)
+    add("--layers", type=int, help="by default 8, or for Nemotron 7: whole repeats of their mix")
     add("--sparsity", type=float, default=0.19, help="timed beside 0; SmolLM2-1.7B's default")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=5)
     add("--only", nargs="+", choices=STAGES, default=STAGES, help="`files` keeps what it writes")
     add("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()
+    if options.layers is None:
+        options.layers = 7 if options.shape.startswith("nemotron") else 8
     if min(options.layers, options.rounds) < 1:
         parser.error("--layers and --rounds must be at least 1")
     options.work.mkdir(parents=True, exist_ok=True)
     config, whole = SHAPES[options.shape](options.layers), SHAPES[options.shape]()
+    if not any(layer.kv for layer in config.layer_specs):
+        parser.error(f"the first {options.layers} layers have no attention: give more --layers")
     vocabulary = whole.vocab_size * config.layers // whole.layers // 64 * 64
     model = SyntheticMixture(replace(config, vocab_size=vocabulary))
     path, twin = (

@@ -5,6 +5,7 @@ So it includes work on one thread, the start and end of each round, and waiting 
 """
 
 import argparse
+import re
 import time
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -78,8 +79,9 @@ def rival_bytes(path: Path) -> float:
     """Of the weights that a token reads."""
     file = gguf.GGUFReader(path)
     sizes = {tensor.name: float(tensor.n_bytes) for tensor in file.tensors}
-    if "output.weight" in sizes:  # otherwise the embedding is the head
-        del sizes["token_embd.weight"]
+    sizes.setdefault("output.weight", sizes["token_embd.weight"])  # a tied head
+    # Of a table it reads one row, and nothing of the layers that draft tokens.
+    sizes = {name: sizes[name] for name in sizes if not re.search(r"_embd\.|nextn", name)}
     keys = {name.partition(".")[2]: field for name, field in file.fields.items()}
     for name in sizes:
         if "_exps" in name:

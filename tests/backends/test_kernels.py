@@ -356,7 +356,7 @@ def test_tokens_that_read_different_low_bits_share_a_batch_bit_for_bit(cpu, kind
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_a_product_has_the_same_bits_however_it_is_cut_into_panels(cpu, length, threads):
     """Threads take rows of wide panels for a few tokens, and narrower panels for more."""
-    site, x = cpu.load_site(random_site("every width", length=length)), normal(140, 203, seed=3)
+    site, x = cpu.load_site(random_site("every width", 523, length)), normal(140, 523, seed=3)
     cutoff, sparse = Cutoff(0.3, fine=1.2), np.arange(140) % 11 > 2
     alone = [cpu.project(site, x[t : t + 1], cutoff, sparse[t : t + 1])[0] for t in range(140)]
     forced = CpuBackend(threads, cpu.kernels)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from ctypes import memmove
 from statistics import median
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from tiny import TRAINING_TEXT
 
 import hotcold
 from hotcold.loading.loaded import LoadedModel
+from hotcold.measure.baseline import LlamaCpp
 
 SHORT = ["-p", 20, "-n", 6, "-t", 1, "--sparsity", 0.3]
 
@@ -29,9 +31,11 @@ def rival(tiny_packed, tmp_path, monkeypatch):
     """A `llama_cpp` module that records its input, and answers as hotcold does at sparsity 0."""
     rival = SimpleNamespace(path=tmp_path / "model.gguf", vocabulary=300, sequences=[], runs=[])
     rival.path.write_bytes(b"GGUF")
-    rival.has_q8 = True
+    rival.has_q8, rival.hybrid, rival.restored = True, False, []
 
     class Llama:
+        model = ctx = None
+
         def __init__(self, path, **settings):
             if rival.path.read_bytes() != b"GGUF":
                 raise ValueError(f"Failed to load model from file: {path}")
@@ -58,7 +62,11 @@ def rival(tiny_packed, tmp_path, monkeypatch):
     module = SimpleNamespace(
         Llama=Llama, __version__="0.0", llama_print_system_info=lambda: b"CPU : AVX2 = 1 | "
     )
-    module.GGML_TYPE_Q8_0 = 8
+    module.GGML_TYPE_Q8_0, module.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY = 8, 1
+    module.llama_model_is_hybrid = lambda model: rival.hybrid
+    module.llama_state_seq_get_size_ext = lambda *_: 5
+    module.llama_state_seq_get_data_ext = lambda _, data, size, *__: memmove(data, b"state", size)
+    module.llama_state_seq_set_data_ext = lambda _, data, *__: rival.restored.append(bytes(data))
     monkeypatch.setitem(sys.modules, "llama_cpp", module)
     return rival
 
@@ -134,6 +142,16 @@ def test_bench_fills_each_cache_once_and_returns_to_its_depth(
     assert (halves["prefill"], halves["kv_cache"]) == ([], "f16")
     saved = halves["decode"][0]["bytes_per_token"] - report["decode"][0]["bytes_per_token"]
     assert saved == 109.5 * 2 * 2 * 2 * (2 * 24 - (24 + 4))  # layers, heads, keys and values
+
+
+def test_llama_cpp_goes_back_to_a_recurrent_state_and_does_not_clear_it(rival):
+    rival.hybrid = True
+    baseline = LlamaCpp(rival.path, 300, threads=1, context=16)
+    baseline.fill([1, 2, 3])
+    baseline.prefill([4, 5])
+    baseline.prefill([6])
+    assert len(rival.sequences) == 1 and rival.restored == [b"state", b"state"]
+    assert rival.runs[0][1] == [(0, 3), (3, 2), (3, 1)]
 
 
 def test_bench_adds_llama_cpp_without_flash_attention(tiny_packed, rival, capsys, monkeypatch):

@@ -152,7 +152,8 @@ void check_trellis() {
     }
     for (int tokens : {1, 6}) check_rows(165, 449, {32, 32, 0, {32, 32, 32, 5}}, tokens);
     check_rows(3, kTile + 100, {0, 0, 0, {3}}, 1);
-    check_rows(70, 2400, {0, 0, 0, {64, 6}}, 7);  // two wide panels
+    check_rows(70, 2400, {0, 0, 0, {64, 6}}, 7);      // two wide panels
+    check_rows(770, 64, {32, 32, 0, {352, 354}}, 7);  // enough rows for three threads to share
     for (const int tokens : {3, 5, 8}) check_rows(3, 400, {0, 0, 0, {0, 0, 3}}, tokens);
 }
 

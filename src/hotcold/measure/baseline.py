@@ -48,17 +48,28 @@ class LlamaCpp:
         # A build without this processor's instructions is many times slower, and no baseline.
         self.build = llama_cpp.llama_print_system_info().decode().strip(" |")
         self.version = f"llama-cpp-python {llama_cpp.__version__}"
-        self._depth = 0
+        self._library, self._depth = llama_cpp, 0
+        self._snapshot: Any = None  # a recurrent model's state at that depth
 
     def fill(self, tokens: Sequence[int]) -> None:
         """Runs, once, the tokens with which every later sequence begins."""
-        self._depth = 0
+        self._depth, self._snapshot = 0, None
         self.prefill(tokens)
         self._depth = len(tokens)
+        library, llama = self._library, self.llama
+        # Such a state cannot be cut back to a position, so `reset` would clear all of it.
+        if library.llama_model_is_hybrid(llama.model):
+            part = 0, library.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # the sequence, without its cache
+            size = library.llama_state_seq_get_size_ext(llama.ctx, *part)
+            self._snapshot = np.ctypeslib.as_ctypes(np.empty(size, np.uint8)), size, *part
+            library.llama_state_seq_get_data_ext(llama.ctx, *self._snapshot)
 
     def prefill(self, tokens: Sequence[int]) -> None:
         """Starts a new sequence, after what was filled."""
-        self.llama.reset()
+        if self._snapshot:
+            self._library.llama_state_seq_set_data_ext(self.llama.ctx, *self._snapshot)
+        else:
+            self.llama.reset()
         self.llama.n_tokens = self._depth  # `eval` drops the positions from here on
         self.llama.eval(tokens)
 

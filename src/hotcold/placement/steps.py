@@ -46,13 +46,13 @@ class Prices(NamedTuple):
     part: float = 0  # for a part's norm, and its rotation or activation
 
 
-# Of one of two busy Zen 3 cores. They serve where only ratios matter: the scheduler then needs no probe, and a
-# model gets the same level on every machine.
+# Of one of two busy Zen 3 cores. They serve where only ratios matter: the scheduler then needs no
+# probe, and a model gets the same level on every machine.
 _AXPY = Price(
     read=88e-12, unpack=120e-12, product=21e-12, again=13e-12, scan=24e-12, gap=131e-9, call=26.4e-6
 )
 _DOT = _AXPY._replace(read=96e-12, unpack=960e-12, product=24e-12, again=32e-12, scan=5.4e-12)
-FIXED = Prices(lambda read: _DOT if read.operator == "dot" else _AXPY, query=90e-12)
+FIXED = Prices(lambda read: _DOT if read.operator == "dot" else _AXPY, query=115e-12)
 
 
 def at_peak(bandwidth: float) -> Prices:
