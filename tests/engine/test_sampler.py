@@ -50,12 +50,18 @@ def test_draws_follow_the_chances_of_the_tokens_that_are_kept(settings, kept):
 
 
 @pytest.mark.parametrize(
-    "filters", [{}, {"top_k": 40}, {"top_k": 900}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str
+    "filters",
+    [
+        {"top_k": top_k} | others
+        for top_k in (0, 40, 900)
+        for others in ({}, {"top_p": 0.9}, {"min_p": 0.01}, {"top_p": 0.7, "min_p": 0.1})
+    ],
+    ids=str,
 )
 def test_a_large_vocabulary_draws_as_the_definition_does(filters):
     logits = np.random.default_rng(1).normal(0, 3, 5000).astype(np.float32)
     logits[600:1700] = -np.inf  # whole blocks, as a grammar masks them
-    order = np.argsort(-logits)[: filters.get("top_k")]
+    order = np.argsort(-logits)[: filters["top_k"] or None]
     weights = np.exp(logits[order].astype(np.float64) - logits.max())
     before = (np.cumsum(weights) - weights) / weights.sum()
     kept = np.sort(order[(before < filters.get("top_p", 2)) & (weights >= filters.get("min_p", 0))])

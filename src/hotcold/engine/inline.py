@@ -193,6 +193,8 @@ class Inline:
             if grammar := choice.request.grammar:
                 self._grammars.pop(choice, None)
                 self._grammars[choice] = grammar.most_bytes(1, len(choice.tokens))
+        if not self._grammars:
+            return
         excess = sum(self._grammars.values()) - REQUEST_BYTES
         for choice in list(self._grammars):
             if excess > 0 and choice not in current:

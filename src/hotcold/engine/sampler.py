@@ -1,9 +1,12 @@
 """From logits to a token. The filters run in llama.cpp's order, with temperature last."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import neg
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from hotcold.errors import check_number
 
 _REMEMBERED = 64  # the last tokens that the repeat penalty sees
 _BLOCK = 512  # logits, where a pass over a whole vocabulary can be spared
+_FEW = 128  # tokens, up to which a draw takes less time in lists than in NumPy
 _BELOW_ONE = math.nextafter(1, 0)
 
 
@@ -73,7 +77,9 @@ class Sampler:
         # So many of the likeliest tokens decide a pick, or with 0, all.
         self._needed = 1 if settings.temperature == 0 else settings.top_k
         raises = settings.repeat_penalty < 1 or (steering is not None and steering.raises)
-        self._narrows = self._needed > 0 and not raises
+        self._narrows = 0 < self._needed <= _FEW and not raises
+        # Bounded, so that neither 0 nor an infinity turns a product into NaN.
+        self._coldness = min(max(1 / (settings.temperature or 1), 1e-37), 1e38)
 
     def pick(
         self,
@@ -86,7 +92,7 @@ class Sampler:
         in rising order of id: they may spare a search of all, and never change the result."""
         if not self._narrows:
             candidates = None
-        floor = np.inf if candidates is None else logits[candidates].min()
+        floor = math.inf if candidates is None else min(logits[candidates].tolist())
         if steering := self._steering:
             if steering.logit_bias:
                 logits[list(steering.logit_bias)] += list(steering.logit_bias.values())
@@ -96,10 +102,10 @@ class Sampler:
         if allowed is not None:
             logits[~allowed] = -np.inf
         self._penalize(logits, history)
-        if candidates is not None:  # no logit has risen, so none of the others is above the floor
-            candidates = candidates[logits[candidates] > floor]
-        if candidates is not None and len(candidates) > self._needed:
-            token = int(candidates[self._draw(logits[candidates])])
+        ranked = [] if candidates is None else _ranked(logits, candidates)[: self._needed]
+        # No logit has risen, so none of the other tokens is above the floor.
+        if len(ranked) == self._needed > 0 and -ranked[-1][0] > floor:
+            token = self._draw_from_few(ranked)
         else:
             token = self._draw(logits)
         self._picked[token] += 1
@@ -117,16 +123,38 @@ class Sampler:
         settings = self._settings
         if settings.temperature == 0:
             return int(logits.argmax())
+        if 0 < settings.top_k <= _FEW:
+            best = likeliest(logits, min(settings.top_k, len(logits)))
+            return self._draw_from_few(_ranked(logits, best))
 
         tokens = _candidates(logits, settings)
         values = logits if tokens is None else logits[tokens]
         weights = values - values.max()
-        # Bounded, so that neither 0 nor an infinity turns a product into NaN.
-        coldness = min(max(1 / settings.temperature, 1e-37), 1e38)
         with np.errstate(over="ignore"):
-            weights *= coldness
+            weights *= self._coldness
         index = _pick_index(np.exp(weights, out=weights), self._random.random())
         return index if tokens is None else int(tokens[index])
+
+    def _draw_from_few(self, ranked: list[tuple[float, int]]) -> int:
+        """As `_draw`, from what top-k leaves. A step's weights have pushed NumPy's code out of the
+        caches, where the interpreter's is back already."""
+        settings, (least, token) = self._settings, ranked[0]
+        if settings.temperature == 0 or least == math.inf:
+            return token
+        weights = [math.exp(least - cost) for cost, _ in ranked]  # falling from 1
+        mass = list(accumulate(weights))
+        lightest = settings.min_p
+        if settings.top_p < 1:
+            lightest = max(lightest, weights[bisect_left(mass, settings.top_p * mass[-1])])
+        count = bisect_right(weights, -lightest, key=neg)
+        kept = sorted([(token, cost) for cost, token in ranked[:count]])
+        mass = list(accumulate([math.exp((least - cost) * self._coldness) for _, cost in kept]))
+        return kept[bisect_right(mass, self._random.random() * mass[-1])][0]
+
+
+def _ranked(logits: np.ndarray, tokens: np.ndarray) -> list[tuple[float, int]]:
+    """Each token after its cost, which is minus its logit. The likeliest come first."""
+    return sorted(zip(map(neg, logits[tokens].tolist()), tokens.tolist(), strict=True))
 
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:

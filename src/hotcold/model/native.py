@@ -75,7 +75,7 @@ class NativeLayers:
         states: Sequence[SequenceState],
         head: NativeHead | None,
     ) -> list[np.ndarray]:
-        program = self._program(bool(batch.sparse.any()), head)
+        program = self._program(any(batch.sparse.tolist()), head)
         results = program.run(hidden, batch, [state.layers for state in states])
         for layer in self.layers:
             layer.tally.add_tokens(len(hidden))
