@@ -13,7 +13,7 @@ from hotcold.engine.drafter import LONGEST_DRAFT, Guess
 _LEAST_GAIN = 1.05  # a smaller one is lost in the error of the measurements
 # The cost of one more token, in a lone token's steps, until it is measured. It is lower than the
 # cost model's fixed prices say, since a size of draft that looks too dear is never tried.
-_ASSUMED_TOKEN = 0.35
+_ASSUMED_TOKEN = 0.25
 _SAMPLES = 5  # behind each median, so that a stall or two count for nothing
 _PLAIN_EVERY = 64  # steps at most between two without drafts, which the others are compared with
 _FORGET_EVERY = 256  # steps, so that a size that was slow in a busy moment is tried again
