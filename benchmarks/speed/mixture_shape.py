@@ -35,6 +35,7 @@ from hotcold.model.transformer import Chunk
 
 STAGES = "files", "routing", "speed", "prepare"
 TOKENS = 56  # in a round: a prompt of 8, and the rest decoded
+CONTEXT = 32768  # so that `hotcold bench -d` can time the files too
 
 
 def random_text(model: SyntheticMixture, tokens: int) -> list[int]:
@@ -232,7 +233,7 @@ def main() -> None:
     if not any(layer.kv for layer in config.layer_specs):
         parser.error(f"the first {options.layers} layers have no attention: give more --layers")
     vocabulary = whole.vocab_size * config.layers // whole.layers // 64 * 64
-    model = SyntheticMixture(replace(config, vocab_size=vocabulary))
+    model = SyntheticMixture(replace(config, vocab_size=vocabulary, context=CONTEXT))
     path, twin = (
         options.work / f"{options.shape}-{options.layers}.{end}" for end in ("hotcold", "gguf")
     )
