@@ -91,18 +91,10 @@ def write_twin(model: SyntheticMixture, path: Path) -> Path:
         if mixture.shared:
             writer.add_expert_shared_feed_forward_length(mixture.shared.count)
     if delta:
-        writer.add_ssm_conv_kernel(delta.taps)
-        writer.add_ssm_state_size(delta.key_dim)
-        writer.add_ssm_group_count(delta.key_heads)
-        writer.add_ssm_time_step_rank(delta.value_heads)
-        writer.add_ssm_inner_size(delta.values)
+        _add_recurrence(writer, delta, delta.key_dim, delta.key_heads, delta.value_heads)
         writer.add_rope_dimension_sections([attention.head_dim // 2, 0, 0, 0])
     if mamba:
-        writer.add_ssm_conv_kernel(mamba.taps)
-        writer.add_ssm_state_size(mamba.state_size)
-        writer.add_ssm_group_count(mamba.groups)
-        writer.add_ssm_time_step_rank(mamba.heads)
-        writer.add_ssm_inner_size(mamba.values)
+        _add_recurrence(writer, mamba, mamba.state_size, mamba.groups, mamba.heads)
         writer.add_layer_norm_eps(config.norm_eps)
         writer.add_expert_weights_norm(True)
     tensors = list(_tensors(model))
@@ -118,6 +110,16 @@ def write_twin(model: SyntheticMixture, path: Path) -> Path:
         writer.write_tensor_data(tensor.make())
     writer.close()
     return unfinished.replace(path)
+
+
+def _add_recurrence(
+    writer: gguf.GGUFWriter, spec: DeltaSpec | MambaSpec, state_size: int, groups: int, heads: int
+) -> None:
+    writer.add_ssm_conv_kernel(spec.taps)
+    writer.add_ssm_state_size(state_size)
+    writer.add_ssm_group_count(groups)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_inner_size(spec.values)
 
 
 def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
