@@ -7,7 +7,6 @@ So it includes work on one thread, the start and end of each round, and waiting 
 import argparse
 import re
 import time
-from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -16,8 +15,8 @@ import gguf
 import hotcold
 from hotcold.loading.loaded import LoadedModel
 from hotcold.measure.baseline import LlamaCpp
+from hotcold.measure.speed import _LEAD, _decode_rate, _real_text
 from hotcold.model.transformer import Chunk
-from hotcold.offline.text.corpus import built_in
 
 STEP_SIZES = (1, 2, 4, 8, 16)
 PROMPT = 128  # tokens
@@ -64,15 +63,6 @@ def token_seconds(llm: hotcold.Model, prompt: list[int], seed: int) -> dict[str,
     totals[OUTSIDE] = wall - sum(seconds for _, seconds, _ in stages)
     totals |= {"serial": sum(totals.values()), "wall": wall, "bytes": cpu.bytes_read - bytes_before}
     return {name: total / GENERATED for name, total in totals.items()}
-
-
-def rival_seconds(rival: LlamaCpp, tokens: list[int]) -> float:
-    """The mean time of a token after the prompt, without sampling."""
-    rival.prefill([])
-    began = time.perf_counter()
-    for token in tokens:
-        rival.decode(token)
-    return (time.perf_counter() - began) / len(tokens)
 
 
 def rival_bytes(path: Path) -> float:
@@ -129,20 +119,19 @@ def main() -> None:
     llm = hotcold.load(
         options.model, options.threads, sparsity=sparsity, device="cpu", speculate="off"
     )
-    windows = chain.from_iterable(built_in("eval", llm.loaded.tokenizer))
-    text = list(islice(cycle(windows), PROMPT + options.rounds + max(STEP_SIZES)))
+    text = _real_text(llm.loaded.tokenizer, PROMPT + options.rounds + max(STEP_SIZES))
     print(f"{options.model.name} at sparsity {llm.sparsity:g}, after {PROMPT} tokens.\n")
     print_steps(step_seconds(llm.loaded, text, options.rounds))
     print()
     rival, replies, theirs = None, [], []
     if options.against:
         vocab_size = llm.loaded.config.vocab_size
-        rival = LlamaCpp(options.against, vocab_size, options.threads, PROMPT + GENERATED)
+        rival = LlamaCpp(options.against, vocab_size, options.threads, PROMPT + _LEAD + GENERATED)
         rival.fill(text[:PROMPT])
     for seed in range(options.rounds):
         replies.append(token_seconds(llm, text[:PROMPT], seed))
         if rival:
-            theirs.append(rival_seconds(rival, text[PROMPT : PROMPT + GENERATED]))
+            theirs.append(1 / _decode_rate(rival, text[: _LEAD + GENERATED]))
     print_serial(replies)
     engines = {
         "hotcold": [median(r[name] for r in replies) for name in ("wall", "bytes", "serial")]
