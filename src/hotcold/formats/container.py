@@ -9,7 +9,8 @@ from typing import BinaryIO
 from hotcold.errors import StorageError
 from hotcold.system.locks import holding
 
-_LOCK, _PARTIAL = ".hotcold-lock", ".hotcold-partial"  # no other program's files end so
+# No other program's files end so.
+_LOCK, _PARTIAL, _RESUME = ".hotcold-lock", ".hotcold-partial", ".hotcold-resume"
 
 
 def _beside(path: Path, suffix: str) -> Path:
@@ -26,7 +27,7 @@ def storing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Lets one process at a time write `path`."""
+    """Lets one process at a time write `path`. `on_wait` may raise, to give up instead."""
     with ExitStack() as stack:
         with storing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,4 +62,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def resume_folder(path: Path) -> Path:
     """Where an unfinished attempt to write `path` keeps what the next one can use."""
-    return _beside(path, ".hotcold-resume")
+    return _beside(path, _RESUME)
+
+
+def resumed_path(folder: Path) -> Path | None:
+    """The inverse of `resume_folder`. None for any other name."""
+    name = folder.name[1:].removesuffix(_RESUME)
+    return folder.with_name(name) if name and folder.name == f".{name}{_RESUME}" else None

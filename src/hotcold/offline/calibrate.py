@@ -80,7 +80,9 @@ class Calibration:
         outer = model.outer()
         self.states = States(config, outer, windows)
         self._generated = [States(config, outer, generated)] if generated else []
-        self._budget = _PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
+        # These two are all that one layer hands on to the next, so resuming restores them.
+        self.carried = [self.states, *self._generated]
+        self.budget = _PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
         self.ffn_inputs = ("gate_up", profile.RESIDUAL) if selectors.own else ("gate_up",)
 
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
@@ -183,7 +185,7 @@ class Calibration:
         problem = Problem(spec, first.rows.decode().T, first.bias, norms, train, x[held_out])
         per_unit = spec.width + spec.count
         ffns_left = [later for later in self._config.layer_specs[layer.number :] if later.neurons]
-        most_width = int(self._budget / len(ffns_left) / per_unit)
+        most_width = int(self.budget / len(ffns_left) / per_unit)
 
         def fit() -> Arrays:
             fitted = fit_predictor(problem, effort, most_width, self.cpu.threads)
@@ -193,5 +195,5 @@ class Calibration:
         arrays = dict(self._resume.kept(name, fit) if effort == "full" else fit())
         if not arrays:
             return None
-        self._budget -= len(arrays["first"]) * per_unit
+        self.budget -= len(arrays["first"]) * per_unit
         return Fitted(relu=bool(arrays.pop("relu")[0]), **arrays)

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from hotcold import store
 from hotcold.errors import InputError, ModelError
@@ -15,6 +14,8 @@ from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Calibration, Selectors
+from hotcold.offline.cores import using_cores
+from hotcold.offline.job import Job
 from hotcold.offline.pack import import_stored, pack_calibrated
 from hotcold.offline.quantizing.quantize import COMPENSATED_BELOW
 from hotcold.offline.recipe import for_source, make_recipe
@@ -25,7 +26,6 @@ from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
 from hotcold.parts.common.specs import CLAMPED_GLU
 from hotcold.progress import say, say_if_slow
-from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources.opening import open_model
 from hotcold.sources.predictors import PredictorRepository
 from hotcold.sources.protocol import SourceModel, StoredModel
@@ -92,7 +92,7 @@ class Preparation:
         _refuse_to_overwrite(path)
         with (
             locked(path, lambda: self._say(f"Waiting for another process that is writing {path}")),
-            threadpool_limits(self._threads, "blas"),
+            using_cores(self._threads),
             np.errstate(all="ignore"),  # overflow surfaces as an error about the logits
         ):
             if _holds(path, source, self._recipe):
@@ -106,23 +106,31 @@ class Preparation:
         # sure, so this happens only once.
         return self.write(output)
 
+    @property
+    def job(self) -> Job:
+        model = self.model
+        return Job(
+            name=model.source.name,
+            config=model.config,
+            recipe=self._recipe,
+            threads=self._threads,
+            usual_bits=self._usual_bits,
+            kept_experts=keeps_experts(model),
+            by_neuron=self._selectors.neurons,
+            imported=isinstance(model, StoredModel) and self._unmeasured,
+        )
+
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model.tokenizer_files)
 
     def _check_before_work(self, path: Path) -> None:
-        name, config = self.model.source.name, self.model.config
-        if isinstance(self.model, StoredModel) and self._unmeasured:
-            check_resources(name, config, 4, path, floats=False)
-            return
-        if config.context < 3:  # a prompt, a scored token and its successor
+        job = self.job
+        if job.config.context < 3 and not job.imported:  # a prompt, a scored token, its successor
             raise ModelError(
-                f"{name} has a context of {config.context} tokens; calibrating needs 3"
+                f"{job.name} has a context of {job.config.context} tokens; calibrating needs 3"
             )
-        bits = self._recipe.bits
-        if self._recipe.weights != "f16" and keeps_experts(self.model):
-            bits = min(bits, PUBLISHED_BITS)
-        check_resources(name, config, bits, path, floats=True)
+        check_resources(job, path.parent, kept_bytes=0)
 
     def _correct_activation(self) -> bool:
         """Plans anew, and returns True, if the source names another activation than its own."""

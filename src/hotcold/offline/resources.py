@@ -9,11 +9,13 @@ from hotcold.config import ModelConfig
 from hotcold.errors import ModelError, StorageError
 from hotcold.loading.ram import USUAL_TOKENS, less_margin
 from hotcold.loading.state_sizes import StateSizes
+from hotcold.offline.job import Job
+from hotcold.offline.memory import preparing_bytes
 from hotcold.offline.quantizing.directions import DIRECTIONS
 from hotcold.offline.recipe import LEAST_DEFAULT_BITS
 from hotcold.parts.common.specs import SiteSpec
 from hotcold.placement.hardware import VRAM_MARGIN
-from hotcold.rows.widths import table_bits
+from hotcold.rows.widths import PUBLISHED_BITS, table_bits
 from hotcold.system.memory import memory_bytes
 from hotcold.weights.budget import GIB, MIB, working_bytes
 
@@ -22,23 +24,22 @@ _PYTHON = 256 * MIB  # with its libraries and a tokenizer
 _GPU_LIBRARIES = GIB  # of RAM and VRAM together
 
 
-def check_resources(name: str, config: ModelConfig, bits: float, path: Path, floats: bool) -> None:
+def check_resources(job: Job, folder: Path, kept_bytes: int) -> None:
     """Both needs are lower bounds, so nothing that could work is refused.
 
-    `floats` says that sites are unpacked to float32, as they are for all but a plain import.
+    `kept_bytes` of the work lie in `folder` already.
     """
-    size, free = config.parameters * bits / 8, shutil.disk_usage(path.parent).free
+    name, config, bits = job.name, job.config, job.recipe.bits
+    if job.imported or (job.kept_experts and job.recipe.weights != "f16"):
+        bits = 4 if job.imported else min(bits, PUBLISHED_BITS)
+    size, free = config.parameters * bits / 8 - kept_bytes, shutil.disk_usage(folder).free
     if size > free:
         raise StorageError(
-            f"packing {name} needs over {size / 1e6:,.0f} MB, but {path.parent} has "
+            f"packing {name} needs over {size / 1e6:,.0f} MB, but {folder} has "
             f"{free / 1e6:,.0f} MB free (-o or HOTCOLD_HOME moves it)"
         )
-    sites = [site for layer in config.layer_specs for site in layer.sites]
-    for layer in config.layer_specs:
-        sites += layer.experts.expert.sites if layer.experts else ()
-    largest = max(site.weights for site in sites)
-    needed = 4 * max(1.5 * largest, config.vocab_size * config.width)
-    if floats and (memory := memory_bytes()) and needed > memory:
+    needed = preparing_bytes(job)
+    if (memory := memory_bytes()) and needed > memory:
         raise ModelError(
             f"preparing {name} needs over {needed / 1e6:,.0f} MB of memory, "
             f"but this machine has {memory / 1e6:,.0f} MB"

@@ -32,6 +32,7 @@ def rotate_and_round(
     widths: Widths,
     *,
     inputs: np.ndarray | None = None,
+    sample: np.ndarray | None = None,
     clipped_from: int | None = None,
     feedback: Feedback | None = None,
     threads: int = 1,
@@ -39,13 +40,15 @@ def rotate_and_round(
     """For `dot`, `inputs` is the RMS of what meets each column: more of it gives finer steps.
 
     Even rows from `clipped_from` on give up their largest values, which suits their high 4 bits.
+    If the matrix is a slice of a table, `sample` has rows of the table that set the columns'
+    scales for all of its slices.
     """
     count, length = matrix.shape
     ends = list(accumulate(widths))
     if ends[-1] != count or not between_groups(ends, count):
         raise ValueError(f"{count} rows cannot change their width at rows {ends}")
     step = max(1, _CHUNK // length) if feedback is None else GROUP
-    columns = _column_scales(matrix, step, inputs)
+    columns = _column_scales(matrix if sample is None else sample, step, inputs)
     inverse = np.divide(1, columns, out=np.zeros_like(columns), where=columns != 0)
     shapes = Rotated.shapes(count, length, widths.eight, widths.six, coded=widths[2:])
     tensors = {name: np.empty(shape, np.uint8) for name, shape in shapes.items() if shape[1:]}

@@ -1,0 +1,14 @@
+"""How the work of preparing is shared among cores."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from threadpoolctl import threadpool_limits
+
+from hotcold.system.workers import working_on
+
+
+@contextmanager
+def using_cores(threads: int) -> Iterator[None]:
+    with threadpool_limits(threads, "blas"), working_on(threads):
+        yield

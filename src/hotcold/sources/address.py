@@ -1,0 +1,87 @@
+"""A model on the Hugging Face Hub, as people type or paste it. Nothing here makes a request."""
+
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from hotcold.errors import ModelError
+
+_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+_ID = re.compile(rf"({_NAME}/{_NAME})(?:@([\w./-]+))?(?::(.+))?", re.ASCII | re.DOTALL)
+_MODEL_FILES = (".gguf", ".hotcold")  # which are a model by themselves
+_FILE_SUFFIXES = (*_MODEL_FILES, ".safetensors", ".bin", ".json")
+_SITES = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
+_NO_MODELS = ("datasets", "spaces", "collections", "papers", "docs", "blog")
+
+
+class HubAddress(NamedTuple):
+    repo: str  # owner/name
+    revision: str | None = None  # a branch, tag or commit, unless it is the main branch
+    wanted: str = ""  # a file, or a part of a GGUF file's name such as Q4_K_M
+
+    @property
+    def name(self) -> str:
+        """The one spelling by which the cache knows it."""
+        revision = f"@{self.revision}" if self.revision else ""
+        return self.repo + revision + (f":{self.wanted}" if self.wanted else "")
+
+
+def hub_address(model: object) -> HubAddress | None:
+    """Of owner/name[@REVISION][:FILE], or of a link. None for a path, even a mistyped one."""
+    if not isinstance(model, str) or os.path.lexists(model):
+        return None
+    text = model.strip()
+    if (path := _linked(text)) is None:
+        found = _parsed(text)
+        mistyped_path = found and not found.wanted and text.lower().endswith(_FILE_SUFFIXES)
+        return None if mistyped_path else found
+    if found := _parsed(_as_id(path, model)):
+        return found
+    raise ModelError(f"{model} is not the address of a model: it needs an owner and a name")
+
+
+def _parsed(text: str) -> HubAddress | None:
+    match = _ID.fullmatch(text)
+    if not match or "--" in match[1] or ".." in f"{match[1]}@{match[2]}":  # the Hub allows neither
+        return None
+    repo, revision, wanted = match.groups("")
+    # Ollama calls its own choice of file "latest".
+    return HubAddress(
+        repo, None if revision in ("", "main") else revision, "" if wanted == "latest" else wanted
+    )
+
+
+def _linked(text: str) -> str | None:
+    """What follows the site in a link to the Hub or its mirror. None if this is no link."""
+    if text.startswith("hf://"):
+        return text.removeprefix("hf://").removeprefix("models/")
+    mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+    sites = [*_SITES, mirror.partition("://")[2].lower()] if mirror else _SITES
+    bare = re.sub(r"^https?://", "", text, flags=re.IGNORECASE)
+    for site in sites:
+        if f"{bare.lower()}/".startswith(f"{site}/"):
+            link = urlsplit(f"//hub{bare[len(site) :]}")
+            shown = parse_qs(link.query).get("show_file_info")  # a file's panel, on the main page
+            return link.path.strip("/") + (f"/{shown[0]}" if shown else "")
+    if bare != text:
+        raise ModelError(
+            f"{text} is not on the Hugging Face Hub: download it and give its path, "
+            "or name a mirror in HF_ENDPOINT"
+        )
+    return None
+
+
+def _as_id(path: str, model: str) -> str:
+    """From owner/name, and perhaps tree, blob or resolve, a revision, and a folder or a file."""
+    parts = [unquote(part) for part in path.split("/")]
+    if parts[0] in _NO_MODELS:
+        raise ModelError(f"{model} is among the Hub's {parts[0]}, and is no model")
+    repo, rest = "/".join(parts[:2]).removesuffix(".git"), parts[2:]
+    is_tree = rest[:1] == ["tree"]
+    if rest[1:] and rest[0] in ("tree", "blob", "resolve", "raw", "commit"):
+        repo, rest = f"{repo}@{rest[1]}", rest[2:]
+    inside = "/".join(rest)
+    # Large GGUF models have a folder for each quantization. Any other page stands for the model.
+    is_choice = inside.lower().endswith(_MODEL_FILES) or (is_tree and inside and rest != ["tree"])
+    return f"{repo}:{inside}" if is_choice else repo
