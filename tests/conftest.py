@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from hubs import hub  # noqa: F401  (a fixture)
 from threadpoolctl import OpenBLASController
 
 import hotcold
