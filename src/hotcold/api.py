@@ -14,7 +14,8 @@ from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names, checked_bits
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.text.user_text import read_user_text
-from hotcold.sources.source import is_hub_id, locate
+from hotcold.sources.address import hub_address
+from hotcold.sources.source import locate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -57,7 +58,8 @@ def prepare(
         hot_weights=hot_weights,
     )
     brought = None if predictors is None else os.fspath(_checked(predictors))
-    found = locate(_checked(source))
+    address = hub_address(_checked(source))
+    found = locate(address.name if address else source)
     sized = bits is not None or weights != "auto"
     work = Preparation(found, recipe, own_text, brought, threads, quiet, sized=sized)
     # pathlib's expanduser raises for an unknown user.
@@ -108,13 +110,13 @@ def find_packed(model: Location, bits: float | None = None) -> PackedFile | None
     With `bits`, only one of that size will do.
     """
     bits = None if bits is None else checked_bits(bits)
-    name = os.fspath(_checked(model))
+    if address := hub_address(_checked(model)):
+        return store.find(address.name, bits=bits)
+    name = os.fspath(model)
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
         return _of_size(path, bits)
-    if isinstance(model, str) and is_hub_id(model):
-        return store.find(model, bits=bits)
-    if not os.path.lexists(path) and (listed := store.named(name)):
+    if not os.path.lexists(path) and (listed := store.named(name, store.paths())):
         return _of_size(listed, bits)
     source = locate(model)
     return store.find(source.name, source.revision, bits)
@@ -128,7 +130,7 @@ def _of_size(path: Path, bits: float | None) -> PackedFile:
         raise InputError(f"{path} was imported as it is, so --bits cannot apply")
     raise InputError(
         f"{path} is packed at {stored:g} bits, not {bits:g}: leave out --bits, or name its source, "
-        f"{packed.manifest.source}"
+        f"{store.source_of(packed)}"
     )
 
 

@@ -1,20 +1,28 @@
-"""The user's cache of packed files, keyed by source, revision and settings."""
+"""The user's cache of packed files, keyed by source, revision and settings.
+
+A file that someone else published may claim any source. So it lies apart, in a folder that is named
+after its repository, and is known only by that.
+"""
 
 import hashlib
 import os
 import re
-import shutil
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, replace
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from hotcold.errors import ModelError, StorageError
-from hotcold.formats.container import resume_folder, sweep
+from hotcold.formats.container import locked, sweep
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
+from hotcold.formats.unfinished import Unfinished
 
 _REVISION = 12  # characters of a revision in a file's name
 _DEFAULT = "default"  # in a file's name, in place of its size
+_PUBLISHED = "published"  # likewise, and the folder of such files
+_DOWNLOAD = "-download-"  # in the name of a source's own files, while they are needed whole
 _EARLIER_DEFAULT = Recipe("mixed", 0, "quick", None)  # whose bits followed from the source
 _FIRST_DEFAULT = Recipe("q4", 4.25, "quick", None)  # of version 1, and later of a ReLU model
 
@@ -27,26 +35,64 @@ def folder() -> Path:
 
 
 def _short_name(source: str) -> str:
+    source = re.sub(r"^([\w.-]+/[\w.-]+)@[^:]+", r"\1", source)  # a branch may be refs/pr/1
     return re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
+
+
+def _key(*facts: object) -> str:
+    return hashlib.sha256(os.fsencode(repr(facts))).hexdigest()[:8]
 
 
 def path_for(source: str, revision: str, recipe: Recipe, default: bool) -> Path:
     """`default` says that this is the recipe of a `prepare` without settings. That depends on the
     source and the machine, so the name records it for `find`, which opens neither."""
     size = f"q{recipe.bits:g}" if recipe.weights == "trellis" else recipe.weights
-    key = hashlib.sha256(os.fsencode(repr((source, *astuple(recipe))))).hexdigest()[:8]
+    key = _key(source, *astuple(recipe))
     words = _short_name(source), _DEFAULT if default else size, key, revision[:_REVISION]
     return folder() / f"{'-'.join(words)}{SUFFIX}"
 
 
+def published_path(repository: str, file: str) -> Path:
+    """`repository` is owner/name[@REVISION]. The file's name is a stranger's, so it is hashed."""
+    name = f"{_short_name(repository)}-{_PUBLISHED}-{_key(repository, file)}{SUFFIX}"
+    return folder() / _PUBLISHED / quote(repository, safe="@") / name
+
+
+def origin(path: Path) -> str | None:
+    """The repository that a file in the cache was fetched from. None for any other file."""
+    parent = Path(os.path.realpath(path.parent))
+    is_published = str(parent.parent) == os.path.realpath(folder() / _PUBLISHED)
+    return unquote(parent.name) if is_published else None
+
+
+def source_of(packed: PackedFile) -> str:
+    """The name by which the cache knows its model."""
+    return origin(packed.path) or packed.manifest.source
+
+
+def find_published(source: str) -> list[PackedFile]:
+    """The readable files that were fetched from this REPOSITORY[:FILE]."""
+    found = []
+    for path in paths():
+        if _is_from(path, source):
+            with suppress(ModelError):
+                found.append(PackedFile(path, check=False))
+    return found
+
+
+def _is_from(path: Path, source: str) -> bool:
+    repository, _, file = source.partition(":")
+    return path == published_path(repository, file) if file else origin(path) == repository
+
+
 def find(source: str, revision: str | None = None, bits: float | None = None) -> PackedFile | None:
-    """A readable file of this source, and of this revision and size if they are given.
+    """A readable file that was prepared here from this source, at any given revision and size.
 
     One with default settings comes first, so that trying others does not change what a model's
     name runs. Next comes one that is not outdated, and then the one that was prepared last.
     """
     found = []
-    for path in paths():
+    for path in _files_in(folder()):
         if path.name.startswith(f"{_short_name(source)}-"):
             with suppress(ModelError, OSError):
                 packed = PackedFile(path, check=False)
@@ -93,40 +139,120 @@ def _published_bits(packed: PackedFile) -> float | None:
     return None
 
 
+def _folders() -> list[Path]:
+    return [folder(), *sorted(folder().glob(f"{_PUBLISHED}/*"))]
+
+
+def _files_in(place: Path) -> list[Path]:
+    return sorted(path for path in place.glob(f"*{SUFFIX}") if path.is_file())
+
+
 def paths() -> list[Path]:
-    return sorted(path for path in folder().glob(f"*{SUFFIX}") if path.is_file())
+    return [path for place in _folders() for path in _files_in(place)]
 
 
-def named(name: str) -> Path | None:
-    """The file that `hotcold list` shows under this name, or the only one that begins with it."""
-    found = [path for path in paths() if path.stem == name]
+def unfinished() -> list[Unfinished]:
+    return [work for place in _folders() for work in Unfinished.all_in(place)]
+
+
+def begun(source: str, output: Path | None) -> list[Unfinished]:
+    """The work that preparing this source into `output`, or else the cache, could go on with."""
+    cached = [work for work in unfinished() if _is_of(work, source)]
+    if output is None:
+        return cached
+    downloads = [work for work in cached if _DOWNLOAD in work.path.name]
+    own = Unfinished.of(output)
+    return [own, *downloads] if _is_of(own, source) else downloads
+
+
+def _is_of(work: Unfinished, source: str) -> bool:
+    """The download of a published file records REPOSITORY:FILE, and is its repository's too."""
+    repository, _, file = work.source.partition(":")
+    return source == work.source or (source == repository and file.lower().endswith(SUFFIX))
+
+
+def name_of(path: Path) -> str:
+    """As `hotcold list` shows it."""
+    return path.name.removesuffix(SUFFIX)
+
+
+def named(name: str, among: Collection[Path]) -> Path | None:
+    """The one that has this name, or the only one that begins with it."""
+    found = [path for path in among if name_of(path) == name]
     if name and not found:
-        found = [path for path in paths() if path.stem.casefold().startswith(name.casefold())]
+        found = [path for path in among if name_of(path).casefold().startswith(name.casefold())]
     if len(found) > 1:
-        raise ModelError(f"{name} could be {' or '.join(path.stem for path in found)}")
+        raise ModelError(f"{name} could be {' or '.join(map(name_of, found))}")
     return found[0] if found else None
 
 
 def matching(model: str) -> list[Path]:
-    """The cached files that have this name or path, or that were made from this source. Failing
-    those, the one that `named` finds."""
-    spellings = {model, os.path.realpath(os.path.expanduser(model))}  # noqa: PTH111
-    found = []
-    for path in paths():
-        names = {path.stem, str(path.resolve())}
-        with suppress(ModelError):  # a file that cannot be read can still be removed
-            names.add(PackedFile(path, check=False).manifest.source)
-        if spellings & names:
-            found.append(path)
-    if not found and not os.path.lexists(model) and (begun := named(model)):
-        return [begun]
-    return found
+    """The cached files, finished or not, that have this name or path, or are of this source.
+
+    Failing those, a path elsewhere that has unfinished work, or the one that `named` finds.
+    """
+    given = Path(os.path.expanduser(model))  # noqa: PTH111
+    # A source that is a linked file is recorded under the link's name.
+    in_place = Path(os.path.realpath(given.parent), given.name)
+    spellings = {model, os.path.realpath(given), str(in_place)}
+    works = unfinished()
+    cached = sorted({*paths(), *(work.path for work in works)})
+    found = {work.path for work in works if any(_is_of(work, each) for each in spellings)}
+    found.update(path for path in cached if spellings & _names(path) or _is_from(path, model))
+    if found:
+        return sorted(found)
+    if given.name and os.path.isdir(Unfinished(given).folder):  # noqa: PTH112
+        return [in_place]
+    begins_so = None if os.path.lexists(model) else named(model, cached)
+    return [begins_so] if begins_so else []
 
 
-def delete(path: Path) -> None:
+def _names(path: Path) -> set[str]:
+    names = {name_of(path), os.path.realpath(path)}
+    with suppress(ModelError):  # a file that cannot be read can still be removed
+        names.add(source_of(PackedFile(path, check=False)))
+    return names
+
+
+def is_cached(path: Path) -> bool:
+    """Whether a file at this path would be one of `paths`."""
+    return os.path.realpath(path.parent) == os.path.realpath(folder()) or bool(origin(path))
+
+
+def delete(doomed: Collection[Path]) -> None:
+    """Their unfinished work, and the files that are in the cache. Nothing if one is in use."""
+    with ExitStack() as locks:
+        for path in doomed:
+            locks.enter_context(removing(path))
+        for path in doomed:
+            try:
+                if is_cached(path):
+                    path.unlink(missing_ok=True)
+            except OSError as error:
+                raise StorageError(f"cannot remove {path}: {error.strerror}") from error
+            (work := Unfinished(path)).remove()
+            if os.path.lexists(work.folder):
+                raise StorageError(f"cannot remove all of {work.folder}")
+
+
+@contextmanager
+def removing(path: Path) -> Iterator[None]:
+    """Holds its lock, without waiting for it."""
+
+    def refuse() -> None:
+        raise StorageError(f"cannot remove {name_of(path)}: another process is writing it")
+
     try:
-        path.unlink(missing_ok=True)  # needs no lock, since a writer only ever renames onto it
-    except OSError as error:
-        raise StorageError(f"cannot remove {path}: {error.strerror}") from error
-    shutil.rmtree(resume_folder(path), ignore_errors=True)
+        with locked(path, refuse):
+            yield
+    finally:
+        tidy(path)
+
+
+def tidy(path: Path) -> None:
+    """Removes what killed writers left beside it, and the folders of published files once empty."""
     sweep(path.parent)
+    if origin(path):
+        with suppress(OSError):
+            path.parent.rmdir()
+            path.parent.parent.rmdir()

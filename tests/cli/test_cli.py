@@ -466,7 +466,8 @@ def test_a_cached_hub_model_runs_with_no_network(folder, tmp_path, capsys, monke
     # Once it is packed, neither the Hub nor the snapshot is needed.
     shutil.rmtree(repository)
     huggingface_hub.model_info.reset_mock()
-    assert call(capsys, "run", "owner/model", "-p", "Hi")[:2] == (0, "H🙂!\n")
+    for spelling in ("owner/model", "hf.co/owner/model:latest", "owner/model@main"):
+        assert call(capsys, "run", spelling, "-p", "Hi")[:2] == (0, "H🙂!\n")
     huggingface_hub.model_info.assert_not_called()
-    assert call(capsys, "rm", "owner/model").status == 0
+    assert call(capsys, "rm", "https://huggingface.co/owner/model/tree/main").status == 0
     assert "not fully cached" in call(capsys, "run", "owner/model", "-p", "Hi").error()

@@ -5,7 +5,15 @@ import json
 import gguf
 import numpy as np
 import pytest
-from gguf_files import VOCABULARY, assert_same_model, open_gguf, sentencepiece_metadata, write
+from commands import call
+from gguf_files import (
+    VOCABULARY,
+    assert_same_model,
+    open_gguf,
+    sentencepiece_metadata,
+    write,
+    write_ordinary,
+)
 from gguf_newer import write_newer
 from gguf_recurrent import write_recurrent
 from newer_families import create_newer
@@ -123,3 +131,18 @@ def test_ministral_names_its_scaling_in_its_own_way(tmp_path):
     plain = write_newer(tmp_path / "small.gguf", model, keys=unscaled)
     zeros = {f"rope.scaling.{key}": 0.0 for key in ("factor", "beta_fast", "beta_slow")}
     assert_same_model(exported(plain, zeros | {"rope.scaling.type": "default"}), plain)
+
+
+def test_the_commands_take_a_blob_by_its_path(tmp_path, home, capsys, monkeypatch):
+    write_ordinary(tmp_path / "m.gguf", metadata={"llama.context_length": 48})
+    blob = f"blobs/sha256-{'0a' * 32}"  # which also has the form of a Hub id
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / blob).symlink_to(tmp_path / "m.gguf")
+    monkeypatch.chdir(tmp_path)
+    assert call(capsys, "pull", blob, "--weights", "f16").status == 0
+    status, _, err = call(capsys, "run", blob, "-p", "Hi", "-n", 2)
+    assert status == 0 and "Preparing" not in err
+    (listed,) = call(capsys, "list", "--json").json()
+    assert listed["source"] == str(tmp_path / blob) and listed["name"].startswith("sha256-0a0a")
+    assert call(capsys, "rm", blob).status == 0
+    assert not list((home / "models").iterdir()) and (tmp_path / blob).exists()

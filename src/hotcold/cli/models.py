@@ -1,4 +1,4 @@
-"""`hotcold prepare`, `list` and `rm`."""
+"""`hotcold prepare` or `pull`, `list` and `rm`."""
 
 import shlex
 import sys
@@ -12,9 +12,12 @@ from hotcold.cli import inspect, options
 from hotcold.cli.output import print_json, table
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.unfinished import Unfinished
 from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.progress import printable, say
+from hotcold.sources.address import hub_address
 
+_SOURCE = "A Hugging Face id or link, a folder or a GGUF file."
 _BITS = (
     f"From 2 to 8: the mean over block weights. By default {DEFAULT_BITS:g}, or fewer if only "
     "those fit in this machine's memory."
@@ -22,9 +25,7 @@ _BITS = (
 
 
 def prepare(
-    model: Annotated[
-        str | None, Argument(metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")
-    ] = None,
+    model: Annotated[str | None, Argument(metavar="MODEL", help=_SOURCE)] = None,
     more_text: Annotated[list[Path] | None, Argument(hidden=True, metavar="FILE")] = None,
     model_option: options.ModelOption = None,
     output: Annotated[
@@ -87,14 +88,14 @@ def prepare(
 
 
 def list_models(as_json: options.Json = False) -> None:
-    """List the packed models in the cache."""
-    paths = store.paths()
+    """List the packed models in the cache, and unfinished ones."""
+    paths, works = store.paths(), store.unfinished()
     if as_json:
-        print_json([_describe(path) for path in paths])
-    elif not paths:
-        say(f"No models in {store.folder()}")
+        print_json([*map(_describe, paths), *map(_describe_unfinished, works)])
+    elif paths or works:
+        _print_models(paths, works)
     else:
-        _print_models(paths)
+        say(f"No models in {store.folder()}")
 
 
 def remove(
@@ -103,54 +104,86 @@ def remove(
         Argument(metavar="MODEL...", help="A name from `list`, its beginning, or a source."),
     ],
 ) -> None:
-    """Remove packed models from the cache. Source checkpoints stay."""
-    found = {model: store.matching(model) for model in models}
-    for model, paths in found.items():
-        if not paths:
+    """Remove packed or unfinished models from the cache. Your own files stay."""
+    doomed: set[Path] = set()
+    for model in models:
+        address = hub_address(model)
+        if not (paths := store.matching(address.name if address else model)):
             raise ModelError(f"{model} is not in the cache: see `hotcold list`")
-    for path in sorted({path for paths in found.values() for path in paths}):
-        store.delete(path)
-        say(f"Removed {path}")
+        doomed.update(paths)
+    shown = [p if store.is_cached(p) and p.exists() else f"the unfinished {p}" for p in doomed]
+    store.delete(doomed)
+    say("\n".join(sorted(f"Removed {each}" for each in shown)))
 
 
 def _describe(path: Path) -> dict[str, object]:
-    facts = {"name": path.stem, "path": str(path), "bytes": path.stat().st_size}
+    facts = {"name": store.name_of(path), "path": str(path), "bytes": path.stat().st_size}
     try:
         packed = PackedFile(path, check=False)
-        return facts | {"improved_by": _improving_command(packed)} | inspect.facts(packed)
+        facts |= {"improved_by": _improving_command(packed)} | inspect.facts(packed)
     except ModelError:
-        return facts | {"damaged": True}
+        facts["damaged"] = True
+    if origin := store.origin(path):
+        facts |= {"source": origin, "published": True, "claimed_source": facts.get("source")}
+    return facts
 
 
-def _print_models(paths: list[Path]) -> None:
-    rows, advice = [], []
+def _describe_unfinished(work: Unfinished) -> dict[str, object]:
+    return {
+        "name": store.name_of(work.path),
+        "path": str(work.folder),
+        "bytes": work.size(),
+        "unfinished": True,
+        "share": work.share,
+        "source": work.source,
+        "revision": work.revision,
+    }
+
+
+def _print_models(paths: list[Path], works: list[Unfinished]) -> None:
+    rows, improving = [], []
     for path in paths:
         try:
             packed = PackedFile(path, check=False)
             facts, command = _facts(packed), _improving_command(packed)
         except ModelError:
             facts, command = ["", "", "(damaged)"], None
-        size = f"{path.stat().st_size / 1e6:,.0f} MB"
-        rows.append([path.stem, size, *facts, "(outdated)" if command else ""])
+        note = "(published)" if store.origin(path) else "(outdated)" if command else ""
+        rows.append([store.name_of(path), _megabytes(path.stat().st_size), *facts, note])
         if command:
-            advice.append(f"  {command}")
+            improving.append(command)
+    for work in works:
+        note = f"(unfinished, {min(work.share, 0.99):.0%})"
+        rows.append([store.name_of(work.path), _megabytes(work.size()), "", "", work.source, note])
     print(table(["name", "size", "bits", "auto sparsity", "source", ""], rows), flush=True)
-    if advice:
+    if improving:
         say("\nOutdated files run as they are. For more quality in a byte, prepare them again:")
-        say("\n".join(dict.fromkeys(advice)))
+        _say_commands(improving)
         say("`hotcold rm NAME` then removes an outdated file that is still listed.")
+    if works:
+        say("\nTo go on with an unfinished model, prepare it with the flags that it began with:")
+        _say_commands([shlex.join(["hotcold", "prepare", w.source or "MODEL"]) for w in works])
+        say("`hotcold rm NAME` gives it up.")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def _say_commands(commands: list[str]) -> None:
+    say("\n".join(f"  {command}" for command in dict.fromkeys(commands)))
 
 
 def _facts(packed: PackedFile) -> list[str]:
     """Its bits, its `auto` sparsity and its source."""
     bits, auto = store.stored_bits(packed), packed.auto_sparsity
     sparsity = "its predictors'" if auto is None else f"{auto:g}"
-    return ["" if bits is None else f"{bits:g}", sparsity, packed.manifest.source]
+    return ["" if bits is None else f"{bits:g}", sparsity, store.source_of(packed)]
 
 
 def _improving_command(packed: PackedFile) -> str | None:
     """The one that prepares an outdated file again with the same settings."""
-    if not store.is_outdated(packed):
+    if store.origin(packed.path) or not store.is_outdated(packed):
         return None
     recipe = packed.manifest.recipe
     flags = {

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from hotcold import api
+from hotcold import api, store
 from hotcold.cli import options
 from hotcold.loading.options import LoadOptions
 from hotcold.server.settings import Settings
@@ -74,4 +74,7 @@ def serve(
 
     with bind(host, port) as bound:
         loaded = api.load_model(name, loading)
-        listen(Service(loaded, replace(settings, local=is_loopback(bound))), bound, drain)
+        # A published file goes by its repository, whatever source it claims.
+        alias = alias or store.origin(loaded.packed.path)
+        settings = replace(settings, alias=alias, local=is_loopback(bound))
+        listen(Service(loaded, settings), bound, drain)
