@@ -19,7 +19,8 @@ from hotcold.rows.widths import PUBLISHED_BITS, table_bits
 from hotcold.sources.shapes import NAMED
 from hotcold.weights.budget import GIB
 
-LLAMA_70B, GPT_OSS = NAMED["llama-70b"].config, NAMED["gpt-oss-120b"].config
+LLAMA_70B = NAMED["llama-70b"].config.with_activation("silu")  # and so without predictors
+GPT_OSS = NAMED["gpt-oss-120b"].config
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +156,9 @@ def test_the_estimate_counts_every_table_once():
 
 def test_a_smaller_default_is_explained_and_found_again(folder, monkeypatch, capsys):
     machine(monkeypatch, 8)
-    monkeypatch.setattr(resources, "_ram_for_weights", lambda config, _: packed_bytes(config, 3.45))
+    monkeypatch.setattr(
+        resources, "_ram_for_weights", lambda config, _: packed_bytes(config, 3.5) - 1
+    )
     done = call(capsys, "prepare", folder, "--json")
     default = done.json()
     (line,) = re.findall(".*would not fit.*", done.err)

@@ -1,6 +1,7 @@
 """Gemma 4, gpt-oss and Ministral 3 against transformers, past the window and position 1,000."""
 
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +23,9 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.errors import ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.model.transformer import Transformer
+from hotcold.offline.prepare import Preparation
+from hotcold.offline.recipe import make_recipe
+from hotcold.offline.resources import disk_bytes
 from hotcold.parts.common.weights import Cutoff, Site
 from hotcold.rows.mxfp4 import Mxfp4
 from hotcold.rows.widths import PUBLISHED_BITS
@@ -110,7 +114,8 @@ def test_mxfp4_experts_need_only_their_own_room_on_disk(tmp_path, monkeypatch):
     model = create_newer("gpt-oss", GGUF_SIZES, intermediate_size=64)
     source, text = save_in_mxfp4(model, tmp_path / "model"), tmp_path / "text"
     text.write_text(" ".join(map(str, range(200))))
-    free = Checkpoint(locate(source)).config.parameters * 7 // 8  # 7 bits a weight
+    job = Preparation(locate(source), make_recipe("q8"), None, None, 1, True, sized=True).job
+    free = disk_bytes(replace(job, kept_experts=False)) - 1
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     hotcold.prepare(source, weights="q8", text=text, quiet=True)
     with pytest.raises(hotcold.Error, match="MB free"):

@@ -23,9 +23,10 @@ from hotcold.loading.devices import cause, hardware_of, held_by_gpu, pinned_byte
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Division, Ram, default_budget, less_margin, process_bytes
 from hotcold.loading.state_sizes import StateSizes
+from hotcold.offline.forecast import predicted_file
 from hotcold.offline.recipe import make_recipe
 from hotcold.placement import hardware
-from hotcold.placement.blank import config_demand, shape_demand
+from hotcold.placement.blank import shape_demand
 from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand, packed_demand
 from hotcold.placement.hardware import Hardware
@@ -137,16 +138,16 @@ def _shape_demand(shape: shapes.Shape, weights: str | None, loading: LoadOptions
 
 
 def _source_demand(name: str, loading: LoadOptions) -> Demand:
-    from hotcold.offline.prepare import Preparation, keeps_experts  # slow to import
+    from hotcold.offline.prepare import Preparation  # slow to import
 
     recipe = make_recipe(bits=loading.bits)
     # It refuses whatever `prepare` would.
-    model = Preparation(locate(name), recipe, None, None, threads=1, quiet=True, sized=True).model
+    job = Preparation(locate(name), recipe, None, None, threads=1, quiet=True, sized=True).job
     say(
         f"{name} is not prepared at {recipe.bits:g} bits, so its sizes are estimates, and what "
         "`auto` sparsity would skip is not counted."
     )
-    return config_demand(model.config, recipe.bits, loading.sparsity, keeps_experts(model))
+    return predicted_file(job).blank.demand(0 if loading.sparsity == "auto" else loading.sparsity)
 
 
 def _shape_division(
