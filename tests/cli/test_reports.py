@@ -258,3 +258,8 @@ def test_a_mistake_gets_one_line(tiny_packed, text, command, cause, capsys, monk
     monkeypatch.chdir(text.parent)
     text.write_text("Hi")
     assert re.search(cause, call(capsys, *command.split(), tiny_packed).error())
+
+
+def test_inspect_says_that_a_smooth_models_sparsity_is_not_what_a_run_skips(tiny_packed, capsys):
+    shown = call(capsys, "inspect", tiny_packed).out
+    assert "Under silu they still count, so it is not the share that a run skips" in shown

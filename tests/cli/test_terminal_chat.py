@@ -114,6 +114,9 @@ def test_each_turn_answers_the_whole_conversation(start, llm):
 
     assert terminal.ask("") == ""
     assert "/bye" in terminal.ask("/help") and "no command /hlep" in terminal.ask("/hlep")
+    terminal.type("/set temp 0\r/set top-k 1\r")  # typed ahead, and so not one pasted message
+    terminal.until("top-k is now 1")
+    terminal.prompt()
     expected = llm.chat([messages[0], user("a\nb\nc")], 12).text
     marked_paste, plain_paste, typed = "\x1b[200~a\rb\rc\x1b[201~", "a\rb\rc", "a\\\rb\x1b\rc"
     for keys in (marked_paste, plain_paste, typed):

@@ -124,6 +124,7 @@ def test_inspect_shows_and_draws_the_experts(glm, capsys, tmp_path):
     shown = call(capsys, "inspect", packed.path, "--plot", tmp_path / "skew.svg").out
     assert "2 layers that pick 3 of 8 experts of 72 silu neurons" in shown
     assert "share of experts that gives 80% of picks" in shown
+    assert "share of experts that a token does not pick" in shown
     assert "Share of experts, hottest first" in (tmp_path / "skew.svg").read_text()
     dense, routed = json.loads(call(capsys, "inspect", packed.path, "--json").out)["layers"]
     assert (dense["selector"], dense["sparsity"], dense["skew"]) == ("threshold", None, None)

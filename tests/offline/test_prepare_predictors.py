@@ -169,6 +169,7 @@ def test_inspect_prints_the_table_and_draws_the_picture(packed, tmp_path, capsys
     out = capsys.readouterr().out
     assert f"{layer_reports(packed)[1].recall:.1%}" in out.splitlines()[3]
     assert "never firing" in out and "neurons ruled out" in out and "MB more VRAM" in out
+    assert "do not fire on average" in out and "skipping them loses nothing" in out
     assert (tmp_path / "skew.png").read_bytes().startswith(b"\x89PNG")
     assert main(["inspect", str(packed.path), "--json"]) == 0
     layer = json.loads(capsys.readouterr().out)["layers"][0]

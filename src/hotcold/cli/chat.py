@@ -1,7 +1,6 @@
-"""The chat at a terminal: its line editor and its commands."""
+"""The chat at a terminal: its loop and its line editor."""
 
 import os
-import re
 import sys
 from contextlib import suppress
 
@@ -14,18 +13,10 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
 from hotcold import store
+from hotcold.cli.chat_commands import is_known_command, obey, split_command
 from hotcold.cli.conversation import Conversation
 from hotcold.errors import InputError
 from hotcold.progress import say
-
-_LEAVE, _CLEAR, _HELP = ("/bye", "/exit", "/quit"), ("/clear",), ("/help", "/?")
-_COMMANDS = (*_LEAVE, *_CLEAR, *_HELP)
-_HELP_TEXT = """\
-  /clear       Start a new conversation
-  /bye         Leave, as do /exit and Ctrl-D
-  Ctrl-C       Stop a reply, or drop what you have typed
-  Alt-Enter    Start a new line, as does Enter after \\. Pasted lines stay one message
-  Up, Ctrl-R   Recall or search earlier messages"""
 
 
 def converse(conversation: Conversation, first: str | None) -> None:
@@ -37,17 +28,10 @@ def converse(conversation: Conversation, first: str | None) -> None:
                 message, first = first, None
                 conversation.answer(message)
             message = editor.prompt()
-            command = message.strip().lower()
-            if command in _LEAVE:
-                return
-            if command in _CLEAR:
-                conversation.clear()
-                say("This is a new conversation.")
-            elif command in _HELP:
-                say(_HELP_TEXT)
-            elif re.fullmatch("/[a-z]+", command):
-                say(f"There is no command {command}: see /help.")
-            elif command:
+            if command := split_command(message):
+                if not obey(conversation, *command):
+                    return
+            elif message.strip():
                 conversation.answer(message)
         except EOFError:
             return
@@ -94,7 +78,7 @@ def _inside_paste(event: KeyPressEvent) -> bool:
         return False
     following = "".join(press.data for press in waiting).strip().splitlines()
     lines = [event.current_buffer.text, *following[:1]]
-    return bool(following) and not any(line.strip() in _COMMANDS for line in lines)
+    return bool(following) and not any(map(is_known_command, lines))
 
 
 def open_history() -> History:

@@ -81,6 +81,7 @@ def report(packed: PackedFile, every_layer: bool) -> str:
     if every_layer and packed.config.routed:
         header = ["layer", "sparsity", "skew", "selector", "MB an expert", "unreached"]
         lines += [table(header, (_routed_row(i, layer) for i, layer in enumerate(layers)))]
+        lines += ["Sparsity is the share of experts that a token does not pick."]
         lines += ["Skew is the share of experts that gives 80% of picks."]
         lines += ["Calibration never picked the unreached ones."]
     elif every_layer or scored:
@@ -88,6 +89,7 @@ def report(packed: PackedFile, every_layer: bool) -> str:
         if scored:
             header += _SCORES
         lines += [table(header, (_row(i, layer)[: len(header)] for i, layer in enumerate(layers)))]
+        lines += _sparsity_note(packed.config)
         lines += ["Skew is the share of neurons that gives 80% of firings."]
     if scored and not manifest.levels:
         lines += ["The model is synthetic: its counts and scores are planted, not measured."]
@@ -106,6 +108,18 @@ def report(packed: PackedFile, every_layer: bool) -> str:
         cost = sum(layer.hot_bytes for layer in layers) / 1e6
         lines += [f"On a GPU, hot weights take the dense KL {change} for {cost:,.1f} MB more VRAM."]
     return "\n".join(lines)
+
+
+def _sparsity_note(config: ModelConfig) -> list[str]:
+    """Only a rectifier makes a neuron that does not fire a zero, which can be skipped."""
+    meaning = "A layer's sparsity is the share of its neurons that do not fire on average"
+    if config.rectified:
+        return [f"{meaning}:", "they give zero, so skipping them loses nothing."]
+    return [
+        f"{meaning}: their gate is negative.",
+        f"Under {config.activation} they still count, so it is not the share that a run skips, "
+        "which --sparsity sets.",
+    ]
 
 
 def _share(value: float | None) -> str:

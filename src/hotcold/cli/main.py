@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from hotcold.errors import Error
 from hotcold.progress import say
@@ -46,7 +47,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Typer's usage errors have no public base class.
         if not hasattr(error, "format_message"):
             raise
-        return _fail(error.format_message(), status=2)
+        return _fail(_usage_message(error), status=2)
+
+
+def _usage_message(error: Any) -> str:
+    """For an unknown flag, Typer's own message offers whichever are least unlike it."""
+    if not (hasattr(error, "possibilities") and hasattr(error, "option_name") and error.ctx):
+        return str(error.format_message())
+    from hotcold.cli.spelling import nearest
+
+    parameters = error.ctx.command.get_params(error.ctx)
+    flags = [f for p in parameters for f in (*p.opts, *p.secondary_opts) if f.startswith("--")]
+    near = nearest(error.option_name, flags)
+    advice = f"did you mean {near}?" if near else "see --help"
+    return f"this command has no flag {error.option_name}: {advice}"
 
 
 def _fail(message: str, status: int = 1) -> int:
