@@ -156,14 +156,12 @@ def test_the_estimate_counts_every_table_once():
 
 def test_a_smaller_default_is_explained_and_found_again(folder, monkeypatch, capsys):
     machine(monkeypatch, 8)
-    monkeypatch.setattr(
-        resources, "_ram_for_weights", lambda config, _: packed_bytes(config, 3.5) - 1
-    )
+    monkeypatch.setattr(resources, "_ram_for_weights", lambda config, _: packed_bytes(config, 3.5))
     done = call(capsys, "prepare", folder, "--json")
     default = done.json()
     (line,) = re.findall(".*would not fit.*", done.err)
-    assert default["recipe"]["bits"] == 3.4
-    assert f"has 3.4, and a KL of {default['levels'][0]['kl']:.3f}" in line
+    assert default["recipe"]["bits"] == 3.5
+    assert f"has 3.5, and a KL of {default['levels'][0]['kl']:.3f}" in line
 
     asked = call(capsys, "prepare", folder, "--bits", DEFAULT_BITS, "--json")
     assert asked.json()["recipe"]["bits"] == DEFAULT_BITS and "would not fit" not in asked.err
