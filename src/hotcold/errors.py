@@ -20,6 +20,10 @@ class ModelError(Error):
     """A model that is missing, damaged or unsupported."""
 
 
+class ReadError(ModelError):
+    """A source that cannot be read or downloaded now, though it may be later."""
+
+
 class WeightsLost(ModelError):
     """A loaded model that can never run again, because its file changed or cannot be read."""
 

@@ -44,10 +44,11 @@ def sweep(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` only if the block ends well. The caller holds the lock."""
+def replacing(path: Path, named: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that becomes `path` only if the block ends well. The caller holds the lock. An error
+    names the file, or else `named`."""
     partial = _beside(path, _PARTIAL)
-    with storing(path):
+    with storing(named or path):
         sweep(path.parent)
         try:
             partial.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import VERSION
 from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.parts.common.weights import (
-    Directions,
     Expert,
     LayerWeights,
     Neurons,
@@ -39,18 +38,35 @@ class PackedWriter:
             self._tensors.add(f"tokenizer/{name}", np.frombuffer(data, np.uint8))
 
     def add_outer(self, outer: OuterWeights) -> None:
-        if outer.final_norm:
-            self._add_norm("final_norm", outer.final_norm)
         self._add_rows("embedding", outer.embedding)
         if outer.head is not outer.embedding:
             self._add_rows("head", outer.head)
+        self.add_beside_tables(outer)
+
+    def add_table_rows(self, name: str, count: int, first: int, rows: Rows) -> None:
+        """A slice of "embedding" or "head", which has `count` rows. Slices come in order, and have
+        one width of rows and one set of column scales."""
+        self._row_formats[name] = (rows.name, rows.length)
+        for part, tensor in rows.tensors().items():
+            if tensor is rows.column_scales:
+                if first == 0:
+                    self._tensors.add(f"{name}.{part}", tensor)
+                continue
+            # A tensor may have one plane of bits for all rows, and then another.
+            planes = np.split(tensor, len(tensor) // rows.count)
+            if first == 0:
+                shape = len(planes) * count, *tensor.shape[1:]
+                self._tensors.reserve(f"{name}.{part}", tensor.dtype, shape)
+            for number, plane in enumerate(planes):
+                self._tensors.fill(f"{name}.{part}", number * count + first, plane)
+
+    def add_beside_tables(self, outer: OuterWeights) -> None:
+        """All but the embedding and the head."""
+        if outer.final_norm:
+            self._add_norm("final_norm", outer.final_norm)
         if outer.positions:
             self._add_rows("positions", outer.positions)
-        if outer.directions:
-            self.add_directions(outer.directions)
-
-    def add_directions(self, directions: Directions) -> None:
-        for name, rows in directions._asdict().items():
+        for name, rows in outer.directions._asdict().items() if outer.directions else ():
             self._add_rows(f"directions.{name}", rows)
 
     def add_layer(self, index: int, layer: LayerWeights) -> None:
@@ -69,6 +85,16 @@ class PackedWriter:
             self._add_experts(f"{prefix}.experts", layer.experts.each)
         if layer.neurons:
             self._add_neurons(prefix, layer.neurons)
+
+    def saved(self) -> list[Any]:
+        """For `restore`, in what JSON can hold."""
+        return [self._tensors.saved(), self._row_formats, self._predictors, self._expert_layouts]
+
+    def restore(self, saved: list[Any]) -> bool:
+        """As `TensorWriter.restore`."""
+        if is_restored := self._tensors.restore(saved[0]):
+            self._row_formats, self._predictors, self._expert_layouts = saved[1:]
+        return is_restored
 
     def finish(self, manifest: Manifest) -> None:
         self._tensors.finish(

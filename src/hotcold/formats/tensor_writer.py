@@ -1,8 +1,10 @@
 """Writes a safetensors file a tensor at a time, aligned and with checksums."""
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import BinaryIO
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -24,8 +26,9 @@ class TensorWriter:
         self._file, self._units = file, units
         self._start = header_room + -header_room % PAGE
         self._size = 0  # of the data so far
-        self._entries: dict[str, object] = {}
+        self._entries: dict[str, dict[str, Any]] = {}
         self._stacked: list[str] = []
+        self._reserved: list[str] = []  # whose checksums are known only at the end
         self._table = bytearray()
         self._hash = xxhash.xxh3_64()  # for the file's last checksum
         file.seek(self._start)
@@ -48,8 +51,46 @@ class TensorWriter:
         self._list(name, np.dtype(np.uint8), (len(sizes), sizes[0]))
         self._stacked.append(name)
 
+    def reserve(self, name: str, dtype: np.dtype, shape: Sequence[int]) -> None:
+        """Room for a tensor that `fill` writes in parts. Only for a file with units."""
+        self._align(PAGE if dtype.itemsize * math.prod(shape) >= 16 * PAGE else LINE)
+        self._list(name, dtype, shape)
+        self._reserved.append(name)
+        self._table += bytes(checksums.SIZE)
+        self._file.seek(self._start + self._size)
+
+    def fill(self, name: str, row: int, rows: np.ndarray) -> None:
+        """Of a reserved tensor, from this index of its first axis on."""
+        first, _ = self._entries[name]["data_offsets"]
+        self._file.seek(self._start + first + row * (rows.nbytes // len(rows)))
+        self._file.write(np.ascontiguousarray(rows).data)
+        self._file.seek(self._start + self._size)
+
+    def saved(self) -> list[Any]:
+        """For `restore`, in what JSON can hold. Only for a file with units."""
+        return [self._size, self._entries, self._stacked, self._reserved, self._table.hex()]
+
+    def restore(self, saved: list[Any]) -> bool:
+        """Goes on from an earlier writer of this file, and drops what it wrote after that. Returns
+        False, and changes nothing, if the file no longer has what it had written."""
+        size, entries, stacked, reserved, table = saved
+        earlier = copy(self)
+        earlier._entries, earlier._stacked, table = entries, stacked, bytearray.fromhex(table)
+        for name, place, first, end in earlier._places():
+            if name not in reserved and table[place] != self._checksum(first, end):
+                self._file.seek(self._start + self._size)
+                return False
+        self._size, self._entries, self._stacked = size, entries, stacked
+        self._reserved, self._table = reserved, table
+        self._file.truncate(self._file.seek(self._start + size))
+        return True
+
     def finish(self, metadata: dict[str, str]) -> None:
         if self._units:
+            for name, place, first, end in self._places():
+                if name in self._reserved:
+                    self._table[place] = self._checksum(first, end)
+            self._file.seek(self._start + self._size)
             metadata = metadata | {checksums.STACKED: json.dumps(self._stacked)}
             self._list(checksums.TABLE, np.dtype(np.uint8), [len(self._table)])
             self._hash.update(self._table)
@@ -64,6 +105,24 @@ class TensorWriter:
         self._file.write(self._hash.digest())
         self._file.seek(0)
         self._file.write(header)
+
+    def _places(self) -> Iterator[tuple[str, slice, int, int]]:
+        """For each unit, its tensor, its place in the table, and where it lies in the data."""
+        place = 0
+        for name, entry in self._entries.items():
+            (first, end), count = entry["data_offsets"], 1
+            if name in self._stacked:
+                count = entry["shape"][0]
+            size = (end - first) // count
+            for start in (first + row * size for row in range(count)):
+                yield name, slice(place, place := place + checksums.SIZE), start, start + size
+
+    def _checksum(self, first: int, end: int) -> bytes:
+        digest = xxhash.xxh3_64()
+        self._file.seek(self._start + first)
+        for at in range(first, end, _MOVED):
+            digest.update(self._file.read(min(_MOVED, end - at)))
+        return digest.digest()
 
     def _align(self, multiple: int) -> None:
         if gap := -self._size % multiple:  # the format allows no holes

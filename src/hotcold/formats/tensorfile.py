@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from hotcold.errors import ModelError
 from hotcold.system.mapping import MappedFile, map_read_only
 
-_PREFIX = 8  # bytes: the little-endian length of the JSON header that follows
-_MAX_HEADER = 100_000_000  # bytes: the format's own limit
+PREFIX = 8  # bytes: the little-endian length of the JSON header that follows
+MAX_HEADER = 100_000_000  # bytes: the format's own limit
 _DTYPES: dict[str, type] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -74,14 +74,18 @@ class TensorFile:
         """Of a tensor whose bytes lie at `offset` in `data`."""
         entry = self._entries[name]
         kind = entry["dtype"]
-        dtype = _ml_dtype(_ML_DTYPES[kind]) if kind in _ML_DTYPES else _DTYPES.get(kind)
-        if dtype is None:
+        if (dtype := numpy_type(kind)) is None:
             raise ModelError(f"{self.path}: {name!r} has the unsupported type {kind}")
         flat: np.ndarray = np.frombuffer(data, dtype, math.prod(entry["shape"]), offset)
         try:
             return flat.reshape(entry["shape"])
         except ValueError as error:  # too many dimensions, or a huge one beside an empty one
             raise ModelError(f"{self.path}: {name!r} has an impossible shape") from error
+
+
+def numpy_type(kind: str) -> type | None:
+    """Of a type as the format names it. None if it cannot be read."""
+    return _ml_dtype(_ML_DTYPES[kind]) if kind in _ML_DTYPES else _DTYPES.get(kind)
 
 
 def bfloat16() -> type:
@@ -111,11 +115,11 @@ def map_file(path: Path) -> MappedFile:
 
 
 def _data_start(data: MappedFile) -> int:
-    return _PREFIX + int.from_bytes(data[:_PREFIX], "little")
+    return PREFIX + int.from_bytes(data[:PREFIX], "little")
 
 
 def _entries(data: MappedFile) -> dict[str, Any]:
-    header = json.loads(data[_PREFIX : _data_start(data)])
+    header = json.loads(data[PREFIX : _data_start(data)])
     return {name: entry for name, entry in header.items() if name != "__metadata__"}
 
 
@@ -130,10 +134,10 @@ def _diagnose(data: MappedFile) -> str | None:
     if cause := lookalike(data[:256]):
         return cause
     size, start = len(data), _data_start(data)
-    if size >= _PREFIX and (start > _MAX_HEADER or data[_PREFIX : _PREFIX + 1] not in b"{"):
+    if size >= PREFIX and (start > MAX_HEADER or data[PREFIX : PREFIX + 1] not in b"{"):
         return None
     if size < start:
-        least = start if size >= _PREFIX else _PREFIX
+        least = start if size >= PREFIX else PREFIX
         return f"cut short: it has {size:,} bytes and should have over {least:,}"
     try:
         end = start + max(entry["data_offsets"][1] for entry in _entries(data).values())

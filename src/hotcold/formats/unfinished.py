@@ -41,7 +41,7 @@ class Unfinished:
         about = {"source": self.source, "revision": self.revision, "share": self.share}
         with storing(self.path):
             self.folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self.folder / _ABOUT) as file:
+        with replacing(self.folder / _ABOUT, named=self.path) as file:
             file.write(json.dumps(about).encode())
 
     def size(self) -> int:

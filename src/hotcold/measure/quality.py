@@ -1,10 +1,12 @@
 """`eval`: each sparsity level of a packed file against the unquantized model."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from threadpoolctl import threadpool_limits
+import numpy as np
 
 from hotcold.backends.cpu import thread_count
 from hotcold.errors import InputError, ModelError
@@ -12,13 +14,22 @@ from hotcold.formats.manifest import Manifest, Quality
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
-from hotcold.offline.quality.levels import LevelMeter
+from hotcold.offline.cores import using_cores
+from hotcold.offline.quality.levels import LevelMeter, qualities
 from hotcold.offline.quality.score import Score
+from hotcold.offline.quality.sliced import vocabulary_slices, with_head_rows
 from hotcold.offline.text import corpus
+from hotcold.offline.text.windows import Texts
+from hotcold.parts.common.weights import OuterWeights
 from hotcold.progress import progress
+from hotcold.sources.address import hub_address
+from hotcold.sources.contents import rows_of
+from hotcold.sources.download import Download, downloading
 from hotcold.sources.opening import open_model
 from hotcold.sources.protocol import SourceModel
-from hotcold.sources.source import is_hub_id, locate
+from hotcold.sources.source import locate
+from hotcold.sources.whole import download_whole
+from hotcold.system.workers import in_threads
 from hotcold.text.tokenizer import Tokenizer
 
 WINDOW = 512
@@ -56,34 +67,59 @@ def evaluate(
     levels = levels or [level.sparsity for level in manifest.levels] or [0, None]
     names = dict(sorted({manifest.setting(level): level for level in levels}.items()))
     chosen = _windows(Tokenizer(packed.tokenizer_files()), text, config.context)[:windows]
-    checkpoint = _checkpoint(manifest, source)
-    rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
-    meter = LevelMeter(checkpoint, packed.outer(), chosen, threads, list(names), kv_cache=kv_cache)
-
-    original, other = Score(), Score()
-    with threadpool_limits(threads, "blas"):
-        with progress("Running the layers", config.layers) as advance:
-            for index, layer in enumerate(packed.layers()):
-                meter.advance(index, checkpoint.weights(index), layer)
-                advance()
-        with progress("Scoring", len(chosen) + 1) as advance:
-            for window, truth in zip(chosen, meter.truths(), strict=True):
-                original.add(truth, truth.logits)
-                if rival:
+    with using_cores(threads), TemporaryDirectory(prefix="hotcold-") as folder:
+        checkpoint = _checkpoint(manifest, source, Path(folder))
+        rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
+        with _downloading(checkpoint, chosen, Path(folder)) as download:
+            outer, settings = packed.outer(), list(names)
+            meter = LevelMeter(checkpoint, outer, chosen, threads, settings, kv_cache=kv_cache)
+            with progress("Running the layers", config.layers) as advance:
+                for index, layer in enumerate(packed.layers()):
+                    download.wait(index)
+                    meter.advance(index, checkpoint.weights(index), layer)
+                    advance()
+            download.wait(config.layers)
+            original, *scores = _score(meter, checkpoint, outer)
+            other = Score()
+            if rival:
+                for window, truth in zip(chosen, meter.truths(), strict=True):
                     other.add(truth, rival.logits(window)[len(window) // 2 :])
-                advance()
-            measured, _ = meter.finish(names, packed.outer())
-            advance()
     return QualityReport(
         model=manifest.source,
         windows=len(chosen),
         scored_tokens=original.tokens,
         auto_sparsity=packed.auto_sparsity,
         source_perplexity=original.quality().perplexity,
-        levels=tuple(measured),
+        levels=tuple(qualities(settings, names, scores, meter.skipped)),
         llama_cpp=other.quality() if rival else None,
         kv_cache=kv_cache,
     )
+
+
+def _downloading(
+    model: SourceModel, windows: Sequence[corpus.Window], folder: Path
+) -> AbstractContextManager[Download]:
+    """A stage for each layer, and then one for the head."""
+    contents, count = model.contents, model.config.vocab_size
+    head = rows_of(contents.head or contents.embedding, slice(0, count))
+    stages = [*map(contents.layer, range(model.config.layers)), head]
+    tokens = Texts(windows).tokens()
+    embedded = rows_of(contents.embedding, tokens[tokens < count])
+    return downloading(contents, stages, folder / "source", embedded)
+
+
+def _score(meter: LevelMeter, model: SourceModel, packed: OuterWeights) -> Sequence[Score]:
+    scoring, outers = meter.scoring(), (model.outer(), packed)
+    slices = vocabulary_slices(model.config, len(scoring.targets))
+
+    def of_slice(rows: slice) -> np.ndarray:
+        return scoring.of_slice(rows, *(with_head_rows(outer, rows) for outer in outers))
+
+    with progress("Scoring", len(slices)) as advance:
+        for sums in in_threads(of_slice, slices):
+            scoring.add(sums)
+            advance()
+    return scoring.scores()
 
 
 def _windows(tokenizer: Tokenizer, text: str | None, context: int) -> list[corpus.Window]:
@@ -96,18 +132,22 @@ def _windows(tokenizer: Tokenizer, text: str | None, context: int) -> list[corpu
     return corpus.cut(tokens, min(size, len(tokens)), tokenizer.start_tokens)
 
 
-def _checkpoint(manifest: Manifest, source: str | None) -> SourceModel:
-    """The model that the file was made from, unless the user says where it is now."""
+def _checkpoint(manifest: Manifest, source: str | None, folder: Path) -> SourceModel:
+    """The model that the file was made from, unless the user says where it is now. Any whole
+    download goes into `folder`."""
     name = source or manifest.source
     try:
-        found = locate(name, manifest.revision if not source and is_hub_id(name) else None)
+        found = locate(name, manifest.revision if not source and hub_address(name) else None)
     except ModelError as error:
         raise ModelError(f"eval needs the source model (see --source): {error}") from error
     if not source and found.revision != manifest.revision:
         raise ModelError(f"{name} has changed since it was packed; --source uses it all the same")
-    checkpoint = open_model(found, manifest.recipe.activation)
+    if found.needs_whole_download:
+        download_whole(found, folder, quiet=False)
+    untied = not manifest.config.tied_head
+    checkpoint = open_model(found, manifest.recipe.activation, untied)
     if checkpoint.config.activation != manifest.config.activation:  # `prepare` corrected it
-        checkpoint = open_model(found, manifest.config.activation)
+        checkpoint = open_model(found, manifest.config.activation, untied)
     # End tokens take no part in scoring, and releases differ in those that they find.
     if replace(checkpoint.config, end_tokens=manifest.config.end_tokens) != manifest.config:
         raise ModelError(f"{name} is not the model that was packed: its config differs")

@@ -4,22 +4,27 @@ Some ReLU models keep the config of their SiLU parent, and GGUF has no key for a
 model loads without an error, and writes poor text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.reference import ReferenceBackend
+from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.model.head import Head
+from hotcold.formats.packed import PackedFile
 from hotcold.model.layer import Layer
-from hotcold.offline.profiling.layerwise import States, source_head
-from hotcold.offline.quality.score import log_softmax
+from hotcold.offline.profiling.layerwise import States
+from hotcold.offline.quality import sliced
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec
-from hotcold.parts.common.weights import Cutoff, Expert
+from hotcold.parts.common.weights import Cutoff, Expert, OuterWeights
 from hotcold.sources.protocol import SourceModel
+from hotcold.system.mapping import drop_pages
+from hotcold.system.workers import in_threads
 
 Losses = dict[str, np.ndarray]  # by activation, each scored token's loss in nats
 
@@ -52,14 +57,23 @@ class _Gain(NamedTuple):
         return self.mean > 4 * self.standard_error
 
 
-def fitting_activation(model: SourceModel, windows: Sequence[Window]) -> str:
-    """The one that the source names, unless another plainly gives a lower loss."""
+def fitting_activation(
+    model: SourceModel,
+    windows: Sequence[Window],
+    packed: PackedFile | None = None,
+    threads: int = 1,
+) -> str:
+    """The one that the source names, unless another plainly gives a lower loss.
+
+    With `packed`, which was made from it, the source's weights are not read.
+    """
+    measure = partial(packed_losses, packed, threads) if packed else partial(measure_losses, model)
     neurons = model.config.first_neurons
     assert neurons, "only neurons have an activation"
     named, rivals = neurons.activation, _rivals(neurons)
     highest = _MOST_OF_GUESSING * np.log(model.config.vocab_size)
     for total, each in _TRIALS:
-        losses = measure_losses(model, [named, *rivals], _beginnings(windows, total, each))
+        losses = measure([named, *rivals], _beginnings(windows, total, each))
         least = _LEAST_GAIN * losses[named].mean()
         rivals = [rival for rival in rivals if _gain(losses, rival, named).at_most > least]
         if not rivals:
@@ -90,15 +104,55 @@ def measure_losses(
         layer = Layer(backend, config, index, model.weights(index))
         states.advance(layer, tokens=len(states.hidden))
         del layer  # before the next is read
-    head, losses = source_head(model), {}
-    for number, activation in enumerate(activations):
-        by_window = [
-            _scaled_losses(head, states.of(number * len(windows) + index), window)
-            for index, window in enumerate(windows)
-        ]
-        by_scale = np.concatenate(by_window, axis=1)
-        losses[activation] = by_scale[by_scale.mean(axis=1).argmin()]
-    return losses
+    hidden = np.split(states.hidden, len(activations))
+    return _losses(config, model.outer(), dict(zip(activations, hidden, strict=True)), windows)
+
+
+def packed_losses(
+    packed: PackedFile, threads: int, activations: Sequence[str], windows: Sequence[Window]
+) -> Losses:
+    """As `measure_losses`. Rounding was fitted to the named activation, so it favours that one."""
+    config, outer, cpu = packed.config, packed.outer(), CpuBackend(threads)
+    runs = {
+        kind: (config if kind == config.activation else config.with_activation(kind))
+        for kind in activations
+    }
+    states = {kind: States(config, outer, windows) for kind in activations}
+    let_go = partial(drop_pages, packed.file.mapping)  # or all of the file would be resident
+    for index, weights in enumerate(packed.layers()):
+        for kind, own in runs.items():
+            states[kind].advance(Layer(cpu, own, index, weights))
+        let_go()
+    hidden = {kind: own.hidden for kind, own in states.items()}
+    return _losses(config, outer, hidden, windows, after_slice=let_go)
+
+
+def _losses(
+    config: ModelConfig,
+    outer: OuterWeights,
+    hidden: dict[str, np.ndarray],
+    windows: Sequence[Window],
+    after_slice: Callable[[], None] = lambda: None,
+) -> Losses:
+    """From each activation's states after the last layer, at the best of _LOGIT_SCALES."""
+    has_successor = np.concatenate([np.arange(len(w)) < len(w) - 1 for w in windows])
+    x = np.concatenate([states[has_successor] for states in hidden.values()])
+    targets = np.tile(np.concatenate([window[1:] for window in windows]), len(hidden)).astype(int)
+
+    def of_slice(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        head = sliced.head_of(config, sliced.with_head_rows(outer, rows))
+        # A wrong activation may overflow. It then predicts nothing, as logits of 0 do.
+        logits = head.capped(np.nan_to_num(head.scores(x), posinf=0, neginf=0))
+        totals = [sliced.log_totals(logits * scale) for scale in _LOGIT_SCALES]
+        return np.array(totals), sliced.target_logits(logits, targets, rows)
+
+    totals, own = np.full((len(_LOGIT_SCALES), len(x)), -np.inf), np.zeros(len(x))
+    for more, logits in in_threads(of_slice, sliced.vocabulary_slices(config, len(x))):
+        totals, own = np.logaddexp(totals, more), own + logits
+        after_slice()
+    by_kind = np.split(totals - np.outer(_LOGIT_SCALES, own), len(hidden), axis=1)
+    best = (by_scale[by_scale.mean(axis=1).argmin()] for by_scale in by_kind)
+    return dict(zip(hidden, best, strict=True))
 
 
 def _beginnings(windows: Sequence[Window], total: int, each: int) -> list[Window]:
@@ -117,14 +171,6 @@ def _rivals(spec: NeuronSpec) -> list[str]:
 def _gain(losses: Losses, of: str, over: str) -> _Gain:
     falls = losses[over] - losses[of]
     return _Gain(float(falls.mean()), float(falls.std() / len(falls) ** 0.5))
-
-
-def _scaled_losses(head: Head, hidden: np.ndarray, window: Window) -> np.ndarray:
-    """(scales, tokens - 1): the loss of each token after the first, at each of _LOGIT_SCALES."""
-    # A wrong activation may overflow. It then predicts nothing, as logits of 0 do.
-    logits = head.capped(np.nan_to_num(head.scores(hidden[:-1]), posinf=0, neginf=0))
-    targets = np.arange(len(logits)), window[1:]
-    return np.array([-log_softmax(logits * scale)[targets] for scale in _LOGIT_SCALES])
 
 
 class _ActivationByToken(ReferenceBackend):

@@ -1,94 +1,176 @@
-"""Writes the packed file a layer at a time, so that memory follows one layer, not the model."""
+"""What goes into a packed file, a layer at a time, so that memory follows one layer."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from hotcold.formats.container import replacing
 from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed_writer import PackedWriter
-from hotcold.offline.calibrate import Calibration
+from hotcold.offline.calibrate import Calibration, Selectors
+from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.auto import TokenTime, choose_level, interpolates
-from hotcold.offline.quality.levels import FEW_LEVELS, LEVELS, LevelMeter
-from hotcold.offline.quantizing.directions import fit_directions
-from hotcold.offline.quantizing.quantize import quantize_outer
+from hotcold.offline.quality.levels import FEW_LEVELS, LEVELS, LevelMeter, qualities
+from hotcold.offline.resume import Resume, Saved
 from hotcold.offline.selectors.recall import observe
-from hotcold.offline.text.corpus import Window
+from hotcold.offline.steps import Step
+from hotcold.offline.tables import Tables
+from hotcold.offline.text.windows import Texts
 from hotcold.parts.common.weights import SETTINGS
-from hotcold.progress import Advance, progress
-from hotcold.rows.widths import table_bits
 from hotcold.sources.protocol import SourceModel, StoredModel
+from hotcold.sources.ranges import Extent
 
 
-def import_stored(model: StoredModel, path: Path, manifest: Manifest, quiet: bool) -> None:
-    """With no calibration, and so with no measured quality."""
-    with _writing(model, path, f"Importing {model.source.name}", quiet) as (writer, advance):
-        writer.add_outer(model.stored_outer())
-        advance()
-        for index in range(model.config.layers):
-            writer.add_layer(index, model.stored(index))
-            advance()
-        writer.finish(manifest)
-        advance()
+class Import:
+    """A `Packing` with no calibration, and so with no measured quality."""
+
+    shared: Sequence[Extent] = ()
+
+    def __init__(self, model: StoredModel, manifest: Manifest) -> None:
+        self._model, self._manifest = model, manifest
+        self.steps: Sequence[Step] = _layer_steps(model, self._pack_layer)
+
+    def begin(self, done: int, saved: Saved | None) -> None:
+        pass  # no step needs anything of an earlier one
+
+    def saved(self) -> Saved:
+        return Saved(None, {})
+
+    def finish(self, writer: PackedWriter) -> Manifest:
+        writer.add_outer(self._model.stored_outer())
+        return self._manifest
+
+    def _pack_layer(self, index: int, writer: PackedWriter) -> None:
+        writer.add_layer(index, self._model.stored(index))
 
 
-def pack_calibrated(
-    calibration: Calibration, path: Path, manifest: Manifest, check: Sequence[Window], quiet: bool
-) -> None:
-    """Measures each level on `check`, if it has any windows."""
-    model, cpu, states = calibration.model, calibration.cpu, calibration.states
-    config, recipe, by_neuron = model.config, manifest.recipe, calibration.selectors.neurons
-    with _writing(model, path, f"Preparing {model.source.name}", quiet) as (writer, advance):
-        outer = quantize_outer(model, recipe, cpu.threads)
-        writer.add_outer(outer)
-        settings, meter = _settings(manifest, by_neuron), None
-        if check:
-            meter = LevelMeter(
-                model, outer, check, cpu.threads, settings, hot=bool(recipe.hot_weights)
+class CalibratedPacking:
+    """A `Packing` that measures each level on the texts' `check`, if that has any windows."""
+
+    def __init__(
+        self,
+        model: SourceModel,
+        manifest: Manifest,
+        selectors: Selectors,
+        texts: Texts,
+        threads: int,
+        resume: Resume,
+    ) -> None:
+        self._model, self._manifest, self._selectors = model, manifest, selectors
+        self._texts, self._threads, self._resume = texts, threads, resume
+        self._settings = _settings(manifest, selectors.neurons)
+        self._tables = Tables(model, manifest.recipe, sum(map(len, texts.check)) // 2, resume)
+        self.steps: Sequence[Step] = _layer_steps(model, self._pack_layer) + self._tables.steps()
+        self.shared: Sequence[Extent] = self._tables.reads(texts.tokens())
+        # These two last until the last layer is packed.
+        self._calibration: Calibration | None = None
+        self._meter: LevelMeter | None = None
+        self._shares, self._time = np.zeros(len(SETTINGS)), TokenTime()
+        self._predictions: list[Prediction | None] = [None] * model.config.layers
+        self._skipped = np.zeros((len(self._settings), 2))  # the meter's, which outlast it
+
+    def begin(self, done: int, saved: Saved | None) -> None:
+        if done < self._model.config.layers:
+            self._begin_layers()
+        if saved:
+            self._restore(saved)
+
+    def saved(self) -> Saved:
+        arrays = {"shares": self._shares, "time": self._time.seconds, "skipped": self._skipped}
+        facts: dict[str, Any] = {"predictions": [p and astuple(p) for p in self._predictions]}
+        if self._calibration:
+            facts["budget"] = self._calibration.budget
+            for number, states in enumerate(self._carried()):
+                arrays |= {f"{number}.{name}": array for name, array in states.saved().items()}
+        else:
+            arrays |= self._tables.saved()
+        return Saved(facts, arrays)
+
+    def finish(self, writer: PackedWriter) -> Manifest:
+        outer = self._tables.finish(writer)
+        manifest = replace(self._manifest, profiled_tokens=sum(map(len, self._texts.fit)))
+        if not (scoring := self._tables.scoring):
+            return manifest
+        names = _sparsities(self._settings, self._shares)
+        _, *scores = scoring.scores()
+        levels = qualities(self._settings, names, scores, self._skipped)
+        manifest = replace(
+            manifest,
+            levels=tuple(levels),
+            shares=tuple(self._shares.round(6).tolist()),
+            predictions=tuple(self._predictions) if any(self._predictions) else (),
+            hot_kl=scores[-1].quality().kl if manifest.recipe.hot_weights else None,
+        )
+        if self._selectors.neurons:
+            return manifest
+        self._time.add_head(outer)
+        return replace(manifest, auto=choose_level(manifest, self._time))
+
+    def _begin_layers(self) -> None:
+        model, recipe, texts = self._model, self._manifest.recipe, self._texts
+        self._calibration = Calibration(
+            model,
+            recipe,
+            self._selectors,
+            texts.fit,
+            generated=texts.generated,
+            threads=self._threads,
+            resume=self._resume,
+        )
+        if texts.check:
+            outer, hot = self._tables.for_embedding(), bool(recipe.hot_weights)
+            self._meter = LevelMeter(model, outer, texts.check, self._threads, self._settings, hot)
+            self._skipped = self._meter.skipped
+
+    def _carried(self) -> list[States]:
+        """The hidden states that go from layer to layer."""
+        assert self._calibration
+        return [*self._calibration.carried, *(self._meter.carried if self._meter else ())]
+
+    def _restore(self, saved: Saved) -> None:
+        facts, arrays = saved
+        self._shares[:], self._time.seconds[:] = arrays["shares"], arrays["time"]
+        self._skipped[:] = arrays["skipped"]
+        self._predictions = [each and Prediction(*each) for each in facts["predictions"]]
+        if not self._calibration:
+            self._tables.restore(arrays)
+            return
+        self._calibration.budget = facts["budget"]
+        for number, states in enumerate(self._carried()):
+            own = (name for name in arrays if name.startswith(f"{number}."))
+            states.restore({name.partition(".")[2]: arrays[name] for name in own})
+
+    def _pack_layer(self, index: int, writer: PackedWriter) -> None:
+        calibration, meter, config = self._calibration, self._meter, self._model.config
+        assert calibration
+        spec, source = config.layer_specs[index], self._model.weights(index)
+        weights, skipped, order = calibration.pack(index, source)
+        writer.add_layer(index, weights)
+        self._shares += skipped / config.block_weights
+        self._time.add_layer(spec, weights)
+        predictor = weights.neurons and weights.neurons.predictor
+        if meter and predictor and spec.neurons:
+            seen = meter.advance(index, source, weights, calibration.ffn_inputs)
+            cpu = calibration.cpu
+            found = observe(cpu, spec.neurons, source, order, predictor, seen, seen.later)
+            self._predictions[index] = found.assess(predictor)
+        elif meter:
+            meter.advance(index, source, weights)
+        if index == config.layers - 1:
+            states = calibration.states
+            self._tables.begin(
+                states.hidden[states.positions > 0], meter.scoring() if meter else None
             )
-        shares, time = np.zeros(len(SETTINGS)), TokenTime()
-        predictions: list[Prediction | None] = [None] * config.layers
-        advance()
-        for index, spec in enumerate(config.layer_specs):
-            source = model.weights(index)
-            weights, skipped, order = calibration.pack(index, source)
-            writer.add_layer(index, weights)
-            shares += skipped / config.block_weights
-            time.add_layer(spec, weights)
-            predictor = weights.neurons and weights.neurons.predictor
-            if meter and predictor and spec.neurons:
-                seen = meter.advance(index, source, weights, calibration.ffn_inputs)
-                found = observe(cpu, spec.neurons, source, order, predictor, seen, seen.later)
-                predictions[index] = found.assess(predictor)
-            elif meter:
-                meter.advance(index, source, weights)
-            del source, weights  # before the next layer is read
-            advance()
-        if table_bits(recipe.bits) < 8 and not isinstance(model, StoredModel):
-            hidden = states.hidden[states.positions > 0]
-            if directions := fit_directions(
-                cpu, outer, model.outer().head, config.norm_eps, hidden
-            ):
-                writer.add_directions(directions)
-                outer = replace(outer, directions=directions)
-        manifest = replace(manifest, profiled_tokens=len(states.hidden))
-        if meter:
-            levels, hot_kl = meter.finish(_sparsities(settings, shares), outer)
-            manifest = replace(
-                manifest,
-                levels=tuple(levels),
-                shares=tuple(shares.round(6).tolist()),
-                predictions=tuple(predictions) if any(predictions) else (),
-                hot_kl=hot_kl,
-            )
-            if not by_neuron:
-                time.add_head(outer)
-                manifest = replace(manifest, auto=choose_level(manifest, time))
-        writer.finish(manifest)
-        advance()
+            self._calibration = self._meter = None
+
+
+def _layer_steps(model: SourceModel, pack: Callable[[int, PackedWriter], None]) -> list[Step]:
+    return [
+        Step(partial(pack, index), model.contents.layer(index), spec.stored_weights)
+        for index, spec in enumerate(model.config.layer_specs)
+    ]
 
 
 def _settings(manifest: Manifest, by_neuron: bool) -> list[float]:
@@ -112,14 +194,3 @@ def _sparsities(settings: Sequence[float], shares: np.ndarray) -> dict[float, fl
         if sparsity > max(named.values(), default=-1):
             named[setting] = sparsity
     return named
-
-
-@contextmanager
-def _writing(
-    model: SourceModel, path: Path, title: str, quiet: bool
-) -> Iterator[tuple[PackedWriter, Advance]]:
-    steps = model.config.layers + 2
-    with replacing(path) as file, progress(title, steps, quiet) as advance:
-        writer = PackedWriter(file, model.config.layers)
-        writer.add_tokenizer(model.tokenizer_files)
-        yield writer, advance

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from hotcold.errors import ModelError
+from hotcold.sources.hub import File, Folder, Repository
 from hotcold.sources.settings import Settings
 from hotcold.text import settings as text
 
@@ -21,9 +22,11 @@ TEKKEN = "tekken.json"
 UNQUANTIZED = "use the original model, which its card names as the base; hotcold quantizes it"
 
 
-def list_folder(folder: Path) -> set[str]:
+def list_folder(folder: Folder) -> set[str]:
     """The names of the files in a folder, without links that lead nowhere. Of the files in its
-    subfolders, it has the one that a checkpoint may need."""
+    subfolders, it has the one that a checkpoint may need, or on the Hub all."""
+    if isinstance(folder, Repository):
+        return folder.present
     try:
         names = [*(path.name for path in folder.iterdir()), text.TOOL_TEMPLATE]
         return {name for name in names if (folder / name).is_file()}
@@ -67,7 +70,7 @@ def require_config(model: str, present: Collection[str]) -> None:
         raise ModelError(_other_format(model, present) or f"{model} has no {CONFIG}")
 
 
-def weight_files(model: str, present: Collection[str], folder: Path) -> list[str]:
+def weight_files(model: str, present: Collection[str], folder: Folder) -> list[str]:
     """The files of weights, once nothing is found missing. `folder` holds the index, if any."""
     chosen = _listing(present)
     if chosen is None:
@@ -87,7 +90,7 @@ def _listing(present: Collection[str]) -> str | None:
     return next((name for name in (WEIGHTS, INDEX, PICKLE, PICKLE_INDEX) if name in present), None)
 
 
-def _shards(path: Path) -> list[str]:
+def _shards(path: File) -> list[str]:
     index = Settings.read(path).section("weight_map")
     if not index.values:
         raise ModelError(f"{index.where} lists no shards")

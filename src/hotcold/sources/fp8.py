@@ -1,9 +1,12 @@
 """Weights in 8-bit floats. Each has a scale for its whole matrix, for its row or for its block."""
 
+import math
+
 import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.sources import files
+from hotcold.sources.ranges import AnyArray
 from hotcold.sources.settings import Settings
 
 TYPES = ("float8_e4m3fn", "float8_e5m2")
@@ -13,7 +16,6 @@ SCALE_SUFFIXES = ("_scale_inv", "_scale")
 OTHER_SCALES = r"[._](activation_scale|input_scale|input_scale_ub)$|\.(q|k|v|kv|prob)_scale$"
 
 Block = tuple[int, int]  # the rows and columns that share a scale
-_ROWS = 256  # decoded at a time, so that no temporary is as large as the matrix
 
 
 def read_block(settings: Settings) -> Block | None:
@@ -76,17 +78,25 @@ def _is_plain_fp8(method: Settings) -> bool:
     )
 
 
-def scale_grid(scales: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """The scales with an axis for each of the weights', or None if they have another form.
+def grid_shape(scales: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """That of the scales with an axis for each of the weights', or None if they have another form.
 
     Weights are a matrix, or a matrix for each expert.
     """
-    experts = shape[:-2]
-    if scales.size == 1:
-        return np.broadcast_to(scales.reshape(1, 1), (*experts, 1, 1))
-    if not scales.size or scales.ndim > len(shape) or scales.shape[: len(experts)] != experts:
+    experts, size = shape[:-2], math.prod(scales)
+    if size == 1:
+        return (*experts, 1, 1)
+    if not size or len(scales) > len(shape) or scales[: len(experts)] != experts:
         return None
-    return scales.reshape(scales.shape + (1,) * (len(shape) - scales.ndim))
+    return scales + (1,) * (len(shape) - len(scales))
+
+
+def grid_of(scales: AnyArray, shape: tuple[int, ...], expert: int | None) -> np.ndarray:
+    """(down, across) float32: the scales of one matrix, once they are found to fit."""
+    grid = grid_shape(scales.shape, shape)
+    assert grid
+    own = scales if expert is None or scales.size == 1 else scales[expert]
+    return np.asarray(own, np.float32).reshape(grid[-2:])
 
 
 def fitting_block(
@@ -101,15 +111,12 @@ def fitting_block(
     return rows // down, columns // across
 
 
-def decode(weights: np.ndarray, grid: np.ndarray, block: Block, out: np.ndarray) -> None:
-    """Writes one matrix into `out`, which is float32."""
+def decode(
+    weights: np.ndarray, numbers: np.ndarray, grid: np.ndarray, block: Block, out: np.ndarray
+) -> None:
+    """Writes the rows of a matrix that have these numbers into `out`, which is float32."""
     values = np.arange(256, dtype=np.uint8).view(weights.dtype).astype(np.float32)
-    codes, grid = weights.view(np.uint8), grid.astype(np.float32)
-    of_row = np.arange(out.shape[0]) // block[0]
+    np.take(values, weights.view(np.uint8), out=out, mode="clip")  # faster than a cast
     widths = np.bincount(np.arange(out.shape[1]) // block[1])  # the last block may be narrower
-    for start in range(0, len(out), _ROWS):
-        rows = slice(start, start + _ROWS)
-        np.take(values, codes[rows], out=out[rows], mode="clip")  # faster than a cast
-        scales = np.repeat(grid[of_row[rows]], widths, axis=1)
-        with np.errstate(all="ignore"):  # the caller looks for NaN and infinity
-            out[rows] *= scales
+    with np.errstate(all="ignore"):  # the caller looks for NaN and infinity
+        out *= np.repeat(grid[numbers // block[0]], widths, axis=1)

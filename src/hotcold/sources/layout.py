@@ -110,7 +110,7 @@ class Layout:
     def find_layers(
         self, container: Container, prefix: str, embedding: Callable[[], Any]
     ) -> list[StoredLayer]:
-        """Checks every name, shape and type, and the small tensors' values."""
+        """Checks every name, shape and type."""
         layers = []
         for index, spec in enumerate(self.config.layer_specs):
             own = prefix + self.layer.format(index)
@@ -124,8 +124,6 @@ class Layout:
                 layer.change(name, lambda weight: weight + self.norm_offset)
             for fold in self.folds:
                 fold(layer)
-            layer.norms()
-            layer.vectors()
             layers.append(layer)
         return layers
 

@@ -4,6 +4,7 @@ PyTorch is imported late: it is slow to import, and the base install lacks it.
 """
 
 import importlib.util
+import io
 import re
 import warnings
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import bfloat16, lookalike, map_file
+from hotcold.sources.hub import File
 
 _INSTALL = "pip install 'hotcold[train]'"
 
@@ -21,7 +23,7 @@ _INSTALL = "pip install 'hotcold[train]'"
 class PickleFile:
     """Named arrays, like a TensorFile. Those of a file from before PyTorch 1.6 are in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: File) -> None:
         self.path = path
         self._tensors = load(path)
         if not isinstance(self._tensors, dict) or any(type(k) is not str for k in self._tensors):
@@ -35,16 +37,25 @@ class PickleFile:
         return as_array(self._tensors[name], f"{self.path}: {name!r}")
 
 
-def require_torch(what: str | Path) -> None:
+def is_pickle(name: str) -> bool:
+    return name.endswith(".bin")
+
+
+def require_torch(what: str | File) -> None:
     """Fails without importing it, so that a download can be spared."""
     if importlib.util.find_spec("torch") is None:
         raise ModelError(f"{what} is in PyTorch's format, which needs PyTorch: {_INSTALL}")
 
 
-def load(path: Path) -> Any:
-    """Whatever the file holds, memory-mapped where its format allows."""
-    with map_file(path) as data:
-        opening = data[:256]
+def load(path: File) -> Any:
+    """Whatever the file holds, memory-mapped where its place and its format allow."""
+    stored: Path | io.BytesIO
+    if isinstance(path, Path):
+        with map_file(path) as data:
+            stored, opening = path, data[:256]
+    else:
+        stored = io.BytesIO(path.whole())
+        opening = bytes(stored.getbuffer()[:256])
     zipped = opening.startswith(b"PK\x03\x04")
     if not zipped and not opening.startswith(b"\x80"):  # how a pickle begins
         raise ModelError(f"{path} is {lookalike(opening) or 'damaged or not a PyTorch file'}")
@@ -55,8 +66,8 @@ def load(path: Path) -> Any:
         raise ModelError(f"{path} is only safe to open with PyTorch 2.6 or later: {_INSTALL}")
     try:
         with warnings.catch_warnings(action="ignore"):
-            mapped = zipped and _uncompressed(path)
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+            mapped = zipped and isinstance(stored, Path) and _uncompressed(stored)
+            return torch.load(stored, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # damage surfaces as almost any type
         if code := re.search(r"GLOBAL ([\w.]{1,200})", str(error)):
             cause = f"refers to code ({code[1]}), which is never run: save its tensors alone"

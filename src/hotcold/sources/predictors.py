@@ -9,7 +9,9 @@ import numpy as np
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.parts.common.weights import SETTINGS, Predictor, Site
-from hotcold.sources import files, hub, pickles, source
+from hotcold.sources import files, pickles, source
+from hotcold.sources.address import hub_address
+from hotcold.sources.hub import File, Folder, Repository
 from hotcold.sources.settings import Settings
 
 _MATRICES = ("fc1.weight", "fc2.weight")
@@ -17,13 +19,16 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class PredictorRepository:
-    """A folder or Hub id with a model_N.pt for each layer. Opening checks them all."""
+    """A folder or Hub id with a model_N.pt for each layer. Opening checks them all, but on the
+    Hub only the first, since each is fetched when its layer is packed."""
 
     def __init__(self, location: str | Path, config: ModelConfig) -> None:
         self._config = config
-        if isinstance(location, str) and source.is_hub_id(location):
-            self._folder, self._names = hub.download(location, None, self._fetch)
-            self.name, self.revision = location, self._folder.name
+        self._folder: Folder
+        if address := hub_address(location):
+            self._folder = repository = Repository(address.repo, address.revision)
+            self.name, self.revision = address.name, repository.commit
+            self._names = self._names_on_hub(repository)
         else:
             self._folder = source.existing(location)
             present = files.list_folder(self._folder)
@@ -31,10 +36,13 @@ class PredictorRepository:
             self._names = layer_files(self.name, present, "model", config.layers)
             used = [*self._names, *present.intersection([files.CONFIG])]
             self.revision = source.fingerprint(self._folder, used)
-        path = self._folder / files.CONFIG
-        self._threshold = threshold(Settings.read(path), "sparse_threshold") if path.exists() else 0
-        for layer in range(config.layers):
-            self._matrices(layer)
+        self._threshold = 0.0
+        if files.CONFIG in files.list_folder(self._folder):
+            settings = Settings.read(self._folder / files.CONFIG)
+            self._threshold = threshold(settings, "sparse_threshold")
+        for layer, name in enumerate(self._names):
+            if layer == 0 or isinstance(self._folder / name, Path):
+                self._matrices(layer)
 
     def predictor(self, layer: int) -> Predictor:
         """In `Plain` float32 rows."""
@@ -42,10 +50,12 @@ class PredictorRepository:
         first, second = (Site.unquantized(floats(m, path)) for m in self._matrices(layer))
         return upstream_predictor(first, second, self._threshold)
 
-    def _fetch(self, repository: hub.Repository) -> list[str]:
-        names = layer_files(repository.name, repository.present, "model", self._config.layers)
+    def _names_on_hub(self, repository: Repository) -> list[str]:
+        try:
+            names = layer_files(repository.name, repository.present, "model", self._config.layers)
+        except ModelError as error:
+            raise repository.failure or error from None
         pickles.require_torch(repository.name)
-        repository.fetch([*repository.present.intersection([files.CONFIG]), *names])
         return names
 
     def _matrices(self, layer: int) -> list[np.ndarray]:
@@ -91,7 +101,7 @@ def layer_files(where: str, present: Collection[str], stem: str, layers: int) ->
     return [name for _, name in found]
 
 
-def floats(array: np.ndarray, path: Path) -> np.ndarray:
+def floats(array: np.ndarray, path: File) -> np.ndarray:
     """A float32 copy of the numbers that `path` gave."""
     with np.errstate(over="ignore"):
         values = np.array(array.real, np.float32)

@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor
+from hotcold.sources.contents import Contents
 from hotcold.sources.source import Source
 
 
@@ -13,12 +14,16 @@ class SourceModel(Protocol):
     source: Source
     config: ModelConfig
     sampling: SamplingDefaults
+    has_published_experts: bool  # whether they are in a format that we run, and so keep their size
 
     @property
     def tokenizer_files(self) -> Mapping[str, bytes]: ...
 
+    @property
+    def contents(self) -> Contents: ...
+
     def outer(self) -> OuterWeights:
-        """In `Plain` rows, which may be read-only views in the stored type."""
+        """In `Plain` rows. Those of the embedding and the head are read when they are decoded."""
 
     def weights(self, layer: int) -> LayerWeights:
         """Each of the layer's sites in `Plain` rows, which are read only when they are decoded."""
@@ -30,6 +35,10 @@ class SourceModel(Protocol):
 @runtime_checkable
 class StoredModel(SourceModel, Protocol):
     """A model that is already in formats that we can run, with predictors of its own."""
+
+    @property
+    def published_format(self) -> str | None:
+        """That of its neurons, if they are already quantized."""
 
     def stored_outer(self) -> OuterWeights: ...
 

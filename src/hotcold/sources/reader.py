@@ -1,27 +1,38 @@
 """A checkpoint of transformers as a source model."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 
 from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor, Site
 from hotcold.rows.plain import Plain
 from hotcold.sources import families, files, vocabulary
+from hotcold.sources.contents import Contents
 from hotcold.sources.predictors import upstream_predictor
+from hotcold.sources.ranges import Index, Sliced, slices
 from hotcold.sources.sampling import read_sampling
 from hotcold.sources.settings import Settings, read_bytes
 from hotcold.sources.shards import Shards
 from hotcold.sources.source import Source
 from hotcold.text.settings import suppressing
 
+_COMPARED_ROWS = 8  # of two tables on the Hub, to see whether they look like one
+
+
+class TablesDiffer(ModelError):
+    """A config ties the head to the embedding, and both are stored, but a later row differs."""
+
 
 class Checkpoint:
     """Opening checks every name, shape and type, so that work fails early."""
 
-    def __init__(self, source: Source, activation: str | None = None) -> None:
+    def __init__(self, source: Source, activation: str | None = None, untied: bool = False) -> None:
+        """`untied` says that reading the tables has raised `TablesDiffer`."""
         self.source, folder = source, source.folder
         self._present = present = files.list_folder(folder)
         files.require_config(source.name, present)
@@ -29,8 +40,6 @@ class Checkpoint:
         self._layout = layout = families.describe(settings).activated(activation)
         names = files.weight_files(source.name, present, folder)
         self._shards = shards = Shards(source.name, folder, names, layout)
-        for name in files.tokenizer_files(present):
-            read_bytes(folder / name)  # so that one that cannot be read fails now
 
         config, first = layout.config, layout.layer.format(0)
         self._prefix = max(layout.prefixes, key=lambda prefix: shards.has_prefix(prefix + first))
@@ -42,12 +51,21 @@ class Checkpoint:
         self._check_tables()
         self._final_norm = layout.read_final_norm(shards, self._prefix)
         self._layers = layout.find_layers(shards, self._prefix, embedding=lambda: self._tables[0])
+        self.has_published_experts = any(layer.keeps_experts for layer in self._layers)
         masked = any(name in self._layers[0] for name in layout.predictor)
         if masked:
             self._check_predictors()
         shards.expect_no_more()
+        self._is_remote = bool(source.remote_weights)
+        if not self._is_remote:  # there each would cost a request
+            for name in files.tokenizer_files(present):
+                read_bytes(folder / name)
+            for layer in self._layers:
+                layer.check_small_tensors()
         # Like transformers, believe two different matrices over a config that calls them one.
-        tied = config.tied_head and (len(tables) == 1 or _same(self._tables[0], self._tables[1]))
+        self._tied = tied = config.tied_head and (
+            len(tables) == 1 or (not untied and self._tables_look_alike())
+        )
 
         ends, self.sampling = set(config.end_tokens), SamplingDefaults()
         self._suppressed: list[int] = []
@@ -69,21 +87,27 @@ class Checkpoint:
         return vocabulary.read(self.source.folder, self._present) | suppressing(self._suppressed)
 
     @cached_property
-    def _tables(self) -> list[np.ndarray]:
+    def contents(self) -> Contents:
+        names, prefixes = self._table_names, [layer.prefix for layer in self._layers]
+        embedding, head = (names, []) if self._tied else (names[:1], names[1:])
+        if self._layout.projections or any(spec.tables for spec in self.config.layer_specs):
+            embedding = []  # other tables are made from it, so it is needed throughout
+        return Contents.of(self._shards.views(), prefixes, embedding, head)
+
+    @cached_property
+    def _tables(self) -> list[Sliced]:
         """The embedding and the head."""
-        found = [self._shards.matrix(name) for name in self._table_names]
+        found = [self._shards.table(name) for name in self._table_names]
+        if self._tied and self._is_remote and len(found) == 2:
+            found = [Sliced(found[0].shape, partial(self._rows_of_both, found[0], found[1]))]
         return [found[0], found[-1]]
 
     def outer(self) -> OuterWeights:
-        """The tables are read-only views, unless they are in FP8 or projections fold into them."""
         layout, tables = self._layout, self._tables
         if layout.projections:
             inward, outward = (self._shards.stack(self._prefix + n) for n in layout.projections)
-            tables = [
-                table.astype(np.float32) @ matrix
-                for table, matrix in zip(tables, (inward.T, outward), strict=True)
-            ]
-        embedding, head = (Plain(table) for table in tables)
+            tables = [_projected(tables[0], inward.T), _projected(tables[1], outward)]
+        embedding, head = (Plain(cast(np.ndarray, table)) for table in tables)
         positions = None
         if layout.positions:
             rows = self._shards.stack(self._prefix + layout.positions)[layout.position_offset :]
@@ -100,6 +124,19 @@ class Checkpoint:
         names = (self._layers[layer].prefix + name for name in self._layout.predictor)
         first, second = (Site.unquantized(self._shards.stack(name)) for name in names)
         return upstream_predictor(first, second, threshold=0)  # where its sigmoid passes 1/2
+
+    def _tables_look_alike(self) -> bool:
+        """On the Hub only the first rows are compared now, and the others when they are read."""
+        first, second = map(self._shards.table, self._table_names)
+        parts = [slice(_COMPARED_ROWS)] if self._is_remote else slices(first.shape)
+        return all(np.array_equal(first[rows], second[rows]) for rows in parts)
+
+    def _rows_of_both(self, embedding: Sliced, head: Sliced, rows: Index) -> np.ndarray:
+        if not np.array_equal(values := embedding[rows], head[rows]):
+            raise TablesDiffer(
+                f"{self.source.name} ties its head to its embedding, but they differ"
+            )
+        return values
 
     def _check_tables(self) -> None:
         layout, config, expect = self._layout, self._layout.config, self._shards.expect
@@ -123,7 +160,5 @@ class Checkpoint:
             shards.expect(second, (layer.spec.units, rank))
 
 
-def _same(first: np.ndarray, second: np.ndarray, rows: int = 1024) -> bool:
-    """Compared in blocks, to need little memory and to stop at the first difference."""
-    blocks = (slice(start, start + rows) for start in range(0, len(first), rows))
-    return all(np.array_equal(first[block], second[block]) for block in blocks)
+def _projected(table: Sliced, matrix: np.ndarray) -> Sliced:
+    return Sliced((len(table), matrix.shape[1]), lambda rows: table[rows] @ matrix)

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from hotcold.errors import ModelError
+from hotcold.sources.hub import File
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: File) -> bytes:
     """The contents of one of a checkpoint's small files."""
     try:
         data = path.read_bytes()
@@ -31,7 +31,7 @@ class Settings:
     where: str  # begins every message
 
     @classmethod
-    def read(cls, path: Path, where: str | None = None) -> Self:
+    def read(cls, path: File, where: str | None = None) -> Self:
         where = where or str(path)
         try:
             values = json.loads(read_bytes(path))

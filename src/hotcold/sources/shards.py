@@ -1,18 +1,23 @@
 """A checkpoint's tensors by name, whichever files hold them."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.tensorfile import TensorFile
 from hotcold.sources import files, fp8
+from hotcold.sources.hub import Folder
 from hotcold.sources.layout import Layout
-from hotcold.sources.pickles import PickleFile
+from hotcold.sources.pickles import PickleFile, is_pickle
+from hotcold.sources.ranges import AnyArray, Index, Sliced, finite_values, slices
+from hotcold.sources.safetensors_file import SafetensorsFile
 from hotcold.sources.stored import Shape
+from hotcold.system.workers import for_each
 
+_HEADERS_AT_ONCE = 8  # a large model has a hundred files, and each is a round trip away
 FLOATS = ("float32", "float16", "bfloat16")
 _QUANTIZED = (".qweight", ".weight_packed", ".SCB", ".absmax")
 
@@ -20,13 +25,12 @@ _QUANTIZED = (".qweight", ".weight_packed", ".SCB", ".absmax")
 class Shards:
     """Keeps count of the tensors that have been expected, so that none is passed over."""
 
-    def __init__(self, model: str, folder: Path, names: Iterable[str], layout: Layout) -> None:
+    def __init__(self, model: str, folder: Folder, names: Sequence[str], layout: Layout) -> None:
         self._model, self._block = model, layout.scale_block
         unused = re.compile("|".join([*layout.unused, fp8.OTHER_SCALES]))
-        self._holders: dict[str, TensorFile | PickleFile] = {}
-        for shard in names:
-            path = folder / shard
-            file = PickleFile(path) if path.suffix == ".bin" else TensorFile(path)
+        self._holders: dict[str, SafetensorsFile | PickleFile] = {}
+        for shard, file in zip(names, _open_all(folder, names), strict=True):
+            path = file.path
             for name in file.names:
                 if unused.search(name):
                     continue
@@ -54,7 +58,7 @@ class Shards:
             raise ModelError(f"{where} has shape {array.shape}; the config implies {shape}")
         self._unexpected.discard(name)
         if array.dtype.name in fp8.TYPES:
-            self._scales(name)
+            self._scale_block(name)
             self._unexpected.discard(self._scale_name(name))
 
     def expect_no_more(self) -> None:
@@ -65,50 +69,81 @@ class Shards:
                 f"does not account for: {min(unknown)!r}{more}"
             )
 
-    def view(self, name: str) -> np.ndarray:
+    def view(self, name: str) -> AnyArray:
         """Read-only, in the stored type."""
         if name not in self._holders:
             raise ModelError(f"{self._model} is missing the tensor {name!r}")
         return self._holders[name].array(name)
 
-    def matrix(self, name: str) -> np.ndarray:
+    def views(self) -> dict[str, AnyArray]:
+        return {name: self.view(name) for name in self._holders}
+
+    def matrix(self, name: str) -> AnyArray | Sliced:
         """A view, unless the matrix is in FP8 and has to be decoded."""
         array = self.view(name)
-        return self.stack(name) if array.dtype.name in fp8.TYPES else array
+        return self.table(name) if array.dtype.name in fp8.TYPES else array
+
+    def table(self, name: str) -> Sliced:
+        return Sliced(self.view(name).shape, partial(self._rows, name, None))
 
     def stack(self, *names: str, index: int | None = None) -> np.ndarray:
         """Converts the tensors, or one matrix of each, to float32 straight into one new array."""
-        arrays = [self.view(name) if index is None else self.view(name)[index] for name in names]
-        stacked = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), np.float32)
-        start = 0
-        for name, array in zip(names, arrays, strict=True):
-            rows = stacked[start : start + len(array)]
-            if array.dtype.name in fp8.TYPES:
-                grid, block = self._scales(name)
-                fp8.decode(array, grid if index is None else grid[index], block, out=rows)
-            else:
-                rows[:] = array
-            # The extremes show any NaN or infinity without a mask as large as the matrix.
-            if not np.isfinite([rows.min(), rows.max()]).all():
-                raise ModelError(f"{self._where(name)} holds NaN or infinity")
-            start += len(array)
+        shapes = [self.view(name).shape[0 if index is None else 1 :] for name in names]
+        counts = [shape[0] for shape in shapes]
+        stacked = np.empty((sum(counts), *shapes[0][1:]), np.float32)
+        outs = np.split(stacked, np.cumsum(counts[:-1], dtype=int))
+        parts = [
+            (name, index, rows, out[rows])
+            for name, out in zip(names, outs, strict=True)
+            for rows in slices(out.shape)
+        ]
+        for_each(lambda part: self._rows(*part), parts)
         return stacked
+
+    def _rows(
+        self, name: str, index: int | None, rows: Index, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """In float32, of the tensor or of its matrix `index`."""
+        array = self.view(name) if index is None else self.view(name)[index]
+
+        def read() -> np.ndarray:
+            stored = array[rows]
+            values = np.empty(stored.shape, np.float32) if out is None else out
+            if stored.dtype.name in fp8.TYPES:
+                scales = self.view(self._scale_name(name))
+                grid = fp8.grid_of(scales, self.view(name).shape, index)
+                numbers = np.arange(len(array))[rows]
+                fp8.decode(stored, numbers, grid, self._scale_block(name), out=values)
+            else:
+                values[:] = stored
+            return values
+
+        if (values := finite_values(array, rows, read)) is None:
+            raise ModelError(f"{self._where(name)} holds NaN or infinity")
+        return values
 
     def _scale_name(self, name: str) -> str:
         return max((name + suffix for suffix in fp8.SCALE_SUFFIXES), key=self.__contains__)
 
-    def _scales(self, name: str) -> tuple[np.ndarray, fp8.Block]:
-        """Those of a tensor in FP8, and the block that each covers."""
+    def _scale_block(self, name: str) -> fp8.Block:
+        """What each scale of a tensor in FP8 covers."""
         shape, scale_name = self.view(name).shape, self._scale_name(name)
         if len(shape) < 2:
             raise ModelError(f"{self._where(name)} is in FP8, which only a matrix may be")
         scales, where = self.view(scale_name), self._where(scale_name)
         if scales.dtype.name not in FLOATS:
             raise ModelError(f"{where} is {scales.dtype}, not one of {', '.join(FLOATS)}")
-        grid = fp8.scale_grid(scales, shape)
-        if grid is None or not (block := fp8.fitting_block(shape, grid.shape, self._block)):
+        grid = fp8.grid_shape(scales.shape, shape)
+        if grid is None or not (block := fp8.fitting_block(shape, grid, self._block)):
             raise ModelError(f"{where} has shape {scales.shape}, which does not fit {shape}")
-        return grid, block
+        return block
 
     def _where(self, name: str) -> str:
         return f"{self._holders[name].path}: {name!r}"
+
+
+def _open_all(folder: Folder, names: Sequence[str]) -> Sequence[SafetensorsFile | PickleFile]:
+    if any(map(is_pickle, names)):
+        return [(PickleFile if is_pickle(n) else SafetensorsFile)(folder / n) for n in names]
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        return list(pool.map(SafetensorsFile, [folder / name for name in names]))

@@ -2,54 +2,65 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hotcold.errors import InputError, ModelError
-from hotcold.formats.tensorfile import map_file
-from hotcold.sources import families, files, hub, pickles
+from hotcold.errors import InputError, ModelError, ReadError
+from hotcold.formats.packed import SUFFIX
+from hotcold.sources import families, files, pickles
+from hotcold.sources.address import HubAddress, hub_address
 from hotcold.sources.gguf import names
 from hotcold.sources.gguf.header import MAGICS
+from hotcold.sources.hub import Folder, HubFile, Repository
+from hotcold.sources.ranges import open_bytes
 from hotcold.sources.settings import Settings
 from hotcold.text.settings import CONFIG, PROCESSOR_TEMPLATE
-
-_NAME = r"\w([\w.-]{0,94}\w)?"
-_FILE_SUFFIXES = (".hotcold", ".safetensors", ".gguf", ".bin", ".json")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint on this machine. The revision changes whenever its files do."""
+    """A model's files, here or on the Hub. The revision changes whenever they do."""
 
     name: str  # a Hub id or an absolute path
     revision: str
-    folder: Path
-    gguf: tuple[str, ...] = ()  # if it is a GGUF model: its parts, as paths within the folder
+    folder: Folder
+    # These are paths within the folder.
+    gguf: tuple[str, ...] = ()  # if it is a GGUF model: its parts
+    shards: tuple[str, ...] = ()  # if it is a checkpoint: its files of weights
+    packed: tuple[str, ...] = ()  # the packed files that a repository offers
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether it can be prepared. A repository may have packed files alone."""
+        return bool(self.gguf or self.shards)
 
-def is_hub_id(model: str) -> bool:
-    """Whether `model` has the form owner/name, or owner/name:FILE, and is no path.
+    @property
+    def remote_weights(self) -> list[HubFile]:
+        """The files of weights that are not on this machine."""
+        found = (self.folder / name for name in (*self.gguf, *self.shards))
+        return [file for file in found if isinstance(file, HubFile)]
 
-    Makes no request.
-    """
-    repo, colon, wanted = model.partition(":")
-    return (
-        re.fullmatch(f"{_NAME}/{_NAME}", repo, re.ASCII) is not None
-        and not ("--" in repo or ".." in repo)  # the Hub allows neither
-        and bool(wanted if colon else not repo.lower().endswith(_FILE_SUFFIXES))  # a mistyped path
-        and not os.path.lexists(model)
-    )
+    @property
+    def needs_whole_download(self) -> bool:
+        """Whether its weights cannot be fetched a tensor at a time."""
+        remote = self.remote_weights
+        return bool(remote) and (pickles.is_pickle(remote[0].name) or not remote[0].has_ranges)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source:
-    """Find a folder or a GGUF file, or download a Hub id at a branch, tag or commit."""
-    if isinstance(model, str) and is_hub_id(model):
-        repo, _, wanted = model.partition(":")
-        folder, parts = hub.download(repo, revision, partial(_fetch, wanted=wanted))
-        return Source(model, folder.name, folder, parts)
+    """Finds a folder, a GGUF file, or a model on the Hub at a branch, tag or commit.
+
+    Of the Hub it fetches only a config and an index.
+    """
+    if address := hub_address(model):
+        repository = Repository(address.repo, revision or address.revision)
+        try:
+            return _on_hub(address, repository)
+        except ModelError:
+            if repository.failure:  # what is missing is only missing from the cache
+                raise repository.failure from repository.failure.__cause__
+            raise
     path = existing(model)
     if revision is not None:
         raise InputError(f"{model} is a path: only a model on the Hub has revisions")
@@ -70,7 +81,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
     has_both = {CONFIG, PROCESSOR_TEMPLATE} <= set(used)
     if has_both and Settings.read(path / CONFIG).values.get("chat_template"):
         used.remove(PROCESSOR_TEMPLATE)  # it has no say, so it is no part of the revision
-    return Source(str(path), fingerprint(path, used), path)
+    return Source(str(path), fingerprint(path, used), path, shards=tuple(weights))
 
 
 def existing(location: str | os.PathLike[str]) -> Path:
@@ -98,40 +109,42 @@ def _is_gguf(path: Path) -> bool:
     """By name or by content: some programs keep their files under a hash."""
     if names.is_gguf(path.name):
         return True
-    with map_file(path) as data:
-        return data[:4] in MAGICS
+    file = open_bytes(path)
+    return file.read(0, min(4, file.size)).tobytes() in MAGICS
 
 
 def _local_gguf(given: Path, file: Path) -> Source:
     folder = file.parent
-    present = files.list_folder(folder)
-    if (counts := folder / names.COUNTS).is_dir():
-        present.update(f"{names.COUNTS}/{name}" for name in files.list_folder(counts))
+    present = names.with_counts(folder)
     parts = names.parts(str(folder), present, file.name)
     revision = fingerprint(folder, [*parts, *names.count_files(present, file.name)])
     return Source(str(given), revision, folder, parts)
 
 
-def _fetch(repository: hub.Repository, wanted: str) -> tuple[str, ...]:
-    """Returns the GGUF parts, if any. Weights come last: with them, a snapshot has all else."""
+def _on_hub(address: HubAddress, repository: Repository) -> Source:
+    source, wanted = Source(address.name, repository.commit, repository), address.wanted
+    packed = sorted(name for name in repository.present if name.endswith(SUFFIX))
+    if wanted.endswith(SUFFIX):
+        if wanted not in packed:
+            advice = f": use {address.repo}:NAME with {names.listed(packed)}" if packed else ""
+            raise ModelError(f"{address.repo} has no file {wanted!r}{advice}")
+        return replace(source, packed=(wanted,))
+    source = replace(source, packed=() if wanted else tuple(packed))
+    try:
+        return _with_weights(source, repository, wanted)
+    except ModelError as error:
+        if isinstance(error, ReadError) or not source.packed:
+            raise
+    return source
+
+
+def _with_weights(source: Source, repository: Repository, wanted: str) -> Source:
     repo, present = repository.name, repository.present
     if wanted or names.holds_only_gguf(present):
-        parts = names.parts(repo, present, names.choose(repo, present, wanted))
-        counts = names.count_files(present, parts[0])
-        for part in filter(repository.lacks, parts):
-            # Deferred, because the gguf package takes a third of a second to import.
-            from hotcold.sources.gguf.preview import refuse_by_header
-
-            peek = partial(repository.peek, part)
-            refuse_by_header(f"{repo}/{part}", peek, repository.architecture)
-        repository.fetch([*counts, *parts])
-        return parts
+        return replace(source, gguf=names.parts(repo, present, names.choose(repo, present, wanted)))
     files.require_config(repo, present)
-    folder = repository.fetch([files.CONFIG])
-    families.describe(Settings.read(folder / files.CONFIG, f"{repo}/{files.CONFIG}"))
-    repository.fetch(files.small_files(present))
-    weights = files.weight_files(repo, present, folder)
-    if weights[0].endswith(".bin"):
+    families.describe(Settings.read(repository / files.CONFIG, f"{repo}/{files.CONFIG}"))
+    weights = files.weight_files(repo, present, repository)
+    if pickles.is_pickle(weights[0]):
         pickles.require_torch(repo)
-    repository.fetch(weights)
-    return ()
+    return replace(source, shards=tuple(weights))

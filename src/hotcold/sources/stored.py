@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -58,16 +59,20 @@ class StoredLayer:
     # For experts that can run in the rows that they are published in, which have one an output.
     kept: dict[str, Callable[[int], Rows]] = field(default_factory=dict)
 
+    @property
+    def keeps_experts(self) -> bool:
+        return len(self.kept) == len(EXPERT_SITES)
+
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.container
 
     def part(self, kind: type[P]) -> P | None:
         return next((part for part in self.spec.parts if isinstance(part, kind)), None)
 
-    def vector(self, name: str, size: int) -> np.ndarray:
-        """One of the files' that only a fold has a use for."""
+    def vector(self, name: str, size: int) -> Read:
+        """One of the files' that only a fold has a use for. It is read once, when first used."""
         self.container.expect(self.prefix + name, (size,))
-        return self.container.stack(self.prefix + name)
+        return cache(lambda: self.container.stack(self.prefix + name))
 
     def change(self, name: str, change: Change) -> None:
         """This and the next two pass over a tensor that the layer does not have."""
@@ -95,6 +100,10 @@ class StoredLayer:
     def vectors(self) -> dict[str, np.ndarray]:
         return {name: np.ascontiguousarray(self.reads[name]()) for name in self.spec.vectors}
 
+    def check_small_tensors(self) -> None:
+        self.norms()
+        self.vectors()
+
     def weights(self) -> LayerWeights:
         """Sites and experts are read only when they are used, since they can outgrow memory."""
         spec, reads = self.spec, self.reads
@@ -119,7 +128,7 @@ class StoredLayer:
                 self.spec.units, lambda n: Expert(*(site(s, n) for s in EXPERT_SITES))
             )
 
-        return Experts(each(plain), each(kept) if len(self.kept) == len(EXPERT_SITES) else None)
+        return Experts(each(plain), each(kept) if self.keeps_experts else None)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Mistral's tekken.json, as the files that text.Tokenizer takes."""
 
 import base64
-from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from hotcold.sources import pieces
+from hotcold.sources.hub import File
 from hotcold.sources.settings import Settings
 from hotcold.sources.tekken_template import chat_template
 from hotcold.text.splitting import BYTE_OF
@@ -21,7 +21,7 @@ _OLDER_CONTROLS = (
 )
 
 
-def read(path: Path) -> tuple[Tokenizer, dict[str, str | None]]:
+def read(path: File) -> tuple[Tokenizer, dict[str, str | None]]:
     """The tokenizer, and the entries of tokenizer_config.json that the file implies."""
     file = Settings.read(path)
     config = file.section("config")

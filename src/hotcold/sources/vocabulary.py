@@ -3,13 +3,13 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
 from hotcold.errors import Error, ModelError
 from hotcold.sources import files, tekken
 from hotcold.sources.files import ADDED, MERGES, PIECES, TEKKEN, WORDS
+from hotcold.sources.hub import Folder
 from hotcold.sources.pieces import byte_level, sentence_pieces, start_with
 from hotcold.sources.settings import Settings, read_bytes
 from hotcold.text import settings as text
@@ -19,14 +19,14 @@ _STYLES = {"GPT2Tokenizer": "gpt2", "Qwen2Tokenizer": "qwen2"}
 _END_OF_TEXT = "<|endoftext|>"
 
 
-def read(folder: Path, present: Collection[str]) -> dict[str, bytes]:
+def read(folder: Folder, present: Collection[str]) -> dict[str, bytes]:
     """The files for text.Tokenizer. A tokenizer.json is made if there is none."""
     names = [name for name in files.tokenizer_files(present) if name in files.TOKENIZER_FILES]
     kept = {name: read_bytes(folder / name) for name in names}
     if VOCABULARY in kept:
         return kept
     settings = text.Settings(kept)
-    config = Settings(settings.config, str(folder / CONFIG))
+    config = Settings(settings.config, f"{folder}/{CONFIG}")
     start: str | None
     if TEKKEN in present:
         with damage_in(folder / TEKKEN):
@@ -38,10 +38,10 @@ def read(folder: Path, present: Collection[str]) -> dict[str, bytes]:
     else:
         model = Settings.read(folder / files.CONFIG).values if files.CONFIG in present else {}
         backend, start = _byte_level(folder, config, str(model.get("model_type")))
-    with damage_in(folder / (ADDED if ADDED in present else CONFIG)):
+    with damage_in(f"{folder}/{ADDED if ADDED in present else CONFIG}"):
         added = Settings.read(folder / ADDED).values if ADDED in present else {}
         _add_tokens(backend, added, settings, json.loads(kept.get(TOKEN_MAP, "{}")))
-    with damage_in(folder / CONFIG):
+    with damage_in(config.where):
         if config.flag("add_bos_token", start is not None):
             start_with(backend, settings.tokens.get("bos_token", start or _END_OF_TEXT))
     return kept | {VOCABULARY: backend.to_str().encode()}
@@ -91,7 +91,7 @@ def _sentencepiece(data: bytes) -> tuple[Tokenizer, str | None]:
     return backend, pieces[start] if start >= 0 else None
 
 
-def _byte_level(folder: Path, config: Settings, family: str) -> tuple[Tokenizer, str | None]:
+def _byte_level(folder: Folder, config: Settings, family: str) -> tuple[Tokenizer, str | None]:
     """Like `_sentencepiece`. The two files do not say how text is cut, so the class must."""
     usual = "Qwen2Tokenizer" if family.startswith("qwen") else "GPT2Tokenizer"
     style = _STYLES.get(config.text("tokenizer_class", usual).removesuffix("Fast"))

@@ -22,7 +22,7 @@ class Stamp(NamedTuple):
 
 class HeldFile:
     """It stays the same file if it is moved, deleted or replaced under its name, and is closed
-    when the last reference goes. Every method may raise OSError."""
+    when the last reference goes. Any thread may read it. Every method may raise OSError."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -32,22 +32,26 @@ class HeldFile:
         status = os.fstat(self._descriptor)
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    def read(self, offset: int, into: np.ndarray, wanted: int) -> int:
+        """Reads until `wanted` bytes have come or the file ends, and returns how many came."""
+        done = 0
+        while done < wanted and (
+            got := os.preadv(self._descriptor, [into[done:].data], offset + done)
+        ):
+            done += got
+        return done
+
 
 class UncachedFile(HeldFile):
-    """Its reads leave nothing in the page cache. Any thread may read it."""
+    """Its reads leave nothing in the page cache."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.direct = self._bypass_page_cache()
 
     def read(self, offset: int, into: np.ndarray, wanted: int) -> int:
-        """Reads until `wanted` bytes have come or the file ends, and returns how many came.
-        `offset` and `into` are whole pages."""
-        done = 0
-        while done < wanted and (
-            got := os.preadv(self._descriptor, [into[done:].data], offset + done)
-        ):
-            done += got
+        """`offset` and `into` are whole pages."""
+        done = super().read(offset, into, wanted)
         if not self.direct and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, offset, len(into), os.POSIX_FADV_DONTNEED)
         return done

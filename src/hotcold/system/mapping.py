@@ -22,6 +22,11 @@ def stop_reading_ahead(mapping: MappedFile) -> None:
     _advise(mapping, "MADV_RANDOM")
 
 
+def drop_pages(mapping: MappedFile) -> None:
+    """They no longer count as this process's, and are mapped again when they are read."""
+    _advise(mapping, "MADV_DONTNEED")
+
+
 def lazy_bytes(size: int, *, huge_pages: bool) -> np.ndarray:
     """Zeros that start on a page, and take memory from when they are written until they are freed.
 

@@ -1,21 +1,16 @@
 """Text carried through a model a layer at a time, so that only one layer is ever in memory."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hotcold.backends.reference import ReferenceBackend
 from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
-from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.batch import Batch, Span
 from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.weights import OuterWeights
-from hotcold.rows.plain import Plain
-from hotcold.sources.protocol import SourceModel
 
 BATCH = 1024  # tokens in one pass through a layer
 
@@ -47,6 +42,18 @@ class States:
         self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
         self.hidden = outer.embed(tokens, self.positions, config.embedding_scale)
 
+    def saved(self) -> dict[str, np.ndarray]:
+        """All that the next layer needs of the earlier ones."""
+        arrays = {"hidden": self.hidden}
+        for layer, caches in self._shared.items():
+            arrays |= {f"{layer}.{window}": cache for window, cache in enumerate(caches)}
+        return arrays
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        self.hidden = saved["hidden"]
+        for layer in {name.partition(".")[0] for name in saved} - {"hidden"}:
+            self._shared[int(layer)] = [saved[f"{layer}.{n}"] for n in range(len(self.windows))]
+
     def of(self, window: int) -> np.ndarray:
         return self.hidden[self.offsets[window] : self.offsets[window + 1]]
 
@@ -75,12 +82,6 @@ class States:
             self._shared[layer.index] = copies = new_states(layer, self.windows)
             for cache, copy, window in zip(caches, copies, self.windows, strict=True):
                 layer.copy_state(cache, copy, len(window))
-
-
-def source_head(model: SourceModel) -> Head:
-    """For the states after the last layer. It is decoded once, for all windows."""
-    outer = model.outer()
-    return Head(ReferenceBackend(), model.config, replace(outer, head=Plain(outer.head.decode())))
 
 
 def new_states(layer: Layer, windows: Sequence[Window]) -> list[Handle]:

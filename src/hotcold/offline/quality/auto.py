@@ -23,11 +23,11 @@ class TokenTime:
     """A generated token's time at each of SETTINGS, added up as the layers are packed."""
 
     def __init__(self) -> None:
-        self._seconds = np.zeros(len(SETTINGS))
+        self.seconds = np.zeros(len(SETTINGS))
 
     def add_layer(self, spec: LayerSpec, layer: LayerWeights) -> None:
         usual = site_shares(spec)
-        self._seconds += _seconds([Read("dot", rows) for rows in layer.matrices.values()])
+        self.seconds += _seconds([Read("dot", rows) for rows in layer.matrices.values()])
         for name, site in layer.sites.items():
             self.add_site(site, usual[name] if site.shares is None else site.shares)
         if spec.experts and layer.experts:
@@ -38,14 +38,14 @@ class TokenTime:
         """`skipped` is the share of its rows at each setting."""
         for index, setting in enumerate(SETTINGS):
             read = site_read(site, setting, chance=1 - skipped[index])
-            self._seconds[index] += _seconds([read._replace(times=picks, copies=picks)])
+            self.seconds[index] += _seconds([read._replace(times=picks, copies=picks)])
 
     def add_head(self, outer: OuterWeights) -> None:
-        self._seconds += _seconds(head_reads(outer))
+        self.seconds += _seconds(head_reads(outer))
 
     def saving(self, setting: float) -> float:
         """As a share of a dense token's time."""
-        return float(1 - np.interp(setting, SETTINGS, self._seconds) / self._seconds[0])
+        return float(1 - np.interp(setting, SETTINGS, self.seconds) / self.seconds[0])
 
 
 def _seconds(reads: Sequence[Read]) -> float:

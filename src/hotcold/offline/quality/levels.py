@@ -2,13 +2,16 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Quality
-from hotcold.model.head import Head
 from hotcold.model.layer import Layer
-from hotcold.offline.profiling.layerwise import States, new_states, source_head
+from hotcold.offline.profiling.layerwise import States, new_states
 from hotcold.offline.profiling.profile import Recording, record
 from hotcold.offline.quality.score import Score, Truth
+from hotcold.offline.quality.scoring import Scoring
+from hotcold.offline.quality.sliced import head_of, vocabulary_slices, with_head_rows
 from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import LayerWeights, OuterWeights
@@ -41,55 +44,62 @@ class LevelMeter:
         self._prompts = {s: States(config, outer, windows, "prompt") for s in apart}
         self._levels = {s: States(config, outer, windows, "generated") for s in settings}
         self._hot = States(config, outer, windows) if hot else None
-        self._skipped, self._ruled_out = dict.fromkeys(settings, 0), dict.fromkeys(settings, 0)
+        self.carried = [self._source, *self._prompts.values(), *self._levels.values()]
+        self.carried += [self._hot] if self._hot else []
+        # By setting, the shares of block weights skipped and of neurons ruled out, so far.
+        self.skipped = np.zeros((len(settings), 2))
+        tokens = sum(len(window) - len(window) // 2 for window in windows)
+        neurons = sum(spec.neurons.count for spec in config.layer_specs if spec.neurons)
+        self._whole = tokens * np.array([config.block_weights, max(1, neurons)], float)
 
     def advance(
         self, index: int, source: LayerWeights, packed: LayerWeights, wanted: Collection[str] = ()
     ) -> Recording:
         """Returns the source's pass, with the inputs that are `wanted`."""
         config = self._model.config
-        for setting, states in self._levels.items():
+        for skipped, (setting, states) in zip(self.skipped, self._levels.items(), strict=True):
             if setting in self._prompts:
                 layer = Layer(self._cpu, config, index, packed, setting if config.masked else 0)
                 caches = new_states(layer, self._windows)
                 self._prompts[setting].advance(layer, caches)
             layer = Layer(self._cpu, config, index, packed, setting)
             states.advance(layer, caches)
-            self._skipped[setting] += layer.tally.skipped
-            self._ruled_out[setting] += layer.tally.ruled_out
+            skipped += (layer.tally.skipped, layer.tally.ruled_out) / self._whole
         if self._hot:
             self._hot.advance(Layer(self._cpu, config, index, with_hot_rows(packed)))
         return record(self._model, index, source, self._source, wanted)
 
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
-        head = source_head(self._model)
+        config, outer = self._model.config, self._model.outer()
         for index, window in enumerate(self._windows):
-            yield Truth(window, head.logits(self._source.of(index)[len(window) // 2 :]))
+            hidden = self._source.of(index)[len(window) // 2 :]
+            parts = (with_head_rows(outer, rows) for rows in vocabulary_slices(config, len(hidden)))
+            yield Truth(window, np.hstack([head_of(config, part).logits(hidden) for part in parts]))
 
-    def finish(
-        self, names: Mapping[float, float | None], outer: OuterWeights
-    ) -> tuple[list[Quality], float | None]:
-        """The quality of each setting that `names` gives a sparsity, and the KL with hot rows.
+    def scoring(self) -> Scoring:
+        """After the last layer. Its models are the source, each setting, and any with hot rows."""
+        models = [self._source, *self._levels.values(), *([self._hot] if self._hot else [])]
+        # Each window's second half is scored, but for the last token, which has no successor.
+        successors = [window[len(window) // 2 + 1 :] for window in self._windows]
+        hidden = [
+            np.concatenate([states.of(i)[-len(s) - 1 : -1] for i, s in enumerate(successors)])
+            for states in models
+        ]
+        return Scoring(self._model.config, np.array(hidden), np.concatenate(successors).astype(int))
 
-        `outer` has the head, which is complete only after the last layer.
-        """
-        config = self._model.config
-        head = Head(self._cpu, config, outer)
-        scores, hot = {setting: Score() for setting in names}, Score()
-        for index, truth in enumerate(self.truths()):
-            for setting, score in scores.items():
-                score.add(truth, head.logits(self._levels[setting].of(index)))
-            if self._hot:
-                hot.add(truth, head.logits(self._hot.of(index)[-len(truth.logits) :]))
-        tokens = sum(len(window) - len(window) // 2 for window in self._windows)
-        all_neurons = sum(spec.neurons.count for spec in config.layer_specs if spec.neurons)
-        levels = []
-        for setting, score in scores.items():
-            skipped, name = self._skipped[setting] / tokens / config.block_weights, names[setting]
-            neurons = self._ruled_out[setting] / tokens / max(1, all_neurons)
-            sparsity = round(skipped, 3) if name is None else name
-            levels.append(
-                score.quality(sparsity, setting=setting, skipped=skipped, neurons=neurons)
-            )
-        return levels, hot.quality().kl if self._hot else None
+
+def qualities(
+    settings: Sequence[float],
+    names: Mapping[float, float | None],
+    scores: Sequence[Score],
+    skipped: np.ndarray,
+) -> list[Quality]:
+    """Of each setting that `names` gives a sparsity. `skipped` is a `LevelMeter`'s."""
+    levels = []
+    for setting, name in names.items():
+        index = settings.index(setting)
+        weights, neurons = skipped[index].tolist()
+        sparsity = round(weights, 3) if name is None else name
+        levels.append(scores[index].quality(sparsity, weights, setting, neurons))
+    return levels

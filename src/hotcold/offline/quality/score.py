@@ -4,6 +4,7 @@ As in llama-perplexity, a window's first half is a prompt and only its second ha
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,12 +29,14 @@ class Truth:
         self.best = self.log_probs.argmax(axis=1)
 
 
+@dataclass
 class Score:
     """Totals for one model over any number of windows."""
 
-    def __init__(self) -> None:
-        self.tokens = 0
-        self._kl = self._agreed = self._surprise = 0.0
+    tokens: int = 0
+    _kl: float = 0
+    _agreed: float = 0
+    _surprise: float = 0
 
     def add(self, truth: Truth, logits: np.ndarray) -> None:
         log_probs = log_softmax(logits[:-1])

@@ -31,6 +31,11 @@ def fit_directions(
     for _ in range(8):
         basis = np.linalg.qr(weighted.T @ (weighted @ basis)).Q
     vectors = exact_rows(basis.T / sizes)
-    parts = np.array_split(np.arange(head.count), -(-head.count // _STEP))
+    return Directions(exact_rows(basis.T * sizes), vectors, logits_along(vectors, source))
+
+
+def logits_along(vectors: Rows, source: Rows) -> Rows:
+    """`Directions.logits`, for these rows of the head before it was quantized."""
+    parts = np.array_split(np.arange(source.count), -(-source.count // _STEP))
     logits = np.concatenate([source.decode(tokens) @ vectors.decode().T for tokens in parts])
-    return Directions(exact_rows(basis.T * sizes), vectors, exact_rows(logits.T))
+    return exact_rows(logits.T)

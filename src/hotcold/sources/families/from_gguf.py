@@ -226,9 +226,14 @@ def ssm_heads(keys: Keys) -> tuple[int, int]:
 
 def require_decay(keys: Keys, layer: StoredLayer, name: str) -> None:
     """Of a vector that the converter has already made the negative exponential of."""
-    if name in layer.reads and layer.reads[name]().max() > 0:
-        where = keys.file.matrix(*layer.names[name]).where
-        raise ModelError(f"{where} has positive values: the state would grow, not decay")
+
+    def checked(rates: np.ndarray) -> np.ndarray:
+        if rates.max() > 0:
+            where = keys.file.matrix(*layer.names[name]).where
+            raise ModelError(f"{where} has positive values: the state would grow, not decay")
+        return rates
+
+    layer.change(name, checked)
 
 
 def read_routing(keys: Keys, **way: Any) -> Routing | None:

@@ -6,7 +6,7 @@ keys and values, and each layer may have its own embeddings, or experts beside i
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
@@ -202,12 +202,12 @@ def _with_experts(layout: Layout, routing: Routing, neurons: int, scales: Sequen
     def fold(layer: StoredLayer) -> None:
         sizes = width, width, routing.experts
         of_router, of_inputs, of_outputs = map(layer.vector, scales, sizes)
-        of_shared, down = layer.reads["ffn_norm"](), layer.reads["experts.down"]
+        of_shared, down = cache(layer.reads["ffn_norm"]), layer.reads["experts.down"]
         layer.change("ffn_norm", np.ones_like)
-        layer.change("gate_up", lambda matrix: np.multiply(matrix, of_shared, out=matrix))
-        layer.change("router", lambda matrix: matrix * of_router * np.float32(width**-0.5))
-        layer.change("experts.gate_up", lambda matrix: matrix * of_inputs)
-        layer.reads["experts.down"] = lambda number: down(number) * of_outputs[number]
+        layer.change("gate_up", lambda matrix: np.multiply(matrix, of_shared(), out=matrix))
+        layer.change("router", lambda matrix: matrix * of_router() * np.float32(width**-0.5))
+        layer.change("experts.gate_up", lambda matrix: matrix * of_inputs())
+        layer.reads["experts.down"] = lambda number: down(number) * of_outputs()[number]
 
     return layout.replacing(FfnSpec, mixture).with_folds(fold)
 

@@ -35,7 +35,7 @@ def _experts(name: str, arrange: Change, wanted: Wanted) -> Read:
         shards.expect(part, shape, types=("uint8",))
 
     def kept(number: int) -> Rows:
-        blocks, scales = (arrange(shards.view(part)[number]) for part in shapes)
+        blocks, scales = (arrange(np.asarray(shards.view(part)[number])) for part in shapes)
         return from_safetensors(blocks, scales, name)
 
     layer.kept[wanted.name] = kept

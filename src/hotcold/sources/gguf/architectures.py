@@ -32,7 +32,7 @@ def architecture(model: str, name: str, powerinfer: bool) -> Architecture:
 
 
 def own_keys(metadata: Settings, kind: Architecture) -> Settings:
-    """Those under its name, without it, once they pass its checks. The metadata may be partial."""
+    """Those under its name, without it, once they pass its checks."""
     prefix, values = f"{kind.name}.", metadata.values
     own = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
     keys = Settings(own, metadata.where)

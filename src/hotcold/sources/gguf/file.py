@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -11,13 +10,15 @@ from hotcold.rows.base import Rows
 from hotcold.sources.gguf import ollama
 from hotcold.sources.gguf.header import Header
 from hotcold.sources.gguf.tensors import Tensor, stack, stack_kept
+from hotcold.sources.hub import File
+from hotcold.sources.ranges import AnyArray
 from hotcold.sources.settings import Settings
 
 
 class GgufFile:
     """It notes which tensors were asked for, because leaving one out would change the model."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[File]) -> None:
         headers = [Header(path) for path in paths]
         self.path = paths[0]
         self.metadata = Settings(ollama.usual_metadata(headers[0].metadata), str(self.path))
@@ -58,6 +59,10 @@ class GgufFile:
             raise ModelError(f"{found.where} has shape {found.shape}; the model needs {implied}")
         self._unused.discard(name)
         return found
+
+    def expected(self) -> dict[str, AnyArray]:
+        """The bytes of each tensor that has been asked for."""
+        return {name: self.matrix(name).data for name in self._holders if name not in self._unused}
 
     def expect_no_more(self, unused: Sequence[str]) -> None:
         """But for those whose names match one of these patterns."""

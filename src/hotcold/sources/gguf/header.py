@@ -5,18 +5,19 @@ and follows a damaged count without end. So the header is read here, and only te
 """
 
 import struct
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotcold.errors import ModelError
-from hotcold.formats.tensorfile import lookalike, map_file
-from hotcold.system.mapping import MappedFile
+from hotcold.formats.tensorfile import lookalike
+from hotcold.sources.hub import File
+from hotcold.sources.ranges import ByteFile, read_header
 
 MAGICS = (b"GGUF", b"PWRI")
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 # Far above any real file's, and small enough that a wrong number costs little time or memory.
 _MOST_BYTES, _MOST_ENTRIES, _MOST_ITEMS = 1 << 27, 1 << 16, 1 << 21
+# A header does not give its length, so it is read in steps of a quarter of what has been read.
+_LEAST_STEP = 1 << 12
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
@@ -27,25 +28,24 @@ class Entry(NamedTuple):
     offset: int  # from the start of the data
 
 
-class _CutShort(ModelError):
-    pass
+class Header:
+    """Metadata as plain Python values, and where each tensor lies in `file`."""
 
+    def __init__(self, path: File) -> None:
+        self.path = path
+        read_header(path, self._read)
+        del self._start
 
-class _Reader:
-    """Reads from the start of `mapping`, which need not hold the whole file."""
-
-    def __init__(self, path: Path | str, mapping: MappedFile | bytes) -> None:
-        self.path, self.mapping, self.magic = path, mapping, mapping[:4]
+    def _read(self, file: ByteFile) -> None:
+        path, self.file = self.path, file
         self.metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
-        self._at = len(self.magic)
-
-    def _read(self) -> None:
-        path = self.path
+        self._start = file.read(0, min(_LEAST_STEP, file.size)).tobytes()
+        self.magic, self._at = self._start[:4], 4
         if self.magic in _OLDER_MAGICS:
             raise ModelError(f"{path} is in GGML, the format before GGUF: get a newer file")
         if self.magic not in MAGICS:
-            raise ModelError(f"{path} is {lookalike(self.mapping[:256]) or 'not a GGUF file'}")
+            raise ModelError(f"{path} is {lookalike(self._start[:256]) or 'not a GGUF file'}")
         if (version := self._number("I")) not in (2, 3):
             found = "is big-endian" if version >> 24 in (2, 3) else f"has GGUF version {version}"
             raise ModelError(f"{path} {found}: only little-endian versions 2 and 3 are supported")
@@ -57,6 +57,12 @@ class _Reader:
             name = self._new_name(self.entries)
             shape = self._numbers("Q", self._count(4, "I"))[::-1]
             self.entries[name] = Entry(shape, self._number("I"), self._number("Q"))
+        alignment = self.metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment % 8:
+            raise self._damaged("its alignment is not a multiple of 8")
+        if any(entry.offset % alignment for entry in self.entries.values()):
+            raise self._damaged("a tensor is not aligned")
+        self.data_start = self._at + -self._at % alignment
 
     def _value(self, kind: int) -> Any:
         count = None
@@ -95,36 +101,12 @@ class _Reader:
         start, self._at = self._at, self._at + size
         if self._at > _MOST_BYTES:
             raise self._damaged("its header is impossibly long")
-        if self._at > len(self.mapping):
-            size = len(self.mapping)
-            raise _CutShort(f"{self.path} is cut short within its header, at {size:,} bytes")
-        return self.mapping[start : self._at]
+        if self._at > (read := len(self._start)):
+            if self._at > (size := self.file.size):
+                raise ModelError(f"{self.path} is cut short within its header, at {size:,} bytes")
+            end = min(self._at + max(_LEAST_STEP, read // 4), size)
+            self._start += self.file.read(read, end).tobytes()
+        return self._start[start : self._at]
 
     def _damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} is damaged: {cause}")
-
-
-class Header(_Reader):
-    """Metadata as plain Python values, and where each tensor lies in `mapping`."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, map_file(path))
-        self._read()
-        alignment = self.metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment < 1 or alignment % 8:
-            raise self._damaged("its alignment is not a multiple of 8")
-        if any(entry.offset % alignment for entry in self.entries.values()):
-            raise self._damaged("a tensor is not aligned")
-        self.data_start = self._at + -self._at % alignment
-
-
-class PartialHeader(_Reader):
-    """The keys and tensors that lie whole in a file's first bytes."""
-
-    def __init__(self, where: str, start: bytes) -> None:
-        super().__init__(where, start)
-        self.is_whole = False
-        if self.magic in (*MAGICS, *_OLDER_MAGICS):  # opening says what any other file is
-            with suppress(_CutShort):
-                self._read()
-                self.is_whole = True

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor
 from hotcold.rows.base import Rows
+from hotcold.sources.contents import Contents
 from hotcold.sources.gguf.architectures import architecture, own_keys, refuse_variants
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import Keys
@@ -38,20 +40,33 @@ class GgufModel:
         shape = self._embedding.shape
         self._head = None if config.tied_head else file.expect(layout.heads[0], shape)
         self._final_norm = layout.read_final_norm(file, prefix="")
-        used = slice(layout.position_offset, layout.position_offset + config.context)
-        self._positions = file.matrix(layout.positions).take(used) if layout.positions else None
+        self._layout = layout
         self._layers = layout.find_layers(file, prefix="", embedding=lambda: self._embedding)
+        self.has_published_experts = any(layer.keeps_experts for layer in self._layers)
         self.source_bits = 16.0  # of each weight that we quantize again, on average
         self.notes: list[str] = []  # for the user, before the work starts
         self._finish_opening()
         file.expect_no_more(layout.unused)
+        if not source.remote_weights:  # there each would cost a request
+            for layer in self._layers:
+                layer.check_small_tensors()
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._tokenizer.files()
 
+    @cached_property
+    def contents(self) -> Contents:
+        layout, prefixes = self._layout, [layer.prefix for layer in self._layers]
+        embedding, head = [layout.embedding], layout.heads[:1] if self._head else ()
+        if self._file.is_powerinfer:  # its tables are copied whole
+            embedding, head = [], ()
+        if any(spec.tables for spec in self.config.layer_specs):
+            embedding = []  # other tables are made from it, so it is needed throughout
+        return Contents.of(self._file.expected(), prefixes, embedding, head)
+
     def outer(self) -> OuterWeights:
-        return self._plain_outer
+        return self._outer(Tensor.table)
 
     def weights(self, layer: int) -> LayerWeights:
         return self._layers[layer].weights()
@@ -70,18 +85,18 @@ class GgufModel:
         weights = sum(math.prod(matrix.shape) for matrix in matrices)
         self.source_bits = 8 * sum(matrix.data.size for matrix in matrices) / weights
         if kinds := sorted({matrix.kind.name for matrix in matrices}.difference(FLOATS)):
+            name = PurePosixPath(self.source.gguf[0]).name
             self.notes.append(
-                f"{self._file.path.name} is already quantized ({', '.join(kinds)}). The KL "
+                f"{name} is already quantized ({', '.join(kinds)}). The KL "
                 "reported is what we add to the file's own error. The original weights would give "
                 "a lower total."
             )
 
-    @cached_property
-    def _plain_outer(self) -> OuterWeights:
-        return self._outer(Tensor.table)
-
     def _outer(self, convert: Callable[[Tensor], Rows]) -> OuterWeights:
         embedding = convert(self._embedding)
         head = convert(self._head) if self._head else embedding
-        positions = convert(self._positions) if self._positions else None
+        positions, first = None, self._layout.position_offset
+        if name := self._layout.positions:
+            used = slice(first, first + self.config.context)
+            positions = convert(self._file.matrix(name).take(used))
         return OuterWeights(embedding, self._final_norm, head, positions)

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from hotcold.errors import ModelError
+from hotcold.sources import files
+from hotcold.sources.hub import Folder
 
 COUNTS = "activation"  # the folder beside a PowerInfer file
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -75,6 +77,14 @@ def parts(model: str, present: Collection[str], name: str) -> tuple[str, ...]:
         if other not in present:
             raise ModelError(f"{model} is missing the part {other!r}")
     return tuple(names)
+
+
+def with_counts(folder: Folder) -> set[str]:
+    """The files in a folder, and those in its folder of firing counts."""
+    present = files.list_folder(folder)
+    if isinstance(folder, Path) and (counts := folder / COUNTS).is_dir():
+        present.update(f"{COUNTS}/{name}" for name in files.list_folder(counts))
+    return present
 
 
 def count_files(present: Collection[str], name: str) -> list[str]:

@@ -42,7 +42,6 @@ _GEMMA_3_LONG_CONTEXT = 131_072
 
 
 def usual_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    """The metadata may be partial."""
     if not isinstance(name := metadata.get(_ARCHITECTURE), str):
         return metadata
     prefix = f"{name}."

@@ -1,7 +1,7 @@
 """PowerInfer's own GGUF files, which run as they are, on the predictors that they bring."""
 
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -14,15 +14,21 @@ from hotcold.parts.common.weights import (
     Projection,
     Site,
 )
-from hotcold.sources import files, pickles, predictors
+from hotcold.sources import pickles, predictors
+from hotcold.sources.gguf import names
 from hotcold.sources.gguf.model import GgufModel
-from hotcold.sources.gguf.names import COUNTS
 from hotcold.sources.gguf.tensors import Tensor, by_input
+from hotcold.sources.hub import File
 from hotcold.sources.stored import StoredLayer
 
 
 class PowerInferModel(GgufModel):
     """It differs from an ordinary file in its predictors, and in a `down` with a row a neuron."""
+
+    @property
+    def published_format(self) -> str | None:
+        gate = self._file.matrix(self._layers[0].names["gate_up"][0])
+        return "Q4_0" if gate.kind.name == "Q4_0" else None
 
     def stored_outer(self) -> OuterWeights:
         return self._outer(Tensor.rows)
@@ -58,20 +64,21 @@ class PowerInferModel(GgufModel):
         self._counts = self._read_counts()
 
     def _read_counts(self) -> list[np.ndarray]:
-        folder, config = self._file.path.with_name(COUNTS), self.config
-        present = files.list_folder(folder) if folder.is_dir() else set()
-        if not any(name.endswith(".pt") for name in present):
+        folder, name = self.source.folder, self.source.gguf[0]
+        if not (found := names.count_files(names.with_counts(folder), name)):
             return []
-        names = predictors.layer_files(str(folder), present, "activation", config.layers)
+        within = PurePosixPath(name).with_name(names.COUNTS)
+        where, present = f"{folder}/{within}", [PurePosixPath(each).name for each in found]
+        ordered = predictors.layer_files(where, present, "activation", self.config.layers)
         if find_spec("torch") is None:
             self.notes.append(
-                f"The firing counts in {folder} are left out: reading them needs PyTorch "
+                f"The firing counts in {where} are left out: reading them needs PyTorch "
                 "(pip install 'hotcold[train]')."
             )
             return []
-        return [self._layer_counts(folder / name) for name in names]
+        return [self._layer_counts(folder / str(within / each)) for each in ordered]
 
-    def _layer_counts(self, path: Path) -> np.ndarray:
+    def _layer_counts(self, path: File) -> np.ndarray:
         counts = pickles.as_array(pickles.load(path), f"what {path} holds")
         if counts.shape != (self.config.ffn_units,):
             raise ModelError(

@@ -9,17 +9,16 @@ import gguf
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.tensorfile import bfloat16
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import exact_rows, quantized_rows
 from hotcold.rows.plain import Plain
 from hotcold.rows.published import from_gguf
 from hotcold.rows.widths import Widths
 from hotcold.sources.gguf.header import Header
+from hotcold.sources.ranges import AnyArray, Index, Sliced, StoredArray, finite_values, slices
+from hotcold.system.workers import for_each
 
-Index = slice | np.ndarray
 FLOATS = ("F32", "F16", "BF16")
-_SLICE = 1 << 20  # values converted at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,31 +28,35 @@ class Tensor:
     where: str  # begins every message
     kind: gguf.GGMLQuantizationType
     shape: tuple[int, ...]
-    data: np.ndarray  # (rows, bytes) uint8
+    data: AnyArray  # (rows, bytes) uint8
 
     @classmethod
     def at(cls, header: Header, name: str) -> "Tensor":
-        """A view of the file, once its type and extent are checked."""
+        """Still unread, once its type and extent are checked."""
         (shape, number, offset), where = header.entries[name], f"{header.path}: {name!r}"
         kind = readable_type(where, number)
         values, size = gguf.GGML_QUANT_SIZES[kind]  # of a block
         if not shape or 0 in shape or shape[-1] % values:
             raise ModelError(f"{where} cannot have the shape {shape} in {kind.name}")
         start, count = header.data_start + offset, math.prod(shape) // values * size
-        if start + count > len(header.mapping):
+        if start + count > header.file.size:
             raise ModelError(
-                f"{header.path} is cut short: it has {len(header.mapping):,} bytes, "
+                f"{header.path} is cut short: it has {header.file.size:,} bytes, "
                 f"and {name!r} ends at {start + count:,}"
             )
-        data = np.frombuffer(header.mapping, np.uint8, count, start)
-        return cls(where, kind, shape, data.reshape(math.prod(shape[:-1]), -1))
+        rows = math.prod(shape[:-1])
+        data = StoredArray(header.file, start, np.dtype(np.uint8), (rows, count // rows))
+        return cls(where, kind, shape, data)
 
     def __getitem__(self, rows: Index | tuple[Index, slice]) -> np.ndarray:
         if isinstance(rows, tuple):
             return self._columns(*rows)
         with np.errstate(all="ignore"):
-            values: np.ndarray = gguf.dequantize(self.data[rows], self.kind)
-        self._require(np.isfinite([values.min(), values.max()]).all())
+            values = finite_values(
+                self.data, rows, lambda: gguf.dequantize(self.data[rows], self.kind)
+            )
+        if values is None:
+            raise self._not_finite()
         return values
 
     def take(self, rows: Index) -> "Tensor":
@@ -65,14 +68,13 @@ class Tensor:
         """One along its first axis, such as an expert's matrix, or with None all of it."""
         if index is None:
             return self
-        data = self.data.reshape(self.shape[0], -1, self.data.shape[1])[index]
+        rows, size = self.data.shape
+        data = self.data.reshape(self.shape[0], rows // self.shape[0], size)[index]
         return replace(self, shape=self.shape[1:], data=data)
 
     def table(self) -> Rows:
-        """`Plain` rows, in little memory: a view, or if quantized a float16 copy."""
-        if self.kind.name == "BF16":
-            return Plain(self.data.view(bfloat16()))
-        return Plain(self.data.view(np.float32) if self.kind.name == "F32" else self.halves())
+        """`Plain` rows, which are read when they are decoded."""
+        return Plain(cast(np.ndarray, Sliced(self.shape, self.__getitem__)))
 
     def rows(self) -> Rows:
         """Q4_0 as it is, floats as f16, and any other type in our own 8 bits."""
@@ -85,20 +87,17 @@ class Tensor:
 
     def halves(self) -> np.ndarray:
         """The matrix in float16."""
-        if self.kind.name == "F16":
-            values = self.data.view(np.float16)
-        else:
-            values = np.empty(self.shape, np.float16)
-            with np.errstate(over="ignore"):
-                for rows in self.slices():
-                    values[rows] = self[rows]
+        values = np.empty(self.shape, np.float16)
+        with np.errstate(over="ignore"):
+            for rows in self.slices():
+                values[rows] = self[rows]
         bits = values.view(np.uint16)  # NumPy's own float16 arithmetic is slow
-        self._require(all((bits[rows] & 0x7FFF).max() < 0x7C00 for rows in self.slices()))
+        if any((bits[rows] & 0x7FFF).max() >= 0x7C00 for rows in self.slices()):
+            raise self._not_finite()
         return values
 
     def slices(self) -> Iterator[slice]:
-        count, step = len(self.data), max(1, _SLICE // self.shape[-1])
-        return (slice(first, min(first + step, count)) for first in range(0, count, step))
+        return slices((len(self.data), self.shape[-1]))
 
     def _columns(self, rows: Index, columns: slice) -> np.ndarray:
         """Only the blocks that hold them are converted."""
@@ -108,9 +107,8 @@ class Tensor:
         blocks = replace(self, shape=(len(data), (end - first) * values), data=data)
         return blocks[:][:, columns.start - first * values : columns.stop - first * values]
 
-    def _require(self, finite: bool | np.bool_) -> None:
-        if not finite:
-            raise ModelError(f"{self.where} holds NaN, infinity or a value too large for 16 bits")
+    def _not_finite(self) -> ModelError:
+        return ModelError(f"{self.where} holds NaN, infinity or a value too large for 16 bits")
 
 
 def readable_type(where: str, number: int) -> gguf.GGMLQuantizationType:
@@ -129,18 +127,23 @@ def readable_type(where: str, number: int) -> gguf.GGMLQuantizationType:
 def stack(parts: Sequence[Tensor]) -> np.ndarray:
     """Several tensors, joined along their first axis, in one new float32 array."""
     whole = np.empty((sum(part.shape[0] for part in parts), *parts[0].shape[1:]), np.float32)
-    rest = whole.reshape(-1)
+    rest, pieces = whole.reshape(-1), []
     for part in parts:
         own, rest = np.split(rest, [math.prod(part.shape)])
-        for rows in part.slices():
-            own.reshape(len(part.data), -1)[rows] = part[rows]
+        pieces += [(own.reshape(len(part.data), -1)[rows], part, rows) for rows in part.slices()]
+
+    def convert(out: np.ndarray, part: Tensor, rows: slice) -> None:
+        out[:] = part[rows]
+
+    for_each(lambda piece: convert(*piece), pieces)
     return whole
 
 
 def stack_kept(parts: Sequence[Tensor]) -> Rows:
     """The rows of several matrices of one type, Q4_0 or MXFP4, with their values as they are."""
     first = parts[0]
-    return from_gguf(first.kind.name, first.shape[1], [(part.where, part.data) for part in parts])
+    blocks = [(part.where, np.asarray(part.data)) for part in parts]
+    return from_gguf(first.kind.name, first.shape[1], blocks)
 
 
 def by_input(parts: Sequence[Tensor]) -> Rows:

@@ -60,8 +60,8 @@ _MODEL, _PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
 _SCORES, _PREFIX_SCHEME = "tokenizer.ggml.scores", "tokenizer.ggml.metaspace.prepend_scheme"
 
 
-def refuse_kind(metadata: Settings) -> None:
-    """A tokenizer that we cannot build. The metadata may be partial."""
+def _refuse_kind(metadata: Settings) -> None:
+    """A tokenizer that we cannot build."""
     if (model := metadata.text(_MODEL, "llama")) not in _MODELS:
         raise metadata.unsupported(_MODEL, ", ".join(_MODELS))
     if model == "gpt2" and metadata.text(_PRE, _UNNAMED) not in (*_STYLES, _UNNAMED):
@@ -77,7 +77,7 @@ class EmbeddedTokenizer:
     """Opening checks the metadata; `files` does the slower conversion."""
 
     def __init__(self, metadata: Settings, architecture: Architecture, vocab_size: int) -> None:
-        refuse_kind(metadata)
+        _refuse_kind(metadata)
         self._metadata = metadata.under(architecture.tokenizer_defaults)
         self._architecture = architecture
         tokens, kinds, self._scores = _vocabulary(metadata, vocab_size)
