@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hotcold.errors import ModelError
-from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.layer import MOST_LAYERS, LayerSpec
 from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import NeuronSpec, check_fields
 from hotcold.rows.widths import PUBLISHED_BITS, keeps_published, mixture_bits
+
+_LONGEST_CONTEXT = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +30,13 @@ class ModelConfig:
         check_fields(self)
         if not self.layer_specs:
             raise ModelError("a model must have a layer")
+        if self.layers > MOST_LAYERS or self.context > _LONGEST_CONTEXT:
+            raise ModelError(f"{self.layers} layers with a context of {self.context} are too many")
         for index, layer in enumerate(self.layer_specs):
             if any(part.width != self.width for part in layer.parts):
                 raise ModelError(f"layer {index} does not have the model's width, {self.width}")
+            if any(count < self.vocab_size for count, _ in layer.tables.values()):
+                raise ModelError(f"layer {index} does not have an embedding for each token")
             if (kv := layer.kv) and kv.source is not None:
                 shared = self.layer_specs[kv.source].own_kv if 0 <= kv.source < index else None
                 if not shared or not shared.fits(kv):

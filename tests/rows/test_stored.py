@@ -67,9 +67,8 @@ def test_planes_that_contradict_each_other_are_refused(changes):
     shapes = Rotated.shapes(96, 96, six=32, coded=(32, 0, 32, 0))
 
     def load(shapes):
-        zero = np.uint8(0)
         return load_rows(
-            "rotated", 96, {n: np.broadcast_to(zero, s) for n, s in shapes.items() if s}
+            "rotated", 96, {n: np.zeros(s, "B" if s[1:] else "f") for n, s in shapes.items() if s}
         )
 
     assert load(shapes).coded == (32, 0, 32, 0)

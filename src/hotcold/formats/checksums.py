@@ -7,6 +7,7 @@ stacked tensor. A unit can then be checked without reading the others.
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 
 import xxhash
 
@@ -31,11 +32,13 @@ class Checksums:
             return
         self._table = file.array(TABLE).tobytes()
         self._check_last(xxhash.xxh3_64(self._table))
-        self._stacked, place = set(json.loads(file.metadata[STACKED])), 0
+        self._stacked, place = _stacked(file), 0
         for name in file.names:  # the table is in the order of the header
             if name not in (LAST, TABLE):
                 self._firsts[name] = place
                 place += len(file.array(name)) if name in self._stacked else 1
+        if len(self._table) != place * SIZE:
+            raise _damaged(file, "the number of its checksums")
 
     def check(self, name: str, pieces: Iterable[memoryview], row: int = 0) -> None:
         """Checks a tensor, or a row of a stacked one, the first time that it is given."""
@@ -78,6 +81,14 @@ def verify(file: TensorFile) -> None:
         checksums.check_units()
     else:
         checksums.check_whole([memoryview(file.mapping)])
+
+
+def _stacked(file: TensorFile) -> set[str]:
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        names = set(json.loads(file.metadata[STACKED]))
+        if all(name in file.types and file.array(name).ndim == 2 for name in names):
+            return names
+    raise _damaged(file, "its list of stacked tensors")
 
 
 def _damaged(file: TensorFile, what: str) -> ModelError:

@@ -5,11 +5,12 @@ All the experts of a layer have one layout, so the header describes it once.
 
 import math
 from collections.abc import Mapping
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hotcold.errors import ModelError
 from hotcold.formats.tensor_writer import LINE, PAGE
 from hotcold.parts.common.weights import Expert, LazyExperts, Site
 from hotcold.rows.stored import load_rows
@@ -66,16 +67,28 @@ class StoredExperts(LazyExperts):
 
     def __init__(
         self,
+        path: Path,
         name: str,
         units: np.ndarray,
         layout: UnitLayout,
         selectors: Mapping[str, Mapping[str, Any]],
     ) -> None:
         _check_places(layout, units.shape[1])
-        view = partial(read_unit, layout=layout, selectors=selectors)
-        super().__init__(len(units), lambda number: view(units[number]))
+        super().__init__(len(units), lambda number: self.view(units[number]))
         self.name, self.unit_bytes = name, units.shape[1]
-        self.view = view  # of a unit that lies anywhere
+        self._path, self._layout, self._selectors = path, layout, selectors
+
+    def view(self, unit: np.ndarray) -> Expert:
+        """Of a unit that lies anywhere."""
+        expert = read_unit(unit, self._layout, self._selectors)
+        if not all(map(orders_own_inputs, expert)):
+            raise ModelError(f"{self._path} is damaged: an order in {self.name} is out of range")
+        return expert
+
+
+def orders_own_inputs(site: Site) -> bool:
+    """A GPU's kernels follow `order` without looking. As unsigned, a negative index is huge."""
+    return bool(site.order.view(np.uint32).max() < len(site.order))
 
 
 def _check_places(layout: UnitLayout, unit_bytes: int) -> None:

@@ -1,6 +1,7 @@
 """What a packed file says about itself: its origin, its settings and what was measured."""
 
 import json
+import sys
 from collections.abc import Container
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -8,12 +9,22 @@ from typing import Any
 import numpy as np
 
 from hotcold.config import ModelConfig
-from hotcold.errors import InputError
+from hotcold.errors import InputError, check_number
+from hotcold.parts.common.specs import check_fields
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.parts.stored import layers_from_json, layers_to_json
 from hotcold.parts.version_2 import layers_of_version_2
 
 AUTO_KL = 0.04  # nats that "auto" may at most add to the dense packed model's KL
+SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**31),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.01, 100),
+}
+_LONGEST_TEXT = 4096  # characters, as in a path
+_MOST_KL = 1e39  # more than the distance of any two float32 logits. Rounding can leave KL below 0
 
 
 @dataclass(frozen=True)
@@ -139,9 +150,52 @@ class Manifest:
         stored["recipe"] = Recipe(**stored["recipe"])
         stored["config"] = _config(_with_tuples(stored["config"]), tensors)
         stored["levels"] = tuple(Quality(**level) for level in stored["levels"])
-        stored["predictions"] = tuple(p and Prediction(**p) for p in stored["predictions"])
+        stored["predictions"] = tuple(
+            None if each is None else Prediction(**each) for each in stored["predictions"]
+        )
         stored["sampling"] = SamplingDefaults(**stored.get("sampling", {}))  # not in version 1
-        return cls(**stored)
+        manifest = cls(**stored)
+        _check(manifest)
+        return manifest
+
+
+def _check(manifest: Manifest) -> None:
+    """What a file says is printed, compared and planned by, so it must be in its range."""
+    recipe = manifest.recipe
+    check_fields(recipe)
+    check_number("bits", recipe.bits, 0, 32)
+    for text in (manifest.source, manifest.revision, *(str(v) for v in vars(recipe).values())):
+        if type(text) is not str or len(text) > _LONGEST_TEXT:
+            raise ValueError(f"{text!r:.60} is not a short text")
+    if type(manifest.own_predictors) is not bool:
+        raise ValueError("own_predictors is neither true nor false")
+    check_number("profiled_tokens", manifest.profiled_tokens, 0, 2**63 - 1, whole=True)
+    for name, value in vars(manifest.sampling).items():
+        if value is not None:
+            check_number(name, value, *SAMPLING_RANGES[name], whole=name == "top_k")
+    _check_measurements(manifest)
+    manifest.setting(manifest.auto_sparsity)
+
+
+def _check_measurements(manifest: Manifest) -> None:
+    levels, predictions = manifest.levels, manifest.predictions
+    if type(manifest.shares) is not tuple or len(manifest.shares) not in (0, len(SETTINGS)):
+        raise ValueError("there is not one share for each setting")
+    if len(predictions) not in (0, manifest.config.layers) or len(levels) > 2 * len(SETTINGS):
+        raise ValueError("there is a wrong number of predictions or levels")
+    if levels and predictions and not (manifest.shares or manifest.own_predictors):
+        raise ValueError("predictors were fitted, but their shares are missing")
+    shares = [*manifest.shares, *([] if manifest.auto is None else [manifest.auto])]
+    for level in levels:
+        shares += level.sparsity, level.skipped, level.top1, level.setting, level.neurons_skipped
+        check_number("a KL", level.kl, -1, _MOST_KL)
+        check_number("a perplexity", level.perplexity, 0, sys.float_info.max)
+    for prediction in predictions:
+        shares += [] if prediction is None else vars(prediction).values()
+    for share in shares:
+        check_number("a share", share, 0, 1)
+    if manifest.hot_kl is not None:
+        check_number("a KL", manifest.hot_kl, -1, _MOST_KL)
 
 
 def _config(stored: dict[str, Any], tensors: Container[str]) -> ModelConfig:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.checksums import TABLE, Checksums, verify
+from hotcold.formats.checksums import LAST, TABLE, Checksums, verify
 from hotcold.formats.expert_units import (
-    SITE_VECTORS,
     StoredExperts,
+    orders_own_inputs,
+    read_unit,
 )
 from hotcold.formats.manifest import Manifest
+from hotcold.formats.tensor_writer import LINE, PAGE
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
@@ -34,16 +36,27 @@ from hotcold.parts.common.weights import (
     Site,
 )
 from hotcold.rows.base import Rows
-from hotcold.rows.stored import TENSORS, load_rows
+from hotcold.rows.stored import FORMATS, TENSORS, load_rows
 
 VERSION = 3
 # Each version only adds tensors to the last, and version 3 has another config.
 _READABLE = ("1", "2", "3")
 SUFFIX = ".hotcold"
+_TYPES = ("F32", "I32", "U8")
+_LONGEST_NAME = 200  # characters, of a tensor
+_MOST_WEIGHTS_A_BYTE = 4
+_LONGEST_CAUSE = 300  # characters, since a cause may quote the file
+# The formats that a matrix may have, by its use. Any can be summed, as a site's rows are.
+_BY_ROW = tuple(name for name, kind in FORMATS.items() if "dot" in kind.cpu_operators)
+_EXACT = ("f16",)
 
 
 class PackedFile:
-    """Weights are views of the mapped file. `check=False` leaves the checksums to `verify`."""
+    """Weights are views of the mapped file. `check=False` leaves the checksums to `verify`.
+
+    Anyone can write checksums that fit, so whatever it hands out has also been checked for its
+    type, its shape and the range of its indices.
+    """
 
     def __init__(self, path: Path, check: bool = True) -> None:
         self.path = path
@@ -52,12 +65,13 @@ class PackedFile:
             raise ModelError(f"{path} is not a packed model; for a checkpoint, give its folder")
         if (version := file.metadata.get("version")) not in _READABLE:
             raise ModelError(
-                f"{path} has format version {version}; this hotcold reads up to {VERSION}: "
-                "upgrade it"
+                f"{path} has format version {version!s:.20}; this hotcold reads up to "
+                f"{VERSION}: upgrade it"
             )
         self.version = int(version)
         self._array: Callable[[str], np.ndarray] = file.array
         self._verified = False
+        self._check_tensors()
         if check:
             self.verify()
         elif TABLE in file.names:
@@ -67,16 +81,35 @@ class PackedFile:
             self._row_formats = dict(json.loads(file.metadata["rows"]))
             self._predictors = dict(json.loads(file.metadata["predictors"]))
             self._expert_layouts = dict(json.loads(file.metadata.get("experts", "{}")))
-            self.manifest = Manifest.from_json(file.metadata["manifest"], self._names)
+            try:
+                self.manifest = Manifest.from_json(file.metadata["manifest"], self._names)
+            except ModelError as error:  # a later release may have what this one lacks
+                raise ModelError(f"{path} cannot be used: {error!s:.{_LONGEST_CAUSE}}") from error
             self.auto_sparsity = self.manifest.auto_sparsity
         self.config = self.manifest.config
         self.size = len(file.mapping)
+        # Budgets and plans take memory and time by the config's sizes, before they meet a tensor.
+        if self.config.parameters > _MOST_WEIGHTS_A_BYTE * self.size:
+            raise self.damaged("it is too small for the model that it describes")
 
     def verify(self) -> None:
         """Reads and checks the whole file, unless that has been done."""
         if not self._verified:
             verify(self.file)
             self._verified = True
+
+    def validate(self) -> None:
+        """Makes at once the checks that loading makes piece by piece, but for the tokenizer's."""
+        self.verify()
+        if "tokenizer.json" not in self.tokenizer_files():
+            raise self.damaged("it has no tokenizer")
+        self.outer()
+        for layer in self.layers():
+            for _ in layer.experts.each if layer.experts else ():
+                pass
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(f"{self.path} is damaged: {' '.join(cause[:_LONGEST_CAUSE].split())}")
 
     def with_arrays(self, array: Callable[[str], np.ndarray]) -> "PackedFile":
         """The same model, whose tensors come by name from `array` and not from the mapping."""
@@ -98,22 +131,29 @@ class PackedFile:
 
     def outer(self) -> OuterWeights:
         config = self.config
-        embedding = self._rows("embedding", config.vocab_size, config.width)
-        learned = "positions" in self._row_formats
-        head = (
-            embedding if config.tied_head else self._rows("head", config.vocab_size, config.width)
-        )
+        embedding = self._rows("embedding", config.vocab_size, config.width, _BY_ROW)
+        learned, head = "positions" in self._row_formats, embedding
+        if not config.tied_head:
+            head = self._rows("head", config.vocab_size, config.width, _BY_ROW)
         return OuterWeights(
             embedding,
             self._norm("final_norm", config.width) if "final_norm" in self._names else None,
             head,
-            self._rows("positions", config.context, config.width) if learned else None,
+            self._rows("positions", config.context, config.width, _BY_ROW) if learned else None,
             self._directions() if "directions.logits" in self._row_formats else None,
         )
 
     def layers(self) -> Iterator[LayerWeights]:
         for index, spec in enumerate(self.config.layer_specs):
             yield self._layer(f"layers.{index}", spec)
+
+    def _check_tensors(self) -> None:
+        for name, kind in self.file.types.items():
+            if len(name) > _LONGEST_NAME or kind not in _TYPES:
+                raise self.damaged(f"it cannot have the {kind} tensor {name!r}")
+            unaligned = name in (LAST, TABLE) or name.startswith("pad.")
+            if not unaligned and self.file.span(name)[0] % LINE:
+                raise self.damaged(f"{name!r} does not start on {LINE} bytes")
 
     def _layer(self, layer: str, spec: LayerSpec) -> LayerWeights:
         neurons = experts = counts = None
@@ -123,13 +163,15 @@ class PackedFile:
             experts = Experts(self._stored_experts(f"{layer}.experts", spec.experts))
         if f"{layer}.counts" in self._names:
             counts = self._vector(f"{layer}.counts", self.config.ffn_units)
+            # They are only advice, and an imported model's may be anything.
+            counts = counts if _within(counts, 0, 2.0**63) else None
         sites = [site for site in spec.sites if not (neurons and site.name == "gate_up")]
         return LayerWeights(
             sites={s.name: self._site(f"{layer}.{s.name}", s.inputs, s.outputs) for s in sites},
             norms={n: self._norm(f"{layer}.{n}", size) for n, size in spec.norms.items()},
             vectors={n: self._vector(f"{layer}.{n}", *shape) for n, shape in spec.vectors.items()},
-            matrices={n: self._rows(f"{layer}.{n}", *shape) for n, shape in spec.matrices.items()},
-            tables={n: self._rows(f"{layer}.{n}", *shape) for n, shape in spec.tables.items()},
+            matrices={n: self._rows(f"{layer}.{n}", *s, _EXACT) for n, s in spec.matrices.items()},
+            tables={n: self._rows(f"{layer}.{n}", *s, _BY_ROW) for n, s in spec.tables.items()},
             neurons=neurons,
             experts=experts,
             counts=counts,
@@ -141,8 +183,11 @@ class PackedFile:
             units, layout = self._array(name), self._expert_layouts[name]
             if len(units) != spec.routing.experts:
                 raise ValueError(f"{name} does not have {spec.routing.experts} experts")
-            each = StoredExperts(name, units, layout, selectors)
-            for site, wanted in zip(each[0], spec.expert.sites, strict=True):
+            if units.dtype != np.uint8 or units.shape[1] % PAGE or self.file.span(name)[0] % PAGE:
+                raise ValueError(f"the units of {name} are not whole pages")
+            each = StoredExperts(self.path, name, units, layout, selectors)
+            first = read_unit(units[0], layout, selectors)  # views, none of which is read
+            for site, wanted in zip(first, spec.expert.sites, strict=True):
                 sizes = site.rows.count, len(site.order), len(site.centre), len(site.norms)
                 lengths = site.rows.length, len(site.bias)
                 if set(sizes) != {wanted.inputs} or set(lengths) != {wanted.outputs}:
@@ -150,26 +195,30 @@ class PackedFile:
         return each
 
     def _directions(self) -> Directions:
-        rank, config = len(self._array("directions.logits.rows")), self.config
+        with self._parsing():
+            rank, config = len(self._array("directions.logits.rows")), self.config
         lengths = zip(
             Directions._fields, (config.width, config.width, config.vocab_size), strict=True
         )
-        return Directions(*(self._rows(f"directions.{name}", rank, n) for name, n in lengths))
+        return Directions(*(self._rows(f"directions.{n}", rank, s, _EXACT) for n, s in lengths))
 
     def _neurons(self, layer: str, spec: NeuronSpec) -> Neurons:
         count, width = spec.count, spec.width
 
         def projection(name: str) -> Projection:
-            return Projection(self._rows(name, count, width), self._vector(f"{name}.bias", count))
+            rows = self._rows(name, count, width, _BY_ROW)
+            return Projection(rows, self._vector(f"{name}.bias", count))
 
         predictor = None
         if (name := f"{layer}.predictor") in self._predictors:
             with self._parsing():
                 _, hidden = self._row_formats[f"{name}.first"]
+                if {type(flag) for flag in self._predictors[name].values()} != {bool}:
+                    raise ValueError(f"{name} has a flag that is neither true nor false")
                 predictor = Predictor(
                     self._site(f"{name}.first", width, hidden),
                     self._site(f"{name}.second", hidden, count),
-                    thresholds=self._vector(f"{name}.thresholds", len(SETTINGS)),
+                    thresholds=self._thresholds(name),
                     **self._predictors[name],
                 )
         up = projection(f"{layer}.up") if spec.gated else None
@@ -178,13 +227,12 @@ class PackedFile:
     def _hot(self, name: str, spec: NeuronSpec) -> HotRows | None:
         if name not in self._names:
             return None
-        neurons = self._array(name)
+        neurons = self._vector(name, self._array(name).size, dtype=np.int32)
+        if np.diff(neurons.astype(np.int64), prepend=-1, append=spec.count).min() < 1:
+            raise self.damaged(f"{name} does not list neurons in rising order")
         shape = neurons.size, spec.width
-        with self._parsing():
-            if np.diff(neurons, prepend=-1, append=spec.count).min() < 1:
-                raise ValueError(f"{name} does not list neurons in rising order")
-        up = self._rows(f"{name}.up", *shape) if spec.gated else None
-        gate, down = (self._rows(f"{name}.{part}", *shape) for part in ("gate", "down"))
+        up = self._rows(f"{name}.up", *shape, _EXACT) if spec.gated else None
+        gate, down = (self._rows(f"{name}.{part}", *shape, _EXACT) for part in ("gate", "down"))
         return HotRows(neurons, gate, up, down)
 
     def _norm(self, name: str, size: int) -> Norm:
@@ -192,39 +240,65 @@ class PackedFile:
         return Norm(*(self._vector(part, size) for part in names))
 
     def _site(self, name: str, inputs: int, outputs: int) -> Site:
-        sizes = zip(SITE_VECTORS, (inputs, inputs, inputs, outputs), strict=True)
-        vectors = {vector: self._vector(f"{name}.{vector}", size) for vector, size in sizes}
-        return Site(self._rows(name, inputs, outputs), **vectors, **self._selector(name))
+        site = Site(
+            self._rows(name, inputs, outputs, FORMATS),
+            order=self._vector(f"{name}.order", inputs, dtype=np.int32),
+            centre=self._vector(f"{name}.centre", inputs),
+            norms=self._vector(f"{name}.norms", inputs),
+            bias=self._vector(f"{name}.bias", outputs),
+            **self._selector(name),
+        )
+        if not orders_own_inputs(site):
+            raise self.damaged(f"{name}.order is out of range")
+        return site
 
     def _selector(self, name: str) -> dict[str, Any]:
         """The fields of a `Site` that have a value for each setting."""
         fine = shares = None
         if f"{name}.fine" in self._names:
             fine = self._vector(f"{name}.fine", 2, len(SETTINGS))
+            if not (_within(fine[0], 0, np.inf) and _within(fine[1], 0, 1)):
+                raise self.damaged(f"{name}.fine is out of range")
         if f"{name}.shares" in self._names:
             shares = self._vector(f"{name}.shares", len(SETTINGS))
-        thresholds = self._vector(f"{name}.thresholds", len(SETTINGS))
-        return {"thresholds": thresholds, "fine": fine, "shares": shares}
+            if not _within(shares, 0, 1):
+                raise self.damaged(f"{name}.shares is out of range")
+        return {"thresholds": self._thresholds(name), "fine": fine, "shares": shares}
 
-    def _rows(self, name: str, count: int, length: int) -> Rows:
+    def _thresholds(self, name: str) -> np.ndarray:
+        thresholds = self._vector(f"{name}.thresholds", len(SETTINGS))
+        if np.isnan(thresholds).any():
+            raise self.damaged(f"{name}.thresholds holds NaN")
+        return thresholds
+
+    def _rows(self, name: str, count: int, length: int, formats: Container[str]) -> Rows:
         with self._parsing():
             kind, stored_length = self._row_formats[name]
+            if kind not in formats:
+                raise ValueError(f"{name} cannot have rows of the format {kind!r}")
             parts = [part for part in TENSORS if f"{name}.{part}" in self._names]
             rows = load_rows(kind, stored_length, {p: self._array(f"{name}.{p}") for p in parts})
             if (rows.count, rows.length) != (count, length):
                 raise ValueError(f"{name} does not have {count} rows of {length}")
         return rows
 
-    def _vector(self, name: str, *shape: int) -> np.ndarray:
+    def _vector(self, name: str, *shape: int, dtype: type = np.float32) -> np.ndarray:
         """It is stored flat, whatever its shape."""
         vector, size = self._array(name), math.prod(shape)
-        if vector.shape != (size,):
-            raise ModelError(f"{self.path} is damaged: {name} does not have {size} values")
+        if vector.shape != (size,) or vector.dtype != dtype:
+            raise self.damaged(f"{name} does not have {size} values of {dtype.__name__}")
         return vector.reshape(shape)
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ModelError(f"{self.path} is damaged: {error!r}") from error
+        except (ValueError, ArithmeticError, RecursionError) as error:
+            raise self.damaged(str(error)) from error
+        except (LookupError, TypeError, AttributeError) as error:  # whose words alone say little
+            raise self.damaged(repr(error)) from error
+
+
+def _within(values: np.ndarray, least: float, most: float) -> bool:
+    """False if any is NaN."""
+    return bool(((values >= least) & (values <= most)).all())

@@ -55,7 +55,12 @@ class TensorFile:
             self.mapping.close()
             raise ModelError(f"{path} is {' '.join(cause.split())}") from error
         self.data_start = _data_start(self.mapping)
-        self._entries = _entries(self.mapping)
+        try:
+            self._entries = _entries(self.mapping)
+            # The library also takes a list in place of an entry, and an object in place of a type.
+            self.types: dict[str, str] = {n: e["dtype"].upper() for n, e in self._entries.items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ModelError(f"{path} is damaged: its header is not a list of tensors") from error
         self.names = tuple(self._entries)
 
     def array(self, name: str) -> np.ndarray:

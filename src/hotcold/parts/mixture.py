@@ -38,6 +38,8 @@ class MixtureSpec(Part):
         check_fields(self)
         if (latent := self.experts.expert.width) > self.width:
             raise ModelError(f"experts of width {latent} are wider than their model")
+        if self.shared and self.shared.width != self.width:
+            raise ModelError(f"a shared expert must have its model's width, {self.width}")
 
     @cached_property
     def output_norm(self) -> str | None:

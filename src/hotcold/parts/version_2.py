@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.common.layer import OUTPUT_SCALE, LayerSpec
+from hotcold.parts.common.layer import MOST_LAYERS, OUTPUT_SCALE, LayerSpec
 from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
 from hotcold.parts.delta import DeltaSpec
@@ -21,7 +21,7 @@ Has = Callable[[str], bool]  # whether the layer has a tensor of this name
 
 def layers_of_version_2(config: Config, tensors: Container[str]) -> tuple[LayerSpec, ...]:
     for index in range(config["layers"]):  # first, since a damaged count could take all memory
-        if f"layers.{index}.ffn_norm" not in tensors:
+        if index == MOST_LAYERS or f"layers.{index}.ffn_norm" not in tensors:
             raise ValueError(f"there is no layer {index}")
     return tuple(_layer(config, index, tensors) for index in range(config["layers"]))
 
@@ -51,6 +51,8 @@ def _attention(config: Config, index: int, has: Has) -> AttentionSpec:
         short_context = config["short_context"]
     # The last layers may read the keys and values of the latest layer of their kind before them.
     source, with_own = None, config["layers"] - (config.get("borrowers") or 0)
+    if with_own > config["layers"]:
+        raise ValueError("the number of layers that share keys and values is negative")
     if index >= with_own:
         source = max(layer for layer in range(with_own) if windows[layer] == window)
     qk_norms = "whole" if config.get("whole_qk_norms") else "head"

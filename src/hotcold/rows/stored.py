@@ -23,10 +23,15 @@ def load_rows(name: str, length: int, arrays: Mapping[str, np.ndarray]) -> Rows:
     if name not in FORMATS:
         raise ValueError(f"unknown row format {name!r}")
     try:
-        rows = FORMATS[name].of_tensors(length, arrays)
-        if rows.well_formed():
-            return rows
+        if type(length) is int and all(map(_is_scales_or_bits, arrays.values())):
+            rows = FORMATS[name].of_tensors(length, arrays)
+            if rows.well_formed():
+                return rows
     except (KeyError, TypeError):  # a tensor is missing, is another format's, or has no rows
         pass
     shapes = {part: array.shape for part, array in arrays.items()}
     raise ValueError(f"{name} rows of {length} values cannot have the tensors {shapes}")
+
+
+def _is_scales_or_bits(array: np.ndarray) -> bool:
+    return array.size > 0 and (array.ndim, array.dtype.char) in ((1, "f"), (2, "B"))

@@ -39,7 +39,10 @@ class Reader:
         unit = (pages(stored.unit_bytes) if into is None else into)[: stored.unit_bytes]
         self.disk.read(start + number * stored.unit_bytes, unit)
         self._check(stored.name, unit, number)
-        return stored.view(unit)
+        try:
+            return stored.view(unit)
+        except ModelError as error:
+            raise WeightsLost(str(error)) from error
 
     def check_on_disk(self, name: str) -> None:
         """Reads a tensor through, and keeps none of it."""

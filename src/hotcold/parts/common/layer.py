@@ -16,6 +16,7 @@ T = TypeVar("T")
 # replaces the residual afterwards.
 BLOCKS = ("serial", "parallel", "post_norm")
 OUTPUT_SCALE = "output_scale"
+MOST_LAYERS = 4096  # of a model
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class LayerSpec:
             raise ModelError("a layer must have a mixer or an FFN")
         if len(with_state) > 1 or len(with_units) > 1:
             raise ModelError("a layer can have only one mixer and one FFN")
+        if len({part.kind for part in self.parts}) < len(self.parts):
+            raise ModelError("a layer can have only one part of each kind")
 
     def changed(self, change: Callable[[Part], Part]) -> "LayerSpec":
         return replace(self, parts=tuple(map(change, self.parts)))
