@@ -1,7 +1,8 @@
 """The public functions: `prepare` and `load`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,16 @@ from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.llm import Model
 from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names, checked_bits
+from hotcold.offline.choose_published import Wishes, best, choose
+from hotcold.offline.job import Job
 from hotcold.offline.recipe import make_recipe
-from hotcold.offline.text.user_text import read_user_text
+from hotcold.offline.resources import check_runs
+from hotcold.offline.text.user_text import UserText, read_user_text
+from hotcold.progress import say
 from hotcold.sources.address import hub_address
-from hotcold.sources.source import locate
+from hotcold.sources.hub import RevisionGone
+from hotcold.sources.published import Published
+from hotcold.sources.source import Source, locate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -38,13 +45,12 @@ def prepare(
     threads: int | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Packs a Hugging Face id, a folder or a GGUF file, by default into the cache.
+    """Packs a Hugging Face id or link, a folder or a GGUF file, by default into the cache.
 
     Returns the packed file's path. `bits`, from 2 to 8, is the mean over block weights. `text`
-    names files to calibrate on. A sound file of the same source and settings is kept.
+    names files to calibrate on. A sound file of the same source and settings is kept. If a
+    repository has a packed file that meets the settings, that is fetched instead.
     """
-    from hotcold.offline.prepare import Preparation  # a start that prepares nothing need not wait
-
     files = [text] if isinstance(text, str | os.PathLike) else text or ()
     own_text, threads = read_user_text(files), thread_count(threads)
     recipe = make_recipe(
@@ -58,12 +64,47 @@ def prepare(
         hot_weights=hot_weights,
     )
     brought = None if predictors is None else os.fspath(_checked(predictors))
-    address = hub_address(_checked(source))
-    found = locate(address.name if address else source)
-    sized = bits is not None or weights != "auto"
-    work = Preparation(found, recipe, own_text, brought, threads, quiet, sized=sized)
+    wishes = Wishes(recipe, sized=bits is not None or weights != "auto", predictors=brought)
     # pathlib's expanduser raises for an unknown user.
-    return work.write(None if output is None else Path(os.path.expanduser(output)))  # noqa: PTH111
+    path = None if output is None else Path(os.path.expanduser(output))  # noqa: PTH111
+    return _obtain(source, wishes, threads, quiet, output=path, text=own_text)
+
+
+def _obtain(
+    model: Location,
+    wishes: Wishes,
+    threads: int,
+    quiet: bool,
+    *,
+    output: Path | None = None,
+    text: UserText | None = None,
+    before: Callable[[Job], None] | None = None,
+) -> Path:
+    """Fetches or prepares its packed file. If that takes work, `before` may refuse it."""
+    # A start that prepares nothing need not wait for these.
+    from hotcold.offline.fetch_published import Fetch
+    from hotcold.offline.prepare import Preparation
+
+    source = _locate_as_begun(_checked(model), output, quiet)
+    if source.packed and (published := choose(source, wishes)):
+        return Fetch(source, published, quiet).write(output, before)
+    recipe, predictors = wishes.recipe, wishes.predictors
+    work = Preparation(source, recipe, text, predictors, threads, quiet, sized=wishes.sized)
+    return work.write(output, before)
+
+
+def _locate_as_begun(model: Location, output: Path | None, quiet: bool) -> Source:
+    """Unfinished work goes on at its own revision, even if the branch has moved since."""
+    address = hub_address(model)
+    for work in store.begun(address.name, output) if address else ():
+        try:
+            return locate(model, work.revision or None)
+        except RevisionGone:
+            with store.removing(work.path):
+                work.remove()
+            if not quiet:
+                say(f"{work.source} starts again: the Hub no longer has the revision of its work.")
+    return locate(model)
 
 
 def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:
@@ -80,7 +121,10 @@ def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:
 def load_model(model: Location, options: LoadOptions) -> LoadedModel:
     """Without an engine, since a server brings its own."""
     backend = CpuBackend(options.threads, kv_cache=options.kv_cache)  # fails before a long prepare
-    packed = open_packed(model, options.threads, options.bits, quiet=options.quiet, check=False)
+    runs = partial(check_runs, options=options)
+    packed = open_packed(
+        model, options.threads, options.bits, quiet=options.quiet, check=False, before=runs
+    )
     return LoadedModel(packed, options, backend)
 
 
@@ -91,14 +135,17 @@ def open_packed(
     *,
     quiet: bool = False,
     check: bool = True,
+    before: Callable[[Job], None] | None = None,
 ) -> PackedFile:
-    """The packed file for MODEL, which is prepared if there is none.
+    """The packed file for MODEL. If there is none, it is made, unless `before` refuses that.
 
     `check` reads all of it. Loading needs none, since it checks whatever it reads.
     """
     packed = find_packed(model, bits)
     if packed is None:
-        packed = PackedFile(prepare(model, bits=bits, threads=threads, quiet=quiet), check=False)
+        wishes = Wishes(make_recipe(bits=bits), sized=bits is not None)
+        path = _obtain(model, wishes, thread_count(threads), quiet, before=before)
+        packed = PackedFile(path, check=False)
     if check:
         packed.verify()
     return packed
@@ -111,7 +158,7 @@ def find_packed(model: Location, bits: float | None = None) -> PackedFile | None
     """
     bits = None if bits is None else checked_bits(bits)
     if address := hub_address(_checked(model)):
-        return store.find(address.name, bits=bits)
+        return _cached_from_hub(address.name, bits)
     name = os.fspath(model)
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
@@ -120,6 +167,17 @@ def find_packed(model: Location, bits: float | None = None) -> PackedFile | None
         return _of_size(listed, bits)
     source = locate(model)
     return store.find(source.name, source.revision, bits)
+
+
+def _cached_from_hub(source: str, bits: float | None) -> PackedFile | None:
+    """Among published files the choice is as on the Hub, so trying a size does not change it."""
+    own = store.find(source, bits=bits)
+    if own and store.is_default(own):
+        return own
+    fetched = {packed.path.name: packed for packed in store.find_published(source)}
+    files = [Published(name, packed.size, packed.manifest) for name, packed in fetched.items()]
+    matching = [file for file in files if bits in (None, file.bits)]
+    return fetched[best(matching).name] if matching else own
 
 
 def _of_size(path: Path, bits: float | None) -> PackedFile:

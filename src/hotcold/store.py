@@ -15,14 +15,13 @@ from urllib.parse import quote, unquote
 
 from hotcold.errors import ModelError, StorageError
 from hotcold.formats.container import locked, sweep
-from hotcold.formats.manifest import Recipe
+from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.unfinished import Unfinished
 
 _REVISION = 12  # characters of a revision in a file's name
 _DEFAULT = "default"  # in a file's name, in place of its size
 _PUBLISHED = "published"  # likewise, and the folder of such files
-_DOWNLOAD = "-download-"  # in the name of a source's own files, while they are needed whole
 _EARLIER_DEFAULT = Recipe("mixed", 0, "quick", None)  # whose bits followed from the source
 _FIRST_DEFAULT = Recipe("q4", 4.25, "quick", None)  # of version 1, and later of a ReLU model
 
@@ -115,7 +114,7 @@ def is_default(packed: PackedFile) -> bool:
 
 def stored_bits(packed: PackedFile) -> float | None:
     """The mean over its block weights. None for a model that was imported as it is."""
-    if _is_imported(packed):
+    if is_imported(packed.manifest):
         return None
     return round(_published_bits(packed) or packed.manifest.recipe.bits, 2)
 
@@ -124,11 +123,14 @@ def is_outdated(packed: PackedFile) -> bool:
     """Whether an earlier release quantized it, so that preparing it again would improve it."""
     weights = packed.manifest.recipe.weights
     earlier = packed.version < 3 or weights in ("mixed", "q4")
-    return earlier and not (weights == "f16" or _is_imported(packed) or _published_bits(packed))
+    return earlier and not (
+        weights == "f16" or is_imported(packed.manifest) or _published_bits(packed)
+    )
 
 
-def _is_imported(packed: PackedFile) -> bool:
-    return packed.manifest.own_predictors and not packed.manifest.profiled_tokens
+def is_imported(manifest: Manifest) -> bool:
+    """Whether its rows were copied from the source as they are."""
+    return manifest.own_predictors and not manifest.profiled_tokens
 
 
 def _published_bits(packed: PackedFile) -> float | None:
@@ -157,12 +159,8 @@ def unfinished() -> list[Unfinished]:
 
 def begun(source: str, output: Path | None) -> list[Unfinished]:
     """The work that preparing this source into `output`, or else the cache, could go on with."""
-    cached = [work for work in unfinished() if _is_of(work, source)]
-    if output is None:
-        return cached
-    downloads = [work for work in cached if _DOWNLOAD in work.path.name]
-    own = Unfinished.of(output)
-    return [own, *downloads] if _is_of(own, source) else downloads
+    works = unfinished() if output is None else [Unfinished.of(output)]
+    return [work for work in works if _is_of(work, source)]
 
 
 def _is_of(work: Unfinished, source: str) -> bool:

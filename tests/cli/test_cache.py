@@ -26,12 +26,12 @@ def models(home):
 
 def test_list_shows_unfinished_work_and_how_to_go_on(models, capsys):
     work = begin(models / "model-default-1.hotcold")
-    begin(models / "model.v2-download-2", "/my models/x", share=1)
+    begin(models / "model.v2-q3-2.hotcold", "/my models/x", share=1)
     Unfinished(models / "mute.hotcold").folder.mkdir()  # as an earlier release left it
     _, out, err = call(capsys, "list")
     assert [line.split() for line in out.splitlines()[1:]] == [
         ["model-default-1", "2", "MB", SOURCE, "(unfinished,", "40%)"],
-        ["model.v2-download-2", "2", "MB", "/my", "models/x", "(unfinished,", "99%)"],
+        ["model.v2-q3-2", "2", "MB", "/my", "models/x", "(unfinished,", "99%)"],
         ["mute", "0", "MB", "(unfinished,", "0%)"],
     ]
     assert f"  hotcold prepare {SOURCE}\n  hotcold prepare '/my models/x'\n" in err
@@ -58,13 +58,13 @@ def test_rm_takes_an_unfinished_models_name_or_source(models, name, capsys):
 
 
 def test_rm_takes_all_of_a_source_or_nothing(models, tiny_folder, tiny_packed, capsys):
-    download = begin(models / "llama-download-1", str(tiny_folder))
+    in_use = begin(models / "llama-q8-1.hotcold", str(tiny_folder))
     begin(models / "llama-q3-2.hotcold", str(tiny_folder))
     shutil.copy(tiny_packed, models / "llama-default-3.hotcold")
     before = set(models.iterdir())
-    with locked(download.path):
+    with locked(in_use.path):
         line = call(capsys, "rm", tiny_folder).error()
-    assert line == "hotcold: cannot remove llama-download-1: another process is writing it"
+    assert line == "hotcold: cannot remove llama-q8-1: another process is writing it"
     assert set(models.iterdir()) == before
     assert call(capsys, "rm", tiny_folder).status == 0 and not list(models.iterdir())
 
@@ -79,9 +79,9 @@ def test_rm_of_an_output_path_takes_only_its_unfinished_work(tmp_path, capsys):
 
 
 def test_only_work_that_a_prepare_could_use_counts_as_begun(models, tmp_path):
-    download, packing = begin(models / "model-download-1"), begin(models / "model-q3-2.hotcold")
+    cached = begin(models / "model-q3-2.hotcold")
     begin(models / "other-q3-3.hotcold", "owner/other")
     output = begin(tmp_path / "mine.hotcold")
-    assert store.begun(SOURCE, None) == [download, packing]
-    assert store.begun(SOURCE, output.path) == [output, download]
+    assert store.begun(SOURCE, None) == [cached]
+    assert store.begun(SOURCE, output.path) == [output]
     assert store.begun("owner/other", output.path) == []

@@ -75,7 +75,7 @@ def test_each_size_is_prepared_once_and_the_default_comes_first(folder, monkeypa
     assert hotcold.prepare(folder, bits=DEFAULT_BITS, quiet=True) == default
     q8 = hotcold.prepare(folder, weights="q8", quiet=True)
 
-    monkeypatch.delattr(api, "prepare")
+    monkeypatch.delattr(api, "_obtain")
     sizes = None, 2.5, DEFAULT_BITS, 8
     assert [load(folder, bits=bits) for bits in sizes] == [default, small, default, q8]
     assert load(small, bits=2.5) == load("small-q2.5", bits=2.5) == small
@@ -96,7 +96,7 @@ def test_a_relu_model_has_the_same_default_and_is_found_again(tmp_path, monkeypa
     relu = save_small(tmp_path / "relu", hidden_act="relu")
     packed = PackedFile(load(relu))
     assert next(packed.layers()).neurons and packed.manifest.recipe == make_recipe()
-    monkeypatch.delattr(api, "prepare")
+    monkeypatch.delattr(api, "_obtain")
     assert load(relu) == packed.path
 
 
