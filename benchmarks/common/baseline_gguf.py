@@ -7,6 +7,7 @@ import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.common.checkpoints import on_disk
 from hotcold.offline.text.corpus import built_in
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
@@ -25,7 +26,7 @@ def make_gguf(model: str, work: Path, kind: str, importance: bool = False) -> Pa
         return result
     partial = result.with_suffix(".partial.gguf")
     if kind == "F16":
-        folder = locate(model).folder
+        folder = on_disk(model)
         _run(sys.executable, converter(work), folder, "--outtype", "f16", "--outfile", partial)
     else:
         matrix = ["--imatrix", _importance_matrix(model, work)] if importance else []

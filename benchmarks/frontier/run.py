@@ -14,6 +14,7 @@ from typing import Any
 import hotcold
 from benchmarks.common import turns
 from benchmarks.common.baseline_gguf import make_gguf
+from benchmarks.common.checkpoints import cached
 from benchmarks.common.ledger import Ledger, engine_version, prepare_version
 from benchmarks.frontier.picture import draw
 from benchmarks.frontier.points import BASELINES, MATRIX, OURS, Point, our_points, their_point
@@ -29,7 +30,6 @@ from hotcold.measure.speed import _Ours
 from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.offline.text.corpus import cut
 from hotcold.sources.opening import open_model
-from hotcold.sources.source import locate
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 
@@ -39,7 +39,7 @@ STAGES = "source", "baseline-quality", "our-quality", "speed", "table", "draw"
 class Frontier:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._ledger = options, Ledger(options.work / "ledger")
-        self._model = open_model(locate(options.model))
+        self._model = open_model(cached(options.model))
         self._tokenizer = tokenizer = Tokenizer(self._model.tokenizer_files)
         text = read_text(options.text)
         main = _windows(tokenizer, text, WINDOW)[: options.windows]

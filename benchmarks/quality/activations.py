@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks.common.checkpoints import cached
 from benchmarks.quality import train_relu
 from hotcold import Error
 from hotcold.offline.activation import fitting_activation, measure_losses
 from hotcold.offline.text import corpus
 from hotcold.offline.text.user_text import UserText, read_user_text
 from hotcold.sources.opening import open_model
-from hotcold.sources.source import locate
 from hotcold.text.tokenizer import Tokenizer
 
 PUBLISHED = (
@@ -55,7 +55,7 @@ def trained(work: Path, steps: int) -> list[str]:
 
 def check(name: str, text: UserText | None) -> bool:
     """Prints a row for each activation that the config might name. Returns whether none fails."""
-    source = locate(name)
+    source = cached(name)
     model = open_model(source)
     right, tokenizer = model.config.activation, Tokenizer(model.tokenizer_files)
     windows, _ = corpus.calibration(text, tokenizer, model.config.context, "quick", predictors=True)

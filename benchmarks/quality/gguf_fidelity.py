@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hotcold
 from benchmarks.common.baseline_gguf import converter, make_q4_0
+from benchmarks.common.checkpoints import on_disk
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.quality.score import Score, Truth
@@ -47,7 +48,7 @@ def convert(model: str, work: Path, kind: str) -> Path:
     result, unfinished = work / f"{Path(model).name}-{kind}.gguf", work / "partial.gguf"
     if not result.exists():
         options = ["--outtype", kind.lower(), "--outfile", unfinished]
-        command = [sys.executable, converter(work), locate(model).folder, *options]
+        command = [sys.executable, converter(work), on_disk(model), *options]
         subprocess.run(command, check=True, stdout=sys.stderr)
         unfinished.replace(result)
     return result
@@ -98,7 +99,7 @@ def main() -> None:
     sources = {kind: convert(model, work, kind) for kind in ("F16", "Q8_0")}
     sources |= {"Q4_0": make_q4_0(model, work), "original": model}
 
-    folder = locate(model).folder
+    folder = on_disk(model)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ours = Tokenizer(open_model(locate(sources["F16"])).tokenizer_files)

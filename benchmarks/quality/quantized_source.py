@@ -10,12 +10,12 @@ from statistics import mean
 
 import hotcold
 from benchmarks.common.baseline_gguf import make_gguf
+from benchmarks.common.checkpoints import cached
 from benchmarks.common.ledger import Ledger
 from benchmarks.frontier.points import BASELINES, MATRIX, our_points, their_point
 from benchmarks.frontier.quality import MAIN, Scorer
 from hotcold.measure.quality import WINDOW, _windows
 from hotcold.sources.opening import open_model
-from hotcold.sources.source import locate
 from hotcold.text.files import read_text
 from hotcold.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ def main() -> None:
     source = make_gguf(options.model, options.work, kind, importance=kind != options.type)
     packed = hotcold.prepare(source, source.with_suffix(".hotcold"), threads=options.threads)
 
-    original = open_model(locate(options.model))
+    original = open_model(cached(options.model))
     tokenizer = Tokenizer(original.tokenizer_files)
     windows = _windows(tokenizer, read_text(options.text), WINDOW)[: options.windows]
     scorer = Scorer(original, {MAIN: windows}, False, ledger, options.threads)

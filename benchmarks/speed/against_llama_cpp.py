@@ -15,14 +15,14 @@ from statistics import median
 
 import hotcold
 from benchmarks.common.baseline_gguf import make_gguf
+from benchmarks.common.checkpoints import on_disk
 from benchmarks.common.processes import first_output_seconds, report, watch
 from hotcold.api import DEFAULT_MODEL
 from hotcold.formats.packed import PackedFile
-from hotcold.sources.source import locate
 
 
 def first_prepare(model: str, threads: str) -> tuple[dict, Path]:
-    locate(model)  # the download is not timed
+    on_disk(model)  # the download is not timed
     run = watch(["prepare", model, "-t", threads])
     return {"seconds": run.seconds, "mb_beyond_page_cache": run.anonymous / 1e6}, Path(run.output)
 

@@ -4,16 +4,17 @@ import pytest
 from comparisons import kl, transformers_logits
 
 import hotcold
+from benchmarks.common.checkpoints import cached, on_disk
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.text.corpus import built_in
 from hotcold.sources.opening import open_model
-from hotcold.sources.source import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
+    on_disk(MODEL)  # so that it is downloaded only once
     return hotcold.load(hotcold.prepare(MODEL, tmp_path_factory.mktemp("real") / "q4.hotcold"))
 
 
@@ -45,7 +46,7 @@ def test_the_defaults_stay_near_the_source_on_unseen_text(quantized, tokens, tru
 def test_a_wrong_activation_is_corrected_and_the_right_one_kept(quantized):
     assert quantized.loaded.config.activation == "silu"
     windows = built_in("fit", quantized.loaded.tokenizer)
-    assert fitting_activation(open_model(locate(MODEL), "relu"), windows) == "silu"
+    assert fitting_activation(open_model(cached(MODEL), "relu"), windows) == "silu"
 
 
 def test_the_defaults_answer_a_question_while_skipping_weights(quantized):

@@ -14,7 +14,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
 from hotcold.measure import quality
-from hotcold.offline import prepare
+from hotcold.offline import attempts, prepare
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.text import more_text
 from hotcold.parts import stored
@@ -40,6 +40,7 @@ from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import NAMED
 from hotcold.rows.plain import Plain
+from hotcold.sources.inventory import Inventory
 from hotcold.sources.opening import open_model
 from hotcold.sources.source import locate
 from hotcold.weights.budget import Tiers
@@ -98,7 +99,7 @@ class Hybrid:
     sixteenth of the neurons fire for most tokens, and the others seldom."""
 
     def __init__(self, source, parts, activation=None):
-        self._llama = open_model(source)
+        self._llama, self.inventory = open_model(source), Inventory()
         config = replace(self._llama.config, layer_specs=tuple(LayerSpec((p,)) for p in parts))
         self.config = config.with_activation(activation) if activation else config
 
@@ -147,8 +148,8 @@ def prepared(tiny_folder, text):
     files = {}
 
     def prepared(parts, **options):
-        for module in (prepare, quality):
-            patch.setattr(module, "open_model", lambda s, named: Hybrid(s, parts, named))
+        for module in (prepare, attempts, quality):
+            patch.setattr(module, "open_model", lambda s, named, _=0: Hybrid(s, parts, named))
         if (key := (parts, *options.items())) not in files:
             path = text.parent / f"{len(files)}.hotcold"
             files[key] = hotcold.prepare(
@@ -288,7 +289,8 @@ def test_the_plan_counts_the_zeros_inside_experts(prepared, level):
 
 
 def test_gemma_4_runs_on_predictors(tmp_path, monkeypatch, text):
-    monkeypatch.setattr(prepare, "open_model", open_model)
+    for module in (prepare, attempts):
+        monkeypatch.setattr(module, "open_model", open_model)
     folder = save_model(create_newer("gemma4"), tmp_path / "gemma4")
     options = {"weights": "f16", "selector": "predictor", "activation": "gelu_tanh"}
     packed = PackedFile(hotcold.prepare(folder, text=text, threads=1, quiet=True, **options))

@@ -15,14 +15,18 @@ import pytest
 from commands import PATIENCE, call, save_small, spawn
 
 import hotcold
-from hotcold.formats.container import locked
+from hotcold.formats.container import locked, resume_folder
 
 # Waits for a line on stdin at the last moment before the new file takes its name.
-PAUSING = (
-    "import os, runpy, sys;"
-    "os.fsync = lambda _: (print('paused', file=sys.stderr), sys.stdin.readline());"
-    "runpy.run_module('hotcold', run_name='__main__')"
-)
+PAUSING = """
+import os, runpy, sys
+def replace(old, new, replace=os.replace):
+    if str(new).endswith(".hotcold"):
+        print("paused", file=sys.stderr), sys.stdin.readline()
+    replace(old, new)
+os.replace = replace
+runpy.run_module("hotcold", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,46 +65,45 @@ def start(folder):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """A folder of unfinished work counts as True."""
+    return {path.name: path.is_dir() or path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "kill"])
-def test_an_interruption_leaves_the_old_file_and_nothing_else(start, target, good, number):
+def test_an_interruption_leaves_the_old_file_and_the_work(start, folder, target, good, number):
     process = start("-o", target)
     process.send_signal(number)
     assert process.communicate(timeout=PATIENCE) == ("", "")
     assert process.returncode == 128 + number
-    assert contents(target.parent) == {target.name: good}
+    assert contents(target.parent) == {target.name: good, resume_folder(target).name: True}
+    hotcold.prepare(folder, target, quiet=True)
+    assert list(target.parent.iterdir()) == [target] and target.read_bytes() != good
 
 
-@pytest.mark.parametrize("afterwards", ["run", "prepare another", "rm another"])
-def test_what_a_killed_prepare_left_is_never_used_and_is_reclaimed(
-    start, folder, good, home, afterwards, capsys
+@pytest.mark.parametrize("afterwards", ["run", "rm"])
+def test_what_a_killed_prepare_left_is_listed_until_it_is_finished_or_removed(
+    start, folder, home, afterwards, capsys
 ):
     process = start()
     process.kill()
     process.wait()
-    assert sum(map(len, contents(home / "models").values())) > 0
-    assert call(capsys, "list", "--json").json() == []
+    assert "unfinished" in call(capsys, "list").out
     if afterwards == "run":
         status, _, err = call(capsys, "run", folder, "-p", "Hi", "-n", 2)
         assert status == 0 and "Preparing" in err
-    elif afterwards == "prepare another":
-        assert call(capsys, "prepare", folder, "--weights", "f16").status == 0
     else:
-        (home / "models" / "another.hotcold").write_bytes(good)
-        assert call(capsys, "rm", "another").status == 0
+        assert call(capsys, "rm", folder).status == 0
     listed = {Path(model["path"]) for model in call(capsys, "list", "--json").json()}
-    assert set((home / "models").iterdir()) == listed
+    assert set((home / "models").iterdir()) == listed and len(listed) == (afterwards == "run")
 
 
-def test_a_full_disk_leaves_the_old_file_and_nothing_else(folder, target, good):
+def test_a_full_disk_leaves_the_old_file_and_the_work(folder, target, good):
     def limit():  # writes then fail part of the way through, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2,) * 2)
 
-    line = spawn("prepare", folder, "-o", target, preexec_fn=limit).error()
-    assert line == f"hotcold: cannot write {target}: File too large"
-    assert contents(target.parent) == {target.name: good}
+    done = spawn("prepare", folder, "-o", target, preexec_fn=limit)
+    assert done.error().startswith(f"hotcold: cannot write {target}: File too large")
+    assert contents(target.parent) == {target.name: good, resume_folder(target).name: True}
 
 
 def test_the_second_of_two_waits_and_takes_the_firsts_file(start, folder, home):

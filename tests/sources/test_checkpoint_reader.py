@@ -43,11 +43,12 @@ def test_weights_match_transformers(tmp_path, options):
     outer = checkpoint.outer()
     assert (outer.head is outer.embedding) == oracle.config.tie_word_embeddings
     for ours, theirs in [
-        (outer.embedding.data, oracle.model.embed_tokens),
-        (outer.head.data, oracle.lm_head),
+        (outer.embedding, oracle.model.embed_tokens),
+        (outer.head, oracle.lm_head),
     ]:
-        assert ours.dtype.name == options.get("dtype", "float32") and not ours.flags.owndata
-        np.testing.assert_array_equal(ours.astype(np.float32), theirs.weight)
+        assert not isinstance(ours.data, np.ndarray)  # a table is read only when it is decoded
+        np.testing.assert_array_equal(ours.decode(), theirs.weight)
+        np.testing.assert_array_equal(ours.decode(np.array([7, 8, 2])), theirs.weight[[7, 8, 2]])
     np.testing.assert_array_equal(outer.final_norm.weight, oracle.model.norm.weight, strict=True)
 
     for index, block in enumerate(oracle.model.layers):
@@ -141,7 +142,7 @@ def test_ways_to_store_a_tied_head(folder, embedding, head, tied):
     checkpoint = Checkpoint(locate(folder))
     assert checkpoint.config.tied_head == tied
     outer = checkpoint.outer()
-    assert (outer.embedding.data[0, 0], outer.head.data[0, 0]) == (1, head or 1)
+    assert (outer.embedding.decode()[0, 0], outer.head.decode()[0, 0]) == (1, head or 1)
 
 
 def test_stored_frequencies_are_passed_over(folder, original):

@@ -7,6 +7,7 @@ from tiny import save_model
 from transformers import AutoModelForCausalLM
 
 import hotcold
+from benchmarks.common.checkpoints import cached
 from hotcold.backends.reference import ReferenceBackend
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.sources.reader import Checkpoint
@@ -76,7 +77,7 @@ def test_decodes_at_q4_with_sparsity(family, text):
 
 def test_the_published_gpt2():
     """Downloaded on first use (550 MB)."""
-    checkpoint = Checkpoint(locate(name := "openai-community/gpt2"))
+    checkpoint = Checkpoint(cached(name := "openai-community/gpt2"))
     tokens = Tokenizer(checkpoint.tokenizer_files).encode("A few neurons are hot, and most cold.")
     truth = truth_of(AutoModelForCausalLM.from_pretrained(name))(tokens)
     assert errors(unpacked_logits(checkpoint, tokens), truth).max() < 0.1

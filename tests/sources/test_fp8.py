@@ -97,7 +97,9 @@ def test_decoding_is_that_of_transformers(block):
     codes, scales, _ = quantized(weight, block)
     found, grid = np.empty(weight.shape, np.float32), scales.float().numpy()
     stored = codes.view(torch.uint8).numpy().view(fp8.TYPES[0])
-    fp8.decode(stored, grid, fp8.fitting_block(found.shape, grid.shape, None), out=found)
+    block = fp8.fitting_block(found.shape, grid.shape, None)
+    for rows in np.split(np.arange(300), [130]):  # across a block
+        fp8.decode(stored[rows], rows, grid, block, out=found[rows[0] : rows[-1] + 1])
     assert np.array_equal(found, Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32))
 
 

@@ -25,7 +25,6 @@ from vocabularies import TEXTS
 
 from hotcold.errors import ModelError
 from hotcold.sources.gguf.header import Header
-from hotcold.sources.gguf.preview import refuse_by_header
 from hotcold.text.tokenizer import Tokenizer
 
 OTHER_PARTS = ("v.blk.0.attn_q.weight", "a.conv1d.0.weight", "mm.0.weight", "mtp.fc.weight")
@@ -51,7 +50,6 @@ def exported(plain, own=None, names=None, metadata=None, architecture=None):
     own = {"vision.block_count": 1, "image_token_id": 250} | (own or {})
     values |= {f"{name}.{key}": value for key, value in own.items()} | (metadata or {})
     write(blob := plain.with_name("sha256-0123"), values, tensors)
-    refuse_by_header(blob.name, lambda size: blob.read_bytes()[:size], listed="")
     return blob
 
 
@@ -115,7 +113,8 @@ def test_gpt_oss_has_other_names_and_implies_yarn(tmp_path):
     blob = exported(plain, {"rope.scaling.type": None}, GPT_OSS_NAMES, architecture="gptoss")
     assert_same_model(blob, plain)
     with pytest.raises(ModelError, match="ffn_gate_up_exps.* interleaves .* pull the model again"):
-        exported(plain, names={"ffn_gate_exps": "ffn_gate_up_exps"}, architecture="gptoss")
+        old = exported(plain, names={"ffn_gate_exps": "ffn_gate_up_exps"}, architecture="gptoss")
+        open_gguf(old)
 
 
 def test_ministral_names_its_scaling_in_its_own_way(tmp_path):

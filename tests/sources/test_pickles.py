@@ -35,8 +35,7 @@ def as_pickles(source, folder, shards=1, **options):
 def assert_same(first, second):
     first, second = Checkpoint(locate(first)), Checkpoint(locate(second))
     assert first.config == second.config
-    ours, theirs = first.outer().head.data, second.outer().head.data
-    assert ours.dtype == theirs.dtype and np.array_equal(ours, theirs) and not ours.flags.writeable
+    assert np.array_equal(first.outer().head.decode(), second.outer().head.decode())
     for name, site in first.weights(1).sites.items():
         np.testing.assert_array_equal(site.rows.data, second.weights(1).sites[name].rows.data)
 

@@ -23,8 +23,8 @@ from hotcold.offline.text.windows import Texts
 from hotcold.parts.common.weights import OuterWeights
 from hotcold.progress import progress
 from hotcold.sources.address import hub_address
-from hotcold.sources.contents import rows_of
-from hotcold.sources.download import Download, downloading
+from hotcold.sources.download import SHARED, Download, downloading
+from hotcold.sources.inventory import rows_of
 from hotcold.sources.opening import open_model
 from hotcold.sources.protocol import SourceModel
 from hotcold.sources.source import locate
@@ -71,6 +71,7 @@ def evaluate(
         checkpoint = _checkpoint(manifest, source, Path(folder))
         rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
         with _downloading(checkpoint, chosen, Path(folder)) as download:
+            download.wait(SHARED)
             outer, settings = packed.outer(), list(names)
             meter = LevelMeter(checkpoint, outer, chosen, threads, settings, kv_cache=kv_cache)
             with progress("Running the layers", config.layers) as advance:
@@ -82,8 +83,10 @@ def evaluate(
             original, *scores = _score(meter, checkpoint, outer)
             other = Score()
             if rival:
-                for window, truth in zip(chosen, meter.truths(), strict=True):
-                    other.add(truth, rival.logits(window)[len(window) // 2 :])
+                with progress("Running llama.cpp", len(chosen)) as advance:
+                    for window, truth in zip(chosen, meter.truths(), strict=True):
+                        other.add(truth, rival.logits(window)[len(window) // 2 :])
+                        advance()
     return QualityReport(
         model=manifest.source,
         windows=len(chosen),
@@ -100,12 +103,12 @@ def _downloading(
     model: SourceModel, windows: Sequence[corpus.Window], folder: Path
 ) -> AbstractContextManager[Download]:
     """A stage for each layer, and then one for the head."""
-    contents, count = model.contents, model.config.vocab_size
-    head = rows_of(contents.head or contents.embedding, slice(0, count))
-    stages = [*map(contents.layer, range(model.config.layers)), head]
+    inventory, count = model.inventory, model.config.vocab_size
+    head = rows_of(inventory.head or inventory.embedding, slice(0, count))
+    stages = [*map(inventory.layer, range(model.config.layers)), head]
     tokens = Texts(windows).tokens()
-    embedded = rows_of(contents.embedding, tokens[tokens < count])
-    return downloading(contents, stages, folder / "source", embedded)
+    embedded = rows_of(inventory.embedding, tokens[tokens < count])
+    return downloading(inventory, stages, folder / "source", embedded)
 
 
 def _score(meter: LevelMeter, model: SourceModel, packed: OuterWeights) -> Sequence[Score]:

@@ -168,7 +168,7 @@ class CalibratedPacking:
 
 def _layer_steps(model: SourceModel, pack: Callable[[int, PackedWriter], None]) -> list[Step]:
     return [
-        Step(partial(pack, index), model.contents.layer(index), spec.stored_weights)
+        Step(partial(pack, index), model.inventory.layer(index), spec.stored_weights)
         for index, spec in enumerate(model.config.layer_specs)
     ]
 

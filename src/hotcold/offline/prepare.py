@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hotcold import store
-from hotcold.errors import InputError, ModelError, ReadError
+from hotcold.errors import InputError, ModelError, ReadError, StorageError
 from hotcold.formats.container import locked, storing
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
@@ -140,9 +140,10 @@ class Preparation:
             whole = pack_source(model, order, Resume(unfinished, order.recipe))
             with storing(unfinished.path):
                 whole.replace(unfinished.path)
-        except (ModelError, InputError) as error:
-            if not isinstance(error, ReadError):  # another try would end in the same way
-                unfinished.remove()
+        except (ReadError, StorageError) as error:
+            raise type(error)(f"{error}. The work so far is kept for the next try") from error
+        except (ModelError, InputError):  # the next try would end in the same way
+            unfinished.remove()
             raise
 
     def _explain_fewer_bits(self, path: Path) -> None:

@@ -10,12 +10,13 @@ from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.resume import Resume, Saved
 from hotcold.progress import Advance
-from hotcold.sources.contents import is_remote
-from hotcold.sources.download import downloading
+from hotcold.sources.download import SHARED, downloading
+from hotcold.sources.inventory import Inventory, is_remote, total_bytes
 from hotcold.sources.protocol import SourceModel
 from hotcold.sources.ranges import Extent
 
 _CHECKPOINT = "checkpoint"
+_ARRIVAL = 0.5  # of a step's progress is its download, so that the line moves on a slow network
 
 
 class Step(NamedTuple):
@@ -42,8 +43,7 @@ def write_in_steps(
     model: SourceModel, packing: Packing, resume: Resume, advance: Advance, share: float = 1
 ) -> Path:
     """Returns the whole file, which lies among the unfinished work. It is `share` of that work."""
-    path, steps = resume.path("model"), packing.steps
-    shares = [share * step.cost / sum(each.cost for each in steps) for step in steps]
+    path = resume.path("model")
     with storing(resume.target):
         path.touch()
         with path.open("r+b") as file:
@@ -52,25 +52,39 @@ def write_in_steps(
             if not saved:
                 file.truncate(0)
                 writer.add_tokenizer(model.tokenizer_files)
-            advance(sum(shares[:done]), earlier=True)
-            resume.note_share(sum(shares[:done]))
-            left = [step.reads for step in steps[done:]]
-            with downloading(model.contents, left, resume.path("source"), packing.shared) as source:
+            before, shares = _shares(model.inventory, packing.steps, share)
+            advance(before + sum(shares[:done]) if done else 0, earlier=True)
+            left = [step.reads for step in packing.steps[done:]]
+            with downloading(
+                model.inventory, left, resume.path("source"), packing.shared
+            ) as source:
+                source.wait(SHARED, 0 if done else before, advance)
                 packing.begin(done, saved)
                 del saved
-                for number, step in enumerate(steps[done:], done):
-                    # So that the line moves on a slow network, half of a step is its arrival.
-                    arrival = shares[number] / 2 if any(map(is_remote, step.reads)) else 0
+                for number, step in enumerate(packing.steps[done:], done):
+                    arrival = _ARRIVAL * shares[number] if any(map(is_remote, step.reads)) else 0
                     source.wait(number - done, arrival, advance)
                     step.run(writer)
                     _make_durable(file)
-                    facts, arrays = packing.saved()
-                    resume.save(_CHECKPOINT, [number + 1, writer.saved(), facts], arrays)
-                    resume.note_share(sum(shares[: number + 1]))
+                    _save(number + 1, writer, packing, resume)
+                    resume.note_share(before + sum(shares[: number + 1]))
                     advance(shares[number] - arrival)
                 writer.finish(packing.finish(writer))
                 _make_durable(file)
     return path
+
+
+def _shares(inventory: Inventory, steps: Sequence[Step], whole: float) -> tuple[float, list[float]]:
+    """Of the progress: for the arrival of what all steps need, and for each step."""
+    download = max(1, total_bytes(inventory.extents, is_remote))
+    before = whole * _ARRIVAL * total_bytes(inventory.shared, is_remote) / download
+    cost = sum(step.cost for step in steps)
+    return before, [(whole - before) * step.cost / cost for step in steps]
+
+
+def _save(done: int, writer: PackedWriter, packing: Packing, resume: Resume) -> None:
+    facts, arrays = packing.saved()
+    resume.save(_CHECKPOINT, [done, writer.saved(), facts], arrays)
 
 
 def _restore(writer: PackedWriter, resume: Resume) -> tuple[int, Saved | None]:

@@ -28,7 +28,7 @@ from hotcold.rows.base import Rows
 from hotcold.rows.encode import blank_exact, blank_quantized, exact_rows
 from hotcold.rows.plain import Plain
 from hotcold.rows.widths import Widths, table_bits
-from hotcold.sources.contents import rows_of
+from hotcold.sources.inventory import rows_of
 from hotcold.sources.protocol import SourceModel, StoredModel
 from hotcold.sources.ranges import Extent, Index, Sliced
 from hotcold.system.workers import in_threads
@@ -126,19 +126,19 @@ class Tables:
 
     def reads(self, tokens: np.ndarray) -> list[Extent]:
         """What is needed apart from the steps, to embed these tokens."""
-        contents, sampled = self._model.contents, self._head.sampled
+        inventory, sampled = self._model.inventory, self._head.sampled
         embedded = np.union1d(tokens[tokens < self._config.vocab_size], sampled)
-        return rows_of(contents.embedding, embedded) + rows_of(contents.head, sampled)
+        return rows_of(inventory.embedding, embedded) + rows_of(inventory.head, sampled)
 
     def steps(self) -> list[Step]:
         """Each has about as many weights as a layer."""
-        contents, slices, width = self._model.contents, self._slices, self._config.width
+        inventory, slices, width = self._model.inventory, self._slices, self._config.width
         count = max(1, self._layer // (slices[0].stop * width))
-        kinds = [(self._pack_head, contents.head or contents.embedding, _HEAD_COST)]
+        kinds = [(self._pack_head, inventory.head or inventory.embedding, _HEAD_COST)]
         if self._head is not self._embedding:
             kinds = [
-                (self._pack_embedding, contents.embedding, _EMBEDDING_COST),
-                (self._pack_head, contents.head, _HEAD_COST),
+                (self._pack_embedding, inventory.embedding, _EMBEDDING_COST),
+                (self._pack_head, inventory.head, _HEAD_COST),
             ]
         steps = []
         for pack, stored, cost in kinds:

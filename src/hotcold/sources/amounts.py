@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from hotcold.sources import files
-from hotcold.sources.contents import is_remote, total_bytes
 from hotcold.sources.download import held_bytes
 from hotcold.sources.hub import File, HubFile
+from hotcold.sources.inventory import is_remote, total_bytes
 from hotcold.sources.outline import Outline
 from hotcold.sources.protocol import SourceModel
 
@@ -28,9 +28,9 @@ def amounts_of(model: SourceModel | Outline) -> Amounts:
         weights = sum(_size(folder / name) for name in (*source.gguf, *source.shards))
         download = sum(file.size for file in source.remote_weights)
         return Amounts(weights, tokenizer, download, held=download)
-    extents = model.contents.extents
+    extents = model.inventory.extents
     download = total_bytes(extents, is_remote)
-    return Amounts(total_bytes(extents), tokenizer, download, held_bytes(model.contents))
+    return Amounts(total_bytes(extents), tokenizer, download, held_bytes(model.inventory))
 
 
 def _size(file: File) -> int:

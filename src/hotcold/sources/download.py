@@ -20,8 +20,8 @@ import xxhash
 from hotcold.errors import ReadError
 from hotcold.formats.container import storing
 from hotcold.progress import Advance, no_progress
-from hotcold.sources.contents import Contents, is_remote, total_bytes
 from hotcold.sources.hub import HubFile
+from hotcold.sources.inventory import Inventory, is_remote, total_bytes
 from hotcold.sources.ranges import Extent
 
 _CONNECTIONS = 6
@@ -29,7 +29,7 @@ _HELD_LAYERS = 2  # the one that is being packed, and the next
 # In bytes. A piece is lost if it is interrupted, and each costs a request, which the Hub limits.
 _PIECES_A_LAYER, _LEAST_PIECE, _MOST_PIECE = 8, 1 << 16, 1 << 25
 _GAPS_A_LAYER, _LEAST_GAP = 4096, 64  # so short a gap is fetched, to save a request
-_SHARED = -1  # the stage of what is needed throughout
+SHARED = -1  # the stage of what is needed throughout
 
 
 @dataclass(eq=False)
@@ -47,29 +47,30 @@ class _Piece:
     @property
     def stem(self) -> str:
         """Its file's name has this, and a checksum as the suffix."""
-        where = f"{self.stage == _SHARED} {self.file.name} {self.start} {self.end}"
+        where = f"{self.stage == SHARED} {self.file.name} {self.start} {self.end}"
         return xxhash.xxh3_128_hexdigest(where.encode())
 
 
-def held_bytes(contents: Contents) -> int:
+def held_bytes(inventory: Inventory) -> int:
     """About the most that a download of these has on disk at one time."""
-    needed = total_bytes(contents.shared, is_remote) + _HELD_LAYERS * _layer_bytes(contents)
-    return min(needed, total_bytes(contents.extents, is_remote))
+    needed = total_bytes(inventory.shared, is_remote) + _HELD_LAYERS * _layer_bytes(inventory)
+    return min(needed, total_bytes(inventory.extents, is_remote))
 
 
 @contextmanager
 def downloading(
-    contents: Contents,
+    inventory: Inventory,
     stages: Sequence[Sequence[Extent]],
     folder: Path,
     shared: Sequence[Extent] = (),
 ) -> Iterator["Download"]:
-    """`shared` is needed throughout, as that of `contents` is. It has arrived when the block
-    begins. `folder` goes if the block ends well. For a source on this machine, nothing happens."""
-    download = Download([*contents.shared, *shared], stages, folder, _layer_bytes(contents))
+    """`shared` is needed throughout, as that of `inventory` is, and is the stage SHARED.
+
+    `folder` goes if the block ends well. For a source on this machine, nothing happens.
+    """
+    download = Download([*inventory.shared, *shared], stages, folder, _layer_bytes(inventory))
     try:
         download.start()
-        download.wait(_SHARED)
         yield download
     finally:
         download.stop()
@@ -86,14 +87,14 @@ class Download:
         self._folder, self._room = folder, _HELD_LAYERS * layer
         most = min(max(layer // _PIECES_A_LAYER, _LEAST_PIECE), _MOST_PIECE)
         gap = max(layer // _GAPS_A_LAYER, _LEAST_GAP)
-        self._stages = {_SHARED: list(_cut(shared, _SHARED, most, gap))}
+        self._stages = {SHARED: list(_cut(shared, SHARED, most, gap))}
         for stage, extents in enumerate(stages):
             self._stages[stage] = list(_cut(extents, stage, most, _LEAST_GAP))
         self._files = {piece.file for pieces in self._stages.values() for piece in pieces}
         # All below are guarded by the condition.
         self._changed = threading.Condition()
         self._waiting: list[_Piece] = []  # the next to fetch is last
-        self._stage, self._held = _SHARED, 0  # bytes that stages have fetched or are fetching
+        self._stage, self._held = SHARED, 0  # bytes that stages have fetched or are fetching
         self._failure: BaseException | None = None
         self._stopped = False
 
@@ -103,7 +104,7 @@ class Download:
         pieces = [piece for pieces in self._stages.values() for piece in pieces]
         self._adopt(pieces)
         self._waiting = [piece for piece in reversed(pieces) if not piece.path]
-        self._held = sum(piece.size for piece in pieces if piece.path and piece.stage != _SHARED)
+        self._held = sum(piece.size for piece in pieces if piece.path and piece.stage != SHARED)
         for file in self._files:
             file.copies = self
         for _ in range(_CONNECTIONS):  # daemons, since a connection may hang
@@ -162,7 +163,7 @@ class Download:
 
     def _covering(self, file: HubFile, start: int, end: int) -> list[_Piece]:
         """The pieces that hold all of this range, if the present stage or the shared one has it."""
-        for stage in (self._stage, _SHARED):
+        for stage in (self._stage, SHARED):
             pieces, at = self._stages[stage], start
             after = bisect_right(pieces, (file.name, start), key=lambda p: (p.file.name, p.start))
             for index in range(max(0, after - 1), len(pieces)):
@@ -187,7 +188,7 @@ class Download:
             while self._waiting and not (self._stopped or self._failure):
                 piece = self._waiting[-1]
                 if piece.stage <= self._stage or self._held + piece.size <= self._room:
-                    self._held += 0 if piece.stage == _SHARED else piece.size
+                    self._held += 0 if piece.stage == SHARED else piece.size
                     return self._waiting.pop()
                 self._changed.wait()
         return None
@@ -231,8 +232,8 @@ def _checksum(path: Path) -> str:
     return xxhash.xxh3_64_hexdigest(path.read_bytes())
 
 
-def _layer_bytes(contents: Contents) -> int:
-    return max(map(total_bytes, contents.layers), default=0)
+def _layer_bytes(inventory: Inventory) -> int:
+    return max(map(total_bytes, inventory.layers), default=0)
 
 
 def _cut(extents: Iterable[Extent], stage: int, most: int, gap: int) -> Iterator[_Piece]:

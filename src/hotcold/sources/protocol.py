@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor
-from hotcold.sources.contents import Contents
+from hotcold.sources.inventory import Inventory
 from hotcold.sources.source import Source
 
 
@@ -20,7 +20,7 @@ class SourceModel(Protocol):
     def tokenizer_files(self) -> Mapping[str, bytes]: ...
 
     @property
-    def contents(self) -> Contents: ...
+    def inventory(self) -> Inventory: ...
 
     def outer(self) -> OuterWeights:
         """In `Plain` rows. Those of the embedding and the head are read when they are decoded."""

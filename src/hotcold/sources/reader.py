@@ -12,7 +12,7 @@ from hotcold.formats.manifest import SamplingDefaults
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor, Site
 from hotcold.rows.plain import Plain
 from hotcold.sources import families, files, vocabulary
-from hotcold.sources.contents import Contents
+from hotcold.sources.inventory import Inventory
 from hotcold.sources.predictors import upstream_predictor
 from hotcold.sources.ranges import Index, Sliced, slices
 from hotcold.sources.sampling import read_sampling
@@ -87,12 +87,12 @@ class Checkpoint:
         return vocabulary.read(self.source.folder, self._present) | suppressing(self._suppressed)
 
     @cached_property
-    def contents(self) -> Contents:
+    def inventory(self) -> Inventory:
         names, prefixes = self._table_names, [layer.prefix for layer in self._layers]
         embedding, head = (names, []) if self._tied else (names[:1], names[1:])
         if self._layout.projections or any(spec.tables for spec in self.config.layer_specs):
             embedding = []  # other tables are made from it, so it is needed throughout
-        return Contents.of(self._shards.views(), prefixes, embedding, head)
+        return Inventory.of(self._shards.views(), prefixes, embedding, head)
 
     @cached_property
     def _tables(self) -> list[Sliced]:

@@ -8,12 +8,12 @@ from pathlib import PurePosixPath
 
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Predictor
 from hotcold.rows.base import Rows
-from hotcold.sources.contents import Contents
 from hotcold.sources.gguf.architectures import architecture, own_keys, refuse_variants
 from hotcold.sources.gguf.file import GgufFile
 from hotcold.sources.gguf.keys import Keys
 from hotcold.sources.gguf.tensors import FLOATS, Tensor
 from hotcold.sources.gguf.tokenizer import EmbeddedTokenizer
+from hotcold.sources.inventory import Inventory
 from hotcold.sources.sampling import read_sampling
 from hotcold.sources.source import Source
 from hotcold.sources.stored import EXPERT_SITES
@@ -56,14 +56,14 @@ class GgufModel:
         return self._tokenizer.files()
 
     @cached_property
-    def contents(self) -> Contents:
+    def inventory(self) -> Inventory:
         layout, prefixes = self._layout, [layer.prefix for layer in self._layers]
         embedding, head = [layout.embedding], layout.heads[:1] if self._head else ()
         if self._file.is_powerinfer:  # its tables are copied whole
             embedding, head = [], ()
         if any(spec.tables for spec in self.config.layer_specs):
             embedding = []  # other tables are made from it, so it is needed throughout
-        return Contents.of(self._file.expected(), prefixes, embedding, head)
+        return Inventory.of(self._file.expected(), prefixes, embedding, head)
 
     def outer(self) -> OuterWeights:
         return self._outer(Tensor.table)

@@ -9,7 +9,7 @@ from hotcold.sources.ranges import AnyArray, Extent, Index, StoredArray
 
 
 @dataclass(frozen=True)
-class Contents:
+class Inventory:
     """Only the tensors that the model uses, so none of a vision tower."""
 
     shared: Sequence[Extent] = ()  # needed throughout
