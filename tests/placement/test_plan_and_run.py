@@ -32,7 +32,7 @@ def machine(monkeypatch):
     count_only_the_model(monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("hotcold.placement.hardware.probe", lambda *_, **__: NAMED["pc-low"])
-    monkeypatch.setattr("hotcold.cli.plan._disk_rate", lambda *_: 1)
+    monkeypatch.setattr("hotcold.cli.planner._disk_rate", lambda *_: 1)
 
 
 @pytest.fixture(scope="module")

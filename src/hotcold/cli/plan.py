@@ -1,50 +1,39 @@
 """`hotcold plan`."""
 
 import os
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hotcold import store
-from hotcold.api import find_packed, open_packed
-from hotcold.backends import gpu
-from hotcold.backends.cpu import CpuBackend
-from hotcold.cli import options
+from hotcold.api import find_packed
+from hotcold.backends.cpu import thread_count
+from hotcold.cli import options, plan_sizes, plan_text
 from hotcold.cli.output import print_json
-from hotcold.cli.plan_text import describe
-from hotcold.errors import InputError, check_number
-from hotcold.formats.packed import PackedFile
+from hotcold.cli.planner import POSITION, Outcome, Planner
+from hotcold.errors import InputError
+from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.profile import read_profile
-from hotcold.loading.context import fitting_context, longest_context
-from hotcold.loading.devices import cause, hardware_of, held_by_gpu, pinned_bytes, vram_room
 from hotcold.loading.options import LoadOptions
-from hotcold.loading.ram import Division, Ram, default_budget, less_margin, process_bytes
-from hotcold.loading.state_sizes import StateSizes
-from hotcold.offline.forecast import predicted_file
+from hotcold.offline.lone_config import find_config
 from hotcold.offline.recipe import make_recipe
+from hotcold.offline.resources import Totals
 from hotcold.placement import hardware
-from hotcold.placement.blank import shape_demand
-from hotcold.placement.costs import CostModel
-from hotcold.placement.demand import Demand, packed_demand
+from hotcold.placement.blank import blank_shape
+from hotcold.placement.blank_file import BlankFile
+from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import Hardware
-from hotcold.placement.index import place_demand
-from hotcold.placement.on_disk import shape_sizes
-from hotcold.placement.placement import Placement
-from hotcold.placement.report import Plan, make_plan, with_disk
-from hotcold.progress import printable, say
+from hotcold.progress import printable
 from hotcold.sources import shapes
-from hotcold.sources.source import locate
-from hotcold.weights.budget import GIB, divide, gib_above
-from hotcold.weights.contents import OnGpu
-from hotcold.weights.disk import PIECE, Disk, rate_in
+from hotcold.sources.address import hub_address
+from hotcold.weights.budget import GIB
 
-_MODEL = f"A model as for `run`, a shape's .json file, or one of: {', '.join(shapes.NAMED)}."
+_MODEL = (
+    "A model as for `run`, its config.json alone, a shape's .json file, or one of: "
+    f"{', '.join(shapes.NAMED)}."
+)
 _HARDWARE = f"{', '.join(hardware.NAMED)} or a JSON file. By default, this machine."
-_POSITION = 256  # tokens
-_AMPLE_RAM = 1e6  # GiB
 
 
 @options.with_load_flags(without=("sparse_prefill", "device", "kv_cache", "speculate"))
@@ -55,9 +44,9 @@ def plan(
         str | None, Option("--hardware", metavar="NAME|FILE", help=_HARDWARE)
     ] = None,
     position: Annotated[
-        int | None, Option(min=1, help=f"Tokens before the one predicted; {_POSITION} by default.")
+        int | None, Option(min=1, help=f"Tokens before the one predicted; {POSITION} by default.")
     ] = None,
-    weights: Annotated[str | None, Option(help="For a shape: auto, q4, q8 or f16.")] = None,
+    weights: Annotated[str, Option(help="As in `prepare`: auto, q4, q8 or f16.")] = "auto",
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Place by these firing counts.")
     ] = None,
@@ -65,146 +54,68 @@ def plan(
     *,
     loading: LoadOptions,
 ) -> None:
-    """Show what would lie on the GPU, in RAM and on disk, and predict tokens a second."""
+    """Predict a model's size, where it would lie, and its speed, without fetching its weights."""
     name = options.chosen_model(model, model_option)
     described = None if machine_name is None else hardware.named_or_read(machine_name)
-    ram_bytes = _ram_budget(loading.ram_budget, described)
-    shape = _shape(name, weights)
-    packed, ram = None if shape else _packed(name, loading), None
-    if packed is None:
-        if profile:
-            raise InputError("--profile needs the packed model that it was recorded with")
-        demand = _shape_demand(shape, weights, loading) if shape else _source_demand(name, loading)
-        context = loading.context or longest_context(demand.config)
-    else:
-        if described:
-            loading = replace(loading, ram_budget=_as_option(ram_bytes))
-        # First, as in loading: a budget counts what the process holds at that point.
-        ram = Ram(packed, CpuBackend(1), loading)
-        context = loading.context or fitting_context(packed.config, ram, loading)
+    recipe, config = make_recipe(weights, loading.bits), find_config(name)
+    shape = None if config else _shape(name)
+    packed = None if config or shape else _packed(name, weights, loading.bits)
+    if profile and not packed:
+        raise InputError("--profile needs the packed model that it was recorded with")
+
+    planner = Planner(described, loading, position)
+    facts: dict[str, Any] = {"model": name, "prepared": bool(packed)}
+    file: PackedFile | BlankFile
+    sections = []
+    if packed:
+        file, budgeted = packed, planner.budgeted(packed)
         counts = None if profile is None else read_profile(profile, packed)
-        demand = packed_demand(packed, loading.sparsity, counts)
-    check_number("context", context, 2, demand.config.context, whole=True)
-
-    machine, budget = _machine(described, loading)
-    if ram and budget and not described:  # a GPU of this machine will be used
-        ram.measure(pinned_bytes(demand.config))
-    reset, ffn = loading.reset_gpu_index, not loading.disable_gpu_index
-    placement = place_demand(demand, machine, budget, context, reset=reset, ffn=ffn)
-    held = held_by_gpu(demand.config, placement)[0] if placement.vram else OnGpu()
-    division = ram.decide(context, held) if ram else None
-    tokens = division.tokens if division else context  # the default RAM budget may cut it
-    position = position or min(_POSITION, tokens)
-    check_number("--position", position, 1, tokens, whole=True)
-    host_cache = StateSizes(demand.config, CpuBackend(1), held.first_layer).least(tokens)
-    costs = CostModel(demand, machine, position)
-    report = make_plan(costs, placement, budget=budget, context=context, host_cache=host_cache)
-    report = replace(report, context=tokens)
-    division = division or _shape_division(demand, placement, report, ram_bytes)
-    tiers, refusal = division.tiers, division.refusal
-    if tiers and (tiers.on_disk or refusal):
-        rate = partial(_disk_rate, machine, packed.path if packed else None)
-        report = with_disk(report, demand, placement, tiers, runs=not refusal, rate=rate)
-    if as_json:
-        facts = {key: value for key, value in vars(machine).items() if key != "timings"}
-        if report.disk:
-            facts["disk_bandwidth"] = report.disk.disk_bandwidth
-        budgets = {"ram_budget_bytes": ram_bytes, "least_ram_budget": division.least}
-        print_json({"model": name, "hardware": facts, **budgets, **asdict(report)})
+        outcome = planner.outcome(budgeted, packed_demand(packed, loading.sparsity, counts))
+    elif shape:
+        file = BlankFile(blank_shape(shape, weights, recipe.bits))
+        outcome = planner.outcome(planner.budgeted(file), file.blank.demand(loading.sparsity))
     else:
-        print(printable(describe(name, machine, report, ram_bytes, refusal)))
+        sized = loading.bits is not None or weights != "auto"
+        asked = plan_sizes.Asked(recipe, sized, thread_count(loading.threads), _totals(described))
+        choice = (
+            plan_sizes.of_config(config, asked) if config else plan_sizes.of_source(name, asked)
+        )
+        rows, outcome = plan_sizes.compare(choice, planner, loading.sparsity)
+        file = choice.chosen.file
+        facts |= {"sizes": [asdict(row) for row in rows], "preparing": asdict(choice.work)}
+        sections.append(plan_text.describe_sizes(name, choice, rows, loading.sparsity))
+    if as_json:
+        print_json(facts | {"file_bytes": file.size} | _facts(planner, outcome))
+    else:
+        sections.append(plan_text.describe(name, planner.machine, outcome, planner.ram_bytes))
+        print(printable("\n\n".join(sections)))
 
 
-def _shape(name: str, weights: str | None) -> shapes.Shape | None:
+def _shape(name: str) -> shapes.Shape | None:
     """None if the name is a model's."""
-    shape = None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
-    if name.lower().endswith(".json"):
-        shape = hardware.read_dataclass(Path(name), shapes.Shape)
-    if not shape and weights is not None:
-        raise InputError("--weights is for shapes: `prepare --weights` sets a packed model's")
-    return shape
+    if name.lower().endswith(".json") and not hub_address(name):
+        return hardware.read_dataclass(Path(name), shapes.Shape)
+    return None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
 
 
-def _packed(name: str, loading: LoadOptions) -> PackedFile | None:
-    """None for a size that has no file. Comparing sizes should not mean preparing each."""
-    if loading.bits is None:
-        return open_packed(name, loading.threads, check=False)
-    return find_packed(name, loading.bits)
+def _packed(name: str, weights: str, bits: float | None) -> PackedFile | None:
+    """None if it has no file of this size here. Only `bits` can find one in the cache."""
+    if weights == "auto":
+        return find_packed(name, bits)
+    if name.endswith(SUFFIX) and not hub_address(name):
+        raise InputError("--weights is for shapes and sources: a packed file has its own")
+    return None
 
 
-def _shape_demand(shape: shapes.Shape, weights: str | None, loading: LoadOptions) -> Demand:
-    weights = "auto" if weights is None else weights
-    return shape_demand(shape, weights, loading.sparsity, make_recipe(weights, loading.bits).bits)
+def _totals(described: Hardware | None) -> Totals | None:
+    if described is None:
+        return None
+    return Totals(int(described.ram * GIB) or None, int(described.vram * GIB))
 
 
-def _source_demand(name: str, loading: LoadOptions) -> Demand:
-    from hotcold.offline.prepare import Preparation  # slow to import
-
-    recipe = make_recipe(bits=loading.bits)
-    # It refuses whatever `prepare` would.
-    job = Preparation(locate(name), recipe, None, None, threads=1, quiet=True, sized=True).job
-    say(
-        f"{name} is not prepared at {recipe.bits:g} bits, so its sizes are estimates, and what "
-        "`auto` sparsity would skip is not counted."
-    )
-    return predicted_file(job).blank.demand(0 if loading.sparsity == "auto" else loading.sparsity)
-
-
-def _shape_division(
-    demand: Demand, placement: Placement, report: Plan, budget: int | None
-) -> Division:
-    """An estimate, since the sizes in a file include its padding."""
-    sizes, process = shape_sizes(demand, placement, report.cpu_bytes), process_bytes(demand.config)
-    least = gib_above(process + min(sizes.least, sizes.total))
-    if budget is None or sizes.total <= budget - process:
-        return Division(report.context, None, least)
-    refusal = None
-    if sizes.least > budget - process:
-        refusal = f"the RAM budget is too small: this model needs at least {least:g} GiB (see -c)"
-    return Division(report.context, divide(sizes, budget - process), least, refusal)
-
-
-def _as_option(budget: int | None) -> float:
-    """A described machine's RAM budget in GiB. If it names no RAM, it has enough."""
-    return _AMPLE_RAM if budget is None else min(budget / GIB, _AMPLE_RAM)
-
-
-def _ram_budget(gib: float | None, described: Hardware | None) -> int | None:
-    """In bytes, or None if the machine's memory is unknown."""
-    if gib is not None:
-        return int(gib * GIB)
-    if described:
-        return max(0, less_margin(int(described.ram * GIB))) if described.ram else None
-    return default_budget()
-
-
-def _disk_rate(machine: Hardware, path: Path | None, size: int) -> float:
-    """Measured on the model's own file, or for a shape in the folder where it would be kept."""
-    if machine.disk_bandwidth:
-        return machine.disk_bandwidth
-    size = min(size, PIECE)
-    return (Disk(path).rate(size) if path else rate_in(store.folder(), size)) / 1e9
-
-
-def _machine(described: Hardware | None, loading: LoadOptions) -> tuple[Hardware, int]:
-    """And the bytes of its VRAM that placement may fill."""
-    machine, room = (described, described.default_budget) if described else _here(loading)
-    gib = loading.vram_budget
-    if gib and not machine.vram:
-        raise InputError(f"{machine.name} has no VRAM to budget: name a machine with --hardware")
-    if gib is None or not described:
-        return machine, room
-    if gib > machine.vram:
-        raise InputError(f"--vram-budget exceeds the {machine.vram:.4g} GiB of {machine.name}")
-    return machine, int(gib * GIB)
-
-
-def _here(loading: LoadOptions) -> tuple[Hardware, int]:
-    cpu, reset = CpuBackend(loading.threads), loading.reset_gpu_index
-    if gpu.has_driver():
-        try:
-            device = gpu.open_device("cuda")
-            return hardware_of(cpu, device, reset), vram_room(device, loading.vram_budget)
-        except Exception as error:  # drivers and compilers fail in many ways
-            say(f"Warning: the GPU cannot be used, so the plan is for the CPU: {cause(error)}")
-    return hardware.probe(cpu, reset=reset), 0
+def _facts(planner: Planner, outcome: Outcome) -> dict[str, Any]:
+    machine = {key: value for key, value in vars(planner.machine).items() if key != "timings"}
+    if disk := outcome.report.disk:
+        machine["disk_bandwidth"] = disk.disk_bandwidth
+    budgets = {"ram_budget_bytes": planner.ram_bytes, "least_ram_budget": outcome.least}
+    return {"hardware": machine, **budgets, **asdict(outcome.report)}

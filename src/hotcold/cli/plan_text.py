@@ -1,14 +1,70 @@
 """`hotcold plan`'s report, as text."""
 
+from collections.abc import Sequence
+
 from hotcold.cli.output import table
+from hotcold.cli.plan_sizes import Choice, SizeRow, Work
+from hotcold.cli.planner import Outcome
+from hotcold.offline.wording import amount, duration
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.report import Plan, Strategy
 from hotcold.weights.budget import GIB
 
+_NOWHERE = ["-", "-", "-", "-", "would not run"]
 
-def describe(
-    name: str, machine: Hardware, report: Plan, ram: int | None, refusal: str | None
+
+def describe_sizes(
+    name: str, choice: Choice, rows: Sequence[SizeRow], sparsity: float | str
 ) -> str:
+    chosen = choice.chosen
+    which = "" if chosen.is_default else " at this size"
+    header = ["bits", "file", "in VRAM", "in RAM", "on disk", "context", "tokens/s", ""]
+    lines = [
+        f"{name} is not prepared{which}, so these are predictions:",
+        "",
+        table(header, map(_size_row, rows)),
+        "",
+    ]
+    if sparsity == "auto":
+        lines.append("The rates leave out what `auto` sparsity would skip.")
+    if chosen.bits and any(layer.neurons for layer in chosen.file.blank.layers):
+        lines.append("The sizes count the largest predictors that calibration may choose.")
+    size = "its own rows" if chosen.bits is None else f"{chosen.bits:g} bits"
+    lines += ["", *_work(choice.work, size), "", f"In detail, at {size}:"]
+    return "\n".join(lines)
+
+
+def _size_row(row: SizeRow) -> list[str]:
+    bits = "as it is" if row.bits is None else f"{row.bits:g}"
+    mark = "the default" if row.default else "asked for" if row.chosen else ""
+    tiers = [
+        amount(size) if size else "-" for size in (row.gpu_bytes, row.ram_bytes, row.disk_bytes)
+    ]
+    where = [*tiers, str(row.context), f"{row.predicted_tokens_per_second:.2f}"]
+    return [bits, amount(row.file_bytes), *(where if row.runs else _NOWHERE), mark]
+
+
+def _work(work: Work, size: str) -> list[str]:
+    def against(needed: int, there: int | None, what: str) -> str:
+        if there is None:
+            return amount(needed)
+        return f"{amount(needed)}, {'but only' if needed > there else 'of'} {amount(there)} {what}"
+
+    download = amount(work.download_bytes) if work.download_bytes else "none"
+    estimated = ", estimated from the parameters" if work.download_is_estimated else ""
+    threads = f"{work.threads} thread{'s' * (work.threads > 1)}"
+    beside = ", if the download keeps up" if work.download_bytes else ""
+    return [
+        f"Preparing it on this machine, at {size}, is predicted to take:",
+        f"  download  {download}{estimated}",
+        f"  disk      {against(work.predicted_disk_bytes, work.free_disk_bytes, 'free')}",
+        f"  memory    up to {against(work.predicted_memory_bytes, work.memory_bytes, 'in all')}",
+        f"  time      {duration(work.predicted_seconds)} on {threads}{beside}",
+    ]
+
+
+def describe(name: str, machine: Hardware, outcome: Outcome, ram: int | None) -> str:
+    report, _, refusal = outcome
     speeds = f"Host memory reads at {machine.cpu_bandwidth:.1f} GB/s"
     if machine.vram:
         speeds += f", the GPU's at {machine.gpu_bandwidth:.0f} and the link at "

@@ -1,9 +1,11 @@
 """The file that a preparation would give, and what a load would do with it. No weight is read."""
 
+import math
 from typing import cast
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.config import ModelConfig
+from hotcold.errors import ModelError
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.options import LoadOptions
@@ -21,6 +23,7 @@ from hotcold.weights.contents import Contents
 PREDICTOR_SHARE = 0.1  # of the model's parameters
 _HOT_SHARE = 0.8  # of neurons, which get 16-bit copies if all fire alike
 _Q4_0_BITS = 4.5
+_LONGEST_SIDE, _LONGEST_TABLE = 1 << 20, 1 << 22
 # Bytes of tokenizer.json for each token. Large vocabularies list several merges for each.
 _TOKEN, _LARGE_TOKEN, _LARGE_VOCABULARY = 40, 100, 1 << 16
 
@@ -41,6 +44,7 @@ def file_bytes(job: Job) -> int:
 
 def predicted_file(job: Job) -> BlankFile:
     config, bits, size = job.config, job.recipe.bits, None
+    _check_sizes(job.name, config)
     tokenizer = job.tokenizer_bytes or _tokenizer_bytes(config)
     if job.imported:
         source_bits = 8 * job.source_bytes / config.parameters  # with its predictors'
@@ -63,6 +67,19 @@ def predicted_file(job: Job) -> BlankFile:
 def stored_by_neuron(config: ModelConfig) -> bool:
     """Whether its FFNs are, unless the user chooses a selector or brings predictors."""
     return (config.rectified or config.masked) and not config.routed
+
+
+def _check_sizes(name: str, config: ModelConfig) -> None:
+    """No tensor may have vouched for a config, and predicting takes memory by its sides."""
+    sides, tables = [config.width], [config.vocab_size]
+    for spec in set(config.layer_specs):
+        sites = (*spec.sites, *(spec.experts.expert.sites if spec.experts else ()))
+        sides += [spec.units, *(max(site.inputs, site.outputs) for site in sites)]
+        sides += [math.prod(shape) for shape in spec.vectors.values()]
+        tables += [max(shape) for shape in spec.tables.values()]
+    if max(sides) > _LONGEST_SIDE or max(tables) > _LONGEST_TABLE:
+        side = max(sides) if max(sides) > _LONGEST_SIDE else max(tables)
+        raise ModelError(f"{name} has a matrix with a side of {side:,}, far beyond any model's")
 
 
 def _widest_predictor(config: ModelConfig, spec: NeuronSpec) -> int:

@@ -23,7 +23,7 @@ from hotcold.offline.wording import amount, duration, size_name
 from hotcold.placement.hardware import VRAM_MARGIN
 from hotcold.rows.widths import BITS, LEAST_BITS
 from hotcold.system.memory import memory_bytes
-from hotcold.weights.budget import GIB, MIB, working_bytes
+from hotcold.weights.budget import GIB, MIB, slot_bytes, working_bytes
 from hotcold.weights.contents import OnGpu
 
 _SYSTEM_SHARE, _MOST_FOR_SYSTEM = 8, 2 * GIB  # it is left an eighth of RAM, up to so much
@@ -116,6 +116,7 @@ def fits(config: ModelConfig, file_bytes: float, machine: Totals | None = None) 
         return True
     if (excess := file_bytes - _ram_for_weights(config, ram)) <= 0:
         return True  # without the seconds that it takes to ask a GPU
+    excess += _beside_a_gpu(config, file_bytes)
     return excess <= (machine.vram if machine else _vram_bytes()) - VRAM_MARGIN - _GPU_LIBRARIES
 
 
@@ -178,6 +179,17 @@ def _ram_for_weights(config: ModelConfig, ram: int) -> int:
     free = ram - min(ram // _SYSTEM_SHARE, _MOST_FOR_SYSTEM)
     cache = StateSizes(config, CpuBackend(1)).least(min(config.context, USUAL_TOKENS))
     return less_margin(free) - _PYTHON - working_bytes(config) - cache
+
+
+def _beside_a_gpu(config: ModelConfig, file_bytes: float) -> float:
+    """What a mixture that RAM cannot hold takes beyond its file: all but its experts stays in RAM,
+    even if a GPU has a copy, and each expert's slot has room for more than its weights."""
+    layers = [spec.experts for spec in config.layer_specs if spec.experts]
+    if not layers:
+        return 0
+    routed = sum(spec.routing.experts * spec.expert.weights for spec in layers)
+    slots = sum(spec.routing.experts for spec in layers) * slot_bytes(config, unit=0)
+    return file_bytes * (1 - routed / config.parameters) + slots
 
 
 def _this_machine() -> Totals:

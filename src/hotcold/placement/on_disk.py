@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hotcold.placement.costs import Cost, at_once, in_turn
-from hotcold.placement.demand import Demand, stored_bytes
+from hotcold.placement.demand import Demand
 from hotcold.placement.placement import Placement
-from hotcold.weights.budget import Sizes, Tiers, slot_bytes
+from hotcold.weights.budget import Tiers
 
 # Takes the size of a read, and gives the GB/s of such reads.
 DiskRate = Callable[[int], float]
@@ -23,19 +23,6 @@ class OnDisk:
     predicted_hit_rate: float
     predicted_disk_bytes: float  # for a token
     predicted_tokens_per_second: float
-
-
-def shape_sizes(demand: Demand, placement: Placement, cpu_bytes: int) -> Sizes:
-    """Of a model that has no file, given the bytes of weights and KV cache that the GPU leaves."""
-    if demand.config.routed:
-        routed = next(layer for layer in demand.layers if layer.spec.experts)
-        count = len(_cold_picks(demand, placement))
-        size = stored_bytes(routed.units) // routed.spec.units
-        slot = slot_bytes(demand.config, size)
-        return Sizes(cpu_bytes - count * size, experts=count, expert=size, slot=slot)
-    on_cpu = {i: layer for i, layer in enumerate(demand.layers) if not placement.layers[i].on_gpu}
-    layers = {index: stored_bytes(layer.resident + layer.units) for index, layer in on_cpu.items()}
-    return Sizes(cpu_bytes - sum(layers.values()), layers)
 
 
 def on_disk(

@@ -60,6 +60,14 @@ class Plan:
     limit: str | None  # why some layers cannot go on the GPU at any budget
     disk: OnDisk | None = None  # of the CPU's bytes, if they exceed the RAM budget
 
+    @property
+    def weight_bytes(self) -> tuple[int, int, int]:
+        """On the GPU, in RAM and on disk."""
+        parts = [part for part in self.parts if part.name not in ("KV cache", "scratch")]
+        on_disk = sum(part.disk_bytes for part in parts)
+        in_ram = sum(part.cpu_bytes for part in parts) - on_disk
+        return sum(part.gpu_bytes for part in parts), in_ram, on_disk
+
 
 def make_plan(
     model: CostModel, placement: Placement, *, budget: int, context: int, host_cache: int
