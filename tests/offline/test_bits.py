@@ -108,7 +108,8 @@ def test_plan_prepares_no_size_that_it_is_asked_about(folder, tmp_path, capsys):
     assert planned(folder, 5) < planned(folder, 8) and not store.paths()
     estimate = planned(folder, 8)
     hotcold.prepare(folder, bits=8, quiet=True)
-    assert "estimates" not in call(capsys, "plan", folder, "--hardware", "pc-low", "--bits", 8).err
+    prepared = call(capsys, "plan", folder, "--hardware", "pc-low", "--bits", 8)
+    assert prepared.status == 0 and "not prepared" not in prepared.out
     assert estimate == pytest.approx(planned(folder, 8), rel=0.02)
 
     shape = tmp_path / "shape.json"
@@ -156,12 +157,14 @@ def test_the_estimate_counts_every_table_once():
 
 def test_a_smaller_default_is_explained_and_found_again(folder, monkeypatch, capsys):
     machine(monkeypatch, 8)
-    monkeypatch.setattr(resources, "_ram_for_weights", lambda config, _: packed_bytes(config, 3.5))
+    # So small a model has one size for several tenths of a bit.
+    monkeypatch.setattr(resources, "packed_bytes", lambda config, bits, kept: bits * GIB)
+    monkeypatch.setattr(resources, "_ram_for_weights", lambda *_: 3.45 * GIB)
     done = call(capsys, "prepare", folder, "--json")
     default = done.json()
     (line,) = re.findall(".*would not fit.*", done.err)
-    assert default["recipe"]["bits"] == 3.5
-    assert f"has 3.5, and a KL of {default['levels'][0]['kl']:.3f}" in line
+    assert default["recipe"]["bits"] == 3.4
+    assert f"has 3.4, and a KL of {default['levels'][0]['kl']:.3f}" in line
 
     asked = call(capsys, "prepare", folder, "--bits", DEFAULT_BITS, "--json")
     assert asked.json()["recipe"]["bits"] == DEFAULT_BITS and "would not fit" not in asked.err

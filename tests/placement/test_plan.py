@@ -184,7 +184,7 @@ def test_plan_from_files(capsys, tmp_path, monkeypatch):
     command = "plan", shape, "--hardware", pc, "--weights", "f16", "--position", 10
     way, _ = call(capsys, *command, "--sparsity", 0.5, "--json").json()["strategies"]
     assert 1 / way["predicted_tokens_per_second"] == seconds(ATTENTION + 2 * (MATRIX + KV) + HEAD)
-    assert "RAM budget is too small" in call(capsys, *command).out
+    assert "It would not run, since a RAM budget" in call(capsys, *command).out
     printed = call(capsys, *command, "--json").json()
     pc.write_text(json.dumps(printed["hardware"]))
     assert call(capsys, *command, "--json").json() == printed

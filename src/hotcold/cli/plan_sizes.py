@@ -82,10 +82,9 @@ def of_config(path: Path, asked: Asked) -> Choice:
 
 
 def of_source(name: str, asked: Asked) -> Choice:
-    from hotcold.offline.prepare import Preparation  # slow to import
+    from hotcold.offline.prepare import survey  # slow to import
 
-    recipe, sized, threads, _ = asked
-    job = Preparation(locate(name), recipe, None, None, threads, quiet=True, sized=sized).job
+    job = survey(locate(name), asked.recipe, asked.threads, sized=asked.sized)
     return _of_job(job, asked, estimated=False)
 
 

@@ -1,5 +1,6 @@
 """Models that are not prepared: their matrices have real sizes, and no memory behind them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -144,11 +145,14 @@ def _site(rows: Rows) -> Site:
 
 
 def _table(count: int, length: int, bits: float) -> Rows:
-    return _matrix(count, length, bits if bits == 16 else table_bits(bits))
+    if bits == 16:
+        return blank_exact(count, length)
+    return blank_quantized(length, Widths.alike(count, table_bits(bits)))
 
 
 def _matrix(count: int, length: int, bits: float) -> Rows:
     """In the format that `prepare` gives to this many bits a weight."""
     if bits == 16:
         return blank_exact(count, length)
-    return blank_quantized(length, Widths.typical(count, bits))
+    # A whole number would give all rows that width, but calibration mixes them at any mean.
+    return blank_quantized(length, Widths.typical(count, math.nextafter(bits, math.inf)))
