@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from hubs import hub  # noqa: F401  (a fixture)
+from hubs import hub, pauses  # noqa: F401  (fixtures)
 from threadpoolctl import OpenBLASController
 
 import hotcold

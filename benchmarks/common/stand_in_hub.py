@@ -14,13 +14,15 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+Spans = dict[str, list[range]]  # by the name of a file: ranges of its bytes that do not overlap
 
 _LARGE_SUFFIXES = (".safetensors", ".bin", ".gguf", ".hotcold", ".pt", ".model")
 _LARGE_SIZE = 10_000_000  # the Hub keeps a larger file in LFS whatever its name
@@ -63,6 +65,23 @@ def in_turn(
     """A hook that gives the chosen requests one of these each, and later ones none."""
     left = iter(faults)
     return lambda request: next(left, None) if when(request) else None
+
+
+def merged(requests: Iterable[Request]) -> Spans:
+    """The bytes that these requests were sent, each counted once."""
+    spans: Spans = {}
+    for request in sorted(requests, key=lambda request: request.sent.start):
+        own, sent = spans.setdefault(request.file, []), request.sent
+        if own and sent.start <= own[-1].stop:
+            own[-1] = range(own[-1].start, max(own[-1].stop, sent.stop))
+        elif sent:
+            own.append(sent)
+    return spans
+
+
+def shared_bytes(some: Spans, others: Spans) -> int:
+    pairs = ((a, b) for name in some for a in some[name] for b in others.get(name, ()))
+    return sum(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a, b in pairs)
 
 
 class Blob:
@@ -108,6 +127,7 @@ class StandInHub:
         self.rate: float | None = None  # bytes a second, over all connections
         self.latency = 0.0  # seconds before each answer
         self.bare_listing = False  # True: names without sizes or hashes, as some mirrors give
+        self.down = False  # True: it hangs up on every request
         self.token = "hf_stand_in"
         self.fault: Callable[[Request], Fault | None] = lambda request: None
         self._line_free_at, self._lock, self._closed = 0.0, threading.Lock(), threading.Event()
@@ -121,10 +141,6 @@ class StandInHub:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """From now on it is out of reach, on connections that were kept open too."""
         self._closed.set()
         self._server.shutdown()
         self._server.server_close()
@@ -184,7 +200,7 @@ def _json(status: int, content: object, headers: Mapping[str, str] | None = None
 
 
 def _error(status: int, message: str, code: str | None = None) -> _Answer:
-    headers = {"X-Error-Message": " ".join(message.split())}
+    headers = {"X-Error-Message": message} if message.isprintable() else {}
     return _json(status, {"error": message}, headers | ({"X-Error-Code": code} if code else {}))
 
 
@@ -202,7 +218,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         hub = self.hub
-        if hub._closed.wait(hub.latency):
+        if hub._closed.wait(hub.latency) or hub.down:
             self.close_connection = True
             return
         request = Request(self.command, self.path, {k.lower(): v for k, v in self.headers.items()})

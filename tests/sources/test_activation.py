@@ -75,6 +75,13 @@ def test_a_corrected_model_is_found_in_the_cache_and_can_be_evaluated(trained, t
     assert call(capsys, "eval", folder, "--windows", 2, "--json").json()["levels"][0]["kl"] < 0.3
 
 
+def test_a_download_is_corrected_too(trained, right, hub, home, tmp_path, capsys):
+    hub.commit("owner/model", named(trained, tmp_path / "model", "silu"))
+    path = hotcold.prepare("owner/model")
+    assert "trained with relu" in capsys.readouterr().err
+    assert np.array_equal(logits(path), logits(right)) and list(path.parent.iterdir()) == [path]
+
+
 def test_a_gguf_file_that_implies_silu_is_corrected(trained, tmp_path):
     source = open_model(locate(trained))
     config, outer = source.config, source.outer()

@@ -1,27 +1,28 @@
-import errno
 import io
 import json
 import os
-import shutil
 import struct
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 import torch
-from gguf_files import open_gguf, write_ordinary
-from huggingface_hub import constants, errors
+from gguf_files import NEURONS, open_gguf, write_ordinary, write_powerinfer
+from hubs import REPO
+from huggingface_hub import constants
 from tiny import DEFAULTS
 
-from hotcold.errors import InputError, ModelError, StorageError
+import hotcold
+from benchmarks.common.stand_in_hub import Fault
+from hotcold.errors import InputError, ModelError
+from hotcold.formats.packed import PackedFile
+from hotcold.sources.opening import open_model
 from hotcold.sources.predictors import PredictorRepository
-from hotcold.sources.source import Source, is_hub_id, locate
+from hotcold.sources.source import locate
 
-REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
 INDEX = "model.safetensors.index.json"
 SHARDS = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
 NEEDED = {
@@ -49,69 +50,53 @@ INCOMPLETE = [
 
 
 def present(files):
-    return {name: text for name, text in files.items() if text is not None}
+    kept = {name: text for name, text in files.items() if text is not None}
+    return {name: text.encode() if isinstance(text, str) else text for name, text in kept.items()}
 
 
 def write(folder, files):
-    for name, text in present(files).items():
+    for name, data in present(files).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        (folder / name).write_bytes(data)
     return folder
 
 
-def http_error(kind, status):
-    return kind("a long\nstory", response=Mock(status_code=status, headers={}, text=""))
+def publish(hub, files, ref="main"):
+    return hub.commit(REPO, present(files), ref)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Stands in for the Hub's three requests, and fills a cache laid out like the real one."""
-    cache = tmp_path / "cache" / "models--owner--model"
-    hub = SimpleNamespace(files=dict(NEEDED), fetched=set(), failures={}, down=None, gguf=None)
-    hub.snapshot = cache / "snapshots" / COMMIT
-
-    def model_info(repo, **_):
-        hub.first = None
-        if hub.down:
-            raise hub.down
-        siblings = [Mock(rfilename=n, size=len(data)) for n, data in present(hub.files).items()]
-        return Mock(siblings=siblings, sha=COMMIT, gguf=hub.gguf)
-
-    def hf_hub_download(repo, name, revision):
-        hub.first = hub.first or name
-        assert not hub.down and (name == hub.first or revision == COMMIT)
-        if name in hub.failures:
-            raise hub.failures[name]
-        if revision != COMMIT:
-            write(cache, {f"refs/{revision or 'main'}": COMMIT})
-        hub.fetched.add(name)
-        return str(write(hub.snapshot, {name: hub.files[name]}) / name)
-
-    def open_remote(path, *_, **__):
-        name = path.removeprefix(f"{REPO}@{COMMIT}/")
-        if name in hub.failures:
-            raise hub.failures[name]
-        data = hub.files[name]
-        return io.BytesIO(data if isinstance(data, bytes) else data.encode())
-
-    monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: Mock(open=open_remote))
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
-    return hub
+def fetched(hub):
+    """The files of which any byte was asked for."""
+    return {request.file for request in hub.transfers()}
 
 
-def test_what_looks_like_a_hub_id(tmp_path, monkeypatch):
-    monkeypatch.chdir(write(tmp_path, {"models/mine/config.json": ""}))
-    assert is_hub_id("HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    others = ["models/mine", "", "mine", "./a", "../a", "/a/b", "a/b/c", "~/a", "a/b c", "a/b--c"]
-    assert not [model for model in [*others, "a/b.gguf", "a/b.hotcold"] if is_hub_id(model)]
+def cache(names, revision=None):
+    """As another program would. Returns their paths."""
+    download = huggingface_hub.hf_hub_download
+    return [Path(download(REPO, name, revision=revision)) for name in names]
+
+
+def pickled(value):
+    torch.save(value, saved := io.BytesIO())
+    return saved.getvalue()
+
+
+def facts(source):
+    return source.name, source.revision, source.gguf or source.shards
+
+
+def refuses_at_the_header(hub, data, message):
+    """Whatever follows the header, here 1 MB more, stays on the Hub."""
+    publish(hub, {"m.gguf": data + bytes(1_000_000)})
+    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
+        hotcold.prepare(REPO)
+    assert hub.bytes_sent() < 150_000
 
 
 def test_a_folder_needs_no_heavy_import(tmp_path):
     code = (
         "import sys, hotcold.sources.reader, hotcold.sources.source as source;"
-        "source.is_hub_id('a/b'); source.locate(sys.argv[1]);"
+        "source.hub_address('a/b'); source.locate(sys.argv[1]);"
         "print({'gguf', 'huggingface_hub', 'torch', 'transformers'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, write(tmp_path, NEEDED)]
@@ -149,68 +134,75 @@ def test_wrong_paths(tmp_path, hub):
         locate(tmp_path, "main")
 
 
-def test_only_needed_files_are_downloaded(hub):
-    hub.files |= dict.fromkeys(CLUTTER, "")
-    assert locate(REPO) == Source(REPO, COMMIT, hub.snapshot)
-    assert hub.fetched == set(NEEDED)
+def test_locating_fetches_only_the_config_and_the_index(hub):
+    commit = publish(hub, NEEDED | dict.fromkeys(CLUTTER, "clutter"))
+    assert facts(locate(REPO)) == (REPO, commit, tuple(SHARDS))
+    assert fetched(hub) == {"config.json", INDEX}
+
+
+def test_only_needed_files_are_read(hub, tiny_folder):
+    needed = {path.name: path for path in tiny_folder.iterdir()}
+    publish(hub, needed | dict.fromkeys(CLUTTER, "clutter"))
+    assert open_model(locate(REPO)).tokenizer_files
+    assert fetched(hub) == set(needed)
 
 
 def test_an_unsupported_model_costs_one_file(hub):
-    hub.files["config.json"] = '{"model_type": "mamba"}'
+    publish(hub, NEEDED | {"config.json": '{"model_type": "mamba"}'})
     with pytest.raises(ModelError, match=f"^{REPO}/config.json: model_type = 'mamba'"):
         locate(REPO)
-    assert hub.fetched == {"config.json"}
+    assert fetched(hub) == {"config.json"}
 
 
 @pytest.mark.parametrize(("changes", "message"), INCOMPLETE)
 def test_an_incomplete_repository_costs_no_weights(hub, changes, message):
-    hub.files |= changes
+    publish(hub, NEEDED | changes)
     with pytest.raises(ModelError, match=message):
         locate(REPO)
-    assert hub.fetched.isdisjoint(SHARDS)
+    assert fetched(hub).isdisjoint(SHARDS)
 
 
-@pytest.mark.parametrize("revision", [None, "v2", COMMIT])
-def test_a_cached_snapshot_needs_no_network(hub, revision):
-    online = locate(REPO, revision)
-    hub.down = ConnectionError("unreachable")
-    assert locate(REPO, revision) == online
-    (hub.snapshot / SHARDS[1]).unlink()
-    with pytest.raises(ModelError, match="not fully cached.*unreachable"):
+@pytest.mark.parametrize("kind", ["main", "tag", "commit"])
+def test_a_cached_snapshot_needs_no_network(hub, kind):
+    commits = {"main": publish(hub, NEEDED), "tag": publish(hub, NEEDED, "v2")}
+    commits["commit"] = publish(hub, NEEDED, "other")
+    revision = {"main": None, "tag": "v2"}.get(kind, commits["commit"])
+    online, paths = facts(locate(REPO, revision)), cache(NEEDED, revision)
+    assert online[1] == commits[kind]
+    hub.down = True
+    assert facts(locate(REPO, revision)) == online
+    paths[-1].unlink()
+    with pytest.raises(ModelError, match="not fully cached.*check the network"):
         locate(REPO, revision)
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (http_error(errors.RepositoryNotFoundError, 401), "neither a path nor a model.*spelling"),
-        (http_error(errors.RevisionNotFoundError, 404), "no revision 'v2'"),
-        (http_error(errors.HfHubHTTPError, 451), "HTTP 451"),
-        (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE"),
-        (Exception("name\nnot resolved"), r"check the network \(name not resolved\)"),
-    ],
-)
-def test_the_hub_gives_no_listing(hub, error, message):
-    hub.down = error
-    with pytest.raises(ModelError, match=message) as caught:
-        locate(REPO, "v2")
-    assert REPO in str(caught.value) and "\n" not in str(caught.value)
+def test_the_hub_gives_no_listing(hub, monkeypatch):
+    def refusal():
+        with pytest.raises(ModelError) as caught:
+            locate(REPO, "v2")
+        assert REPO in str(caught.value) and "\n" not in str(caught.value)
+        return caught
+
+    refusal().match("neither a path nor a model.*spelling")
+    publish(hub, NEEDED)
+    refusal().match("no revision 'v2'")
+    hub.fault = lambda request: Fault(status=451, message="a long\nstory")
+    refusal().match("HTTP 451")
+    hub.down = True
+    refusal().match(r"check the network \(.+\)")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refusal().match("HF_HUB_OFFLINE")
 
 
-@pytest.mark.parametrize(
-    ("error", "kind", "message"),
-    [
-        (http_error(errors.GatedRepoError, 403), ModelError, "is gated.*HF_TOKEN"),
-        (OSError(errno.ENOSPC, "full"), StorageError, "no space is left in .*cache"),
-        (RuntimeError("IO Error: No space left on device"), StorageError, "no space is left"),
-        (OSError(errno.EROFS, "read-only"), StorageError, "cannot write to .*cache"),
-        (TimeoutError(), ModelError, r"check the network \(TimeoutError\)"),
-    ],
-)
-def test_a_download_fails(hub, error, kind, message):
-    hub.failures[SHARDS[0]] = error
-    with pytest.raises(kind, match=message):
-        locate(REPO)
+@pytest.mark.parametrize("kind", ["checkpoint", "gguf"])
+def test_a_gated_model_needs_the_users_token(hub, tiny_folder, tmp_path, monkeypatch, kind):
+    write_ordinary(path := tmp_path / "m.gguf", metadata={"llama.expert_count": 0})
+    hub.commit(REPO, {"m.gguf": path} if kind == "gguf" else tiny_folder)
+    hub.repos[REPO].gated = True
+    with pytest.raises(ModelError, match="is gated.*HF_TOKEN"):
+        open_model(locate(REPO))
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert not open_model(locate(REPO)).config.routed
 
 
 QUANTS = [
@@ -231,15 +223,18 @@ GGUF_FILES = dict.fromkeys([*QUANTS, *PARTS, "mmproj-m-Q8_0.gguf", "config.json"
         (":Q6_K", PARTS),
     ],
 )
-def test_one_gguf_model_is_chosen_and_then_needs_no_network(hub, suffix, parts):
-    hub.files = GGUF_FILES
-    source = Source(REPO + suffix, COMMIT, hub.snapshot, tuple(parts))
-    assert locate(REPO + suffix) == source and hub.fetched == set(parts)
-    hub.down = errors.OfflineModeIsEnabled()
-    assert locate(REPO + suffix) == locate(REPO + suffix, COMMIT) == source
+def test_one_gguf_model_is_chosen_and_a_cached_one_needs_no_network(
+    hub, monkeypatch, suffix, parts
+):
+    commit = publish(hub, GGUF_FILES)
+    expected = REPO + suffix, commit, tuple(parts)
+    assert facts(locate(REPO + suffix)) == expected and not fetched(hub)
+    paths = cache(parts)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert facts(locate(REPO + suffix)) == facts(locate(REPO + suffix, commit)) == expected
     with pytest.raises(ModelError, match="not fully cached"):
         locate(f"{REPO}:Q4_K_M")
-    (hub.snapshot / parts[-1]).unlink()
+    paths[-1].unlink()
     with pytest.raises(ModelError, match="not fully cached"):
         locate(REPO + suffix)
 
@@ -248,7 +243,7 @@ def test_one_gguf_model_is_chosen_and_then_needs_no_network(hub, suffix, parts):
 def test_drafts_and_names_that_steer_a_terminal_are_not_models(hub, suffix):
     others = ("eagle3-m", "mtp-m", "DFlash-m", "MTP/m", "more/mtp-m", "\x1b[2Jm")
     files = [f"{name}-{tag}.gguf" for name in others for tag in ("Q8_0", "Q4_0")]
-    hub.files = dict.fromkeys([*files, "m-MTP-Q4_0.gguf"], "weights")
+    publish(hub, dict.fromkeys([*files, "m-MTP-Q4_0.gguf"], "weights"))
     assert locate(REPO + suffix).gguf == ("m-MTP-Q4_0.gguf",)
 
 
@@ -256,23 +251,26 @@ def test_rotated_weights_are_refused_by_name(hub, tmp_path):
     write_ordinary(path := tmp_path / "m.gguf", metadata={"prism.hadamard.version": 1})
     with pytest.raises(ModelError, match="m.gguf has prism.hadamard"):
         open_gguf(path)
-    hub.files = {"m.gguf": path.read_bytes()}
-    with pytest.raises(ModelError, match="m.gguf has prism.hadamard"):
-        locate(REPO)
-    assert not hub.fetched
+    refuses_at_the_header(hub, path.read_bytes(), "has prism.hadamard")
 
 
 def test_original_weights_win_over_gguf_files_beside_them(hub, tmp_path):
-    hub.files = GGUF_FILES | NEEDED
-    assert not locate(REPO).gguf and not locate(write(tmp_path / "local", hub.files)).gguf
+    publish(hub, files := GGUF_FILES | NEEDED)
+    assert not locate(REPO).gguf and not locate(write(tmp_path / "local", files)).gguf
     assert locate(f"{REPO}:Q4_0").gguf == ("m-Q4_0.gguf",)
 
 
-def test_a_powerinfer_repository_gives_its_q4_file_and_counts(hub):
+def test_a_powerinfer_repository_gives_its_q4_file_and_counts(hub, tmp_path):
     models = ["m.powerinfer.gguf", "m.q4.powerinfer.gguf"]
-    hub.files = dict.fromkeys([*models, *COUNTS, "config.json", "README.md"], "weights")
-    hub.gguf = {"architecture": "falcon"}
-    assert locate(REPO).gguf == (models[1],) and hub.fetched == {models[1], *COUNTS}
+    write_powerinfer(path := tmp_path / "m.gguf")
+    counts = dict.fromkeys(COUNTS, pickled(torch.arange(NEURONS)))
+    publish(hub, dict.fromkeys(models, path) | counts | {"config.json": "{}", "README.md": "Hi"})
+    hub.repos[REPO].gguf = {"architecture": "falcon"}
+    assert locate(REPO).gguf == (models[1],)
+    assert [list(layer.counts) for layer in PackedFile(hotcold.prepare(REPO)).layers()] == [
+        list(range(NEURONS))
+    ] * 2
+    assert fetched(hub) == {models[1], *COUNTS}
 
 
 @pytest.mark.parametrize(
@@ -283,14 +281,13 @@ def test_a_powerinfer_repository_gives_its_q4_file_and_counts(hub):
         (["a.gguf", "b.gguf"], "", "several GGUF files.*a.gguf, b.gguf"),
         (PARTS[:1], "", "missing the part"),
         (NEEDED, ":Q4_0", "has no GGUF file: leave out ':Q4_0'"),
-        (GGUF_FILES, "", "architecture 'phimoe' is not supported"),
     ],
 )
 def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
-    hub.files, hub.gguf = dict.fromkeys(files, "weights"), {"architecture": "phimoe"}
+    publish(hub, dict.fromkeys(files, "weights"))
     with pytest.raises(ModelError, match=message):
         locate(REPO + suffix)
-    assert not hub.fetched
+    assert not fetched(hub)
 
 
 @pytest.mark.parametrize(
@@ -308,6 +305,7 @@ def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
         ({"general.architecture": "gemma4", "gemma4.rope.scaling.type": "yarn"}, "rope.*'yarn'"),
         ({"general.type": "adapter"}, "is a LoRA"),
         ({"general.architecture": "mamba"}, "architecture 'mamba' is not supported"),
+        ({"general.architecture": "phimoe"}, "architecture 'phimoe' is not supported"),
         ({"llama.attention.causal": False}, "attention.causal = False"),
         ({"llama.rope.scaling.type": "longrope"}, "rope.scaling.type = 'longrope'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model = 't5'"),
@@ -319,10 +317,7 @@ def test_a_gguf_refusal_costs_no_download(hub, files, suffix, message):
 )
 def test_the_start_of_a_gguf_file_shows_what_its_architecture_hides(hub, tmp_path, keys, message):
     write_ordinary(path := tmp_path / "m.gguf", metadata=keys | {"long": "x" * 100_000})
-    hub.files, hub.gguf = {"m.gguf": path.read_bytes()}, {"architecture": "llama"}
-    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
-        locate(REPO)
-    assert not hub.fetched
+    refuses_at_the_header(hub, path.read_bytes(), message)
 
 
 @pytest.mark.parametrize(
@@ -336,63 +331,37 @@ def test_the_start_of_a_gguf_file_shows_what_its_architecture_hides(hub, tmp_pat
 def test_a_header_that_cannot_be_read_costs_no_download(hub, tmp_path, old, new, message):
     """The tensors' types come after more metadata than the first look takes in."""
     write_ordinary(path := tmp_path / "m.gguf", metadata={"long": "x" * 100_000})
-    hub.files = {"m.gguf": path.read_bytes().replace(old, new, 1)}
-    with pytest.raises(ModelError, match=f"^{REPO}/m.gguf.* {message}"):
-        locate(REPO)
-    assert not hub.fetched
+    refuses_at_the_header(hub, path.read_bytes().replace(old, new, 1), message)
 
 
 @pytest.mark.parametrize("listed", ["clip", "eagle3", "mamba"])
 def test_the_listed_architecture_may_be_another_files(hub, tmp_path, listed):
     write_ordinary(path := tmp_path / "m.gguf")
-    hub.files = {"m-Q4_0.gguf": path.read_bytes(), "mmproj-F16.gguf": "", "other-Q2_K.gguf": ""}
-    hub.gguf = {"architecture": listed}
-    assert locate(REPO).gguf == locate(REPO).gguf == ("m-Q4_0.gguf",)
-
-
-def test_a_projector_is_no_refusal_where_the_header_cannot_be_had(hub):
-    hub.files, hub.gguf = GGUF_FILES, {"architecture": "clip"}
-    assert locate(REPO).gguf == ("m-Q8_0.gguf",)
-
-
-def test_a_dense_gguf_file_is_downloaded_or_says_why_not(hub, tmp_path):
-    write_ordinary(path := tmp_path / "m.gguf", metadata={"llama.expert_count": 0})
-    hub.files = {"m.gguf": path.read_bytes()}
-    hub.failures["m.gguf"] = http_error(errors.GatedRepoError, 403)
-    with pytest.raises(ModelError, match="is gated"):
-        locate(REPO)
-    hub.failures.clear()
-    assert locate(REPO).gguf == ("m.gguf",) and hub.fetched == {"m.gguf"}
-
-
-def test_the_disk_is_checked_for_what_is_not_yet_cached(hub, monkeypatch):
-    hub.files |= dict.fromkeys(SHARDS, "w" * 6000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: Mock(free=10_000))
-    write(hub.snapshot.parents[1], {"blobs/begun.incomplete": "w" * 5000})  # it is not resumed
-    with pytest.raises(StorageError, match="it needs .* GB, and only .* GB is free in .*cache"):
-        locate(REPO)
-    assert hub.fetched.isdisjoint(SHARDS)
-    write(hub.snapshot, {SHARDS[0]: hub.files[SHARDS[0]]})
-    assert locate(REPO).revision == COMMIT
+    publish(hub, {"m-Q4_0.gguf": path, "mmproj-F16.gguf": "", "other-Q2_K.gguf": ""})
+    hub.repos[REPO].gguf = {"architecture": listed}
+    assert open_model(locate(REPO)).source.gguf == ("m-Q4_0.gguf",)
 
 
 def test_pickled_weights_are_not_downloaded_without_pytorch(hub, monkeypatch):
-    hub.files |= NO_WEIGHTS | {"pytorch_model.bin": "weights"}
+    publish(hub, NEEDED | NO_WEIGHTS | {"pytorch_model.bin": "weights"})
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModelError, match="needs PyTorch"):
         locate(REPO)
-    assert "pytorch_model.bin" not in hub.fetched
+    assert "pytorch_model.bin" not in fetched(hub)
 
 
 def test_predictors_from_the_hub(hub):
-    saved = io.BytesIO()
-    torch.save({"fc1.weight": torch.ones(2, 4), "fc2.weight": torch.ones(8, 2)}, saved)
-    needed = {"model_0.pt": saved.getvalue(), "config.json": '{"sparse_threshold": 0.5}'}
-    hub.files = needed | dict.fromkeys(CLUTTER, "")
+    def opened():
+        found = PredictorRepository(REPO, SimpleNamespace(layers=1, width=4, ffn_units=8))
+        return found.name, found.revision, found.predictor(0).thresholds[0]
+
+    weights = pickled({"fc1.weight": torch.ones(2, 4), "fc2.weight": torch.ones(8, 2)})
+    needed = {"model_0.pt": weights, "config.json": '{"sparse_threshold": 0.5}'}
+    commit = publish(hub, needed | dict.fromkeys(CLUTTER, "clutter"))
     with pytest.raises(ModelError, match=f"{REPO} has 1 files named model_N.pt"):
         PredictorRepository(REPO, SimpleNamespace(layers=2))
-    assert not hub.fetched
-    for hub.down in (None, ConnectionError()):
-        found = PredictorRepository(REPO, SimpleNamespace(layers=1, width=4, ffn_units=8))
-        assert (found.name, found.revision, found.predictor(0).thresholds[0]) == (REPO, COMMIT, 0.5)
-    assert hub.fetched == set(needed)
+    assert not fetched(hub)
+    assert opened() == (REPO, commit, 0.5) and fetched(hub) == set(needed)
+    cache(needed)
+    hub.down = True
+    assert opened() == (REPO, commit, 0.5)

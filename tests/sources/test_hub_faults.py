@@ -1,82 +1,120 @@
-"""huggingface_hub itself, against a stand-in for the Hub on 127.0.0.1 that answers with errors."""
+"""Listings and files, from a stand-in for the Hub that answers with errors."""
 
-import json
-import os
+import hashlib
 import select
 import socket
 import threading
 import tomllib
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from socketserver import BaseRequestHandler, TCPServer
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from hubs import REPO
 
+from benchmarks.common.stand_in_hub import Fault, in_turn
 from hotcold.errors import ModelError
-from hotcold.sources import hub as our_hub
+from hotcold.progress import no_progress
+from hotcold.sources.hub import Repository
 
-REPO = "owner/model"
-LISTING = {"id": REPO, "sha": "c0ffee" + "0" * 34, "siblings": [{"rfilename": "a", "size": 1}]}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Each request takes the next of `faults`, a status and headers, and then gets the listing."""
-    state = SimpleNamespace(faults=[], pauses=[])
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers = state.faults.pop(0) if state.faults else (200, {})
-            body = json.dumps(LISTING if status == 200 else {"error": "Out of\nquota"}).encode()
-            self.send_response(status)
-            usual = {"Content-Type": "application/json", "Content-Length": len(body)}
-            usual |= {"X-Repo-Commit": LISTING["sha"], "ETag": "1"}  # so it serves as a file too
-            for name, value in (usual | headers).items():
-                self.send_header(name, value)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        state.address = server.server_address
-        api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
-        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", api.hf_hub_download)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(our_hub, "time", SimpleNamespace(sleep=state.pauses.append))
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield state
-        server.shutdown()
+SMALL, LARGE = "a.json", "b.safetensors"  # the second is behind a redirect
+DATA = hashlib.shake_128().digest(200_000)
 
 
-def test_a_busy_hub_is_asked_again_when_it_says(hub, capsys):
-    hub.faults = [(503, {}), (429, {"Retry-After": "7"})]
-    assert our_hub.Repository(REPO, None).present == {"a"}
-    assert hub.pauses == [1, 7]
+@pytest.fixture(autouse=True)
+def published(hub, pauses):
+    hub.commit(REPO, {SMALL: DATA, LARGE: DATA})
+
+
+def is_listing(request):
+    return request.kind == "listing"
+
+
+def remote(name):
+    return Repository(REPO, None) / name
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(hub, pauses, capsys):
+    busy = Fault(status=503), Fault(status=429, headers={"Retry-After": "7"})
+    hub.fault = in_turn(*busy, when=is_listing)
+    assert Repository(REPO, None).present == {SMALL, LARGE}
+    assert pauses == [1, 7]
     assert "HTTP 429; trying again in 7 s" in capsys.readouterr().err
+    hub.fault = in_turn(Fault(status=429, headers={"RateLimit": '"resolvers";r=0;t=143'}))
+    assert remote(LARGE).read_bytes() == DATA and pauses[2:] == [143]
 
 
 @pytest.mark.parametrize(
-    ("status", "headers", "pauses"),
+    ("status", "headers", "expected"),
     [(503, {}, [1, 2, 4]), (429, {"Retry-After": "3600"}, []), (402, {}, [])],
 )
-def test_a_lasting_refusal_gives_the_hubs_own_words(hub, status, headers, pauses):
-    hub.faults = [(status, headers)] * 10
-    assert str(our_hub.Repository(REPO, None).failure).endswith(f"HTTP {status}: Out of quota")
-    assert hub.pauses == pauses
+def test_a_lasting_refusal_gives_the_hubs_own_words(hub, pauses, status, headers, expected):
+    hub.fault = lambda request: Fault(status, headers, "Out of\nquota")
+    assert str(Repository(REPO, None).failure).endswith(f"HTTP {status}: Out of quota")
+    assert pauses == expected
 
 
 def test_a_refused_file_is_not_blamed_on_the_network(hub):
-    repository = our_hub.Repository(REPO, None)
-    hub.faults = [(402, {"X-Error-Message": "Out of quota"})] * 10
+    file = remote(SMALL)
+    hub.fault = lambda request: Fault(status=402, message="Out of quota")
     with pytest.raises(ModelError, match="HTTP 402: Out of quota$"):
-        repository.fetch(["a"])
+        file.read_bytes()
+
+
+@pytest.mark.parametrize("name", [SMALL, LARGE])
+def test_a_range_goes_on_where_it_was_cut_however_often(hub, name):
+    hub.fault = lambda request: Fault(cut_after=1000)
+    assert remote(name).read(500, 30_500).tobytes() == DATA[500:30_500]
+    assert hub.bytes_sent() == 30_000
+
+
+def test_a_stalled_answer_is_asked_for_again(hub, monkeypatch):
+    file = remote(LARGE)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
+    hub.fault = in_turn(Fault(stall=1000))
+    assert file.read(5, 50).tobytes() == DATA[5:50] and len(hub.transfers()) >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "headers"),
+    [
+        (LARGE, "file", {"Content-Range": f"bytes 0-44/{len(DATA)}"}),
+        (LARGE, "file", {"Content-Range": f"bytes 5-50/{len(DATA)}"}),
+        (LARGE, "file", {"Content-Range": "bytes 5-49/77"}),
+        (LARGE, "file", {"Content-Range": "some"}),
+        (LARGE, "redirect", {"X-Linked-ETag": '"another"'}),
+        (LARGE, "redirect", {"X-Repo-Commit": "0" * 40}),
+        (SMALL, "file", {"ETag": '"another"'}),
+    ],
+)
+def test_another_part_or_version_is_never_taken(hub, name, kind, headers):
+    file = remote(name)
+    file.read(0, 5)
+    hub.fault = lambda request: Fault(headers=headers) if request.kind == kind else None
+    with pytest.raises(ModelError, match=f"the server gave .*{name}"):
+        file.read(5, 50)
+
+
+@pytest.mark.parametrize("name", [SMALL, LARGE])
+def test_a_whole_file_must_have_the_listed_hash(hub, name, tmp_path):
+    hub.fault = in_turn(Fault(damage=bytes.swapcase))
+    assert remote(name).read_bytes() == DATA
+    (target := tmp_path / "begun").write_bytes(DATA[:1000].swapcase())
+    remote(name).download(target, no_progress)
+    assert target.read_bytes() == DATA
+    hub.fault = in_turn(*[Fault(damage=bytes.swapcase)] * 10)
+    with pytest.raises(ModelError, match="arrived damaged"):
+        remote(name).read_bytes()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_whole_download_goes_on_from_what_it_has(hub, tmp_path, ranges):
+    hub.ranges = ranges
+    (target := tmp_path / "begun").write_bytes(DATA[:1000])
+    remote(LARGE).download(target, no_progress)
+    assert target.read_bytes() == DATA
+    assert hub.bytes_sent() == len(DATA) - 1000 * ranges
 
 
 @pytest.fixture
@@ -107,13 +145,10 @@ def proxy(hub):
 
 @pytest.mark.parametrize("scheme", ["socks5", "socks5h"])
 def test_downloads_go_through_a_socks_proxy(proxy, monkeypatch, scheme):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv("ALL_PROXY", f"{scheme}://127.0.0.1:{proxy.port}")
-    folder = our_hub.Repository(REPO, None).fetch(["a"])
-    assert json.loads((folder / "a").read_text()) == LISTING
+    assert remote(LARGE).read(5, 50).tobytes() == DATA[5:50]
     assert f"GET /api/models/{REPO}".encode() in proxy.sent
-    assert f"GET /{REPO}/resolve/".encode() in proxy.sent
+    assert f"GET /{REPO}/resolve/".encode() in proxy.sent and b"GET /cdn/" in proxy.sent
 
 
 def test_a_plain_install_can_use_socks_with_any_http_library():

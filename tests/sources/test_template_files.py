@@ -2,9 +2,7 @@
 
 import json
 import shutil
-from unittest.mock import Mock
 
-import huggingface_hub
 import pytest
 from tiny import CHATML, save_llama
 from transformers import AutoTokenizer
@@ -67,21 +65,10 @@ def test_the_order_is_that_of_transformers(folder, names):
 
 
 @pytest.mark.parametrize("names", [(JSON,), (JINJA, TOOL_USE)])
-def test_they_are_downloaded(folder, tmp_path, monkeypatch, names):
+def test_they_are_downloaded(folder, hub, names):
     for name in names:
         write(folder, name, f"From {name}")
-    snapshot = tmp_path / "cache" / "models--owner--model" / "snapshots" / ("0" * 40)
-
-    def download(repo, name, **_):
-        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-        return str(shutil.copy(folder / name, snapshot / name))
-
-    listed = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    siblings = [Mock(rfilename=path.as_posix(), size=1) for path in listed]
-    info = Mock(siblings=siblings, sha=snapshot.name, gguf=None)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    hub.commit("owner/model", folder)
     ours, local = settings_of("owner/model"), settings_of(folder)
     assert ours.template
     assert (ours.template, ours.tool_template) == (local.template, local.tool_template)

@@ -1,14 +1,18 @@
-"""Points huggingface_hub at a stand-in for the Hub. conftest.py offers the fixture to all tests."""
+"""Points huggingface_hub at a stand-in for the Hub. Every test may use these fixtures."""
 
 import os
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
 from benchmarks.common.stand_in_hub import StandInHub
+from hotcold.sources import hub_errors
+
+REPO = "owner/model"
 
 
 @contextmanager
@@ -47,3 +51,11 @@ def hub(tmp_path, home):
     """The Hub's cache is tmp_path/hf/hub, and ours is `home`. Subprocesses inherit both."""
     with using_stand_in(tmp_path) as stand_in:
         yield stand_in
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that would have passed before each further try at a request."""
+    seconds = []
+    monkeypatch.setattr(hub_errors, "time", SimpleNamespace(sleep=seconds.append))
+    return seconds

@@ -1,0 +1,122 @@
+"""Each kind of source gives the same packed model from the Hub as from a folder."""
+
+import huggingface_hub
+import pytest
+import torch
+from commands import save_small
+from gguf_files import write_ordinary
+from hubs import REPO
+from mixture_families import create_mixture
+from newer_families import create_newer, save_in_mxfp4
+from safetensors.numpy import load_file, save_file
+from streaming import (
+    EMBEDDING,
+    HEAD,
+    WEIGHTS,
+    contents,
+    files_in,
+    prepare,
+    size_of,
+    spans,
+    touching,
+)
+from test_fp8 import BLOCKS, in_fp8
+from tiny import save_model
+
+from benchmarks.common.stand_in_hub import Fault
+from hotcold.formats.packed import PackedFile
+
+SHORT = {"max_position_embeddings": 48}  # which shortens the calibration
+
+
+def save_tied_twice(folder, differing_row=None):
+    """It has more rows than the calibration and the sample of its columns read ahead."""
+    save_small(folder, tie_word_embeddings=True, vocab_size=1500)
+    weights = load_file(folder / WEIGHTS)
+    weights[HEAD] = weights[EMBEDDING].copy()
+    if differing_row:
+        weights[HEAD][differing_row] *= 2
+    save_file(weights, folder / WEIGHTS)
+
+
+def save_fp8(folder):
+    in_fp8(save_small(folder), BLOCKS, (32, 64), "_scale_inv")
+
+
+def save_gguf_parts(folder):
+    folder.mkdir()
+    write_ordinary(folder / "m.gguf", "Q8_0", {"llama.context_length": 48}, split_max_tensors=8)
+
+
+def save_mxfp4(folder):
+    save_in_mxfp4(create_newer("gpt-oss", **SHORT), folder)
+
+
+def save_pickled(folder):
+    weights = load_file(save_small(folder) / WEIGHTS)
+    (folder / WEIGHTS).unlink()
+    torch.save({name: torch.tensor(w) for name, w in weights.items()}, folder / "pytorch_model.bin")
+
+
+KINDS = {
+    "pickled": save_pickled,
+    "shards": lambda folder: save_small(folder, shard=True, dtype="bfloat16"),
+    "fp8": save_fp8,
+    "gguf-parts": save_gguf_parts,
+    "mixture": lambda folder: save_model(create_mixture("olmoe", **SHORT), folder),
+    "mxfp4": save_mxfp4,
+    "gemma4": lambda folder: save_model(create_newer("gemma4", **SHORT), folder),
+    "tied-twice": save_tied_twice,
+    "tied-but-for-a-late-row": lambda folder: save_tied_twice(folder, differing_row=1420),
+}
+
+
+def damaging_each_piece_once(home):
+    """With all ones, which are NaN in every type of float. Headers are spared."""
+    seen = set()
+
+    def fault(request):
+        piece = request.file, request.asked
+        is_header = "range" in request.headers and request.asked.start <= 8
+        has_begun = any(home.glob("**/about.json"))
+        if request.kind == "file" and has_begun and not is_header and piece not in seen:
+            seen.add(piece)
+            return Fault(damage=lambda data: b"\xff" * len(data))
+        return None
+
+    return fault
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_download_gives_what_a_folder_gives_and_leaves_only_the_file(hub, home, tmp_path, kind):
+    KINDS[kind](folder := tmp_path / "model")
+    hub.commit(REPO, folder)
+    if kind not in ("mxfp4", "fp8", "gemma4"):  # damage to these is not mended
+        hub.fault = damaging_each_piece_once(home)
+    path = prepare(REPO)
+    assert files_in(home, tmp_path / "hf") == {path}
+    assert contents(path) == contents(prepare(folder))
+    if kind.startswith("tied"):
+        assert PackedFile(path).config.tied_head == (kind == "tied-twice")
+
+
+def test_only_the_shards_that_the_cache_lacks_are_fetched(hub, tmp_path):
+    folder = save_small(tmp_path / "model", shard=True)
+    hub.commit(REPO, folder)
+    shards = sorted(path.name for path in folder.glob("*.safetensors"))
+    for name in shards[::2]:
+        huggingface_hub.hf_hub_download(REPO, name)
+    (folder / "README.md").write_text("A later commit, with the same weights")
+    hub.commit(REPO, folder)
+    hub.log.clear()
+    assert contents(prepare(REPO)) == contents(prepare(folder))
+    assert {each.file for each in hub.transfers(".safetensors")} == set(shards[1::2])
+
+
+def test_a_vision_tower_is_never_asked_for(hub, tmp_path):
+    folder = save_model(create_newer("ministral3-vision", **SHORT), tmp_path / "model")
+    hub.commit(REPO, folder)
+    prepare(REPO)
+    for part in ("vision_tower", "multi_modal_projector"):
+        unused = spans(folder, part)
+        assert size_of(unused) and not any(map(touching(unused), hub.log))
