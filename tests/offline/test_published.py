@@ -157,7 +157,7 @@ def test_original_weights_are_prepared_only_if_no_file_will_do(hub, original, fi
     assert not hub.transfers(".safetensors")
     own = PackedFile(pull(weights="q8"))
     assert (own.manifest.source, store.origin(own.path)) == (REPO, None)
-    with pytest.raises(InputError, match="matches --bits.* take small.hotcold"):
+    with pytest.raises(InputError, match="matches --bits.* it has small.hotcold"):
         pull(f"{REPO}:small.hotcold", bits=5)
 
 

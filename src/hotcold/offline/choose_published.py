@@ -7,11 +7,11 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.recipe import DEFAULT_BITS, make_recipe
 from hotcold.offline.resources import fits
-from hotcold.sources.gguf.names import listed
 from hotcold.sources.published import Published, choices
 from hotcold.sources.source import Source
 
 _OTHER_SETTINGS = ("effort", "text", "selector", "activation", "calibrate", "hot_weights")
+_MOST_LISTED = 12  # files, in an error
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,10 @@ def choose(source: Source, wishes: Wishes) -> Published | None:
         return None
     unmet = min(map(wishes.unmet, offered), key=len)
     sizes = [f"{f.name} ({'imported' if f.bits is None else f'{f.bits:g} bits'})" for f in offered]
+    shown = ", ".join(sizes[:_MOST_LISTED]) + (" and more" if sizes[_MOST_LISTED:] else "")
     raise InputError(
         f"{source.name} has no file that matches {' and '.join(unmet)}, and no weights to "
-        f"prepare: leave that out, or take {listed(sizes) if sizes[1:] else sizes[0]}"
+        f"prepare: it has {shown}"
     )
 
 
