@@ -65,7 +65,9 @@ def test_a_first_run_prepares_and_prints_only_the_answer_to_stdout(folder):
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     status, out, err = spawn("run", folder, input="Café?\n", env=ascii_locale)
     assert (status, out) == (0, "H🙂!\n")
-    assert [line.split()[0] for line in err.splitlines()] == ["Preparing", "[prefill"]
+    forecast, title, closing = err.splitlines()
+    assert forecast.startswith(f"{title} should take") and title == f"Preparing {folder}"
+    assert closing.startswith("[prefill")
 
     status, out, err = spawn(
         "run", folder, "-p", "Hi", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
