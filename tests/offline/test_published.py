@@ -114,6 +114,7 @@ def test_a_file_is_known_by_its_repository_and_never_by_its_claim(hub, files, ca
     assert "default" not in str(path.relative_to(store.folder()))
     assert "is neither a path nor a model" in call(capsys, "run", ORIGINAL, "Hi").error()
     assert "not in the cache" in call(capsys, "rm", ORIGINAL).error()
+    assert f"made from {ORIGINAL}: give" in call(capsys, "eval", REPO).error()
     with pytest.raises(InputError, match="leave out -o"):
         pull(REPO, store.folder() / "model-default-1.hotcold")
 

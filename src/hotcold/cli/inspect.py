@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from hotcold import store
 from hotcold.api import open_packed
 from hotcold.cli import options
 from hotcold.cli.output import print_json, quality_table, table
@@ -34,7 +35,7 @@ def inspect(
     if as_json:
         print_json(facts(packed))
     else:
-        config, source = packed.config, packed.manifest.source
+        config, source = packed.config, store.source_of(packed)
         print(printable(f"{source}: {_shape(config)}, {packed.size / 1e6:,.0f} MB"))
         print(report(packed, every_layer=True))
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from hotcold import api, store
+from hotcold import api
 from hotcold.cli import options
 from hotcold.loading.options import LoadOptions
 from hotcold.server.settings import Settings
@@ -75,6 +75,5 @@ def serve(
     with bind(host, port) as bound:
         loaded = api.load_model(name, loading)
         # A published file goes by its repository, whatever source it claims.
-        alias = alias or store.origin(loaded.packed.path)
-        settings = replace(settings, alias=alias, local=is_loopback(bound))
+        settings = replace(settings, local=is_loopback(bound))
         listen(Service(loaded, settings), bound, drain)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hotcold import store
 from hotcold.errors import InputError
 from hotcold.formats.container import replacing
 from hotcold.formats.packed import PackedFile
@@ -40,7 +41,7 @@ def plot_skew(packed: PackedFile, path: Path) -> None:
     axes.plot(*_curve(whole), color="black", linewidth=2, label=label)
     axes.plot([0, skew(whole), skew(whole)], [0.8, 0.8, 0], color="black", linestyle=":")
     axes.set(xlabel=f"Share of {units}, hottest first", ylabel=f"Share of {events}")
-    axes.set_title(Path(packed.manifest.source).name, parse_math=False)
+    axes.set_title(Path(store.source_of(packed)).name, parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ticker.PercentFormatter(1))
     axes.legend(loc="lower right", framealpha=1)

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from hotcold import store
 from hotcold.backends.cpu import thread_count
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.manifest import Manifest, Quality
@@ -63,6 +64,10 @@ def evaluate(
     threads and the KV cache apply.
     """
     manifest, config = packed.manifest, packed.config
+    if not source and (origin := store.origin(packed.path)):  # a stranger chose what it names
+        raise InputError(
+            f"{origin} says that it was made from {manifest.source}: give the source to --source"
+        )
     threads, kv_cache = thread_count(options.threads), options.kv_cache
     levels = levels or [level.sparsity for level in manifest.levels] or [0, None]
     names = dict(sorted({manifest.setting(level): level for level in levels}.items()))
@@ -88,7 +93,7 @@ def evaluate(
                         other.add(truth, rival.logits(window)[len(window) // 2 :])
                         advance()
     return QualityReport(
-        model=manifest.source,
+        model=store.source_of(packed),
         windows=len(chosen),
         scored_tokens=original.tokens,
         auto_sparsity=packed.auto_sparsity,

@@ -10,6 +10,7 @@ from statistics import median
 
 import numpy as np
 
+from hotcold import store
 from hotcold.backends.cpu import CpuBackend
 from hotcold.engine.request import Request
 from hotcold.engine.usage import ReadMeter, Usage
@@ -159,7 +160,7 @@ def benchmark(
                 decodes[name].append(_decode_rate(runner, text[: _LEAD + decode_tokens]))
                 advance()
     return SpeedReport(
-        model=packed.manifest.source,
+        model=store.source_of(packed),
         threads=backend.threads,
         kernels=backend.kernels,
         device=model.device,

@@ -13,7 +13,7 @@ from hotcold.formats.container import locked, storing
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.unfinished import Unfinished
 from hotcold.offline.job import Job
-from hotcold.offline.prepare import _refuse_to_overwrite
+from hotcold.offline.prepare import refuse_to_overwrite
 from hotcold.offline.wording import amount
 from hotcold.progress import progress, say
 from hotcold.sources.hub import HubFile
@@ -40,7 +40,7 @@ class Fetch:
         if output and store.is_cached(output):  # there it would count as the source that it claims
             raise InputError(f"{output} is in the cache, which names such a file: leave out -o")
         path = output or self._cached
-        _refuse_to_overwrite(path)
+        refuse_to_overwrite(path)
         waiting = f"Waiting for another process that is writing {path}"
         try:
             with locked(path, lambda: self._say(waiting)):

@@ -99,7 +99,7 @@ class Preparation:
         path = output or store.path_for(
             source.name, source.revision, order.recipe, self._is_default
         )
-        _refuse_to_overwrite(path)
+        refuse_to_overwrite(path)
         with (
             locked(path, lambda: order.say(f"Waiting for another process that is writing {path}")),
             using_cores(order.threads),
@@ -163,7 +163,7 @@ def survey(source: Source, recipe: Recipe, threads: int, *, sized: bool) -> Job:
     return Preparation(source, recipe, None, None, threads, quiet=True, sized=sized).job
 
 
-def _refuse_to_overwrite(path: Path) -> None:
+def refuse_to_overwrite(path: Path) -> None:
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder: name the file to write")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from hotcold import store
 from hotcold.chat.messages import Conversation, read_response_format
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice
@@ -35,7 +36,7 @@ class Service:
 
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
         self.settings, self.model, self.tokenizer = settings, model, model.tokenizer
-        packed, source = model.packed, model.packed.manifest.source
+        packed, source = model.packed, store.source_of(model.packed)
         # A folder's path is not for clients to see.
         self.name = settings.alias or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
         share_one_heap()
