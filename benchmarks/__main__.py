@@ -36,6 +36,7 @@ BENCHMARKS = {
     "long-calls": ("serving.long_calls", "The time to parse calls of 100 KB and 1 MB"),
     "long-histories": ("serving.long_histories", "The time to render 100 KB and 1 MB of history"),
     "fuzz": ("serving.fuzz", "The server's parsers under atheris"),
+    "packed-fuzz": ("packed_fuzz.run", "Damaged packed files, whose checksums are made right"),
     "harness": ("serving.harness", "lm-evaluation-harness through the server"),
 }
 

@@ -20,10 +20,18 @@ from hotcold.errors import PromptTooLong
 from hotcold.text import guard
 
 
+class PlainSandbox(ImmutableSandboxedEnvironment):
+    metered = ImmutableSandboxedEnvironment.from_string
+
+    def __init__(self, filters, **options):
+        super().__init__(**options)
+        self.filters.update(filters)
+
+
 def as_jinja_would(source, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(template, "shorten_loops", lambda parsed, environment: parsed)
-        patch.setattr(template, "_Sandbox", ImmutableSandboxedEnvironment)
+        patch.setattr(template, "Sandbox", PlainSandbox)
         return ChatTemplate(source, "a test", {"eos_token": "."})
 
 
@@ -72,8 +80,8 @@ def test_loops_that_only_resemble_a_search_keep_their_output(body, monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_templates_work_grows_as_the_history_does(name, monkeypatch):
-    lookups, look_up = [], template._Sandbox.getattr
-    monkeypatch.setattr(template._Sandbox, "getattr", lambda *a: lookups.append(1) or look_up(*a))
+    lookups, look_up = [], template.Sandbox.getattr
+    monkeypatch.setattr(template.Sandbox, "getattr", lambda *a: lookups.append(1) or look_up(*a))
     source, counts = source_of(name) + "{# compiled anew #}", []
     for steps in (1, 10, 100):  # the first also finds the template's habits
         lookups.clear()

@@ -19,7 +19,8 @@ class Layout:
 
     def __init__(self, source: str | bytes, tokenizer: Tokenizer, reads_own_calls: bool) -> None:
         settings, self._guard = tokenizer.settings, tokenizer.guard
-        self.template = template = ChatTemplate(source, settings.template_file, settings.tokens)
+        origin = " of ".join(filter(None, (settings.template_file, tokenizer.owner)))
+        self.template = template = ChatTemplate(source, origin, settings.tokens)
         self.writer = writer = Writer(template, reads_own_calls)
         self._habits = {with_tools: Habits(writer, with_tools) for with_tools in (False, True)}
         self._declarations, self._efforts = Declarations(writer), Efforts(template)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec
 
+from hotcold.chat.template import RunawayTemplate
 from hotcold.chat.values import Json
 from hotcold.errors import Error
 
@@ -49,5 +50,7 @@ def attempt(
     """Empty if the template refuses, or breaks."""
     try:
         return render(*arguments, **named)
+    except RunawayTemplate:
+        raise
     except Error:
         return ""

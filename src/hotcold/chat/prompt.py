@@ -175,7 +175,8 @@ class Chat:
 
     @cached_property
     def _response_template(self) -> ResponseTemplate:
-        return read_response_template(self._settings.config.get("response_template"))
+        with self._tokenizer.blame:
+            return read_response_template(self._settings.config.get("response_template"))
 
     @cached_property
     def _thinking(self) -> Thinking | None:

@@ -9,12 +9,14 @@ from typing import Any, NoReturn
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from hotcold.chat.allowance import Exceeded
 from hotcold.chat.loops import shorten_loops
+from hotcold.chat.sandbox import Sandbox, allowing
 from hotcold.errors import InputError, ModelError
 from hotcold.text.settings import one_line
 
+_LONGEST_SOURCE = 200_000  # characters: ten times the longest that we know, and seconds to compile
 # A GGUF file may give only the name of one of llama.cpp's built-in formats.
 _NAME = re.compile(r"[a-z][a-z0-9_.-]*")
 _NAMED = {
@@ -34,28 +36,38 @@ _NAMED = {
 }
 
 
+class RunawayTemplate(ModelError):
+    """One that takes too much time or memory. Trying it on other messages would take as long."""
+
+
 class ChatTemplate:
     """A compiled template. `origin` names its file, and `tokens` holds `bos_token` and the like."""
 
     def __init__(self, source: str | bytes, origin: str, tokens: Mapping[str, str]) -> None:
         self._origin = origin
-        sandbox = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        sandbox = Sandbox(
+            {"tojson": _to_json},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag],
         )
-        sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(tokens, raise_exception=_refuse, strftime_now=_format_now)
         try:
             text = source.decode("utf-8-sig") if isinstance(source, bytes) else source
+            if len(text) > _LONGEST_SOURCE:
+                raise ValueError(f"it has more than {_LONGEST_SOURCE:,} characters")
             self.source = self._resolve(text)
-            self._template = sandbox.from_string(shorten_loops(sandbox.parse(self.source), sandbox))
+            self._template = sandbox.metered(shorten_loops(sandbox.parse(self.source), sandbox))
         except ModelError:
             raise
         except Exception as error:
             raise self._broken(error) from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        given = {"documents": None, **variables, "messages": messages}
         try:
-            return self._template.render({"documents": None, **variables, "messages": messages})
+            with allowing(given):
+                return self._template.render(given)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -73,27 +85,8 @@ class ChatTemplate:
         return _NAMED[name]
 
     def _broken(self, error: Exception) -> ModelError:
-        return ModelError(f"the chat template in {self._origin} is broken: {one_line(error)}")
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's own, which spends most of a long history's time on its checks of attributes."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._safe: set[tuple[type, str]] = set()
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
-            return obj[attribute]
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Jinja decides by the type and the name alone."""
-        key = type(obj), attr
-        if key not in self._safe and super().is_safe_attribute(obj, attr, value):
-            self._safe.add(key)
-        return key in self._safe
+        kind = RunawayTemplate if isinstance(error, Exceeded) else ModelError
+        return kind(f"the chat template in {self._origin} is broken: {one_line(error)}")
 
 
 class _GenerationTag(Extension):

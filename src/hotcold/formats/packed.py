@@ -35,6 +35,7 @@ from hotcold.parts.common.weights import (
     Projection,
     Site,
 )
+from hotcold.progress import printable
 from hotcold.rows.base import Rows
 from hotcold.rows.stored import FORMATS, TENSORS, load_rows
 
@@ -109,7 +110,8 @@ class PackedFile:
                 pass
 
     def damaged(self, cause: str) -> ModelError:
-        return ModelError(f"{self.path} is damaged: {' '.join(cause[:_LONGEST_CAUSE].split())}")
+        cause = printable(" ".join(cause[:_LONGEST_CAUSE].split()))
+        return ModelError(f"{self.path} is damaged: {cause}")
 
     def with_arrays(self, array: Callable[[str], np.ndarray]) -> "PackedFile":
         """The same model, whose tensors come by name from `array` and not from the mapping."""
@@ -158,13 +160,16 @@ class PackedFile:
     def _layer(self, layer: str, spec: LayerSpec) -> LayerWeights:
         neurons = experts = counts = None
         if spec.neurons and f"{layer}.gate" in self._row_formats:
+            if self.config.routed:  # whose profile and placement have no room for neurons
+                raise self.damaged(f"{layer} is stored by neuron, in a mixture of experts")
             neurons = self._neurons(layer, spec.neurons)
         if spec.experts:
             experts = Experts(self._stored_experts(f"{layer}.experts", spec.experts))
         if f"{layer}.counts" in self._names:
             counts = self._vector(f"{layer}.counts", self.config.ffn_units)
             # They are only advice, and an imported model's may be anything.
-            counts = counts if _within(counts, 0, 2.0**63) else None
+            counted = spec.experts or not self.config.routed
+            counts = counts if _within(counts, 0, 2.0**63 if counted else 0) else None
         sites = [site for site in spec.sites if not (neurons and site.name == "gate_up")]
         return LayerWeights(
             sites={s.name: self._site(f"{layer}.{s.name}", s.inputs, s.outputs) for s in sites},

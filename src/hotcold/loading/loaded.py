@@ -72,7 +72,7 @@ class LoadedModel:
         except InputError:
             raise
         except (ValueError, TypeError) as error:  # the native module's checks
-            raise ModelError(f"{packed.path} is damaged: {str(error).splitlines()[0]}") from error
+            raise packed.damaged(str(error).partition("\n")[0]) from error
         self._fit_context()
         self.speculates = options.speculate == "auto"
 
@@ -82,7 +82,7 @@ class LoadedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer((self.ram.store or self.packed).tokenizer_files())
+        return Tokenizer((self.ram.store or self.packed).tokenizer_files(), self.packed.path.name)
 
     @cached_property
     def chat(self) -> Chat:
@@ -93,13 +93,15 @@ class LoadedModel:
         """The tokens that end a reply."""
         tokenizer = self.tokenizer
         listed = (*self.config.end_tokens, tokenizer.eos_token_id, *tokenizer.turn_end_ids)
-        return sorted({end for end in listed if end is not None and end < self.config.vocab_size})
+        ids = range(self.config.vocab_size)
+        return sorted({end for end in listed if end is not None and end in ids})
 
     @cached_property
     def grammars(self) -> "Grammars":
         from hotcold.grammar.masks import Grammars  # llguidance is loaded only when needed
 
-        return Grammars(self.tokenizer, self.config.vocab_size, self.ends)
+        with self.tokenizer.blame:
+            return Grammars(self.tokenizer, self.config.vocab_size, self.ends)
 
     def check_tokens(self, tokens: Iterable[int], room: int) -> list[int]:
         """The ids as a list, if they are valid and leave `room` in the context."""
@@ -112,9 +114,15 @@ class LoadedModel:
 
     def check_ids(self, tokens: Iterable[int], name: str = "a token id") -> list[int]:
         """Any number of ids as a list, if each is in the vocabulary."""
-        ids = _listed(tokens)
+        ids, size = _listed(tokens), self.config.vocab_size
         for token in ids:
-            check_number(name, token, 0, self.config.vocab_size - 1, whole=True)
+            # A sound model may lack one, such as the token that stands for an image.
+            if type(token) is int and token >= size and self.tokenizer.has_id(token):
+                raise InputError(
+                    f"{self.packed.path.name} has no embedding for its tokenizer's "
+                    f"{self.tokenizer.token_name(token)!r:.60}: {name} must be below {size}"
+                )
+            check_number(name, token, 0, size - 1, whole=True)
         return [int(token) for token in ids]
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
@@ -125,6 +133,8 @@ class LoadedModel:
         except WeightsLost as error:
             self.failure = self.failure or WeightsLost(str(error))
             raise
+        except ModelError as error:
+            raise ModelError(f"{self.packed.path.name}: {error}") from error
         finally:
             # If the file changed meanwhile, that is the cause of any error, and spoils any result.
             self.check_weights()

@@ -13,6 +13,7 @@ from functools import cached_property
 import tokenizers
 from tokenizers import normalizers
 
+from hotcold.text.blame import Blame
 from hotcold.text.vocabulary import is_guarded
 
 _LONG_TEXT = 20_000  # characters
@@ -29,8 +30,8 @@ def run_tokenizer(backend: tokenizers.Tokenizer, text: str, start: bool) -> toke
 class Guard:
     """Installs the normalizer in `backend`. It has no other state, so threads can share it."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
+    def __init__(self, backend: tokenizers.Tokenizer, blame: Blame) -> None:
+        self._backend, self._blame = backend, blame
         added = backend.get_added_tokens_decoder().items()
         self._controls = {i: t.content for i, t in added if is_guarded(t) and len(t.content) > 1}
         self.control_texts = list(self._controls.values())
@@ -55,6 +56,10 @@ class Guard:
 
     def encode(self, text: str) -> list[int]:
         """The ids of marked text, with nothing added."""
+        with self._blame:
+            return self._encode(text)
+
+    def _encode(self, text: str) -> list[int]:
         encoding = run_tokenizer(self._backend, text, start=False)
         ids: list[int] = []
         for index, token_id in enumerate(encoding.ids):

@@ -14,10 +14,12 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"  # of models that also read images
 SUPPRESSED = "suppressed_tokens.json"  # our own, from whichever file lists them
 TEMPLATES = (TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE)
+_LONGEST_MESSAGE = 500  # characters
 
 
 def one_line(message: object) -> str:
-    return " ".join(str(message).split())
+    """Also cut short, since it may quote a file."""
+    return " ".join(str(message)[:_LONGEST_MESSAGE].split())
 
 
 def suppressing(token_ids: Sequence[int]) -> dict[str, bytes]:
@@ -37,6 +39,8 @@ class Settings:
         self.template = named.get("default")
         self.tool_template = named.get("tool_use")
         self.suppressed: list[int] = _read_object(files, SUPPRESSED).get("ids", [])
+        if type(self.suppressed) is not list or any(type(i) is not int for i in self.suppressed):
+            raise ModelError(f"{SUPPRESSED} is damaged: it does not list token ids")
 
 
 def _templates(files: Mapping[str, bytes], config: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 from hotcold.errors import InputError, ModelError
+from hotcold.text.blame import Blame
 from hotcold.text.guard import Guard, run_tokenizer
-from hotcold.text.settings import VOCABULARY, Settings, one_line
+from hotcold.text.settings import VOCABULARY, Settings
 from hotcold.text.splitting import BYTE_OF
 from hotcold.text.vocabulary import load_vocabulary
 
@@ -20,10 +21,16 @@ _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<SPECIAL_11>", "<SPE
 class Tokenizer:
     """Of tokenizer.json and the files beside it. It never changes, so threads can share it."""
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], owner: str = "") -> None:
+        """Errors name the `owner`, a packed file that holds these."""
+        self.owner, self.blame = owner, Blame(owner)
+        with self.blame:
+            self._load(files)
+
+    def _load(self, files: Mapping[str, bytes]) -> None:
         self.settings = Settings(files)
         self._backend = backend = load_vocabulary(files, self.settings)
-        self.guard = Guard(backend)
+        self.guard = Guard(backend, self.blame)
         self._decoder = backend.decoder
         added = backend.get_added_tokens_decoder()
         self._control_ids = {index for index, token in added.items() if token.special}
@@ -37,16 +44,14 @@ class Tokenizer:
         # A fine-tune may end its turns with a mark that none of its settings names as an end.
         marks = {mark for mark in _TURN_ENDS if mark in str(self.settings.template)}
         self.turn_end_ids = [index for index, token in added.items() if token.content in marks]
-        try:
-            probe = backend.encode("a")
-        except Exception as error:  # the library raises nothing more specific
-            raise ModelError(f"{VOCABULARY} is damaged: {one_line(error)}") from None
+        probe = backend.encode("a")
         self.start_tokens: list[int] = probe.ids[: sum(takewhile(bool, probe.special_tokens_mask))]
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control text is parsed, and the start tokens come first, once."""
-        encoding = run_tokenizer(self._backend, checked_text(text, "the prompt"), start=True)
-        ids: list[int] = encoding.ids
+        text = checked_text(text, "the prompt")
+        with self.blame:
+            ids: list[int] = run_tokenizer(self._backend, text, start=True).ids
         count = len(self.start_tokens)
         return ids[count:] if ids[count : 2 * count] == self.start_tokens else ids
 
@@ -71,7 +76,10 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int, first: bool = False) -> bytes:
         """The UTF-8 of a text token. The `first` in a text may lose its leading space."""
-        token = self._backend.id_to_token(token_id) or ""
+        with self.blame:
+            return self._spelled(self._backend.id_to_token(token_id) or "", first)
+
+    def _spelled(self, token: str, first: bool) -> bytes:
         text: str
         if self._decoder is None:
             text = token if first else " " + token
@@ -91,12 +99,18 @@ class Tokenizer:
     def has_token(self, text: str) -> bool:
         return self._backend.token_to_id(text) is not None
 
+    def has_id(self, token_id: int) -> bool:
+        return 0 <= token_id < 2**32 and self._backend.id_to_token(token_id) is not None
+
     def to_json(self) -> str:
         """The vocabulary as tokenizer.json for llguidance, with every correction made.
 
         It takes any added token in angle brackets for a control token, which no string can hold.
         So those that are text, such as `<think>` or `<div>`, become ordinary tokens.
         """
+        # The library writes every id up to the largest.
+        if max(self._backend.get_vocab(False).values(), default=0) > 2 * self.vocab_size + 1024:
+            raise ModelError(f"{VOCABULARY} is damaged: an id is far beyond its vocabulary")
         added = self._backend.get_added_tokens_decoder().values()
         if not any(token.content.startswith("<") and not token.special for token in added):
             return str(self._backend.to_str())

@@ -10,6 +10,8 @@ import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from hotcold.errors import ModelError
+from hotcold.text.blame import Blame
+from hotcold.text.growth import check_growth
 from hotcold.text.settings import CONFIG, VOCABULARY, Settings, one_line
 from hotcold.text.splitting import STYLES, byte_splitters
 
@@ -27,7 +29,8 @@ def load_vocabulary(files: Mapping[str, bytes], settings: Settings) -> tokenizer
     if VOCABULARY not in files:
         raise ModelError(f"the model has no {VOCABULARY}")
     data = bytes(files[VOCABULARY]).removeprefix(codecs.BOM_UTF8)
-    try:
+    with Blame():
+        check_growth(data)
         backend = tokenizers.Tokenizer.from_buffer(data)
         # Parsing the file in Python doubles the time, so only old files pay for it.
         added = backend.get_added_tokens_decoder()
@@ -39,8 +42,6 @@ def load_vocabulary(files: Mapping[str, bytes], settings: Settings) -> tokenizer
                 if token["id"] in late:  # the guard needs them matched before normalization
                     token["normalized"] = False
             backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"{VOCABULARY} is damaged: {one_line(error)}") from None
     if _is_tekken_cut_as_llama3(backend):
         backend.pre_tokenizer = pre_tokenizers.Sequence(byte_splitters(STYLES["tekken"]))
     backend.no_truncation()

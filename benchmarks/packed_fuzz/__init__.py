@@ -1,0 +1,1 @@
+"""Damaged and odd packed files, whose checksums are right, against everything that reads one."""
