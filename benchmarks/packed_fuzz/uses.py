@@ -121,6 +121,7 @@ def _on_the_heap(packed: PackedFile, patches: ExitStack) -> PackedFile:
 def _least_budget(packed: PackedFile, patches: ExitStack) -> dict[str, float]:
     """The process is far larger than the model, so the budget is made to count only that."""
     patches.enter_context(patch.object(ram, "process_bytes", lambda config: 0))
+    packed.size = 1 << 40  # or a tiny file would fit as a whole
     context = max(2, min(_CONTEXT, packed.config.context))
     states = ram.Ram(packed, cpu.CpuBackend(1), LoadOptions()).state_bytes(context)
     budget = (states + Contents(packed).sizes().least) / GIB

@@ -5,7 +5,7 @@ Each bound grows with the conversation, and is far above what a real template ne
 """
 
 import time
-from collections.abc import Callable, ItemsView, KeysView, ValuesView
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,7 +17,13 @@ _LARGEST = 1 << 20, 32  # characters in one value
 _TOTAL = 1 << 26, 8192  # in all values: a template may copy its whole text for each message
 _ROUGH = 16  # a size that is foreseen may be this many times the true one
 _TEXTS = str, bytes
-_COLLECTIONS = dict, list, tuple, set, KeysView, ValuesView, ItemsView
+_COLLECTIONS = (
+    dict,
+    list,
+    tuple,
+    set,
+    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
+)
 
 
 class Exceeded(Exception):
@@ -40,13 +46,13 @@ class Allowance:
             self._next_look = now + left
 
     def made(self, value: T) -> T:
-        self.charge(len(value) if type(value) is str else size_of(value, self.tick))
+        self.charge(len(value) if isinstance(value, str) else size_of(value, self.tick))
         return value
 
     def charge(self, size: int) -> None:
-        self.tick()
         self._made += size
-        if size > self._largest or self._made > self._total:
+        if size > self._largest or self._made > self._total or time.monotonic() > self._next_look:
+            self.tick()
             self.require(size)
             if self._made > self._total:
                 raise Exceeded("it builds too much text")

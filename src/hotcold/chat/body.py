@@ -9,8 +9,7 @@ from collections.abc import Callable, Generator, Mapping
 from io import StringIO
 from typing import TypeVar
 
-import regex
-
+from hotcold.chat.patterns import ModelPattern
 from hotcold.chat.schemas import Shapes
 from hotcold.chat.tools import ToolCall
 from hotcold.chat.values import Json
@@ -83,7 +82,7 @@ class Body:
     def move_to(self, place: int) -> None:
         self._window, self._at = self.text(place), 0
 
-    def find(self, pattern: "re.Pattern[str] | regex.Pattern[str]", longest: int) -> Waiting[str]:
+    def find(self, pattern: re.Pattern[str] | ModelPattern, longest: int) -> Waiting[str]:
         """Goes past the next match, which has at most `longest` characters, and returns it."""
         while not (match := pattern.search(self._window, self._at)):
             if (passed := len(self._window) - longest) > self._at:

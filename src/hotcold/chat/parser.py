@@ -12,12 +12,16 @@ from typing import Literal
 import regex
 
 from hotcold.chat.body import Body, Reader, Reading, Signatures
+from hotcold.chat.patterns import ModelPattern
 from hotcold.chat.tools import ToolCall
 from hotcold.chat.values import Json
+from hotcold.errors import ModelError
 
 Kind = Literal["reasoning", "call", "hidden", "marker"]
+Pattern = regex.Pattern[str] | ModelPattern
 
 _LONGEST_PIECE = 256  # characters that are taken at once, as each marker in them costs a search
+_MOST_IDLE_STEPS = 8  # between markers, that take no text
 _MARKER = regex.compile(r"<.+>|\[.+\]")
 
 
@@ -32,14 +36,18 @@ class Rule:
     first: bool = False  # it can only come before the answer's text
     bare: bool = False  # it has no marker of its own, so what is no call is the answer
     grows: bool = False  # more text could lengthen the opener's match
+    of_model: bool = False  # its patterns come from the model's files
 
     @cached_property
-    def opening(self) -> regex.Pattern[str]:
-        return regex.compile(self.opener, regex.DOTALL)
+    def opening(self) -> Pattern:
+        return self._compiled(self.opener)
 
     @cached_property
-    def closing(self) -> regex.Pattern[str]:
-        return regex.compile(self.closer, regex.DOTALL)
+    def closing(self) -> Pattern:
+        return self._compiled(self.closer)
+
+    def _compiled(self, pattern: str) -> Pattern:
+        return ModelPattern(pattern) if self.of_model else regex.compile(pattern, regex.DOTALL)
 
 
 @dataclass(slots=True)
@@ -138,7 +146,7 @@ class ReplyParser:
 
     def _run(self, last: bool, ended: bool) -> Parsed:
         """Each step returns whether it passed a marker, so that another step should follow."""
-        moved = True
+        moved, left, idle = True, -1, 0
         while moved:
             if self._trim:
                 self._take(len(self._held) - len(self._held.lstrip("\n")))
@@ -146,6 +154,9 @@ class ReplyParser:
             if self._call:
                 moved = self._step_reader(last, ended)
             elif self._inside is None:
+                left, idle = len(self._held), idle + 1 if len(self._held) == left else 0
+                if idle > _MOST_IDLE_STEPS:
+                    raise ModelError("the model's response_template has a marker without text")
                 moved = self._step_answer(last)
             elif self._inside.kind == "call":
                 moved = self._step_closer(self._inside, last)
@@ -235,7 +246,7 @@ class ReplyParser:
         return True
 
     def _find(
-        self, pattern: regex.Pattern[str], last: bool, anchored: bool = False
+        self, pattern: Pattern, last: bool, anchored: bool = False
     ) -> regex.Match[str] | None:
         """The first match in the held text, or else one that more text could complete."""
         find = pattern.match if anchored else pattern.search
@@ -278,6 +289,6 @@ class ReplyParser:
         return taken
 
 
-def _begins_in(text: str, pattern: regex.Pattern[str]) -> bool:
+def _begins_in(text: str, pattern: Pattern) -> bool:
     match = pattern.search(text, partial=True)
     return match is not None and match.start() < len(text)

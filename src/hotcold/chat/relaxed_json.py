@@ -8,9 +8,8 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any
 
-import regex
-
 from hotcold.chat.body import Body, Reading, Waiting
+from hotcold.chat.patterns import ModelPattern
 from hotcold.chat.readers import JSON, make_call
 from hotcold.chat.values import DEEPEST
 
@@ -49,7 +48,7 @@ def read_gemma_arguments(body: Body) -> Reading:
 
 
 def skip_to_end(
-    body: Body, signs: "re.Pattern[str] | regex.Pattern[str]", quotes: Quotes, longest: int
+    body: Body, signs: re.Pattern[str] | ModelPattern, quotes: Quotes, longest: int
 ) -> Waiting[str]:
     """`signs` finds the opening quotes and the end. Goes past an end that is in no string."""
     closers = {opening: re.compile(re.escape(closing)) for opening, closing in quotes.items()}

@@ -11,6 +11,7 @@ import regex
 from hotcold.chat.body import Body, Reading, Waiting
 from hotcold.chat.formats import Thinking
 from hotcold.chat.parser import Rule
+from hotcold.chat.patterns import ModelPattern, is_small
 from hotcold.chat.readers import make_call, python_calls
 from hotcold.chat.relaxed_json import Quotes, RelaxedJson, skip_to_end
 from hotcold.chat.typed_text import typed
@@ -40,7 +41,14 @@ def read_response_template(spec: Any) -> ResponseTemplate:
             raise ValueError(f"only version 1 is supported, not {spec['version']}")
         for name, region in spec["fields"].items():
             _add_region(found, name, region)
-    except (AttributeError, LookupError, TypeError, ValueError, regex.error) as error:
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+        regex.error,
+    ) as error:
         reason = one_line(error)
         raise ModelError(f"the response_template in {CONFIG} cannot be used: {reason}") from None
     return found
@@ -48,26 +56,34 @@ def read_response_template(spec: Any) -> ResponseTemplate:
 
 def _add_region(found: ResponseTemplate, name: str, region: Json) -> None:
     opener, closer = _pattern(region, "open"), _pattern(region, "close")
-    grows = "open_pattern" in region
+    rule, grows = partial(Rule, of_model=True), "open_pattern" in region
     if name in _REASONING_FIELDS and opener and closer:
         if isinstance(region.get("open"), str) and isinstance(region.get("close"), str):
             found.thinking = Thinking(region["open"], region["close"])
         else:
-            found.asides.append(Rule("reasoning", opener, closer, grows=grows))
+            found.asides.append(rule("reasoning", opener, closer, grows=grows))
     elif name == "tool_calls" and opener and region.get("content") in _CALL_CONTENTS:
-        _quotes(region)  # so that a malformed one is an error of the model's files
+        if not all(isinstance(q, str) and q for pair in _quotes(region).items() for q in pair):
+            raise ValueError("string_delims must be pairs of texts")
+        _checked(region.get("content_args", {}).get("tag_pattern", ""))
         read = partial(_read_calls, region, closer)
-        found.calls.append(Rule("call", opener, read=read, grows=grows))
+        found.calls.append(rule("call", opener, read=read, grows=grows))
     elif name == "content":
-        found.asides += [Rule("marker", pattern) for pattern in (opener, closer) if pattern]
+        found.asides += [rule("marker", pattern) for pattern in (opener, closer) if pattern]
 
 
 def _pattern(region: Json, key: str) -> str:
     if f"{key}_pattern" in region:
-        return str(regex.compile(region[f"{key}_pattern"]).pattern)
+        return _checked(region[f"{key}_pattern"])
     texts = region.get(key, [])
     texts = [texts] if isinstance(texts, str) else sorted(texts, key=len, reverse=True)
     return "|".join(map(re.escape, texts))
+
+
+def _checked(pattern: str) -> str:
+    if not is_small(pattern):
+        raise ValueError("a pattern is too large")
+    return str(regex.compile(pattern).pattern)
 
 
 def _read_calls(region: Json, closer: str, body: Body) -> Reading:
@@ -91,7 +107,7 @@ def _skip_content(region: Json, closer: str, body: Body) -> Waiting[str]:
     quotes = _quotes(region)
     if region["content"] in ("json", "python-call-list") and not quotes:
         yield from body.skip_value(python=region["content"] != "json")
-    signs = regex.compile("|".join([*map(re.escape, quotes), closer]), regex.DOTALL)
+    signs = ModelPattern("|".join([*map(re.escape, quotes), closer]))
     return (yield from skip_to_end(body, signs, quotes, _LONGEST_CLOSER))
 
 
@@ -102,7 +118,7 @@ def _quotes(region: Json) -> Quotes:
 def _content(region: Json, text: str, body: Body) -> Any:
     options = region.get("content_args", {})
     if region["content"] == "xml-inline":
-        tags = regex.finditer(options["tag_pattern"], text, regex.DOTALL)
+        tags = ModelPattern(options["tag_pattern"]).all_in(text)
         return {tag["key"]: tag["value"] for tag in tags}
     if region["content"] == "kv-lines":
         lines = text.split(options.get("line_sep", "\n"))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from types import BuiltinMethodType
 from typing import Any
 
 from jinja2 import Template, nodes
@@ -20,6 +21,7 @@ _allowance: ContextVar[Allowance] = ContextVar("allowance")
 
 _FOR_WEB_PAGES = ("urlize", "striptags", "wordwrap")  # filters whose time can be quadratic
 _BUILD_NOTHING = ("length", "count", "first", "last", "default", "d")
+_ONLY_READING = frozenset({"get", "items", "keys", "values", "startswith", "endswith"})
 # Filters and methods whose work is up to their subject's size, times a number or another size.
 _MULTIPLYING = frozenset(
     {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "translate", "batch"}
@@ -74,9 +76,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self._safe.add(key)
         return key in self._safe
 
-    def call(self, context: Context, function: Any, /, *args: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **named: Any) -> Any:
         allowance = _allowance.get()
         allowance.tick()
+        if type(function) is BuiltinMethodType and function.__name__ in _ONLY_READING:
+            return function(*args, **_own(named))
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
         if (name := getattr(method, "__name__", None)) in _FORESEEN:
             subject = getattr(function, "__self__", None) or getattr(method, "__self__", "")
@@ -84,9 +88,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 args = tuple(map(list, args))
                 allowance.foresee(size_of(subject) * sum(map(len, args)))
             else:
-                # Jinja passes the variables of a loop or block along under these names.
-                own = [v for k, v in named.items() if k not in ("_loop_vars", "_block_vars")]
-                allowance.foresee(_work(name, subject, [*args, *own]))
+                allowance.foresee(_work(name, subject, [*args, *_own(named).values()]))
         return allowance.made(super().call(context, function, *args, **named))
 
     def call_test(self, *args: Any, **named: Any) -> Any:
@@ -114,7 +116,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return allowance.made(super().call_binop(context, operator, left, right))
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Of a macro, a block or the whole template."""
         pieces, allowance = list(pieces), _allowance.get()
         allowance.charge(sum(map(len, pieces)))
@@ -125,6 +127,14 @@ class _Namespace(Namespace):
     def __repr__(self) -> str:
         """Without its values, which can grow after it has been measured."""
         return "<Namespace>"
+
+
+def _own(named: dict[str, Any]) -> dict[str, Any]:
+    """Jinja passes the variables of a loop or a block along with a call's arguments."""
+    named = named.copy()
+    named.pop("_loop_vars", None)
+    named.pop("_block_vars", None)
+    return named
 
 
 def _made(value: Any) -> Any:

@@ -65,9 +65,9 @@ class PackedFile:
         if file.metadata.get("format") != "hotcold":
             raise ModelError(f"{path} is not a packed model; for a checkpoint, give its folder")
         if (version := file.metadata.get("version")) not in _READABLE:
+            shown = ascii(str(version)[:20]).strip("'")
             raise ModelError(
-                f"{path} has format version {version!s:.20}; this hotcold reads up to "
-                f"{VERSION}: upgrade it"
+                f"{path} has format version {shown}; this hotcold reads up to {VERSION}: upgrade it"
             )
         self.version = int(version)
         self._array: Callable[[str], np.ndarray] = file.array

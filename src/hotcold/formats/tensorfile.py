@@ -51,7 +51,7 @@ class TensorFile:
             with safe_open(path, framework="numpy") as checked:
                 self.metadata: dict[str, str] = checked.metadata() or {}
         except (SafetensorError, OSError) as error:
-            cause = _diagnose(self.mapping) or f"damaged or not a safetensors file ({error})"
+            cause = _diagnose(self.mapping) or f"damaged or not a safetensors file ({error!s:.300})"
             self.mapping.close()
             raise ModelError(f"{path} is {' '.join(cause.split())}") from error
         self.data_start = _data_start(self.mapping)
