@@ -244,7 +244,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()
     if not options.model:
-        needed = ["*.json", "*.txt", "model.safetensors"]
+        needed = ["*config.json", "tokenizer.json", "model.safetensors"]
         options.model = Path(snapshot_download(DEFAULT_MODEL, allow_patterns=needed))
     options.work.mkdir(parents=True, exist_ok=True)
     with StandInHub() as hub, tempfile.TemporaryDirectory(dir=options.work) as folder:
