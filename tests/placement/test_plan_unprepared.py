@@ -6,6 +6,7 @@ import re
 import pytest
 from budgets import count_only_the_model
 from commands import call, save_small
+from small_mixtures import small_mixture
 
 import hotcold
 from hotcold import store
@@ -72,6 +73,27 @@ def test_a_hub_id_costs_no_weights_and_leaves_no_model(plan, hub, home, tmp_path
     assert "not prepared at this size" in plan("owner/model", "--bits", 3).out
 
 
+def test_a_repositorys_packed_files_are_its_sizes(plan, hub, tiny_folder, tiny_packed, tmp_path):
+    other = small_mixture(weights="q8").save(tmp_path / "other.hotcold")
+    files = {"usual.hotcold": tiny_packed, "other.hotcold": other}
+    hub.commit("owner/packed", files)
+    report = plan("owner/packed", "--json").json()
+    listed = {size["published"]: size["file_bytes"] for size in report["sizes"]}
+    assert listed == {name: path.stat().st_size for name, path in files.items()}
+    assert marked(report, "default")["published"] == "usual.hotcold"
+    assert report["file_bytes"] == report["preparing"]["download_bytes"] == listed["usual.hotcold"]
+    assert report["preparing"]["predicted_seconds"] == 0 and not store.paths()
+    real = plan(tiny_packed, "--json").json()["predicted_skipped"]
+    assert report["predicted_skipped"] == pytest.approx(real, abs=0.01) and real > 0
+    assert "other.hotcold needs no preparing" in plan("owner/packed", "--bits", 8).out
+    assert "no file that matches --bits" in plan("owner/packed", "--bits", 3).error()
+
+    hub.commit("owner/both", files | {path.name: path for path in tiny_folder.iterdir()})
+    report = plan("owner/both", "--bits", 3, "--json").json()
+    assert len(report["sizes"]) == 3 and marked(report, "chosen")["published"] is None
+    assert marked(report, "default")["published"] == "usual.hotcold"
+
+
 def test_a_folder_is_not_prepared(plan, tiny_folder):
     text = plan(tiny_folder).out
     assert re.search(r"not prepared.*\n4\.6 .*the default\n.*download +none.*In detail", text, re.S)
@@ -94,6 +116,14 @@ def test_a_config_alone_gives_a_table_of_sizes(plan, config):
     assert with_gpu["bits"] == 4.6 and with_gpu["gpu_bytes"] > 5 * with_gpu["ram_bytes"]
     text = plan(config(), ram=1.2).out
     assert "would not run" in text and "It would not run, since" in text
+
+
+def test_a_mixtures_default_leaves_nothing_on_disk_beside_a_gpu(plan, config):
+    """RAM keeps its attention too, so the GPU's copy of that makes no room."""
+    experts = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    mixture = config(model_type="qwen3_moe", max_position_embeddings=512, **experts)
+    default = marked(plan(mixture, "--json", ram=4, vram=3.5).json(), "default")
+    assert default["bits"] < 4.6 and default["gpu_bytes"] and not default["disk_bytes"]
 
 
 @pytest.mark.parametrize(("flags", "bits"), [(["--bits", 5.25], 5.25), (["--weights", "f16"], 16)])
@@ -124,7 +154,7 @@ def test_the_download_follows_the_configs_types(plan, config):
         ({"model_type": None}, [], "model_type is missing"),
         ({"model_type": "t5"}, [], "'t5' is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, [], "already quantized"),
-        ({"vocab_size": 10**12}, [], "a side of 1,000,000,000,000"),
+        ({"vocab_size": 10**12}, [], "the model has a matrix with a side of 1,000,000,000,000"),
         ({"intermediate_size": 10**12}, [], "a side of 2,000,000,000,000"),
         ({}, ["-c", 8193], "from 2 to 8192"),
         ({}, ["--profile", "counts"], "needs the packed model"),

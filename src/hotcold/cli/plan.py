@@ -16,6 +16,7 @@ from hotcold.errors import InputError
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.profile import read_profile
 from hotcold.loading.options import LoadOptions
+from hotcold.offline.choose_published import Wishes
 from hotcold.offline.lone_config import find_config
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.resources import Totals
@@ -75,8 +76,8 @@ def plan(
         file = BlankFile(blank_shape(shape, weights, recipe.bits))
         outcome = planner.outcome(planner.budgeted(file), file.blank.demand(loading.sparsity))
     else:
-        sized = loading.bits is not None or weights != "auto"
-        asked = plan_sizes.Asked(recipe, sized, thread_count(loading.threads), _totals(described))
+        wishes = Wishes(recipe, sized=loading.bits is not None or weights != "auto")
+        asked = plan_sizes.Asked(wishes, thread_count(loading.threads), _totals(described))
         choice = (
             plan_sizes.of_config(config, asked) if config else plan_sizes.of_source(name, asked)
         )

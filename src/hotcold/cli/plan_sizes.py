@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 from hotcold import store
 from hotcold.cli.planner import Outcome, Planner
-from hotcold.formats.manifest import Recipe
+from hotcold.offline.choose_published import Wishes, best, choose
 from hotcold.offline.duration import preparing_seconds
-from hotcold.offline.forecast import predicted_file
+from hotcold.offline.forecast import predicted_file, published_file
 from hotcold.offline.job import Job
 from hotcold.offline.lone_config import config_job
 from hotcold.offline.memory import preparing_bytes
-from hotcold.offline.resources import Totals, disk_bytes, fitting_bits, with_bits
+from hotcold.offline.recipe import DEFAULT_BITS
+from hotcold.offline.resources import Totals, disk_bytes, fits, fitting_bits, with_bits
 from hotcold.placement.blank_file import BlankFile
 from hotcold.placement.demand import Demand
+from hotcold.sources.published import Published, choices
 from hotcold.sources.source import locate
 from hotcold.system.memory import memory_bytes
 
@@ -25,8 +27,7 @@ _USEFUL_BITS = 2.0, 3.0, 4.0, 6.0, 8.0  # beside the source's usual size and the
 
 
 class Asked(NamedTuple):
-    recipe: Recipe
-    sized: bool  # whether the recipe's size is the user's
+    wishes: Wishes
     threads: int
     machine: Totals | None  # that the default is for, unless it is this one
 
@@ -35,10 +36,11 @@ class Size(NamedTuple):
     file: BlankFile
     bits: float | None  # None for rows that are imported as they are
     is_default: bool  # whether the machine would get it, if no size were asked for
+    published: str | None = None  # its name, if a repository offers it
 
     def demand(self, sparsity: float | str) -> Demand:
         """Only calibration finds what "auto" may skip."""
-        return self.file.blank.demand(0 if sparsity == "auto" else sparsity)
+        return self.file.blank.demand(0 if sparsity == "auto" and not self.published else sparsity)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Work:
     download_is_estimated: bool  # from a config's parameters
     predicted_disk_bytes: int  # the most at one time
     free_disk_bytes: int
-    predicted_memory_bytes: int  # an upper bound
+    predicted_memory_bytes: int  # an upper bound; this and the time are 0 for a published file
     memory_bytes: int | None  # all that there is
     predicted_seconds: float  # without the download
     threads: int
@@ -66,6 +68,7 @@ class SizeRow:
     """The three tiers hold only weights, and no caches."""
 
     bits: float | None
+    published: str | None
     default: bool
     chosen: bool
     file_bytes: int
@@ -78,14 +81,29 @@ class SizeRow:
 
 
 def of_config(path: Path, asked: Asked) -> Choice:
-    return _of_job(config_job(path, asked.recipe, asked.threads), asked, estimated=True)
+    return _of_job(config_job(path, asked.wishes.recipe, asked.threads), asked, estimated=True)
 
 
 def of_source(name: str, asked: Asked) -> Choice:
     from hotcold.offline.prepare import survey  # slow to import
 
-    job = survey(locate(name), asked.recipe, asked.threads, sized=asked.sized)
-    return _of_job(job, asked, estimated=False)
+    source, wishes = locate(name), asked.wishes
+    offered = choices(source)
+    default = _best(offered, asked.machine) if offered else None
+    sizes = [Size(published_file(f), f.bits, f is default, f.name) for f in offered]
+    if matching := [file for file in offered if not wishes.unmet(file)]:
+        chosen = sizes[offered.index(_best(matching, asked.machine))]
+        size, free = chosen.file.size, _free_disk_bytes()
+        work = Work(size, False, size, free, 0, memory_bytes(), 0, asked.threads)
+        return Choice(sizes, chosen, work)
+    if not source.has_weights:
+        choose(source, wishes)  # which says why none will do
+    job = survey(source, wishes.recipe, asked.threads, sized=wishes.sized)
+    own = _of_job(job, asked, estimated=False)
+    if not offered:
+        return own
+    chosen = own.chosen._replace(is_default=False)
+    return Choice(sorted([*sizes, chosen], key=lambda size: size.file.size), chosen, own.work)
 
 
 def compare(
@@ -100,12 +118,21 @@ def compare(
     return rows, outcomes[choice.chosen]
 
 
+def _best(files: Sequence[Published], machine: Totals | None) -> Published:
+    """The one that `run` would take. `files` begins with the smallest."""
+    if machine is None:
+        return best(files)
+    fitting = [file for file in files if fits(file.manifest.config, file.size, machine)]
+    distances = [round(abs((file.bits or DEFAULT_BITS) - DEFAULT_BITS), 2) for file in fitting]
+    return fitting[distances.index(min(distances))] if fitting else files[0]
+
+
 def _of_job(job: Job, asked: Asked, estimated: bool) -> Choice:
     if job.imported:
         only = Size(predicted_file(job), None, is_default=True)
         return Choice([only], only, _work(job, estimated))
     default = fitting_bits(job.config, job.usual_bits, job.kept_experts, asked.machine)
-    job = job if asked.sized else with_bits(job, default)
+    job = job if asked.wishes.sized else with_bits(job, default)
     jobs = {bits: with_bits(job, bits) for bits in (*_USEFUL_BITS, job.usual_bits, default)}
     jobs[job.recipe.bits] = job
     sizes = {bits: Size(predicted_file(jobs[bits]), bits, bits == default) for bits in sorted(jobs)}
@@ -136,6 +163,7 @@ def _row(size: Size, chosen: bool, outcome: Outcome) -> SizeRow:
     on_gpu, in_ram, on_disk = report.weight_bytes
     return SizeRow(
         bits=size.bits,
+        published=size.published,
         default=size.is_default,
         chosen=chosen,
         file_bytes=size.file.size,

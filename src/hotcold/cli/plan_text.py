@@ -16,51 +16,59 @@ _NOWHERE = ["-", "-", "-", "-", "would not run"]
 def describe_sizes(
     name: str, choice: Choice, rows: Sequence[SizeRow], sparsity: float | str
 ) -> str:
-    chosen = choice.chosen
-    which = "" if chosen.is_default else " at this size"
-    header = ["bits", "file", "in VRAM", "in RAM", "on disk", "context", "tokens/s", ""]
-    lines = [
-        f"{name} is not prepared{which}, so these are predictions:",
-        "",
-        table(header, map(_size_row, rows)),
-        "",
-    ]
-    if sparsity == "auto":
-        lines.append("The rates leave out what `auto` sparsity would skip.")
-    if chosen.bits and any(layer.neurons for layer in chosen.file.blank.layers):
-        lines.append("The sizes count the largest predictors that calibration may choose.")
+    chosen, work = choice.chosen, choice.work
     size = "its own rows" if chosen.bits is None else f"{chosen.bits:g} bits"
-    lines += ["", *_work(choice.work, size), "", f"In detail, at {size}:"]
-    return "\n".join(lines)
+    notes = []
+    if chosen.published:
+        title = f"{name} offers packed files. All but their sizes is predicted:"
+        needs = [f"{chosen.published} needs no preparing:", *_download_and_disk(work)]
+    else:
+        which = "" if chosen.is_default else " at this size"
+        title = f"{name} is not prepared{which}, so these are predictions:"
+        if sparsity == "auto":
+            notes.append("Until it is prepared, rates leave out what `auto` sparsity would skip.")
+        if chosen.bits and any(layer.neurons for layer in chosen.file.blank.layers):
+            notes.append("The sizes count the largest predictors that calibration may choose.")
+        heading = f"Preparing it on this machine, at {size}, is predicted to take:"
+        needs = [heading, *_download_and_disk(work), *_memory_and_time(work)]
+    header = ["bits", "file", "in VRAM", "in RAM", "on disk", "context", "tokens/s", ""]
+    sizes = table(header, map(_size_row, rows))
+    sections = [title, sizes, "\n".join(notes), "\n".join(needs), f"In detail, at {size}:"]
+    return "\n\n".join(filter(None, sections))
 
 
 def _size_row(row: SizeRow) -> list[str]:
     bits = "as it is" if row.bits is None else f"{row.bits:g}"
     mark = "the default" if row.default else "asked for" if row.chosen else ""
-    tiers = [
-        amount(size) if size else "-" for size in (row.gpu_bytes, row.ram_bytes, row.disk_bytes)
-    ]
-    where = [*tiers, str(row.context), f"{row.predicted_tokens_per_second:.2f}"]
-    return [bits, amount(row.file_bytes), *(where if row.runs else _NOWHERE), mark]
+    tiers = row.gpu_bytes, row.ram_bytes, row.disk_bytes
+    where = [amount(size) if size else "-" for size in tiers]
+    where += [str(row.context), f"{row.predicted_tokens_per_second:.2f}"]
+    remarks = ", ".join(filter(None, [row.published, mark]))
+    return [bits, amount(row.file_bytes), *(where if row.runs else _NOWHERE), remarks]
 
 
-def _work(work: Work, size: str) -> list[str]:
-    def against(needed: int, there: int | None, what: str) -> str:
-        if there is None:
-            return amount(needed)
-        return f"{amount(needed)}, {'but only' if needed > there else 'of'} {amount(there)} {what}"
-
+def _download_and_disk(work: Work) -> list[str]:
     download = amount(work.download_bytes) if work.download_bytes else "none"
     estimated = ", estimated from the parameters" if work.download_is_estimated else ""
+    return [
+        f"  download  {download}{estimated}",
+        f"  disk      {_against(work.predicted_disk_bytes, work.free_disk_bytes, 'free')}",
+    ]
+
+
+def _memory_and_time(work: Work) -> list[str]:
     threads = f"{work.threads} thread{'s' * (work.threads > 1)}"
     beside = ", if the download keeps up" if work.download_bytes else ""
     return [
-        f"Preparing it on this machine, at {size}, is predicted to take:",
-        f"  download  {download}{estimated}",
-        f"  disk      {against(work.predicted_disk_bytes, work.free_disk_bytes, 'free')}",
-        f"  memory    up to {against(work.predicted_memory_bytes, work.memory_bytes, 'in all')}",
+        f"  memory    up to {_against(work.predicted_memory_bytes, work.memory_bytes, 'in all')}",
         f"  time      {duration(work.predicted_seconds)} on {threads}{beside}",
     ]
+
+
+def _against(needed: int, there: int | None, what: str) -> str:
+    if there is None:
+        return amount(needed)
+    return f"{amount(needed)}, {'but only' if needed > there else 'of'} {amount(there)} {what}"
 
 
 def describe(name: str, machine: Hardware, outcome: Outcome, ram: int | None) -> str:

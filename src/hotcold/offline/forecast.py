@@ -1,6 +1,7 @@
 """The file that a preparation would give, and what a load would do with it. No weight is read."""
 
 import math
+from dataclasses import replace
 from typing import cast
 
 from hotcold.backends.cpu import CpuBackend
@@ -17,6 +18,7 @@ from hotcold.parts.common.weights import SETTINGS
 from hotcold.placement.blank import Blank, blank_layers, blank_outer, by_neuron
 from hotcold.placement.blank_file import BlankFile, header_bytes
 from hotcold.rows.widths import table_bits
+from hotcold.sources.published import Published
 from hotcold.weights.contents import Contents
 
 # Only calibration tells these two, so they are upper bounds.
@@ -62,6 +64,26 @@ def predicted_file(job: Job) -> BlankFile:
     manifest = Manifest(job.name, "", job.recipe, config, shares=tuple(SETTINGS))
     layers = [kinds[spec] for spec in config.layer_specs]
     return BlankFile(Blank(manifest, outer, layers), tokenizer, size)
+
+
+def published_file(published: Published) -> BlankFile:
+    """With its real size and manifest. Its tensors are taken to be those of a preparation here."""
+    manifest, size = published.manifest, published.size
+    imported, config = published.bits is None, manifest.config
+    job = Job(
+        name=published.name,
+        config=config,
+        recipe=manifest.recipe,
+        threads=1,
+        usual_bits=manifest.recipe.bits,
+        by_neuron=manifest.own_predictors or any(manifest.predictions),
+        imported=imported,
+        source_bytes=size if imported else 0,
+    )
+    # A manifest does not say whether experts were kept, but the size does.
+    guesses = (predicted_file(replace(job, kept_experts=kept)) for kept in (False, True))
+    nearest = min(guesses, key=lambda file: abs(file.size - size))
+    return BlankFile(nearest.blank._replace(manifest=manifest), _tokenizer_bytes(config), size)
 
 
 def stored_by_neuron(config: ModelConfig) -> bool:

@@ -138,7 +138,8 @@ def fitting_bits(
 
 def packed_bytes(config: ModelConfig, bits: float, kept_experts: bool = False) -> int:
     """The size of a file with the default settings. `kept_experts` stay as they were published."""
-    job = Job(name="", config=config, recipe=make_recipe(bits=bits), threads=1, usual_bits=bits)
+    recipe = make_recipe(bits=bits)
+    job = Job(name="the model", config=config, recipe=recipe, threads=1, usual_bits=bits)
     return file_bytes(replace(job, kept_experts=kept_experts, by_neuron=stored_by_neuron(config)))
 
 

@@ -22,6 +22,7 @@ from hotcold.rows.widths import NAMED_BITS, Widths, keeps_published, table_bits
 from hotcold.sources.shapes import HOT_FIRINGS, Shape
 
 _TOKENS = 10**9  # that the made-up counts stand for
+_MOST_POSITIONS = 1 << 24  # a config may name a context that no array could have
 _KEPT_EXPERTS = "mxfp4_t"  # the one format in which published experts stay
 
 
@@ -79,7 +80,7 @@ def blank_outer(config: ModelConfig, bits: float, directions: int = 0) -> stored
         embedding,
         Norm(np.zeros(width, np.float32)),
         head=embedding if config.tied_head else _table(vocabulary, width, bits),
-        positions=blank_exact(config.context, width) if learned else None,
+        positions=blank_exact(min(config.context, _MOST_POSITIONS), width) if learned else None,
         directions=stored.Directions(*exact) if directions else None,
     )
 
