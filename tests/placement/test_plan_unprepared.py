@@ -122,7 +122,7 @@ def test_a_mixtures_default_leaves_nothing_on_disk_beside_a_gpu(plan, config):
     """RAM keeps its attention too, so the GPU's copy of that makes no room."""
     experts = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     mixture = config(model_type="qwen3_moe", max_position_embeddings=512, **experts)
-    default = marked(plan(mixture, "--json", ram=4, vram=3.5).json(), "default")
+    default = marked(plan(mixture, "--json", ram=6, vram=3).json(), "default")
     assert default["bits"] < 4.6 and default["gpu_bytes"] and not default["disk_bytes"]
 
 
