@@ -3,6 +3,7 @@
 
 #include "bind_attention.h"
 #include "bind_experts.h"
+#include "bind_preparing.h"
 #include "bind_recurrent.h"
 #include "bind_rows.h"
 #include "mapping_guard.h"
@@ -58,30 +59,6 @@ void look_up_rows(Cpu& cpu, const OwnedRows& rows, std::vector<int> which, Outpu
     for (const int r : which) require(r >= 0 && r < rows.count, "there is no such row");
     Running running(cpu);
     look_up(cpu, rows, which.data(), int(which.size()), out.data());
-}
-
-void encode(Cpu& cpu, int bits, Input values, Array<uint8_t, 2> rows, Array<float, 1> scales) {
-    const int count = size_of(values.shape(0)), columns = size_of(values.shape(1));
-    require(bits >= 2 && bits <= 5, "trellis rows have from 2 to 5 bits");
-    require(columns % 64 == 0, "the values must be padded to a multiple of 64");
-    require(rows.shape(0) == values.shape(0) && scales.size() == values.shape(0) &&
-                rows.shape(1) == plane_bytes(columns, bits),
-            "the rows or their scales have the wrong shape");
-    Running running(cpu);
-    encode_trellis(cpu, bits, values.data(), count, columns, rows.data(), scales.data());
-}
-
-void codes_of(Cpu& cpu, int bits, Bytes rows, size_t length, Array<uint8_t, 2> out) {
-    const int count = size_of(rows.shape(0)), columns = size_of(length);
-    require(bits >= 2 && bits <= 5, "trellis rows have from 2 to 5 bits");
-    require(columns % 64 == 0 && rows.shape(1) == plane_bytes(columns, bits),
-            "the rows do not have the bytes that their length needs");
-    require(out.shape(0) == rows.shape(0) && out.shape(1) == size_t(round_up(columns, kBlock)),
-            "the codes need room for whole blocks");
-    Running running(cpu);
-    for (int r = 0; r < count; ++r)
-        cpu.kernels.trellis.decode(bits, rows.data() + r * rows.shape(1), rows.shape(1), 0, columns,
-                                   out.data() + r * out.shape(1));
 }
 
 void norm(Cpu& cpu, Input x, Vector weight, std::optional<Vector> bias, float eps, Output out) {
@@ -163,6 +140,7 @@ NB_MODULE(_native, module) {
     bind_attention(cpu_class, program);
     bind_recurrent(module, cpu_class, program);
     bind_experts(module, cpu_class, program);
+    bind_preparing(cpu_class);
     cpu_class.def("__init__", make_cpu)
         .def_prop_ro("weights_skipped", [](const Cpu& cpu) { return cpu.weights_skipped.load(); })
         .def_prop_ro("bytes_read", [](const Cpu& cpu) { return cpu.bytes_read.load(); })
@@ -175,8 +153,6 @@ NB_MODULE(_native, module) {
         .def("matmul", sum_rows<Method::dense>, "rows"_a, "x"_a, out)
         .def("dot", dot_rows, "rows"_a, "x"_a, "selected"_a.none(), out, "bias"_a = nb::none())
         .def("look_up", look_up_rows, "rows"_a, "which"_a, out)
-        .def("encode", encode, "bits"_a, "values"_a, "rows"_a.noconvert(), "scales"_a.noconvert())
-        .def("codes", codes_of, "bits"_a, "rows"_a, "columns"_a, out)
         .def("project", project, "site"_a, "x"_a, "threshold"_a, "limit"_a, "sparse"_a, out,
              "add"_a, "fine"_a = 0.0f)
         .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, out)

@@ -206,6 +206,26 @@ struct MambaToken {
     float decay;
 };
 
+// A source's matrix meets its inputs in spans of columns, each rounded to int16 in steps of its
+// own.
+constexpr int kSourceSpan = 512;
+constexpr int kSourceRows = 6, kSourceTokens = 16;  // that are multiplied at a time
+
+// One span of some tokens.
+struct SourcePanel {
+    int32_t pairs[kSourceSpan / 2][kSourceTokens];  // neighbouring columns
+    float steps[kSourceTokens];
+};
+
+struct SourceKernels {
+    // Rounds a span, and pads it with zeros to a multiple of 16. Returns its step, which is NaN
+    // unless every value is finite. The product of two spans fits an int32.
+    float (*narrow)(const float* x, int size, int16_t* out);
+    // sums (kSourceRows, kSourceTokens) += the products with rows (kSourceRows, kSourceSpan).
+    void (*multiply)(const int16_t* rows, const float* row_steps, const SourcePanel& panel,
+                     int size, float* sums);
+};
+
 struct Kernels {
     const char* name;
     FloatKernels f16, q4_0;
@@ -256,6 +276,7 @@ struct Kernels {
     // It has no `dot`.
     NibbleKernels mxfp4;
     TrellisKernels trellis;
+    SourceKernels source;  // null where integers are no faster than the floats of BLAS
 };
 
 extern const Kernels kPortable, kAvx2, kNeon;

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from threadpoolctl import threadpool_limits
 
 from benchmarks.common.ledger import Ledger, engine_version
 from benchmarks.frontier.points import OURS, Point
@@ -20,6 +19,7 @@ from hotcold.measure.baseline import LlamaCpp
 from hotcold.measure.quality import WINDOW
 from hotcold.model.head import Head
 from hotcold.model.transformer import Chunk
+from hotcold.offline.cores import using_cores
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.profiling.profile import record
 from hotcold.offline.quality.score import Score, Truth
@@ -74,7 +74,7 @@ class Scorer:
             return
         outer = model.outer()
         states = States(model.config, outer, windows)
-        with threadpool_limits(self._threads, "blas"):
+        with using_cores(self._threads):
             for index in range(model.config.layers):
                 record(model, index, model.weights(index), states, ())
                 note(f"source: layer {index + 1} of {model.config.layers}")

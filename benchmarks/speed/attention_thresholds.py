@@ -14,7 +14,7 @@ from hotcold.backends.cpu import CpuBackend, CpuSite
 from hotcold.formats.packed import PackedFile
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
-from hotcold.offline.profiling.profile import profile_site
+from hotcold.offline.profiling.profile import profile_site, sorted_scores
 from hotcold.offline.quantizing.quantize import centre_site
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Site
@@ -84,7 +84,8 @@ class Thresholded(PackedFile):
 
 def _fit(site: Site, x: np.ndarray, later: np.ndarray, share: float) -> Site:
     decoded = replace(site, rows=Plain(site.rows.decode()))
-    profile = profile_site(decoded, x, later)
-    threshold = profile.scores[int(share * len(profile.scores))]
+    profile = profile_site(decoded, x)
+    scores = sorted_scores(profile, x, later)
+    threshold = scores[int(share * len(scores))]
     thresholds = np.where(SETTINGS > 0, threshold, 0).astype(np.float32)
     return replace(centre_site(site, decoded, profile), thresholds=thresholds)

@@ -1,81 +1,75 @@
-"""The time and memory of `prepare` on synthetic checkpoints of Llama-3-8B's shape, with a few of
-its layers and with all 32. Needs 22 GB of disk."""
+"""The time and memory of `prepare` on synthetic sources of published shapes, cut to a few layers.
+
+Each is prepared twice: with a tiny vocabulary, which gives the cost of its layers, and with its
+own, which adds that of the embedding and the head. The 27B needs 11 GB of disk.
+"""
 
 import argparse
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import save_file
+from benchmarks.common.processes import Run, watch
+from benchmarks.common.synthetic_sources import CONFIGS, LEAST_VOCABULARY, write_source
+from hotcold.formats.packed import PackedFile
+from hotcold.offline.duration import preparing_seconds
+from hotcold.offline.job import Job
+from hotcold.offline.memory import preparing_bytes
 
-from benchmarks.common.processes import watch
-
-WIDTH, FFN, KEYS, VOCABULARY = 4096, 14336, 1024, 128256
-MATRICES = {
-    "self_attn.q": (WIDTH, WIDTH),
-    "self_attn.k": (KEYS, WIDTH),
-    "self_attn.v": (KEYS, WIDTH),
-    "self_attn.o": (WIDTH, WIDTH),
-    "mlp.gate": (FFN, WIDTH),
-    "mlp.up": (FFN, WIDTH),
-    "mlp.down": (WIDTH, FFN),
+_GGUF = "-gguf"
+# With the number of layers that each has by default.
+SHAPES = {
+    "llama-3-8b": 4,
+    "qwen3.5-27b": 4,
+    f"qwen3.5-27b{_GGUF}": 4,
+    "qwen3-30b-a3b": 2,
+    f"qwen3-30b-a3b{_GGUF}": 2,
 }
 
 
-def write_checkpoint(folder: Path, layers: int) -> int:
-    """Returns the number of parameters."""
-    random = np.random.default_rng(0)
-    values = (random.standard_normal(1 << 24, np.float32) / 64).astype(ml_dtypes.bfloat16)
-    ones, where, total = np.ones(WIDTH, ml_dtypes.bfloat16), {}, 0
-    for index in range(layers + 1):
-        prefix = f"model.layers.{index}"
-        shapes = {f"{prefix}.{name}_proj": shape for name, shape in MATRICES.items()}
-        norms = [f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"]
-        if index == layers:
-            shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (VOCABULARY, WIDTH))
-            norms = ["model.norm"]
-        shard = {f"{name}.weight": ones for name in norms}
-        for name, shape in shapes.items():
-            shard[f"{name}.weight"] = np.resize(values[random.integers(1 << 20) :], shape)
-        save_file(shard, folder / f"model-{index}.safetensors")
-        where |= dict.fromkeys(shard, f"model-{index}.safetensors")
-        total += sum(tensor.size for tensor in shard.values())
-    config = {
-        "model_type": "llama",
-        "hidden_size": WIDTH,
-        "intermediate_size": FFN,
-        "num_hidden_layers": layers,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 8192,
+def prepare(shape: str, options: argparse.Namespace, vocabulary: int) -> tuple[Run, Job]:
+    name, layers = shape.removesuffix(_GGUF), options.layers or SHAPES[shape]
+    with tempfile.TemporaryDirectory(dir=options.work) as temporary:
+        folder, output = Path(temporary) / "source", Path(temporary) / "out.hotcold"
+        source = write_source(folder, name, layers, gguf=name != shape, vocab_size=vocabulary)
+        run = watch(["prepare", str(source), "-o", str(output), "-t", str(options.threads)])
+        manifest = PackedFile(output, check=False).manifest
+    recipe, threads = manifest.recipe, options.threads
+    job = Job(
+        name=shape, config=manifest.config, recipe=recipe, threads=threads, usual_bits=recipe.bits
+    )
+    return run, job
+
+
+def figures(run: Run, job: Job) -> dict[str, float]:
+    billions = job.config.parameters / 1e9
+    return {
+        "billion_parameters": billions,
+        "cpu_seconds": run.cpu_seconds,
+        "cpu_seconds_a_billion": run.cpu_seconds / billions,
+        "seconds": run.seconds,
+        "predicted_seconds": preparing_seconds(job),
+        "peak_mb": run.resident / 1e6,
+        "predicted_mb": preparing_bytes(job) / 1e6,
     }
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
-    shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"), folder)
-    return total
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[4, 32])
-    parser.add_argument("--threads", default="2")
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", default=list(SHAPES))
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--only-layers", action="store_true", help="skip the second run")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    for layers in options.layers:
-        with tempfile.TemporaryDirectory(dir=options.work) as folder:
-            billions = write_checkpoint(Path(folder), layers) / 1e9
-            run = watch(["prepare", folder, "-o", f"{folder}/out.hotcold", "-t", options.threads])
-        figures = {
-            "billion_parameters": billions,
-            "seconds": run.seconds,
-            "cpu_seconds": run.cpu_seconds,
-            "cpu_seconds_a_billion": run.cpu_seconds / billions,
-            "mb_beyond_page_cache": run.anonymous / 1e6,
-        }
-        print(json.dumps(figures), flush=True)
+    for shape in options.shape:
+        layers = figures(*prepare(shape, options, LEAST_VOCABULARY))
+        print(json.dumps({"shape": shape, "of": "layers", **layers}), flush=True)
+        if options.only_layers:
+            continue
+        vocabulary = CONFIGS[shape.removesuffix(_GGUF)]["vocab_size"]
+        whole = figures(*prepare(shape, options, vocabulary))
+        seconds, billions = (whole[k] - layers[k] for k in ("cpu_seconds", "billion_parameters"))
+        whole["tables_cpu_seconds_a_billion"] = seconds / billions
+        print(json.dumps({"shape": shape, "of": "all", **whole}), flush=True)

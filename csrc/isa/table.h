@@ -12,7 +12,7 @@
 namespace hotcold {
 namespace {
 
-constexpr Kernels make_table(const char* name) {
+constexpr Kernels make_table(const char* name, SourceKernels source = {}) {
     return {name,
             {float_axpy<F16>, float_matmul<F16>, f16_dot},
             {float_axpy<Q4_0>, float_matmul<Q4_0>, q4_0_dot},
@@ -35,7 +35,8 @@ constexpr Kernels make_table(const char* name) {
             {inner_product, delta_rule},
             mamba_scan,
             {mxfp4_axpy, mxfp4_matmul, mxfp4_to_floats, nullptr},
-            {trellis_axpy, trellis_dot, trellis_decode, trellis_encode}};
+            {trellis_axpy, trellis_dot, trellis_decode, trellis_encode},
+            source};
 }
 
 }  // namespace

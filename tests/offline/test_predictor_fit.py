@@ -159,7 +159,7 @@ def test_a_layer_of_zeros_gets_a_finite_predictor(effort, activation):
 def as_stored(matrix):
     site = Site.unquantized(matrix)
     profile = profile_site(site, np.random.default_rng(0).standard_normal((64, matrix.shape[1])))
-    stored = quantize_factor(site, profile, make_recipe(bits=4), 1)
+    stored = quantize_factor(site, profile, make_recipe(bits=4))
     return stored.rows.decode()[np.argsort(stored.order)].T
 
 

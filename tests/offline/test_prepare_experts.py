@@ -94,20 +94,21 @@ def test_sparsity_is_a_share_of_what_the_router_picked(glm, text):
     assert usage.skipped == pytest.approx(0.3, abs=0.07)
 
 
-def test_few_source_experts_are_held_at_once(glm, text, tmp_path, monkeypatch):
+def test_few_experts_are_held_at_once(glm, text, tmp_path, monkeypatch):
     held, most, read = weakref.WeakSet(), [], LazyExperts.__getitem__
 
     def watched(self, index):
         expert = read(self, index)
         held.add(expert.down)
-        most.append(len(held))
+        most.append((sum(site.rows.name == "plain" for site in held), len(held)))
         return expert
 
     monkeypatch.setattr(LazyExperts, "__getitem__", watched)
     path = hotcold.prepare(
         glm[0], tmp_path / "m.hotcold", text=text, effort="full", threads=1, quiet=True
     )
-    assert len(most) >= 8 and max(most) <= 2
+    of_source, in_all = np.max(most, axis=0)
+    assert len(most) >= 8 and of_source <= 2 and in_all <= 3
     assert PackedFile(path).manifest.levels[0].kl < 0.1
 
 

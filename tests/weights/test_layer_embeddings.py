@@ -32,7 +32,7 @@ TOKENS = [0, VOCABULARY - 1, 7, 7, *np.random.default_rng(0).integers(0, VOCABUL
 class WithTables(SyntheticMixture):
     def layer(self, index):
         table = np.random.default_rng(index).standard_normal((VOCABULARY, SIZE), np.float32) / 8
-        tables = dict.fromkeys(OWN.tables, quantize_table(Plain(table), self.recipe, 1))
+        tables = dict.fromkeys(OWN.tables, quantize_table(Plain(table), self.recipe))
         return replace(super().layer(index), tables=tables)
 
 

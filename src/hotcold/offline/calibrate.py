@@ -18,6 +18,7 @@ from hotcold.offline.selectors import recall
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 from hotcold.offline.selectors.predictors.sizing import fit_predictor
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, site_shares
+from hotcold.offline.spill import Spill
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.specs import NeuronSpec, SiteSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
@@ -86,7 +87,7 @@ class Calibration:
         self.ffn_inputs = ("gate_up", profile.RESIDUAL) if selectors.own else ("gate_up",)
 
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
-        model, threads, spec = self.model, self.cpu.threads, self._config.layer_specs[index]
+        model, spec = self.model, self._config.layer_specs[index]
         by_neuron = spec.neurons if self.selectors.neurons else None
         by_input = spec.fixed_sites if by_neuron else spec.sites
         wanted = {*(site.name for site in by_input), "gate_up", *profile.ROUTED}
@@ -111,8 +112,9 @@ class Calibration:
         if spec.experts and source.experts:
             passes = [seen, *generated]
             given = source.experts if self._keeps_experts else replace(source.experts, stored=None)
+            spill = Spill(self._resume)
             experts, in_experts = pack_experts(
-                spec.experts, given, passes, self._expert_recipe, planned, threads
+                spec.experts, given, passes, self._expert_recipe, planned, spill
             )
             weights = replace(weights, experts=experts)
             skipped += in_experts
@@ -121,7 +123,7 @@ class Calibration:
             sites=sites,
             matrices={name: exact_rows(rows.decode()) for name, rows in source.matrices.items()},
             tables={
-                name: quantize_table(rows, self._table_recipe, threads)
+                name: quantize_table(rows, self._table_recipe)
                 for name, rows in source.tables.items()
             },
             counts=np.concatenate([seen.counts[order], seen.counts[len(order) :]]),
@@ -134,21 +136,20 @@ class Calibration:
         """And the share of its rows skipped at each of SETTINGS, which `planned` has for a site
         with thresholds. It uses up the site's inputs."""
         recipe, name, later = self._recipe, spec.name, layer.seen.later
-        source, threads = layer.source.sites[name], self.cpu.threads
+        source = layer.source.sites[name]
         samples = [seen.inputs.pop(name) for seen in (layer.seen, *layer.generated)]
         x, rectified = samples[0], self._config.rectified and name == "down"
-        found = profile.profile_site(source, x, later, profile.centres(x, rectified))
+        found = profile.profile_site(source, x, profile.centres(x, rectified))
         if layer.stored and layer.stored.sites[name].rows.published:
             site = centre_site(layer.stored.sites[name], source, found)
         else:
             thresholded = planned is not None
-            site = quantize_site(
-                source, found, recipe, threads, thresholded=thresholded, inputs=samples
-            )
+            site = quantize_site(source, found, recipe, thresholded=thresholded, inputs=samples)
         if planned is None:
             return site, np.zeros(len(SETTINGS))
 
-        thresholds, shares = fit_thresholds(found.scores, planned, rectified)
+        scores = profile.sorted_scores(found, x, later)
+        thresholds, shares = fit_thresholds(scores, planned, rectified)
         stated = shares.astype(np.float32) if rectified else None
         site = replace(site, thresholds=thresholds, shares=stated)
         if site.rows.refined:
@@ -166,7 +167,7 @@ class Calibration:
             neurons, down, order = stored.neurons, stored.sites["down"], np.arange(spec.count)
         else:
             neurons, down, order = quantize_neurons(
-                spec, source, seen, self._recipe, predictor, resting, self.cpu.threads
+                spec, source, seen, self._recipe, predictor, resting
             )
         predictor = neurons.predictor
         outcomes = recall.observe(self.cpu, spec, source, order, predictor, seen, held_out)

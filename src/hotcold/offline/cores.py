@@ -10,5 +10,6 @@ from hotcold.system.workers import working_on
 
 @contextmanager
 def using_cores(threads: int) -> Iterator[None]:
-    with threadpool_limits(threads, "blas"), working_on(threads):
+    """BLAS gets one, since its own threads spin while they wait, and change how sums round."""
+    with threadpool_limits(1, "blas"), working_on(threads):
         yield

@@ -1,4 +1,4 @@
-"""Calibrates and quantizes a layer's experts, holding one source expert at a time.
+"""Calibrates and quantizes a layer's experts, holding only those that threads are working on.
 
 An expert is fitted to the tokens that picked it, each counted by the router's weight, and to a
 few of the whole layer's. Those hardly matter to a hot expert. They are all that an expert has if
@@ -11,19 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.reference import ReferenceBackend
+from hotcold.backends.source import SourceBackend, each_expert
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import ROUTED, Recording, SiteProfile, centres, profile_site
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site, row_widths
-from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, row_scores
+from hotcold.offline.selectors.thresholds import fine_of_scores, fit_thresholds, row_scores
+from hotcold.offline.spill import Spill
 from hotcold.parts.common.specs import ExpertsSpec
 from hotcold.parts.common.weights import SETTINGS, Expert, Experts, Site
 from hotcold.rows.widths import BITS, Widths
 
-_POOLED = 64  # of the layer's tokens, which every expert is also fitted to
-_MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
+POOLED = 64  # of the layer's tokens, which every expert is also fitted to
+MOST_OWN = {"quick": 448, "full": 8192}  # of an expert's own tokens, by effort
 _SAMPLED = 4  # of a layer's experts, which with a few more set the widths of all
-_SCORED = 4096  # of a layer's picks, which are enough for its thresholds
+SCORED = 4096  # of a layer's picks, which are enough for its thresholds
 
 
 class _Sample(NamedTuple):
@@ -43,9 +44,9 @@ class _Routed:
         )
         later = np.concatenate([seen.later for seen in recordings])
         self._most_own, random = most_own, np.random.default_rng(0)
-        self._pooled = random.permutation(np.flatnonzero(later))[:_POOLED]
+        self._pooled = random.permutation(np.flatnonzero(later))[:POOLED]
         scored, picks = random.permutation(np.flatnonzero(later)), self._experts.shape[1]
-        self._scored = np.isin(np.arange(len(later)), scored[: -(-_SCORED // picks)])
+        self._scored = np.isin(np.arange(len(later)), scored[: -(-SCORED // picks)])
         self._first = ~later
 
     def picked_first(self) -> np.ndarray:
@@ -83,17 +84,18 @@ def pack_experts(
     recordings: Sequence[Recording],
     recipe: Recipe,
     shares: Mapping[str, np.ndarray],
-    threads: int,
+    spill: Spill,
 ) -> tuple[Experts, np.ndarray]:
     """And the number of weights that a token skips in them at each of SETTINGS.
 
     `shares` is the layer's `site_shares`, or empty for no thresholds.
     """
-    routed = _Routed(recordings, _MOST_OWN[recipe.effort])
+    routed = _Routed(recordings, MOST_OWN[recipe.effort])
     widths = () if source.stored else _shared_widths(spec, source, routed, recipe)
-    fitted_sites: tuple[list[tuple[Site, np.ndarray]], ...] = [], []
-    for number in range(spec.routing.experts):
-        stored = source.stored[number] if source.stored else None
+
+    def pack(number: int) -> tuple[Expert, list[np.ndarray]]:
+        """And for each site, its scored tokens' `row_scores`."""
+        stored, sites, scores = source.stored[number] if source.stored else None, [], []
         for index, fit in enumerate(_fit(spec, source.each[number], routed.sample(number))):
             if stored:
                 site = centre_site(stored[index], fit.source, fit.profile)
@@ -102,29 +104,35 @@ def pack_experts(
                     fit.source,
                     fit.profile,
                     recipe,
-                    threads,
                     thresholded=bool(shares),
                     widths=widths[index],
                     inputs=[fit.weighted],
                 )
-            fitted_sites[index].append((site, fit.weighted[fit.scored]))
+            sites.append(site)
+            scores.append(row_scores(site, fit.weighted[fit.scored]))
+        return Expert(*sites), scores
 
-    skipped, by_site = np.zeros(len(SETTINGS)), []
-    for site_spec, fitted in zip(spec.picked_sites, fitted_sites, strict=True):
-        sites = [site for site, _ in fitted]
+    by_expert = []
+    for expert, scores in each_expert(spec.expert, pack, range(spec.routing.experts)):
+        spill.add(expert)
+        by_expert.append(scores)
+
+    skipped, selectors = np.zeros(len(SETTINGS)), {}
+    for index, (name, picked) in enumerate(zip(Expert._fields, spec.picked_sites, strict=True)):
+        site = expert[index]  # any expert's will do
         if shares:
-            rectified = spec.expert.rectified and not site_spec.normed
-            sites, reached = _with_thresholds(fitted, shares[site_spec.name], rectified)
-            skipped += reached * site_spec.weights
-        by_site.append(sites)
-    each = [Expert(gate_up, down) for gate_up, down in zip(*by_site, strict=True)]
-    return Experts(each), skipped
+            pooled = np.concatenate([scores[index] for scores in by_expert])
+            rectified = spec.expert.rectified and not picked.normed
+            site, reached = _with_thresholds(site, pooled, shares[picked.name], rectified)
+            skipped += reached * picked.weights
+        selectors[name] = {"thresholds": site.thresholds, "fine": site.fine, "shares": site.shares}
+    return Experts(spill.experts(selectors)), skipped
 
 
 def _fit(spec: ExpertsSpec, expert: Expert, sample: _Sample) -> Iterator[_Fitted]:
     """Its gate_up, and then its down."""
-    halves = sample.x @ expert.gate_up.rows.decode() + expert.gate_up.bias
-    values = ReferenceBackend().activate_halves(halves, spec.expert)
+    ops = SourceBackend()
+    values = ops.activate_halves(ops.outputs(expert.gate_up, sample.x), spec.expert)
     for site, x, rectified in zip(
         expert, (sample.x, values), (False, spec.expert.rectified), strict=True
     ):
@@ -142,24 +150,23 @@ def _shared_widths(
         return [Widths.alike(site.inputs, BITS[0]) for site in spec.expert.sites]
     count = spec.routing.experts
     numbers = np.union1d(routed.picked_first(), np.arange(0, count, -(-count // _SAMPLED)))
-    totals = [np.zeros(site.inputs) for site in spec.expert.sites]
-    for number in numbers.tolist():
+
+    def importances(number: int) -> list[np.ndarray]:
         fits = _fit(spec, source.each[number], routed.sample(number))
-        for total, fit in zip(totals, fits, strict=True):
-            total += np.sort(fit.profile.importance) * len(fit.weighted)
-    return [row_widths(total, recipe) for total in totals]
+        return [np.sort(fit.profile.importance) * len(fit.weighted) for fit in fits]
+
+    by_site = zip(*each_expert(spec.expert, importances, numbers.tolist()), strict=True)
+    return [row_widths(np.sum(each, axis=0, dtype=float), recipe) for each in by_site]
 
 
 def _with_thresholds(
-    fitted: Sequence[tuple[Site, np.ndarray]], shares: np.ndarray, rectified: bool
-) -> tuple[list[Site], np.ndarray]:
-    """One site of every expert, with thresholds that they share, and the shares that they skip."""
-    reached = [(site, x) for site, x in fitted if len(x)]
-    scores = np.sort(np.concatenate([row_scores(site, x) for site, x in reached]), axis=None)
-    thresholds, shares = fit_thresholds(scores, shares, rectified)
-    fine, stated = None, shares.astype(np.float32) if rectified else None
-    if fitted[0][0].rows.refined:
-        each = [fit_fine(replace(site, thresholds=thresholds), x) for site, x in reached]
-        fine = np.average(each, axis=0, weights=[len(x) for _, x in reached]).astype(np.float32)
-    sites = [replace(site, thresholds=thresholds, fine=fine, shares=stated) for site, _ in fitted]
-    return sites, shares
+    site: Site, scores: np.ndarray, shares: np.ndarray, rectified: bool
+) -> tuple[Site, np.ndarray]:
+    """One expert's site with the thresholds that all share, and the shares that these skip.
+
+    `scores`, (picks, rows), are those of all experts.
+    """
+    thresholds, shares = fit_thresholds(np.sort(scores, axis=None), shares, rectified)
+    refined, stated = site.rows.refined, shares.astype(np.float32) if rectified else None
+    fine = fine_of_scores(thresholds, scores[:, :refined]) if refined else None
+    return replace(site, thresholds=thresholds, fine=fine, shares=stated), shares

@@ -4,17 +4,29 @@ from typing import Any
 
 import numpy as np
 
-from hotcold.rows.base import Rows
+from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.float16 import Float16
+from hotcold.rows.plain import blocks
 from hotcold.rows.rotated import Rotated
+from hotcold.rows.rotating import SLAB as SLAB
 from hotcold.rows.rotating import Feedback as Feedback
 from hotcold.rows.rotating import rotate_and_round
 from hotcold.rows.widths import Widths
+from hotcold.system.workers import for_each
 
 
-def exact_rows(matrix: np.ndarray) -> Rows:
-    """At 16 bits, for weights that are never quantized."""
-    return Float16.encode(matrix)
+def exact_rows(matrix: np.ndarray, order: np.ndarray | None = None) -> Rows:
+    """`matrix[order]` at 16 bits, for weights that are never quantized. The matrix may be one that
+    gives only slices."""
+    count, length = matrix.shape
+    places = np.arange(count) if order is None else np.argsort(order)
+    data = np.empty(Float16.shapes(count, length)["rows"], np.uint8)
+
+    def fill(block: slice) -> None:
+        data[places[block]] = Float16.encode(matrix[block]).data
+
+    for_each(fill, blocks(count, length, least=GROUP))
+    return Float16(length, data)
 
 
 def quantized_rows(matrix: np.ndarray, widths: Widths, **options: Any) -> Rows:

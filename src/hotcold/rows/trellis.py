@@ -83,6 +83,13 @@ class Encoder:
     def __init__(self, threads: int = 1) -> None:
         self._cpu = _native.Cpu(threads, _native.instruction_sets()[0])
 
+    def rotate(self, matrix: np.ndarray, which: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """`hadamard` of some rows of a float32 matrix, padded and times the columns' factors. The
+        matrix may be a transposed view."""
+        values = np.empty((len(which), len(factors)), np.float32)
+        self._cpu.rotate(matrix, which.astype(np.int32), factors, values)
+        return values
+
     def encode(self, values: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
         """The bytes of each padded row of float32, and the scale that keeps its length."""
         data = np.empty((len(values), plane_bytes(values.shape[1], bits)), np.uint8)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -12,8 +13,8 @@ from hotcold.parts.common.weights import Site
 from hotcold.rows.plain import Plain
 
 # Bytes of a layer's float32 matrices that stay in memory once read. The others are read again at
-# each use, so a layer of any size fits.
-KEPT_BYTES = 1 << 29
+# each use, so a layer of any size fits. That of a 32B model is read once.
+KEPT_BYTES = 1 << 31
 
 
 class _Matrix:
@@ -39,9 +40,13 @@ def deferred_sites(
     bias: Callable[[str], np.ndarray | None],
 ) -> dict[str, Site]:
     """In `Plain` rows, whose `decode` reads them. `reads` give float32 (outputs, inputs)."""
-    sites, total = {}, 0
+    sites, kept = {}, kept_sites(layer)
     for spec in layer.sites:
-        total += 4 * spec.weights
-        matrix = cast(np.ndarray, _Matrix(spec, reads[spec.name], keep=total <= KEPT_BYTES))
+        matrix = cast(np.ndarray, _Matrix(spec, reads[spec.name], keep=spec in kept))
         sites[spec.name] = Site.of(Plain(matrix), bias(spec.name))
     return sites
+
+
+def kept_sites(layer: LayerSpec) -> list[SiteSpec]:
+    totals = accumulate(4 * spec.weights for spec in layer.sites)
+    return [spec for spec, total in zip(layer.sites, totals, strict=True) if total <= KEPT_BYTES]

@@ -1,7 +1,7 @@
 """Threads that share out NumPy's work, most of which lets go of the interpreter's lock."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -24,6 +24,12 @@ def working_on(threads: int) -> Iterator[None]:
             executor.shutdown(cancel_futures=True)
 
 
+def thread_share() -> int:
+    """The threads that the caller may keep busy. A worker has only itself."""
+    pool = _pool.get()
+    return pool[1] if pool else 1
+
+
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, with only a few results ahead of the caller. In a worker, it is `map`."""
     if (pool := _pool.get()) is None:
@@ -35,7 +41,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         context = copy_context()  # NumPy keeps its way of treating overflow there
         context.run(_pool.set, None)
         running.append(executor.submit(context.run, function, item))
-        if len(running) > threads:
+        if len(running) > 2 * threads:  # so that a slow item leaves no thread idle
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
@@ -43,4 +49,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 def for_each(function: Callable[[T], object], items: Iterable[T]) -> None:
     """`in_threads`, for a function that leaves its results in place."""
-    deque(in_threads(function, items), maxlen=0)
+    if isinstance(items, Sized) and len(items) == 1:  # handing it over would only take time
+        function(*items)
+    else:
+        deque(in_threads(function, items), maxlen=0)

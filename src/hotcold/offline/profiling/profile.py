@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hotcold.backends.reference import ReferenceBackend
+from hotcold.backends.source import SourceBackend
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import BATCH, States
 from hotcold.parts.common.batch import Batch, LayerStates
@@ -16,12 +17,14 @@ from hotcold.parts.common.part import LoadedPart
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
+from hotcold.rows.plain import blocks, column_squares
 from hotcold.sources.protocol import SourceModel
+from hotcold.system.workers import in_threads
 
 RESIDUAL = "residual"  # before the FFN's norm: recorded like a site's input
 ROUTED = ("routed inputs", "picks", "weights of picks")  # what experts meet, recorded likewise
 _SCORED_TOKENS = 400  # at least: enough for a quantile over all channels
-_ROUTED_BATCH = 4096  # tokens
+ROUTED_BATCH = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -41,18 +44,18 @@ class SiteProfile:
     centre: np.ndarray  # (inputs,): see `centres`
     norms: np.ndarray  # (inputs,): the length of each channel's row
     importance: np.ndarray  # (inputs,): mean((x - centre)^2) * norm^2
-    scores: np.ndarray  # a sorted sample of abs(x - centre) * norm
 
 
-class Recorder(ReferenceBackend):
+class Recorder(SourceBackend):
     """A backend that keeps a copy of what meets each of the `wanted` sites."""
 
-    def __init__(self, source: LayerWeights, wanted: Collection[str]) -> None:
+    def __init__(self, source: LayerWeights, wanted: Collection[str], tokens: int) -> None:
         super().__init__()
         self._names = {site: name for name, site in source.sites.items()}
-        self._parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
+        self._tokens, self._kept = tokens, dict.fromkeys(wanted, 0)
+        self.inputs: dict[str, np.ndarray] = {}  # (tokens, channels), for those that were reached
 
-    def project(self, site: Site, x: np.ndarray, *args: Any, **kwargs: Any) -> np.ndarray:
+    def project(self, site: Handle, x: np.ndarray, *args: Any, **kwargs: Any) -> np.ndarray:
         self.keep(self._names[site], x)
         return super().project(site, x, *args, **kwargs)
 
@@ -62,13 +65,12 @@ class Recorder(ReferenceBackend):
         return super().mix(experts, x, picks, *args, **kwargs)
 
     def keep(self, name: str, x: np.ndarray) -> None:
-        if name in self._parts:
-            self._parts[name].append(x.copy())
-
-    def take_inputs(self) -> dict[str, np.ndarray]:
-        """(tokens, channels) for each wanted site that any token reached."""
-        reached = [name for name, parts in self._parts.items() if parts]
-        return {name: np.concatenate(self._parts.pop(name)) for name in reached}
+        if (first := self._kept.get(name)) is None:
+            return
+        if not first:
+            self.inputs[name] = np.empty((self._tokens, x.shape[1]), x.dtype)
+        self.inputs[name][first : first + len(x)] = x
+        self._kept[name] += len(x)
 
 
 @dataclass
@@ -100,7 +102,7 @@ def record(
     model: SourceModel, index: int, source: LayerWeights, states: States, wanted: Collection[str]
 ) -> Recording:
     """Advances `states` through the layer, keeping the inputs that are `wanted`."""
-    config, recorder, runner = model.config, Recorder(source, wanted), None
+    config, recorder, runner = model.config, Recorder(source, wanted, len(states.hidden)), None
     tally, neurons = Tally(of_experts=config.routed), config.layer_specs[index].neurons
     tally.count_firings(True, config.ffn_units)
     if neurons and (config.masked or RESIDUAL in wanted):
@@ -108,23 +110,29 @@ def record(
         runner = _PredictedFfn(recorder, neurons, source, mask, tally)
     layer = Layer(recorder, config, index, source, tally=tally, neurons=runner)
     # Every batch reads the source's experts again, so it is larger for them.
-    states.advance(layer, tokens=_ROUTED_BATCH if source.experts else BATCH)
+    states.advance(layer, tokens=ROUTED_BATCH if source.experts else BATCH)
     windows = np.repeat(np.arange(len(states.windows)), np.diff(states.offsets))
     counts = tally.firings.astype(np.float32)
-    return Recording(recorder.take_inputs(), counts, windows, states.positions > 0)
+    return Recording(recorder.inputs, counts, windows, states.positions > 0)
 
 
-def profile_site(
-    site: Site, x: np.ndarray, later: np.ndarray | None = None, centre: np.ndarray | None = None
-) -> SiteProfile:
-    rows, centre = site.rows.decode(), centres(x) if centre is None else centre
-    norms = np.sqrt(np.einsum("rc,rc->r", rows, rows))
-    parts = (x[first : first + 256] - centre for first in range(0, len(x), 256))
-    squares = sum(np.einsum("tr,tr->r", part, part) for part in parts)
-    tokens = np.arange(len(x)) if later is None else np.flatnonzero(later)
-    sample = x[tokens[:: max(1, len(tokens) // _SCORED_TOKENS)]]
-    scores = np.sort(np.abs(sample - centre) * norms, axis=None)
-    return SiteProfile(centre, norms, squares / len(x) * norms**2, scores)
+def profile_site(site: Site, x: np.ndarray, centre: np.ndarray | None = None) -> SiteProfile:
+    middle = centres(x) if centre is None else centre
+    norms = np.sqrt(column_squares(site.rows.decode().T)).astype(np.float32)
+    parts = in_threads(lambda part: column_squares(x[part] - middle), blocks(*x.shape))
+    squares = sum(parts, np.zeros(len(middle)))
+    return SiteProfile(middle, norms, (squares / len(x)).astype(np.float32) * norms**2)
+
+
+def sorted_scores(profile: SiteProfile, x: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """A sample of abs(x - centre) * norm, from the flagged tokens."""
+    tokens = np.flatnonzero(later)
+    scores = x[tokens[:: max(1, len(tokens) // _SCORED_TOKENS)]]
+    scores -= profile.centre
+    np.abs(scores, out=scores)
+    scores *= profile.norms
+    scores.ravel().sort()
+    return np.asarray(scores.ravel())
 
 
 def centres(x: np.ndarray, rectified: bool = False, step: int = 64) -> np.ndarray:
@@ -132,6 +140,11 @@ def centres(x: np.ndarray, rectified: bool = False, step: int = 64) -> np.ndarra
     and its row goes unread at no loss, even if it fires for most tokens."""
     if rectified:
         return np.zeros(x.shape[1], np.float32)
-    # Sorting narrow transposed strips is several times faster than np.median down columns.
-    strips = (x[:, first : first + step].T.copy() for first in range(0, x.shape[1], step))
-    return np.concatenate([np.sort(strip)[:, len(x) // 2].copy() for strip in strips])
+
+    def medians(first: int) -> np.ndarray:
+        """Sorting narrow transposed strips is several times faster than np.median down columns."""
+        strip = x[:, first : first + step].copy().T.copy()
+        strip.sort()
+        return strip[:, len(x) // 2].copy()
+
+    return np.concatenate(list(in_threads(medians, range(0, x.shape[1], step))))

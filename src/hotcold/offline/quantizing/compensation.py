@@ -11,6 +11,7 @@ import numpy as np
 
 from hotcold.rows.base import GROUP
 from hotcold.rows.encode import Feedback
+from hotcold.rows.plain import product
 
 _TOKENS_A_FACTOR = 4  # at least
 _DAMPING = 0.1
@@ -37,7 +38,7 @@ def fit_feedback(
     products = np.random.default_rng(0).standard_normal((count, rank), np.float32)
     for _ in range(_POWERS):
         basis = _whitened(products, products)
-        products = sum(x.T @ (x @ (basis / sizes)) for x in centred()) / sizes
+        products = sum(product(x.T, product(x, basis / sizes)) for x in centred()) / sizes
     loadings = _above_noise(_whitened(products, basis))  # by Nystrom's approximation
     # The fewer the tokens, the more of their correlations are chance. A channel whose energy is
     # in a few of them, as after an activation, counts only those: `rare` is 1 over their number.
@@ -51,18 +52,18 @@ def fit_feedback(
 
 def _whitened(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a over the root of `a.T @ b`, which is symmetric. Far faster than a QR factorization."""
-    values, vectors = np.linalg.eigh((a.T @ b).astype(float))
+    values, vectors = np.linalg.eigh(product(a.T, b).astype(float))
     roots = np.sqrt(np.maximum(values, 1e-6 * values[-1]))
-    return np.asarray(a @ (vectors / roots).astype(np.float32))
+    return product(a, (vectors / roots).astype(np.float32))
 
 
 def _above_noise(loadings: np.ndarray) -> np.ndarray:
     """Takes from each factor the variance that every other direction has too."""
     count, rank = loadings.shape
-    values, vectors = np.linalg.eigh((loadings.T @ loadings).astype(float))
+    values, vectors = np.linalg.eigh(product(loadings.T, loadings).astype(float))
     noise = max(count - values.sum(), 1e-6) / max(count - rank, 1)
     shares = np.sqrt(1 - noise / np.maximum(values, noise))
-    return np.asarray(loadings @ (vectors * shares).astype(np.float32))
+    return product(loadings, (vectors * shares).astype(np.float32))
 
 
 def _gains(loadings: np.ndarray, own: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.profiling.profile import RESIDUAL, Recording, SiteProfile, profile_site
 from hotcold.offline.profiling.skew import hottest
-from hotcold.offline.quantizing.quantize import encode, quantize_site, reorder, row_widths
+from hotcold.offline.quantizing.quantize import encode, quantize_site, row_widths
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import HotRows, LayerWeights, Neurons, Predictor, Projection, Site
 from hotcold.rows.base import Rows
@@ -26,34 +26,33 @@ def quantize_neurons(
     recipe: Recipe,
     predictor: Predictor | None,
     resting: np.ndarray,
-    threads: int,
 ) -> tuple[Neurons, Site, np.ndarray]:
     """The neurons, their `down` site, and the source's number for each of them."""
-    profile = profile_site(source.sites["down"], seen.inputs["down"], seen.later, resting)
+    profile = profile_site(source.sites["down"], seen.inputs["down"], resting)
     widths = row_widths(profile.importance, recipe)  # a neuron has one, in all of its rows
-    down = quantize_site(source.sites["down"], profile, recipe, threads, widths=widths)
+    down = quantize_site(source.sites["down"], profile, recipe, widths=widths)
     order = down.order  # the neurons are stored in it, so the site's inputs then are too
     down = replace(down, order=np.arange(len(order), dtype=np.int32), norms=np.ones_like(resting))
 
     first, x = source.sites["gate_up"], seen.inputs["gate_up"]
     matrix, sizes = first.rows.decode().T, np.sqrt(np.einsum("tc,tc->c", x, x) / len(x))
-    parts = [order, order + spec.count] if spec.gated else [order]
+    halves = [slice(at, at + spec.count) for at in range(0, len(matrix), spec.count)]
     gate, *up = (
         Projection(
-            encode(matrix[part], recipe, widths, inputs=sizes, threads=threads), first.bias[part]
+            encode(matrix[half], recipe, widths, order, inputs=sizes), first.bias[half][order]
         )
-        for part in parts
+        for half in halves
     )
 
     hot = None
     if recipe.hot_weights:
         chosen = hottest(seen.counts[order])
-        exact, *more = (exact_rows(matrix[part[chosen]]) for part in parts)
-        rows = exact_rows(reorder(source.sites["down"].rows.decode(), order[chosen]))
+        exact, *more = (exact_rows(matrix[half][order[chosen]]) for half in halves)
+        rows = exact_rows(source.sites["down"].rows.decode(order[chosen]))
         hot = HotRows(chosen, exact, more[0] if more else None, rows)
     if predictor:
         inputs = x if predictor.normed else seen.inputs[RESIDUAL]
-        predictor = _quantize_predictor(predictor, inputs[seen.later], order, recipe, threads)
+        predictor = _quantize_predictor(predictor, inputs[seen.later], order, recipe)
     return Neurons(gate, up[0] if up else None, predictor, hot), down, order
 
 
@@ -76,15 +75,15 @@ def with_hot_rows(layer: LayerWeights) -> LayerWeights:
     return replace(layer, sites={**layer.sites, "down": down}, neurons=Neurons(gate, up, None))
 
 
-def quantize_factor(source: Site, profile: SiteProfile, recipe: Recipe, threads: int) -> Site:
+def quantize_factor(source: Site, profile: SiteProfile, recipe: Recipe) -> Site:
     """One of a predictor's two matrices, whose rows may be very short."""
     short = source.rows.length < _LEAST_TRELLIS_LENGTH and recipe.bits < _SHORT_ROW_BITS + 1
     widths = Widths.alike(source.rows.count, _SHORT_ROW_BITS) if short else None
-    return quantize_site(source, profile, recipe, threads, widths=widths)
+    return quantize_site(source, profile, recipe, widths=widths)
 
 
 def _quantize_predictor(
-    predictor: Predictor, x: np.ndarray, order: np.ndarray, recipe: Recipe, threads: int
+    predictor: Predictor, x: np.ndarray, order: np.ndarray, recipe: Recipe
 ) -> Predictor:
     first, second = predictor.first, predictor.second
     second = Site.unquantized(second.rows.decode().T[order], second.bias[order])
@@ -96,6 +95,6 @@ def _quantize_predictor(
     centred = profile_site(second, hidden, centre=centre)
     return replace(
         predictor,
-        first=quantize_factor(first, profile_site(first, x), recipe, threads),
-        second=quantize_factor(second, centred, recipe, threads),
+        first=quantize_factor(first, profile_site(first, x), recipe),
+        second=quantize_factor(second, centred, recipe),
     )

@@ -69,7 +69,7 @@ def observe(
     chosen = np.flatnonzero(tokens)
     chosen = chosen[:: -(-len(chosen) // _MOST_TOKENS)]
     first, x = source.sites["gate_up"], seen.inputs["gate_up"][chosen]
-    gate, up = spec.halves(x @ first.rows.decode() + first.bias)
+    gate, up = spec.halves(first.rows.axpy(x) + first.bias)
     if predictor:
         x = x if predictor.normed else seen.inputs[RESIDUAL][chosen]
         scores = LoadedPredictor(backend, predictor, 0).scores(x)

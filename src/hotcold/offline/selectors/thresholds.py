@@ -53,7 +53,11 @@ def row_scores(site: Site, x: np.ndarray) -> np.ndarray:
 
 def fit_fine(site: Site, x: np.ndarray) -> np.ndarray:
     """`Site.fine`, from some inputs of a site with thresholds and rows that have low bits."""
-    scores = row_scores(site, x)[:, : site.rows.refined]
-    thresholds = _FINE * site.thresholds
-    below = np.searchsorted(np.sort(scores, axis=None), thresholds) / scores.size
-    return np.array([thresholds, 1 - below], np.float32)
+    return fine_of_scores(site.thresholds, row_scores(site, x)[:, : site.rows.refined])
+
+
+def fine_of_scores(thresholds: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The same from a site's thresholds, and a sample of the scores of those rows."""
+    fine = _FINE * thresholds
+    below = np.searchsorted(np.sort(scores, axis=None), fine) / scores.size
+    return np.array([fine, 1 - below], np.float32)

@@ -19,6 +19,7 @@ _WINDOW = 256
 _BRIEF_FIT = 64  # tokens of each document
 _PREAMBLE_END = 12  # tokens that are kept at each end of a chat template's own system message
 _LEAST_TOKENS = 512  # below this, a channel's median and a site's quantiles are mostly noise
+USUAL_TOKENS = 6000  # in all of our own text to fit on
 
 
 def built_in(name: str, tokenizer: Tokenizer) -> list[Window]:
@@ -64,6 +65,19 @@ def cut(tokens: Sequence[int], size: int, start_tokens: Sequence[int]) -> list[W
     return [[*start_tokens, *tokens[i : i + step]] for i in range(0, len(tokens) - step + 1, step)]
 
 
+def most_tokens(effort: str, predictors: bool) -> tuple[int, int]:
+    """That `calibration` gives to fit on and to measure on. Our own text may have fewer."""
+    size, fitted, checked = _sizes(effort, predictors)
+    return size * fitted, size * checked
+
+
+def _sizes(effort: str, predictors: bool) -> tuple[int, int, int]:
+    """The tokens of a window, and the numbers of windows to fit on and to measure on."""
+    if effort == "quick":
+        return (_WINDOW, 40, 8) if predictors else (_WINDOW // 2, 12, 8)
+    return _WINDOW, 128 if predictors else 30, 20
+
+
 def calibration(
     text: UserText | None, tokenizer: Tokenizer, context: int, effort: str, predictors: bool = False
 ) -> tuple[list[Window], list[Window]]:
@@ -73,12 +87,13 @@ def calibration(
     """
     quick = effort == "quick"
     brief = quick and not predictors  # many short windows fit as well as fewer long ones
-    size = min(context, _WINDOW // 2 if brief else _WINDOW)
+    size, fitted, checked = _sizes(effort, predictors)
+    size = min(context, size)
     if not text:
         fit, check = (without_long_preamble(built_in(name, tokenizer)) for name in ("fit", "check"))
         longest = min(context, 2 * _WINDOW)
         fit = [window[:longest][: _BRIEF_FIT if brief else None] for window in fit]
-        return fit, [w[:size] for w in check[:8]] if quick else [w[:longest] for w in check]
+        return fit, [w[:size] for w in check[:checked]] if quick else [w[:longest] for w in check]
 
     tokens = tokenizer.encode_plain(text.sample)
     if len(tokens) < _LEAST_TOKENS:
@@ -88,7 +103,6 @@ def calibration(
         )
     windows = cut(tokens, min(size, len(tokens) // 4), tokenizer.start_tokens)
     # Evenly spaced, so that every file and every part of a long one has a say.
-    checked, fitted = (8, 40 if predictors else 12) if quick else (20, 128 if predictors else 30)
     count = min(len(windows), checked + fitted)
     chosen = [windows[i] for i in np.linspace(0, len(windows) - 1, count).astype(int)]
     checked = max(1, count * checked // (checked + fitted))

@@ -12,18 +12,22 @@ from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.text.corpus import Window
 from hotcold.progress import progress
 
-_LENGTH = 128  # short windows, since many beginnings vary more than a few long texts
+LENGTH = 128  # short windows, since many beginnings vary more than a few long texts
 _SEED_TOKENS = 16
-_BATCH = 32
+BATCH = 32
 _SAMPLING = Sampling(temperature=1, top_k=200, seed=0)
 
 
-def windows_missing(config: ModelConfig, windows: Sequence[Window], predictors: bool = True) -> int:
+def tokens_wanted(config: ModelConfig, predictors: bool) -> int:
     """For training predictors, or else only to compensate for rounding."""
-    wanted = min(32 * config.width, 16384)
     if predictors:
-        wanted = min(max(64 * config.width, 8192), 32768)
-    return max(0, (wanted - sum(map(len, windows))) // min(_LENGTH, config.context))
+        return min(max(64 * config.width, 8192), 32768)
+    return min(32 * config.width, 16384)
+
+
+def windows_missing(config: ModelConfig, windows: Sequence[Window], predictors: bool = True) -> int:
+    missing = tokens_wanted(config, predictors) - sum(map(len, windows))
+    return max(0, missing // min(LENGTH, config.context))
 
 
 def generate(
@@ -31,7 +35,7 @@ def generate(
 ) -> np.ndarray:
     """(count, length) tokens: dense continuations of passages from `seeds`."""
     model = Transformer(CpuBackend(threads), packed.config, packed.outer(), packed.layers())
-    length, sampler = min(_LENGTH, packed.config.context), Sampler(_SAMPLING)
+    length, sampler = min(LENGTH, packed.config.context), Sampler(_SAMPLING)
     size = min(_SEED_TOKENS, length // 2, min(map(len, seeds)) - 1)
     random, texts = np.random.default_rng(0), []
     for index in range(count):
@@ -39,7 +43,7 @@ def generate(
         first = random.integers(1, len(seed) - size + 1)
         texts.append([seed[0], *seed[first : first + size]])  # the first may be BOS
 
-    batches = [texts[first : first + _BATCH] for first in range(0, count, _BATCH)]
+    batches = [texts[first : first + BATCH] for first in range(0, count, BATCH)]
     steps = length - size - 1
     with progress("Generating calibration text", len(batches) * steps, quiet) as advance:
         for batch in batches:
