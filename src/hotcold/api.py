@@ -10,6 +10,7 @@ from hotcold import store
 from hotcold.backends.cpu import CpuBackend, thread_count
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import SUFFIX, PackedFile
+from hotcold.formats.unfinished import Unfinished
 from hotcold.llm import Model
 from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names, checked_bits
@@ -85,26 +86,31 @@ def _obtain(
     from hotcold.offline.fetch_published import Fetch
     from hotcold.offline.prepare import Preparation
 
-    source = _locate_as_begun(_checked(model), output, quiet)
-    if source.packed and (published := choose(source, wishes)):
-        return Fetch(source, published, quiet).write(output, before)
-    recipe, predictors = wishes.recipe, wishes.predictors
-    work = Preparation(source, recipe, text, predictors, threads, quiet, sized=wishes.sized)
-    return work.write(output, before)
+    def work_on(source: Source) -> Fetch | Preparation:
+        if source.packed and (published := choose(source, wishes)):
+            return Fetch(source, published, quiet)
+        recipe, predictors = wishes.recipe, wishes.predictors
+        return Preparation(source, recipe, text, predictors, threads, quiet, sized=wishes.sized)
+
+    # Unfinished work with these settings goes on at its own revision, even if the branch has moved.
+    address = hub_address(_checked(model))
+    for begun in store.begun(address.name, output) if address else ():
+        if source := _locate_as_begun(model, begun, quiet):
+            work = work_on(source)
+            if begun.path == (output or work.cached):
+                return work.write(output, before)
+    return work_on(locate(model)).write(output, before)
 
 
-def _locate_as_begun(model: Location, output: Path | None, quiet: bool) -> Source:
-    """Unfinished work goes on at its own revision, even if the branch has moved since."""
-    address = hub_address(model)
-    for work in store.begun(address.name, output) if address else ():
-        try:
-            return locate(model, work.revision or None)
-        except RevisionGone:
-            with store.removing(work.path):
-                work.remove()
-            if not quiet:
-                say(f"{work.source} starts again: the Hub no longer has the revision of its work.")
-    return locate(model)
+def _locate_as_begun(model: Location, begun: Unfinished, quiet: bool) -> Source | None:
+    try:
+        return locate(model, begun.revision or None)
+    except RevisionGone:
+        with store.removing(begun.path):
+            begun.remove()
+        if not quiet:
+            say(f"{begun.source} starts again: the Hub no longer has the revision of its work.")
+        return None
 
 
 def load(model: Location = DEFAULT_MODEL, *args: Any, **options: Any) -> Model:

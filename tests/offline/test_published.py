@@ -15,6 +15,7 @@ from hotcold.errors import InputError, ModelError, StorageError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.unfinished import Unfinished
 from hotcold.offline import choose_published
+from hotcold.offline.recipe import make_recipe
 from hotcold.server import listen
 from hotcold.sources import hub_file
 from hotcold.sources.published import choices
@@ -200,7 +201,8 @@ def test_work_on_a_revision_that_is_gone_is_given_up(hub, original, capsys):
 def test_preparing_goes_on_at_the_revision_that_it_began_with(hub, original):
     begun = hub.commit(ORIGINAL, original)
     hub.commit(ORIGINAL, {"README.md": b"Withdrawn"})
-    Unfinished(store.folder() / "model-f16-1.hotcold", ORIGINAL, begun, 0.5).record()
+    path = store.path_for(ORIGINAL, begun, make_recipe("f16"), default=False)
+    Unfinished(path, ORIGINAL, begun, 0.5).record()
     assert PackedFile(pull(f"hf.co/{ORIGINAL}", weights="f16")).manifest.revision == begun
 
 

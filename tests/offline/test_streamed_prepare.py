@@ -131,6 +131,16 @@ def test_damaged_work_is_done_again(served, llama, home, monkeypatch):
     assert prepare(REPO).read_bytes() == llama.bytes
 
 
+@pytest.mark.parametrize("name", ["model", "last-states"])
+def test_damage_after_the_last_layer_is_found_too(served, llama, home, monkeypatch, name):
+    interrupted(monkeypatch, steps=LAYERS + 1)
+    (path,) = home.glob(f"**/{name}")
+    data, packed = bytearray(path.read_bytes()), PackedFile(llama.path)
+    data[packed.file.span("embedding.trellis5")[0] if name == "model" else -100] ^= 1
+    path.write_bytes(data)
+    assert prepare(REPO).read_bytes() == llama.bytes
+
+
 def test_unfinished_work_is_listed_and_removed(served, home, monkeypatch, capsys):
     interrupted(monkeypatch, steps=2)
     listed = call(capsys, "list").out
@@ -246,6 +256,12 @@ def test_a_branch_that_moves_between_runs_gives_one_revision(
     served.commit(REPO, retrained)
     path = prepare(REPO)
     assert path.read_bytes() == llama.bytes and files_in(home) == {path}
+
+
+def test_work_with_other_settings_holds_back_no_revision(served, retrained, monkeypatch):
+    interrupted(monkeypatch, steps=0)
+    new = served.commit(REPO, retrained)
+    assert PackedFile(prepare(REPO, bits=8)).manifest.revision == new
 
 
 def test_work_on_a_commit_that_has_gone_makes_way(served, retrained, home, monkeypatch):

@@ -117,6 +117,29 @@ def test_a_whole_download_goes_on_from_what_it_has(hub, tmp_path, ranges):
     assert hub.bytes_sent() == len(DATA) - 1000 * ranges
 
 
+def test_one_stale_answer_spoils_no_later_one(hub):
+    stale = Fault(headers={"X-Linked-ETag": f'"{"0" * 64}"'})
+    hub.fault = in_turn(stale, when=lambda request: request.kind == "redirect")
+    assert remote(LARGE).read(5, 50).tobytes() == DATA[5:50] and len(hub.transfers()) == 2
+
+
+def test_ranges_go_straight_to_the_hubs_link_which_gets_no_token(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    file = remote(LARGE)
+
+    def redirects_for(count):
+        hub.log.clear()
+        assert all(file.read(n, n + 9).tobytes() == DATA[n : n + 9] for n in range(count))
+        return sum(request.kind == "redirect" for request in hub.log)
+
+    assert redirects_for(30) == 5 and "authorization" in hub.log[0].headers
+    assert redirects_for(10) == 0 and not any("authorization" in r.headers for r in hub.log)
+    hub.fault = in_turn(Fault(status=403))  # it has expired
+    assert redirects_for(10) == 1
+    hub.fault = lambda request: None if "authorization" in request.headers else Fault(status=403)
+    assert redirects_for(10) == 11  # a new link never serves, so each range goes by the Hub
+
+
 @pytest.fixture
 def proxy(hub):
     """A SOCKS5 proxy that leads only to the stand-in, and keeps what it was sent."""
@@ -151,7 +174,7 @@ def test_downloads_go_through_a_socks_proxy(proxy, monkeypatch, scheme):
     assert f"GET /{REPO}/resolve/".encode() in proxy.sent and b"GET /cdn/" in proxy.sent
 
 
-def test_a_plain_install_can_use_socks_with_any_http_library():
+def test_a_plain_install_can_use_socks():
     required = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
     names = {line.partition(">")[0] for line in required["project"]["dependencies"]}
-    assert {"socksio", "pysocks"} <= names
+    assert "socksio" in names

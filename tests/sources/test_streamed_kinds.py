@@ -91,8 +91,7 @@ def damaging_each_piece_once(home):
 def test_a_download_gives_what_a_folder_gives_and_leaves_only_the_file(hub, home, tmp_path, kind):
     KINDS[kind](folder := tmp_path / "model")
     hub.commit(REPO, folder)
-    if kind not in ("mxfp4", "fp8", "gemma4"):  # damage to these is not mended
-        hub.fault = damaging_each_piece_once(home)
+    hub.fault = damaging_each_piece_once(home)
     path = prepare(REPO)
     assert files_in(home, tmp_path / "hf") == {path}
     assert contents(path) == contents(prepare(folder))

@@ -15,11 +15,11 @@ from hotcold.formats.packed import PackedFile
 WEIGHTS, EMBEDDING, HEAD = "model.safetensors", "model.embed_tokens.weight", "lm_head.weight"
 
 
-def prepare(source):
+def prepare(source, **options):
     """On about the shortest text that will do, which saves time."""
     with TemporaryDirectory() as folder:
         (text := Path(folder, "text")).write_text(" ".join(map(str, range(180))))
-        return hotcold.prepare(source, text=text, threads=1, quiet=True)
+        return hotcold.prepare(source, text=text, threads=1, quiet=True, **options)
 
 
 def contents(path):

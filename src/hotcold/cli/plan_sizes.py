@@ -15,11 +15,10 @@ from hotcold.offline.forecast import predicted_file, published_file
 from hotcold.offline.job import Job
 from hotcold.offline.lone_config import config_job
 from hotcold.offline.memory import preparing_bytes
-from hotcold.offline.recipe import DEFAULT_BITS
-from hotcold.offline.resources import Totals, disk_bytes, fits, fitting_bits, with_bits
+from hotcold.offline.resources import Totals, disk_bytes, fitting_bits, with_bits
 from hotcold.placement.blank_file import BlankFile
 from hotcold.placement.demand import Demand
-from hotcold.sources.published import Published, choices
+from hotcold.sources.published import choices
 from hotcold.sources.source import locate
 from hotcold.system.memory import memory_bytes
 
@@ -89,10 +88,10 @@ def of_source(name: str, asked: Asked) -> Choice:
 
     source, wishes = locate(name), asked.wishes
     offered = choices(source)
-    default = _best(offered, asked.machine) if offered else None
+    default = best(offered, asked.machine) if offered else None
     sizes = [Size(published_file(f), f.bits, f is default, f.name) for f in offered]
     if matching := [file for file in offered if not wishes.unmet(file)]:
-        chosen = sizes[offered.index(_best(matching, asked.machine))]
+        chosen = sizes[offered.index(best(matching, asked.machine))]
         size, free = chosen.file.size, _free_disk_bytes()
         work = Work(size, False, size, free, 0, memory_bytes(), 0, asked.threads)
         return Choice(sizes, chosen, work)
@@ -116,15 +115,6 @@ def compare(
     outcomes = {size: planner.outcome(budgeted[size], size.demand(sparsity)) for size in sizes}
     rows = [_row(size, size is choice.chosen, outcomes[size]) for size in choice.sizes]
     return rows, outcomes[choice.chosen]
-
-
-def _best(files: Sequence[Published], machine: Totals | None) -> Published:
-    """The one that `run` would take. `files` begins with the smallest."""
-    if machine is None:
-        return best(files)
-    fitting = [file for file in files if fits(file.manifest.config, file.size, machine)]
-    distances = [round(abs((file.bits or DEFAULT_BITS) - DEFAULT_BITS), 2) for file in fitting]
-    return fitting[distances.index(min(distances))] if fitting else files[0]
 
 
 def _of_job(job: Job, asked: Asked, estimated: bool) -> Choice:

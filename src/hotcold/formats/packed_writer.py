@@ -26,9 +26,14 @@ from hotcold.parts.common.weights import (
 from hotcold.rows.base import Rows
 
 
+def header_bytes(layers: int) -> int:
+    """The room that is left for the header."""
+    return (1 << 16) + (1 << 14) * layers
+
+
 class PackedWriter:
     def __init__(self, file: BinaryIO, layers: int) -> None:
-        self._tensors = TensorWriter(file, header_room=(1 << 16) + (1 << 14) * layers, units=True)
+        self._tensors = TensorWriter(file, header_room=header_bytes(layers), units=True)
         self._row_formats: dict[str, tuple[str, int]] = {}
         self._predictors: dict[str, dict[str, bool]] = {}
         self._expert_layouts: dict[str, UnitLayout] = {}

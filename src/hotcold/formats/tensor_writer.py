@@ -29,6 +29,7 @@ class TensorWriter:
         self._entries: dict[str, dict[str, Any]] = {}
         self._stacked: list[str] = []
         self._reserved: list[str] = []  # whose checksums are known only at the end
+        self._filled: list[tuple[int, int, str]] = []  # their parts' places and checksums
         self._table = bytearray()
         self._hash = xxhash.xxh3_64()  # for the file's last checksum
         file.seek(self._start)
@@ -61,27 +62,30 @@ class TensorWriter:
 
     def fill(self, name: str, row: int, rows: np.ndarray) -> None:
         """Of a reserved tensor, from this index of its first axis on."""
-        first, _ = self._entries[name]["data_offsets"]
-        self._file.seek(self._start + first + row * (rows.nbytes // len(rows)))
-        self._file.write(np.ascontiguousarray(rows).data)
+        first = self._entries[name]["data_offsets"][0] + row * (rows.nbytes // len(rows))
+        self._file.seek(self._start + first)
+        self._file.write(data := np.ascontiguousarray(rows).data)
+        self._filled.append((first, first + rows.nbytes, xxhash.xxh3_64_hexdigest(data)))
         self._file.seek(self._start + self._size)
 
     def saved(self) -> list[Any]:
         """For `restore`, in what JSON can hold. Only for a file with units."""
-        return [self._size, self._entries, self._stacked, self._reserved, self._table.hex()]
+        lists = self._stacked, self._reserved, self._filled
+        return [self._size, self._entries, *lists, self._table.hex()]
 
     def restore(self, saved: list[Any]) -> bool:
         """Goes on from an earlier writer of this file, and drops what it wrote after that. Returns
         False, and changes nothing, if the file no longer has what it had written."""
-        size, entries, stacked, reserved, table = saved
+        size, entries, stacked, reserved, filled, table = saved
         earlier = copy(self)
         earlier._entries, earlier._stacked, table = entries, stacked, bytearray.fromhex(table)
-        for name, place, first, end in earlier._places():
-            if name not in reserved and table[place] != self._checksum(first, end):
-                self._file.seek(self._start + self._size)
-                return False
+        places = (each[1:] for each in earlier._places() if each[0] not in reserved)
+        written = [*filled, *((first, end, table[place].hex()) for place, first, end in places)]
+        if any(self._checksum(first, end).hex() != checksum for first, end, checksum in written):
+            self._file.seek(self._start + self._size)
+            return False
         self._size, self._entries, self._stacked = size, entries, stacked
-        self._reserved, self._table = reserved, table
+        self._reserved, self._filled, self._table = reserved, filled, table
         self._file.truncate(self._file.seek(self._start + size))
         return True
 

@@ -144,6 +144,8 @@ def _checkpoint(manifest: Manifest, source: str | None, folder: Path) -> SourceM
     """The model that the file was made from, unless the user says where it is now. Any whole
     download goes into `folder`."""
     name = source or manifest.source
+    if not (source or Path(name).is_absolute() or hub_address(name)):
+        name = f"hf://{name}"  # a repository whose name ends as a file's does
     try:
         found = locate(name, manifest.revision if not source and hub_address(name) else None)
     except ModelError as error:

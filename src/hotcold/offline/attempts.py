@@ -8,11 +8,11 @@ from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import PackedFile
 from hotcold.offline.activation import fitting_activation
 from hotcold.offline.calibrate import HELD_OUT, Selectors
-from hotcold.offline.choices import choose_selectors, generates_text, is_imported
+from hotcold.offline.choices import choose_selectors, generates_text, is_imported, require_tools
 from hotcold.offline.pack import CalibratedPacking, Import
 from hotcold.offline.recipe import make_recipe
 from hotcold.offline.resume import Arrays, Resume
-from hotcold.offline.steps import Packing, write_in_steps
+from hotcold.offline.steps import MayPass, Packing, write_in_steps
 from hotcold.offline.text import corpus, more_text
 from hotcold.offline.text.user_text import UserText
 from hotcold.offline.text.windows import Texts
@@ -59,10 +59,17 @@ def pack_source(model: SourceModel, order: Order, resume: Resume) -> Path:
     source, found = model.source, _Found(order.recipe.activation)
     if saved := resume.load("found"):
         model = open_model(source, *(found := _Found(*saved.facts)))
+    failures: set[str] = set()
     while True:
         work = resume.within(model.config)
         try:
             return _Attempt(model, order, work, activation_is_given=bool(found.activation)).run()
+        except MayPass as error:
+            if str(error) in failures:
+                raise
+            failures.add(str(error))
+            order.say(f"{error}. Trying that part again.")
+            continue
         except TablesDiffer as error:
             order.say(f"{error}, so it is prepared again with both.")
             found = found._replace(untied=True)
@@ -83,6 +90,7 @@ class _Attempt:
     ) -> None:
         self._model, self._order, self._work = model, order, work
         self._selectors = choose_selectors(model, order.recipe, order.predictors)
+        require_tools(order.recipe, self._selectors)  # another activation may need others
         self._tokenizer = Tokenizer(model.tokenizer_files)
         # A model that brings predictors was made for its ReLU, and gpt-oss can have no other GLU.
         self._activation_is_sure = (

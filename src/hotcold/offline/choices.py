@@ -4,6 +4,7 @@ from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.calibrate import Selectors
 from hotcold.offline.quantizing.quantize import COMPENSATED_BELOW
+from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.sources.outline import Outline
 from hotcold.sources.predictors import PredictorRepository
 from hotcold.sources.protocol import SourceModel, StoredModel
@@ -50,6 +51,11 @@ def generates_text(recipe: Recipe, selectors: Selectors) -> bool:
     """Whether the model writes more calibration text, for which a draft is packed first."""
     compensates = recipe.bits < COMPENSATED_BELOW["full"] and not selectors.neurons
     return recipe.effort == "full" and (selectors.fits_predictors or compensates)
+
+
+def require_tools(recipe: Recipe, selectors: Selectors) -> None:
+    if recipe.effort == "full" and selectors.fits_predictors:
+        require_trainer()
 
 
 def refuse_idle_settings(model: StoredModel, recipe: Recipe, sized: bool) -> None:

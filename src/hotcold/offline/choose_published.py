@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hotcold.errors import InputError
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.recipe import DEFAULT_BITS, make_recipe
-from hotcold.offline.resources import fits
+from hotcold.offline.resources import Totals, fits
 from hotcold.sources.published import Published, choices
 from hotcold.sources.source import Source
 
@@ -53,7 +53,7 @@ def choose(source: Source, wishes: Wishes) -> Published | None:
     )
 
 
-def best(files: Sequence[Published]) -> Published:
+def best(files: Sequence[Published], machine: Totals | None = None) -> Published:
     """The nearest to the default size of those that fit in memory, or else the smallest."""
     if not files[1:]:
         return files[0]  # without the seconds that it takes to ask a GPU
@@ -62,5 +62,6 @@ def best(files: Sequence[Published]) -> Published:
         distance = round(abs((file.bits or DEFAULT_BITS) - DEFAULT_BITS), 2)
         return distance, file.manifest.recipe.effort != "full", file.size
 
-    fitting = (file for file in sorted(files, key=rank) if fits(file.manifest.config, file.size))
+    ranked = sorted(files, key=rank)
+    fitting = (file for file in ranked if fits(file.manifest.config, file.size, machine))
     return next(fitting, min(files, key=lambda file: file.size))

@@ -29,7 +29,7 @@ class Fetch:
     def __init__(self, source: Source, published: Published, quiet: bool) -> None:
         repository = source.name.partition(":")[0]
         self._name, self._revision = f"{repository}:{published.name}", source.revision
-        self._cached = store.published_path(repository, published.name)
+        self.cached = store.published_path(repository, published.name)
         self._file, self._published, self._quiet = source.folder / published.name, published, quiet
 
     def write(self, output: Path | None, before: Callable[[Job], None] | None = None) -> Path:
@@ -39,7 +39,7 @@ class Fetch:
         """
         if output and store.is_cached(output):  # there it would count as the source that it claims
             raise InputError(f"{output} is in the cache, which names such a file: leave out -o")
-        path = output or self._cached
+        path = output or self.cached
         refuse_to_overwrite(path)
         waiting = f"Waiting for another process that is writing {path}"
         try:
@@ -47,8 +47,8 @@ class Fetch:
                 if not self._is_at(path):
                     if before:
                         before(self._job())
-                    is_here = output is not None and self._is_at(self._cached)
-                    self._fetch(self._cached if is_here else self._file, path)
+                    is_here = output is not None and self._is_at(self.cached)
+                    self._fetch(self.cached if is_here else self._file, path)
                 Unfinished(path).remove()
         finally:
             store.tidy(path)

@@ -9,6 +9,7 @@ from hotcold.config import ModelConfig
 from hotcold.errors import ModelError
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedFile
+from hotcold.formats.packed_writer import header_bytes
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Ram
 from hotcold.offline.job import Job
@@ -16,7 +17,7 @@ from hotcold.offline.quantizing.directions import DIRECTIONS
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.placement.blank import Blank, blank_layers, blank_outer, by_neuron
-from hotcold.placement.blank_file import BlankFile, header_bytes
+from hotcold.placement.blank_file import BlankFile
 from hotcold.rows.widths import table_bits
 from hotcold.sources.published import Published
 from hotcold.weights.contents import Contents

@@ -13,12 +13,12 @@ from hotcold.offline.job import Job
 from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources import families, files
+from hotcold.sources.download import HELD_LAYERS
 from hotcold.sources.settings import Settings
 
 _OWN_KEYS = ("model_type", "architectures", "hidden_size")  # a shape's file has none of them
 _MOST_BYTES = 16 << 20
 _WEIGHTS = (".safetensors", ".bin", ".gguf", ".pt", ".pth")
-_HELD_LAYERS = 2  # of a download: one is packed while the next arrives
 
 
 def find_config(name: str) -> Path | None:
@@ -60,7 +60,7 @@ def config_job(path: Path, recipe: Recipe, threads: int) -> Job:
         by_neuron=stored_by_neuron(config),
         source_bytes=source_bytes,
         download_bytes=source_bytes,
-        held_bytes=min(source_bytes, _HELD_LAYERS * max(layers)),
+        held_bytes=min(source_bytes, HELD_LAYERS * max(layers)),
     )
 
 

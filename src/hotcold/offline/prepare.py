@@ -20,7 +20,6 @@ from hotcold.offline.job import Job
 from hotcold.offline.recipe import for_source, make_recipe
 from hotcold.offline.resources import announcement, check_resources, fitting_bits
 from hotcold.offline.resume import Resume
-from hotcold.offline.selectors.predictors.sizing import require_trainer
 from hotcold.offline.text.user_text import UserText
 from hotcold.sources.amounts import amounts_of
 from hotcold.sources.opening import open_model
@@ -70,6 +69,12 @@ class Preparation:
         self._is_default = recipe == make_recipe(bits=bits)
         self._order = Order(recipe, text, repository, threads, quiet)
 
+    @property
+    def cached(self) -> Path:
+        """Its place in the cache."""
+        source = self._model.source
+        return store.path_for(source.name, source.revision, self._order.recipe, self._is_default)
+
     @cached_property
     def job(self) -> Job:
         model, recipe, amounts = self._model, self._order.recipe, amounts_of(self._model)
@@ -95,10 +100,7 @@ class Preparation:
 
         If they are not, `before` may still refuse the work.
         """
-        source, order = self._model.source, self._order
-        path = output or store.path_for(
-            source.name, source.revision, order.recipe, self._is_default
-        )
+        source, order, path = self._model.source, self._order, output or self.cached
         refuse_to_overwrite(path)
         with (
             locked(path, lambda: order.say(f"Waiting for another process that is writing {path}")),
@@ -119,8 +121,7 @@ class Preparation:
             raise ModelError(
                 f"{job.name} has a context of {job.config.context} tokens; calibrating needs 3"
             )
-        if job.recipe.effort == "full" and self._selectors.fits_predictors:
-            require_trainer()
+        choices.require_tools(job.recipe, self._selectors)
         if before:
             before(job)
         check_resources(job, earlier.path.parent, earlier.size())

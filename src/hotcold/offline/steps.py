@@ -1,22 +1,30 @@
 """Writes a packed file in steps. An interruption loses only the step that was under way."""
 
 import os
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+from hotcold.errors import ModelError, ReadError
 from hotcold.formats.container import storing
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.resume import Resume, Saved
 from hotcold.progress import Advance
-from hotcold.sources.download import SHARED, downloading
+from hotcold.sources.download import SHARED, Download, downloading
 from hotcold.sources.inventory import Inventory, is_remote, total_bytes
 from hotcold.sources.protocol import SourceModel
 from hotcold.sources.ranges import Extent
+from hotcold.sources.reader import TablesDiffer
 
 _CHECKPOINT = "checkpoint"
 _ARRIVAL = 0.5  # of a step's progress is its download, so that the line moves on a slow network
+
+
+class MayPass(ModelError):
+    """A failure that came from a download or from kept work. That is deleted, so it may pass."""
 
 
 class Step(NamedTuple):
@@ -52,12 +60,10 @@ def write_in_steps(
             if not saved:
                 file.truncate(0)
                 writer.add_tokenizer(model.tokenizer_files)
-            before, shares = _shares(model.inventory, packing.steps, share)
+            before, shares = _shares(model.inventory, packing, share)
             advance(before + sum(shares[:done]) if done else 0, earlier=True)
             left = [step.reads for step in packing.steps[done:]]
-            with downloading(
-                model.inventory, left, resume.path("source"), packing.shared
-            ) as source:
+            with _fetching(model, packing, left, resume.path("source")) as source:
                 source.wait(SHARED, 0 if done else before, advance)
                 packing.begin(done, saved)
                 del saved
@@ -74,12 +80,28 @@ def write_in_steps(
     return path
 
 
-def _shares(inventory: Inventory, steps: Sequence[Step], whole: float) -> tuple[float, list[float]]:
+@contextmanager
+def _fetching(
+    model: SourceModel, packing: Packing, stages: Sequence[Sequence[Extent]], folder: Path
+) -> Iterator[Download]:
+    inventory, shared = (model.inventory, packing.shared) if stages else (Inventory(), ())
+    try:
+        with downloading(inventory, stages, folder, shared) as download:
+            yield download
+    except ModelError as error:
+        if isinstance(error, ReadError | TablesDiffer) or not model.source.remote_weights:
+            raise
+        shutil.rmtree(folder, ignore_errors=True)  # any piece may be the damaged one
+        raise MayPass(str(error)) from error
+
+
+def _shares(inventory: Inventory, packing: Packing, whole: float) -> tuple[float, list[float]]:
     """Of the progress: for the arrival of what all steps need, and for each step."""
     download = max(1, total_bytes(inventory.extents, is_remote))
-    before = whole * _ARRIVAL * total_bytes(inventory.shared, is_remote) / download
-    cost = sum(step.cost for step in steps)
-    return before, [(whole - before) * step.cost / cost for step in steps]
+    shared = total_bytes([*inventory.shared, *packing.shared], is_remote)
+    before = whole * _ARRIVAL * min(1, shared / download)
+    cost = sum(step.cost for step in packing.steps)
+    return before, [(whole - before) * step.cost / cost for step in packing.steps]
 
 
 def _save(done: int, writer: PackedWriter, packing: Packing, resume: Resume) -> None:

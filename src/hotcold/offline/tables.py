@@ -14,7 +14,6 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hotcold.backends.cpu import CpuBackend
-from hotcold.errors import ModelError
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.quality.scoring import Scoring
@@ -22,7 +21,7 @@ from hotcold.offline.quality.sliced import vocabulary_slices
 from hotcold.offline.quantizing.directions import fit_directions, logits_along
 from hotcold.offline.quantizing.quantize import encode
 from hotcold.offline.resume import Arrays, Resume
-from hotcold.offline.steps import Step
+from hotcold.offline.steps import MayPass, Step
 from hotcold.parts.common.weights import Directions, OuterWeights
 from hotcold.rows.base import Rows
 from hotcold.rows.encode import blank_exact, blank_quantized, exact_rows
@@ -175,7 +174,8 @@ class Tables:
     def restore(self, saved: Arrays) -> None:
         """In place of `begin`."""
         if not (last := self._resume.load(_LAST_STATES)):
-            raise ModelError(f"the work on {self._resume.target} was damaged: prepare it again")
+            self._resume.clear()
+            raise MayPass(f"the work on {self._resume.target} is damaged")
         self._along = saved["along"]
         if len(last.arrays["factors"]):
             amounts, vectors = map(exact_rows, last.arrays["factors"])

@@ -8,6 +8,7 @@ import numpy as np
 
 from hotcold.formats import checksums
 from hotcold.formats.expert_units import SITE_VECTORS, unit_layout
+from hotcold.formats.packed_writer import header_bytes
 from hotcold.formats.tensor_writer import LINE, PAGE
 from hotcold.parts.common.weights import SETTINGS, Expert, LayerWeights, OuterWeights, Site
 from hotcold.placement.blank import Blank
@@ -15,7 +16,6 @@ from hotcold.rows.base import Rows
 from hotcold.weights.budget import Sizes, slot_bytes
 from hotcold.weights.contents import OnGpu
 
-_HEADER, _LAYER_HEADER = 1 << 16, 1 << 14  # bytes that the writer leaves for the header
 _PAGED = 16 * PAGE  # tensors of this size and more start on a page
 _SETTINGS = 4 * len(SETTINGS)  # bytes of a value for each setting
 
@@ -59,10 +59,6 @@ class BlankFile:
         unit = max(layer.unit for layer in each)
         slot = slot_bytes(self.config, unit)
         return Sizes(resident, experts=count - gpu.experts, expert=unit, slot=slot, tables=tables)
-
-
-def header_bytes(layers: int) -> int:
-    return _HEADER + _LAYER_HEADER * layers
 
 
 def _layer(layer: LayerWeights) -> _Layer:

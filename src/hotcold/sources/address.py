@@ -12,6 +12,7 @@ _ID = re.compile(rf"({_NAME}/{_NAME})(?:@([\w./-]+))?(?::(.+))?", re.ASCII | re.
 _MODEL_FILES = (".gguf", ".hotcold")  # which are a model by themselves
 _FILE_SUFFIXES = (*_MODEL_FILES, ".safetensors", ".bin", ".json")
 _SITES = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
+_PAGES = ("tree", "blob", "resolve", "raw", "commit")  # which a revision follows
 _NO_MODELS = ("datasets", "spaces", "collections", "papers", "docs", "blog")
 
 
@@ -32,11 +33,11 @@ def hub_address(model: object) -> HubAddress | None:
     if not isinstance(model, str) or os.path.lexists(model):
         return None
     text = model.strip()
-    if (path := _linked(text)) is None:
+    if (link := _linked(text)) is None:
         found = _parsed(text)
         mistyped_path = found and not found.wanted and text.lower().endswith(_FILE_SUFFIXES)
         return None if mistyped_path else found
-    if found := _parsed(_as_id(path, model)):
+    if found := _parsed(_as_id(*link, model)):
         return found
     raise ModelError(f"{model} is not the address of a model: it needs an owner and a name")
 
@@ -52,18 +53,18 @@ def _parsed(text: str) -> HubAddress | None:
     )
 
 
-def _linked(text: str) -> str | None:
-    """What follows the site in a link to the Hub or its mirror. None if this is no link."""
+def _linked(text: str) -> tuple[str, str] | None:
+    """The path in a link to the Hub or its mirror, and any file that its page shows."""
     if text.startswith("hf://"):
-        return text.removeprefix("hf://").removeprefix("models/")
+        return text.removeprefix("hf://").removeprefix("models/"), ""
     mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/")
     sites = [*_SITES, mirror.partition("://")[2].lower()] if mirror else _SITES
     bare = re.sub(r"^https?://", "", text, flags=re.IGNORECASE)
     for site in sites:
         if f"{bare.lower()}/".startswith(f"{site}/"):
             link = urlsplit(f"//hub{bare[len(site) :]}")
-            shown = parse_qs(link.query).get("show_file_info")  # a file's panel, on the main page
-            return link.path.strip("/") + (f"/{shown[0]}" if shown else "")
+            shown = parse_qs(link.query).get("show_file_info", [""])[0]  # a file's open panel
+            return link.path.strip("/"), shown if _is_model_file(shown) else ""
     if bare != text:
         raise ModelError(
             f"{text} is not on the Hugging Face Hub: download it and give its path, "
@@ -72,16 +73,23 @@ def _linked(text: str) -> str | None:
     return None
 
 
-def _as_id(path: str, model: str) -> str:
+def _as_id(path: str, shown: str, model: str) -> str:
     """From owner/name, and perhaps tree, blob or resolve, a revision, and a folder or a file."""
+    # The only revision that has slashes, and is not quoted.
+    path = re.sub(r"(?<=[/@])refs/pr/(?=\d)", "refs%2Fpr%2F", path)
     parts = [unquote(part) for part in path.split("/")]
     if parts[0] in _NO_MODELS:
         raise ModelError(f"{model} is among the Hub's {parts[0]}, and is no model")
     repo, rest = "/".join(parts[:2]).removesuffix(".git"), parts[2:]
-    is_tree = rest[:1] == ["tree"]
-    if rest[1:] and rest[0] in ("tree", "blob", "resolve", "raw", "commit"):
+    if parts[1:2] and parts[1] in _PAGES and rest[:1] == ["main"]:
+        return parts[0]  # an old model's address, without its owner
+    is_folder = rest[:1] == ["tree"] and len(rest) > 2
+    if rest[1:] and rest[0] in _PAGES:
         repo, rest = f"{repo}@{rest[1]}", rest[2:]
-    inside = "/".join(rest)
+    inside = shown or "/".join(rest)
     # Large GGUF models have a folder for each quantization. Any other page stands for the model.
-    is_choice = inside.lower().endswith(_MODEL_FILES) or (is_tree and inside and rest != ["tree"])
-    return f"{repo}:{inside}" if is_choice else repo
+    return f"{repo}:{inside}" if is_folder or _is_model_file(inside) else repo
+
+
+def _is_model_file(name: str) -> bool:
+    return name.lower().endswith(_MODEL_FILES)

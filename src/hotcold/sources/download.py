@@ -24,11 +24,12 @@ from hotcold.sources.hub import HubFile
 from hotcold.sources.inventory import Inventory, is_remote, total_bytes
 from hotcold.sources.ranges import Extent
 
-_CONNECTIONS = 6
-_HELD_LAYERS = 2  # the one that is being packed, and the next
-# In bytes. A piece is lost if it is interrupted, and each costs a request, which the Hub limits.
-_PIECES_A_LAYER, _LEAST_PIECE, _MOST_PIECE = 8, 1 << 16, 1 << 25
-_GAPS_A_LAYER, _LEAST_GAP = 4096, 64  # so short a gap is fetched, to save a request
+_CONNECTIONS = 12  # the embedding's rows are a thousand small requests
+HELD_LAYERS = 2  # the one that is being packed, and the next
+# In bytes. A piece is lost if it is interrupted, and each costs a request.
+_PIECES_A_LAYER, _LEAST_PIECE, _MOST_PIECE = 16, 1 << 16, 1 << 24
+# So short a gap between rows is fetched, to save a request.
+_GAPS_A_LAYER, _LEAST_GAP, _MOST_GAP = 4096, 64, 1 << 16
 SHARED = -1  # the stage of what is needed throughout
 
 
@@ -53,7 +54,8 @@ class _Piece:
 
 def held_bytes(inventory: Inventory) -> int:
     """About the most that a download of these has on disk at one time."""
-    needed = total_bytes(inventory.shared, is_remote) + _HELD_LAYERS * _layer_bytes(inventory)
+    layers = HELD_LAYERS + 0.5  # the half stands for the calibration's rows of the tables
+    needed = total_bytes(inventory.shared, is_remote) + round(layers * _layer_bytes(inventory))
     return min(needed, total_bytes(inventory.extents, is_remote))
 
 
@@ -84,9 +86,9 @@ class Download:
         self, shared: Sequence[Extent], stages: Sequence[Sequence[Extent]], folder: Path, layer: int
     ) -> None:
         """`layer` is the size of the largest, in bytes."""
-        self._folder, self._room = folder, _HELD_LAYERS * layer
+        self._folder, self._room = folder, HELD_LAYERS * layer
         most = min(max(layer // _PIECES_A_LAYER, _LEAST_PIECE), _MOST_PIECE)
-        gap = max(layer // _GAPS_A_LAYER, _LEAST_GAP)
+        gap = min(max(layer // _GAPS_A_LAYER, _LEAST_GAP), _MOST_GAP)
         self._stages = {SHARED: list(_cut(shared, SHARED, most, gap))}
         for stage, extents in enumerate(stages):
             self._stages[stage] = list(_cut(extents, stage, most, _LEAST_GAP))

@@ -17,9 +17,11 @@ from hotcold.errors import ReadError
 from hotcold.formats.container import storing
 from hotcold.progress import Advance
 from hotcold.sources.hub_errors import DOWNLOAD_PAUSES, Patience, explain
+from hotcold.sources.hub_link import Link
 
 _TRIES = 3  # at a whole file whose hash is wrong
 _SHA256 = 64  # digits
+_EXPIRED = (400, 401, 403, 404, 410)  # the statuses with which a link may be refused
 
 
 class Copies(Protocol):
@@ -47,7 +49,8 @@ class HubFile:
         self.digest = digest if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", digest or "") else None
         self.copies: Copies | None = None
         self._has_ranges: bool | None = None
-        self._tag: str | None = None
+        self._tag = ""  # by which the server knew the file so far
+        self._link = Link(self._head)
 
     def __str__(self) -> str:
         return f"{self._repo}/{self.name}"
@@ -133,18 +136,19 @@ class HubFile:
 
     def _answer(self, start: int, end: int | None) -> Iterator[bytes]:
         import huggingface_hub as hub
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        url = hub.hf_hub_url(self._repo, self.name, revision=self._commit)
-        headers = build_hf_headers(library_name="hotcold") | {"Accept-Encoding": "identity"}
+        link = self._link.address() if end else None
+        request = self._request(link)
         if is_part := bool(start or end):
-            headers["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
-        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with hub.get_session().stream(
-            "GET", url, headers=headers, timeout=timeout, follow_redirects=True
-        ) as response:
+            request["headers"]["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
+        with hub.get_session().stream("GET", **request, follow_redirects=True) as response:
+            if link:
+                self._link.note(link, served=response.status_code not in _EXPIRED)
+                if response.status_code in _EXPIRED:
+                    raise _BadAnswer(f"the link to {self.name} has expired")
             hub.hf_raise_for_status(response)
-            self._check_version(response)
+            if not link:
+                self._check_version(response)
             at = self._first_byte(response, start, end)
             if is_part:
                 self._has_ranges = response.status_code == 206
@@ -156,13 +160,39 @@ class HubFile:
                 if end is not None and at >= end + bool(self._has_ranges):
                     return
 
+    def _head(self) -> Any:
+        import huggingface_hub as hub
+
+        response = hub.get_session().head(**self._request(None), follow_redirects=False)
+        if response.is_redirect:
+            self._check_version(response)
+        return response
+
+    def _request(self, link: str | None) -> dict[str, Any]:
+        """Of the Hub, or of its `link`, which leads to another host and so gets no token."""
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        headers = build_hf_headers(token=False if link else None, library_name="hotcold")
+        return {
+            "url": link or hub.hf_hub_url(self._repo, self.name, revision=self._commit),
+            "headers": headers | {"Accept-Encoding": "identity"},
+            "timeout": hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        }
+
     def _check_version(self, response: Any) -> None:
         """A mirror may ignore the commit that a request names."""
-        hub = (response.history or [response])[0].headers  # the Hub's own, before any redirect
-        tag = hub.get("X-Linked-ETag") or (None if response.history else hub.get("ETag"))
-        self._tag = self._tag or tag
-        if hub.get("X-Repo-Commit", self._commit) != self._commit or tag not in (None, self._tag):
+        hops = [each.headers for each in (*response.history, response)]
+        commits = {hop.get("X-Repo-Commit", self._commit) for hop in hops}
+        linked = next((hop["X-Linked-ETag"] for hop in hops if "X-Linked-ETag" in hop), "")
+        # After a redirect, the plain ETag is another server's.
+        is_direct = not response.history and not response.is_redirect
+        tag = linked or (response.headers.get("ETag", "") if is_direct else "")
+        tag = tag.removeprefix("W/").strip('"')
+        expected = self.digest if linked and self.digest else self._tag
+        if commits != {self._commit} or (tag and expected and tag != expected):
             raise _BadAnswer(f"the server gave another version of {self.name}")
+        self._tag = tag or self._tag
 
     def _first_byte(self, response: Any, start: int, end: int | None) -> int:
         """Where in the file the answer begins, once its size is found to be the file's."""

@@ -18,6 +18,7 @@ from hotcold.system.files import HeldFile
 T = TypeVar("T")
 Index = slice | np.ndarray  # of rows
 _SLICE = 1 << 20  # values that are converted at a time
+_CACHED_BYTES = 1 << 20
 _LARGEST_LIKELY = 1e6  # no trained weight comes near, and almost half of all bit patterns exceed it
 
 
@@ -117,8 +118,10 @@ class StoredArray:
         return np.asarray(self.file.read(start, end).view(self.dtype).reshape(self.shape), dtype)
 
     def __getitem__(self, index: int | Index | tuple[Index, slice]) -> Any:
-        if isinstance(index, tuple):
-            return self[index[0]][:, index[1]]
+        if isinstance(index, tuple):  # a few rows at a time, which then stay in the cache
+            numbers = np.arange(len(self))[index[0]]
+            some = np.array_split(numbers, 1 + len(numbers) * self._row_bytes // _CACHED_BYTES)
+            return np.concatenate([self[rows][:, index[1]].copy() for rows in some])
         if isinstance(index, int):
             start = self.start + range(len(self))[index] * self._row_bytes
             return replace(self, start=start, shape=self.shape[1:])
@@ -135,7 +138,7 @@ class StoredArray:
             first, end, _ = rows.indices(len(self))
             runs = [(first, max(first, end))]
         else:
-            numbers = np.arange(len(self))[rows]
+            numbers = np.arange(len(self))[rows] if isinstance(rows, slice) else rows
             pieces = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
             runs = [(int(run[0]), int(run[-1]) + 1) for run in pieces if len(run)]
         size = self._row_bytes
@@ -172,9 +175,9 @@ def slices(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 def finite_values(
-    stored: AnyArray, rows: Index, read: Callable[[], np.ndarray]
+    read: Callable[[], np.ndarray], stored: AnyArray, rows: Index, scales: AnyArray | None = None
 ) -> np.ndarray | None:
-    """The floats that `read` makes of these rows, or None if any is NaN or infinite.
+    """The floats that `read` makes of these rows and any scales. None if any is NaN or infinite.
 
     The Hub has no checksum for a part of a file. So rows with an unlikely value are fetched again.
     """
@@ -182,11 +185,11 @@ def finite_values(
         values = read()
         # The extremes show any NaN or infinity without a mask as large as the values.
         peak = np.maximum(-values.min(initial=0), values.max(initial=0))
-        if peak <= _LARGEST_LIKELY or not (tries_left and _fetch_again(stored, rows)):
+        if peak <= _LARGEST_LIKELY or not (tries_left and isinstance(stored, StoredArray)):
+            break
+        extents = stored.extents(rows) + (
+            [scales.extent] if isinstance(scales, StoredArray) else []
+        )
+        if not sum(file.fetch_again(start, end) for file, start, end in extents):
             break
     return values if np.isfinite(peak) else None
-
-
-def _fetch_again(stored: AnyArray, rows: Index) -> bool:
-    extents = stored.extents(rows) if isinstance(stored, StoredArray) else []
-    return any([file.fetch_again(start, end) for file, start, end in extents])  # noqa: C419

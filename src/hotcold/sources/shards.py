@@ -105,12 +105,12 @@ class Shards:
     ) -> np.ndarray:
         """In float32, of the tensor or of its matrix `index`."""
         array = self.view(name) if index is None else self.view(name)[index]
+        scales = self.view(self._scale_name(name)) if array.dtype.name in fp8.TYPES else None
 
         def read() -> np.ndarray:
             stored = array[rows]
             values = np.empty(stored.shape, np.float32) if out is None else out
-            if stored.dtype.name in fp8.TYPES:
-                scales = self.view(self._scale_name(name))
+            if scales is not None:
                 grid = fp8.grid_of(scales, self.view(name).shape, index)
                 numbers = np.arange(len(array))[rows]
                 fp8.decode(stored, numbers, grid, self._scale_block(name), out=values)
@@ -118,7 +118,7 @@ class Shards:
                 values[:] = stored
             return values
 
-        if (values := finite_values(array, rows, read)) is None:
+        if (values := finite_values(read, array, rows, scales)) is None:
             raise ModelError(f"{self._where(name)} holds NaN or infinity")
         return values
 

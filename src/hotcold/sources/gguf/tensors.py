@@ -53,7 +53,7 @@ class Tensor:
             return self._columns(*rows)
         with np.errstate(all="ignore"):
             values = finite_values(
-                self.data, rows, lambda: gguf.dequantize(self.data[rows], self.kind)
+                lambda: gguf.dequantize(self.data[rows], self.kind), self.data, rows
             )
         if values is None:
             raise self._not_finite()
