@@ -164,6 +164,8 @@ def _tokenizer(draft: Draft, draw: Random) -> None:
         spec |= deepcopy(draw.choice(texts.TOKENIZER_STEPS))
     elif name == "tokenizer_config.json" and draw.random() < 0.5:
         spec[draw.choice(_SETTINGS)] = draw.choice(_ANY)
+    elif name == "suppressed_tokens.json" and draw.random() < 0.2:
+        spec["ids"] = list(range(400))
     else:
         _change(spec, draw)
     draft.set_text(name, json.dumps(spec))

@@ -18,6 +18,10 @@ CHAT = [{"role": "system", "content": "é <b> & 'c'"}, user("Good day")]
         "{% for m in messages %}{% if not m %}{% continue %}{% endif %}x{% break %}{% endfor %}",
         "{% set x = 1 %}{% generation %}{% set x = 2 %}{{ x }}{% endgeneration %}{{ x }}",
         "{% set n = namespace(a=0) %}{% for m in messages %}{% set n.a = 5 %}{% endfor %}{{ n.a }}",
+        "{% with a, b = (1, [messages]) %}{{ a ~ b }}{{ '%3d' % a }}{% endwith %}",
+        "{% macro f() %}{{ varargs }}{{ caller() }}{% endmacro %}{% call f(1) %}a{% endcall %}",
+        "{% for m in messages if m.get('role') %}{{ '{}'.format(m.content[0:]) }}{% endfor %}",
+        "{% filter replace('d', 'z') %}{{ messages | join(attribute='content') }}{% endfilter %}",
         "a\r\nb\r\n",
     ],
 )

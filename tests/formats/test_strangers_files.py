@@ -167,6 +167,13 @@ def test_escapes_do_not_hide_a_step_that_swells():
         load(draft)
 
 
+def test_a_model_must_have_a_token_to_write():
+    draft = draft_of("gemma2")
+    draft.set_text("suppressed_tokens.json", json.dumps({"ids": list(range(400))}))
+    with pytest.raises(ModelError, match=NAMED.format("every token is suppressed")):
+        load(draft)
+
+
 def test_a_token_without_an_embedding_is_named():
     model = {"type": "WordLevel", "vocab": {"?": 9000}, "unk_token": "?"}
     with pytest.raises(InputError, match=NAMED.format("no embedding")):

@@ -17,13 +17,8 @@ _LARGEST = 1 << 20, 32  # characters in one value
 _TOTAL = 1 << 26, 8192  # in all values: a template may copy its whole text for each message
 _ROUGH = 16  # a size that is foreseen may be this many times the true one
 _TEXTS = str, bytes
-_COLLECTIONS = (
-    dict,
-    list,
-    tuple,
-    set,
-    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
-)
+_VIEWS = type({0: 0}.keys()), type({0: 0}.values()), type({0: 0}.items())
+_COLLECTIONS = dict, list, tuple, set, *_VIEWS
 
 
 class Exceeded(Exception):

@@ -30,7 +30,7 @@ _MULTIPLYING = frozenset(
 _FORMATTING = frozenset({"format", "format_map"})
 _FORESEEN = _MULTIPLYING | _FORMATTING | {"replace", "join", "sum", "round"}
 _SEQUENCES = str, bytes, list, tuple
-_NUMBER = re.compile(r"\d{1,18}")
+_NUMBER = re.compile(r"\d+")
 
 
 @contextmanager
@@ -213,7 +213,8 @@ class _Metering(NodeTransformer):
     def _visit_literal(self, literal: nodes.List | nodes.Tuple | nodes.Dict) -> nodes.Node:
         self.generic_visit(literal)
         constant = all(isinstance(item, nodes.Const) for item in literal.items)
-        return literal if constant or getattr(literal, "ctx", "") == "store" else _through(literal)
+        is_target = isinstance(literal, nodes.Tuple) and literal.ctx != "load"
+        return literal if constant or is_target else _through(literal)
 
     visit_List = visit_Tuple = visit_Dict = _visit_literal
 

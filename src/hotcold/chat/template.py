@@ -17,6 +17,7 @@ from hotcold.errors import InputError, ModelError
 from hotcold.text.settings import one_line
 
 _LONGEST_SOURCE = 200_000  # characters: ten times the longest that we know, and seconds to compile
+_LONGEST_DATE = 1000  # characters of a pattern, which can ask for 256 times as many
 # A GGUF file may give only the name of one of llama.cpp's built-in formats.
 _NAME = re.compile(r"[a-z][a-z0-9_.-]*")
 _NAMED = {
@@ -110,4 +111,4 @@ def _refuse(message: object) -> NoReturn:
 
 
 def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+    return datetime.now().strftime(pattern[:_LONGEST_DATE])

@@ -82,7 +82,12 @@ class LoadedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer((self.ram.store or self.packed).tokenizer_files(), self.packed.path.name)
+        files = (self.ram.store or self.packed).tokenizer_files()
+        tokenizer = Tokenizer(files, self.packed.path.name)
+        banned = {*tokenizer.settings.suppressed, *self._ends_by(tokenizer)}  # with `ignore_eos`
+        if all(token in banned for token in range(self.config.vocab_size)):
+            raise self.packed.damaged("every token is suppressed or ends a reply")
+        return tokenizer
 
     @cached_property
     def chat(self) -> Chat:
@@ -91,7 +96,9 @@ class LoadedModel:
     @cached_property
     def ends(self) -> list[int]:
         """The tokens that end a reply."""
-        tokenizer = self.tokenizer
+        return self._ends_by(self.tokenizer)
+
+    def _ends_by(self, tokenizer: Tokenizer) -> list[int]:
         listed = (*self.config.end_tokens, tokenizer.eos_token_id, *tokenizer.turn_end_ids)
         ids = range(self.config.vocab_size)
         return sorted({end for end in listed if end is not None and end in ids})
