@@ -14,7 +14,7 @@ BENCHMARKS = {
     "trellis": ("speed.trellis", "The trellis code's squared error, and its encoder's speed"),
     "sparse-operator": ("speed.sparse_operator", "The sparse operators against the dense ones"),
     "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),
-    "large-prepare": ("speed.large_prepare", "Time and memory of preparing a synthetic 8B model"),
+    "large-prepare": ("speed.large_prepare", "Time and memory of preparing synthetic models"),
     "download": ("speed.download", "`prepare` from a stand-in for the Hub: time, disk and kills"),
     "mixture-shape": ("speed.mixture_shape", "Synthetic Qwen3, Qwen3.5 and Nemotron 3, cut short"),
     "ram-budget": ("speed.ram_budget", "A mixture with half of its experts on disk"),

@@ -20,8 +20,8 @@ from hotcold.offline.selectors.predictors.sizing import fit_predictor
 from hotcold.offline.selectors.thresholds import fit_fine, fit_thresholds, site_shares
 from hotcold.offline.spill import Spill
 from hotcold.offline.text.corpus import Window
-from hotcold.parts.common.specs import NeuronSpec, SiteSpec
-from hotcold.parts.common.weights import SETTINGS, LayerWeights, Predictor, Site
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
 from hotcold.rows.encode import exact_rows
 from hotcold.rows.widths import keeps_published
 from hotcold.sources.protocol import SourceModel, StoredModel
@@ -40,6 +40,12 @@ class Selectors(NamedTuple):
     @property
     def fits_predictors(self) -> bool:
         return self.neurons and not self.own
+
+
+def runs_packed(recipe: Recipe, by_neuron: bool) -> bool:
+    """Whether each site is packed when the text reaches it, and the text goes on through the packed
+    rows. Those are faster than the source's, but all of the text must then be one batch."""
+    return recipe.weights == "trellis" and recipe.effort == "quick" and not by_neuron
 
 
 class PackedLayer(NamedTuple):
@@ -89,21 +95,37 @@ class Calibration:
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:
         model, spec = self.model, self._config.layer_specs[index]
         by_neuron = spec.neurons if self.selectors.neurons else None
-        by_input = spec.fixed_sites if by_neuron else spec.sites
-        wanted = {*(site.name for site in by_input), "gate_up", *profile.ROUTED}
-        of_ffn = {*self.ffn_inputs, "down"}
-        seen = profile.record(model, index, source, self.states, wanted | of_ffn)
-        generated = [profile.record(model, index, source, text, wanted) for text in self._generated]
         stored = None
         if isinstance(model, StoredModel) and self.selectors.neurons:
             stored = model.stored(index)
-        layer = _Recorded(index, source, stored, seen, generated)
-
         planned = site_shares(spec) if self.selectors.thresholds else {}
         sites, skipped = {}, np.zeros(len(SETTINGS))
-        for site in by_input:
-            sites[site.name], shares = self._pack_site(layer, site, planned.get(site.name))
-            skipped += shares * site.weights
+
+        def pack_site(name: str, samples: list[np.ndarray]) -> None:
+            kept = stored.sites[name] if stored else None
+            sites[name], shares = self._pack_site(
+                name, source.sites[name], kept, samples, planned.get(name)
+            )
+            skipped[:] += shares * spec.site(name).weights
+
+        def pack_and_run(name: str, x: np.ndarray) -> np.ndarray:
+            pack_site(name, [x])
+            dense = self.cpu.flags(len(x), False)
+            return self.cpu.project(self.cpu.load_site(sites[name]), x, Cutoff(0), dense)
+
+        by_input = [site.name for site in (spec.fixed_sites if by_neuron else spec.sites)]
+        if runs_packed(self._recipe, self.selectors.neurons):
+            seen = profile.record(model, index, source, self.states, profile.ROUTED, pack_and_run)
+            generated = []
+        else:
+            wanted = {*by_input, "gate_up", *profile.ROUTED}
+            of_ffn = {*self.ffn_inputs, "down"}
+            seen = profile.record(model, index, source, self.states, wanted | of_ffn)
+            generated = [profile.record(model, index, source, s, wanted) for s in self._generated]
+            for name in by_input:
+                pack_site(name, [each.inputs.pop(name) for each in (seen, *generated)])
+        sites = {name: sites[name] for name in by_input}  # not in the order in which they ran
+        layer = _Recorded(index, source, stored, seen, generated)
         weights, order = source, np.arange(len(seen.counts))
         if by_neuron:
             weights, in_neurons, order = self._pack_neurons(layer, by_neuron)
@@ -131,17 +153,20 @@ class Calibration:
         return PackedLayer(weights, skipped, order)
 
     def _pack_site(
-        self, layer: _Recorded, spec: SiteSpec, planned: np.ndarray | None
+        self,
+        name: str,
+        source: Site,
+        stored: Site | None,
+        samples: list[np.ndarray],
+        planned: np.ndarray | None,
     ) -> tuple[Site, np.ndarray]:
         """And the share of its rows skipped at each of SETTINGS, which `planned` has for a site
-        with thresholds. It uses up the site's inputs."""
-        recipe, name, later = self._recipe, spec.name, layer.seen.later
-        source = layer.source.sites[name]
-        samples = [seen.inputs.pop(name) for seen in (layer.seen, *layer.generated)]
+        with thresholds. The first of the `samples` of its inputs is that of `states`."""
+        recipe, later = self._recipe, self.states.positions > 0
         x, rectified = samples[0], self._config.rectified and name == "down"
         found = profile.profile_site(source, x, profile.centres(x, rectified))
-        if layer.stored and layer.stored.sites[name].rows.published:
-            site = centre_site(layer.stored.sites[name], source, found)
+        if stored and stored.rows.published:
+            site = centre_site(stored, source, found)
         else:
             thresholded = planned is not None
             site = quantize_site(source, found, recipe, thresholded=thresholded, inputs=samples)

@@ -32,6 +32,9 @@ def preparing_seconds(job: Job) -> float:
     scoring = (_SOURCE_TOKEN + _PACKED_TOKEN * work.levels) * work.checked / 2
     seconds = reading * (config.parameters + (_EXPERT_READS - 1) * routed) + each * encoded
     seconds += running * config.block_weights + scoring * head
+    if work.runs_packed:
+        in_sites = sum(site.weights for layer in config.layer_specs for site in layer.sites)
+        seconds -= (_SOURCE_TOKEN - _PACKED_TOKEN) * work.fit * in_sites
     if work.generated:  # by a draft, which is packed first
         seconds += (reading + _ENCODING) * config.parameters
         seconds += _GENERATED_TOKEN * work.generated * (config.block_weights + head)

@@ -54,7 +54,8 @@ def _layer_bytes(job: Job, layer: LayerSpec, work: Workload) -> float:
     source = _FLOAT * (sum(site.weights for site in kept) + max(passing, default=0))
     tables = sum(count * length for count, length in layer.tables.values())
     packed = (bits + 1) / 8 * (sum(site.weights for site in layer.sites) + tables)
-    recorded = _FLOAT * work.fit * (sum(site.inputs for site in layer.sites) + job.config.width)
+    inputs = 0 if work.runs_packed else sum(site.inputs for site in layer.sites) + job.config.width
+    recorded = _FLOAT * work.fit * inputs
     steps = [max((_site_bytes(job, site, work) for site in layer.sites), default=0)]
     if layer.experts:
         steps.append(_experts_bytes(job, layer.experts, work))
@@ -65,10 +66,12 @@ def _layer_bytes(job: Job, layer: LayerSpec, work: Workload) -> float:
 
 
 def _site_bytes(job: Job, site: SiteSpec, work: Workload) -> float:
-    """The most of running it, and of encoding it."""
-    tokens = min(work.fit, ROUTED_BATCH if job.config.routed else BATCH)
-    running = _FLOAT * tokens * (2 * site.inputs + 2 * site.outputs)
-    return max(running, _feedback_bytes(job, site, work, work.fit))
+    """Of running it, and of encoding it."""
+    feedback = _feedback_bytes(job, site, work, work.fit)
+    token = _FLOAT * (2 * site.inputs + 2 * site.outputs)
+    if work.runs_packed:
+        return work.fit * token + feedback
+    return max(min(work.fit, ROUTED_BATCH if job.config.routed else BATCH) * token, feedback)
 
 
 def _feedback_bytes(job: Job, site: SiteSpec, work: Workload, tokens: int) -> float:

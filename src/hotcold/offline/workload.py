@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hotcold.offline.calibrate import runs_packed
 from hotcold.offline.job import Job
 from hotcold.offline.quality.levels import FEW_LEVELS, LEVELS
 from hotcold.offline.quantizing.quantize import COMPENSATED_BELOW
@@ -16,6 +17,7 @@ class Workload(NamedTuple):
     checked: int  # tokens
     levels: int
     compensated: bool
+    runs_packed: bool  # whether the text to fit on meets packed sites, in one batch
 
     @property
     def measured(self) -> int:
@@ -33,4 +35,5 @@ def workload(job: Job) -> Workload:
         fit, generated = max(fit, wanted), max(0, wanted - corpus.USUAL_TOKENS)
     few = recipe.weights == "trellis" and not config.routed and not by_neuron
     levels = len(FEW_LEVELS) if few else len(LEVELS) + _MORE_LEVELS * (recipe.bits >= 5)
-    return Workload(fit, generated, checked, levels + by_neuron, compensated)
+    packed = runs_packed(recipe, by_neuron)
+    return Workload(fit, generated, checked, levels + by_neuron, compensated, packed)

@@ -1,6 +1,6 @@
 """The profiler: what the source model feeds each site, and how often each neuron fires."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ ROUTED = ("routed inputs", "picks", "weights of picks")  # what experts meet, re
 _SCORED_TOKENS = 400  # at least: enough for a quantile over all channels
 ROUTED_BATCH = 4096  # tokens
 
+StandIn = Callable[[str, np.ndarray], np.ndarray]  # a site's outputs, from its name and inputs
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -49,15 +51,17 @@ class SiteProfile:
 class Recorder(SourceBackend):
     """A backend that keeps a copy of what meets each of the `wanted` sites."""
 
-    def __init__(self, source: LayerWeights, wanted: Collection[str], tokens: int) -> None:
+    def __init__(
+        self, source: LayerWeights, wanted: Collection[str], tokens: int, stand_in: StandIn | None
+    ) -> None:
         super().__init__()
         self._names = {site: name for name, site in source.sites.items()}
-        self._tokens, self._kept = tokens, dict.fromkeys(wanted, 0)
+        self._tokens, self._kept, self._stand_in = tokens, dict.fromkeys(wanted, 0), stand_in
         self.inputs: dict[str, np.ndarray] = {}  # (tokens, channels), for those that were reached
 
-    def project(self, site: Handle, x: np.ndarray, *args: Any, **kwargs: Any) -> np.ndarray:
-        self.keep(self._names[site], x)
-        return super().project(site, x, *args, **kwargs)
+    def outputs(self, site: Site, x: np.ndarray) -> np.ndarray:
+        self.keep(name := self._names[site], x)
+        return self._stand_in(name, x) if self._stand_in else super().outputs(site, x)
 
     def mix(self, experts: Handle, x: np.ndarray, picks: Picks, *args: Any, **kwargs: Any) -> Any:
         for name, values in zip(ROUTED, (x, picks.experts, picks.weights), strict=True):
@@ -99,10 +103,19 @@ class _PredictedFfn(LoadedPart):
 
 
 def record(
-    model: SourceModel, index: int, source: LayerWeights, states: States, wanted: Collection[str]
+    model: SourceModel,
+    index: int,
+    source: LayerWeights,
+    states: States,
+    wanted: Collection[str],
+    stand_in: StandIn | None = None,
 ) -> Recording:
-    """Advances `states` through the layer, keeping the inputs that are `wanted`."""
-    config, recorder, runner = model.config, Recorder(source, wanted, len(states.hidden)), None
+    """Advances `states` through the layer, keeping the inputs that are `wanted`.
+
+    A `stand_in` runs all sites but the experts', and meets all tokens at once.
+    """
+    config, tokens, runner = model.config, len(states.hidden), None
+    recorder = Recorder(source, wanted, tokens, stand_in)
     tally, neurons = Tally(of_experts=config.routed), config.layer_specs[index].neurons
     tally.count_firings(True, config.ffn_units)
     if neurons and (config.masked or RESIDUAL in wanted):
@@ -110,7 +123,8 @@ def record(
         runner = _PredictedFfn(recorder, neurons, source, mask, tally)
     layer = Layer(recorder, config, index, source, tally=tally, neurons=runner)
     # Every batch reads the source's experts again, so it is larger for them.
-    states.advance(layer, tokens=ROUTED_BATCH if source.experts else BATCH)
+    batch = ROUTED_BATCH if source.experts else BATCH
+    states.advance(layer, tokens=tokens if stand_in else batch)
     windows = np.repeat(np.arange(len(states.windows)), np.diff(states.offsets))
     counts = tally.firings.astype(np.float32)
     return Recording(recorder.inputs, counts, windows, states.positions > 0)

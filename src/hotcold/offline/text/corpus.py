@@ -74,7 +74,7 @@ def most_tokens(effort: str, predictors: bool) -> tuple[int, int]:
 def _sizes(effort: str, predictors: bool) -> tuple[int, int, int]:
     """The tokens of a window, and the numbers of windows to fit on and to measure on."""
     if effort == "quick":
-        return (_WINDOW, 40, 8) if predictors else (_WINDOW // 2, 12, 8)
+        return (_WINDOW, 40, 8) if predictors else (_WINDOW // 2, 12, 6)
     return _WINDOW, 128 if predictors else 30, 20
 
 
