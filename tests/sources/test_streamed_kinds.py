@@ -1,12 +1,17 @@
 """Each kind of source gives the same packed model from the Hub as from a folder."""
 
+from itertools import cycle
+
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from commands import save_small
 from gguf_files import write_ordinary
+from gguf_newer import write_newer
 from hubs import REPO
 from mixture_families import create_mixture
+from nemotron_families import create_nemotron
 from newer_families import create_newer, save_in_mxfp4
 from safetensors.numpy import load_file, save_file
 from streaming import (
@@ -21,10 +26,13 @@ from streaming import (
     touching,
 )
 from test_fp8 import BLOCKS, in_fp8
+from test_newer_families import GGUF_SIZES
 from tiny import save_model
 
 from benchmarks.common.stand_in_hub import Fault
 from hotcold.formats.packed import PackedFile
+from hotcold.sources.opening import open_model
+from hotcold.sources.source import locate
 
 SHORT = {"max_position_embeddings": 48}  # which shortens the calibration
 
@@ -119,3 +127,27 @@ def test_a_vision_tower_is_never_asked_for(hub, tmp_path):
     for part in ("vision_tower", "multi_modal_projector"):
         unused = spans(folder, part)
         assert size_of(unused) and not any(map(touching(unused), hub.log))
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4-gguf", "nemotron"])
+def test_parts_of_a_matrix_are_checked_as_whole_ones_are(hub, tmp_path, kind):
+    """Gemma 4 reads a layer's columns of one table, and Mamba-2 the last rows of a projection."""
+
+    def parts(model):
+        layer = model.weights(0)
+        return {name: rows.data[:] for name, rows in (layer.tables | layer.matrices).items()}
+
+    def every_other(request):
+        is_first = request.kind == "file" and next(turns)
+        return Fault(damage=lambda data: b"\x7c" * len(data)) if is_first else None  # 5e36, or NaN
+
+    (folder := tmp_path / "model").mkdir()
+    if kind == "gemma4-gguf":
+        write_newer(folder / "m.gguf", create_newer("gemma4", GGUF_SIZES))
+    else:
+        save_model(create_newer(kind) if kind == "gemma4" else create_nemotron("dense"), folder)
+    hub.commit(REPO, folder)
+    remote, turns = open_model(locate(REPO)), cycle([True, False])
+    hub.fault = every_other
+    assert (expected := parts(open_model(locate(folder))))
+    np.testing.assert_equal(parts(remote), expected)

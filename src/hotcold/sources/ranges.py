@@ -193,3 +193,12 @@ def finite_values(
         if not sum(file.fetch_again(start, end) for file, start, end in extents):
             break
     return values if np.isfinite(peak) else None
+
+
+def float_rows(matrix: Any, rows: Index, what: str, columns: slice | None = None) -> np.ndarray:
+    """Of what a container's `matrix` gives, checked by `finite_values`. `what` is a plural."""
+    index = rows if columns is None else (rows, columns)
+    values = finite_values(lambda: matrix[index].astype(np.float32), matrix, rows)
+    if values is None:
+        raise ModelError(f"{what} hold NaN or infinity")
+    return values

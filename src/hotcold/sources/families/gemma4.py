@@ -24,9 +24,12 @@ from hotcold.sources.families.common import FULL, SLIDING, Family, only
 from hotcold.sources.families.from_gguf import KV_HEADS, NEURONS
 from hotcold.sources.gguf.keys import Keys
 from hotcold.sources.layout import Layout
+from hotcold.sources.ranges import float_rows
 from hotcold.sources.settings import Settings
 from hotcold.sources.shards import FLOATS, Shards
 from hotcold.sources.stored import Places, Read, StoredLayer, Wanted
+
+_TABLES = "the per-layer embeddings"
 
 
 def _gguf_qkv(wanted: Wanted) -> Read:
@@ -252,7 +255,7 @@ class _FoldedTable:
         self._table, self._embedding = container.matrix(table), layer.embedding()
         # This layer's columns of the table, and its rows of the projection.
         self._own = slice(layer.index * size, (layer.index + 1) * size)
-        self._projection = container.matrix(projection)[self._own].astype(np.float32)
+        self._projection = float_rows(container.matrix(projection), self._own, _TABLES)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -261,9 +264,9 @@ class _FoldedTable:
         # The embedding's scale, the root of the width, cancels the projection's.
         x = self._embedding[tokens].astype(np.float32) @ self._projection.T
         x *= self._norm / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self._eps)
-        x += self._table[tokens, self._own].astype(np.float32) * len(self._norm) ** 0.5
+        x += float_rows(self._table, tokens, _TABLES, self._own) * len(self._norm) ** 0.5
         if not np.isfinite(x).all():
-            raise ModelError("the per-layer embeddings hold NaN or infinity")
+            raise ModelError(f"{_TABLES} hold NaN or infinity")
         return np.asarray(x * 0.5**0.5)
 
 

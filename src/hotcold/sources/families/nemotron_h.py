@@ -23,6 +23,7 @@ from hotcold.sources.families.common import Architecture, Family, only
 from hotcold.sources.families.from_gguf import KV_HEADS, NEURONS
 from hotcold.sources.gguf.keys import Keys
 from hotcold.sources.layout import Layout
+from hotcold.sources.ranges import float_rows
 from hotcold.sources.settings import Settings
 from hotcold.sources.stored import Places, Read, Wanted, either
 
@@ -52,7 +53,8 @@ def _inward(projection: str, step_bias: str, spec: MambaSpec) -> Places:
 
     def rates(wanted: Wanted) -> Read:
         container, names = wanted.layer.container, wanted.layer.names["qkv"]
-        return lambda: container.matrix(*names)[-spec.heads :].astype(np.float32)
+        last = slice(-spec.heads, None)
+        return lambda: float_rows(container.matrix(*names), last, f"the steps' rows of {names[0]}")
 
     def biases(wanted: Wanted) -> Read:
         """The rates have no bias of their own, so any joins that of the steps."""

@@ -49,15 +49,7 @@ class Tensor:
         return cls(where, kind, shape, data)
 
     def __getitem__(self, rows: Index | tuple[Index, slice]) -> np.ndarray:
-        if isinstance(rows, tuple):
-            return self._columns(*rows)
-        with np.errstate(all="ignore"):
-            values = finite_values(
-                lambda: gguf.dequantize(self.data[rows], self.kind), self.data, rows
-            )
-        if values is None:
-            raise self._not_finite()
-        return values
+        return self._columns(*rows) if isinstance(rows, tuple) else self._values(rows, rows)
 
     def take(self, rows: Index) -> "Tensor":
         """Some rows of a matrix, still in their type."""
@@ -103,9 +95,20 @@ class Tensor:
         """Only the blocks that hold them are converted."""
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         first, end = columns.start // values, -(-columns.stop // values)
-        data = np.ascontiguousarray(self.data[rows, first * size : end * size])
-        blocks = replace(self, shape=(len(data), (end - first) * values), data=data)
-        return blocks[:][:, columns.start - first * values : columns.stop - first * values]
+        blocks = self._values(rows, (rows, slice(first * size, end * size)))
+        return blocks[:, columns.start - first * values : columns.stop - first * values]
+
+    def _values(self, rows: Index, part: Index | tuple[Index, slice]) -> np.ndarray:
+        """`part` has the bytes of these rows, or of some of their blocks."""
+
+        def read() -> np.ndarray:
+            return gguf.dequantize(np.ascontiguousarray(self.data[part]), self.kind)
+
+        with np.errstate(all="ignore"):
+            values = finite_values(read, self.data, rows)
+        if values is None:
+            raise self._not_finite()
+        return values
 
     def _not_finite(self) -> ModelError:
         return ModelError(f"{self.where} holds NaN, infinity or a value too large for 16 bits")
