@@ -11,7 +11,6 @@ from functools import cache, cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.manifest import Recipe
@@ -200,13 +199,12 @@ class Tables:
 
     def _pack_head(self, slices: list[slice], writer: PackedWriter) -> None:
         name = "embedding" if self._head is self._embedding else "head"
-        with threadpool_limits(1, "blas"):
-            for rows, part in zip(slices, in_threads(self._head_slice, slices), strict=True):
-                writer.add_table_rows(name, self._config.vocab_size, rows.start, part.rows)
-                if part.directions:
-                    self._along[:, rows] = part.directions.logits.decode()
-                if self.scoring and part.sums is not None:
-                    self.scoring.add(part.sums)
+        for rows, part in zip(slices, in_threads(self._head_slice, slices), strict=True):
+            writer.add_table_rows(name, self._config.vocab_size, rows.start, part.rows)
+            if part.directions:
+                self._along[:, rows] = part.directions.logits.decode()
+            if self.scoring and part.sums is not None:
+                self.scoring.add(part.sums)
 
     def _head_slice(self, rows: slice) -> _Packed:
         source = Plain(self._head.source.data[rows])

@@ -1,6 +1,7 @@
 """Each sparsity level's quality, measured on the real kernels a layer at a time."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from hotcold.offline.quantizing.neurons import with_hot_rows
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.weights import LayerWeights, OuterWeights
 from hotcold.sources.protocol import SourceModel
+from hotcold.system.workers import in_threads
 
 LEVELS = (0.0, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)  # settings
 # Few, since each takes a fourteenth of the time of `prepare`. `auto` may lie between them.
@@ -72,10 +74,14 @@ class LevelMeter:
     def truths(self) -> Iterator[Truth]:
         """The source's predictions for each window, after the last layer."""
         config, outer = self._model.config, self._model.outer()
+
+        def logits(hidden: np.ndarray, rows: slice) -> np.ndarray:
+            return head_of(config, with_head_rows(outer, rows)).logits(hidden)
+
         for index, window in enumerate(self._windows):
             hidden = self._source.of(index)[len(window) // 2 :]
-            parts = (with_head_rows(outer, rows) for rows in vocabulary_slices(config, len(hidden)))
-            yield Truth(window, np.hstack([head_of(config, part).logits(hidden) for part in parts]))
+            parts = in_threads(partial(logits, hidden), vocabulary_slices(config, len(hidden)))
+            yield Truth(window, np.hstack(list(parts)))
 
     def scoring(self) -> Scoring:
         """After the last layer. Its models are the source, each setting, and any with hot rows."""
