@@ -88,9 +88,12 @@ class Bench:
         seconds = time.perf_counter() - start
         return Prepared(seconds, *self.result(), self.hub.transfers())
 
+    def files(self) -> list[Path]:
+        return list(self.scratch.glob("home/*/[!.]*.hotcold"))
+
     def result(self) -> tuple[int, str]:
         """The packed file's size and hash."""
-        (path,) = self.scratch.glob("home/*/[!.]*.hotcold")
+        (path,) = self.files()
         with path.open("rb") as file:
             return path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -171,31 +174,36 @@ def kills(bench: Bench) -> dict[str, object]:
         faults["cuts"] += 1
         return Fault(cut_after=draw.randrange(len(request.asked)))
 
-    bench.empty()
-    hub.fault = fault
-    earlier: list[Request] = []
-    again, killed_at = [], []
-    for moment in [*(timeline[pick] for pick in picks), None]:
-        hub.log.clear()
-        finished = bench.run("prepare", until=_reached(bench, moment)) is not None
-        if earlier:
-            again.append(shared_bytes(merged(earlier), merged(hub.transfers())) / bench.layer)
-        earlier += hub.transfers()
-        if finished:
-            break
-        killed_at.append(round(bench.share_done(), 3))
+    hub.fault, moments = fault, [timeline[pick] for pick in picks]
+    again, killed_at, hashes, sent = [], [], [], 0
+    while moments:  # a restart may finish before its moment, and the rest then get a new round
+        bench.empty()
+        earlier: list[Request] = []
+        while not bench.files():
+            hub.log.clear()
+            bench.run("prepare", until=_reached(bench, moments[0] if moments else None))
+            if earlier:
+                again.append(shared_bytes(merged(earlier), merged(hub.transfers())) / bench.layer)
+            earlier += hub.transfers()
+            if not bench.files():
+                killed_at.append(round(bench.share_done(), 3))
+                del moments[0]
+        moments = [(share, delay / 2) for share, delay in moments]
+        hashes.append(bench.result()[1])
+        sent += _sent(earlier)
     hub.fault = lambda request: None
     # The calibration's rows of the embedding come first, and then again with the whole table.
     distinct = sum(len(span) for spans in merged(unbroken.requests).values() for span in spans)
     return {
         "kills": len(killed_at),
         **faults,
-        "same_file": bench.result()[1] == unbroken.sha256,
+        "rounds": len(hashes),
+        "same_file": all(each == unbroken.sha256 for each in hashes),
         "most_layers_again": max(again, default=0),
         "layers_again": [round(layers, 2) for layers in again],
         "killed_at_shares": killed_at,
         "layers_twice_when_unbroken": (_sent(unbroken.requests) - distinct) / bench.layer,
-        "fetched_over_weights": _sent(earlier) / bench.weights,
+        "fetched_over_weights_a_round": sent / max(1, len(hashes)) / bench.weights,
     }
 
 
@@ -204,8 +212,9 @@ class _StepClock:
         self._bench, self._share, self._since = bench, -1.0, 0.0
 
     def read(self) -> list[tuple[float, float]]:
-        """The share that is done and the seconds since it was, once a file has been asked for."""
-        if self._share < 0 and not self._bench.hub.transfers():
+        """The share that is done and the seconds since it was. Nothing before the first request
+        for a file, or once the work is over."""
+        if self._bench.files() or (self._share < 0 and not self._bench.hub.transfers()):
             return []
         if (share := self._bench.share_done()) > self._share:
             self._share, self._since = share, time.perf_counter()
