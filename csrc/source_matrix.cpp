@@ -30,16 +30,20 @@ const SourcePanel* make_panels(Cpu& cpu, const float* x, int tokens, int inputs)
     return panels;
 }
 
-// Some columns of up to kSquare rows, into out[row][column]. A source's matrix is transposed, so
-// its columns lie far apart: each is read once, and asked for early.
-void gather(const StridedMatrix& matrix, const int32_t* which, int rows, Range columns, float* out,
-            size_t stride) {
-    int64_t places[kSquare], lines[kSquare];
-    for (int r = 0; r < rows; ++r) places[r] = lines[r] = which[r] * matrix.row_stride;
-    std::sort(lines, lines + rows);
+// A row of a matrix, and where it goes.
+struct Move {
+    int64_t from;  // floats after the matrix's start
+    float* to;
+};
+
+// Some columns of up to kSquare rows, in rising order. A source's matrix is transposed, so its
+// columns lie far apart: each is read once, and asked for early.
+void gather(const StridedMatrix& matrix, const Move* moves, int rows, Range columns) {
+    int64_t lines[kSquare];
     int count = 0;
     for (int r = 0; r < rows; ++r)
-        if (!count || lines[r] >= lines[count - 1] + 16 || r == rows - 1) lines[count++] = lines[r];
+        if (!count || moves[r].from >= lines[count - 1] + 16 || r == rows - 1)
+            lines[count++] = moves[r].from;
 
     float square[kSquare][kSquare + 1];
     for (int first = columns.first; first < columns.end(); first += kSquare) {
@@ -49,9 +53,9 @@ void gather(const StridedMatrix& matrix, const int32_t* which, int rows, Range c
             for (int i = 0; first + c + kEarly < matrix.length && i < count; ++i)
                 __builtin_prefetch(column + kEarly * matrix.column_stride + lines[i], 0, 2);
 #pragma GCC unroll 8
-            for (int r = 0; r < rows; ++r) square[r][c] = column[places[r]];
+            for (int r = 0; r < rows; ++r) square[r][c] = column[moves[r].from];
         }
-        for (int r = 0; r < rows; ++r) std::copy_n(square[r], size, out + r * stride + first);
+        for (int r = 0; r < rows; ++r) std::copy_n(square[r], size, moves[r].to + first);
     }
 }
 
@@ -99,19 +103,21 @@ void source_product(Cpu& cpu, const float* matrix, int outputs, int inputs, cons
 void rotate_rows(Cpu& cpu, const StridedMatrix& matrix, const int32_t* which, int count,
                  const float* factors, float* out) {
     const int padded = round_up(matrix.length, 64);
+    std::vector<Move> moves(count);
+    for (int r = 0; r < count; ++r)
+        moves[r] = {which[r] * matrix.row_stride, out + size_t(r) * padded};
+    std::sort(moves.begin(), moves.end(), [](Move a, Move b) { return a.from < b.from; });
     cpu.pool.run(ceil_div(padded, kBlock), [&](int task, int) {
         const int first = task * kBlock, end = std::min(first + kBlock, padded);
         const int stored = std::min(end, matrix.length);
         for (int row = 0; row < count; row += kSquare) {
             const int rows = std::min(kSquare, count - row);
-            float* const target = out + size_t(row) * padded;
             if (matrix.column_stride != 1)
-                gather(matrix, which + row, rows, {first, stored - first}, target, padded);
-            for (int r = 0; r < rows; ++r) {
-                float* x = target + size_t(r) * padded;
+                gather(matrix, &moves[row], rows, {first, stored - first});
+            for (int r = row; r < row + rows; ++r) {
+                float* x = moves[r].to;
                 if (matrix.column_stride == 1)
-                    std::copy_n(matrix.data + which[row + r] * matrix.row_stride + first,
-                                stored - first, x + first);
+                    std::copy_n(matrix.data + moves[r].from + first, stored - first, x + first);
                 std::fill(x + stored, x + end, 0.0f);
                 for (int c = first; c < stored; ++c) x[c] *= factors[c];
                 for (int c = first; c < end; c += block_size(end - c))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends.cpu import CpuBackend
+from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.experts import pack_experts
 from hotcold.offline.profiling import profile
@@ -42,10 +43,12 @@ class Selectors(NamedTuple):
         return self.neurons and not self.own
 
 
-def runs_packed(recipe: Recipe, by_neuron: bool) -> bool:
+def runs_packed(config: ModelConfig, recipe: Recipe, by_neuron: bool) -> bool:
     """Whether each site is packed when the text reaches it, and the text goes on through the packed
-    rows. Those are faster than the source's, but all of the text must then be one batch."""
-    return recipe.weights == "trellis" and recipe.effort == "quick" and not by_neuron
+    rows. Those are faster than the source's, but all of the text must then be one batch. A mixture
+    would gain little, and its rounding would change the picks."""
+    quick = recipe.weights == "trellis" and recipe.effort == "quick"
+    return quick and not by_neuron and not config.routed
 
 
 class PackedLayer(NamedTuple):
@@ -114,8 +117,8 @@ class Calibration:
             return self.cpu.project(self.cpu.load_site(sites[name]), x, Cutoff(0), dense)
 
         by_input = [site.name for site in (spec.fixed_sites if by_neuron else spec.sites)]
-        if runs_packed(self._recipe, self.selectors.neurons):
-            seen = profile.record(model, index, source, self.states, profile.ROUTED, pack_and_run)
+        if runs_packed(self._config, self._recipe, self.selectors.neurons):
+            seen = profile.record(model, index, source, self.states, (), pack_and_run)
             generated = []
         else:
             wanted = {*by_input, "gate_up", *profile.ROUTED}

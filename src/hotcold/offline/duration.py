@@ -28,13 +28,11 @@ def preparing_seconds(job: Job) -> float:
     reading = _READING + _DEQUANTIZING * (0 < job.source_bytes < config.parameters)
     encoded = config.parameters - routed * job.kept_experts
     each = _ENCODING + _FACTOR * FACTORS[job.recipe.effort] * work.compensated
-    running = _SOURCE_TOKEN * (work.fit + work.checked) + _PACKED_TOKEN * work.measured
+    fitting = (_PACKED_TOKEN if work.runs_packed else _SOURCE_TOKEN) * work.fit
+    running = fitting + _SOURCE_TOKEN * work.checked + _PACKED_TOKEN * work.measured
     scoring = (_SOURCE_TOKEN + _PACKED_TOKEN * work.levels) * work.checked / 2
     seconds = reading * (config.parameters + (_EXPERT_READS - 1) * routed) + each * encoded
     seconds += running * config.block_weights + scoring * head
-    if work.runs_packed:
-        in_sites = sum(site.weights for layer in config.layer_specs for site in layer.sites)
-        seconds -= (_SOURCE_TOKEN - _PACKED_TOKEN) * work.fit * in_sites
     if work.generated:  # by a draft, which is packed first
         seconds += (reading + _ENCODING) * config.parameters
         seconds += _GENERATED_TOKEN * work.generated * (config.block_weights + head)

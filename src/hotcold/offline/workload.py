@@ -35,5 +35,5 @@ def workload(job: Job) -> Workload:
         fit, generated = max(fit, wanted), max(0, wanted - corpus.USUAL_TOKENS)
     few = recipe.weights == "trellis" and not config.routed and not by_neuron
     levels = len(FEW_LEVELS) if few else len(LEVELS) + _MORE_LEVELS * (recipe.bits >= 5)
-    packed = runs_packed(recipe, by_neuron)
+    packed = runs_packed(config, recipe, by_neuron)
     return Workload(fit, generated, checked, levels + by_neuron, compensated, packed)
