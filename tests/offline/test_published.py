@@ -92,7 +92,7 @@ def test_choosing_reads_only_headers(hub, files):
 @pytest.mark.parametrize(("room", "chosen"), [("f16", "usual"), ("small", "small"), ("", "small")])
 def test_the_default_is_the_nearest_to_the_usual_size_that_fits(files, room, chosen, monkeypatch):
     most = len(files.get(f"{room}.hotcold", b""))
-    monkeypatch.setattr(choose_published, "fits", lambda config, size: size <= most)
+    monkeypatch.setattr(choose_published, "fits", lambda config, size, _: size <= most)
     assert pull().read_bytes() == files[f"{chosen}.hotcold"]
 
 
@@ -169,7 +169,7 @@ def test_files_that_this_release_cannot_read_are_passed_over(hub, files):
     unusable = {"a.hotcold": newer, "b.hotcold": wrong, "c.hotcold": b"<html>"}
     hub.commit(REPO, unusable | {"d.hotcold": files["small.hotcold"]})
     assert pull().read_bytes() == files["small.hotcold"]
-    for name, cause in zip(unusable, ("upgrade it", "cannot be used", "HTML"), strict=True):
+    for name, cause in zip(unusable, ("upgrade it", "is damaged.*vocab_sise", "HTML"), strict=True):
         with pytest.raises(ModelError, match=f"{REPO}/{name} .*{cause}"):
             pull(f"{REPO}:{name}")
 

@@ -127,6 +127,8 @@ class Sampler:
             best = likeliest(logits, min(settings.top_k, len(logits)))
             return self._draw_from_few(_ranked(logits, best))
 
+        if logits.max() == -np.inf:  # no token is left, which the grammar then reports
+            return 0
         tokens = _candidates(logits, settings)
         values = logits if tokens is None else logits[tokens]
         weights = values - values.max()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
@@ -62,14 +62,7 @@ class PackedFile:
     def __init__(self, path: Path, check: bool = True) -> None:
         self.path = path
         self.file = file = TensorFile(path)
-        if file.metadata.get("format") != "hotcold":
-            raise ModelError(f"{path} is not a packed model; for a checkpoint, give its folder")
-        if (version := file.metadata.get("version")) not in _READABLE:
-            shown = ascii(str(version)[:20]).strip("'")
-            raise ModelError(
-                f"{path} has format version {shown}; this hotcold reads up to {VERSION}: upgrade it"
-            )
-        self.version = int(version)
+        self.version = read_version(path, file.metadata)
         self._array: Callable[[str], np.ndarray] = file.array
         self._verified = False
         self._check_tensors()
@@ -77,21 +70,14 @@ class PackedFile:
             self.verify()
         elif TABLE in file.names:
             Checksums(file)  # checks the header, which is about to be believed
-        self._names = set(file.names)
-        with self._parsing():
+        self._names, self.size = set(file.names), len(file.mapping)
+        with _parsing(self.path):
             self._row_formats = dict(json.loads(file.metadata["rows"]))
             self._predictors = dict(json.loads(file.metadata["predictors"]))
             self._expert_layouts = dict(json.loads(file.metadata.get("experts", "{}")))
-            try:
-                self.manifest = Manifest.from_json(file.metadata["manifest"], self._names)
-            except ModelError as error:  # a later release may have what this one lacks
-                raise ModelError(f"{path} cannot be used: {error!s:.{_LONGEST_CAUSE}}") from error
+            self.manifest = read_manifest(path, file.metadata, self._names, self.size)
             self.auto_sparsity = self.manifest.auto_sparsity
         self.config = self.manifest.config
-        self.size = len(file.mapping)
-        # Budgets and plans take memory and time by the config's sizes, before they meet a tensor.
-        if self.config.parameters > _MOST_WEIGHTS_A_BYTE * self.size:
-            raise self.damaged("it is too small for the model that it describes")
 
     def verify(self) -> None:
         """Reads and checks the whole file, unless that has been done."""
@@ -110,8 +96,7 @@ class PackedFile:
                 pass
 
     def damaged(self, cause: str) -> ModelError:
-        cause = printable(" ".join(cause[:_LONGEST_CAUSE].split()))
-        return ModelError(f"{self.path} is damaged: {cause}")
+        return _damaged(self.path, cause)
 
     def with_arrays(self, array: Callable[[str], np.ndarray]) -> "PackedFile":
         """The same model, whose tensors come by name from `array` and not from the mapping."""
@@ -184,7 +169,7 @@ class PackedFile:
 
     def _stored_experts(self, name: str, spec: ExpertsSpec) -> StoredExperts:
         selectors = {s.name: self._selector(f"{name}.{s.name}") for s in spec.expert.sites}
-        with self._parsing():
+        with _parsing(self.path):
             units, layout = self._array(name), self._expert_layouts[name]
             if len(units) != spec.routing.experts:
                 raise ValueError(f"{name} does not have {spec.routing.experts} experts")
@@ -200,7 +185,7 @@ class PackedFile:
         return each
 
     def _directions(self) -> Directions:
-        with self._parsing():
+        with _parsing(self.path):
             rank, config = len(self._array("directions.logits.rows")), self.config
         lengths = zip(
             Directions._fields, (config.width, config.width, config.vocab_size), strict=True
@@ -216,7 +201,7 @@ class PackedFile:
 
         predictor = None
         if (name := f"{layer}.predictor") in self._predictors:
-            with self._parsing():
+            with _parsing(self.path):
                 _, hidden = self._row_formats[f"{name}.first"]
                 if {type(flag) for flag in self._predictors[name].values()} != {bool}:
                     raise ValueError(f"{name} has a flag that is neither true nor false")
@@ -277,7 +262,7 @@ class PackedFile:
         return thresholds
 
     def _rows(self, name: str, count: int, length: int, formats: Container[str]) -> Rows:
-        with self._parsing():
+        with _parsing(self.path):
             kind, stored_length = self._row_formats[name]
             if kind not in formats:
                 raise ValueError(f"{name} cannot have rows of the format {kind!r}")
@@ -294,14 +279,46 @@ class PackedFile:
             raise self.damaged(f"{name} does not have {size} values of {dtype.__name__}")
         return vector.reshape(shape)
 
-    @contextmanager
-    def _parsing(self) -> Iterator[None]:
+
+def read_version(where: object, metadata: Mapping[str, str]) -> int:
+    """From a header. `where` begins any message."""
+    if metadata.get("format") != "hotcold":
+        raise ModelError(f"{where} is not a packed model; for a checkpoint, give its folder")
+    if (version := metadata.get("version")) not in _READABLE:
+        shown = ascii(str(version)[:20]).strip("'")
+        raise ModelError(
+            f"{where} has format version {shown}; this hotcold reads up to {VERSION}: upgrade it"
+        )
+    return int(version)
+
+
+def read_manifest(
+    where: object, metadata: Mapping[str, str], tensors: Container[str], size: int
+) -> Manifest:
+    """From the header of a file of `size` bytes."""
+    with _parsing(where):
         try:
-            yield
-        except (ValueError, ArithmeticError, RecursionError) as error:
-            raise self.damaged(str(error)) from error
-        except (LookupError, TypeError, AttributeError) as error:  # whose words alone say little
-            raise self.damaged(repr(error)) from error
+            manifest = Manifest.from_json(metadata["manifest"], tensors)
+        except ModelError as error:  # a later release may have what this one lacks
+            raise ModelError(f"{where} cannot be used: {error!s:.{_LONGEST_CAUSE}}") from error
+    # Budgets and plans take memory and time by the config's sizes, before they meet a tensor.
+    if manifest.config.parameters > _MOST_WEIGHTS_A_BYTE * size:
+        raise _damaged(where, "it is too small for the model that it describes")
+    return manifest
+
+
+@contextmanager
+def _parsing(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise _damaged(where, str(error)) from error
+    except (LookupError, TypeError, AttributeError) as error:  # whose words alone say little
+        raise _damaged(where, repr(error)) from error
+
+
+def _damaged(where: object, cause: str) -> ModelError:
+    return ModelError(f"{where} is damaged: {printable(' '.join(cause[:_LONGEST_CAUSE].split()))}")
 
 
 def _within(values: np.ndarray, least: float, most: float) -> bool:

@@ -20,6 +20,7 @@ from hotcold.sources.hub import HubFile
 from hotcold.sources.published import Published
 from hotcold.sources.ranges import open_bytes
 from hotcold.sources.source import Source
+from hotcold.text.tokenizer import Tokenizer
 
 _PART = "download"  # the file within the folder of unfinished work
 _RECORDED_STEP = 0.01  # of the share that `list` shows
@@ -96,7 +97,8 @@ class Fetch:
                 work.remove()
             raise
         try:
-            PackedFile(part).validate()
+            (packed := PackedFile(part)).validate()
+            Tokenizer(packed.tokenizer_files(), str(file))
         except ModelError as error:
             work.remove()
             cause = str(error).replace(str(part), str(file)).removesuffix(": prepare it again")

@@ -20,8 +20,9 @@ from hotcold.offline.job import Job
 from hotcold.offline.memory import preparing_bytes
 from hotcold.offline.recipe import LEAST_DEFAULT_BITS, make_recipe
 from hotcold.offline.wording import amount, duration, size_name
+from hotcold.offline.workload import workload
 from hotcold.placement.hardware import VRAM_MARGIN
-from hotcold.rows.widths import BITS, LEAST_BITS
+from hotcold.rows.widths import BITS, LEAST_BITS, table_bits
 from hotcold.system.memory import memory_bytes
 from hotcold.weights.budget import GIB, MIB, slot_bytes, working_bytes
 from hotcold.weights.contents import OnGpu
@@ -30,7 +31,6 @@ _SYSTEM_SHARE, _MOST_FOR_SYSTEM = 8, 2 * GIB  # it is left an eighth of RAM, up 
 _PYTHON = 256 * MIB  # with its libraries and a tokenizer
 _BARE_PYTHON = 48 * MIB  # less than any process has when it loads a model
 _GPU_LIBRARIES = GIB  # of RAM and VRAM together
-_CHECKPOINT = 20_000  # bytes for each of the model's channels: the calibration text's states
 _SURELY_LESS = 0.9  # of a predicted need, which the real one does not fall below
 
 
@@ -104,7 +104,11 @@ def disk_bytes(job: Job) -> int:
         return size + job.held_bytes
     if job.recipe.effort == "full":  # a 4-bit draft may come first, and is removed
         size = max(size, file_bytes(replace(job, recipe=make_recipe("q4"), by_neuron=False)))
-    return size + job.held_bytes + _CHECKPOINT * job.config.width
+    work = workload(job)
+    states = 4 * job.config.width * (work.fit + work.checked + work.measured)
+    # A checkpoint is written before the last one goes. The embedding comes later than most.
+    embedding = job.config.vocab_size * job.config.width * table_bits(job.recipe.bits) // 8
+    return size + job.held_bytes + max(states, 2 * states - embedding)
 
 
 def fits(config: ModelConfig, file_bytes: float, machine: Totals | None = None) -> bool:

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from hotcold import store
 from hotcold.errors import ModelError, ReadError
 from hotcold.formats.manifest import Manifest
-from hotcold.formats.packed import VERSION
+from hotcold.formats.packed import read_manifest, read_version
 from hotcold.sources.hub import File
 from hotcold.sources.safetensors_file import SafetensorsFile
 from hotcold.sources.source import Source
-
-_MOST_WEIGHTS_A_BYTE = 4
-_LONGEST_CAUSE = 300  # characters, since a cause may quote the file
 
 
 @dataclass(frozen=True)
@@ -46,26 +43,6 @@ def choices(source: Source) -> list[Published]:
 
 def _read(name: str, file: File) -> Published:
     header = SafetensorsFile(file)
-    if header.metadata.get("format") != "hotcold":
-        raise ModelError(f"{file} is not a packed model")
-    if (version := header.metadata.get("version", "")) not in map(str, range(1, VERSION + 1)):
-        raise ModelError(
-            f"{file} has format version {version!s:.20}; this hotcold reads up to {VERSION}: "
-            "upgrade it"
-        )
-    try:
-        manifest = Manifest.from_json(header.metadata["manifest"], set(header.names))
-    except (
-        ModelError,
-        ValueError,
-        ArithmeticError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        raise ModelError(f"{file} cannot be used: {error!r:.{_LONGEST_CAUSE}}") from error
-    # Predicting what fits takes memory and time by the config's sizes.
-    if manifest.config.parameters > _MOST_WEIGHTS_A_BYTE * header.size:
-        raise ModelError(f"{file} is damaged: it is too small for the model that it describes")
+    read_version(file, header.metadata)
+    manifest = read_manifest(file, header.metadata, set(header.names), header.size)
     return Published(name, header.size, manifest)
