@@ -8,7 +8,7 @@ from typing import Any
 
 from hotcold import store
 from hotcold.backends.cpu import CpuBackend, thread_count
-from hotcold.errors import InputError, ModelError
+from hotcold.errors import InputError, ModelError, ReadError
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.unfinished import Unfinished
 from hotcold.llm import Model
@@ -94,12 +94,30 @@ def _obtain(
 
     # Unfinished work with these settings goes on at its own revision, even if the branch has moved.
     address = hub_address(_checked(model))
-    for begun in store.begun(address.name, output) if address else ():
-        if source := _locate_as_begun(model, begun, quiet):
-            work = work_on(source)
-            if begun.path == (output or work.cached):
-                return work.write(output, before)
-    return work_on(locate(model)).write(output, before)
+    try:
+        for begun in store.begun(address.name, output) if address else ():
+            if source := _locate_as_begun(model, begun, quiet):
+                work = work_on(source)
+                if begun.path == (output or work.cached):
+                    break
+        else:
+            work = work_on(locate(model))
+    except ReadError as error:
+        if output or not (address and (path := _cached_meeting(address.name, wishes))):
+            raise
+        if not quiet:
+            say(f"The cached file is kept, since no newer one can be looked for: {error}")
+        return path
+    return work.write(output, before)
+
+
+def _cached_meeting(source: str, wishes: Wishes) -> Path | None:
+    """A sound file from the Hub that has these settings."""
+    packed = _cached_from_hub(source, wishes.recipe.bits if wishes.sized else None)
+    if not packed or wishes.unmet(Published(packed.path.name, packed.size, packed.manifest)):
+        return None
+    packed.verify()
+    return None if store.is_outdated(packed) and not store.origin(packed.path) else packed.path
 
 
 def _locate_as_begun(model: Location, begun: Unfinished, quiet: bool) -> Source | None:

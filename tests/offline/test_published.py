@@ -218,6 +218,17 @@ def test_a_file_that_is_already_on_this_machine_is_not_downloaded(hub, files, pu
     assert not downloads(hub)
 
 
+def test_a_renamed_file_replaces_the_old_one_and_is_found_offline(hub, files, published):
+    small, old = pull(bits=3), pull()
+    hub.commit(REPO, {"v2.hotcold": files["usual.hotcold"]})
+    new = pull()
+    assert set(store.paths()) == {small, new} and new != old
+    hub.down = True
+    assert (pull(), pull(bits=3)) == (new, small)
+    with pytest.raises(ModelError, match="check the network"):
+        pull(bits=2)
+
+
 def test_an_output_gets_the_file_and_the_cache_nothing(hub, files, tmp_path, home):
     output = tmp_path / "out" / "m.hotcold"
     interrupt(hub, REPO, output)
@@ -244,7 +255,7 @@ def test_a_file_that_fails_its_checks_is_not_kept(hub, files, home, capsys, monk
     hub.commit(REPO, {"m.hotcold": flipped(files["usual.hotcold"])})
     with pytest.raises(ModelError, match=f"^{REPO}/m.hotcold is damaged .*checksum.* is wrong\\)$"):
         pull()
-    assert len(downloads(hub)) == 2 and not left(home)
+    assert len(downloads(hub)) == 1 and not left(home)  # it has the listed hash
 
     hub.commit(REPO, files)
     monkeypatch.setattr(PackedFile, "tokenizer_files", lambda self: {})

@@ -16,6 +16,7 @@ from hubs import REPO
 from benchmarks.common.stand_in_hub import Fault, in_turn
 from hotcold.errors import ModelError
 from hotcold.progress import no_progress
+from hotcold.sources import hub_file
 from hotcold.sources.hub import Repository
 
 SMALL, LARGE = "a.json", "b.safetensors"  # the second is behind a redirect
@@ -115,6 +116,13 @@ def test_a_whole_download_goes_on_from_what_it_has(hub, tmp_path, ranges):
     remote(LARGE).download(target, no_progress)
     assert target.read_bytes() == DATA
     assert hub.bytes_sent() == len(DATA) - 1000 * ranges
+
+
+def test_a_huge_file_comes_in_several_ranges(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub_file, "_LONGEST_RANGE", 70_000)
+    remote(LARGE).download(tmp_path / "whole", no_progress)
+    assert (tmp_path / "whole").read_bytes() == DATA
+    assert max(len(request.asked) for request in hub.transfers()) == 70_000
 
 
 def test_one_stale_answer_spoils_no_later_one(hub):

@@ -104,7 +104,7 @@ def _set(conversation: Conversation, argument: str) -> None:
     if name == "system":
         _system(conversation, text)
         return
-    key = _SETTINGS.get(name.replace("_", "-"), name)
+    key = "max_tokens" if name == "num_predict" else _SETTINGS.get(name.replace("_", "-"), name)
     if key not in _SETTINGS.values():
         raise InputError(f"there is no setting {name!r}, only {', '.join(_SETTINGS)}")
     value = _number(name, text)

@@ -1,5 +1,6 @@
 """The turns of a conversation, and what is dropped when they outgrow the context."""
 
+from bisect import bisect_left
 from contextlib import suppress
 from typing import Any
 
@@ -76,18 +77,21 @@ class Conversation:
         long by itself."""
         context, limit = self._llm.context, self.settings["max_tokens"]
         room = context // 4 if limit is None else min(limit, context // 4)
-        for dropped in range(len(self._turns)):
-            # What is kept must be read again, so drop enough for several turns to come.
-            most = context // 2 if dropped else context - room
+
+        def fits(dropped: int, most: int) -> Stream | None:
             with suppress(PromptTooLong):
                 stream = self._start(self._turns[dropped:], question)
-                if stream.result.usage.prompt_tokens <= most:
-                    self._drop(dropped)
-                    return stream
-            if not dropped:
-                self._start([], question)  # raises now, before every other length is tried
-        stream = self._start([], question)
-        self._drop(len(self._turns))
+                return stream if stream.result.usage.prompt_tokens <= most else None
+            return None
+
+        if self._turns and (whole := fits(0, context - room)):
+            return whole
+        self._start([], question)  # raises now, before other lengths are tried
+        # What is kept must be read again, so drop enough for several turns to come.
+        counts = range(len(self._turns))
+        dropped = bisect_left(counts, True, key=lambda count: bool(fits(count, context // 2)))
+        stream = self._start(self._turns[dropped:], question)
+        self._drop(dropped)
         return stream
 
     def _start(self, turns: list[tuple[Message, Message]], question: Message) -> Stream:

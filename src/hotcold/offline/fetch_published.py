@@ -10,12 +10,13 @@ from hotcold import store
 from hotcold.errors import InputError, ModelError, StorageError
 from hotcold.formats import checksums
 from hotcold.formats.container import locked, storing
-from hotcold.formats.packed import PackedFile
+from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.unfinished import Unfinished
 from hotcold.offline.job import Job
 from hotcold.offline.prepare import refuse_to_overwrite
 from hotcold.offline.wording import amount
 from hotcold.progress import progress, say
+from hotcold.sources import files
 from hotcold.sources.hub import HubFile
 from hotcold.sources.published import Published
 from hotcold.sources.ranges import open_bytes
@@ -31,6 +32,9 @@ class Fetch:
         repository = source.name.partition(":")[0]
         self._name, self._revision = f"{repository}:{published.name}", source.revision
         self.cached = store.published_path(repository, published.name)
+        self._repository = repository
+        names = (name for name in files.list_folder(source.folder) if name.endswith(SUFFIX))
+        self._offered = {store.published_path(repository, name) for name in names}
         self._file, self._published, self._quiet = source.folder / published.name, published, quiet
 
     def write(self, output: Path | None, before: Callable[[Job], None] | None = None) -> Path:
@@ -53,7 +57,17 @@ class Fetch:
                 Unfinished(path).remove()
         finally:
             store.tidy(path)
+        if not output:
+            self._remove_replaced()
         return path
+
+    def _remove_replaced(self) -> None:
+        """A file of this size that the repository no longer has might otherwise still be run."""
+        for packed in store.find_published(self._repository):
+            is_same_size = store.stored_bits(packed) == self._published.bits
+            if is_same_size and packed.path not in self._offered:
+                store.delete([packed.path])
+                self._say(f"{self._name} takes the place of {packed.path.stem}.")
 
     def _job(self) -> Job:
         """One that would give this file."""
@@ -87,7 +101,8 @@ class Fetch:
         self._check_disk(path.parent, _size(part))
         try:
             self._bring(file, work, part)
-            if isinstance(file, HubFile) and not _is_sound(part):
+            # With a hash, the download has already been found to be what was published.
+            if isinstance(file, HubFile) and not file.digest and not _is_sound(part):
                 self._say(f"{self._name} arrived damaged, so it is fetched again.")
                 with storing(path):
                     part.unlink()

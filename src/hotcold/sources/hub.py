@@ -57,11 +57,13 @@ class Repository:
         if not re.fullmatch("[0-9a-f]{40,64}", commit := str(info.sha)):  # it goes into paths
             raise ReadError(f"cannot download {self.name}: the Hub named no commit")
         self.commit = commit
+        # Under an earlier name, or in other capitals, every request would first be redirected.
+        repo = info.id if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(info.id)) else self.name
         for each in info.siblings or []:
             name = each.rfilename
             if name.isprintable() and not {"", ".."} & set(re.split(r"[/\\]", name)):
                 digest = each.lfs.sha256 if each.lfs else each.blob_id
-                file = HubFile(self.name, commit, name, each.size, digest)
+                file = HubFile(repo, commit, name, each.size, digest)
                 self._files[name] = self._cached(file) or file
 
     def _cached(self, file: HubFile) -> Path | None:

@@ -11,7 +11,7 @@ from hotcold.progress import say
 LISTING_PAUSES = (1, 2, 4)
 DOWNLOAD_PAUSES = (0, 1, 2, 4, 8, 15, 30, 60)
 _LONGEST_PAUSE = 310  # the Hub counts requests over five minutes
-_PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth asking again
+PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth asking again
 
 
 class RevisionGone(ReadError):
@@ -35,7 +35,7 @@ class Patience:
                 r"r=0;\s*t=(\d+)", headers.get("RateLimit", ""), re.ASCII
             )
             pause = int(asked[1]) if asked else max(pause, 1)
-            if status not in _PASSING or pause > _LONGEST_PAUSE:
+            if status not in PASSING or pause > _LONGEST_PAUSE:
                 raise error
             say(f"The Hub answered with HTTP {status}; trying again in {pause} s.")
         time.sleep(pause)

@@ -20,6 +20,7 @@ from hotcold.sources.hub_errors import DOWNLOAD_PAUSES, Patience, explain
 from hotcold.sources.hub_link import Link
 
 _TRIES = 3  # at a whole file whose hash is wrong
+_LONGEST_RANGE = 1 << 30  # bytes: the Hub refuses to send a huge file in one answer
 _SHA256 = 64  # digits
 _EXPIRED = (400, 401, 403, 404, 410)  # the statuses with which a link may be refused
 
@@ -95,9 +96,16 @@ class HubFile:
         for _ in range(_TRIES):
             with storing(target), target.open("a+b") as file:
                 advance(done := file.tell(), earlier=True)
-                for chunk in self.chunks(done) if done < self.size else ():
-                    file.write(chunk)
-                    advance(len(chunk))
+                step = (
+                    _LONGEST_RANGE
+                    if self.size > _LONGEST_RANGE and self.has_ranges
+                    else self.size or 1
+                )
+                for start in range(done, self.size, step):
+                    end = start + step if start + step < self.size else None
+                    for chunk in self.chunks(start, end):
+                        file.write(chunk)
+                        advance(len(chunk))
                 if self._matches(file):
                     return
                 advance(-file.tell(), earlier=True)

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from hotcold.sources.hub_errors import PASSING
+
 _DIRECT_AFTER = 4  # ranges, so that reading a header costs no further request
-_BUSY = 429
 
 
 class Link:
@@ -27,7 +28,7 @@ class Link:
                 location = response.headers.get("Location", "") if response.is_redirect else ""
                 if location.startswith(("https://", "http://")):
                     self._address, self._has_served = location, False
-                self._is_offered = bool(self._address) or response.status_code == _BUSY
+                self._is_offered = bool(self._address) or response.status_code in PASSING
             return self._address
 
     def note(self, address: str, served: bool) -> None:

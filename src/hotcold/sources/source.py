@@ -124,7 +124,7 @@ def _local_gguf(given: Path, file: Path) -> Source:
 def _on_hub(address: HubAddress, repository: Repository) -> Source:
     source, wanted = Source(address.name, repository.commit, repository), address.wanted
     packed = sorted(name for name in repository.present if name.endswith(SUFFIX))
-    if wanted.endswith(SUFFIX):
+    if wanted.lower().endswith(SUFFIX):
         if wanted not in packed:
             advice = f": use {address.repo}:NAME with {names.listed(packed)}" if packed else ""
             raise ModelError(f"{address.repo} has no file {wanted!r}{advice}")

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
@@ -37,14 +37,17 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         return
     executor, threads = pool
     running: deque[Future[R]] = deque()
-    for item in items:
-        context = copy_context()  # NumPy keeps its way of treating overflow there
-        context.run(_pool.set, None)
-        running.append(executor.submit(context.run, function, item))
-        if len(running) > 2 * threads:  # so that a slow item leaves no thread idle
+    try:
+        for item in items:
+            context = copy_context()  # NumPy keeps its way of treating overflow there
+            context.run(_pool.set, None)
+            running.append(executor.submit(context.run, function, item))
+            if len(running) > 2 * threads:  # so that a slow item leaves no thread idle
+                yield running.popleft().result()
+        while running:
             yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+    finally:  # after a failure, no work may outlast what it reads
+        wait([future for future in running if not future.cancel()])
 
 
 def for_each(function: Callable[[T], object], items: Iterable[T]) -> None:
