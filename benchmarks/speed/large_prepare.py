@@ -33,10 +33,16 @@ def prepare(shape: str, options: argparse.Namespace, vocabulary: int) -> tuple[R
         folder, output = Path(temporary) / "source", Path(temporary) / "out.hotcold"
         source = write_source(folder, name, layers, gguf=name != shape, vocab_size=vocabulary)
         run = watch(["prepare", str(source), "-o", str(output), "-t", str(options.threads)])
+        size = sum(file.stat().st_size for file in folder.iterdir())
         manifest = PackedFile(output, check=False).manifest
     recipe, threads = manifest.recipe, options.threads
     job = Job(
-        name=shape, config=manifest.config, recipe=recipe, threads=threads, usual_bits=recipe.bits
+        name=shape,
+        config=manifest.config,
+        recipe=recipe,
+        threads=threads,
+        usual_bits=recipe.bits,
+        source_bytes=size,
     )
     return run, job
 

@@ -8,6 +8,7 @@ from hotcold.offline.experts import MOST_OWN, POOLED, SCORED
 from hotcold.offline.job import Job
 from hotcold.offline.profiling.layerwise import BATCH
 from hotcold.offline.profiling.profile import ROUTED_BATCH
+from hotcold.offline.quality.sliced import vocabulary_slices
 from hotcold.offline.quantizing.quantize import FACTORS
 from hotcold.offline.spill import GROUP_BYTES
 from hotcold.offline.text import more_text
@@ -23,7 +24,8 @@ _PROCESS = 150 * MIB  # Python with its libraries, and what the allocator keeps
 _TOKEN = 1600  # bytes of a tokenizer, for each token of the vocabulary
 _DOWNLOAD = 200 * MIB  # the pieces that are arriving
 _THREAD = 24 * MIB  # the blocks of a matrix that one works on
-_TABLES, _TABLE_THREAD = 100 * MIB, 100 * MIB  # a thread has a slice of the head, and its logits
+_SLICE_VALUE = 24  # bytes for each weight of a slice of the head, or for each of its logits
+_MARGIN = 1.1  # for what reading a layer holds for a moment
 _TORCH = 600 * MIB
 _PREDICTOR_SAMPLES = 600 * MIB  # several floats for each neuron on a sample of tokens
 
@@ -33,18 +35,20 @@ def preparing_bytes(job: Job) -> int:
     which does not count, since the system can drop its pages."""
     config = job.config
     held = _PROCESS + _TOKEN * config.vocab_size + min(_DOWNLOAD, job.download_bytes)
+    largest = max(layer.stored_weights for layer in config.layer_specs)
     if job.imported:
-        weights = max(layer.stored_weights for layer in config.layer_specs)
-        return held + _FLOAT * (weights + config.vocab_size * config.width)
+        return held + _FLOAT * (largest + config.vocab_size * config.width)
     work = workload(job)
     states = _FLOAT * config.width * (work.fit + work.checked + work.measured)
     layers = max(_layer_bytes(job, layer, work) for layer in set(config.layer_specs))
-    tables = _TABLES + min(job.threads * _TABLE_THREAD, 64 * config.vocab_size * config.width)
+    scored, most = work.checked // 2, largest // 4  # `Tables` cuts a layer's weights so
+    rows = vocabulary_slices(config, scored, most)[0].stop
+    tables = (job.threads + 1) * _SLICE_VALUE * rows * max(config.width, scored)
     generating = 0
     if work.generated:
         sizes = StateSizes(config, CpuBackend(1))
         generating = more_text.BATCH * (sizes.cache(more_text.LENGTH) + sizes.running)
-    return round(held + states + max(layers, tables, generating))
+    return round(held + states + max(_MARGIN * layers, tables, generating))
 
 
 def _layer_bytes(job: Job, layer: LayerSpec, work: Workload) -> float:
