@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hotcold.backends import _native
+from hotcold.backends import _native, source
 from hotcold.backends.source import SourceBackend
 from hotcold.parts.common.weights import Site
 from hotcold.rows import plain
@@ -16,6 +16,7 @@ from hotcold.system.workers import working_on
 @pytest.fixture(params=_native.instruction_sets())
 def kernels(request, monkeypatch):
     monkeypatch.setenv("HOTCOLD_KERNELS", request.param)
+    monkeypatch.setattr(source, "_LEAST_INPUTS", 0)
 
 
 def normal(*shape):

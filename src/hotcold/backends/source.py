@@ -16,6 +16,7 @@ from hotcold.system.workers import in_threads, thread_share
 R = TypeVar("R")
 # Weights. A thread holds a smaller expert by itself, and all threads share a larger one.
 SMALL_EXPERT = 1 << 23
+_LEAST_INPUTS = 512  # with fewer, rounding to integers has too little time to save for its error
 
 
 def each_expert(spec: NeuronSpec, work: Callable[[int], R], numbers: Iterable[int]) -> Iterator[R]:
@@ -45,7 +46,7 @@ class SourceBackend(CpuBackend):
         return experts, spec
 
     def outputs(self, site: Site, x: np.ndarray) -> np.ndarray:
-        if not self.native.multiplies_sources:
+        if site.rows.count < _LEAST_INPUTS or not self.native.multiplies_sources:
             out = site.rows.axpy(x)
             return np.asarray(np.add(out, site.bias, out=out))
         out = np.empty((len(x), site.rows.length), np.float32)
