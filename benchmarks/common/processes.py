@@ -26,11 +26,11 @@ def report(*arguments: object) -> dict:
     return json.loads(subprocess.check_output([*HOTCOLD, *map(str, arguments), "--json"]))
 
 
-def watch(arguments: list[str]) -> Run:
+def watch(arguments: list[str], environment: dict[str, str] | None = None) -> Run:
     run, start, used = Run(), time.perf_counter(), sum(os.times()[2:4])
     with tempfile.TemporaryFile("w+") as output:
         with subprocess.Popen(
-            [*HOTCOLD, *arguments], stdin=subprocess.DEVNULL, stdout=output
+            [*HOTCOLD, *arguments], stdin=subprocess.DEVNULL, stdout=output, env=environment
         ) as process:
             while process.poll() is None:
                 status = Path(f"/proc/{process.pid}/status").read_text()

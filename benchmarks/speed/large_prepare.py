@@ -1,7 +1,8 @@
 """The time and memory of `prepare` on synthetic sources of published shapes, cut to a few layers.
 
 Each is prepared twice: with a tiny vocabulary, which gives the cost of its layers, and with its
-own, which adds that of the embedding and the head. The 27B needs 11 GB of disk.
+own, which adds that of the embedding and the head. It is downloaded from a stand-in for the Hub,
+whose time does not count. The 27B needs 13 GB of disk.
 """
 
 import argparse
@@ -10,13 +11,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common.processes import Run, watch
+from benchmarks.common.stand_in_hub import StandInHub
 from benchmarks.common.synthetic_sources import CONFIGS, LEAST_VOCABULARY, write_source
 from hotcold.formats.packed import PackedFile
 from hotcold.offline.duration import preparing_seconds
 from hotcold.offline.job import Job
 from hotcold.offline.memory import preparing_bytes
 
-_GGUF = "-gguf"
+_GGUF, _REPO = "-gguf", "stand-in/model"
 # With the number of layers that each has by default.
 SHAPES = {
     "llama-3-8b": 4,
@@ -32,7 +34,11 @@ def prepare(shape: str, options: argparse.Namespace, vocabulary: int) -> tuple[R
     with tempfile.TemporaryDirectory(dir=options.work) as temporary:
         folder, output = Path(temporary) / "source", Path(temporary) / "out.hotcold"
         source = write_source(folder, name, layers, gguf=name != shape, vocab_size=vocabulary)
-        run = watch(["prepare", str(source), "-o", str(output), "-t", str(options.threads)])
+        with StandInHub() as hub:
+            hub.commit(_REPO, folder)
+            place = str(source) if options.local else _REPO
+            arguments = ["prepare", place, "-o", str(output), "-t", str(options.threads)]
+            run = watch(arguments, hub.environment(Path(temporary)))
         size = sum(file.stat().st_size for file in folder.iterdir())
         manifest = PackedFile(output, check=False).manifest
     recipe, threads = manifest.recipe, options.threads
@@ -43,6 +49,7 @@ def prepare(shape: str, options: argparse.Namespace, vocabulary: int) -> tuple[R
         threads=threads,
         usual_bits=recipe.bits,
         source_bytes=size,
+        download_bytes=0 if options.local else size,
     )
     return run, job
 
@@ -65,6 +72,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, nargs="+", default=list(SHAPES))
     parser.add_argument("--layers", type=int)
     parser.add_argument("--only-layers", action="store_true", help="skip the second run")
+    parser.add_argument("--local", action="store_true", help="read the source from its folder")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()

@@ -14,6 +14,7 @@ from hotcold.offline.profiling import profile
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quantizing.neurons import quantize_neurons
 from hotcold.offline.quantizing.quantize import centre_site, quantize_site, quantize_table
+from hotcold.offline.recipe import PREDICTOR_SHARE
 from hotcold.offline.resume import Arrays, Resume
 from hotcold.offline.selectors import recall
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
@@ -28,7 +29,6 @@ from hotcold.rows.widths import keeps_published
 from hotcold.sources.protocol import SourceModel, StoredModel
 
 HELD_OUT = 5  # every fifth window sizes a predictor and sets its thresholds, and does not train it
-_PREDICTOR_SHARE = 0.1  # of the model's parameters
 
 
 class Selectors(NamedTuple):
@@ -92,7 +92,7 @@ class Calibration:
         self._generated = [States(config, outer, generated)] if generated else []
         # These two are all that one layer hands on to the next, so resuming restores them.
         self.carried = [self.states, *self._generated]
-        self.budget = _PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
+        self.budget = PREDICTOR_SHARE * config.parameters  # what one layer leaves, the rest get
         self.ffn_inputs = ("gate_up", profile.RESIDUAL) if selectors.own else ("gate_up",)
 
     def pack(self, index: int, source: LayerWeights) -> PackedLayer:

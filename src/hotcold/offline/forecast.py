@@ -14,6 +14,7 @@ from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Ram
 from hotcold.offline.job import Job
 from hotcold.offline.quantizing.directions import DIRECTIONS
+from hotcold.offline.recipe import PREDICTOR_SHARE
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import SETTINGS
 from hotcold.placement.blank import Blank, blank_layers, blank_outer, by_neuron
@@ -22,8 +23,7 @@ from hotcold.rows.widths import table_bits
 from hotcold.sources.published import Published
 from hotcold.weights.contents import Contents
 
-# Only calibration tells these two, so they are upper bounds.
-PREDICTOR_SHARE = 0.1  # of the model's parameters
+# Only calibration tells this and the predictors' size, so both are upper bounds.
 _HOT_SHARE = 0.8  # of neurons, which get 16-bit copies if all fire alike
 _Q4_0_BITS = 4.5
 _LONGEST_SIDE, _LONGEST_TABLE = 1 << 20, 1 << 22

@@ -11,6 +11,7 @@ from hotcold.offline.profiling.profile import ROUTED_BATCH
 from hotcold.offline.quality.sliced import vocabulary_slices
 from hotcold.offline.quantizing.quantize import FACTORS
 from hotcold.offline.spill import GROUP_BYTES
+from hotcold.offline.tables import SLICES_A_STEP
 from hotcold.offline.text import more_text
 from hotcold.offline.workload import Workload, workload
 from hotcold.parts.common.layer import LayerSpec
@@ -41,7 +42,7 @@ def preparing_bytes(job: Job) -> int:
     work = workload(job)
     states = _FLOAT * config.width * (work.fit + work.checked + work.measured)
     layers = max(_layer_bytes(job, layer, work) for layer in set(config.layer_specs))
-    scored, most = work.checked // 2, largest // 4  # `Tables` cuts a layer's weights so
+    scored, most = work.checked // 2, largest // SLICES_A_STEP
     rows = vocabulary_slices(config, scored, most)[0].stop
     tables = (job.threads + 1) * _SLICE_VALUE * rows * max(config.width, scored)
     generating = 0

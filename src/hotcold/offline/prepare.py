@@ -20,6 +20,7 @@ from hotcold.offline.job import Job
 from hotcold.offline.recipe import for_source, make_recipe
 from hotcold.offline.resources import announcement, check_resources, fitting_bits
 from hotcold.offline.resume import Resume
+from hotcold.offline.text import corpus
 from hotcold.offline.text.user_text import UserText
 from hotcold.sources.amounts import amounts_of
 from hotcold.sources.opening import open_model
@@ -28,6 +29,7 @@ from hotcold.sources.predictors import PredictorRepository
 from hotcold.sources.protocol import StoredModel
 from hotcold.sources.source import Source
 from hotcold.sources.whole import download_whole
+from hotcold.text.tokenizer import Tokenizer
 
 
 class Preparation:
@@ -122,6 +124,9 @@ class Preparation:
                 f"{job.name} has a context of {job.config.context} tokens; calibrating needs 3"
             )
         choices.require_tools(job.recipe, self._selectors)
+        if (text := self._order.text) and not isinstance(self._model, Outline):
+            tokenizer = Tokenizer(self._model.tokenizer_files)
+            corpus.calibration(text, tokenizer, job.config.context, "quick")  # is it long enough?
         if before:
             before(job)
         check_resources(job, earlier.path.parent, earlier.size())

@@ -8,6 +8,7 @@ from hotcold.rows.widths import NAMED_BITS
 
 DEFAULT_BITS = NAMED_BITS["auto"]
 LEAST_DEFAULT_BITS = 3.0  # fewer cost so much quality that the user must ask for them
+PREDICTOR_SHARE = 0.1  # of the model's parameters, which its predictors may add
 _MORE_BITS, _MOST_DEFAULT_BITS = 0.9, 6.0  # for a source that is already quantized
 
 

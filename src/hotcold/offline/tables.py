@@ -32,7 +32,7 @@ from hotcold.sources.ranges import Extent, Index, Sliced
 from hotcold.system.workers import in_threads
 
 _RUNS, _RUN_ROWS = 16, 64  # evenly spread, which give the sizes of a table's columns
-_SLICES_A_STEP = 4  # at least, for threads to share
+SLICES_A_STEP = 4  # at least, for threads to share
 # The time of a weight, beside one of a layer. A head also gives every level's logits.
 _EMBEDDING_COST, _HEAD_COST = 0.2, 0.7
 _LAST_STATES = "last-states"
@@ -117,7 +117,7 @@ class Tables:
             self._head = self._embedding
         self._positions = outer.positions and exact_rows(outer.positions.decode())
         self._layer = max(spec.stored_weights for spec in model.config.layer_specs)
-        self._slices = vocabulary_slices(model.config, scored_tokens, self._layer // _SLICES_A_STEP)
+        self._slices = vocabulary_slices(model.config, scored_tokens, self._layer // SLICES_A_STEP)
         self._directions: Directions | None = None
         self.scoring: Scoring | None = None
         self._along = np.zeros((0, 0), np.float16)  # the directions' logits: (rank, vocabulary)
