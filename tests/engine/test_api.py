@@ -48,7 +48,9 @@ def test_a_folder_is_prepared_once_and_again_when_it_changes(tmp_path, home, cap
     folder = save_small(tmp_path / "model")
     capsys.readouterr()
     first = hotcold.load(folder)
-    assert capsys.readouterr() == ("", f"Preparing {folder}\n")
+    out, err = capsys.readouterr()
+    forecast, title = err.splitlines()
+    assert (out, title) == ("", f"Preparing {folder}") and forecast.startswith(f"{title} should")
     assert first.path.is_relative_to(home)
     assert hotcold.load(str(folder)).path == hotcold.prepare(folder) == first.path
     assert capsys.readouterr() == ("", "")

@@ -86,11 +86,12 @@ class Conversation:
 
         if self._turns and (whole := fits(0, context - room)):
             return whole
-        self._start([], question)  # raises now, before other lengths are tried
+        alone = self._start([], question)  # raises now, before other lengths are tried
         # What is kept must be read again, so drop enough for several turns to come.
         counts = range(len(self._turns))
         dropped = bisect_left(counts, True, key=lambda count: bool(fits(count, context // 2)))
-        stream = self._start(self._turns[dropped:], question)
+        kept = self._turns[dropped:]
+        stream = self._start(kept, question) if kept else alone
         self._drop(dropped)
         return stream
 

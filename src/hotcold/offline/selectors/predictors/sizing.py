@@ -9,7 +9,6 @@ from threadpoolctl import threadpool_limits
 from hotcold.errors import InputError
 from hotcold.offline.profiling.skew import skew
 from hotcold.offline.selectors.predictors.judge import Judge, Verdict
-from hotcold.offline.selectors.predictors.lowrank import LowRank
 from hotcold.offline.selectors.predictors.problem import Fitted, Problem
 
 _PAYS = 0.9  # of the exact FFN's reads: a predictor misses firings, so a tie is a loss
@@ -35,6 +34,9 @@ def widths(problem: Problem, most_width: int) -> list[int]:
 
 def fit_predictor(problem: Problem, effort: str, most_width: int, threads: int) -> Fitted | None:
     """None if computing every gate is about as cheap, which only ReLU kinds can fall back on."""
+    # SciPy is slow to import. Its BLAS must be loaded before threads are limited.
+    from hotcold.offline.selectors.predictors.lowrank import LowRank
+
     if effort == "full":
         require_trainer()
     ladder = widths(problem, most_width)
