@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import hotcold
 from hotcold.formats.packed import PackedFile
-from hotcold.offline import activation
+from hotcold.offline import activation, spill
 from hotcold.offline.activation import fitting_activation, measure_losses
 from hotcold.offline.text.corpus import built_in
 from hotcold.sources.opening import open_model
@@ -175,3 +175,9 @@ def test_one_batch_gives_each_activation_its_own_losses(create, tmp_path, monkey
     for kind in kinds:
         alone = measure_losses(open_model(source, kind), [kind], windows)[kind]
         np.testing.assert_allclose(together[kind], alone, atol=0.01)
+
+    monkeypatch.setattr(spill, "GROUP_BYTES", 1)  # one expert at a time
+    (text := tmp_path / "text").write_text(" ".join(map(str, range(180))))
+    packed = PackedFile(hotcold.prepare(tmp_path, weights="f16", text=text, activation="silu"))
+    for kind, losses in activation.packed_losses(packed, 1, kinds, windows).items():
+        assert np.median(np.abs(losses - together[kind])) < 0.01

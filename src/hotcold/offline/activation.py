@@ -5,6 +5,7 @@ model loads without an error, and writes poor text.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,10 +19,11 @@ from hotcold.formats.packed import PackedFile
 from hotcold.model.layer import Layer
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality import sliced
+from hotcold.offline.spill import in_groups
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec
-from hotcold.parts.common.weights import Cutoff, Expert, OuterWeights
+from hotcold.parts.common.weights import Cutoff, Expert, Experts, OuterWeights
 from hotcold.sources.protocol import SourceModel
 from hotcold.system.mapping import drop_pages
 from hotcold.system.workers import in_threads
@@ -120,6 +122,8 @@ def packed_losses(
     states = {kind: States(config, outer, windows) for kind in activations}
     let_go = partial(drop_pages, packed.file.mapping)  # or all of the file would be resident
     for index, weights in enumerate(packed.layers()):
+        if weights.experts:
+            weights = replace(weights, experts=Experts(in_groups(weights.experts.each, let_go)))
         for kind, own in runs.items():
             states[kind].advance(Layer(cpu, own, index, weights))
         let_go()

@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,3 +60,16 @@ class Spill:
         memory = np.empty(units * self._unit_bytes + PAGE, np.uint8)
         first = -memory.ctypes.data % PAGE
         return memory[first : first + units * self._unit_bytes].reshape(units, -1)
+
+
+def in_groups(mapped: Sequence[Expert], let_go: Callable[[], None]) -> DiskExperts:
+    """Those of a packed file, run as a `Spill`'s are. `let_go` drops the file's pages."""
+    size = max(1, GROUP_BYTES // sum(site.rows.nbytes for site in mapped[0]))
+
+    def fetch(picked: np.ndarray) -> Iterator[dict[int, CpuExpert]]:
+        numbers, cpu = np.unique(picked).tolist(), CpuBackend(1)
+        for first in range(0, len(numbers), size):
+            yield {n: cpu.load_expert(mapped[n]) for n in numbers[first : first + size]}
+            let_go()
+
+    return DiskExperts(len(mapped), mapped.__getitem__, fetch)
