@@ -17,16 +17,17 @@ _SOURCE_TOKEN, _PACKED_TOKEN, _GENERATED_TOKEN = 0.02, 0.013, 0.04  # for each t
 _NARROW = 450  # the width at which a token's other work takes as long as its products
 _ACTIVATION_TOKENS = 400  # that the check of the activation runs
 _EXPERT_READS = 3
-_SERIAL = 0.03  # the share of the work that only one thread is assumed to do
+_RECEIVING = 5  # processor seconds for a gigabyte of download
+_SERIAL = 0.15  # the share of the work that only one thread does, as two threads show it
 _START = 3  # seconds
 
 
 def preparing_seconds(job: Job) -> float:
-    """Predicted wall time on the job's threads, without any download."""
+    """Predicted wall time on the job's threads, if any download keeps up."""
     if job.imported:
         return _START + _COPYING * job.config.parameters / 1e9
     work = workload(job)
-    seconds = (_packing(job, work) + _running(job, work)) / 1e9
+    seconds = (_packing(job, work) + _running(job, work) + _RECEIVING * job.download_bytes) / 1e9
     return _START + seconds * (_SERIAL + (1 - _SERIAL) / job.threads)
 
 
