@@ -18,7 +18,7 @@ _NARROW = 450  # the width at which a token's other work takes as long as its pr
 _ACTIVATION_TOKENS = 400  # that the check of the activation runs
 _EXPERT_READS = 3
 _RECEIVING = 5  # processor seconds for a gigabyte of download
-_SERIAL = 0.15  # the share of the work that only one thread does, as two threads show it
+_SERIAL = 0.03  # the share of the work that only one thread is assumed to do
 _START = 3  # seconds
 
 
