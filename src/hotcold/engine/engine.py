@@ -43,6 +43,7 @@ class Batching:
     estimate: Estimate | None = None  # for the scheduler to look ahead with
     count_firings: bool = False
     may_draft: bool = True  # if the model was loaded to speculate
+    prompt_cache: int | None = None  # bytes on disk for the prompts of all models; None keeps none
 
 
 class Engine:
