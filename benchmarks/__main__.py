@@ -31,6 +31,7 @@ BENCHMARKS = {
     "train-recurrent": ("quality.train_recurrent", "A small Qwen3.5, trained and then scored"),
     "quantized-source": ("quality.quantized_source", "A model prepared from a quantized GGUF file"),
     "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
+    "several-models": ("serving.several_models", "Three models in room for two; an idle unload"),
     "clients": ("serving.clients", "Tool calls through popular client libraries"),
     "agents": ("serving.agents.run", "Claude Code, Codex and OpenCode against a scripted model"),
     "long-calls": ("serving.long_calls", "The time to parse calls of 100 KB and 1 MB"),

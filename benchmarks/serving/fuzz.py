@@ -23,7 +23,8 @@ import hotcold
 from benchmarks.serving.mutations import EXAMPLES, mutated, random_schema, schema_requests
 from hotcold.errors import InputError
 from hotcold.server.app import POSTS
-from hotcold.server.service import Service
+from hotcold.server.catalog import catalog_of
+from hotcold.server.chat_page import markdown
 from hotcold.server.settings import Settings
 
 _WATCHED = ("hotcold.server", "hotcold.chat", "hotcold.engine")
@@ -52,15 +53,18 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    service = Service(hotcold.load(options.model, threads=1, device="cpu").loaded, Settings())
+    model = hotcold.load(options.model, threads=1, device="cpu").loaded
+    service = catalog_of(model, Settings()).offers[0].running
     # Atheris's hook on imports would miss what `import hotcold` has already loaded.
     for item in gc.get_objects():
         if type(item) is FunctionType and (item.__module__ or "").startswith(_WATCHED):
             atheris.instrument_func(item)
 
+    handlers = POSTS | {"/markdown": lambda _, body: markdown(body)}
+
     def try_one(data: bytes) -> None:
         path, _, body = data.partition(b" ")
-        if handler := POSTS.get(path.decode("latin-1")):
+        if handler := handlers.get(path.decode("latin-1")):
             with suppress(InputError):
                 handler(service, body)
 

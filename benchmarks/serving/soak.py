@@ -32,7 +32,7 @@ def _stalled_reader(server: Server) -> socket.socket:
     return server.connect(HEAD % len(body) + body)
 
 
-def _one(server: Server, words: list[str], number: int, stalled: list[socket.socket]) -> str:
+def one_request(server: Server, words: list[str], number: int, stalled: list[socket.socket]) -> str:
     """Sends a request, and names its outcome. A client that stalls joins `stalled`."""
     draw = random.Random(number)
     if number % 50 == 2:
@@ -98,7 +98,7 @@ def soak(server: Server, words: list[str], requests: int = 500, clients: int = 1
     outcomes, resident, start = Counter(), [], time.perf_counter()
     stalled: list[socket.socket] = []
     with ThreadPoolExecutor(clients) as pool:
-        results = pool.map(lambda number: _one(server, words, number, stalled), range(requests))
+        results = pool.map(lambda number: one_request(server, words, number, stalled), range(requests))
         for done, outcome in enumerate(results):
             outcomes[outcome] += 1
             if (done + 1) % (requests // 10) == 0:

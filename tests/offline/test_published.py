@@ -129,9 +129,10 @@ def test_a_file_is_known_by_its_repository_and_never_by_its_claim(hub, files, ca
         None,
     ]
 
-    def show_name(service, *_):
-        print(service.name)
-        service.batcher.close()
+    def show_name(catalog, *_):
+        (offer,) = catalog.offers
+        print(offer.name)
+        offer.close()
 
     monkeypatch.setattr(listen, "listen", show_name)
     assert call(capsys, "serve", f"hf.co/{REPO}", "--port", 0).out == f"{REPO}\n"

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import hotcold
 from hotcold.server.app import create_app
+from hotcold.server.catalog import catalog_of
 from hotcold.server.listen import bind
-from hotcold.server.service import Service
 from hotcold.server.settings import Settings
 
 LOG_LINE = re.compile(r"[\d-]{10} [\d:]{8} [A-Z]+ \S+ (\d{3}|-) [\d.]+s( [\w=]+)*")
@@ -135,22 +135,34 @@ class Stepper:
 
 
 @contextmanager
-def stepped(model, port=0, **settings):
-    """`model` is a packed file, or one that is loaded."""
-    llm = model if isinstance(model, hotcold.Model) else hotcold.load(model, 1, device="cpu")
-    service = Service(llm.loaded, Settings(**settings))
-    stepper = Stepper(service.model.transformer)
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="none"))
+def serving(catalog, port=0):
+    """In this process."""
+    app = create_app(catalog)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with bind("127.0.0.1", port) as bound:
         bound.listen()
-        client = Client(bound.getsockname()[1], settings.get("api_key"))
-        client.service, client.stepper = service, stepper
+        client = Client(bound.getsockname()[1], catalog.settings.api_key)
+        client.catalog, client.residency = catalog, app.state.residency
         client.connections = server.server_state.connections
         thread = threading.Thread(target=server.run, args=([bound],))
         thread.start()
         try:
             yield client
         finally:
-            stepper.let_go()
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def stepped(model, port=0, **settings):
+    """`model` is a packed file, or one that is loaded."""
+    llm = model if isinstance(model, hotcold.Model) else hotcold.load(model, 1, device="cpu")
+    catalog = catalog_of(llm.loaded, Settings(**settings))
+    service = catalog.offers[0].running
+    stepper = Stepper(service.model.transformer)
+    with serving(catalog, port) as client:
+        client.service, client.stepper = service, stepper
+        try:
+            yield client
+        finally:
+            stepper.let_go()

@@ -36,7 +36,7 @@ def status_of(server, path, body):
 
 
 def test_every_route_has_an_example():
-    assert {path for path, _ in EXAMPLES} == set(POSTS)
+    assert {path for path, _ in EXAMPLES} == {*POSTS, "/markdown"}
 
 
 @pytest.mark.parametrize("number", range(len(EXAMPLES)), ids=[path for path, _ in EXAMPLES])

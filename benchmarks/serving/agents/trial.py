@@ -22,6 +22,7 @@ from benchmarks.serving.agents.scenarios import ANSWER, SCENARIOS, Exchange, Sce
 from hotcold.engine.choice import Choice
 from hotcold.errors import Error, PromptTooLong
 from hotcold.server import app
+from hotcold.server.catalog import catalog_of
 from hotcold.server.listen import bind, listen
 from hotcold.server.service import Service
 from hotcold.server.settings import Settings
@@ -125,13 +126,14 @@ def main(
     scenario = SCENARIOS[scenario_name](agent, folder / "project")
     served = context // 2 if scenario.overflows else context
     llm = hotcold.load(model, 1, served, device="cpu", speculate="off", quiet=True)
-    service = Service(llm.loaded, Settings())
+    catalog = catalog_of(llm.loaded, Settings())
+    service = catalog.offers[0].running
     director, start = Director(service, scenario, wait, folder), time.monotonic()
     with bind("127.0.0.1", _PORT) as bound, ThreadPoolExecutor() as threads:
         bound.listen()
         running = threads.submit(_converse, scenario, folder, context, wait + _PATIENCE)
         running.add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))
-        listen(service, bound, drain=0)
+        listen(catalog, bound, drain=0)
     (version, output), exchanges = running.result(), director.exchanges()
     fault = _fault(scenario, exchanges, output)
     outcome = f"{time.monotonic() - start:.0f} s, {_figures(exchanges)}"

@@ -13,9 +13,11 @@ from hotcold.api import DEFAULT_MODEL
 from hotcold.errors import InputError
 from hotcold.loading.options import LoadOptions, check_sparsity
 
-_MODEL = "A Hugging Face id or link, a folder, a GGUF or packed file, or a name in `list`."
+MODEL_HELP = "A Hugging Face id or link, a folder, a GGUF or packed file, or a name in `list`."
 
-ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help=_MODEL, show_default=False)]
+ModelArgument = Annotated[
+    str | None, Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)
+]
 ModelOption = Annotated[str | None, Option("-m", "--model", help="Another way to give MODEL.")]
 Threads = Annotated[
     int | None, Option("-t", "--threads", help="By default, the physical cores that may be used.")

@@ -5,18 +5,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from hotcold import api
 from hotcold.cli import options
+from hotcold.errors import InputError
 from hotcold.loading.options import LoadOptions
 from hotcold.server.settings import Settings
+
+_MODELS = f"{options.MODEL_HELP} Several load on demand, and some may be embedding models."
+_SILENT = "For requests that do not say."
 
 
 @options.with_load_flags()
 def serve(
-    model: options.ModelArgument = None,
-    model_option: options.ModelOption = None,
+    models: Annotated[
+        list[str] | None, Argument(metavar="MODEL...", help=_MODELS, show_default=False)
+    ] = None,
+    model_option: Annotated[
+        list[str] | None, Option("-m", "--model", help="Another way to give a MODEL.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Also serve every prepared model.")] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -25,7 +34,23 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="A site whose pages may call. Repeatable.")
     ] = None,
-    alias: Annotated[str | None, Option("-a", "--alias", help="The model's name.")] = None,
+    alias: Annotated[
+        list[str] | None,
+        Option("-a", "--alias", help="A model's name. Repeatable, in their order."),
+    ] = None,
+    idle_unload: Annotated[
+        float | None, Option(metavar="SECONDS", help="Unload a model that has long had no request.")
+    ] = None,
+    prompt_cache: Annotated[
+        float | None, Option(metavar="GIB", help="Keep prompts on disk, for after a restart.")
+    ] = None,
+    temp: Annotated[float | None, Option(help=_SILENT)] = None,
+    top_k: Annotated[int | None, Option(help=_SILENT)] = None,
+    top_p: Annotated[float | None, Option(help=_SILENT)] = None,
+    min_p: Annotated[float | None, Option(help=_SILENT)] = None,
+    think: Annotated[
+        bool | None, Option("--think/--no-think", help=_SILENT, show_default=False)
+    ] = None,
     parallel: Annotated[int, Option(help="Sequences that run at once.")] = Settings.parallel,
     queue: Annotated[int, Option(help="Sequences that may wait.")] = Settings.queue,
     kv_tokens: Annotated[
@@ -52,10 +77,12 @@ def serve(
     loading: LoadOptions,
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
-    name = options.chosen_model(model, model_option, required=False)
+    if models and model_option:
+        raise InputError("give every model with -m, or none, so that they have an order")
+    names = models or model_option or ([] if everything else [api.DEFAULT_MODEL])
     profile = profile and Path(os.path.expanduser(profile))  # noqa: PTH111
     settings = Settings(
-        alias=alias,
+        alias=alias or (),
         parallel=parallel,
         queue=queue,
         max_body=max_body,
@@ -65,15 +92,20 @@ def serve(
         api_key=api_key,
         allow_origin=allow_origin or (),
         timeout=timeout,
+        idle_unload=idle_unload,
+        prompt_cache=prompt_cache,
+        temperature=temp,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        think=think,
     )
     counted = profile if profile and os.path.lexists(profile) else None
     loading = replace(loading, serving=True, profile=counted, kv_tokens=kv_tokens)
     # Deferred, so that no other command waits for FastAPI.
+    from hotcold.server.catalog import open_catalog
     from hotcold.server.listen import bind, is_loopback, listen
-    from hotcold.server.service import Service
 
     with bind(host, port) as bound:
-        loaded = api.load_model(name, loading)
-        # A published file goes by its repository, whatever source it claims.
         settings = replace(settings, local=is_loopback(bound))
-        listen(Service(loaded, settings), bound, drain)
+        listen(open_catalog(names, everything, loading, settings), bound, drain)

@@ -41,7 +41,7 @@ _EMULATED = Hardware(
 _TOO_SMALL = "The VRAM budget is too small for one layer, so the model runs on the CPU."
 
 
-def _may_use_gpu(options: LoadOptions) -> bool:
+def may_use_gpu(options: LoadOptions) -> bool:
     if options.device == "cpu" or options.vram_budget == 0:
         return False
     return options.device != "auto" or gpu.has_driver()
@@ -76,7 +76,7 @@ def build(
         ram.fill(counts)
         return model, "cpu"
 
-    if not _may_use_gpu(options):
+    if not may_use_gpu(options):
         if auto and options.vram_budget:
             say("There is no GPU to use the VRAM budget, so the model runs on the CPU.")
         return on_cpu()
@@ -135,15 +135,20 @@ def build(
     except (InputError, ModelError):  # the file's or the budget's fault, on any device
         raise
     except Exception as error:  # drivers and compilers fail in many ways
-        if not auto:
-            raise gpu.DeviceError(f"the GPU cannot be used: {cause(error)}") from error
-        say(f"Warning: the GPU cannot be used, so the model runs on the CPU: {cause(error)}")
+        give_up_gpu(error, options)
     else:
         if not options.quiet or len(model.gpu_layers) < config.layers:
             say(_summary(model))
         return model, device.kind
     ram.measure()  # out here, where no traceback keeps the failed model's memory
     return on_cpu()
+
+
+def give_up_gpu(error: Exception, options: LoadOptions) -> None:
+    """Raises if the user asked for it by name."""
+    if options.device != "auto":
+        raise gpu.DeviceError(f"the GPU cannot be used: {cause(error)}") from error
+    say(f"Warning: the GPU cannot be used, so the model runs on the CPU: {cause(error)}")
 
 
 def _load_shrinking(

@@ -39,6 +39,7 @@ class LoadOptions:
     # The rest are set by the program that loads the model, and never by its user.
     serving: bool = False  # whether a server's requests need a part of the RAM budget
     replicas: int = 1  # processes that load this model here, and share the default RAM budget
+    allotment: int | None = None  # bytes of the RAM budget, if the model has only a part of it
     # Sparse decoding writes other keys and values than prefill would. Keeping them saves reading a
     # reply again in the next turn, but makes a result depend on what ran before.
     keep_replies: bool = False
@@ -70,7 +71,7 @@ class LoadOptions:
             )
 
 
-_INTERNAL = ("serving", "replicas", "keep_replies")
+_INTERNAL = ("serving", "replicas", "allotment", "keep_replies")
 USER_OPTIONS = [field.name for field in fields(LoadOptions) if field.name not in _INTERNAL]
 
 

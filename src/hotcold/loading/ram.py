@@ -101,11 +101,14 @@ class Ram:
         packed, options = self._packed, self._options
         budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
         self.process_bytes = process_bytes(packed.config) + pinned
+        working = working_bytes(packed.config)
         # For weights and states, and what remains of that if the whole file is mapped.
         self._room = (sys.maxsize if budget is None else int(budget)) - self.process_bytes
+        if options.allotment is not None:
+            self._room = options.allotment - working - pinned
+        self.allotment = self._room + working + pinned  # with which it would load like this again
         self._beside_file = self._room - packed.size
         if not self._given and options.replicas > 1:  # each takes its part, and all share the file
-            working = working_bytes(packed.config)
             self._room = (self._room + working) // options.replicas - working
             self._beside_file = (self._beside_file + working) // options.replicas - working
 

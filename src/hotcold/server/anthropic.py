@@ -97,5 +97,6 @@ def _content(block: Block, whole: bool) -> Json:
 
 
 def count_tokens(service: Service, body: bytes) -> JSONResponse:
-    chat = service.chat_prompt(MessageFields.parse(body).conversation(), service.most_tokenized)
+    conversation = MessageFields.parse(body).conversation(service.settings.think)
+    chat = service.chat_prompt(conversation, service.most_tokenized)
     return JSONResponse({"input_tokens": len(chat.tokens)})

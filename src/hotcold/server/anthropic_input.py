@@ -41,7 +41,7 @@ class MessageFields(Chatting):
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
     thread: dict[str, Any] = {}
 
-    def conversation(self) -> Conversation:
+    def conversation(self, think: bool | None = None) -> Conversation:
         if self.thread.get("type") == "continue":
             reason = "thread: this server stores nothing, so send the whole conversation"
             raise Refusal(reason, "thread", code="unsupported_parameter")
@@ -59,7 +59,7 @@ class MessageFields(Chatting):
             tools=tools,
             schema=wanted.body if wanted else None,
             thinking_budget=self.budget(),
-            options=self.template_options(self.output_config.effort, default=False),
+            options=self.template_options(think, self.output_config.effort, needs_switch=True),
             # A grammar holds a reply from its first token, so under one a new reply begins.
             continues=is_begun and not (wanted or tools.required),
         )

@@ -1,23 +1,30 @@
-"""The ASGI application: every route, for one `Service`."""
+"""The ASGI application: every route, for the models of a `Catalog`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from hotcold.chat.values import Json
 from hotcold.errors import Error
 from hotcold.server import anthropic, chat_completions, chat_page, openai, responses, upstream
 from hotcold.server.bodies import Bodies
+from hotcold.server.catalog import Catalog
+from hotcold.server.embeddings import embed
 from hotcold.server.gate import Gate
+from hotcold.server.metrics import Metrics
+from hotcold.server.offers import Offer
 from hotcold.server.refusal import Refusal, error_response
-from hotcold.server.reply import Reply
 from hotcold.server.request_log import LogRequests
+from hotcold.server.residency import Residency
+from hotcold.server.routing import ModelRoute
 from hotcold.server.service import Service
 
 Handler = Callable[[Service, bytes], Response]
@@ -31,35 +38,40 @@ POSTS: dict[str, Handler] = {
     "/completion": upstream.Completion,
     "/tokenize": upstream.tokenize,
     "/detokenize": upstream.detokenize,
-    "/markdown": chat_page.markdown,
 }
-_ROUTES = f"POST {', '.join(POSTS)}, and GET /v1/models, /health and /metrics"
+_EMBEDDINGS = "/v1/embeddings"
+_ROUTES = f"POST {', '.join([*POSTS, _EMBEDDINGS])}, and GET /v1/models, /health and /metrics"
 _POLLED = ("/health", "/metrics", "/activity", "/markdown")
 _SAVE_EVERY = 60  # seconds
 
 
-def create_app(service: Service) -> FastAPI:
-    """The application closes the service when it shuts down."""
+def create_app(catalog: Catalog) -> FastAPI:
+    """The application closes the models when it shuts down. `state.residency` has their load."""
+    settings, residency = catalog.settings, Residency(catalog)
 
     async def keep_saving() -> None:
-        while service.profile:
+        while settings.live_profile:
             await asyncio.sleep(_SAVE_EVERY)
-            await run_in_threadpool(service.save_profile)
+            await run_in_threadpool(_save_profile, catalog)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        saving = asyncio.create_task(keep_saving())
+        tasks = [asyncio.create_task(work) for work in (keep_saving(), residency.keep())]
         yield
-        saving.cancel()
-        await run_in_threadpool(service.close)
+        for task in tasks:
+            task.cancel()
+        await residency.close()
 
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    bodies = Bodies(service.settings, service.memory)
+    app.state.residency = residency
+    bodies = Bodies(settings, catalog.memory)
+    route = partial(ModelRoute, catalog, residency, bodies)
     for path, handler in POSTS.items():
-        _add_post(app, service, bodies, path, handler)
-    page_files = chat_page.add_page(app, service)
-    _add_reports(app, service)
+        app.router.routes.append(Route(path, route(handler), methods=["POST"]))
+    app.router.routes.append(Route(_EMBEDDINGS, route(embed, embeds=True), methods=["POST"]))
+    page_files = chat_page.add_page(app, catalog, bodies)
+    metrics = _add_reports(app, catalog, residency)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.status_code == 404:
@@ -68,50 +80,57 @@ def create_app(service: Service) -> FastAPI:
 
     for caught in (Error, HTTPException, Exception):
         app.add_exception_handler(caught, refuse)
-    settings = service.settings
     app.add_middleware(Gate, settings, frozenset({"/health", *page_files}))
     if settings.origins:  # around the gate, since a browser's preflight has no API key
         app.add_middleware(CORSMiddleware, settings.origins, ("GET", "POST"), ("*",))
-    app.add_middleware(LogRequests, service.metrics.responses, frozenset({*_POLLED, *page_files}))
+    app.add_middleware(LogRequests, metrics.responses, frozenset({*_POLLED, *page_files}))
     return app
 
 
-def _add_post(app: FastAPI, service: Service, bodies: Bodies, path: str, handler: Handler) -> None:
-    @app.post(path)
-    async def post(request: Request) -> Response:
-        def handle(body: bytes) -> Response:
-            if isinstance(handler, type) and issubclass(handler, Reply):
-                service.check_room()  # before any work is spent on it
-            return handler(service, body)
-
-        return await bodies.handle(request, handle)
+def _save_profile(catalog: Catalog) -> None:
+    for offer in catalog.language_models:
+        if service := offer.running:
+            service.save_profile()
 
 
-def _add_reports(app: FastAPI, service: Service) -> None:
-    model = {
-        "id": service.name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "hotcold",
-        "max_model_len": service.model.context,
-    }
+def _add_reports(app: FastAPI, catalog: Catalog, residency: Residency) -> Metrics:
+    """None of these loads a model, or keeps one loaded."""
+
+    def entry(offer: Offer) -> Json:
+        return {
+            "id": offer.name,
+            "object": "model",
+            "created": offer.created,
+            "owned_by": "hotcold",
+            "max_model_len": offer.context,
+        }
+
+    def state(name: str) -> tuple[bool, int]:
+        offer = catalog.named(name)
+        return bool(offer.running), sum(ticket.offer is offer for ticket in residency.waiting)
+
+    metrics = Metrics({offer.name: offer.metrics for offer in catalog.offers}, state)
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": list(map(entry, catalog.offers))}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
-        if name != service.name:
-            message = f"the only model here is {service.name}"
-            raise Refusal(message, "model", status=404, code="model_not_found")
-        return model
+        return entry(catalog.named(name))
 
     @app.get("/health")
     async def health() -> Json:
-        await asyncio.to_thread(service.model.check_weights)  # requests may fill the other pool
+        """Among several models, one that fails leaves the server of use."""
+        first, *others = catalog.offers
+        if not others and residency.failure:
+            raise Refusal("the model could not be loaded again: see the log", status=503)
+        if not others and isinstance(service := first.running, Service):
+            await asyncio.to_thread(service.model.check_weights)  # requests may fill the other pool
         return {"status": "ok"}
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return metrics

@@ -35,7 +35,7 @@ class BlockReply(Reply):
     names_events = True
 
     def __init__(self, service: Service, fields: Chatting, max_tokens: int | None) -> None:
-        conversation = fields.conversation()
+        conversation = fields.conversation(service.settings.think)
         if fields.n != 1:
             raise Refusal("this route gives one reply, so n must be 1", "n")
         chat = service.chat_prompt(conversation)

@@ -1,8 +1,9 @@
 """Reads requests' bodies, within limits on each one's size and time and on the memory of all."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Protocol, TypeVar
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
@@ -21,6 +22,10 @@ _AT_ONCE = 256 << 10  # bytes that are searched for media before other clients g
 _LARGEST_HELD = 64  # times `max_body`, for all larger requests together
 
 
+class Run(Protocol):
+    async def __call__(self, handler: Callable[[bytes], T]) -> T: ...
+
+
 class Bodies:
     """Only the event loop's thread may use it."""
 
@@ -34,15 +39,20 @@ class Bodies:
         # Not the default threads: replies need those, however many schemas wait to be compiled.
         self._small_turns = anyio.CapacityLimiter(min(_SMALL_AT_ONCE, memory.handlers))
 
-    async def handle(self, request: Request, handler: Callable[[bytes], T]) -> T:
-        """Runs `handler` on a thread, once the whole body has come."""
+    @asynccontextmanager
+    async def reading(self, request: Request) -> AsyncIterator[Run]:
+        """Begins once the whole body has come. What it gives runs a handler of it on a thread."""
         body = BodyWithoutMedia()
         kept = body.kept
+
+        async def run(handler: Callable[[bytes], T]) -> T:
+            limiter = self._large_turn if len(kept) > _SMALL else self._small_turns
+            return await anyio.to_thread.run_sync(lambda: handler(bytes(kept)), limiter=limiter)
+
         try:
             await self._read(request, body)
             request.scope[BODY_BYTES] = len(kept)
-            limiter = self._large_turn if len(kept) > _SMALL else self._small_turns
-            return await anyio.to_thread.run_sync(lambda: handler(bytes(kept)), limiter=limiter)
+            yield run
         finally:
             self._held -= len(kept)
             kept.clear()  # an error's traceback would keep it

@@ -17,7 +17,7 @@ _SURROGATE = re.compile(
 )
 
 
-def bounded_json(body: bytes, mends_text: bool = False) -> dict[str, Any]:
+def json_object(body: bytes, mends_text: bool = False) -> dict[str, Any]:
     """With `mends_text`, a lone surrogate becomes U+FFFD. JavaScript leaves one where it cuts a
     string in the middle of an emoji."""
     try:
@@ -29,6 +29,11 @@ def bounded_json(body: bytes, mends_text: bool = False) -> dict[str, Any]:
         data = _parsed(mended)
     if not isinstance(data, dict):
         raise Refusal("the request body must be a JSON object")
+    return data
+
+
+def bounded_json(body: bytes, mends_text: bool = False) -> dict[str, Any]:
+    data = json_object(body, mends_text)
     count = len(data)
     waiting = [(value, name in _TOKEN_FIELDS) for name, value in data.items()]
     while waiting and count <= MOST_VALUES:

@@ -19,7 +19,7 @@ class ChatCompletion(OpenAIReply):
         fields = ChatFields.parse(body)
         if fields.top_logprobs and not fields.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
-        chat = service.chat_prompt(fields.conversation())
+        chat = service.chat_prompt(fields.conversation(service.settings.think))
         top = fields.top_logprobs if fields.logprobs else None
         prompts = [service.prompt(chat.tokens)]
         choices = service.choices(fields, prompts, fields.limit(None), top=top, chat=chat)

@@ -47,7 +47,7 @@ class ChatFields(OpenAIFields, Chatting):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self) -> Conversation:
+    def conversation(self, think: bool | None = None) -> Conversation:
         if not (self.add_generation_prompt or self.continue_final_message):
             raise Refusal(
                 "add_generation_prompt can be false only with continue_final_message",
@@ -59,7 +59,7 @@ class ChatFields(OpenAIFields, Chatting):
             tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
             schema=read_response_format(self.response_format),
             thinking_budget=self.budget(),
-            options=self.template_options(),
+            options=self.template_options(think),
             continues=self.continue_final_message,
         )
 

@@ -68,17 +68,23 @@ class Chatting(Generating):
     thinking_budget: int | None = Field(None, ge=-1, validation_alias=_BUDGET_NAMES)
 
     @abstractmethod
-    def conversation(self) -> Conversation: ...
+    def conversation(self, think: bool | None = None) -> Conversation:
+        """`think` is the server's default, for a request that is silent."""
 
-    def template_options(self, effort: str | None = None, default: bool | None = None) -> Json:
-        """`effort` comes before the fields' own. `default` is whether to think if no switch says;
-        without it, an effort or a budget does."""
+    def template_options(
+        self, default: bool | None, effort: str | None = None, needs_switch: bool = False
+    ) -> Json:
+        """`effort` comes before the fields' own. If no switch says whether to think, an effort or
+        a budget does, and then the `default`. With `needs_switch`, only a switch or the default
+        can turn thinking on."""
         effort = effort or self.reasoning_effort or self.reasoning.effort
-        think = _first(self.enable_thinking, self.thinking.enabled, self.reasoning.enabled, default)
-        if think is None and effort:
+        think = _first(self.enable_thinking, self.thinking.enabled, self.reasoning.enabled)
+        if think is None and needs_switch and not default:
+            think = False
+        elif think is None and effort:
             think = effort not in _NO_EFFORT
-        elif think is None and self.budget():
-            think = True
+        elif think is None:
+            think = True if self.budget() else default
         options: Json = {} if think is None else {"enable_thinking": think}
         if think and effort:
             options["reasoning_effort"] = effort

@@ -91,15 +91,15 @@ class Generating(Fields):
     ignore_eos: bool = False
     response_format: dict[str, Any] | None = None
 
-    def sampling(self, index: int, recommended: SamplingDefaults) -> Sampling:
-        """For the choice of this number, among a prompt's `n`. Where the request is silent, what
-        the model's makers recommend comes before the route's own default."""
+    def sampling(self, index: int, defaults: SamplingDefaults) -> Sampling:
+        """For the choice of this number, among a prompt's `n`. Where the request is silent, the
+        `defaults` of the server and the model come before the route's own."""
         seed = None
         if self.seed is not None and self.seed not in self.random_seeds:
             seed = (self.seed + index) % 2**64
         settings = {
             name: getattr(self, name) if value is None or name in self.model_fields_set else value
-            for name, value in asdict(recommended).items()
+            for name, value in asdict(defaults).items()
         }
         settings["top_k"] = max(settings["top_k"], 0)
         return Sampling(**settings, seed=seed)

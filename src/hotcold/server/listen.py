@@ -14,10 +14,11 @@ import uvicorn
 from hotcold.errors import InputError
 from hotcold.progress import say
 from hotcold.server.app import create_app
+from hotcold.server.catalog import Catalog
 from hotcold.server.connections import MOST_CONNECTIONS, Connection, drop
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_log import StandardErrorLog
-from hotcold.server.service import Service
+from hotcold.server.residency import Residency
 from hotcold.system.sockets import allow_open_files, allow_rebinding
 
 # The engine's thread takes Python's lock again after each of a step's hundreds of kernels, and
@@ -49,13 +50,14 @@ def is_loopback(bound: socket.socket) -> bool:
     return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
 
 
-def listen(service: Service, bound: socket.socket, drain: int) -> None:
+def listen(catalog: Catalog, bound: socket.socket, drain: int) -> None:
     """Serves until SIGTERM or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
     # As many files again are for the model's own, and for connections that arrive in a burst.
     Connection.most = allow_open_files(2 * MOST_CONNECTIONS) // 2
     sys.setswitchinterval(_SWITCH_SECONDS)
+    app = create_app(catalog)
     config = uvicorn.Config(
-        create_app(service),
+        app,
         loop="asyncio",
         http=Connection,
         backlog=Connection.most // 4,
@@ -66,14 +68,15 @@ def listen(service: Service, bound: socket.socket, drain: int) -> None:
         server_header=False,
         timeout_graceful_shutdown=drain + 5,
     )
-    server = _Server(config, service, drain)
+    server = _Server(config, app.state.residency, drain, catalog.settings.timeout)
     # Uvicorn raises the signal again once it has drained. This makes that an ordinary exit.
     signal.signal(signal.SIGTERM, server.handle_exit)
     bound.listen(config.backlog)
     host, port = bound.getsockname()[:2]
-    if not (is_loopback(bound) or service.settings.api_key):
+    if not (is_loopback(bound) or catalog.settings.api_key):
         say("Anyone who can reach this machine can use the model: consider --api-key.")
-    say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+    names = ", ".join(offer.name for offer in catalog.offers)
+    say(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")
     with closing(StandardErrorLog()) as handler:
         _log.setLevel(logging.INFO)
         logging.root.addHandler(handler)  # also for uvicorn's and asyncio's warnings
@@ -84,10 +87,12 @@ def listen(service: Service, bound: socket.socket, drain: int) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, drain: int) -> None:
+    def __init__(
+        self, config: uvicorn.Config, residency: Residency, drain: int, timeout: int
+    ) -> None:
         super().__init__(config)
-        self._batcher, self._drain = service.batcher, drain
-        self._timeout, self._connections = service.settings.timeout, self.server_state.connections
+        self._residency, self._drain = residency, drain
+        self._timeout, self._connections = timeout, self.server_state.connections
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # twice a second
@@ -96,7 +101,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Sequences that outlast the drain end with an error that their clients can read."""
-        if load := self._batcher.load:
+        if load := self._residency.load:
             noun = "sequence" if load == 1 else "sequences"
             _log.info(f"Finishing {load} {noun}; Ctrl-C stops at once.")
         drop(self._connections, lambda each: each.receiving)
@@ -104,11 +109,11 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit and sig == signal.SIGINT and self._batcher.load:
+        if self.should_exit and sig == signal.SIGINT and self._residency.load:
             asyncio.get_running_loop().call_soon_threadsafe(self._abort)
         else:
             super().handle_exit(sig, frame)
 
     def _abort(self) -> None:
-        self._batcher.abort(Refusal("the server is shutting down", status=503))
+        self._residency.abort(Refusal("the server is shutting down", status=503))
         asyncio.get_running_loop().call_later(_GRACE, drop, self._connections, lambda each: True)

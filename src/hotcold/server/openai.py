@@ -23,7 +23,7 @@ class StreamOptions(Fields):
 
 
 class OpenAIFields(Generating):
-    model: str | None = None  # any name gets the one model, whose own name is in the answer
+    model: str | None = None  # it has been chosen by now, and its own name is in the answer
     max_tokens: int | None = Field(None, ge=-1)  # llama.cpp's clients send -1 for no limit
     max_completion_tokens: int | None = Field(None, ge=0)
     n_predict: int | None = Field(None, ge=-2)

@@ -37,7 +37,9 @@ def describe(error: Exception, path: str = "") -> tuple[int, Json]:
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    message = message[:_LONGEST].encode(errors="replace").decode()
+    if code != "model_not_found":  # which lists every model
+        message = message[:_LONGEST]
+    message = message.encode(errors="replace").decode()
     if "/v1/messages" in path:
         kind = _ANTHROPIC_TYPES.get(status, kind if status < 500 else "api_error")
         return status, {"type": "error", "error": {"type": kind, "message": message}}

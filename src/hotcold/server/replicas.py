@@ -18,7 +18,7 @@ from hotcold.backends.cpu import thread_count
 from hotcold.errors import check_number
 from hotcold.loading.options import USER_OPTIONS, LoadOptions, check_names
 from hotcold.server.app import create_app
-from hotcold.server.service import Service
+from hotcold.server.catalog import catalog_of
 from hotcold.server.settings import Settings
 
 _SPARE_REQUESTS = 16  # beyond a replica's queue, so that it refuses with its own 429
@@ -71,7 +71,7 @@ def build(arguments: dict[str, Any]) -> Any:
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         resources = next(each["Resources"] for each in nodes if each["NodeID"] == node)
         sharing = replace(options, replicas=wanted.most_on_a_node(resources, threads))
-        return create_app(Service(api.load_model(wanted.model, sharing), settings))
+        return create_app(catalog_of(api.load_model(wanted.model, sharing), settings))
 
     room = settings.parallel + settings.queue
     deployment = serve.deployment(

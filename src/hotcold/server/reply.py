@@ -92,7 +92,7 @@ class Reply(Response, ABC):
         scope[CHOICES] = self.choices
         arrivals = Arrivals(self.service, self.choices, MOST_UNSENT)
         sending = self._send_events if self._stream else self._send_whole
-        tasks = list(map(asyncio.create_task, (sending(arrivals, send), _departure(receive))))
+        tasks = list(map(asyncio.create_task, (sending(arrivals, send), departure(receive))))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -184,7 +184,7 @@ def timings(choice: Choice) -> Json:
     }
 
 
-async def _departure(receive: Receive) -> None:
+async def departure(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

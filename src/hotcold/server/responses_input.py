@@ -40,7 +40,7 @@ class ResponseFields(Chatting):
         """After `conversation`, also those that the history adds."""
         return ResponseTools(self.tools)
 
-    def conversation(self) -> Conversation:
+    def conversation(self, think: bool | None = None) -> Conversation:
         if self.previous_response_id or self.stored_conversation:
             name = "previous_response_id" if self.previous_response_id else "conversation"
             raise Refusal(f"{name}: {STATELESS}", name, code="unsupported_parameter")
@@ -56,5 +56,5 @@ class ResponseFields(Chatting):
             tools=self.known_tools.choose(self.tool_choice, self.parallel_tool_calls),
             schema=read_response_format(history.format or self.text.format, "text.format"),
             thinking_budget=self.budget(),
-            options=self.template_options(history.effort),
+            options=self.template_options(think, history.effort),
         )

@@ -1,31 +1,27 @@
 """One loaded model behind the routes: it turns checked requests into sequences for the engine."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
-from hotcold import store
 from hotcold.chat.messages import Conversation, read_response_format
 from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request, chat_request
-from hotcold.errors import InputError, ModelError, WeightsLost
+from hotcold.errors import Error, InputError, ModelError, WeightsLost
 from hotcold.loading.loaded import LoadedModel
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.steps import StepCost
 from hotcold.server.batcher import Batcher
 from hotcold.server.fields import Generating
 from hotcold.server.live_profile import LiveProfile
-from hotcold.server.metrics import Metrics
+from hotcold.server.metrics import ModelMetrics
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import MOST_SCORES, MOST_SEQUENCES, MOST_TOKENIZED, Settings
-from hotcold.system.memory import share_one_heap
 from hotcold.text.length import encode_within
-from hotcold.weights.budget import REQUEST_BYTES
+from hotcold.weights.budget import GIB, REQUEST_BYTES
 
 _CONTEXTS = 2  # in the pool by default, so that even the longest conversation survives another
 _REQUESTS_SHARE = 4  # they get a quarter of what the RAM budget has to spare
@@ -34,17 +30,16 @@ _REQUESTS_SHARE = 4  # they get a quarter of what the RAM budget has to spare
 class Service:
     """Starts the engine's thread, which from then on is the model's only user."""
 
-    def __init__(self, model: LoadedModel, settings: Settings) -> None:
+    def __init__(
+        self, model: LoadedModel, settings: Settings, name: str, metrics: ModelMetrics
+    ) -> None:
         self.settings, self.model, self.tokenizer = settings, model, model.tokenizer
-        packed, source = model.packed, store.source_of(model.packed)
-        # A folder's path is not for clients to see.
-        self.name = settings.alias or (PurePath(source).name if os.path.isabs(source) else source)  # noqa: PTH117
-        share_one_heap()
+        self.name, self.metrics, packed = name, metrics, model.packed
+        self._sampling = settings.sampling(packed.manifest.sampling)
         shares = self.model.ram.shares
         for_requests = shares.spare // _REQUESTS_SHARE
         self.memory = RequestMemory(REQUEST_BYTES + shares.requests + for_requests)
         self.most_tokenized = max(min(MOST_TOKENIZED, self.memory.most_tokenized), model.context)
-        self.created = int(packed.path.stat().st_mtime)
         # On a GPU, `load` has set aside this much, and more would displace neurons.
         contexts = _CONTEXTS if self.model.device == "cpu" else 1
         kv_tokens = min(model.options.kv_tokens or contexts * model.context, shares.longest)
@@ -60,9 +55,19 @@ class Service:
             # Counting a mixture's picks costs next to nothing, unlike a neuron's firings.
             count_firings=self.profile is not None or self.model.config.routed,
             may_draft=self.profile is None,  # which is of real text, and not of wrong guesses
+            prompt_cache=int(settings.prompt_cache * GIB) if settings.prompt_cache else None,
         )
         self.batcher = Batcher(Engine(self.model, batching))
-        self.metrics = Metrics(self.batcher)
+        metrics.attach(self.batcher)
+
+    @property
+    def load(self) -> int:
+        return self.batcher.load
+
+    @property
+    def failure(self) -> Error | None:
+        """Set once the model can never run again."""
+        return self.model.failure
 
     def check_room(self, sequences: int = 1) -> None:
         if failure := self.model.failure:
@@ -120,7 +125,7 @@ class Service:
             if chat:
                 request = chat_request(self.model, chat, request)
             for index in range(fields.n):
-                sampling = fields.sampling(index, self.model.packed.manifest.sampling)
+                sampling = fields.sampling(index, self._sampling)
                 choices.append(Choice(replace(request, sampling=sampling), self.model))
         return choices
 
@@ -163,8 +168,12 @@ class Service:
         if self.profile and (firings := self.batcher.engine.activity.firings):
             self.profile.save(firings.profile)
 
+    def abort(self, error: Error) -> None:
+        self.batcher.abort(error)
+
     def close(self) -> None:
         self.batcher.close()
+        self.metrics.detach()
         self.save_profile()
 
     def _step_cost(self) -> StepCost:

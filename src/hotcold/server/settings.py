@@ -1,11 +1,14 @@
 """A server's limits and choices. The command line imports this, so it must stay light."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
+from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError, check_number
+from hotcold.formats.manifest import SamplingDefaults
 
 MOST_CHOICES = 16  # `n`
 MOST_SEQUENCES = 128  # in one request: its prompts times `n`
@@ -15,12 +18,13 @@ MOST_SCORES = 300_000  # log-probabilities that one request holds at once, of 50
 MOST_TOKENIZED = 2**17  # tokens to count or convert, unless the context is longer
 LONGEST_MARKDOWN = 100_000  # characters
 _MAX_BODY, _MAX_MEDIA = 2 << 20, 256 << 20  # bytes, by default
+_YEAR = 365 * 24 * 3600  # seconds
 BATCHING = ("look-ahead", "first-come")
 
 
 @dataclass(frozen=True)
 class Settings:
-    alias: str | None = None  # the model's name in /v1/models; by default, that of its source
+    alias: str | Sequence[str] = ()  # the models' names, in order; by default, their sources'
     parallel: int = 8  # sequences in a step
     queue: int = 128  # sequences that may wait beyond those
     max_body: int = _MAX_BODY  # bytes, apart from the media that are dropped
@@ -31,6 +35,14 @@ class Settings:
     allow_origin: str | Sequence[str] = ()  # other sites whose pages may call the server
     local: bool = True  # whether it is bound to loopback, and answers only to local names
     timeout: int = 60  # seconds for a request to arrive, and for a client to read on
+    idle_unload: float | None = None  # seconds without a request, after which a model leaves
+    prompt_cache: float | None = None  # GiB on disk, for all models together
+    # For requests that are silent. These come before what a model's makers recommend.
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    think: bool | None = None
 
     def __post_init__(self) -> None:
         check_number("parallel", self.parallel, 1, 256, whole=True)
@@ -39,6 +51,13 @@ class Settings:
         if self.max_media is not None:
             check_number("max_media", self.max_media, 0, whole=True)
         check_number("timeout", self.timeout, 1, whole=True)
+        if self.idle_unload is not None:
+            check_number("idle_unload", self.idle_unload, 0, _YEAR)
+        if self.prompt_cache is not None:
+            check_number("prompt_cache", self.prompt_cache, 0, 2**30)
+        Sampling(**self._sampling)  # checks them
+        if not all(alias.strip() and alias.isprintable() for alias in self.aliases):
+            raise InputError("an alias must be printable text, and not empty")
         if self.batching not in BATCHING:
             raise InputError(f"batching must be {' or '.join(BATCHING)}, not {self.batching!r}")
         key = self.api_key
@@ -47,6 +66,19 @@ class Settings:
         for origin in self.origins:
             if origin != "*" and not (host_of(origin) and origin.count("/") == 2):
                 raise InputError(f"an origin looks like https://example.org:8080, not {origin!r}")
+
+    @property
+    def aliases(self) -> list[str]:
+        return [self.alias] if isinstance(self.alias, str) else list(self.alias)
+
+    def sampling(self, recommended: SamplingDefaults) -> SamplingDefaults:
+        """The defaults for a model whose makers recommend these."""
+        return replace(recommended, **self._sampling)
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        return {name: value for name, value in given.items() if value is not None}
 
     @property
     def origins(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The GPU backend. Its modules import PyTorch and Triton; this file imports neither."""
 
 import os
+import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,12 @@ def aligned(size: int) -> int:
 def has_driver() -> bool:
     """Whether an NVIDIA GPU may be there, found without the seconds that PyTorch takes to load."""
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and has_cuda_library()
+
+
+def release_freed_vram() -> None:
+    """Gives the driver what PyTorch has kept of deleted tensors. It loads no library."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()  # does nothing unless a GPU has been used
 
 
 def open_device(kind: str) -> "Device":
