@@ -21,9 +21,9 @@ from statistics import median
 
 from benchmarks.serving.served import Server
 from benchmarks.serving.soak import OPTIONS, one_request
-from hotcold.offline.text.builtin import calibration_text
 
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+_TEXT = Path(__file__).parents[2] / "docs" / "method.md"  # any words will do
 _IDLE = 20  # seconds
 
 
@@ -52,7 +52,7 @@ class Several(Server):
 
 
 def _traffic(server: Several, requests: int, clients: int) -> dict:
-    words, start = calibration_text().split(), time.perf_counter()
+    words, start = _TEXT.read_text("utf-8").split(), time.perf_counter()
     stalled: list[socket.socket] = []
 
     def timed(number: int) -> tuple[str, float, int, int]:

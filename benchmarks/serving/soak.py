@@ -98,7 +98,9 @@ def soak(server: Server, words: list[str], requests: int = 500, clients: int = 1
     outcomes, resident, start = Counter(), [], time.perf_counter()
     stalled: list[socket.socket] = []
     with ThreadPoolExecutor(clients) as pool:
-        results = pool.map(lambda number: one_request(server, words, number, stalled), range(requests))
+        results = pool.map(
+            lambda number: one_request(server, words, number, stalled), range(requests)
+        )
         for done, outcome in enumerate(results):
             outcomes[outcome] += 1
             if (done + 1) % (requests // 10) == 0:

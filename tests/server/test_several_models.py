@@ -80,8 +80,9 @@ def loaded(server):
 def hold(server, name, stack):
     """Begins a request that stays in its first step until the stepper lets go."""
     text(server, name)
-    server.settle()
-    stepper = Stepper(server.catalog.named(name).running.model.transformer)
+    service = server.catalog.named(name).running
+    eventually(lambda: not service.batcher.replay_tokens and service.batcher.engine.idle)
+    stepper = Stepper(service.model.transformer)
     stack.callback(stepper.let_go)
     connection = stack.enter_context(closing(server.begin(TEXT, asking(name))))
     stepper.reach(1)
