@@ -132,7 +132,7 @@ def test_a_schema_cannot_name_a_file(server, tmp_path):
 
 
 def test_unknown_routes_and_methods_have_the_same_shape(server):
-    assert server.refusal("/v1/embeddings", {})[0] == 404
+    assert server.refusal("/v1/moderations", {})[0] == 404
     assert server.refusal(CHAT)[0] == 405
 
 

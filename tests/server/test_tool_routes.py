@@ -274,4 +274,4 @@ def test_errors_have_each_dialect_s_shape(served):
     with pytest.raises(openai.BadRequestError, match="stores nothing"):
         served.openai.responses.create(model="any", input="Hi", previous_response_id="a")
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        served.openai.embeddings.create(model="any", input="Hi")
+        served.openai.moderations.create(model="any", input="Hi")
