@@ -32,6 +32,9 @@ _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's, which would only take memory
+    # PyTorch would keep a kernel for each shape of batch, and these grow by hundreds of MB.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0",
+    "LRU_CACHE_CAPACITY": "1",
 }
 _COUNTED_TEXTS, _COUNTED_CHARACTERS = 128, 32_768  # in one turn
 _SMALL = 64 << 10  # bytes; such a request is never refused for the memory of larger ones
