@@ -33,6 +33,7 @@ BENCHMARKS = {
     "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
     "several-models": ("serving.several_models", "Three models in room for two; an idle unload"),
     "clients": ("serving.clients", "Tool calls through popular client libraries"),
+    "embeddings": ("serving.embeddings", "Served embeddings against sentence-transformers' own"),
     "agents": ("serving.agents.run", "Claude Code, Codex and OpenCode against a scripted model"),
     "long-calls": ("serving.long_calls", "The time to parse calls of 100 KB and 1 MB"),
     "long-histories": ("serving.long_histories", "The time to render 100 KB and 1 MB of history"),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from hotcold.errors import ModelError
@@ -16,8 +17,9 @@ FOR_REQUESTS = 64 * MIB  # of texts and vectors, which the server holds for one 
 _LONGEST_UNSTATED = 8192  # tokens, for a model that names no limit
 _LEAST_CHARACTERS, _CHARACTERS_A_TOKEN = 32_768, 16
 
-# Bytes, rounded up from what `python -m benchmarks embeddings` and larger models measure.
-_LIBRARIES = 560 * MIB
+# Bytes, rounded up from the peaks of real and synthetic models.
+_LIBRARIES = 540 * MIB
+_GPU_LIBRARIES = 330 * MIB  # which PyTorch's build for a GPU loads, even to run on the CPU
 _VOCABULARY_BYTE = 40  # for each byte of the tokenizer's file
 _CHARACTER = 1000  # while a text is tokenized
 # These attend block by block. Others hold a score for each pair of tokens and each head.
@@ -49,7 +51,7 @@ def find_encoder(model: str) -> EncoderFiles | None:
     transformer = folder / paths[0]
     config = Settings.read(transformer / files.CONFIG)
     longest = _longest(transformer, config)
-    ram_bytes = _LIBRARIES + FOR_REQUESTS + sum(map(_weight_bytes, weights))
+    ram_bytes = _library_bytes() + FOR_REQUESTS + sum(map(_weight_bytes, weights))
     ram_bytes += _tokenizer_bytes(transformer, longest) + _batch_bytes(config, longest)
     return EncoderFiles(name, folder, int(weights[0].stat().st_mtime), longest, ram_bytes)
 
@@ -73,6 +75,13 @@ def _longest(folder: Path, config: Settings) -> int:
     # For no limit, a tokenizer has 1e30 and a config -1.
     limits = [limit for limit in stated if type(limit) is int and 0 < limit < 1 << 30]
     return min(limits, default=_LONGEST_UNSTATED)
+
+
+def _library_bytes() -> int:
+    torch = find_spec("torch")
+    folders = map(Path, (torch and torch.submodule_search_locations) or ())
+    names = (path.name for folder in folders for path in folder.glob("lib/*torch_*"))
+    return _LIBRARIES + _GPU_LIBRARIES * any("cuda" in name or "hip" in name for name in names)
 
 
 def _weight_bytes(path: Path) -> int:
@@ -103,9 +112,9 @@ def _batch_bytes(config: Settings, longest: int) -> int:
     hidden = size("hidden_size", "dim", "d_model", "n_embd", default=1024)
     inner = size("intermediate_size", "hidden_dim", "d_ff", "n_inner", default=4 * hidden)
     heads = size("num_attention_heads", "n_heads", "num_heads", "n_head", default=16)
-    floats = 16 * hidden + 4 * inner  # for each token
+    floats = 10 * hidden + 3 * inner  # for each token
     if config.text("model_type", "") not in _BLOCKWISE:
         floats += 6 * heads * longest
     elif "sliding_window" in config or "local_attention" in config:
-        floats += 3 * longest  # the window is a mask over all pairs
+        floats += 4 * longest  # the window is a mask over all pairs
     return 4 * floats * max(longest, BATCH_TOKENS)
