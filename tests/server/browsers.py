@@ -18,6 +18,13 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 LAN_NAME = "lan.test"  # leads to 127.0.0.1, but as on a LAN its pages are no secure context
 STORED_BY_RELEASE = Path(__file__).with_name("page_storage_1.json")
 _RELEASED_PAGE = "399ba7e:src/hotcold/server/page"
+STORE = """({ local, session }) => {
+    Object.assign(localStorage, local);
+    Object.assign(sessionStorage, session);
+}"""
+OUTSIDE_320 = """[...document.querySelectorAll("body *:not(pre *, .table *)")]
+    .filter((one) => scrollX + one.getBoundingClientRect().right > 320.5)
+    .map((one) => one.id || one.tagName)"""
 expect.set_options(timeout=60_000)
 
 

@@ -5,7 +5,18 @@ import re
 import signal
 
 import pytest
-from browsers import begin, box, button, chromium, exchange, puppeted, said, send, visit
+from browsers import (
+    OUTSIDE_320,
+    begin,
+    box,
+    button,
+    chromium,
+    exchange,
+    puppeted,
+    said,
+    send,
+    visit,
+)
 from playwright.sync_api import expect
 from servers import eventually, process, stepped
 
@@ -200,8 +211,10 @@ def test_the_page_follows_a_server_through_ctrl_c_and_a_new_start(page, tiny_pac
     expect(page.get_by_role("alert")).to_have_text("The server is not answering.")
     with puppeted(tiny_packed, port=server.port, alias="after") as server:
         expect(page.locator("#model")).to_have_text("after")
+        expect(page.locator("#picker")).to_be_hidden()  # there is nothing to choose
         expect(page.locator("#notice")).to_be_hidden()
         begin(page, server.puppet, "Hi", "Half")
+        expect(page.locator(".author")).to_have_text("after")
         server.puppet.fail(Refusal("the server is shutting down", status=503))
         expect(page.locator(".ending")).to_contain_text("shutting down")
     with puppeted(tiny_packed, port=server.port, alias="again"):
@@ -311,18 +324,15 @@ def test_the_keyboard_never_loses_the_focus(page, puppet):
 
 
 def test_nothing_overflows_at_a_width_of_320(page, puppet):
-    outside = """[...document.querySelectorAll("body *:not(pre *, .table *)")]
-        .filter((one) => scrollX + one.getBoundingClientRect().right > 320.5)
-        .map((one) => one.id || one.tagName)"""
     exchange(page, puppet, "y" * 200, f"{MARKDOWN}\n{'x' * 200}")
     expect(page.locator("pre")).to_be_visible()
     page.set_viewport_size({"width": 320, "height": 568})
     expect(page.locator("aside")).to_be_hidden()
     for name in ("Activity", "Edit message", "Chats", "Settings"):
         button(page, name).click()
-        assert page.evaluate(outside) == []
+        assert page.evaluate(OUTSIDE_320) == []
     page.set_viewport_size({"width": 320, "height": 300})  # with a phone's keyboard
-    assert page.evaluate(outside) == []
+    assert page.evaluate(OUTSIDE_320) == []
 
 
 def test_a_message_survives_a_stop_before_the_first_token(page, puppet):

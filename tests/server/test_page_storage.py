@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 from browsers import (
     LAN_NAME,
+    STORE,
     STORED_BY_RELEASE,
     begin,
     box,
@@ -25,10 +26,6 @@ from playwright.sync_api import Error, expect
 from servers import eventually
 
 CUT = "The reply was cut off."
-STORE = """({ local, session }) => {
-    Object.assign(localStorage, local);
-    Object.assign(sessionStorage, session);
-}"""
 FILL_STORAGE = """() => {
     for (let size = 2 ** 22; size >= 1; size /= 2) {
         try {

@@ -1,10 +1,11 @@
-// The panel: the rate, and what the server has lately decoded, for all of its clients.
+// The panel: the rate, and what the picked model has lately decoded, for all of its clients.
 import { $, element } from "./dom.js";
-import { showExperts } from "./experts.js";
-import { json } from "./server.js";
+import { countExpertsFrom, forgetExperts, showExperts } from "./experts.js";
+import { activityOf } from "./server.js";
 
 const UNITS = ["gpu", "cpu", "skipped"];
 const POLL_MS = 300;
+let model; // the name of the one that the strips show
 let totals = []; // of each layer, when last read
 let pieces = 0;
 let firstPiece = 0; // when it came
@@ -18,21 +19,33 @@ function perUnit(value) {
   return Object.fromEntries(UNITS.map((unit) => [unit, value(unit)]));
 }
 
-function startFrom({ layers, experts }) {
+function showModel(activity) {
+  if (activity.model !== model || activity.layers.length !== totals.length) {
+    model = activity.model;
+    const strip = () => element("li", {}, ...UNITS.map((className) => element("i", { className })));
+    $("layers").replaceChildren(...activity.layers.map(strip));
+    for (const unit of UNITS) $(unit).value = "–";
+    forgetExperts();
+  }
+  countFrom(activity);
+}
+
+// An answer can be about a model that was picked before, or come from a server that has restarted.
+const isShown = (activity) => activity.model === model && activity.layers.length === totals.length;
+
+function countFrom({ layers, experts }) {
   totals = layers;
-  showExperts(experts);
-  if ($("layers").children.length === layers.length) return;
-  const strip = () => element("li", {}, ...UNITS.map((className) => element("i", { className })));
-  $("layers").replaceChildren(...layers.map(strip));
+  countExpertsFrom(experts);
 }
 
 function showGain(activity) {
+  if (!isShown(activity)) return;
+  showExperts(activity.experts);
   const before = totals;
-  startFrom(activity);
-  if (before.length !== totals.length) return;
+  totals = activity.layers;
   const gained = totals.map((layer, i) => perUnit((unit) => layer[unit] - before[i][unit]));
   const sum = perUnit((unit) => gained.reduce((total, work) => total + work[unit], 0));
-  // Totals can fall, after a restart or from another replica.
+  // Totals can fall, after a restart or an unload, or from another replica.
   if (sum.gpu + sum.cpu <= 0 || UNITS.some((unit) => sum[unit] < 0)) return;
   for (const unit of UNITS) $(unit).value = `${percent(sum, unit)}%`;
   gained.forEach((work, i) => {
@@ -42,14 +55,18 @@ function showGain(activity) {
   });
 }
 
-// For one reply, until its signal is aborted.
-export async function watchActivity(signal) {
+export function clearUsage() {
   replies++;
   pieces = 0;
   $("usage").textContent = "";
+}
+
+// For one reply, until its signal is aborted. `start` is the activity just before it.
+export async function watchActivity(start, signal) {
+  if (isShown(start)) countFrom(start);
   while (!signal.aborted) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    await json("activity").then(showGain, () => {}); // the reply reports its own errors
+    await activityOf(model).then(showGain, () => {}); // the reply reports its own errors
   }
 }
 
@@ -87,4 +104,4 @@ const phone = matchMedia("(max-height: 30rem), (max-width: 44rem)");
 phone.addEventListener("change", () => fold(phone.matches));
 fold(phone.matches);
 $("fold").addEventListener("click", () => fold(!$("activity").hidden));
-document.addEventListener("connected", ({ detail }) => startFrom(detail));
+document.addEventListener("connected", ({ detail }) => showModel(detail));

@@ -37,6 +37,7 @@ export function newExchange(question, { place, first, replaced }) {
     first, // the place of the earliest exchange that the model saw for this answer
     replaces: replaced.flatMap((old) => [old.id, ...old.replaces]),
     question,
+    model: "", // the name in the server's answer. Exchanges of earlier releases lack the field
     answer: "",
     reasoning: "",
     tokens: 0, // of the context, up to the end of this answer; 0 if the server did not say
@@ -46,6 +47,7 @@ export function newExchange(question, { place, first, replaced }) {
 }
 
 export const isEmpty = (chat) => !chat.exchanges.length && !chat.draft && !chat.edit;
+export const lastModel = (exchanges) => exchanges.findLast(({ model }) => model)?.model;
 export const isDeleted = (id) => allTabs.get(keyOf(id, "deleted")) !== null;
 
 // Returns { id, updated, exchanges } and the FIELDS.

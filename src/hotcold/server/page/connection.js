@@ -1,15 +1,26 @@
 // Whether the server answers and accepts our key, and what it serves.
 import { $, notify } from "./dom.js";
-import { Unreachable, hasKey, json, useKey } from "./server.js";
+import { showModels, wanted } from "./picker.js";
+import { Unreachable, activityOf, hasKey, useKey } from "./server.js";
 
 const CHECK_EVERY_MS = 1500;
 const SAMPLING = { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05 }; // or what it recommends
-let known = null; // what the server said of its model; null while there is trouble
+let known = null; // what the server said of the picked model; null while there is trouble
 
-// `chat` is false for a base model, which continues each message instead.
-export const model = { chat: true, context: Infinity, sampling: SAMPLING };
+// From an answer of /activity. `chat` is false for a base model, which continues each message.
+export function describe({ model: name, chat, context, sampling }) {
+  return { name, chat, context, sampling: { ...SAMPLING, ...sampling } };
+}
 
-// A server can stop, and come back with another model, without a request of ours failing.
+export let pickedModel = describe({});
+
+function remarkOn({ name, chat, context }) {
+  if (name === null) return "This server has no model to chat with.";
+  if (context === 0) return "The server cannot read this model's file.";
+  return chat ? "" : "This model has no chat template, so it continues your text.";
+}
+
+// A server can stop, and come back with other models, without a request of ours failing.
 export async function stayConnected() {
   await connect();
   for (;;) {
@@ -21,15 +32,16 @@ export async function stayConnected() {
 
 // After trouble or a change, the document gets a "connected" event with the answer of /activity.
 export async function connect() {
+  const asked = wanted;
   try {
-    const activity = await json("activity");
-    const { model: name, chat, context, sampling } = activity;
-    const description = JSON.stringify([name, chat, context, sampling]);
-    if (description === known) return;
-    known = description;
-    Object.assign(model, { chat, context, sampling: { ...SAMPLING, ...sampling } });
-    $("model").textContent = name;
-    notify("server", chat ? "" : "This model has no chat template, so it continues your text.");
+    const activity = await activityOf(asked);
+    if (asked !== wanted) return; // a later request is about the new choice
+    showModels(activity.models);
+    const model = describe(activity);
+    if (JSON.stringify(model) === known) return;
+    known = JSON.stringify(model);
+    pickedModel = model;
+    notify("server", remarkOn(model));
     if (!$("unlock").hidden) $("prompt").focus();
     $("unlock").hidden = true;
     document.dispatchEvent(new CustomEvent("connected", { detail: activity }));
@@ -55,6 +67,7 @@ export function reportTrouble(error) {
   return true;
 }
 
+document.addEventListener("picked", connect);
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   useKey($("key").value);

@@ -24,6 +24,7 @@ class ExchangeView {
     this.article = $("exchange").content.firstElementChild.cloneNode(true);
     this.article.dataset.id = exchange.id;
     this.part(".user").textContent = exchange.question;
+    this.author = this.part(".author").appendChild(new Text());
     this.thought = this.part(".thinking div").appendChild(new Text());
     this.markdown = new MarkdownView(this.part(".assistant"));
     this.part(".copy-reply").onclick = ({ target }) => copy(this.exchange.answer, target);
@@ -34,17 +35,20 @@ class ExchangeView {
   }
 
   update({ force = false } = {}) {
-    const { id, answer, reasoning, problem } = this.exchange;
+    const { id, model = "", answer, reasoning, problem } = this.exchange;
     const end = this.exchange.end ?? (isAbandoned(id) ? "cut" : null);
-    const state = [answer, reasoning, end, problem];
+    const state = [model, answer, reasoning, end, problem];
     if (!force && state.every((value, index) => value === this.#shown[index])) return;
     this.#shown = state;
     this.article.classList.toggle("unfinished", end === null);
+    patchText(this.author, model);
     this.markdown.show(answer, end !== null);
     patchText(this.thought, reasoning);
     this.part(".thinking").hidden = !reasoning.trim();
     this.part("summary").textContent = answer || end ? "Thought" : "Thinking…";
-    this.part(".ending").textContent = `${ENDINGS[end] ?? ""} ${problem}`.trim();
+    const neverBegan = problem && !answer && !reasoning; // as when its model failed to load
+    const ending = neverBegan ? "" : (ENDINGS[end] ?? "");
+    this.part(".ending").textContent = `${ending} ${problem}`.trim();
     this.part(".copy-reply").hidden = !answer;
     const failed = end === "cut" || end === "refused";
     this.part(".again").textContent = failed ? "Retry" : "Regenerate";

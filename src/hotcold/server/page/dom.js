@@ -7,6 +7,13 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+// A click changes what lies under the pointer, so the second of a double click must not count.
+export function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.matches("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 const notices = new Map();
 
 // Each topic has one message at a time. An empty one withdraws it.

@@ -5,13 +5,24 @@ const map = $("picks");
 let totals = null; // picks[layer][expert], when last read
 let gains = []; // those that the map shows
 
-// `experts` is that of /activity, which a dense model lacks.
-export function showExperts(experts) {
+export function forgetExperts() {
+  gains = [];
+  $("used").value = "";
+  map.getContext("2d").clearRect(0, 0, map.width, map.height);
+}
+
+// `experts` is that of /activity. A dense model lacks it, and so does one that is not loaded.
+export function countExpertsFrom(experts) {
   $("experts").hidden = !experts;
-  const before = totals;
   totals = experts?.picks;
-  if (!totals || before?.length !== totals.length) return;
-  const gained = totals.map((row, layer) => row.map((n, expert) => n - before[layer][expert]));
+}
+
+export function showExperts(experts) {
+  const before = totals;
+  countExpertsFrom(experts);
+  if (!totals) return;
+  const earlier = (layer, expert) => before?.[layer][expert] ?? 0; // a load starts from zero
+  const gained = totals.map((row, layer) => row.map((n, expert) => n - earlier(layer, expert)));
   // Totals can fall, after a restart or from another replica.
   const all = gained.flat();
   if (!all.some((n) => n > 0) || !all.every((n) => n >= 0)) return;

@@ -3,9 +3,10 @@
 // Each change goes to the storage at once, and the chat is read again when another tab changes it.
 import { listChats } from "./chat_list.js";
 import * as chats from "./chats.js";
-import { connect, model, stayConnected } from "./connection.js";
+import { connect, pickedModel, stayConnected } from "./connection.js";
 import { showChat, showGrowth } from "./conversation.js";
-import { $, notify } from "./dom.js";
+import { $, ignoreSecondClick, notify } from "./dom.js";
+import { confirmPick, pick, tabHasPicked } from "./picker.js";
 import { Turn } from "./turn.js";
 import { watchWriters } from "./writers.js";
 
@@ -13,11 +14,12 @@ const touchScreen = matchMedia("(pointer: coarse)");
 let chat;
 let turn = null; // while this tab waits for a reply, or receives one
 
-function open(id) {
+function open(id, { keepPick = false } = {}) {
   stop();
   notify("chat", "");
   chat = chats.load(id);
   chats.rememberOpen(id);
+  if (!keepPick) pick(chats.lastModel(chat.exchanges));
   show();
 }
 
@@ -53,7 +55,9 @@ function show() {
   document.body.classList.toggle("running", turn !== null);
   $("log").ariaBusy = String(turn !== null);
   $("action").textContent = turn ? "Stop" : "Send";
-  $("waiting").hidden = !waiting;
+  const status = turn?.loading ? `Loading ${turn.model.name}…` : "Waiting for the new reply…";
+  if ($("waiting").textContent !== status) $("waiting").textContent = status;
+  $("waiting").hidden = !waiting && !turn?.loading;
   $("editing").hidden = !chat.edit || waiting;
   $("prompt").readOnly = waiting && chat.edit !== null;
   showChat(chat.exchanges, waiting ? turn.replaced : beingEdited());
@@ -71,7 +75,7 @@ function showDraft() {
 
 function showSettings() {
   if ($("system").value !== chat.system) $("system").value = chat.system;
-  $("temperature").value = $("degrees").value = chat.temperature ?? model.sampling.temperature;
+  $("temperature").value = $("degrees").value = chat.temperature ?? pickedModel.sampling.temperature;
 }
 
 function showList() {
@@ -102,7 +106,9 @@ function ask(question, { replaced, first, needsRoom = false, began = refresh }) 
 
   notify("chat", "");
   if (!$("unlock").hidden) connect(); // it may have come back without a key
-  turn = new Turn(chat, question, { replaced, first }, { began, grew: showGrowth, ended });
+  confirmPick();
+  const listeners = { began, grew: showGrowth, loadingChanged: show, ended };
+  turn = new Turn(chat, question, { replaced, first }, listeners);
   turn.run(needsRoom);
   show();
 }
@@ -133,13 +139,6 @@ function edit(id) {
   const text = chat.edit?.place === place ? chat.edit.text : joined(question, typed);
   change({ edit: { place, text } });
   $("prompt").focus();
-}
-
-// A click changes what lies under the pointer, so the second of a double click must not count.
-function ignoreSecondClick(event) {
-  if (event.detail < 2 || !event.target.matches("button")) return;
-  event.preventDefault();
-  event.stopPropagation();
 }
 
 addEventListener("click", ignoreSecondClick, { capture: true });
@@ -193,6 +192,6 @@ watchWriters({
   changed: show,
 });
 
-open(chats.lastOpen());
+open(chats.lastOpen(), { keepPick: tabHasPicked() });
 chats.tidy(chat.id);
 stayConnected();

@@ -1,20 +1,24 @@
 // Asks the model for the answer to a question.
 import { countPiece, showUsage } from "./activity.js";
-import { model } from "./connection.js";
 import * as context from "./context.js";
 import { events } from "./server.js";
 
 const BASE_MODEL_TOKENS = 256;
 
-// Fills in the last of `exchanges`, and calls `changed` as it grows.
-export async function streamReply(settings, exchanges, { signal, changed, needsRoom }) {
+// Fills in the last of `exchanges`, and calls `changed` as it grows. `asking` is as in context.js,
+// with the chat's `temperature`. `switched` says that another model chose the exchange's `first`.
+export async function streamReply(asking, exchanges, { changed, needsRoom, switched }) {
   const exchange = exchanges.at(-1);
-  const full = needsRoom || (await context.isNearlyFull(settings.system, exchanges));
-  let first = full ? context.laterStart(exchanges, exchange.first) : exchange.first;
+  let { first } = exchange;
+  if (switched && asking.model.chat) {
+    first = await context.earliestStart(asking, exchanges);
+  } else if (needsRoom || (await context.isNearlyFull(asking, exchanges))) {
+    first = context.laterStart(exchanges, first);
+  }
   for (;;) {
     try {
-      for await (const event of request(settings, exchanges, first, signal)) {
-        signal.throwIfAborted(); // events that had already arrived
+      for await (const event of request(asking, exchanges, first)) {
+        asking.signal.throwIfAborted(); // events that had already arrived
         exchange.first = first; // only now, so that a message that can never fit costs no others
         record(event, exchange);
         changed();
@@ -24,7 +28,7 @@ export async function streamReply(settings, exchanges, { signal, changed, needsR
       if (!context.isTooLong(error)) throw error;
       const later = context.laterStart(exchanges, first);
       if (later === first) {
-        error.message = await context.explainTooLong(settings.system, error);
+        error.message = await context.explainTooLong(asking, error);
         throw error;
       }
       first = later;
@@ -32,8 +36,9 @@ export async function streamReply(settings, exchanges, { signal, changed, needsR
   }
 }
 
-function request({ system, temperature }, exchanges, first, signal) {
+function request({ model, system, temperature, signal }, exchanges, first) {
   const fields = {
+    model: model.name,
     ...model.sampling,
     temperature: temperature ?? model.sampling.temperature,
     stream: true,
@@ -47,7 +52,8 @@ function request({ system, temperature }, exchanges, first, signal) {
   return events("v1/completions", { ...fields, prompt, max_tokens: BASE_MODEL_TOKENS }, signal);
 }
 
-function record({ choices: [choice], usage, timings }, exchange) {
+function record({ model, choices: [choice], usage, timings }, exchange) {
+  exchange.model = model;
   if (choice) {
     const text = choice.delta?.content ?? choice.text ?? "";
     const thought = choice.delta?.reasoning_content ?? "";

@@ -42,13 +42,19 @@ async function call(path, body, signal) {
   throw new Refusal(response.status, error);
 }
 
-export async function json(path, body) {
-  const patience = AbortSignal.timeout(10_000);
+// A request that may have to wait for a model to load needs a signal without a time limit.
+export async function json(path, body, signal = AbortSignal.timeout(10_000)) {
   try {
-    return await (await call(path, body, patience)).json();
+    return await (await call(path, body, signal)).json();
   } catch (error) {
     throw error instanceof Refusal ? error : new Unreachable();
   }
+}
+
+// Never loads a model. Without a name that it has, the server describes its first. If it has only
+// embedding models, `model` is null and most fields are absent.
+export async function activityOf(name) {
+  return { layers: [], ...(await json(`activity?${new URLSearchParams({ model: name ?? "" })}`)) };
 }
 
 export async function* events(path, body, signal) {
