@@ -10,6 +10,7 @@ from typer import Argument, Option
 from hotcold import api, store
 from hotcold.cli import inspect, options
 from hotcold.cli.output import print_json, table
+from hotcold.engine.prompt_cache import folder as prompt_cache
 from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.unfinished import Unfinished
@@ -100,20 +101,32 @@ def list_models(as_json: options.Json = False) -> None:
 
 def remove(
     models: Annotated[
-        list[str],
+        list[str] | None,
         Argument(metavar="MODEL...", help="A name from `list`, its beginning, or a source."),
-    ],
+    ] = None,
+    only_prompts: Annotated[
+        bool, Option("--prompts", help="Only stored prompts: without a MODEL, those of all.")
+    ] = False,
 ) -> None:
-    """Remove packed or unfinished models from the cache. Your own files stay."""
+    """Remove models and their stored prompts from the cache. Your own files stay."""
+    if not (models or only_prompts):
+        raise InputError("name a MODEL to remove: see `hotcold list`")
     doomed: set[Path] = set()
-    for model in models:
+    prompts = set() if models else prompt_cache.model_folders()
+    for model in models or ():
         address = hub_address(model)
-        if not (paths := store.matching(address.name if address else model)):
+        paths = store.matching(address.name if address else model)
+        found = prompt_cache.model_folders(model)
+        found.update(filter(Path.exists, map(prompt_cache.folder_of, paths)))
+        if not (paths or found):
             raise ModelError(f"{model} is not in the cache: see `hotcold list`")
-        doomed.update(paths)
+        doomed.update([] if only_prompts else paths)
+        prompts |= found
     shown = [p if store.is_cached(p) and p.exists() else f"the unfinished {p}" for p in doomed]
+    shown += (f"the prompts in {folder}" for folder in prompts)
     store.delete(doomed)
-    say("\n".join(sorted(f"Removed {each}" for each in shown)))
+    prompt_cache.remove(prompts)
+    say("\n".join(sorted(f"Removed {each}" for each in shown)) or "No prompts are stored")
 
 
 def _describe(path: Path) -> dict[str, object]:

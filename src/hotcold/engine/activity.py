@@ -25,6 +25,8 @@ class Activity:
         self.counting, self._transformer = counting, transformer
         self.steps = 0
         self.tokens = Counter({"prefill": 0, "decode": 0, "replay": 0, "cached": 0})
+        self.tokens["restored"] = 0  # of the cached ones, those that came from the prompt cache
+        self.stored_bytes = 0  # written to the prompt cache
         self.drafted_tokens = self.accepted_tokens = 0
         # (layers, 3): block weights on the GPU, on the CPU and skipped, in steps that only decode.
         self.layers = np.zeros((transformer.config.layers, 3), np.int64)

@@ -17,6 +17,7 @@ from hotcold.engine.activity import Activity
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.drafter import Guess
 from hotcold.engine.kv_pool import KVPool
+from hotcold.engine.prompt_cache.cache import PromptCache
 from hotcold.engine.scheduler import LEAST_CHUNK, Estimate, Job, Scheduler, Span
 from hotcold.engine.speculation import Speculator
 from hotcold.errors import Error
@@ -61,6 +62,9 @@ class Engine:
         pool = _new_pool(model, batching)
         self.scheduler = Scheduler(pool, parallel, batching.estimate, chunk, shares.outputs)
         self.activity = Activity(transformer, batching.count_firings)
+        self._on_disk = None
+        if batching.prompt_cache is not None:
+            self._on_disk = PromptCache(model, self.scheduler, self.activity, batching.prompt_cache)
         self._traffic = model.ram.traffic()
         self.idle = True  # whether the last step found nothing to do
         self._ended = self._unbalanced = False
@@ -117,6 +121,9 @@ class Engine:
             if self._ended or (self._unbalanced and not spans):
                 self._ended, self._unbalanced = False, self.model.transformer.rebalance()
             self.idle = not (spans or self._unbalanced)
+            if self._on_disk:
+                self.idle = self.idle and not self._on_disk.busy
+                self._on_disk.work(stepping=bool(spans))
             if self._snapshots:
                 self._bound_snapshots(spans)
             if spans:
@@ -128,6 +135,11 @@ class Engine:
                 events += (self._fail(choice, error) for choice in active)
             pool.drop_idle()
         return events
+
+    def close(self) -> None:
+        """Writes what the prompt cache still lacks."""
+        if self._on_disk:
+            self._on_disk.close()
 
     def _bound_snapshots(self, spans: list[Span]) -> None:
         for span in spans:
@@ -158,6 +170,8 @@ class Engine:
             return
         if speculator:
             speculator.record(sum(map(len, drafts)), time.perf_counter() - start)
+        if self._on_disk:
+            self._on_disk.after_step(spans, time.perf_counter() - start)
         reading = [choice for choice in choices if not choice.tokens]
         first = 0
         for span, draft, chunk in zip(spans, drafts, chunks, strict=True):

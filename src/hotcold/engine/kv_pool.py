@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from hotcold.loading.state_sizes import Memory
 from hotcold.model.state import SequenceState
@@ -24,7 +25,18 @@ class Slot:
         return self.state.tokens
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+class Keeper(Protocol):
+    """Keeps a copy of what slots hold, elsewhere."""
+
+    def note(self, slot: Slot, length: int, finished: bool) -> None:
+        """The slot's first `length` tokens are as prefill would write them. `finished` says that
+        they end a prompt or a reply."""
+
+    def before_loss(self, slot: Slot, length: int, urgent: bool = True) -> None:
+        """The slot is about to keep only `length` tokens. Unless `urgent`, another has the rest."""
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Of their common beginning. Whole blocks are compared first, since a loop in Python over
     every cached conversation would hold up the next step."""
     most, start = min(len(first), len(second)), 0
@@ -54,6 +66,7 @@ class KVPool:
         self.loans: list[int] = []  # the capacities of states that run outside it
         self.busy: list[Slot] = []
         self.idle: list[Slot] = []  # the least recently used first
+        self.keeper: Keeper | None = None
         self._new_state, self._reserved = new_state, reserved
 
     @property
@@ -89,10 +102,13 @@ class KVPool:
             slot.state.mark(shared)
         return slot
 
-    def _shared(self, slot: Slot, prefix: Sequence[int]) -> int:
-        length = shared_length(slot.tokens, prefix)
+    def exact_length(self, slot: Slot) -> int:
+        """How many of its tokens are as prefill would write them."""
         decoded = slot in self.busy and not self.keep_replies
-        return min(length, slot.prompt_length) if decoded else length
+        return min(len(slot.tokens), slot.prompt_length) if decoded else len(slot.tokens)
+
+    def _shared(self, slot: Slot, prefix: Sequence[int]) -> int:
+        return min(shared_length(slot.tokens, prefix), self.exact_length(slot))
 
     def _claim(self, source: Slot | None, length: int, capacity: int) -> Slot:
         # The new conversation will need a place in the prefix cache.
@@ -104,7 +120,7 @@ class KVPool:
             if not self.fits(source.capacity):  # it cannot run, and leaves no room for a copy
                 return self._new(capacity, None, 0)
             if spent or crowded:
-                source.state.rewind(length)
+                self._rewind(source, length)
                 self.grow(source, capacity)
                 self._wake(source)
                 return source
@@ -123,7 +139,7 @@ class KVPool:
     def release(self, slot: Slot) -> None:
         """Leaves a busy slot to the prefix cache."""
         if not self.keep_replies:
-            slot.state.rewind(slot.prompt_length)
+            self._rewind(slot, slot.prompt_length)
         self._rest(slot)
 
     def expect(self, owner: object, tokens: Sequence[int]) -> None:
@@ -132,20 +148,27 @@ class KVPool:
         slot = next((slot for slot in self.idle if slot.owner is owner), None)
         if slot is None:
             return
-        slot.state.rewind(shared_length(slot.tokens, tokens))
+        self._rewind(slot, shared_length(slot.tokens, tokens))
         if self.fits(max(len(tokens), slot.capacity)):
             self.grow(slot, len(tokens))
         self._wake(slot)
         slot.pending = list(tokens[len(slot.tokens) : slot.capacity])
         self._rest(slot)
 
-    def drop(self, slot: Slot) -> None:
+    def drop(self, slot: Slot, superseded: bool = False) -> None:
+        if self.keeper:
+            self.keeper.before_loss(slot, 0, urgent=not superseded)
         (self.busy if slot in self.busy else self.idle).remove(slot)
         slot.state.rewind(0)  # a GPU gets its memory back now, whoever still refers to the state
 
     def drop_idle(self) -> None:
         while self.idle:
             self.drop(self.idle[0])
+
+    def _rewind(self, slot: Slot, length: int) -> None:
+        if self.keeper:
+            self.keeper.before_loss(slot, slot.state.reach(length))
+        slot.state.rewind(length)
 
     def _wake(self, slot: Slot) -> None:
         slot.pending = []
@@ -159,10 +182,12 @@ class KVPool:
             return
         for other in self.idle[:]:
             if shared_length(other.tokens, slot.tokens) >= other.prompt_length:
-                self.drop(other)
+                self.drop(other, superseded=True)
         slot.state.settle()
         self.busy.remove(slot)
         self.idle.append(slot)
+        if self.keeper:
+            self.keeper.note(slot, len(slot.tokens), finished=True)
         while len(self.idle) > self.most_idle:
             self.drop(self.idle[0])
 

@@ -2,12 +2,13 @@
 
 import sys
 from bisect import bisect_right, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from hotcold.engine.kv_pool import LEAST_COPY, KVPool, Slot, shared_length
+from hotcold.model.state import SequenceState
 from hotcold.placement.steps import Work
 
 STEP_TOKENS = 264  # of prompts in a step: two panels of the matrix product, and little memory
@@ -18,6 +19,7 @@ HEADROOM = 256  # tokens that a slot has beyond the prompt, before it must grow
 
 
 Estimate = Callable[[Work], float]  # a step's cost, in any unit
+Restore = Generator[None, None, None]  # brings a state ahead without running it, a piece at a time
 
 
 @dataclass(eq=False)
@@ -82,6 +84,9 @@ class Scheduler:
         self._idle = chunk or IDLE_TOKENS
         self.waiting: list[Job] = []  # in order of arrival
         self.running: dict[Job, Slot] = {}
+        # Says how a state can get more of a prefix than the pool gave it.
+        self.restorer: Callable[[SequenceState, list[int]], Restore | None] | None = None
+        self.restoring: dict[Job, Restore] = {}  # running jobs, which take no part in steps yet
         self._borrowers: dict[Job, bool] = {}  # and whether each has its loan yet
         self.preemptions = 0
         self._clock = 0  # tokens prefilled
@@ -94,6 +99,8 @@ class Scheduler:
         """Ends a job, at any stage."""
         if job in self.waiting:
             self.waiting.remove(job)
+        if restore := self.restoring.pop(job, None):
+            restore.close()
         if slot := self.running.pop(job, None):
             self.pool.release(slot)
 
@@ -101,9 +108,10 @@ class Scheduler:
         """The next step, which is empty if there is nothing to do."""
         if self._make_room() and self.waiting:
             self._admit()
-        jobs = [job for job in self._active() if self._fits(job)][: self.parallel]
+        ready = (job for job in self._active() if job not in self.restoring)
+        jobs = [job for job in ready if self._fits(job)][: self.parallel]
         if not jobs:
-            return self._replay()
+            return [] if self.restoring else self._replay()
         decoding = [self._span(job, 1) for job in jobs if self._left(job) == 1]
         if len(decoding) == len(jobs):
             return decoding
@@ -116,6 +124,15 @@ class Scheduler:
                 spans.append(self._span(job, budget))
                 budget -= len(spans[-1].tokens)
         return self._within_outputs(spans)
+
+    def restore_some(self) -> bool:
+        """Does a piece of the oldest restore. Returns whether that one has more to do."""
+        job, restore = next(iter(self.restoring.items()))
+        for _ in restore:
+            return True
+        del self.restoring[job]
+        job.due = self._clock + self._left(job)
+        return False
 
     def borrow(self, job: Job) -> bool:
         """Takes memory of the pool for a job that runs outside it, unless that job must wait for
@@ -253,6 +270,8 @@ class Scheduler:
             self.running[job] = slot
             self.waiting.remove(job)
             job.due = self._clock + self._left(job)
+            if self.restorer and (restore := self.restorer(slot.state, prefix)):
+                self.restoring[job] = restore
 
     def _is_coming(self, prefix: list[int]) -> bool:
         """Whether a running job is about to prefill much more of this than is cached. If so, it

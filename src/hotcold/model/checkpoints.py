@@ -30,6 +30,7 @@ class Checkpoints:
         # Whether each is a mark: the end of a turn or of a prompt, or where prompts have parted.
         # The layers hold on to this dictionary, so it is changed in place.
         self.positions: dict[int, bool] = {}
+        self.partings: set[int] = set()  # the marks that were made where prompts have parted
         self._planned = 0  # the last position that `plan` has seen
 
     def mark(self, position: int) -> None:
@@ -72,7 +73,14 @@ class Checkpoints:
         }
         del self.positions[min(savings, key=savings.__getitem__)]
 
+    def jump(self, start: int, end: int) -> None:
+        """For a sequence that gets from `start` to `end` without running the tokens between."""
+        for position in [position for position in self.positions if start < position < end]:
+            del self.positions[position]
+        self.mark(end)
+
     def cut(self, length: int) -> None:
         self._planned = min(self._planned, length)
+        self.partings = {position for position in self.partings if position <= length}
         for position in [position for position in self.positions if position > length]:
             del self.positions[position]

@@ -1,10 +1,13 @@
 """What a model remembers of one sequence."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from hotcold.errors import InputError
 from hotcold.model.checkpoints import Checkpoints
 from hotcold.model.layer import Layer
+from hotcold.model.transfer import Cache, HostCache, Read, pages_of, read_floats
 from hotcold.model.windows import Windows
 from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.snapshots import Snapshots
@@ -27,6 +30,7 @@ class SequenceState:
                     self._caching[index] = kv.window
                 else:
                     self.layers[index] = self.layers[kv.source]
+        self.window = max(self._caching.values(), default=0)  # the longest on the CPU, or 0
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints()
         self._recurrent: list[Snapshots] = []
@@ -98,6 +102,7 @@ class SequenceState:
         """Asks for a checkpoint at a position that the sequence has yet to leave."""
         if (self._recurrent or self._windows) and position >= len(self.tokens):
             self.checkpoints.mark(position)
+            self.checkpoints.partings.add(position)
 
     def settle(self) -> None:
         """Frees what only serves to take the last step back."""
@@ -121,6 +126,41 @@ class SequenceState:
             id(held[position]) if position in held else (id(self), position)
             for position in self.checkpoints.positions
         }
+
+    def caches(self, sliding: bool) -> list[Cache]:
+        """Of the layers that see only a window, or of the others."""
+        chosen = (index for index, window in self._caching.items() if bool(window) == sliding)
+        return [HostCache(self.layers[index]) for index in chosen]
+
+    def has_window(self, positions: range) -> bool:
+        return not (self._windows and self._windows.lost[pages_of(positions)].any())
+
+    def has_snapshot(self, position: int) -> bool:
+        return bool(self._recurrent) and all(position in layer.held for layer in self._recurrent)
+
+    def export_snapshots(self, position: int) -> Iterator[np.ndarray]:
+        return (layer.held[position] for layer in self.layers if isinstance(layer, Snapshots))
+
+    def read_snapshots(self, read: Read) -> list[Handle]:
+        """For `resume`, from what `export_snapshots` gave."""
+        sizes = (owner.spec.snapshot_bytes for owner in self.owners)
+        return [read_floats(read, size // 4) for size in sizes if size]
+
+    def resume(self, tokens: Sequence[int], snapshots: Sequence[Handle], window_start: int) -> None:
+        """Jumps ahead to the end of these tokens, up to which its `caches` have been filled: the
+        sliding ones from `window_start`, and the others from its own end."""
+        if self._windows:
+            self._windows.jump(len(self.tokens), window_start)
+        if self._recurrent or self._windows:
+            self.checkpoints.jump(len(self.tokens), len(tokens))
+        for layer, snapshot in zip(self._recurrent, snapshots, strict=True):
+            layer.resume(len(tokens), snapshot)
+        self.tokens += tokens[len(self.tokens) :]
+
+    def forget_filled(self) -> None:
+        """Frees what its `caches` were filled with in vain."""
+        if self._windows:
+            self._windows.release_unused(len(self.tokens))
 
     def _copy_layer(self, index: int, target: Handle, length: int) -> None:
         if self._windows and self._windows.has_lost_pages(index):

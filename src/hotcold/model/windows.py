@@ -56,6 +56,17 @@ class Windows:
         pages = -(-length // PAGE)
         self.lost[:pages] = other.lost[:pages]
 
+    def jump(self, length: int, filled: int) -> None:
+        """For a sequence of `length` tokens, whose pages were filled from position `filled` on."""
+        self.lost[length // PAGE : filled // PAGE] = True
+        self.lost[filled // PAGE :] = False
+
+    def release_unused(self, length: int) -> None:
+        """Of pages that were filled ahead of the sequence, those that it has not come to hold."""
+        beyond = np.arange(len(self.lost)) >= -(-length // PAGE)
+        for cache in self._caches:
+            release_pages(cache, self.lost | beyond)
+
     def has_lost_pages(self, layer: int) -> bool:
         return layer in self._sliding and bool(self.lost.any())
 

@@ -81,6 +81,7 @@ class Batcher:
             self._order(self.engine.cancel, choices)
 
     def close(self) -> None:
+        """Unlike the rest it waits, until the prompt cache has been written."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -103,6 +104,7 @@ class Batcher:
             if self.engine.idle:
                 self.engine.activity.settle()
         self.engine.activity.settle()
+        self.engine.close()
 
     def _follow_orders(self) -> bool:
         """Waits for one if the engine is idle. False once closed."""

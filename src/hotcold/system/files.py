@@ -47,7 +47,7 @@ class UncachedFile(HeldFile):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.direct = self._bypass_page_cache()
+        self.direct = bypass_page_cache(self._descriptor)
 
     def read(self, offset: int, into: np.ndarray, wanted: int) -> int:
         """`offset` and `into` are whole pages."""
@@ -56,21 +56,21 @@ class UncachedFile(HeldFile):
             os.posix_fadvise(self._descriptor, offset, len(into), os.POSIX_FADV_DONTNEED)
         return done
 
-    def _bypass_page_cache(self) -> bool:
-        """False if the file system refuses. `read` then drops what each plain read has cached."""
-        descriptor = self._descriptor
-        try:
-            if no_cache := getattr(fcntl, "F_NOCACHE", None):  # macOS
-                fcntl.fcntl(descriptor, no_cache, 1)
-                return True
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            # Some take the flag and refuse the read.
-            os.preadv(descriptor, [lazy_bytes(_TRIAL_READ, huge_pages=False).data], 0)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-            if hasattr(os, "posix_fadvise"):  # reading ahead would cache pages beyond those read
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            return False
-        return True
+
+def bypass_page_cache(descriptor: int) -> bool:
+    """False if the file system refuses. The caller must then drop what it has cached."""
+    try:
+        if no_cache := getattr(fcntl, "F_NOCACHE", None):  # macOS
+            fcntl.fcntl(descriptor, no_cache, 1)
+            return True
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        # Some take the flag and refuse the read.
+        os.preadv(descriptor, [lazy_bytes(_TRIAL_READ, huge_pages=False).data], 0)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        if hasattr(os, "posix_fadvise"):  # reading ahead would cache pages beyond those read
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        return False
+    return True

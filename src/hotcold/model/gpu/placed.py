@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -19,6 +18,7 @@ from hotcold.model.gpu.pools import MovableNeurons
 from hotcold.model.gpu.slots import PooledState, Slots
 from hotcold.model.gpu.stage import GpuStage
 from hotcold.model.gpu.tally import GpuTallies
+from hotcold.model.gpu.transfer import Transfer
 from hotcold.model.head import Head
 from hotcold.model.layer import Layer
 from hotcold.model.state import SequenceState
@@ -95,7 +95,7 @@ class PlacedTransformer(Transformer):
             device.synchronise()
         if self.gpu.recurrent:
             self.most_sequences = memory.recurrent_sequences(config)
-        self._copy_slots = partial(_copy_slots, gpu, self.gpu, self._slots)
+        self._transfer = Transfer(gpu, self.gpu, self._slots)
         self.stages.append(self.gpu)
 
     @property
@@ -109,8 +109,7 @@ class PlacedTransformer(Transformer):
             layer.tally.count_firings(on, self.config.ffn_units)
 
     def new_state(self, capacity: int) -> SequenceState:
-        recurrent = self.gpu.recurrent is not None
-        return PooledState(self.layers, capacity, self._slots, self._copy_slots, recurrent)
+        return PooledState(self.layers, capacity, self._transfer)
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
         try:
@@ -176,11 +175,3 @@ class PlacedTransformer(Transformer):
             self._movable.append(MovableNeurons(spec.neurons, sharing, size, most_slots))
             return self._movable[-1]
         return OffloadedNeurons(spec.neurons, sharing)
-
-
-def _copy_slots(gpu: GpuBackend, stage: GpuStage, slots: Slots, pairs: np.ndarray) -> None:
-    with gpu.device.working():
-        stage.pools.hold(slots.extent())
-        source, target = gpu.device.upload(pairs.astype(np.int32)).long().unbind()
-        for pool in stage.pools.by_layer.values():
-            gpu.copy_slots(pool, source, target)

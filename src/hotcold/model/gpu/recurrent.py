@@ -16,6 +16,7 @@ from hotcold.backends.gpu import KEPT_TOKENS
 from hotcold.backends.gpu import table as columns
 from hotcold.backends.gpu.device import Device
 from hotcold.model.gpu.slots import PooledState
+from hotcold.model.transfer import Read, read_floats
 from hotcold.parts.common.batch import Span
 from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.snapshots import REPLAYABLE
@@ -96,6 +97,20 @@ class RecurrentPool:
         for token in plan.after.keys() & tokens:
             table[token - part.start, columns.AFTER] = plan.after.pop(token).slot
         table[: len(tokens), columns.KEPT] = plan.kept[part]
+
+    def export(self, snapshot: Snapshot) -> Iterator[np.ndarray]:
+        """By layer."""
+        if snapshot.on_host is not None:
+            yield from snapshot.on_host
+            return
+        for layer in self._layers:
+            with self._device.working():
+                values = self._device.download(layer.states[snapshot.slot])
+            yield values
+
+    def read(self, read: Read) -> Snapshot:
+        """From what `export` gave. It stays on the host until a step needs it."""
+        return Snapshot(on_host=[read_floats(read, one.states.shape[1]) for one in self._layers])
 
     def _replay(self, first: int, before: Snapshot | None, part: slice) -> Snapshot:
         after, table = Snapshot(), columns.blank(part.stop)

@@ -2,13 +2,16 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hotcold.backends.gpu import OutOfMemory
+from hotcold.model.gpu.transfer import PooledCache, Transfer
 from hotcold.model.layer import Layer
 from hotcold.model.state import CacheFull, SequenceState
+from hotcold.model.transfer import Cache, Read
+from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.snapshots import Snapshots
 
 
@@ -54,19 +57,13 @@ class PooledState(SequenceState):
     next step reads them again, and a step can free memory or move to the CPU.
     """
 
-    def __init__(
-        self,
-        owners: Sequence[Layer],
-        capacity: int,
-        slots: Slots,
-        copy: Callable[[np.ndarray], None],  # of (2, tokens): from some slots to others
-        recurrent: bool,  # whether any of the GPU's layers is
-    ) -> None:
+    def __init__(self, owners: Sequence[Layer], capacity: int, transfer: Transfer) -> None:
         super().__init__(owners, capacity)
-        self.sequence, self._slots, self._copy = slots.new_sequence(), slots, copy
-        weakref.finalize(self, slots.release, self.sequence)
-        self.on_gpu, self._tracks, self.recurrent = True, recurrent, Snapshots()
-        if recurrent:
+        self._transfer, self._slots = transfer, transfer.slots
+        self.sequence = self._slots.new_sequence()
+        weakref.finalize(self, self._slots.release, self.sequence)
+        self.on_gpu, self.recurrent = True, Snapshots()
+        if transfer.recurrent:
             self.track([self.recurrent])
 
     def leave_gpu(self, owners: Sequence[Layer]) -> list[int]:
@@ -87,10 +84,10 @@ class PooledState(SequenceState):
         if not isinstance(other, PooledState):
             return other
         try:
-            if self._tracks:
+            if self._transfer.recurrent:
                 self.recurrent.share(other.recurrent, len(other.tokens))
             targets = self._slots.take(other.sequence, 0, len(other.tokens))
-            self._copy(np.stack([self._slots.of(self.sequence)[: len(targets)], targets]))
+            self._transfer.copy(np.stack([self._slots.of(self.sequence)[: len(targets)], targets]))
         except OutOfMemory:
             other.rewind(0)
         return other
@@ -101,7 +98,25 @@ class PooledState(SequenceState):
         except OutOfMemory:
             self.rewind(0)
 
+    def caches(self, sliding: bool) -> list[Cache]:
+        """The pools keep every position, also of sliding layers."""
+        pooled = [PooledCache(self._transfer, self.sequence)] if self.on_gpu and not sliding else []
+        return [*super().caches(sliding), *pooled]
+
+    def export_snapshots(self, position: int) -> Iterator[np.ndarray]:
+        yield from super().export_snapshots(position)
+        if self.on_gpu and (pool := self._transfer.recurrent):
+            yield from pool.export(self.recurrent.held[position])
+
+    def read_snapshots(self, read: Read) -> list[Handle]:
+        on_cpu, pool = super().read_snapshots(read), self._transfer.recurrent
+        return [*on_cpu, pool.read(read)] if self.on_gpu and pool else on_cpu
+
+    def forget_filled(self) -> None:
+        super().forget_filled()
+        self._slots.release(self.sequence, len(self.tokens))
+
     def _blank(self, capacity: int) -> SequenceState:
         if not self.on_gpu:
             return super()._blank(capacity)
-        return PooledState(self.owners, capacity, self._slots, self._copy, self._tracks)
+        return PooledState(self.owners, capacity, self._transfer)

@@ -78,6 +78,11 @@ class Snapshots:
             if position in needed or (position < length and position in self.checkpoints)
         }
 
+    def resume(self, length: int, snapshot: Handle) -> None:
+        """Jumps ahead, to a snapshot that was made elsewhere."""
+        self.held[length], self._last = snapshot, None
+        self.prune(length)
+
     def share(self, other: "Snapshots", length: int) -> None:
         """Gives a new state what this one has of the first `length` tokens."""
         other.held = self.held | ({length: self.at(length)} if length else {})

@@ -1,0 +1,1 @@
+"""Prefixes of prompts on disk, which outlast an unload or a restart."""

@@ -1,0 +1,177 @@
+"""The folder that all models' prompts share, and its limit on size.
+
+It holds MODEL/BLOCK/FILE. A file's modification time is that of its last use. One process at a time
+writes, under a lock, and keeps the total in a small file so that nobody need list the rest.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hotcold import store
+from hotcold.errors import StorageError
+from hotcold.system import private
+
+_LOCK, _TOTAL, _PARTIAL = "lock", "total", "partial"
+_ENTRY = 4096  # bytes counted for each file's folder
+_FIXED = 3 * _ENTRY  # the top folder, a model's, and the total
+_SLACK = 32  # a full cache frees this part of its limit more than it must, to be listed seldom
+_REMOVAL_WAIT = 30  # seconds
+
+
+class _File(NamedTuple):
+    used: int  # nanoseconds
+    size: int  # with its folder
+    path: str
+
+
+def root() -> Path:
+    return store.folder().parent / "prompt-cache"
+
+
+def folder_of(packed: Path) -> Path:
+    """It follows from the path alone, so it is found when that file is damaged, new or gone."""
+    real = Path(os.path.realpath(packed))
+    key = hashlib.sha256(os.fsencode(real)).hexdigest()[:8]
+    return root() / f"{_short(store.name_of(real))}-{key}"
+
+
+def model_folders(model: str | None = None) -> set[Path]:
+    """All that exist, or those of the packed file with this name or path."""
+    found = {path for path in root().glob("*") if path.is_dir()}
+    if model is None:
+        return found
+    by_path = folder_of(Path(os.path.expanduser(model)))  # noqa: PTH111
+    return {path for path in found if path == by_path or path.name.rpartition("-")[0] == model}
+
+
+def remove(folders: Collection[Path]) -> None:
+    """Of some models, and whatever a killed writer left."""
+    if not (folders or (root() / _PARTIAL).exists()):
+        return
+    try:
+        with private.locking(root() / _LOCK, _REMOVAL_WAIT):
+            (root() / _PARTIAL).unlink(missing_ok=True)
+            for folder in filter(Path.exists, folders):
+                shutil.rmtree(folder, onerror=_raise_unless_gone)
+    except OSError as error:
+        raise StorageError(f"cannot remove prompts from {root()}: {cause(error)}") from error
+
+
+def cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "another process holds its lock"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def discard(path: Path) -> None:
+    """The total stays too high, until that makes a writer list the files."""
+    with suppress(OSError):
+        path.unlink()
+
+
+def touch(path: Path, used: int) -> None:
+    with suppress(OSError):
+        os.utime(path, ns=(used, used))
+
+
+class Folder:
+    def __init__(self, limit: int) -> None:
+        self.path, self._limit = root(), limit
+        self._listed = False  # the total is believed only after that, since a crash may spoil it
+
+    def tidy(self) -> None:
+        """After a killed writer, or a higher limit. Otherwise it reads only the total."""
+        with suppress(OSError):
+            if (self.path / _PARTIAL).exists() or (self._total() or 0) > self._limit:
+                with self._locked(0):
+                    private.write_text(self.path / _TOTAL, str(self._evict(0, spared=())))
+
+    def add(
+        self, path: Path, size: int, write: Callable[[Path], None], spared: set[Path], wait: float
+    ) -> bool:
+        """Has `write` make a file of `size` bytes, which appears whole or not at all. Returns False
+        if it does not fit beside the `spared` ones. Raises TimeoutError if others write for `wait`
+        seconds, and any other OSError."""
+        size += _ENTRY
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        private.make_folder(self.path)
+        with self._locked(wait):
+            total = self._total() if self._listed else None
+            if total is None or total + size > self._limit:
+                total = self._evict(size, set(map(str, spared)))
+            fits = total + size <= self._limit
+            # First, so that a kill can only leave it too high.
+            private.write_text(self.path / _TOTAL, str(total + size if fits else total))
+            if fits:
+                self._write(path, write)
+        return fits
+
+    def _write(self, path: Path, write: Callable[[Path], None]) -> None:
+        partial = self.path / _PARTIAL
+        try:
+            write(partial)
+            private.make_folder(path.parent.parent)
+            private.make_folder(path.parent)
+            partial.replace(path)
+        finally:
+            discard(partial)
+
+    @contextmanager
+    def _locked(self, wait: float) -> Iterator[None]:
+        with private.locking(self.path / _LOCK, wait):
+            (self.path / _PARTIAL).unlink(missing_ok=True)  # its writer is dead
+            yield
+
+    def _total(self) -> int | None:
+        with suppress(FileNotFoundError, ValueError):
+            return int((self.path / _TOTAL).read_bytes())
+        return None
+
+    def _evict(self, needed: int, spared: Collection[str]) -> int:
+        """Frees room, unless the spared files leave too little anyway. Returns the total."""
+        files, self._listed = sorted(_files(self.path, depth=3)), True
+        total = _FIXED + sum(file.size for file in files)
+        others = [file for file in files if file.path not in spared]
+        if total - sum(file.size for file in others) + needed > self._limit:
+            needed = 0
+        if total + needed > self._limit:
+            for file in others:
+                if total + needed <= self._limit - self._limit // _SLACK:
+                    break
+                (path := Path(file.path)).unlink(missing_ok=True)
+                total -= file.size
+                with suppress(OSError):  # unless they hold more
+                    path.parent.rmdir()
+                    path.parent.parent.rmdir()
+        return total
+
+
+def _files(folder: Path | str, depth: int) -> Iterator[_File]:
+    """Those that lie so deep. It removes empty folders on its way."""
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        with suppress(FileNotFoundError):  # a reader has discarded it
+            if depth > 1 and entry.is_dir(follow_symlinks=False):
+                if not (found := list(_files(entry.path, depth - 1))):
+                    with suppress(OSError):
+                        Path(entry.path).rmdir()
+                yield from found
+            elif depth == 1 and entry.is_file(follow_symlinks=False):
+                status = entry.stat()
+                yield _File(status.st_mtime_ns, status.st_size + _ENTRY, entry.path)
+
+
+def _short(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:128]
+
+
+def _raise_unless_gone(_: object, path: str, failure: tuple[object, BaseException, object]) -> None:
+    if not isinstance(failure[1], FileNotFoundError):
+        raise failure[1]
