@@ -21,6 +21,7 @@ from hotcold.loading.options import LoadOptions
 from hotcold.loading.sharing import Footprint, allot
 from hotcold.server.catalog import open_catalog
 from hotcold.server.settings import Settings
+from hotcold.server.turns import Turns
 from hotcold.weights.budget import GIB, REQUEST_BYTES
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -54,10 +55,12 @@ def catalog(models, everything=False, options=None, **settings):
 
 
 @contextmanager
-def room_for_two(files, **settings):
+def room_for_two(files, in_turns=False, **settings):
     need = catalog(files).offers[0].need.ram
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharing, "own_memory_bytes", lambda: 0)
+        if not in_turns:  # so that two can be held in a step
+            patch.setattr(Turns, "take", lambda *_: None)
         budget = {"ram_budget": (REQUEST_BYTES + 2.5 * need) / GIB}
         with serving(catalog(files, options=budget, **settings)) as server:
             yield server
@@ -193,7 +196,7 @@ def test_no_model_leaves_for_a_client_that_has_left(files, truths):
 
 
 def test_many_clients_all_get_their_own_model_s_reply(files, truths):
-    with room_for_two(files) as server, ThreadPoolExecutor(8) as clients:
+    with room_for_two(files, in_turns=True) as server, ThreadPoolExecutor(8) as clients:
         names = NAMES * 12
         assert list(clients.map(lambda name: text(server, name), names)) == [
             truths[name] for name in names

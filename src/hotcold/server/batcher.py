@@ -9,6 +9,7 @@ from functools import partial
 from hotcold.engine.choice import Choice, Piece
 from hotcold.engine.engine import Engine
 from hotcold.errors import Error
+from hotcold.server.turns import Turns
 
 Deliver = Callable[[Choice, Piece], object]
 _log = logging.getLogger("hotcold")
@@ -18,7 +19,9 @@ class Batcher:
     """Any thread may call its methods, which never wait for a step. Each takes effect before the
     next step begins."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, turns: Turns | None = None) -> None:
+        """Give the `turns` that it shares with other models' engines."""
+        self._turns = turns or Turns()
         self.engine = engine  # other threads may only read its figures
         self._changed = threading.Condition()  # guards the rest
         self._wanted: dict[Choice, Deliver] = {}
@@ -93,6 +96,14 @@ class Batcher:
             self._changed.notify()
 
     def _run(self) -> None:
+        try:
+            self._step_until_closed()
+        finally:
+            self._turns.leave(self)
+        self.engine.activity.settle()
+        self.engine.close()
+
+    def _step_until_closed(self) -> None:
         while self._follow_orders():
             events = self.engine.step()
             for error in {piece.error for _, piece in events if piece.error}:
@@ -103,13 +114,15 @@ class Batcher:
                 self._deliver(choice, piece)
             if self.engine.idle:
                 self.engine.activity.settle()
-        self.engine.activity.settle()
-        self.engine.close()
+                self._turns.leave(self)
 
     def _follow_orders(self) -> bool:
-        """Waits for one if the engine is idle. False once closed."""
+        """Waits for one if the engine is idle, and then for its turn. False once closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._orders or self._closed or not self.engine.idle)
+        if not self._closed:
+            self._turns.take(self)
+        with self._changed:
             orders, self._orders = self._orders, []
         for order in orders:  # without the lock, since one may copy a KV cache
             order()

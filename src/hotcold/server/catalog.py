@@ -1,8 +1,7 @@
 """The models that a server offers, and their names. It is fixed when the server starts."""
 
 import os
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,7 @@ from hotcold.loading.sharing import Footprint, SharedBudget
 from hotcold.offline.resources import check_runs
 from hotcold.progress import say
 from hotcold.server.encoders import EncoderFiles, find_encoder
-from hotcold.server.offers import EncoderOffer, LanguageOffer, Offer
+from hotcold.server.offers import EncoderOffer, LanguageOffer, Offer, Processor
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import Settings
@@ -62,7 +61,7 @@ def catalog_of(model: LoadedModel, settings: Settings) -> Catalog:
     path, options = model.packed.path, model.options
     (name,) = _names([path], settings.aliases)
     share_one_heap()
-    offer = LanguageOffer(name, path, options, settings, None, _one_backend(options))
+    offer = LanguageOffer(name, path, options, settings, None, Processor(options))
     offer.start(model)
     assert offer.running
     return Catalog([offer], Footprint(model.ram.allotment), offer.running.memory, settings)
@@ -93,9 +92,9 @@ def _sharing(found: Sequence[Files], options: LoadOptions, settings: Settings) -
     names = _names(found, settings.aliases)
     share_one_heap()
     release_freed_memory()  # what preparing left
-    budget, backend, threads = SharedBudget(options), _one_backend(options), options.threads
+    budget, processor, threads = SharedBudget(options), Processor(options), options.threads
     offers = [
-        LanguageOffer(name, files, options, settings, budget, backend)
+        LanguageOffer(name, files, options, settings, budget, processor)
         if isinstance(files, Path)
         else EncoderOffer(name, files, thread_count(threads), settings, budget.room)
         for name, files in zip(names, found, strict=True)
@@ -184,19 +183,6 @@ def _is_usual(path: Path) -> bool:
 def _check_aliases(aliases: Sequence[str], models: int) -> None:
     if len(aliases) > models:
         raise InputError(f"there are more aliases ({len(aliases)}) than models ({models})")
-
-
-def _one_backend(options: LoadOptions) -> Callable[[], CpuBackend]:
-    """Models take turns on one pool of threads. It goes with the last, and so does its scratch."""
-    current: Callable[[], CpuBackend | None] = lambda: None  # noqa: E731
-
-    def backend() -> CpuBackend:
-        nonlocal current
-        shared = current() or CpuBackend(options.threads, kv_cache=options.kv_cache)
-        current = weakref.ref(shared)
-        return shared
-
-    return backend
 
 
 def _listed(offers: Sequence[Offer]) -> str:

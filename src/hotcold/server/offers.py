@@ -4,7 +4,6 @@ import gc
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from hotcold.server.encoders import Encoder, EncoderFiles
 from hotcold.server.metrics import ModelMetrics
 from hotcold.server.service import Service
 from hotcold.server.settings import Settings
+from hotcold.server.turns import Turns
 from hotcold.system.memory import release_freed_memory
 from hotcold.text.settings import Settings as TokenizerSettings
 from hotcold.weights.budget import GIB
@@ -27,6 +27,20 @@ from hotcold.weights.budget import GIB
 Running = Service | Encoder
 
 _LINGERING = 2  # seconds for which the last request's threads may still refer to a model
+
+
+class Processor:
+    """Language models take turns on one pool of threads, which goes with the last of them."""
+
+    def __init__(self, options: LoadOptions) -> None:
+        self.turns, self._options = Turns(), options
+        self._backend: weakref.ref[CpuBackend] | None = None
+
+    def backend(self) -> CpuBackend:
+        threads, kv_cache = self._options.threads, self._options.kv_cache
+        backend = (self._backend and self._backend()) or CpuBackend(threads, kv_cache=kv_cache)
+        self._backend = weakref.ref(backend)
+        return backend
 
 
 class Offer(ABC):
@@ -67,12 +81,12 @@ class LanguageOffer(Offer):
         options: LoadOptions,
         settings: Settings,
         budget: SharedBudget | None,
-        backend: Callable[[], CpuBackend],
+        processor: Processor,
     ) -> None:
         """Without a `budget` it is the only model, and `start` gives it its first load."""
         super().__init__(name, path, 0, settings)
         self._given = self._planned = options
-        self._budget, self._backend = budget, backend
+        self._budget, self._processor = budget, processor
         self.has_chat_template, self.layers = False, 0
         self.sampling = settings.sampling(SamplingDefaults())
         self._stamp: tuple[int, ...] | None = None  # of the file, when it was measured
@@ -95,7 +109,9 @@ class LanguageOffer(Offer):
     def load(self, allotment: Footprint) -> None:
         options = replace(self._planned, allotment=allotment.ram, quiet=True)
         try:
-            self.start(LoadedModel(PackedFile(self.path, check=False), options, self._backend()))
+            self.start(
+                LoadedModel(PackedFile(self.path, check=False), options, self._processor.backend())
+            )
         except ModelError as error:
             if not isinstance(error.__cause__, OSError):  # which may pass
                 self._damage = str(error)
@@ -105,7 +121,7 @@ class LanguageOffer(Offer):
         self._describe(model.packed, model.context)
         self.has_chat_template = model.tokenizer.has_chat_template
         self.need = self.need or Footprint(model.ram.allotment)
-        self.running = Service(model, self.settings, self.name, self.metrics)
+        self.running = Service(model, self.settings, self.name, self.metrics, self._processor.turns)
 
     def unload(self) -> None:
         model = self.running and weakref.ref(self.running.model)

@@ -20,6 +20,7 @@ from hotcold.server.metrics import ModelMetrics
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import MOST_SCORES, MOST_SEQUENCES, MOST_TOKENIZED, Settings
+from hotcold.server.turns import Turns
 from hotcold.text.length import encode_within
 from hotcold.weights.budget import GIB, REQUEST_BYTES
 
@@ -31,7 +32,7 @@ class Service:
     """Starts the engine's thread, which from then on is the model's only user."""
 
     def __init__(
-        self, model: LoadedModel, settings: Settings, name: str, metrics: ModelMetrics
+        self, model: LoadedModel, settings: Settings, name: str, metrics: ModelMetrics, turns: Turns
     ) -> None:
         self.settings, self.model, self.tokenizer = settings, model, model.tokenizer
         self.name, self.metrics, packed = name, metrics, model.packed
@@ -57,7 +58,7 @@ class Service:
             may_draft=self.profile is None,  # which is of real text, and not of wrong guesses
             prompt_cache=int(settings.prompt_cache * GIB) if settings.prompt_cache else None,
         )
-        self.batcher = Batcher(Engine(self.model, batching))
+        self.batcher = Batcher(Engine(self.model, batching), turns)
         metrics.attach(self.batcher)
 
     @property
