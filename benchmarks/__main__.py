@@ -32,10 +32,7 @@ BENCHMARKS = {
     "quantized-source": ("quality.quantized_source", "A model prepared from a quantized GGUF file"),
     "serving": ("serving.run", "The server's rates, latencies, limits and soak test"),
     "several-models": ("serving.several_models", "Three models in room for two; an idle unload"),
-    "prompt-cache": (
-        "serving.prompt_cache",
-        "A prompt restored from disk, and the cost of storing",
-    ),
+    "prompt-cache": ("serving.prompt_cache", "A prompt restored from disk, and what storing costs"),
     "clients": ("serving.clients", "Tool calls through popular client libraries"),
     "embeddings": ("serving.embeddings", "Served embeddings against sentence-transformers' own"),
     "agents": ("serving.agents.run", "Claude Code, Codex and OpenCode against a scripted model"),

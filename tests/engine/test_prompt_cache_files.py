@@ -192,8 +192,7 @@ def test_the_page_cache_keeps_nothing(model, direct, monkeypatch):
     if not direct:
         monkeypatch.setattr(fcntl, "fcntl", refuse)
     assert [ask(start(model), PROMPT).cached for _ in range(2)] == [0, WHOLE]
-    if not os.path.realpath(root()).startswith("/dev/shm"):
-        assert sum(map(cached_bytes, files())) == 0
+    assert sum(map(cached_bytes, files())) == 0
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
