@@ -109,6 +109,7 @@ def _of_engine(batcher: Batcher) -> Iterator[Metric]:
     yield GaugeMetricFamily("hotcold_replay_tokens", "Left to prefill when idle.", pending)
     yield CounterMetricFamily("hotcold_preemptions", "For want of KV.", scheduler.preemptions)
     yield _labelled(CounterMetricFamily, "tokens", "Run or cached.", "kind", activity.tokens)
+    yield CounterMetricFamily("hotcold_stored_bytes", "Of prompts, on disk.", activity.stored_bytes)
     yield CounterMetricFamily("hotcold_steps", "Batches run.", activity.steps)
     yield CounterMetricFamily("hotcold_drafted_tokens", "Guessed.", activity.drafted_tokens)
     yield CounterMetricFamily("hotcold_accepted_tokens", "Rightly.", activity.accepted_tokens)
