@@ -151,14 +151,17 @@ def test_the_least_recently_used_leaves_and_nothing_keeps_its_memory(files, trut
         for name in "aba":
             assert text(server, name) == truths[name]
         model = server.catalog.named("b").running.model
-        parts = [weakref.ref(part) for part in (model.transformer, model.packed.file.mapping)]
+        parts = [
+            weakref.ref(part)
+            for part in (model.transformer, model.tokenizer, model.packed.file.mapping)
+        ]
         del model
         with closing(server.begin(TEXT, asking("b", stream=True))) as kept_alive:
             kept_alive.getresponse().read()
             text(server, "a")
             steps = server.metric("steps_total", "b")
             assert text(server, "c") == truths["c"] and loaded(server) == ["a", "c"]
-            assert [part() for part in parts] == [None, None]
+            assert [part() for part in parts] == [None] * 3
         assert text(server, "b") == truths["b"] and loaded(server) == ["b", "c"]
         assert server.metric("steps_total", "b") > steps > 0
 
@@ -226,7 +229,8 @@ def test_a_model_that_cannot_load_gets_a_503_and_the_others_go_on(files, truths,
 def test_a_damaged_file_does_not_stop_the_start_but_a_missing_one_does(files, truths, capsys):
     files[1].write_bytes(b"not a model")
     with serving(catalog(files)) as server:
-        assert "Warning: b cannot be loaded" in capsys.readouterr().err
+        said = capsys.readouterr().err
+        assert "Warning: b cannot be loaded" in said and "c needs 0." in said
         assert server.refusal(TEXT, asking("b"))[0] == 503 and text(server, "c") == truths["c"]
     files[1].unlink()
     assert "b.hotcold" in call(capsys, "serve", *files, "--port", 0).error()
@@ -236,7 +240,6 @@ def test_a_model_whose_file_was_overwritten_is_loaded_again(files, truths):
     with serving(catalog(files)) as server:
         text(server, "a")
         files[0].write_bytes(files[1].read_bytes())
-        server.request(TEXT, asking("a"))  # which finds that out
         assert text(server, "a") == truths["b"]
 
 
@@ -248,6 +251,20 @@ def test_an_only_model_comes_back_from_an_idle_unload_under_any_name(files, trut
         eventually(lambda: not loaded(server))
         files[0].unlink()
         assert server.refusal(TEXT, asking("any"))[0] == server.refusal("/health")[0] == 503
+        shutil.copy(files[1], files[0])
+        assert server.json("/health")
+
+
+def test_a_prompt_outlasts_its_model_s_unload_on_disk(tiny_packed):
+    body = {"prompt": list(range(5, 105)) * 4, "max_tokens": 3, "temperature": 0, "logprobs": 1}
+    with serving(catalog([tiny_packed], idle_unload=0, prompt_cache=0.1)) as server:
+        first = server.json(TEXT, body)
+        eventually(lambda: not loaded(server))
+        again = server.json(TEXT, body)
+        assert again["choices"] == first["choices"]
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 399
+        assert server.metric("tokens_total", "restored") == 399
+        assert server.metric("stored_bytes_total") > 0
 
 
 def test_models_share_the_vram_budget(originals):
@@ -264,7 +281,7 @@ def test_models_share_the_vram_budget(originals):
             del model
 
 
-def test_all_serves_the_cache_and_tells_sizes_of_one_source_apart(originals, capsys):
+def test_all_serves_the_cache_and_tells_sizes_of_one_source_apart(originals, tmp_path, capsys):
     assert "no model has been prepared" in call(capsys, "serve", "--all", "--port", 0).error()
     source = originals[0].with_suffix("")
     other, usual = (hotcold.prepare(source, None, w, quiet=True) for w in ("q8", "f16"))
@@ -274,6 +291,8 @@ def test_all_serves_the_cache_and_tells_sizes_of_one_source_apart(originals, cap
 
     assert set(names()) == {"a", store.name_of(other)}
     assert names(originals[1], usual, alias=["x", "y"]) == ["x", "y", "a"]
+    namesake = hotcold.prepare(shutil.copytree(source, tmp_path / "a"), None, "f16", quiet=True)
+    assert set(names()) == {store.name_of(path) for path in (other, usual, namesake)}
 
 
 @pytest.mark.parametrize(
@@ -284,6 +303,7 @@ def test_all_serves_the_cache_and_tells_sizes_of_one_source_apart(originals, cap
         (["-a", ""], "alias"),
         (["--profile", "counts"], "--profile needs just one"),
         (["--ram-budget", 0.01], "RAM budget is too small"),
+        (["-c", 40, "--kv-tokens", 20], "20 KV tokens cannot hold"),
         (["--idle-unload", -1], "idle_unload"),
         (["--prompt-cache", "nan"], "prompt_cache"),
         (["--top-p", 2], "top_p"),

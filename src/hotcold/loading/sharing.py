@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
@@ -23,7 +24,7 @@ from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place_demand
 from hotcold.system.memory import own_memory_bytes
-from hotcold.weights.budget import GIB, MIB, REQUEST_BYTES, gib_above, working_bytes
+from hotcold.weights.budget import GIB, MIB, REQUEST_BYTES, Tiers, gib_above, working_bytes
 from hotcold.weights.contents import OnGpu
 
 
@@ -39,6 +40,12 @@ class Footprint:
         for other in others:
             ram, vram = ram + other.ram, vram + other.vram
         return ram <= self.ram and vram <= self.vram
+
+
+class Plan(NamedTuple):
+    need: Footprint  # with one whole context
+    options: LoadOptions  # that keep this context and placement within a smaller allotment
+    tiers: Tiers | None  # if weights stay on disk
 
 
 def allot(room: Footprint, need: Footprint, others: Sequence[Footprint]) -> Footprint:
@@ -70,14 +77,15 @@ class SharedBudget:
         self.for_waiting = _for_waiting(ram)
         self.room = Footprint(max(ram - self.for_waiting, 0), vram)
 
-    def plan(self, packed: PackedFile, options: LoadOptions) -> tuple[Footprint, LoadOptions]:
-        """What a model needs to run as it would alone, with one whole context, and the options
-        that make it run so. Only the file's header is read."""
+    def plan(self, packed: PackedFile, options: LoadOptions) -> Plan:
+        """For a model that runs as it would with all the room. Only the file's header is read."""
         config = packed.config
         named = options.context and min(options.context, config.context)
         options = replace(options, context=named, allotment=self.room.ram, reset_gpu_index=False)
         ram = Ram(packed, self._cpu, options)
         context = named or fitting_context(config, ram, options)
+        if options.kv_tokens and options.kv_tokens < context:
+            raise InputError(f"{options.kv_tokens} KV tokens cannot hold a context of {context}")
         tokens = max(options.kv_tokens or 0, context)
         vram, held = self._place(packed, options, tokens)
         pinned = pinned_bytes(config) if vram else 0
@@ -99,7 +107,7 @@ class SharedBudget:
             device=options.device if vram else "cpu",
             vram_budget=vram / GIB,
         )
-        return Footprint(need, vram), options
+        return Plan(Footprint(need, vram), options, division.tiers)
 
     def _open_gpu(self, options: LoadOptions) -> int:
         """Returns the VRAM budget in bytes."""

@@ -123,8 +123,8 @@ def _add_reports(app: FastAPI, catalog: Catalog, residency: Residency) -> Metric
     async def health() -> Json:
         """Among several models, one that fails leaves the server of use."""
         first, *others = catalog.offers
-        if not others and residency.failure:
-            raise Refusal("the model could not be loaded again: see the log", status=503)
+        if not (others or first.running or residency.load or await residency.may_load(first)):
+            raise Refusal("the model cannot be loaded again", status=503)
         if not others and isinstance(service := first.running, Service):
             await asyncio.to_thread(service.model.check_weights)  # requests may fill the other pool
         return {"status": "ok"}

@@ -22,6 +22,7 @@ from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import Settings
 from hotcold.system.memory import release_freed_memory, share_one_heap
+from hotcold.weights.budget import GIB
 
 Files = Path | EncoderFiles  # a path is a packed file's
 
@@ -109,6 +110,12 @@ def _sharing(found: Sequence[Files], options: LoadOptions, settings: Settings) -
         raise failures[0][1]
     for offer, cause in failures:
         say(f"Warning: {offer.name} cannot be loaded: {cause}")
+    say(f"The budget leaves {_sizes(budget.room)} for models.")
+    for offer in offers:
+        if offer.need:
+            tiers = isinstance(offer, LanguageOffer) and offer.tiers
+            needs = f"{offer.name} needs {_sizes(offer.need)}, with {offer.context} tokens"
+            say(f"{needs}: {tiers}." if tiers else f"{needs}.")
     if len(offers) == 1:
         offers[0].load(budget.room)
     return Catalog(offers, budget.room, RequestMemory(budget.for_waiting), settings)
@@ -146,15 +153,16 @@ def _cached(bits: float | None) -> list[Path]:
 
 
 def _names(found: Sequence[Files], aliases: Sequence[str]) -> list[str]:
-    """A model goes by its source. Of several files of one source, the one that `hotcold run` would
-    take does, and the others go by their own names."""
+    """A model goes by its source. Where several would share that name, only the file that
+    `hotcold run` takes for it keeps it, and the other files go by their own."""
     _check_aliases(aliases, len(found))
     unnamed = found[len(aliases) :]
     sources = [_source(files) if isinstance(files, Path) else files.name for files in unnamed]
     names = list(aliases)
     for files, source in zip(unnamed, sources, strict=True):
-        shared = [*aliases, *sources].count(source) > 1
-        if shared and isinstance(files, Path) and (source in aliases or not _is_usual(files)):
+        rivals = [f for f, name in zip(unnamed, sources, strict=True) if name == source]
+        keeps = len(rivals) == 1 or list(filter(_is_usual, rivals)) == [files]
+        if isinstance(files, Path) and (source in aliases or not keeps):
             source = store.name_of(files)
         names.append(source)
     for name in names:
@@ -173,7 +181,9 @@ def _source(path: Path) -> str:
     return PurePath(source).name if os.path.isabs(source) else source  # noqa: PTH117
 
 
-def _is_usual(path: Path) -> bool:
+def _is_usual(path: Files) -> bool:
+    if isinstance(path, EncoderFiles):
+        return True  # it has no other name
     with suppress(Error):
         usual = api.find_packed(store.source_of(PackedFile(path, check=False)))
         return usual is not None and usual.path == path
@@ -183,6 +193,11 @@ def _is_usual(path: Path) -> bool:
 def _check_aliases(aliases: Sequence[str], models: int) -> None:
     if len(aliases) > models:
         raise InputError(f"there are more aliases ({len(aliases)}) than models ({models})")
+
+
+def _sizes(footprint: Footprint) -> str:
+    ram = f"{footprint.ram / GIB:.2f} GiB of RAM"
+    return f"{ram} and {footprint.vram / GIB:.2f} of VRAM" if footprint.vram else ram
 
 
 def _listed(offers: Sequence[Offer]) -> str:

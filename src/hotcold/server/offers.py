@@ -1,31 +1,35 @@
 """A model that the server offers, whether it is loaded or not."""
 
 import gc
+import math
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from hotcold.backends import gpu
 from hotcold.backends.cpu import CpuBackend
-from hotcold.errors import InputError, ModelError
+from hotcold.errors import Error, InputError, ModelError
 from hotcold.formats.manifest import SamplingDefaults
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.sharing import Footprint, SharedBudget
 from hotcold.server.encoders import Encoder, EncoderFiles
+from hotcold.server.live_profile import LiveProfile
 from hotcold.server.metrics import ModelMetrics
 from hotcold.server.service import Service
 from hotcold.server.settings import Settings
 from hotcold.server.turns import Turns
 from hotcold.system.memory import release_freed_memory
 from hotcold.text.settings import Settings as TokenizerSettings
-from hotcold.weights.budget import GIB
+from hotcold.weights.budget import GIB, Tiers
 
 Running = Service | Encoder
 
+_RETRY = 60  # seconds before files that failed are tried again, for which other models may leave
 _LINGERING = 2  # seconds for which the last request's threads may still refer to a model
 
 
@@ -53,13 +57,30 @@ class Offer(ABC):
     def __init__(self, name: str, path: Path, created: int, settings: Settings) -> None:
         self.name, self.path, self.created, self.settings = name, path, created, settings
         self.metrics = ModelMetrics()
+        self._stamp: object = None  # of its files, when they were measured
+        self._failure, self._next_try = "", -math.inf  # after a load of those files failed
 
-    @abstractmethod
     def measure(self) -> Footprint:
         """Sets `need`. It raises if the model is sure not to load, before others leave for it."""
+        stamp = _stamp(self.path)
+        if not (self.need and stamp and stamp == self._stamp):
+            self.need, self._stamp, self._next_try = self._measure(), stamp, -math.inf
+        if time.monotonic() < self._next_try:
+            raise ModelError(self._failure)
+        return self.need
+
+    def load(self, allotment: Footprint) -> None:
+        try:
+            self._load(allotment)
+        except Error as error:
+            self._failure, self._next_try = str(error), time.monotonic() + _RETRY
+            raise
 
     @abstractmethod
-    def load(self, allotment: Footprint) -> None: ...
+    def _measure(self) -> Footprint: ...
+
+    @abstractmethod
+    def _load(self, allotment: Footprint) -> None: ...
 
     def close(self) -> None:
         running, self.running = self.running, None
@@ -89,33 +110,24 @@ class LanguageOffer(Offer):
         self._budget, self._processor = budget, processor
         self.has_chat_template, self.layers = False, 0
         self.sampling = settings.sampling(SamplingDefaults())
-        self._stamp: tuple[int, ...] | None = None  # of the file, when it was measured
-        self._damage: str | None = None  # that loading found in that file
+        self.tiers: Tiers | None = None  # of a model among several, if it has weights on disk
 
-    def measure(self) -> Footprint:
-        stamp = _stamp(self.path)
-        if stamp is None or stamp != self._stamp:
-            packed = PackedFile(self.path, check=False)
-            if self._budget:
-                self.need, self._planned = self._budget.plan(packed, self._given)
-                self._describe(packed, self._planned.context)
-                self.has_chat_template = bool(TokenizerSettings(packed.tokenizer_files()).template)
-            self._stamp, self._damage = stamp, None
-        if self._damage:
-            raise ModelError(self._damage)
-        assert self.need
-        return self.need
+    def _measure(self) -> Footprint:
+        packed = PackedFile(self.path, check=False)
+        if not self._budget:
+            assert self.need
+            return self.need
+        need, self._planned, self.tiers = self._budget.plan(packed, self._given)
+        if self.settings.live_profile:
+            LiveProfile(self.settings.live_profile, packed)  # checks it
+        self._describe(packed, self._planned.context)
+        self.has_chat_template = bool(TokenizerSettings(packed.tokenizer_files()).template)
+        return need
 
-    def load(self, allotment: Footprint) -> None:
+    def _load(self, allotment: Footprint) -> None:
         options = replace(self._planned, allotment=allotment.ram, quiet=True)
-        try:
-            self.start(
-                LoadedModel(PackedFile(self.path, check=False), options, self._processor.backend())
-            )
-        except ModelError as error:
-            if not isinstance(error.__cause__, OSError):  # which may pass
-                self._damage = str(error)
-            raise
+        packed = PackedFile(self.path, check=False)
+        self.start(LoadedModel(packed, options, self._processor.backend()))
 
     def start(self, model: LoadedModel) -> None:
         self._describe(model.packed, model.context)
@@ -124,11 +136,11 @@ class LanguageOffer(Offer):
         self.running = Service(model, self.settings, self.name, self.metrics, self._processor.turns)
 
     def unload(self) -> None:
-        model = self.running and weakref.ref(self.running.model)
+        parts = _large_parts(self.running)
         self.close()
         deadline = time.monotonic() + _LINGERING
         gc.collect()
-        while model and model() and time.monotonic() < deadline:
+        while any(part() for part in parts) and time.monotonic() < deadline:
             time.sleep(0.05)
             gc.collect()
         release_freed_memory()
@@ -150,24 +162,28 @@ class EncoderOffer(Offer):
         self._files, self._threads, self._room = files, threads, room
         self.context = files.longest
 
-    def measure(self) -> Footprint:
+    def _measure(self) -> Footprint:
         need = Footprint(self._files.ram_bytes)
         if not self._room.holds([need]):
             raise InputError(
-                f"{self.name} needs {need.ram / GIB:.2f} GiB, and the RAM budget leaves "
+                f"this model needs {need.ram / GIB:.2f} GiB, and the RAM budget leaves "
                 f"{self._room.ram / GIB:.2f} for models"
             )
-        self.need = need
         return need
 
-    def load(self, allotment: Footprint) -> None:
+    def _load(self, allotment: Footprint) -> None:
         self.running = Encoder(self._files, self.name, self._threads, self.settings)
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """It changes whenever the file does. None if there is no file to look at."""
+def _large_parts(service: Service | None) -> list[Callable[[], object]]:
+    """Weak references."""
+    return [weakref.ref(service.model), weakref.ref(service.tokenizer)] if service else []
+
+
+def _stamp(path: Path) -> list[tuple[int, ...]]:
+    """It changes whenever the file does, or one in the folder. Empty if one cannot be seen."""
     try:
-        status = path.stat()
+        found = [file.stat() for file in (path, *sorted(path.rglob("*")))]
     except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return []
+    return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]

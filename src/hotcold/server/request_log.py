@@ -50,13 +50,15 @@ class LogRequests:
             status = status or 500
             raise
         finally:
+            # A connection that is kept alive keeps its last scope, and these hold a tokenizer.
+            choices = scope.pop(CHOICES, ())
             if status != 200 or scope["path"] not in self._routine:
                 words = [
                     scope["method"][:10],
                     re.sub(r"[^!-~]", "?", scope["path"][:80]),
                     str(status or "-"),
                     f"{time.monotonic() - started:.2f}s",
-                    _tokens(scope.get(CHOICES, ())),
+                    _tokens(choices),
                     note or ("failed" if scope.get(FAILED) else ""),
                 ]
                 _log.info(" ".join(filter(None, words)))

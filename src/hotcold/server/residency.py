@@ -41,7 +41,6 @@ class Residency:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._settings = catalog, catalog.settings
         self.waiting: list[Ticket] = []
-        self.failure: str | None = None  # of the last load
         # The loaded models, each with the memory that it may take.
         self._held = {offer: catalog.room for offer in catalog.offers if offer.running}
         self._leaving: set[Offer] = set()
@@ -83,6 +82,14 @@ class Residency:
             self._answer(offer, error)
             if running := offer.running:
                 running.abort(error)
+
+    async def may_load(self, offer: Offer) -> bool:
+        """As far as can be told without trying."""
+        try:
+            await self._work(offer.measure)
+        except Error:
+            return False
+        return True
 
     async def keep(self) -> None:
         """Loads and unloads, until it is cancelled."""
@@ -148,7 +155,7 @@ class Residency:
             self._fail(offer, error)
         else:
             _log.info(f"Loaded {offer.name} in {time.monotonic() - start:.1f} s.")
-            self._held[offer], self._used[offer], self.failure = allotment, time.monotonic(), None
+            self._held[offer], self._used[offer] = allotment, time.monotonic()
             offer.metrics.loads += 1
             self._answer(offer)
             return
@@ -168,8 +175,8 @@ class Residency:
         _log.error(f"{offer.name} cannot be loaded: {error}", exc_info=None if foreseen else error)
         # A folder's path is not for clients to see.
         cause = str(error).replace(str(offer.path), offer.path.name) if foreseen else "see the log"
-        self.failure = f"{offer.name} cannot be loaded: {cause}"
-        self._answer(offer, Refusal(self.failure, status=503, code="model_not_loaded"))
+        message = f"{offer.name} cannot be loaded: {cause}"
+        self._answer(offer, Refusal(message, status=503, code="model_not_loaded"))
 
     def _answer(self, offer: Offer, refusal: Refusal | None = None) -> None:
         """Admits or refuses all that wait for this model."""

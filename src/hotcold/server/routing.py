@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from hotcold.errors import WeightsLost
 from hotcold.server.bodies import Bodies
 from hotcold.server.bounded_json import json_object
 from hotcold.server.catalog import Catalog
@@ -34,20 +36,29 @@ class ModelRoute:
         self._handler, self._embeds = handler, embeds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket = None
-        try:
+        with ExitStack() as tickets:
             async with self._bodies.reading(Request(scope, receive)) as run:
                 name = await run(_model_name) if len(self._catalog.offers) > 1 else None
-                ticket = self._residency.ask(self._catalog.choose(name, self._embeds))
-                await _admission(ticket, receive)
-                response = await run(partial(self._handle, ticket.offer.running))
+                offer = self._catalog.choose(name, self._embeds)
+
+                async def respond() -> Response:
+                    ticket = self._residency.ask(offer)
+                    tickets.callback(self._residency.give_back, ticket)
+                    await _admission(ticket, receive)
+                    return await run(partial(self._handle, offer.running))
+
+                try:
+                    response = await respond()
+                except WeightsLost:  # its file has changed, so it is loaded anew
+                    response = None
+                if response is None:  # out here, where no traceback keeps the old model
+                    tickets.close()
+                    response = await respond()
             await response(scope, receive, send)
-        finally:
-            if ticket:
-                self._residency.give_back(ticket)
 
     def _handle(self, running: Any, body: bytes) -> Response:
         if isinstance(self._handler, type) and issubclass(self._handler, Reply):
+            running.model.check_weights()
             running.check_room()  # before any work is spent on it
         return self._handler(running, body)
 
