@@ -33,7 +33,7 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotcold" / "models"
 
 
-def _short_name(source: str) -> str:
+def short_name(source: str) -> str:
     source = re.sub(r"^([\w.-]+/[\w.-]+)@[^:]+", r"\1", source)  # a branch may be refs/pr/1
     return re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
 
@@ -47,13 +47,13 @@ def path_for(source: str, revision: str, recipe: Recipe, default: bool) -> Path:
     source and the machine, so the name records it for `find`, which opens neither."""
     size = f"q{recipe.bits:g}" if recipe.weights == "trellis" else recipe.weights
     key = _key(source, *astuple(recipe))
-    words = _short_name(source), _DEFAULT if default else size, key, revision[:_REVISION]
+    words = short_name(source), _DEFAULT if default else size, key, revision[:_REVISION]
     return folder() / f"{'-'.join(words)}{SUFFIX}"
 
 
 def published_path(repository: str, file: str) -> Path:
     """`repository` is owner/name[@REVISION]. The file's name is a stranger's, so it is hashed."""
-    name = f"{_short_name(repository)}-{_PUBLISHED}-{_key(repository, file)}{SUFFIX}"
+    name = f"{short_name(repository)}-{_PUBLISHED}-{_key(repository, file)}{SUFFIX}"
     return folder() / _PUBLISHED / quote(repository, safe="@") / name
 
 
@@ -92,7 +92,7 @@ def find(source: str, revision: str | None = None, bits: float | None = None) ->
     """
     found = []
     for path in _files_in(folder()):
-        if path.name.startswith(f"{_short_name(source)}-"):
+        if path.name.startswith(f"{short_name(source)}-"):
             with suppress(ModelError, OSError):
                 packed = PackedFile(path, check=False)
                 manifest = packed.manifest
@@ -108,7 +108,7 @@ def is_default(packed: PackedFile) -> bool:
     recipe = packed.manifest.recipe
     if recipe == _FIRST_DEFAULT:
         return packed.version == 1 or any(layer.neurons for layer in packed.layers())
-    named_so = packed.path.name.startswith(f"{_short_name(packed.manifest.source)}-{_DEFAULT}-")
+    named_so = packed.path.name.startswith(f"{short_name(packed.manifest.source)}-{_DEFAULT}-")
     return named_so or replace(recipe, bits=0) == _EARLIER_DEFAULT
 
 

@@ -1,6 +1,7 @@
 """Prompts on disk: what a new engine finds, what is written, and that no logit ever changes."""
 
 import gc
+import shutil
 import weakref
 
 import pytest
@@ -83,6 +84,22 @@ def test_a_reply_is_stored_only_as_prefill_would_write_it(packed, kind, sparsity
     engine.expect(reply, turn := [*other, *reply.tokens, END])
     run(engine)
     assert ask(start(model), [*turn, 7, 8]).cached == len(turn)
+
+
+def test_closing_in_the_middle_of_a_sparse_reply_stores_only_its_prompt(packed):
+    model = load(packed["attention"])
+    (engine := start(model)).add(choice := Recorded(model, SYSTEM, 50))
+    run(engine, lambda: len(choice.tokens) > 40)
+    engine.close()
+    assert ask(start(model), [*SYSTEM, *choice.tokens]).cached == len(SYSTEM)
+
+
+def test_a_window_that_slid_out_before_it_could_be_written_is_not_stored(packed):
+    model, prompt = load(packed["sliding"]), words(1, 1500)
+    ask(engine := start(model), prompt)
+    shutil.rmtree(root())
+    ask(engine, [*prompt, 7])  # which stores again what RAM still has
+    assert files("*.window") and ask(start(model), [*prompt[:700], 8]).cached < 700
 
 
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])

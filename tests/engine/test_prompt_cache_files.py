@@ -271,7 +271,52 @@ def test_rm_removes_a_models_prompts_under_a_running_engine(packed, model, capsy
     assert files() == kept and not path.exists()
     run(engine)
     assert len(choice.tokens) == 3 and choice.usage.cached_tokens == 0
-    assert call(capsys, "rm", "tiny").status == 0 and files() == kept  # what it has stored since
+    assert files() == kept
+
+
+def test_rm_of_a_source_reaches_the_prompts_of_its_files_that_are_gone(packed, capsys):
+    store.folder().mkdir(parents=True)
+    for source in ("tiny", "tiny-chat"):
+        path = store.folder() / f"{source}-default-0123abcd-ffff.hotcold"
+        ask(start(load(Path(shutil.copy(packed["mamba"], path)))), PROMPT[:260])
+        path.unlink()
+    assert call(capsys, "rm", "owner/tiny").status == 0
+    assert [folder.name[:9] for folder in model_folders()] == ["tiny-chat"]
+
+
+def test_other_files_in_the_folder_are_neither_evicted_nor_removed(model, capsys):
+    (photo := root() / "photos-20201231" / "May" / "a.jpg").parent.mkdir(parents=True)
+    photo.write_bytes(bytes(1 << 20))
+    (root() / "empty").mkdir()
+    ask(start(model, 1 << 20), PROMPT)
+    assert files("*.keys") and call(capsys, "rm", "--prompts").status == 0
+    assert files() == [photo] and (root() / "empty").exists()
+
+
+def test_an_error_that_passes_discards_nothing(model, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "too many open files")
+
+    ask(start(model), PROMPT)
+    with monkeypatch.context() as patch:
+        patch.setattr(frames, "Reader", refuse)
+        assert ask(engine := start(model), PROMPT).cached == 0
+    assert engine.activity.stored_bytes == 0 and ask(start(model), PROMPT).cached == WHOLE
+
+
+def test_an_idle_engine_gives_up_on_a_lock_that_stays_held(model, monkeypatch, caplog):
+    ask(start(model), PROMPT[:260])
+    monkeypatch.setattr(saver, "_URGENT_WAIT", 0.03)
+    with private.locking(root() / "lock", 0):
+        ask(start(model), PROMPT)
+    assert "lock" in warnings(caplog)[0]
+
+
+def test_nothing_is_stored_once_the_model_has_left_its_device(packed):
+    engine = start(own := load(packed["attention"]))
+    own._device = "elsewhere"
+    ask(engine, PROMPT)
+    assert not files()
 
 
 def test_rm_reaches_the_prompts_of_files_elsewhere_and_leaves_those_files(packed, capsys):

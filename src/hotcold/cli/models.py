@@ -115,9 +115,9 @@ def remove(
     prompts = set() if models else prompt_cache.model_folders()
     for model in models or ():
         address = hub_address(model)
-        paths = store.matching(address.name if address else model)
-        found = prompt_cache.model_folders(model)
-        found.update(filter(Path.exists, map(prompt_cache.folder_of, paths)))
+        name = address.name if address else model
+        paths, found = store.matching(name), prompt_cache.model_folders(name)
+        found |= prompt_cache.model_folders() & set(map(prompt_cache.folder_of, paths))
         if not (paths or found):
             raise ModelError(f"{model} is not in the cache: see `hotcold list`")
         doomed.update([] if only_prompts else paths)

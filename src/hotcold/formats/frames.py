@@ -5,6 +5,7 @@ and ends with a checksum that also covers its offset and the file's label. So a 
 written under another label fails too. Nothing passes through the page cache.
 """
 
+import errno
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -23,6 +24,11 @@ FRAME = 4 << 20  # bytes
 
 class Damaged(OSError):
     """The file is cut short, or is not what was written under its label."""
+
+
+def is_damage(error: Exception) -> bool:
+    """Other errors, such as too many open files, say nothing of the file."""
+    return isinstance(error, Damaged) or getattr(error, "errno", None) == errno.EIO
 
 
 def new_buffer() -> np.ndarray:

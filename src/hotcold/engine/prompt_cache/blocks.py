@@ -124,12 +124,15 @@ class Block:
     def _read(self, name: str, kind: Kind) -> Piece | None:
         """The piece of this name, from the tokens in its file's head."""
         path = self._own.folder / name
-        with suppress(OSError, ValueError):
+        try:
             count = int(name.rpartition("-")[2].partition(".")[0])
             head = frames.Reader(path, name, 0, self._buffer).head
             piece = replace(self._own, kind=kind, tokens=head[: count * _TOKEN])
             if piece.name == name:
                 return piece
+        except (OSError, ValueError) as error:  # the second is for a name that we never write
+            if isinstance(error, OSError) and not frames.is_damage(error):
+                return None
         discard(path)
         return None
 

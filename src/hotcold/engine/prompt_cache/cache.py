@@ -1,5 +1,6 @@
 """One engine's use of the prompt cache, and the time that it may take between steps."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -26,6 +27,10 @@ class PromptCache:
             """Not once the weights have changed, or the model has left its GPU."""
             return model.failure is None and model.device == device
 
+        def storable() -> bool:
+            """Nor once `hotcold rm` has removed the model, and its prompts with it."""
+            return usable() and os.path.exists(model.packed.path)  # noqa: PTH110
+
         def count_restored(tokens: int) -> None:
             activity.tokens["restored"] += tokens
 
@@ -35,7 +40,9 @@ class PromptCache:
         blocks, folder = Blocks(folder_of(model.packed.path), identity(model)), Folder(limit)
         folder.tidy()
         snapshot = model.config.snapshot_bytes
-        self._saver = scheduler.pool.keeper = Saver(blocks, folder, snapshot, usable, count_stored)
+        self._saver = scheduler.pool.keeper = Saver(
+            blocks, folder, snapshot, storable, count_stored
+        )
         scheduler.restorer = Restorer(blocks, snapshot, usable, count_restored).begin
         self._last_step = 0.0  # seconds
         self._allowance = 0.0  # seconds that writing may take now; below 0, those that it owes

@@ -1,7 +1,7 @@
 """The folder that all models' prompts share, and its limit on size.
 
-It holds MODEL/BLOCK/FILE. A file's modification time is that of its last use. One process at a time
-writes, under a lock, and keeps the total in a small file so that nobody need list the rest.
+It holds MODEL.prompts/BLOCK/FILE. A file's modification time is that of its last use. One process
+at a time writes, under a lock, and keeps the total in a small file so that none need list the rest.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from hotcold.errors import StorageError
 from hotcold.system import private
 
 _LOCK, _TOTAL, _PARTIAL = "lock", "total", "partial"
+_SUFFIX = ".prompts"  # the top folder may be a link to one that holds the user's own files too
 _ENTRY = 4096  # bytes counted for each file's folder
 _FIXED = 3 * _ENTRY  # the top folder, a model's, and the total
 _SLACK = 32  # a full cache frees this part of its limit more than it must, to be listed seldom
@@ -38,23 +39,28 @@ def folder_of(packed: Path) -> Path:
     """It follows from the path alone, so it is found when that file is damaged, new or gone."""
     real = Path(os.path.realpath(packed))
     key = hashlib.sha256(os.fsencode(real)).hexdigest()[:8]
-    return root() / f"{_short(store.name_of(real))}-{key}"
+    return root() / f"{_short(store.name_of(real))}-{key}{_SUFFIX}"
 
 
 def model_folders(model: str | None = None) -> set[Path]:
-    """All that exist, or those of the packed file with this name or path."""
-    found = {path for path in root().glob("*") if path.is_dir()}
+    """All that exist, or those of the packed file with this name or path, and of a source's
+    files that have left the cache."""
+    found = set(root().glob(f"*{_SUFFIX}"))
     if model is None:
         return found
     by_path = folder_of(Path(os.path.expanduser(model)))  # noqa: PTH111
-    return {path for path in found if path == by_path or path.name.rpartition("-")[0] == model}
+    names = {path: path.name.rpartition("-")[0] for path in found}
+    of_source = re.compile(rf"{re.escape(store.short_name(model))}-[\w.]+-[0-9a-f]{{8}}(-|$)")
+    orphans = found - set(map(folder_of, store.paths()))
+    named = {path for path in found if path == by_path or names[path] == model}
+    return named | {path for path in orphans if of_source.match(names[path])}
 
 
 def remove(folders: Collection[Path]) -> None:
     """Of some models, and whatever a killed writer left."""
-    if not (folders or (root() / _PARTIAL).exists()):
-        return
     try:
+        if not (folders or (root() / _PARTIAL).exists()):
+            return
         with private.locking(root() / _LOCK, _REMOVAL_WAIT):
             (root() / _PARTIAL).unlink(missing_ok=True)
             for folder in filter(Path.exists, folders):
@@ -135,7 +141,8 @@ class Folder:
 
     def _evict(self, needed: int, spared: Collection[str]) -> int:
         """Frees room, unless the spared files leave too little anyway. Returns the total."""
-        files, self._listed = sorted(_files(self.path, depth=3)), True
+        files = sorted(file for model in model_folders() for file in _files(model, depth=2))
+        self._listed = True
         total = _FIXED + sum(file.size for file in files)
         others = [file for file in files if file.path not in spared]
         if total - sum(file.size for file in others) + needed > self._limit:
@@ -154,18 +161,18 @@ class Folder:
 
 def _files(folder: Path | str, depth: int) -> Iterator[_File]:
     """Those that lie so deep. It removes empty folders on its way."""
-    with os.scandir(folder) as listing:
+    entries = []
+    with suppress(FileNotFoundError), os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
         with suppress(FileNotFoundError):  # a reader has discarded it
             if depth > 1 and entry.is_dir(follow_symlinks=False):
-                if not (found := list(_files(entry.path, depth - 1))):
-                    with suppress(OSError):
-                        Path(entry.path).rmdir()
-                yield from found
+                yield from _files(entry.path, depth - 1)
             elif depth == 1 and entry.is_file(follow_symlinks=False):
                 status = entry.stat()
                 yield _File(status.st_mtime_ns, status.st_size + _ENTRY, entry.path)
+    with suppress(OSError):  # unless it holds something
+        Path(folder).rmdir()
 
 
 def _short(name: str) -> str:

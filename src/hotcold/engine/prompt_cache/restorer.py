@@ -97,7 +97,7 @@ class Restorer:
                         return
                 except OSError as error:
                     failed.add(piece.name)
-                    if not isinstance(error, FileNotFoundError):
+                    if frames.is_damage(error):
                         self._discard_from(piece, prefix)
                     route = self._find(state, prefix, failed)
                 except (Error, MemoryError):  # there is no memory for it, as on a full GPU

@@ -35,6 +35,7 @@ class _Backlog:
     finished: bool = False  # whether they end a prompt or a reply
     changed: bool = False  # since `missing` was listed
     failed: bool = False  # it then waits for its prompt's or its reply's end
+    waited: float = 0  # seconds on end, for another writer
     tokens: list[int] = field(default_factory=list)  # for which `missing` was listed
     missing: deque[tuple[Wanted, int]] = field(default_factory=deque)  # with their times of use
     stored: set[Path] = field(default_factory=set)  # which must not make room for those
@@ -115,9 +116,12 @@ class Saver:
             elif backlog.changed:
                 self._list_missing(state, backlog)
         except (OSError, Error, MemoryError) as error:
-            if urgent or not isinstance(error, TimeoutError):
+            backlog.waited += _PATIENT_WAIT
+            if urgent or not isinstance(error, TimeoutError) or backlog.waited > _URGENT_WAIT:
                 backlog.failed = True
                 self._tell(cause(error))
+        else:
+            backlog.waited = 0
         if backlog.failed:
             backlog.missing.clear()
         if backlog.failed or not (backlog.missing or backlog.changed):
