@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import huggingface_hub
 import numpy as np
 import pytest
 from hubs import REPO
@@ -82,6 +83,17 @@ def test_an_interrupted_download_is_never_used_and_goes_on(hub, folder):
     assert contents(found.folder) == contents(folder)
     assert len(hub.transfers(".safetensors")) == 1
     assert list(found.folder.parent.iterdir()) == [found.folder]
+
+
+def test_the_hubs_own_cache_serves_without_a_network_and_saves_a_download(hub, folder):
+    hub.commit(REPO, folder)
+    snapshot = huggingface_hub.snapshot_download(REPO)
+    hub.log.clear()
+    hub.down = True
+    assert str(find_encoder(REPO).folder) == snapshot
+    hub.down = False
+    copy = find_encoder(REPO).folder
+    assert str(copy) != snapshot and contents(copy) == contents(folder) and not hub.transfers()
 
 
 def test_without_the_extra_nothing_is_downloaded(hub, folder, monkeypatch):

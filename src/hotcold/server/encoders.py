@@ -30,6 +30,7 @@ _VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",  # no pickle may run code
     "CUDA_VISIBLE_DEVICES": "",
+    "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin are ruinous while a language model runs too
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's, which would only take memory
     # PyTorch would keep a kernel for each shape of batch, and these grow by hundreds of MB.

@@ -99,9 +99,12 @@ def _from_hub(address: HubAddress) -> Path | None:
     if MODULES not in repository.present:
         return None
     _require_library(address.name)
+    if repository.failure:
+        # The Hub's own cache has it. Without a listing, a copy might lack a file for ever.
+        return Path(str(repository / MODULES)).parent
     paths = module_paths(address.name, repository)
     if not weight_files(repository, paths[0]):
-        raise repository.failure or ModelError(f"{address.name} has no {files.WEIGHTS}")
+        raise ModelError(f"{address.name} has no {files.WEIGHTS}")
     needed = {name for path in paths for name in weight_files(repository, path)}
     for path in ("", *paths):
         small = (name for name in _files_in(repository, path) if name.endswith(_SMALL_SUFFIXES))
@@ -114,7 +117,7 @@ def _from_hub(address: HubAddress) -> Path | None:
 
 def _download(repository: Repository, names: list[str], folder: Path) -> None:
     """Goes on where it was interrupted. The folder gets its name only once it is complete."""
-    partial = folder.with_name(f"{folder.name}+{quote(repository.commit, safe='')}")
+    partial = folder.with_name(f"{folder.name}+{repository.commit}")
     sources = {name: repository / name for name in names}
     total = sum(file.size for file in sources.values() if isinstance(file, HubFile))
     with storing(folder), progress(f"Downloading {repository}", total) as advance:
