@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -87,7 +88,8 @@ def test_an_interrupted_download_is_never_used_and_goes_on(hub, folder):
 
 def test_the_hubs_own_cache_serves_without_a_network_and_saves_a_download(hub, folder):
     hub.commit(REPO, folder)
-    snapshot = huggingface_hub.snapshot_download(REPO)
+    cached = {name: huggingface_hub.hf_hub_download(REPO, name) for name in contents(folder)}
+    snapshot = str(Path(cached["modules.json"]).parent)
     hub.log.clear()
     hub.down = True
     assert str(find_encoder(REPO).folder) == snapshot
