@@ -22,6 +22,7 @@ from hotcold.formats.unfinished import Unfinished
 _REVISION = 12  # characters of a revision in a file's name
 _DEFAULT = "default"  # in a file's name, in place of its size
 _PUBLISHED = "published"  # likewise, and the folder of such files
+_ENCODERS = "encoders"  # a folder beside that of the packed files
 _EARLIER_DEFAULT = Recipe("mixed", 0, "quick", None)  # whose bits followed from the source
 _FIRST_DEFAULT = Recipe("q4", 4.25, "quick", None)  # of version 1, and later of a ReLU model
 
@@ -55,6 +56,17 @@ def published_path(repository: str, file: str) -> Path:
     """`repository` is owner/name[@REVISION]. The file's name is a stranger's, so it is hashed."""
     name = f"{short_name(repository)}-{_PUBLISHED}-{_key(repository, file)}{SUFFIX}"
     return folder() / _PUBLISHED / quote(repository, safe="@") / name
+
+
+def encoder_path(repository: str) -> Path:
+    """The folder for a copy of an embedding model on the Hub."""
+    return folder().parent / _ENCODERS / quote(repository, safe="@")
+
+
+def encoders() -> dict[str, Path]:
+    """The complete copies, by repository. An unfinished one has a + in its name."""
+    found = sorted((folder().parent / _ENCODERS).glob("*%2F*"))
+    return {unquote(path.name): path for path in found if path.is_dir() and "+" not in path.name}
 
 
 def origin(path: Path) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+from commands import call
 from hubs import REPO
 from tiny_encoders import save_outline
 
@@ -63,6 +64,15 @@ def test_only_needed_files_are_downloaded_and_then_no_request_is_made(hub, folde
     assert {request.file for request in hub.transfers()} == set(contents(folder))
     hub.log.clear()
     assert find_encoder(REPO) == found and not hub.log
+
+
+def test_list_names_a_copy_and_rm_removes_it(hub, folder, capsys):
+    hub.commit(REPO, folder)
+    copy = find_encoder(REPO).folder
+    assert REPO in call(capsys, "list").err
+    assert call(capsys, "rm", "--prompts", REPO).status == 0 and copy.exists()
+    assert call(capsys, "rm", f"hf.co/{REPO}").status == 0 and not copy.exists()
+    assert "not in the cache" in call(capsys, "rm", REPO).error()
 
 
 def test_a_revision_has_a_copy_of_its_own(hub, folder):

@@ -173,9 +173,7 @@ def test_a_failed_load_names_its_cause_but_no_path(folder):
     (folder / "broken").touch()
     with pytest.raises(ModelError) as caught:
         load(folder)
-    assert (
-        str(caught.value) == "alias cannot be loaded: OSError: cannot read mini/model.safetensors"
-    )
+    assert str(caught.value) == "OSError: cannot read mini/model.safetensors"
 
 
 def test_a_busy_process_does_not_outlive_a_killed_server(folder):

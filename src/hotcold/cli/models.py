@@ -1,6 +1,7 @@
 """`hotcold prepare` or `pull`, `list` and `rm`."""
 
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -95,8 +96,10 @@ def list_models(as_json: options.Json = False) -> None:
         print_json([*map(_describe, paths), *map(_describe_unfinished, works)])
     elif paths or works:
         _print_models(paths, works)
-    else:
+    elif not store.encoders():
         say(f"No models in {store.folder()}")
+    if not as_json and (encoders := store.encoders()):
+        say(f"Embedding models: {', '.join(encoders)}")
 
 
 def remove(
@@ -112,19 +115,25 @@ def remove(
     if not (models or only_prompts):
         raise InputError("name a MODEL to remove: see `hotcold list`")
     doomed: set[Path] = set()
+    encoders: set[Path] = set()
     prompts = set() if models else prompt_cache.model_folders()
     for model in models or ():
         address = hub_address(model)
         name = address.name if address else model
         paths, found = store.matching(name), prompt_cache.model_folders(name)
         found |= prompt_cache.model_folders() & set(map(prompt_cache.folder_of, paths))
-        if not (paths or found):
+        if (encoder := store.encoders().get(name)) and not only_prompts:
+            encoders.add(encoder)
+        if not (paths or found or encoder):
             raise ModelError(f"{model} is not in the cache: see `hotcold list`")
         doomed.update([] if only_prompts else paths)
         prompts |= found
     shown = [p if store.is_cached(p) and p.exists() else f"the unfinished {p}" for p in doomed]
     shown += (f"the prompts in {folder}" for folder in prompts)
+    shown += map(str, encoders)
     store.delete(doomed)
+    for folder in encoders:
+        shutil.rmtree(folder)
     prompt_cache.remove(prompts)
     say("\n".join(sorted(f"Removed {each}" for each in shown)) or "No prompts are stored")
 

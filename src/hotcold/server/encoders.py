@@ -61,8 +61,7 @@ class Encoder:
         except (CallFailed, ProcessLost, OSError) as error:
             cause = f"its process ended with {error}" if isinstance(error, ProcessLost) else error
             # Clients see this, and a folder's path is not for them.
-            message = f"{name} cannot be loaded: {cause}".replace(str(files.folder), files.name)
-            raise ModelError(message) from None
+            raise ModelError(str(cause).replace(str(files.folder), files.name)) from None
         self.longest: int = min(longest or files.longest, files.longest)  # tokens of a text
         self.dimensions: int = dimensions
         self._turns = ThreadPoolExecutor(1, "hotcold-encoder")

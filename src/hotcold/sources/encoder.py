@@ -6,7 +6,6 @@ import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
 
 from hotcold import store
 from hotcold.errors import ModelError
@@ -92,7 +91,7 @@ def _require_library(name: str) -> None:
 
 def _from_hub(address: HubAddress) -> Path | None:
     """A copy is never updated, since vectors of other weights would not match the stored ones."""
-    folder = store.folder().parent / "encoders" / quote(address.name, safe="@")
+    folder = store.encoder_path(address.name)
     if os.path.isdir(folder):  # noqa: PTH112
         return folder
     repository = Repository(address.repo, address.revision)
