@@ -1,5 +1,6 @@
 """Shared fixtures, and what pytest-xdist needs. Shared helpers are in support/."""
 
+import gc
 import os
 import signal
 
@@ -36,6 +37,12 @@ def tiny_models_skip():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in LONGEST)
+
+
+def pytest_collection_finish():
+    """The imported libraries are half a million objects, which no later collection need visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
