@@ -91,14 +91,14 @@ def prepare(
 
 def list_models(as_json: options.Json = False) -> None:
     """List the packed models in the cache, and unfinished ones."""
-    paths, works = store.paths(), store.unfinished()
+    paths, works, encoders = store.paths(), store.unfinished(), store.encoders()
     if as_json:
         print_json([*map(_describe, paths), *map(_describe_unfinished, works)])
     elif paths or works:
         _print_models(paths, works)
-    elif not store.encoders():
+    elif not encoders:
         say(f"No models in {store.folder()}")
-    if not as_json and (encoders := store.encoders()):
+    if encoders and not as_json:
         say(f"Embedding models: {', '.join(encoders)}")
 
 

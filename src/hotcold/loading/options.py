@@ -89,6 +89,11 @@ def checked_bits(bits: float) -> float:
     return round(float(bits), 2)
 
 
+def check_pool(kv_tokens: int, context: int) -> None:
+    if kv_tokens < context:
+        raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {context}")
+
+
 def check_sparsity(sparsity: object) -> None:
     if sparsity != "auto":
         check_number('sparsity, if not "auto",', sparsity, 0, float(SETTINGS[-1]))

@@ -75,6 +75,12 @@ def default_budget() -> int | None:
     return own_memory_bytes() + less_margin(free)
 
 
+def budget_bytes(options: LoadOptions) -> int:
+    """For the whole process: the one that was set, or else the default, or else no limit."""
+    budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
+    return sys.maxsize if budget is None else int(budget)
+
+
 def less_margin(free: int) -> int:
     return free - min(max(int(_MARGIN * free), _LEAST_MARGIN), _MOST_MARGIN)
 
@@ -99,11 +105,11 @@ class Ram:
         """Counts what the process holds now, and the bytes that it will pin for a GPU. Call it
         again once a GPU's libraries are loaded, since they take hundreds of MiB."""
         packed, options = self._packed, self._options
-        budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
+        budget = budget_bytes(options)
         self.process_bytes = process_bytes(packed.config) + pinned
         working = working_bytes(packed.config)
         # For weights and states, and what remains of that if the whole file is mapped.
-        self._room = (sys.maxsize if budget is None else int(budget)) - self.process_bytes
+        self._room = budget - self.process_bytes
         if options.allotment is not None:
             self._room = options.allotment - working - pinned
         self.allotment = self._room + working + pinned  # with which it would load like this again

@@ -1,6 +1,5 @@
 """One RAM budget and one VRAM budget for several models, of which only some may fit at once."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,8 +17,8 @@ from hotcold.loading.devices import (
     pinned_bytes,
     vram_room,
 )
-from hotcold.loading.options import LoadOptions
-from hotcold.loading.ram import Ram, default_budget
+from hotcold.loading.options import LoadOptions, check_pool
+from hotcold.loading.ram import Ram, budget_bytes
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place_demand
@@ -72,8 +71,7 @@ class SharedBudget:
         self._hardware: Hardware | None = None
         self._overhead = 0  # bytes of VRAM that each model takes beside its placement
         vram = self._open_gpu(options)  # first, since its libraries take hundreds of MiB of RAM
-        budget = default_budget() if options.ram_budget is None else int(options.ram_budget * GIB)
-        ram = max((sys.maxsize if budget is None else budget) - own_memory_bytes(), 0)
+        ram = max(budget_bytes(options) - own_memory_bytes(), 0)
         self.for_waiting = _for_waiting(ram)
         self.room = Footprint(max(ram - self.for_waiting, 0), vram)
 
@@ -84,9 +82,8 @@ class SharedBudget:
         options = replace(options, context=named, allotment=self.room.ram, reset_gpu_index=False)
         ram = Ram(packed, self._cpu, options)
         context = named or fitting_context(config, ram, options)
-        if options.kv_tokens and options.kv_tokens < context:
-            raise InputError(f"{options.kv_tokens} KV tokens cannot hold a context of {context}")
-        tokens = max(options.kv_tokens or 0, context)
+        tokens = options.kv_tokens or context
+        check_pool(tokens, context)
         vram, held = self._place(packed, options, tokens)
         pinned = pinned_bytes(config) if vram else 0
         ram.measure(pinned)
@@ -125,10 +122,8 @@ class SharedBudget:
     def _place(self, packed: PackedFile, options: LoadOptions, tokens: int) -> tuple[int, OnGpu]:
         """The VRAM that a model would take if it had all, and what it would put there."""
         if self._hardware:
-            auto = options.sparsity == "auto"
-            sparsity = packed.auto_sparsity if auto else float(options.sparsity)
-            demand, room = packed_demand(packed, sparsity, None), self.room.vram - self._overhead
-            ffn = not options.disable_gpu_index
+            demand = packed_demand(packed, options.sparsity, None)
+            room, ffn = self.room.vram - self._overhead, not options.disable_gpu_index
             placement = place_demand(demand, self._hardware, room, tokens, ffn=ffn)
             if placement.vram:
                 return placement.vram + self._overhead, held_by_gpu(packed.config, placement)[0]

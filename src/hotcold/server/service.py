@@ -9,8 +9,9 @@ from hotcold.chat.prompt import ChatPrompt
 from hotcold.engine.choice import Choice
 from hotcold.engine.engine import Batching, Engine
 from hotcold.engine.request import Request, chat_request
-from hotcold.errors import Error, InputError, ModelError, WeightsLost
+from hotcold.errors import Error, ModelError, WeightsLost
 from hotcold.loading.loaded import LoadedModel
+from hotcold.loading.options import check_pool
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.steps import StepCost
 from hotcold.server.batcher import Batcher
@@ -44,8 +45,7 @@ class Service:
         # On a GPU, `load` has set aside this much, and more would displace neurons.
         contexts = _CONTEXTS if self.model.device == "cpu" else 1
         kv_tokens = min(model.options.kv_tokens or contexts * model.context, shares.longest)
-        if kv_tokens < model.context:
-            raise InputError(f"{kv_tokens} KV tokens cannot hold a context of {model.context}")
+        check_pool(kv_tokens, model.context)
         self.profile = LiveProfile(settings.live_profile, packed) if settings.live_profile else None
         estimate = self._step_cost().estimate if settings.batching == "look-ahead" else None
         batching = Batching(
