@@ -7,6 +7,8 @@ import signal
 import pytest
 from hubs import hub, pauses  # noqa: F401  (fixtures)
 from threadpoolctl import OpenBLASController
+from tiny import save_llama
+from without_torch import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 import hotcold
 from hotcold.offline.quality import auto
@@ -54,8 +56,6 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
-    from tiny import save_llama  # late, or the workers would wait while PyTorch loads
-
     return save_llama(tmp_path_factory.mktemp("tiny") / "llama")
 
 

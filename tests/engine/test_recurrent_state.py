@@ -5,7 +5,7 @@ import pytest
 from budgets import budget_for, count_only_the_model
 from nemotron_families import create_nemotron
 from recurrent_families import create_recurrent
-from tiny import save_model
+from tiny_transformers import save_model
 
 import hotcold
 from hotcold.engine import snapshot_budget

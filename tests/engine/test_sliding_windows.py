@@ -5,7 +5,7 @@ import pytest
 from families import WINDOW
 from newer_families import create_newer
 from test_recurrent_state import END, finish, request, words
-from tiny import save_model
+from tiny_transformers import save_model
 
 import hotcold
 from hotcold.backends.cpu import PAGE

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from comparisons import TOKENS, in_chunks, kl, transformer, transformers_logits
 from families import LLAMA3
-from tiny import save_llama
+from tiny_transformers import save_pretrained_llama
 from transformers import AutoModelForCausalLM
 
 import hotcold
@@ -24,7 +24,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_f16_logits_match_transformers_past_position_1000(tmp_path, variant):
-    folder = save_llama(tmp_path / "model", **VARIANTS[variant])
+    folder = save_pretrained_llama(tmp_path / "model", **VARIANTS[variant])
     llm = hotcold.load(hotcold.prepare(folder, weights="f16", quiet=True), sparsity=0)
     np.testing.assert_allclose(
         llm.logits(TOKENS, 10), transformers_logits(folder, TOKENS), atol=0.03
@@ -104,7 +104,7 @@ def test_a_truncated_cache_leaves_no_trace(packed):
 
 
 def test_weights_that_overflow_are_an_error(tmp_path):
-    folder = save_llama(tmp_path / "model")
+    folder = save_pretrained_llama(tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.model.layers[0].mlp.up_proj.weight.data[3, 4] = 1e6  # infinite as float16
     model.save_pretrained(folder)

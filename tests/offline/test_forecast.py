@@ -10,7 +10,8 @@ from budgets import count_only_the_model
 from families import SIZES, create
 from newer_families import create_newer, save_in_mxfp4
 from recurrent_families import create_recurrent
-from tiny import save_llama, save_model
+from tiny import save_llama
+from tiny_transformers import save_model
 
 import hotcold
 from hotcold.backends import gpu

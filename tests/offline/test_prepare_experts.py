@@ -9,7 +9,7 @@ import torch
 from commands import call
 from families import truth_of
 from mixture_families import create_mixture
-from tiny import save_model
+from tiny_transformers import save_model
 
 import hotcold
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingCpu, all_logits

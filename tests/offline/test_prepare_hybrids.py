@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from commands import call
 from newer_families import create_newer
-from tiny import save_model
+from tiny_transformers import save_model
 
 import hotcold
 from hotcold.backends.cpu import CpuBackend

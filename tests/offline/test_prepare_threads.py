@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from mixture_families import create_mixture
-from tiny import save_model
+from tiny_transformers import save_model
 
 import hotcold
 from hotcold.backends import source

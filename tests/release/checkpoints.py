@@ -12,7 +12,7 @@ from families import YARN, create, edit_json, edit_tensors, longrope
 from mixture_families import create_mixture
 from newer_families import create_newer, save_in_mxfp4
 from recurrent_families import FULL, LINEAR, create_recurrent
-from tiny import save_model
+from tiny_transformers import save_model
 
 WIDTH, NEURONS = 32, 64
 UNGROUPED = {

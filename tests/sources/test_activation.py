@@ -10,7 +10,8 @@ from gguf_files import write
 from mixture_families import create_mixture
 from newer_families import create_newer
 from recurrent_families import create_recurrent
-from tiny import DEFAULTS, byte_pair_tokenizer, save_model
+from tiny import DEFAULTS, byte_pair_tokenizer
+from tiny_transformers import save_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import hotcold
@@ -112,8 +113,8 @@ def test_a_gguf_file_that_implies_silu_is_corrected(trained, tmp_path):
         "llama.attention.layer_norm_rms_epsilon": config.norm_eps,
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
-        "tokenizer.ggml.tokens": byte_pair_tokenizer(BYTES_ONLY).convert_ids_to_tokens(
-            range(BYTES_ONLY)
+        "tokenizer.ggml.tokens": list(
+            map(byte_pair_tokenizer(BYTES_ONLY).id_to_token, range(BYTES_ONLY))
         ),
         "tokenizer.ggml.token_type": [3] * 3 + [1] * 256,
         "tokenizer.ggml.merges": ["Ġ Ġ"],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from families import edit_json, edit_tensors
-from tiny import save_llama
+from tiny_transformers import save_pretrained_llama
 from tokenizers import Tokenizer
 from transformers import LlamaForCausalLM
 
@@ -20,7 +20,7 @@ KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return save_llama(tmp_path_factory.mktemp("llama"))
+    return save_pretrained_llama(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def folder(original, tmp_path):
     ],
 )
 def test_weights_match_transformers(tmp_path, options):
-    checkpoint = Checkpoint(locate(save_llama(tmp_path, **options)))
+    checkpoint = Checkpoint(locate(save_pretrained_llama(tmp_path, **options)))
     oracle = LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
     outer = checkpoint.outer()
     assert (outer.head is outer.embedding) == oracle.config.tie_word_embeddings
@@ -214,7 +214,7 @@ def test_damaged_files_are_named(folder, name, text, cause):
 
 
 def test_shards_that_overlap_or_vanish(tmp_path):
-    source = locate(save_llama(tmp_path, shard=True))
+    source = locate(save_pretrained_llama(tmp_path, shard=True))
     first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
     for shard in (first, second):
         edit_tensors(shard, {KEYS: torch.zeros(48, 96)})

@@ -11,7 +11,7 @@ from families import SIZES, WINDOW, YARN, create, edit_json, truth_of
 from mixture_families import create_mixture
 from recurrent_families import create_recurrent
 from test_mixture_families import TOKENS, assert_matches, logits_of
-from tiny import save_model
+from tiny_transformers import save_model
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from families import FAMILIES
 from test_pickles import LEGACY, as_pickles
-from tiny import save_llama
+from tiny_transformers import save_pretrained_llama
 
 VARIED = ("gpt2", "opt-350m", "turbosparse", "falcon-40b", "qwen3", "phi4-mini", "gemma3-vision")
 
@@ -16,7 +16,7 @@ VARIED = ("gpt2", "opt-350m", "turbosparse", "falcon-40b", "qwen3", "phi4-mini",
 def test_any_damage_ends_in_one_line_or_a_sound_load(tiny_folder, tmp_path):
     for name in VARIED:
         FAMILIES[name](tmp_path / name)
-    save_llama(tmp_path / "sharded", dtype="bfloat16", shard=True)
+    save_pretrained_llama(tmp_path / "sharded", dtype="bfloat16", shard=True)
     as_pickles(tiny_folder, tmp_path / "zip", shards=2)
     as_pickles(tiny_folder, tmp_path / "legacy", **LEGACY)
     folders = sorted(tmp_path.iterdir())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from families import FAMILIES, RECTIFIED, YARN, create, edit_json, edit_tensors, truth_of
-from tiny import save_model
+from tiny_transformers import save_model
 from transformers import AutoModelForCausalLM
 
 import hotcold

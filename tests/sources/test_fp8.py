@@ -10,7 +10,7 @@ from mixture_families import create_mixture
 from newer_families import create_newer
 from safetensors.torch import load_file, save_file
 from test_mixture_families import TOKENS, logits_of
-from tiny import save_model
+from tiny_transformers import save_model
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import hotcold

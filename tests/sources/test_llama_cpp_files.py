@@ -15,7 +15,7 @@ from gguf_files import VOCABULARY, convert, open_gguf
 from mixture_families import MULTIPLIERS, create_mixture
 from newer_families import create_newer
 from recurrent_families import create_recurrent
-from tiny import save_model
+from tiny_transformers import save_model
 from vocabularies import sentencepiece_model
 
 import hotcold

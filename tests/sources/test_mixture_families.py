@@ -9,7 +9,8 @@ from gguf_files import NEURONS, VOCABULARY, WIDTH, open_gguf
 from gguf_mixtures import write_mixture
 from mixture_families import MIXTURES, MULTIPLIERS, create_mixture
 from safetensors.torch import load_file, save_file
-from tiny import DEFAULTS, save_model
+from tiny import DEFAULTS
+from tiny_transformers import save_model
 
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingPicks, all_logits
 from hotcold.backends.reference import ReferenceBackend

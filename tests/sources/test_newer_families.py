@@ -12,7 +12,7 @@ from gguf_files import open_gguf
 from gguf_newer import write_newer
 from newer_families import NEWER, create_newer, save_in_mxfp4, with_mxfp4_experts
 from test_recurrent_families import GGUF_SIZES, TOKENS, assert_matches, unpacked
-from tiny import save_model
+from tiny_transformers import save_model
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import hotcold

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import save_llama
+from tiny_transformers import save_pretrained_llama
 
 from hotcold.errors import ModelError
 from hotcold.sources import files
@@ -45,7 +45,7 @@ def assert_same(first, second):
     [("float32", 1, {}), ("bfloat16", 3, {}), ("float16", 2, LEGACY)],
 )
 def test_bin_files_read_like_safetensors(tmp_path, dtype, shards, options):
-    source = save_llama(tmp_path / "safe", dtype=dtype)
+    source = save_pretrained_llama(tmp_path / "safe", dtype=dtype)
     assert_same(as_pickles(source, tmp_path / "modèle bin", shards, **options), source)
 
 

@@ -6,7 +6,8 @@ import torch
 from commands import call
 from families import FAMILIES, create
 from gguf_files import open_gguf, write_powerinfer
-from tiny import TRAINING_TEXT, save_llama, save_model
+from tiny import TRAINING_TEXT, save_llama
+from tiny_transformers import save_model
 
 import hotcold
 from hotcold.formats.packed import PackedFile

@@ -12,7 +12,7 @@ import transformers
 from families import SIZES, edit_tensors, truth_of
 from newer_families import with_mxfp4_experts
 from safetensors.torch import load_file, save_file
-from tiny import randomize, save_model
+from tiny_transformers import randomize, save_model
 
 import hotcold
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingCpu, all_logits

@@ -9,7 +9,7 @@ from families import SIZES, edit_json, edit_tensors, truth_of
 from gguf_files import VOCABULARY, WIDTH, open_gguf
 from gguf_recurrent import ARCHITECTURES, write_recurrent
 from recurrent_families import RECURRENT, create_recurrent
-from tiny import save_model
+from tiny_transformers import save_model
 
 import hotcold
 from benchmarks.quality.mixture_fidelity import FollowedPicks, NotingCpu, NotingPicks, all_logits

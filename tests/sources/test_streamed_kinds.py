@@ -6,7 +6,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from commands import save_small
+from commands import SMALL, save_small
 from gguf_files import write_ordinary
 from gguf_newer import write_newer
 from hubs import REPO
@@ -27,7 +27,7 @@ from streaming import (
 )
 from test_fp8 import BLOCKS, in_fp8
 from test_newer_families import GGUF_SIZES
-from tiny import save_model
+from tiny_transformers import save_model, save_pretrained_llama
 
 from benchmarks.common.stand_in_hub import Fault
 from hotcold.formats.packed import PackedFile
@@ -68,7 +68,7 @@ def save_pickled(folder):
 
 KINDS = {
     "pickled": save_pickled,
-    "shards": lambda folder: save_small(folder, shard=True, dtype="bfloat16"),
+    "shards": lambda folder: save_pretrained_llama(folder, shard=True, dtype="bfloat16", **SMALL),
     "fp8": save_fp8,
     "gguf-parts": save_gguf_parts,
     "mixture": lambda folder: save_model(create_mixture("olmoe", **SHORT), folder),
@@ -108,7 +108,7 @@ def test_a_download_gives_what_a_folder_gives_and_leaves_only_the_file(hub, home
 
 
 def test_only_the_shards_that_the_cache_lacks_are_fetched(hub, tmp_path):
-    folder = save_small(tmp_path / "model", shard=True)
+    folder = save_pretrained_llama(tmp_path / "model", shard=True, **SMALL)
     hub.commit(REPO, folder)
     shards = sorted(path.name for path in folder.glob("*.safetensors"))
     for name in shards[::2]:

@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 from tekken_files import CONTROLS, RESERVED, tekken
 from test_vocabulary import load
-from tiny import CHATML, save_llama
+from tiny import CHATML
+from tiny_transformers import save_pretrained_llama
 from transformers.integrations.mistral.tokenizer import MistralConverter
 from vocabularies import CORPUS, TEXTS
 
@@ -130,7 +131,7 @@ def test_tokenizer_json_is_preferred_if_it_has_its_config():
 def test_a_folder_as_mistral_publishes_it_chats(tmp_path):
     file = tekken("v11")
     size = file["config"]["default_vocab_size"]
-    folder = save_llama(tmp_path / "model", shard=True, vocab_size=size)
+    folder = save_pretrained_llama(tmp_path / "model", shard=True, vocab_size=size)
     for path in [*folder.glob("*token*"), folder / "chat_template.jinja"]:
         path.unlink()
     (folder / "tekken.json").write_text(json.dumps(file))

@@ -17,6 +17,8 @@ from hotcold.cli.main import main
 HOTCOLD = [sys.executable, "-m", "hotcold"]
 PATIENCE = 120  # seconds before a test gives up on a process
 BYTES_ONLY = 259  # a vocabulary with no merges, so that a text has only one spelling
+# A short context shortens the calibration text, so such a model is quick to prepare.
+SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 48}
 
 
 class Result(NamedTuple):
@@ -63,8 +65,7 @@ def user(content):
 
 
 def save_small(folder, **config):
-    """A short context shortens the calibration text, so this one is quick to prepare."""
-    return save_llama(folder, **{"num_hidden_layers": 1, "max_position_embeddings": 48} | config)
+    return save_llama(folder, **SMALL | config)
 
 
 def save_speller(folder, **config):
@@ -83,7 +84,7 @@ def save_scripted(folder, *scripts, words=()):
 
     Each of `words` is one more token."""
     save_small(folder, vocab_size=BYTES_ONLY + len(words))
-    tokenizer = byte_pair_tokenizer(BYTES_ONLY).backend_tokenizer
+    tokenizer = byte_pair_tokenizer(BYTES_ONLY)
     tokenizer.add_tokens(list(words))
     tokenizer.save(str(folder / "tokenizer.json"))
     weights = load_file(folder / "model.safetensors")

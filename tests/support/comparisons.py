@@ -1,8 +1,6 @@
 """Ways to run a model, and to compare its logits with another's."""
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM
 
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.offline.quality.score import log_softmax
@@ -11,6 +9,9 @@ TOKENS = np.random.default_rng(0).integers(3, 290, 1100).tolist()
 
 
 def transformers_logits(source, tokens):
+    import torch  # here, so that the other comparisons run without it
+    from transformers import AutoModelForCausalLM
+
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()

@@ -11,7 +11,8 @@ from functools import partial
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny import DEFAULTS, randomize, save_model
+from tiny import DEFAULTS
+from tiny_transformers import randomize, save_model
 from torch.nn.functional import relu
 
 WINDOW = 48

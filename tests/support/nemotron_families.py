@@ -7,7 +7,7 @@ import torch
 import transformers
 from families import SIZES
 from safetensors.torch import load_file, save_file
-from tiny import randomize, save_model
+from tiny_transformers import randomize, save_model
 
 # llama.cpp's converter insists that Mamba's values are a multiple of 64.
 _MAMBA = {"head_dim": 24, "mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 2}

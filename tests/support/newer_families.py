@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 from families import SIZES, WINDOW, YARN, edit_json, edit_tensors
-from tiny import randomize, save_model
+from tiny_transformers import randomize, save_model
 
 from hotcold.rows.mxfp4 import Mxfp4
 

@@ -2,14 +2,14 @@
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import save_llama
+from tiny_transformers import save_pretrained_llama
 
 NEURONS = 512
 
 
 def save_planted(folder):
     settings = {"hidden_act": "relu", "mlp_bias": True, "intermediate_size": NEURONS}
-    path = save_llama(folder, **settings) / "model.safetensors"
+    path = save_pretrained_llama(folder, **settings) / "model.safetensors"
     tensors, generator = load_file(path), torch.Generator().manual_seed(0)
     for name, weight in tensors.items():
         if name.endswith("gate_proj.weight"):

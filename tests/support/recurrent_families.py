@@ -3,7 +3,7 @@
 import torch
 import transformers
 from families import SIZES, YARN
-from tiny import randomize
+from tiny_transformers import randomize
 
 LINEAR, FULL = "linear_attention", "full_attention"
 _TEXT = {

@@ -1,11 +1,11 @@
-"""Small random checkpoints, saved by transformers, that need no network."""
+"""A small random Llama, which needs neither the network nor PyTorch."""
 
-import re
+import json
 from pathlib import Path
 
-import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 CHATML = (
@@ -31,41 +31,81 @@ TRAINING_TEXT = (
 )
 
 
-def save_llama(folder, *, seed=0, dtype="float32", shard=False, **config_overrides):
-    """Save a random Llama and its tokenizer. Overrides are arguments of `LlamaConfig`."""
-    model = LlamaForCausalLM(LlamaConfig(**DEFAULTS | config_overrides))
-    return save_model(randomize(model, seed), folder, dtype, shard)
+def save_llama(folder, *, seed=0, **config_overrides):
+    """With its tokenizer, in transformers' layout. Overrides are keys of config.json that add no
+    tensors, such as sizes."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = _llama_config(DEFAULTS | config_overrides)
+    _save_json(folder / "config.json", config)
+    special = {name: config[name] for name in ("bos_token_id", "eos_token_id")}
+    _save_json(folder / "generation_config.json", special)
+    save_file(_llama_weights(config, seed), folder / "model.safetensors", {"format": "pt"})
+    save_tokenizer(folder, config["vocab_size"])
+    return folder
 
 
-def randomize(model, seed=0, norm_offset=0):
-    """Uneven norms, and biases that matter. `norm_offset` is what the model adds to its norms."""
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith("bias"):
-                weight.normal_(0, 0.2, generator=generator)
-            elif weight.ndim == 1:
-                weight.uniform_(0.5, 1.5, generator=generator).sub_(norm_offset)
-            else:
-                # Layers keep a vector's size; logits spread over about two nats, tied or not.
-                gain = 1 if re.search(r"\.(layers|h)\.", name) else 2
-                inputs = weight.shape[0 if ".c_" in name else 1]  # GPT-2's are transposed
-                weight.normal_(0, gain * inputs**-0.5, generator=generator)
-    return model.eval()
+def _llama_config(given):
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "float32",
+        "head_dim": given["hidden_size"] // given["num_attention_heads"],
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"},
+        "tie_word_embeddings": False,
+    } | given
 
 
-def save_model(model, folder, dtype="float32", shard=False):
-    """Save any model of transformers, with a tokenizer that fits it."""
-    model.to(getattr(torch, dtype))
-    model.save_pretrained(folder, max_shard_size="150KB" if shard else "10GB")
-    byte_pair_tokenizer(model.config.get_text_config().vocab_size).save_pretrained(folder)
-    return Path(folder)
+def _llama_weights(config, seed):
+    """Norms are uneven, layers keep a vector's size, and logits spread over about two nats."""
+    rng = np.random.default_rng(seed)
+    width, neurons = config["hidden_size"], config["intermediate_size"]
+    queries = config["head_dim"] * config["num_attention_heads"]
+    keys = config["head_dim"] * config["num_key_value_heads"]
+
+    def matrix(outputs, inputs, gain=1):
+        return rng.normal(0, gain * inputs**-0.5, (outputs, inputs))
+
+    def norm():
+        return rng.uniform(0.5, 1.5, width)
+
+    weights = {"model.embed_tokens": matrix(config["vocab_size"], width, 2), "model.norm": norm()}
+    for index in range(config["num_hidden_layers"]):
+        layer = {
+            "input_layernorm": norm(),
+            "self_attn.q_proj": matrix(queries, width),
+            "self_attn.k_proj": matrix(keys, width),
+            "self_attn.v_proj": matrix(keys, width),
+            "self_attn.o_proj": matrix(width, queries),
+            "post_attention_layernorm": norm(),
+            "mlp.gate_proj": matrix(neurons, width),
+            "mlp.up_proj": matrix(neurons, width),
+            "mlp.down_proj": matrix(width, neurons),
+        }
+        weights |= {f"model.layers.{index}.{name}": values for name, values in layer.items()}
+    if not config["tie_word_embeddings"]:
+        weights["lm_head"] = matrix(config["vocab_size"], width, 2)
+    return {f"{name}.weight": values.astype(np.float32) for name, values in weights.items()}
+
+
+def save_tokenizer(folder, vocab_size):
+    byte_pair_tokenizer(vocab_size).save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "TokenizersBackend",
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+    }
+    _save_json(folder / "tokenizer_config.json", config)
+    (folder / "chat_template.jinja").write_bytes(CHATML.encode())
 
 
 def byte_pair_tokenizer(vocab_size):
     """Byte-level BPE: the control tokens, all 256 bytes, then merges while there is room."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.TemplateProcessing("$A", "$A $B:1")
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
@@ -74,9 +114,8 @@ def byte_pair_tokenizer(vocab_size):
         show_progress=False,
     )
     tokenizer.train_from_iterator([TRAINING_TEXT], trainer)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        bos_token="<|im_start|>",
-        eos_token="<|im_end|>",
-        chat_template=CHATML,
-    )
+    return tokenizer
+
+
+def _save_json(path, value):
+    path.write_text(json.dumps(value, indent=2))
