@@ -1,17 +1,20 @@
 """Files that are held open: whether one has changed, and reads around the page cache."""
 
-import errno
-import fcntl
-import os
+import sys
 import weakref
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.system.mapping import lazy_bytes
+if sys.platform == "win32":
+    from hotcold.system.files_windows import OpenFile
+else:
+    from hotcold.system.files_posix import OpenFile
 
-_TRIAL_READ = 4096  # bytes: a multiple of any disk's sector
+__all__ = ["HeldFile", "OpenFile", "Stamp", "UncachedFile"]
+
+_LONGEST_READ = 1 << 30  # bytes: Linux cuts a call at 2 GiB, and the others refuse 2 or 4
 
 
 class Stamp(NamedTuple):
@@ -24,53 +27,35 @@ class HeldFile:
     """It stays the same file if it is moved, deleted or replaced under its name, and is closed
     when the last reference goes. Any thread may read it. Every method may raise OSError."""
 
+    _uncached = False
+
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._file = OpenFile(path, uncached=self._uncached)
+        self.close = weakref.finalize(self, self._file.close)
 
     def stamp(self) -> Stamp:
-        status = os.fstat(self._descriptor)
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return Stamp(*self._file.stamp())
 
     def read(self, offset: int, into: np.ndarray, wanted: int) -> int:
         """Reads until `wanted` bytes have come or the file ends, and returns how many came."""
         done = 0
         while done < wanted and (
-            got := os.preadv(self._descriptor, [into[done:].data], offset + done)
+            got := self._file.read(offset + done, into[done : done + _LONGEST_READ])
         ):
             done += got
+            # A read from an end that lies within a sector would be refused for its alignment.
+            if done < wanted and offset + done >= self.stamp().size:
+                break
         return done
 
 
 class UncachedFile(HeldFile):
-    """Its reads leave nothing in the page cache."""
+    """Its reads leave nothing in the page cache. Their offsets and buffers are whole pages of
+    4096 bytes, which is a multiple of any usual disk's sector."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.direct = bypass_page_cache(self._descriptor)
+    _uncached = True
 
-    def read(self, offset: int, into: np.ndarray, wanted: int) -> int:
-        """`offset` and `into` are whole pages."""
-        done = super().read(offset, into, wanted)
-        if not self.direct and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, offset, len(into), os.POSIX_FADV_DONTNEED)
-        return done
-
-
-def bypass_page_cache(descriptor: int) -> bool:
-    """False if the file system refuses. The caller must then drop what it has cached."""
-    try:
-        if no_cache := getattr(fcntl, "F_NOCACHE", None):  # macOS
-            fcntl.fcntl(descriptor, no_cache, 1)
-            return True
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        # Some take the flag and refuse the read.
-        os.preadv(descriptor, [lazy_bytes(_TRIAL_READ, huge_pages=False).data], 0)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-        if hasattr(os, "posix_fadvise"):  # reading ahead would cache pages beyond those read
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        return False
-    return True
+    @property
+    def direct(self) -> bool:
+        """False if the file system can only read through the page cache."""
+        return self._file.direct

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from hotcold.system.files import bypass_page_cache
+from hotcold.system.files import OpenFile
 
 _FILE, _FOLDER = 0o600, 0o700
 _POLL = 0.002  # seconds between attempts at a lock
@@ -23,8 +23,8 @@ def make_folder(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     # Not emptied first, since ext4 would then write it out at once.
-    with os.fdopen(_open(path), "w") as file:
-        file.write(text)
+    with open(path, "wb", opener=_open_or_create) as file:
+        file.write(text.encode())
         file.truncate()
 
 
@@ -39,27 +39,18 @@ class UncachedWriter:
     """A new file, whose writes leave nothing in the page cache. Every method may raise OSError."""
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = _open(path, os.O_EXCL)
-        try:
-            self._direct = bypass_page_cache(self._descriptor)
-        except OSError:
-            self.close()
-            raise
+        self._file = OpenFile(path, uncached=True, new=True)
 
     def write(self, data: np.ndarray) -> None:
         """`data` is the bytes of whole pages."""
-        while len(data):
-            data = data[os.write(self._descriptor, data.data) :]
-        if not self._direct and hasattr(os, "posix_fadvise"):
-            os.fsync(self._descriptor)  # only clean pages can be dropped
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        self._file.append(data)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        self._file.close()
 
 
-def _open(path: Path, flags: int = 0) -> int:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | flags, _FILE)
+def _open_or_create(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags & ~os.O_TRUNC, _FILE)
     with suppress(OSError):  # some file systems have no modes
-        path.chmod(_FILE)
+        os.chmod(path, _FILE)  # noqa: PTH101
     return descriptor
