@@ -14,7 +14,8 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/chooser.cpp csrc/delta.cpp csrc/dot.cpp csrc/experts.cpp csrc/logits.cpp csrc/look_up.cpp
   csrc/mamba.cpp csrc/mapping_guard.cpp csrc/multipliers.cpp csrc/plane_product.cpp
   csrc/planes.cpp csrc/pool.cpp csrc/selection.cpp csrc/trellis_dot.cpp csrc/trellis_encoder.cpp
-  csrc/trellis_planes.cpp csrc/vectors.cpp csrc/isa/choose.cpp csrc/isa/portable.cpp)
+  csrc/trellis_planes.cpp csrc/vectors.cpp csrc/isa/choose.cpp csrc/isa/portable.cpp
+  csrc/system/faults_$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -1,5 +1,5 @@
-// Reading a mapped file beyond its end, or from a failing disk, raises SIGBUS, which ends the
-// process. Inside a guarded mapping, such a read gives zeros instead and leaves a mark.
+// Reading a mapped file beyond its end, or from a failing disk, is a fault that ends the process.
+// Inside a guarded mapping, such a read gives zeros instead and leaves a mark.
 #pragma once
 
 #include <cstddef>

@@ -47,7 +47,12 @@ float narrow_span(const float* x, int size, int16_t* out) {
     return step;
 }
 
-// Twelve sums stay in registers. In assembly, since GCC copies them from register to register.
+// In assembly, since GCC copies the sums from register to register.
+inline void add_in_place(Ints& sums, Ints more) {
+    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(more));
+}
+
+// Twelve sums stay in registers.
 void multiply_spans(const int16_t* rows, const float* row_steps, const SourcePanel& panel, int size,
                     float* sums) {
     Ints held[kSourceRows][2] = {};
@@ -59,9 +64,7 @@ void multiply_spans(const int16_t* rows, const float* row_steps, const SourcePan
             memcpy(&pair, rows + r * kSourceSpan + 2 * p, sizeof pair);
             const Ints weights = _mm256_set1_epi32(pair);
             each_of<2>([&](auto v) __attribute__((always_inline)) {
-                asm("vpaddd %1, %0, %0"
-                    : "+x"(held[r][v])
-                    : "x"(_mm256_madd_epi16(weights, tokens[v])));
+                add_in_place(held[r][v], _mm256_madd_epi16(weights, tokens[v]));
             });
         });
     }

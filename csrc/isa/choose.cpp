@@ -11,18 +11,37 @@ namespace hotcold {
 namespace {
 
 #ifdef HOTCOLD_AVX2
-// __builtin_cpu_supports also asks whether the operating system saves the registers.
+// These ask the processor itself, since __builtin_cpu_supports needs a runtime library that not
+// every compiler links.
+struct Features {
+    explicit Features(unsigned leaf) { __get_cpuid_count(leaf, 0, &a, &b, &c, &d); }
+    unsigned a = 0, b = 0, c = 0, d = 0;  // they stay 0 if the processor lacks the leaf
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Whether the operating system saves these registers, as bits of XCR0, when it switches threads.
+bool system_saves(unsigned registers) {
+    if (!has_all(Features(1).c, bit_OSXSAVE)) return false;
+    unsigned low, high;
+    asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return has_all(low, registers);
+}
+
 bool has_avx2() {
-    unsigned a, b, c, d;
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    constexpr unsigned kXmmAndYmm = 0x06;
+    return system_saves(kXmmAndYmm) && has_all(Features(1).c, bit_AVX | bit_FMA | bit_F16C) &&
+           has_all(Features(7).b, bit_AVX2);
 }
 #endif
 
 #ifdef HOTCOLD_AVX512
 bool has_avx512() {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    constexpr unsigned kMasksAndZmm = 0xe0;
+    const Features features(7);
+    return has_avx2() && system_saves(kMasksAndZmm) &&
+           has_all(features.b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL) &&
+           has_all(features.c, bit_AVX512VNNI);
 }
 #endif
 

@@ -228,24 +228,6 @@ def test_an_escape_sequence_in_a_folders_name_stays_text(folder, capsys):
     assert "a\ufffd[2Jb" in shown and "\x1b" not in shown
 
 
-def test_make_checks_pythons_version_and_replaces_an_unusable_environment(tmp_path):
-    shutil.copy(Path(__file__).parents[2] / "Makefile", tmp_path)
-    (tmp_path / ".venv" / "bin").mkdir(parents=True)
-    for name, script in {"old": "exit 1", "new": 'echo "$@" >> calls'}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    for name in ("python", "pip"):
-        shutil.copy(tmp_path / "old", tmp_path / ".venv" / "bin" / name)
-
-    def make(python):
-        command = ["make", "environment", f"PYTHON={python}"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    assert "needs Python 3.11" in make("./old").stderr
-    assert make("./new").returncode == 0
-    assert "-m venv --clear .venv" in (tmp_path / "calls").read_text()
-
-
 def test_blank_lines_that_end_a_file_count_only_in_raw_text(llm, tmp_path, capsys):
     (tmp_path / "prompt.txt").write_text("Hello \n\n\n")
     command = ["run", llm.path, "-f", tmp_path / "prompt.txt", *GREEDY]

@@ -29,6 +29,7 @@ def build(folder: Path, compiler: str, table: str, flags: list[str], define: str
     subprocess.run([*command, *WARNINGS, *flags, "-c", source, "-o", kernels], check=True)
     rest = [path for path in sorted(CSRC.glob("*.cpp")) if not path.name.startswith("bind")]
     rest += [CSRC / "isa/choose.cpp", CSRC / "isa/portable.cpp", HERE / "compare.cpp", kernels]
+    rest += [CSRC / "system/faults_posix.cpp"]
     subprocess.run([*command, "-Og", *rest, "-pthread", "-static", "-o", program], check=True)
     return program
 
