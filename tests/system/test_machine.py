@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from hotcold.system.cores import default_threads
@@ -123,7 +125,7 @@ def test_arms_little_cores_are_left_out(threads, capacities, expected):
 def test_memory_is_the_least_limit_above_the_process(
     tmp_path, monkeypatch, version, limits, expected
 ):
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2 << 20, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 << 30))
     if version == 1:
         groups, name = "7:memory:/a/b\n4:cpu,cpuacct:/cpu\n0::/", "memory/{}/memory.limit_in_bytes"
         mounts = (
@@ -143,7 +145,6 @@ def test_memory_is_the_least_limit_above_the_process(
         ("darwin", {"hw.perflevel0.physicalcpu": b"8\n", "hw.physicalcpu": b"12\n"}, 8),
         ("darwin", {"hw.physicalcpu": b"4\n"}, 4),
         ("darwin", {}, 12),
-        ("win32", {}, 6),
     ],
 )
 def test_other_systems(tmp_path, monkeypatch, system, sysctl, expected):
@@ -163,8 +164,8 @@ def test_this_machine():
     assert 1 <= default_threads() <= os.cpu_count()
 
 
-def test_free_memory_is_the_least_of_the_machine_s_and_the_cgroup_s(tmp_path):
-    write(tmp_path, {"proc/meminfo": "MemTotal:  9000 kB\nMemAvailable:  4000 kB"})
+def test_free_memory_is_the_least_of_the_machine_s_and_the_cgroup_s(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4000 * 1024))
     assert free_memory_bytes(tmp_path) == 4000 * 1024
     group = {"max": 3000, "current": 2500, "stat": "active_file 300\ninactive_file 200"}
     files = {f"sys/fs/cgroup/memory.{name}": text for name, text in group.items()}

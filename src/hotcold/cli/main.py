@@ -12,7 +12,7 @@ from typing import Any
 from hotcold.errors import Error
 from hotcold.progress import say
 from hotcold.system.console import drop_unwritable_output, set_up_streams
-from hotcold.system.process import on_signal
+from hotcold.system.process import TERMINATE, keep_full_speed, on_signal
 
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -26,9 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         arguments = sys.argv[1:] if arguments is None else arguments
         set_up_streams()
+        keep_full_speed(os.getpid())
     try:
         # `kill` and `timeout` then leave no partial file, as Ctrl-C leaves none.
-        with on_signal(signal.SIGTERM, lambda: sys.exit(128 + signal.SIGTERM)):
+        with on_signal(TERMINATE, lambda: sys.exit(128 + signal.SIGTERM)):
             status = app(list(arguments) or ["--help"], prog_name="hotcold", standalone_mode=False)
         sys.stdout.flush()  # here, where a failure can still be reported
         return status or 0

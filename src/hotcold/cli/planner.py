@@ -118,7 +118,7 @@ def _as_option(budget: int | None) -> float:
 
 
 def _ram_budget(gib: float | None, described: Hardware | None) -> int | None:
-    """In bytes, or None if the machine's memory is unknown."""
+    """In bytes, or None if a described machine names no RAM."""
     if gib is not None:
         return int(gib * GIB)
     if described:

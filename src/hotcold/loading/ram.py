@@ -1,6 +1,5 @@
 """Divides a RAM budget among the process, the weights and the states of its sequences."""
 
-import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -68,17 +67,14 @@ class Division(NamedTuple):
     shares: Shares | None = None  # if it does
 
 
-def default_budget() -> int | None:
-    """In bytes, with what the process has already. None where the system does not say."""
-    if (free := free_memory_bytes()) is None:
-        return None
-    return own_memory_bytes() + less_margin(free)
+def default_budget() -> int:
+    """In bytes, with what the process has already."""
+    return own_memory_bytes() + less_margin(free_memory_bytes())
 
 
 def budget_bytes(options: LoadOptions) -> int:
-    """For the whole process: the one that was set, or else the default, or else no limit."""
-    budget = default_budget() if options.ram_budget is None else options.ram_budget * GIB
-    return sys.maxsize if budget is None else int(budget)
+    """For the whole process: the one that was set, or else the default."""
+    return default_budget() if options.ram_budget is None else int(options.ram_budget * GIB)
 
 
 def less_margin(free: int) -> int:
@@ -211,7 +207,7 @@ class Ram:
         for_logits = long_steps if long_steps <= rest // 8 else 0
         snapshots = for_snapshots = 0
         if states.snapshot:
-            usual = (memory_bytes() or 0) // _SNAPSHOTS_SHARE // states.snapshot
+            usual = memory_bytes() // _SNAPSHOTS_SHARE // states.snapshot
             usual = min(max(usual, _USUAL_SNAPSHOTS), _MOST_SNAPSHOTS)
             snapshots = min(usual, LEAST_SNAPSHOTS + (rest - for_logits) // 4 // states.snapshot)
             for_snapshots = (snapshots - LEAST_SNAPSHOTS) * states.snapshot

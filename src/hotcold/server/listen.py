@@ -19,7 +19,8 @@ from hotcold.server.connections import MOST_CONNECTIONS, Connection, drop
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_log import StandardErrorLog
 from hotcold.server.residency import Residency
-from hotcold.system.sockets import allow_open_files, allow_rebinding
+from hotcold.system.process import TERMINATE
+from hotcold.system.sockets import allow_connections, set_up_listener, why_not_bound
 
 # The engine's thread takes Python's lock again after each of a step's hundreds of kernels, and
 # waits this long each time for a thread that is parsing a request. Python's default is 5 ms.
@@ -36,12 +37,12 @@ def bind(host: str, port: int) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
         bound = socket.socket(family, kind, protocol)
-        allow_rebinding(bound)
+        set_up_listener(bound)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         if bound:
             bound.close()
-        reason = getattr(error, "strerror", None) or error
+        reason = why_not_bound(error) if isinstance(error, OSError) else error
         raise InputError(f"cannot listen on {host} port {port}: {reason}") from None
     return bound
 
@@ -51,14 +52,12 @@ def is_loopback(bound: socket.socket) -> bool:
 
 
 def listen(catalog: Catalog, bound: socket.socket, drain: int) -> None:
-    """Serves until SIGTERM or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
-    # As many files again are for the model's own, and for connections that arrive in a burst.
-    Connection.most = allow_open_files(2 * MOST_CONNECTIONS) // 2
+    """Serves until TERMINATE or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
+    Connection.most = allow_connections(MOST_CONNECTIONS)
     sys.setswitchinterval(_SWITCH_SECONDS)
     app = create_app(catalog)
     config = uvicorn.Config(
         app,
-        loop="asyncio",
         http=Connection,
         backlog=Connection.most // 4,
         ws="none",
@@ -70,7 +69,7 @@ def listen(catalog: Catalog, bound: socket.socket, drain: int) -> None:
     )
     server = _Server(config, app.state.residency, drain, catalog.settings.timeout)
     # Uvicorn raises the signal again once it has drained. This makes that an ordinary exit.
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    signal.signal(TERMINATE, server.handle_exit)
     bound.listen(config.backlog)
     host, port = bound.getsockname()[:2]
     if not (is_loopback(bound) or catalog.settings.api_key):
@@ -81,7 +80,10 @@ def listen(catalog: Catalog, bound: socket.socket, drain: int) -> None:
         _log.setLevel(logging.INFO)
         logging.root.addHandler(handler)  # also for uvicorn's and asyncio's warnings
         try:
-            server.run([bound])
+            # Windows' default loop stops listening for good if a client resets its connection
+            # before it is accepted, and leaks the sockets of those that reset later.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(server.serve([bound]))
         finally:
             logging.root.removeHandler(handler)
 

@@ -1,63 +1,31 @@
-"""Calls a function in a process that has limits, and can be lost.
-
-This file is also that process's script, so it imports nothing of hotcold.
-"""
+"""Calls a function in a process that has limits, and can be lost."""
 
 import json
-import pkgutil
-import resource
-import signal
-import subprocess
-import sys
-import threading
-import time
-from contextlib import suppress
-from typing import NamedTuple
 
-_LONGEST_RESULT = 1 << 16  # characters
+from hotcold.system import child_script
+from hotcold.system.child_script import GREETING, Limits
+from hotcold.system.scripts import start_script
 
-
-class Limits(NamedTuple):
-    memory: int  # bytes
-    stack: int  # bytes
-    call_seconds: float  # of CPU time, for one call
-    total_seconds: float  # of CPU time, after which no further call begins
+__all__ = ["Limits", "call_in_child"]
 
 
 def call_in_child(function: str, texts: list[str], limits: Limits) -> list[str | None]:
     """What `function`, named as "module:name", gives for the first of `texts`, one at least.
-    The last is None if its call broke a limit."""
-    child = subprocess.run(
-        [sys.executable, "-P", __file__],
-        input=json.dumps([function, texts, limits], ensure_ascii=False).encode(),
-        capture_output=True,
-        start_new_session=True,  # Ctrl-C in the terminal is not for this process
-    )
-    if child.returncode > 0:  # a limit ends it with a signal, so this is no fault of the text
-        raise RuntimeError(f"the process for {function} failed: {child.stderr.decode()[-300:]}")
-    results = [json.loads(line) for line in child.stdout.splitlines()]
-    return results if child.returncode == 0 and results else [*results, None]
+    The last is None if its call broke a limit, or ended the process in any other way.
 
-
-def _be_the_child() -> None:
-    name, texts, numbers = json.loads(sys.stdin.buffer.read())
-    function, limits = pkgutil.resolve_name(name), Limits(*numbers)
-
-    def call_each() -> None:
-        for text in texts:
-            signal.setitimer(signal.ITIMER_PROF, limits.call_seconds)
-            result = function(text)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            print(json.dumps(result[:_LONGEST_RESULT]), flush=True)
-            if time.process_time() > limits.total_seconds:
-                return
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the limit is lower already, or this is macOS, which has none
-        resource.setrlimit(resource.RLIMIT_DATA, (limits.memory, limits.memory))
-    threading.stack_size(limits.stack)
-    threading.Thread(target=call_each).start()
-
-
-if __name__ == "__main__":
-    _be_the_child()
+    Another thread watches the limits, so native code must let go of the interpreter's lock.
+    """
+    order = json.dumps([function, texts, limits], ensure_ascii=False).encode()
+    with start_script(child_script.__file__, {}, keep_errors=True) as child:
+        try:
+            output, errors = child.communicate(order)
+        finally:
+            child.kill()
+    # Each system has its own exit status for a crash, but none before the greeting is a text's.
+    _, greeted, answers = output.partition(GREETING)
+    if not greeted:
+        cause = errors.decode(errors="replace").strip()[-300:] or f"exit status {child.returncode}"
+        raise RuntimeError(f"the process for {function} failed: {cause}")
+    *lines, _ = answers.split(b"\n")  # a line without its end was cut off
+    results = [json.loads(line) for line in lines]
+    return results if child.returncode == 0 else [*results, None]

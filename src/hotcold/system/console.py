@@ -39,6 +39,7 @@ def input_is_redirected() -> bool:
 def read_input(most: int) -> bytes:
     """Standard input to its end, or its first `most` bytes."""
     # A parent may leave the pipe non-blocking, and a read then gives only what has come so far.
-    with suppress(OSError):  # a stream without a descriptor always waits
-        os.set_blocking(sys.stdin.fileno(), True)
+    if sys.platform != "win32":
+        with suppress(OSError):  # a stream without a descriptor always waits
+            os.set_blocking(sys.stdin.fileno(), True)
     return sys.stdin.buffer.read(most)

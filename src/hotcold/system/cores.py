@@ -2,15 +2,30 @@
 
 import os
 import re
+import struct
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from hotcold.system.linux import cgroups, read
 
+if sys.platform == "win32":
+    from hotcold.system import machine_windows
+
 # Of the fastest CPU's. Where there are three kinds of core, this keeps the middle one.
 _LEAST_CAPACITY = 0.6
+# Of Windows' record of a core: its own size, Flags, EfficiencyClass, and its CPUs' Mask and Group.
+_CORE_RECORD = struct.Struct("<4xIBB22xQH")
+_LTP_PC_SMT = 1  # the flag of a core with several CPUs
+
+
+class _Core(NamedTuple):
+    flags: int
+    kind: int  # higher is faster
+    cpus: int  # a mask, within the group
+    group: int
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -19,13 +34,33 @@ def default_threads(root: Path = Path("/")) -> int:
     A second thread on a core adds no memory bandwidth, every operator waits for its slowest thread,
     and one beyond the quota gets the whole process throttled.
     """
+    if sys.platform == "win32":
+        return _windows_cores(machine_windows.core_records(), *machine_windows.affinity())
     quotas = (_quota(group) for group in cgroups(root, "cpu"))
     limits = [_physical_cores(root), len(_affinity()), *quotas]
     return max(1, min(limit for limit in limits if limit is not None))
 
 
+def _windows_cores(records: bytes, group: int, allowed: int) -> int:
+    """Counts one group of up to 64 CPUs, since Windows 10 keeps a process's threads in one."""
+    cores = list(_cores_in(records))
+    fastest = max(core.kind for core in cores)
+    usable = [core for core in cores if core.group == group and core.cpus & allowed]
+    # AMD's compact cores rank lower too, but differ only in clock. Unlike Intel's, they have SMT.
+    fast = [core for core in usable if core.kind == fastest or core.flags & _LTP_PC_SMT]
+    return max(1, len(fast or usable))
+
+
+def _cores_in(records: bytes) -> Iterator[_Core]:
+    start = 0
+    while start < len(records):
+        size, *fields = _CORE_RECORD.unpack_from(records, start)
+        yield _Core(*fields)
+        start += size
+
+
 def _affinity() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "linux":
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
@@ -34,8 +69,6 @@ def _physical_cores(root: Path) -> int | None:
     system = sys.platform
     if system == "darwin":
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
-    if system == "win32":
-        return (os.cpu_count() or 1) // 2  # most PCs run two threads a core
     paths = root.glob("sys/devices/system/cpu/cpu[0-9]*")
     folders = {int(path.name.removeprefix("cpu")): path for path in paths}
     if slow := _efficiency_cpus(root, folders):

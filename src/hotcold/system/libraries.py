@@ -2,14 +2,15 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from functools import cache
 
 
 @cache
-def c_function(name: str) -> Callable[..., int] | None:
-    """One that takes and gives integers, if the C library has it."""
-    return getattr(ctypes.CDLL(None), name, None)
+def glibc_function(name: str) -> Callable[..., int] | None:
+    """One that takes and gives integers, if this is Linux and its C library has it."""
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
 
 
 def has_cuda_library() -> bool:

@@ -1,60 +1,61 @@
 """How much memory this process has and can have, and how it keeps its heap small."""
 
-import os
-import resource
-from contextlib import suppress
+import sys
 from pathlib import Path
 
-from hotcold.system.libraries import c_function
+import psutil
+
+from hotcold.system.libraries import glibc_function
 from hotcold.system.linux import cgroups, figures, read
+
+if sys.platform == "win32":
+    from hotcold.system import machine_windows
 
 _M_ARENA_MAX = -8  # in glibc's malloc.h
 
 
-def physical_memory_bytes() -> int | None:
-    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return None
+def physical_memory_bytes() -> int:
+    return psutil.virtual_memory().total
 
 
-def memory_bytes(root: Path = Path("/")) -> int | None:
-    """The least of physical memory and the cgroup's limit, where the system says."""
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The least of physical memory and the cgroup's limit; `root` holds sys and proc."""
     names = ("memory.max", "memory.limit_in_bytes")  # in v2 and in v1
     limits = [read(group / name) for group in cgroups(root, "memory") for name in names]
-    found = [int(limit) for limit in limits if limit.isdecimal()]
-    if physical := physical_memory_bytes():
-        found.append(physical)
-    return min(found, default=None)
+    return min([physical_memory_bytes(), *(int(limit) for limit in limits if limit.isdecimal())])
 
 
-def free_memory_bytes(root: Path = Path("/")) -> int | None:
+def free_memory_bytes(root: Path = Path("/")) -> int:
     """What this process could still take without swapping: the least that the machine and its
     cgroups have left. The page cache counts as free, since the system gives it up."""
-    found = [_cgroup_free(group) for group in cgroups(root, "memory")]
-    if (available := figures(root / "proc/meminfo").get("MemAvailable")) is not None:
-        found.append(1024 * available)
-    elif total := memory_bytes(root):  # macOS compresses other programs' memory to make room
-        found.append(total * 3 // 4)
-    return min((free for free in found if free is not None), default=None)
+    found = [psutil.virtual_memory().available, *map(_cgroup_free, cgroups(root, "memory"))]
+    # Windows refuses what RAM and page files could not back, however much RAM is unused.
+    if sys.platform == "win32" and not any(map(_grows, machine_windows.page_files())):
+        found.append(machine_windows.committable_bytes())
+    return min(free for free in found if free is not None)
 
 
-def own_memory_bytes(root: Path = Path("/")) -> int:
-    """This process's resident memory."""
-    if (resident := figures(root / "proc/self/status").get("VmRSS")) is not None:
-        return 1024 * resident
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # on macOS: its peak, in bytes
+def own_memory_bytes() -> int:
+    """This process's resident memory. On every system it includes the pages of mapped files."""
+    return psutil.Process().memory_info().rss
 
 
 def release_freed_memory() -> None:
     """Gives the system the holes in the heap, which glibc would keep."""
-    if malloc_trim := c_function("malloc_trim"):
+    if malloc_trim := glibc_function("malloc_trim"):
         malloc_trim(0)
 
 
 def share_one_heap() -> None:
     """Among the threads that start from now on. glibc would keep freed memory for each."""
-    if mallopt := c_function("mallopt"):
+    if mallopt := glibc_function("mallopt"):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def _grows(page_file: str) -> bool:
+    """Whether Windows enlarges it as needed, as by default. Its setting then has no sizes, or 0."""
+    path, *sizes = page_file.split() or [""]
+    return bool(path) and set(sizes) <= {"0"}
 
 
 def _cgroup_free(group: Path) -> int | None:

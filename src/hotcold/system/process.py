@@ -1,10 +1,18 @@
-"""This process's signals and forks."""
+"""This process's signals, forks and speed."""
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+# What asks a process to end in good order. Nothing can send SIGTERM to another process on Windows,
+# so scripts and service managers send Ctrl-Break.
+if sys.platform == "win32":
+    TERMINATE = signal.SIGBREAK
+else:
+    TERMINATE = signal.SIGTERM
 
 
 @contextmanager
@@ -23,4 +31,14 @@ def on_signal(number: int, action: Callable[[], object]) -> Iterator[None]:
 
 def around_fork(before: Callable[[], object], after: Callable[[], object] = lambda: None) -> None:
     """`after` runs in both the parent and the child."""
-    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+    if sys.platform != "win32":  # which cannot fork
+        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+
+
+def keep_full_speed(pid: int) -> None:
+    """Windows would move a process to slow cores and a low clock when its window is not in front.
+    That choice belongs to whoever owns the process, so the library never makes it."""
+    if sys.platform == "win32":
+        from hotcold.system.machine_windows import forbid_throttling
+
+        forbid_throttling(pid)

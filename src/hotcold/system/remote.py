@@ -1,21 +1,14 @@
-"""An object that lives in a process of its own, so that ending it gives all its memory back.
+"""An object that lives in a process of its own, so that ending it gives all its memory back."""
 
-This file is also that process's script, so it imports nothing of hotcold.
-"""
-
-import os
 import pickle
-import pkgutil
-import queue
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 
-_GREETING = b"hotcold: the answers begin here\n"
+from hotcold.system import remote_script
+from hotcold.system.process import keep_full_speed
+from hotcold.system.remote_script import GREETING, write
+from hotcold.system.scripts import start_script
 
 
 class ProcessLost(Exception):
@@ -35,20 +28,14 @@ class RemoteObject:
     def __init__(self, maker: str, arguments: tuple[Any, ...], variables: Mapping[str, str]):
         """Waits for `maker`, named as "module:name", to make the object. `variables` are added to
         the process's environment."""
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, **variables},
-            start_new_session=True,  # Ctrl-C in the terminal is not for this process
-        )
+        self._process = start_script(remote_script.__file__, variables)
         assert self._process.stdin and self._process.stdout
         self._calls, self._answers = self._process.stdin, self._process.stdout
         self.pid = self._process.pid
         try:
+            keep_full_speed(self.pid)
             for line in self._answers:  # a sitecustomize.py may print before the script starts
-                if line.endswith(_GREETING):
+                if line.endswith(GREETING):
                     break
             self.call(maker, *arguments)
         except BaseException:
@@ -57,7 +44,7 @@ class RemoteObject:
 
     def call(self, method: str, *arguments: object) -> Any:
         try:
-            _write(self._calls, (method, arguments))
+            write(self._calls, (method, arguments))
             failure, result = pickle.load(self._answers)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()
@@ -72,6 +59,8 @@ class RemoteObject:
         """How the process ended, or None while it runs."""
         if (code := self._process.poll()) is None:
             return None
+        if code > 0xFFFF:  # a crash on Windows, which is looked up in this form
+            return f"exit status 0x{code:08X}"
         return f"signal {-code}" if code < 0 else f"exit status {code}"
 
     def kill(self) -> None:
@@ -85,48 +74,3 @@ class RemoteObject:
         self._answers.close()
         with suppress(OSError):  # it may hold the rest of a call that nobody read
             self._calls.close()
-
-
-def _write(stream: IO[bytes], message: object) -> None:
-    stream.write(pickle.dumps(message))
-    stream.flush()
-
-
-def _be_the_child() -> None:
-    # A service manager signals every process of a service, and the parent may still need this one.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    # The pipes move to other descriptors, so that no library can read or print on them.
-    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    os.dup2(nowhere, 1)
-    answers.write(_GREETING)
-    answers.flush()
-    waiting: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
-
-    def listen() -> None:
-        """On a thread, so that the parent's end is noticed in the middle of a call too."""
-        try:
-            while True:
-                waiting.put(pickle.load(calls))
-        finally:
-            os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    made = None
-    while True:
-        name, arguments = waiting.get()
-        failure = result = None
-        try:
-            if made is None:
-                made = pkgutil.resolve_name(name)(*arguments)
-            else:
-                result = getattr(made, name)(*arguments)
-        except Exception as error:
-            failure = " ".join(f"{type(error).__name__}: {error}".split())
-        _write(answers, (failure, result))
-
-
-if __name__ == "__main__":
-    _be_the_child()

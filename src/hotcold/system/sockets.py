@@ -1,19 +1,47 @@
 """What a server needs of the system."""
 
-import resource
 import socket
+import sys
+
+if sys.platform != "win32":
+    import resource
+
+_WSAEACCES, _WSAEADDRINUSE = 10013, 10048
+_WINDOWS_REASONS = {
+    _WSAEADDRINUSE: "Address already in use",
+    _WSAEACCES: (
+        "another program has that port to itself, or Windows has reserved it, as it does for "
+        "Hyper-V and WSL: choose another with --port"
+    ),
+}
+# Python's `select` takes 512 sockets on Windows, and the event loop has a few of its own.
+_MOST_SELECTED = 500
 
 
-def allow_open_files(wanted: int) -> int:
+def allow_connections(wanted: int) -> int:
     """Raises the limit on open files if it must and can. Returns how many of `wanted` it allows."""
+    if sys.platform == "win32":
+        return min(wanted, _MOST_SELECTED)
+    # As many files again are for the model's own, and for connections that arrive in a burst.
+    files = 2 * wanted
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted
+    if soft != resource.RLIM_INFINITY and soft < files:
+        files = files if hard == resource.RLIM_INFINITY else min(files, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return files // 2
 
 
-def allow_rebinding(listener: socket.socket) -> None:
-    """Lets it take a port on which an earlier server's connections are still closing."""
-    if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows it would share the port
+def set_up_listener(listener: socket.socket) -> None:
+    """Lets it take a port on which an earlier server's connections are still closing, and makes
+    `::` mean IPv4's addresses too, as it does by default everywhere but on Windows."""
+    if sys.platform != "win32":
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Windows rebinds by default. There SO_REUSEADDR would share a port that is in use, and
+    # SO_EXCLUSIVEADDRUSE would keep it from a restarted server.
+    elif listener.family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+
+
+def why_not_bound(error: OSError) -> str:
+    """Windows' own words for the two common causes name neither."""
+    return _WINDOWS_REASONS.get(getattr(error, "winerror", 0)) or error.strerror or str(error)
