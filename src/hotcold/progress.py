@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol
 
+from hotcold.system.console import allow_escapes
+
 _LOG_EVERY = 15  # seconds
 _LONGEST = 1e8  # seconds that are ever said to be left
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -53,7 +55,7 @@ def progress(title: str, steps: float, quiet: bool = False) -> Iterator[Advance]
         return
     say(title)  # on a line of its own: a long path would crowd out the time left
     clock = _Clock(steps)
-    with (_bar if sys.stderr.isatty() else _log)(clock) as show:
+    with (_bar if allow_escapes(sys.stderr) else _log)(clock) as show:
 
         def advance(size: float = 1, earlier: bool = False) -> None:
             clock.add(size, earlier)
@@ -86,7 +88,8 @@ def _bar(clock: _Clock) -> Iterator[Callable[[], None]]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn
 
     columns = BarColumn(), TaskProgressColumn(), "{task.description}"
-    with Progress(*columns, console=Console(stderr=True)) as bar:
+    # Rich would judge Windows' console by standard output, which may be a file.
+    with Progress(*columns, console=Console(stderr=True, legacy_windows=False)) as bar:
         task = bar.add_task("", total=1)
         yield lambda: bar.update(
             task, completed=round(clock.share, 6), description=clock.time_left()

@@ -94,6 +94,7 @@ class Shapes:
         self._root, self._longest = parameters, longest
         steps = _FREE_STEPS + _STEPS_OF_A_CHARACTER * len(to_json(parameters))
         self._steps_left = min(steps, _MOST_STEPS)
+        self._matching = [0.0, 0.0]  # seconds spent on patterns: of CPU time, and by the clock
         # By the identity of the subschemas, which are kept so that no other takes it.
         self._known: dict[tuple[int, ...], tuple[Schemas, list[Shape]]] = {}
         # A tool that lists no parameters has none. Further in, such an object is a dictionary.
@@ -279,9 +280,13 @@ class Shapes:
         return next(fitting, shape.others)
 
     def _holds(self, key: str, pattern: str) -> bool:
-        started = time.thread_time()
+        """Counts CPU time, but no more than has passed: Windows adds it 16 ms at once, to
+        whatever is running then, and that is most of a small schema's steps."""
+        counted, began, worked = min(self._matching), time.perf_counter(), time.thread_time()
         found = holds(key, pattern)
-        self._count(int((time.thread_time() - started) * _STEPS_OF_A_SECOND))
+        self._matching[0] += time.thread_time() - worked
+        self._matching[1] += time.perf_counter() - began
+        self._count(int((min(self._matching) - counted) * _STEPS_OF_A_SECOND))
         return found
 
     def _limits(self, kind: str, nodes: list[Json]) -> list[Json]:

@@ -18,6 +18,7 @@ from hotcold.text.settings import one_line
 
 _LONGEST_SOURCE = 200_000  # characters: ten times the longest that we know, and seconds to compile
 _LONGEST_DATE = 1000  # characters of a pattern, which can ask for 256 times as many
+_UNPADDED = re.compile(r"%%|%-([deHIjmMSUVWyY])")  # as in %-d, which Windows refuses
 # A GGUF file may give only the name of one of llama.cpp's built-in formats.
 _NAME = re.compile(r"[a-z][a-z0-9_.-]*")
 _NAMED = {
@@ -54,10 +55,12 @@ class ChatTemplate:
         )
         sandbox.globals.update(tokens, raise_exception=_refuse, strftime_now=_format_now)
         try:
-            text = source.decode("utf-8-sig") if isinstance(source, bytes) else source
+            text = (
+                source.decode(json.detect_encoding(source)) if isinstance(source, bytes) else source
+            )
             if len(text) > _LONGEST_SOURCE:
                 raise ValueError(f"it has more than {_LONGEST_SOURCE:,} characters")
-            self.source = self._resolve(text)
+            self.source = self._resolve(text.replace("\r\n", "\n"))  # as Jinja reads it
             self._template = sandbox.metered(shorten_loops(sandbox.parse(self.source), sandbox))
         except ModelError:
             raise
@@ -111,4 +114,9 @@ def _refuse(message: object) -> NoReturn:
 
 
 def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern[:_LONGEST_DATE])
+    now = datetime.now()
+
+    def unpadded(found: re.Match[str]) -> str:
+        return str(int(now.strftime(f"%{found[1]}"))) if found[1] else found[0]
+
+    return now.strftime(_UNPADDED.sub(unpadded, pattern[:_LONGEST_DATE]))

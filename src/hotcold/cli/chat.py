@@ -17,8 +17,10 @@ from hotcold.cli.chat_commands import is_known_command, obey, split_command
 from hotcold.cli.conversation import Conversation
 from hotcold.errors import InputError
 from hotcold.progress import say
+from hotcold.system.console import editing_on_stderr
 
 
+@editing_on_stderr()
 def converse(conversation: Conversation, first: str | None) -> None:
     editor = _editor()
     say("Type a message, or /help. Ctrl-C stops a reply, and /bye or Ctrl-D leaves.")
@@ -45,7 +47,8 @@ def _editor() -> PromptSession[str]:
     keys = KeyBindings()
     keys.add("enter", filter=~is_searching)(_on_enter)
     keys.add("c-j")(_on_enter)  # Enter, if it was pressed while a reply was running
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    for enter in ("enter", "c-j"):  # Alt-Enter, and Ctrl-Enter in Windows' older consoles
+        keys.add("escape", enter)(lambda event: event.current_buffer.insert_text("\n"))
     output = create_output(sys.stderr)  # only generated text goes to stdout
     if isinstance(output, Vt100_Output):
         output.enable_cpr = False  # only menus need the cursor's place, and not all terminals tell

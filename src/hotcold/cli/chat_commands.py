@@ -27,7 +27,7 @@ _HELP = """\
   /send TEXT        Send a message that begins like a command
   /bye              Leave, as do /exit and Ctrl-D
   Ctrl-C            Stop a reply, or drop what you have typed
-  Alt-Enter         Start a new line, as does Enter after \\. Pasted lines stay one message
+  Alt-Enter         Start a new line, as does Enter after \\, or after Esc. A paste stays whole
   Up, Ctrl-R        Recall or search earlier messages"""
 
 # From the names of `run`'s flags to those of the API, which /set takes too.

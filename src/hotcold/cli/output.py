@@ -9,6 +9,7 @@ from hotcold.engine.usage import Usage
 from hotcold.formats.manifest import Quality
 from hotcold.generation import Stream
 from hotcold.progress import printable, say
+from hotcold.system.console import allow_escapes, is_terminal
 
 
 def print_json(report: object) -> None:
@@ -41,7 +42,7 @@ def quality_table(
 
 def print_stream(stream: Stream) -> None:
     """The answer goes to stdout, and any thinking to stderr. Lines end even when interrupted."""
-    terminal, is_thinking = sys.stdout.isatty(), False
+    terminal, is_thinking = is_terminal(sys.stdout), False
     try:
         for kind, piece in stream.with_reasoning():
             if kind == "reasoning":
@@ -62,7 +63,8 @@ def print_stream(stream: Stream) -> None:
 def _print_dimmed(text: str) -> None:
     """Each piece restores the brightness, so that no way of ending leaves the terminal dim."""
     text = printable(text)
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if not plain and allow_escapes(sys.stderr):
         text = f"\x1b[2m{text}\x1b[22m"
     print(text, end="", file=sys.stderr, flush=True)
 

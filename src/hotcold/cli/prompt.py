@@ -1,5 +1,6 @@
 """The prompt of `hotcold run`, from standard input, files and the command line."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from hotcold.errors import InputError
 from hotcold.progress import say, say_if_slow
-from hotcold.system.console import input_is_redirected, read_input
+from hotcold.system.console import input_is_mintty, input_is_redirected, is_terminal, read_input
 from hotcold.text.files import decode_text, read_data
 
 STDIN = Path("-")
@@ -31,7 +32,13 @@ def paragraphs(parts: Sequence[str]) -> str:
 
 
 def at_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    """Whether there can be a chat."""
+    if input_is_mintty():
+        raise InputError(
+            "this window has no console for a chat: put `winpty` before the command, "
+            "or use Windows Terminal"
+        )
+    return is_terminal(sys.stdin)
 
 
 def gather(typed: str | None, files: Sequence[Path]) -> Parts | None:
@@ -64,7 +71,7 @@ def read_document(file: Path) -> str:
 def _wait_for_input() -> str:
     """A slow program cannot be told from an editor or a scheduler that never writes to its pipe,
     so this waits for either, and says why."""
-    note = "Waiting for standard input to end. If none will come, run with `< /dev/null`."
+    note = f"Waiting for standard input to end. If none will come, run with `< {os.devnull}`."
     with say_if_slow(note, _PATIENCE):
         return _input_text()
 

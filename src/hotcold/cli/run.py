@@ -118,7 +118,8 @@ def _model_and_prompt(
         raise InputError(f"unexpected argument {words[0]!r}: put all of -p's prompt in quotes")
     if argument is not None and option is not None and prompt is None:
         return option, " ".join([argument, *words])
-    if argument and " " in argument and "/" not in argument and not os.path.lexists(argument):
+    is_words = argument and " " in argument and not {"/", os.sep} & set(argument)
+    if argument and is_words and not os.path.lexists(argument):
         raise InputError(
             f"there is no model {argument!r}: name one first, or give a prompt with -p"
         )

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import queue
 import re
 import threading
@@ -14,6 +13,7 @@ from prometheus_client import Counter
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotcold.engine.choice import Choice
+from hotcold.system.console import write_error
 
 CHOICES = "hotcold.choices"  # the key under which a reply leaves its sequences in the ASGI scope
 FAILED = "hotcold.failed"  # and the one that it sets if an error ends it, as a stream's 200 hides
@@ -108,6 +108,5 @@ class StandardErrorLog(logging.Handler):
 
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
-            # Not through sys.stderr, whose lock a waiting thread would keep at exit.
             with suppress(OSError):
-                os.write(2, f"{line}\n".encode(errors="replace"))
+                write_error(f"{line}\n")

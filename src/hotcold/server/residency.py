@@ -45,7 +45,7 @@ class Residency:
         self._held = {offer: catalog.room for offer in catalog.offers if offer.running}
         self._leaving: set[Offer] = set()
         self._users: Counter[Offer] = Counter()
-        self._used = dict.fromkeys(catalog.offers, time.monotonic())  # when each last was
+        self._used = dict.fromkeys(catalog.offers, time.perf_counter())  # when each last was
         self._changed = asyncio.Event()
         self._worker = ThreadPoolExecutor(1, "loader")
 
@@ -71,7 +71,7 @@ class Residency:
         """At any stage."""
         if ticket.admitted:
             self._users[ticket.offer] -= 1
-            self._used[ticket.offer] = time.monotonic()
+            self._used[ticket.offer] = time.perf_counter()
         elif ticket in self.waiting:
             self.waiting.remove(ticket)
         self._changed.set()
@@ -148,14 +148,14 @@ class Residency:
         return victims
 
     async def _load(self, offer: Offer, allotment: Footprint) -> None:
-        start = time.monotonic()
+        start = time.perf_counter()
         try:
             await self._work(lambda: offer.load(allotment))
         except Exception as error:
             self._fail(offer, error)
         else:
-            _log.info(f"Loaded {offer.name} in {time.monotonic() - start:.1f} s.")
-            self._held[offer], self._used[offer] = allotment, time.monotonic()
+            _log.info(f"Loaded {offer.name} in {time.perf_counter() - start:.1f} s.")
+            self._held[offer], self._used[offer] = allotment, time.perf_counter()
             offer.metrics.loads += 1
             self._answer(offer)
             return
@@ -190,7 +190,7 @@ class Residency:
 
     def _admit(self, ticket: Ticket) -> None:
         self._users[ticket.offer] += 1
-        self._used[ticket.offer], ticket.admitted = time.monotonic(), True
+        self._used[ticket.offer], ticket.admitted = time.perf_counter(), True
         ticket.answered.set()
 
     def _is_lost(self, offer: Offer) -> bool:
@@ -203,7 +203,7 @@ class Residency:
         """Seconds until it is unloaded for want of requests."""
         if self._settings.idle_unload is None or self._users[offer]:
             return math.inf
-        return self._used[offer] + self._settings.idle_unload - time.monotonic()
+        return self._used[offer] + self._settings.idle_unload - time.perf_counter()
 
     async def _work(self, job: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, job)

@@ -12,7 +12,8 @@ from collections.abc import Callable
 class Turns:
     """Each engine calls it from its own thread, and is known by any object."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    # On Windows, `monotonic` may tick less often than a small model steps.
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._changed = clock, threading.Condition()
         self._spent: dict[object, float] = {}  # seconds, of the engines that have work
         self._holder: object = None

@@ -3,9 +3,6 @@
 import socket
 import sys
 
-if sys.platform != "win32":
-    import resource
-
 _WSAEACCES, _WSAEADDRINUSE = 10013, 10048
 _WINDOWS_REASONS = {
     _WSAEADDRINUSE: "Address already in use",
@@ -14,21 +11,25 @@ _WINDOWS_REASONS = {
         "Hyper-V and WSL: choose another with --port"
     ),
 }
-# Python's `select` takes 512 sockets on Windows, and the event loop has a few of its own.
-_MOST_SELECTED = 500
 
+if sys.platform == "win32":
 
-def allow_connections(wanted: int) -> int:
-    """Raises the limit on open files if it must and can. Returns how many of `wanted` it allows."""
-    if sys.platform == "win32":
-        return min(wanted, _MOST_SELECTED)
-    # As many files again are for the model's own, and for connections that arrive in a burst.
-    files = 2 * wanted
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < files:
-        files = files if hard == resource.RLIM_INFINITY else min(files, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
-    return files // 2
+    def allow_connections(wanted: int) -> int:
+        """Python's `select` takes 512 sockets there, and the event loop has a few of its own."""
+        return min(wanted, 500)
+
+else:
+    import resource
+
+    def allow_connections(wanted: int) -> int:
+        """Raises the limit on open files if it must and can. Returns how many that allows."""
+        # As many files again are for the model's own, and for connections that arrive in a burst.
+        files = 2 * wanted
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft != resource.RLIM_INFINITY and soft < files:
+            files = files if hard == resource.RLIM_INFINITY else min(files, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+        return files // 2
 
 
 def set_up_listener(listener: socket.socket) -> None:
