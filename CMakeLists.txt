@@ -3,11 +3,19 @@ project(hotcold LANGUAGES CXX)
 
 option(HOTCOLD_WERROR "Treat compiler warnings as errors" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# MSVC lacks the vector extensions of GCC and clang. GCC for Windows spills AVX registers to a stack
+# that it has not aligned for them, which crashes.
+if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows only clang++ can compile hotcold, and ${CMAKE_CXX_COMPILER} was "
+    "chosen. Unset CXX and CMAKE_TOOLCHAIN_FILE, and pip will fetch a compiler by itself.")
+endif()
+
+find_package(Python 3.11 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/attention.cpp csrc/axpy.cpp csrc/bind_attention.cpp csrc/bind_elementwise.cpp
   csrc/bind_experts.cpp csrc/bind_preparing.cpp csrc/bind_program.cpp csrc/bind_recurrent.cpp
   csrc/bindings.cpp csrc/source_matrix.cpp
@@ -42,14 +50,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx2 immintrin.h "volatile __m256 x = {}; x = _mm256_fmadd_ps(x, x, x)"
     -mavx2 -mfma -mf16c)
   if(HOTCOLD_AVX2)
-    add_kernels(avx512 immintrin.h "volatile __m512i x = {}; x = _mm512_dpbusd_epi32(x, x, x);
-      return __builtin_cpu_supports(\"avx512vnni\")"
+    add_kernels(avx512 immintrin.h "volatile __m512i x = {}; x = _mm512_dpbusd_epi32(x, x, x)"
       -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   endif()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  if(ZIG)
+    set(dot_products -mcpu=baseline+v8_2a+dotprod)
+  else()
+    set(dot_products -march=armv8.2-a+dotprod)
+  endif()
   add_kernels(neon arm_neon.h
     "volatile int32x4_t x = {}; x = vdotq_s32(x, vdupq_n_s8(1), vdupq_n_s8(1))"
-    -march=armv8.2-a+dotprod)
+    ${dot_products})
   # GCC's first scheduling pass moves so many loads forward that the sums spill.
   set_property(SOURCE csrc/isa/neon.cpp APPEND PROPERTY COMPILE_OPTIONS
     $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -1,15 +1,12 @@
 // Windows lets nobody shorten a mapped file, but a failing disk, an unplugged drive or a lost share
-// makes a read of it raise EXCEPTION_IN_PAGE_ERROR.
+// makes a read of it raise EXCEPTION_IN_PAGE_ERROR. A vectored handler must not take a lock or use
+// the heap, which the interrupted code may hold.
 #include <windows.h>
-
-#include <mutex>
 
 #include "system/faults.h"
 
 namespace hotcold {
 namespace {
-
-std::mutex replacing;
 
 // No call swaps one view for another, so the addresses are free for a moment. If another thread
 // allocates them meanwhile, or the paging file cannot back the zeros, this fails, and the process
@@ -24,29 +21,25 @@ bool replace_with_zeros(void* start, uint64_t bytes) {
     return replaced;
 }
 
-bool is_readable(uintptr_t address) {
-    MEMORY_BASIC_INFORMATION pages;
-    return VirtualQuery(reinterpret_cast<void*>(address), &pages, sizeof pages) &&
-           pages.State == MEM_COMMIT && pages.Protect == PAGE_READONLY;
-}
-
-// Other threads that read while the addresses are free get an access violation, and wait here.
-bool can_read_again(uintptr_t address) {
+// The first thread to fail replaces the view. The others keep trying until it has.
+bool should_read_again(uintptr_t address) {
     GuardedRange* range = guarded_range_at(address);
     if (!range) return false;
-    std::lock_guard<std::mutex> lock(replacing);
-    if (range->faulted.exchange(true)) return is_readable(address);
-    return replace_with_zeros(reinterpret_cast<void*>(range->start.load()), range->bytes);
+    if (range->faulted.exchange(true)) return true;
+    if (replace_with_zeros(reinterpret_cast<void*>(range->start.load()), range->bytes)) return true;
+    range->start = 0;
+    return false;
 }
 
 LONG CALLBACK on_exception(EXCEPTION_POINTERS* pointers) {
     const EXCEPTION_RECORD& record = *pointers->ExceptionRecord;
+    // A read while the addresses are free is an access violation.
     const bool is_fault = record.ExceptionCode == EXCEPTION_IN_PAGE_ERROR ||
                           record.ExceptionCode == EXCEPTION_ACCESS_VIOLATION;
     if (!is_fault || record.ExceptionInformation[0] != EXCEPTION_READ_FAULT)
         return EXCEPTION_CONTINUE_SEARCH;
     const DWORD saved_error = GetLastError();
-    const bool handled = can_read_again(record.ExceptionInformation[1]);
+    const bool handled = should_read_again(record.ExceptionInformation[1]);
     SetLastError(saved_error);
     return handled ? EXCEPTION_CONTINUE_EXECUTION : EXCEPTION_CONTINUE_SEARCH;
 }
