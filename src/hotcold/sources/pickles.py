@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.tensorfile import bfloat16, lookalike, map_file
+from hotcold.formats.tensor_header import bfloat16, lookalike
+from hotcold.formats.tensorfile import map_file
 from hotcold.sources.hub import File
 
 _INSTALL = "pip install 'hotcold[train]'"

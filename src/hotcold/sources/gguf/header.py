@@ -8,7 +8,7 @@ import struct
 from typing import Any, NamedTuple
 
 from hotcold.errors import ModelError
-from hotcold.formats.tensorfile import lookalike
+from hotcold.formats.tensor_header import lookalike
 from hotcold.sources.hub import File
 from hotcold.sources.ranges import ByteFile, read_header
 
