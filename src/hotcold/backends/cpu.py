@@ -145,7 +145,8 @@ class CpuBackend(HostBackend):
             # Huge pages would take 2 MiB for a layer's first token, and fill what was given back.
             memory = lazy_bytes(self.cache_bytes(spec, capacity), huge_pages=False)
         except OSError as error:
-            raise InputError(f"no memory for a context of {capacity} tokens") from error
+            message = f"no memory for a context of {capacity} tokens: {error.strerror}"
+            raise InputError(message) from error
         return memory.view(cell).reshape(shape)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:

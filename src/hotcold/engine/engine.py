@@ -26,6 +26,7 @@ from hotcold.model.checkpoints import MOST_CHECKPOINTS, CheckpointRule
 from hotcold.model.state import CacheFull, SequenceState
 from hotcold.model.transformer import Chunk
 from hotcold.model.windows import WINDOW_CHECKPOINTS
+from hotcold.system.mapping import UNWRITTEN_IS_FREE
 from hotcold.system.memory import release_freed_memory
 
 _TURN_END = 8  # spare tokens in a slot, for what a chat template puts after the reply
@@ -291,7 +292,7 @@ def _new_pool(model: LoadedModel, batching: Batching) -> KVPool:
     memory = shares.pool._replace(total=shares.pool.total - batching.kept_back)
     size = batching.kv_tokens
     # Addresses count against `ulimit -v`, so whoever sets a limit gets no more than is needed.
-    reserved = model.context if shares.roomy and not size else 0
+    reserved = model.context if shares.roomy and not size and UNWRITTEN_IS_FREE else 0
     if size is None and model.device != "cpu":  # where all sequences share one KV cache
         size = max(model.options.kv_tokens or 0, model.context)
     return KVPool(new_state, size or sys.maxsize, model.keep_replies, memory, reserved)

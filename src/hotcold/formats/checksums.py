@@ -13,7 +13,7 @@ import xxhash
 
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import TensorFile
-from hotcold.system.mapping import prefer_huge_pages
+from hotcold.system.mapping import prefer_huge_pages, prefetch
 
 SIZE = 8  # bytes of one checksum
 LAST, TABLE = "checksum", "unit_checksums"  # the names of a file's last two tensors
@@ -56,6 +56,7 @@ class Checksums:
         for name in self._firsts:
             array = self._file.array(name)
             for row, unit in enumerate(array if name in self._stacked else [array]):
+                prefetch(unit.data)
                 self.check(name, [unit.data], row)
 
     def check_whole(self, pieces: Iterable[memoryview]) -> None:
@@ -80,7 +81,8 @@ def verify(file: TensorFile) -> None:
     if checksums.by_unit:
         checksums.check_units()
     else:
-        checksums.check_whole([memoryview(file.mapping)])
+        prefetch(whole := memoryview(file.mapping))
+        checksums.check_whole([whole])
 
 
 def _stacked(file: TensorFile) -> set[str]:

@@ -12,6 +12,7 @@ from hotcold.backends.cpu import PAGE, release_pages
 
 WINDOW_CHECKPOINTS = 4  # of one sequence; each holds a window
 RECENT = 256  # tokens that can always be taken back, as a rejected draft or a stop string needs
+_NEAR = 4  # pages of keys and values, which together take at least Apple's page of 16 KB
 
 
 def most_held(window: int) -> int:
@@ -84,8 +85,10 @@ class Windows:
             unneeded[self._seen_from(position, position + PAGE)] = False
         newly = unneeded & ~self.lost
         self.lost |= newly
+        # A page of memory is freed only whole, and may lie across several of ours.
+        near = np.convolve(newly, np.ones(2 * _NEAR + 1, bool))[_NEAR:-_NEAR]
         for cache in self._caches:
-            release_pages(cache, newly)
+            release_pages(cache, self.lost & near)
 
     @property
     def _caches(self) -> list[np.ndarray]:

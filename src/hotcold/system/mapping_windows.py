@@ -50,9 +50,8 @@ def allocate(size: int) -> np.ndarray:
 
 def discard(pages: np.ndarray) -> None:
     """They stay committed, so that writing them again cannot fail."""
-    if pages.nbytes:
-        _VirtualAlloc(pages.ctypes.data, pages.nbytes, _MEM_RESET, _PAGE_READWRITE)
-        leave_working_set(pages)
+    _VirtualAlloc(pages.ctypes.data, pages.nbytes, _MEM_RESET, _PAGE_READWRITE)
+    leave_working_set(pages)
 
 
 def leave_working_set(pages: np.ndarray) -> None:
