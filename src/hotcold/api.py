@@ -24,6 +24,7 @@ from hotcold.sources.address import hub_address
 from hotcold.sources.hub import RevisionGone
 from hotcold.sources.published import Published
 from hotcold.sources.source import Source, locate
+from hotcold.system.paths import as_given, lexists, user_path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -64,10 +65,9 @@ def prepare(
         calibrate=calibrate,
         hot_weights=hot_weights,
     )
-    brought = None if predictors is None else os.fspath(_checked(predictors))
+    brought = None if predictors is None else as_given(_checked(predictors))
     wishes = Wishes(recipe, sized=bits is not None or weights != "auto", predictors=brought)
-    # pathlib's expanduser raises for an unknown user.
-    path = None if output is None else Path(os.path.expanduser(output))  # noqa: PTH111
+    path = None if output is None else user_path(output)
     return _obtain(source, wishes, threads, quiet, output=path, text=own_text)
 
 
@@ -183,11 +183,10 @@ def find_packed(model: Location, bits: float | None = None) -> PackedFile | None
     bits = None if bits is None else checked_bits(bits)
     if address := hub_address(_checked(model)):
         return _cached_from_hub(address.name, bits)
-    name = os.fspath(model)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    name, path = as_given(model), user_path(model)
     if not os.path.isdir(path) and (name.endswith(SUFFIX) or _other_file(path)):  # noqa: PTH112
         return _of_size(path, bits)
-    if not os.path.lexists(path) and (listed := store.named(name, store.paths())):
+    if not lexists(path) and (listed := store.named(name, store.paths())):
         return _of_size(listed, bits)
     source = locate(model)
     return store.find(source.name, source.revision, bits)
@@ -224,10 +223,10 @@ def _other_file(path: Path) -> bool:
         with path.open("rb") as file:
             return file.read(4) not in (b"GGUF", b"PWRI")
     except OSError:
-        return os.path.lexists(path)  # opening it as a packed file names the cause
+        return lexists(path)  # opening it as a packed file names the cause
 
 
 def _checked(model: Location) -> Location:
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model) or "\0" in str(model):
+    if not isinstance(model, str | os.PathLike) or not as_given(model) or "\0" in str(model):
         raise ModelError(f"{model!r} is not a Hugging Face id, a folder or a packed file")
     return model

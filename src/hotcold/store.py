@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from urllib.parse import quote, unquote
 
 from hotcold.errors import ModelError, StorageError
@@ -18,6 +18,16 @@ from hotcold.formats.container import locked, sweep
 from hotcold.formats.manifest import Manifest, Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.unfinished import Unfinished
+from hotcold.system import in_use
+from hotcold.system.paths import (
+    cache_folder,
+    is_same,
+    is_storable,
+    lexists,
+    real_path,
+    recorded_path,
+    user_path,
+)
 
 _REVISION = 12  # characters of a revision in a file's name
 _DEFAULT = "default"  # in a file's name, in place of its size
@@ -29,14 +39,19 @@ _FIRST_DEFAULT = Recipe("q4", 4.25, "quick", None)  # of version 1, and later of
 
 def folder() -> Path:
     if home := os.environ.get("HOTCOLD_HOME"):
-        # pathlib's expanduser raises for an unknown user.
-        return Path(os.path.expanduser(home)).absolute() / "models"  # noqa: PTH111
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotcold" / "models"
+        return user_path(home).absolute() / "models"
+    return cache_folder() / "models"
+
+
+def last_name(source: str) -> str:
+    """Of a repository, or of a path, which another system may have recorded."""
+    return (recorded_path(source) or PurePath(source)).name
 
 
 def short_name(source: str) -> str:
     source = re.sub(r"^([\w.-]+/[\w.-]+)@[^:]+", r"\1", source)  # a branch may be refs/pr/1
-    return re.sub(r"[^\w.-]+", "_", Path(source).name, flags=re.ASCII).strip(".-")[:64]
+    name = re.sub(r"[^\w.-]+", "_", last_name(source), flags=re.ASCII).strip(".-")[:64]
+    return name if is_storable(f"{name}-") else f"_{name}"  # on Windows, aux.x- is a device
 
 
 def _key(*facts: object) -> str:
@@ -55,7 +70,17 @@ def path_for(source: str, revision: str, recipe: Recipe, default: bool) -> Path:
 def published_path(repository: str, file: str) -> Path:
     """`repository` is owner/name[@REVISION]. The file's name is a stranger's, so it is hashed."""
     name = f"{short_name(repository)}-{_PUBLISHED}-{_key(repository, file)}{SUFFIX}"
-    return folder() / _PUBLISHED / quote(repository, safe="@") / name
+    return _published_folder(repository) / name
+
+
+def _published_folder(repository: str) -> Path:
+    return folder() / _PUBLISHED / quote(repository, safe="@")
+
+
+def _repository_and_file(source: str) -> tuple[str, str]:
+    """Of REPOSITORY[:FILE]. The colon in a path parts nothing."""
+    repository, _, file = source.partition(":")
+    return (source, "") if recorded_path(source) else (repository, file)
 
 
 def encoder_path(repository: str) -> Path:
@@ -71,8 +96,8 @@ def encoders() -> dict[str, Path]:
 
 def origin(path: Path) -> str | None:
     """The repository that a file in the cache was fetched from. None for any other file."""
-    parent = Path(os.path.realpath(path.parent))
-    is_published = str(parent.parent) == os.path.realpath(folder() / _PUBLISHED)
+    parent = real_path(path.parent)
+    is_published = parent.parent == real_path(folder() / _PUBLISHED)
     return unquote(parent.name) if is_published else None
 
 
@@ -92,8 +117,11 @@ def find_published(source: str) -> list[PackedFile]:
 
 
 def _is_from(path: Path, source: str) -> bool:
-    repository, _, file = source.partition(":")
-    return path == published_path(repository, file) if file else origin(path) == repository
+    repository, file = _repository_and_file(source)
+    if file:
+        return path == published_path(repository, file)
+    # Where capitals do not matter, owner/name has the folder that Owner/Name was given.
+    return bool(origin(path)) and is_same(path.parent, _published_folder(repository))
 
 
 def find(source: str, revision: str | None = None, bits: float | None = None) -> PackedFile | None:
@@ -177,7 +205,7 @@ def begun(source: str, output: Path | None) -> list[Unfinished]:
 
 def _is_of(work: Unfinished, source: str) -> bool:
     """The download of a published file records REPOSITORY:FILE, and is its repository's too."""
-    repository, _, file = work.source.partition(":")
+    repository, file = _repository_and_file(work.source)
     return source == work.source or (source == repository and file.lower().endswith(SUFFIX))
 
 
@@ -201,10 +229,10 @@ def matching(model: str) -> list[Path]:
 
     Failing those, a path elsewhere that has unfinished work, or the one that `named` finds.
     """
-    given = Path(os.path.expanduser(model))  # noqa: PTH111
+    given = user_path(model)
     # A source that is a linked file is recorded under the link's name.
-    in_place = Path(os.path.realpath(given.parent), given.name)
-    spellings = {model, os.path.realpath(given), str(in_place)}
+    in_place = real_path(given.parent) / given.name
+    spellings = {model, str(real_path(given)), str(in_place)}
     works = unfinished()
     cached = sorted({*paths(), *(work.path for work in works)})
     found = {work.path for work in works if any(_is_of(work, each) for each in spellings)}
@@ -213,12 +241,12 @@ def matching(model: str) -> list[Path]:
         return sorted(found)
     if given.name and os.path.isdir(Unfinished(given).folder):  # noqa: PTH112
         return [in_place]
-    begins_so = None if os.path.lexists(model) else named(model, cached)
+    begins_so = None if lexists(model) else named(model, cached)
     return [begins_so] if begins_so else []
 
 
 def _names(path: Path) -> set[str]:
-    names = {name_of(path), os.path.realpath(path)}
+    names = {name_of(path), str(real_path(path))}
     with suppress(ModelError):  # a file that cannot be read can still be removed
         names.add(source_of(PackedFile(path, check=False)))
     return names
@@ -226,7 +254,7 @@ def _names(path: Path) -> set[str]:
 
 def is_cached(path: Path) -> bool:
     """Whether a file at this path would be one of `paths`."""
-    return os.path.realpath(path.parent) == os.path.realpath(folder()) or bool(origin(path))
+    return real_path(path.parent) == real_path(folder()) or bool(origin(path))
 
 
 def delete(doomed: Collection[Path]) -> None:
@@ -234,15 +262,33 @@ def delete(doomed: Collection[Path]) -> None:
     with ExitStack() as locks:
         for path in doomed:
             locks.enter_context(removing(path))
-        for path in doomed:
-            try:
+            with _deleting(path):
                 if is_cached(path):
-                    path.unlink(missing_ok=True)
-            except OSError as error:
-                raise StorageError(f"cannot remove {path}: {error.strerror}") from error
+                    in_use.check_unused(path)
+        for path in doomed:
+            with _deleting(path):
+                if is_cached(path):
+                    in_use.delete(path)
             (work := Unfinished(path)).remove()
-            if os.path.lexists(work.folder):
+            if lexists(work.folder):
                 raise StorageError(f"cannot remove all of {work.folder}")
+
+
+def delete_encoder(copy: Path) -> None:
+    """It loses its name first, so that a file in use cannot leave half a model under it."""
+    doomed = copy.with_name(f"{copy.name}+removed")
+    with _deleting(copy):
+        in_use.delete_folder(doomed)
+        in_use.replace(copy, doomed)
+        in_use.delete_folder(doomed)
+
+
+@contextmanager
+def _deleting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot remove {path}: {error.strerror or error}") from error
 
 
 @contextmanager

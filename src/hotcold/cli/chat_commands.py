@@ -14,6 +14,7 @@ from hotcold.cli.spelling import nearest
 from hotcold.engine.sampler import Sampling
 from hotcold.errors import InputError, check_number
 from hotcold.progress import say
+from hotcold.system.paths import check_storable, user_path
 
 # A word with a dot or a second slash is a path, and so part of a message.
 _COMMAND = re.compile(r"(/(?:\?|[a-z][\w-]*))(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
@@ -133,6 +134,7 @@ def _save(conversation: Conversation, argument: str) -> None:
     data = text.encode(errors="backslashreplace")
     created = False
     try:
+        check_storable(path)
         # As private as the history.
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             created = True
@@ -161,7 +163,7 @@ def _path(argument: str) -> Path:
     name = _unquoted(argument)
     if not name or not name.isprintable():
         raise InputError("give a file's name after it")
-    return Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own fails for an unknown user
+    return user_path(name)
 
 
 def _unquoted(text: str) -> str:

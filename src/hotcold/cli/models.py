@@ -1,7 +1,5 @@
 """`hotcold prepare` or `pull`, `list` and `rm`."""
 
-import shlex
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +16,7 @@ from hotcold.formats.unfinished import Unfinished
 from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.progress import printable, say
 from hotcold.sources.address import hub_address
+from hotcold.system.paths import command_line
 
 _SOURCE = "A Hugging Face id or link, a folder or a GGUF file."
 _BITS = (
@@ -133,7 +132,7 @@ def remove(
     shown += map(str, encoders)
     store.delete(doomed)
     for folder in encoders:
-        shutil.rmtree(folder)
+        store.delete_encoder(folder)
     prompt_cache.remove(prompts)
     say("\n".join(sorted(f"Removed {each}" for each in shown)) or "No prompts are stored")
 
@@ -184,7 +183,7 @@ def _print_models(paths: list[Path], works: list[Unfinished]) -> None:
         say("`hotcold rm NAME` then removes an outdated file that is still listed.")
     if works:
         say("\nTo go on with an unfinished model, prepare it with the flags that it began with:")
-        _say_commands([shlex.join(["hotcold", "prepare", w.source or "MODEL"]) for w in works])
+        _say_commands([command_line(["hotcold", "prepare", w.source or "MODEL"]) for w in works])
         say("`hotcold rm NAME` gives it up.")
 
 
@@ -221,4 +220,4 @@ def _improving_command(packed: PackedFile) -> str | None:
     words = ["hotcold", "prepare", packed.manifest.source]
     for flag, value in flags.items():
         words += [flag, value] if value else []
-    return shlex.join([*words, "--calibrate"] if recipe.calibrate else words)
+    return command_line([*words, "--calibrate"] if recipe.calibrate else words)

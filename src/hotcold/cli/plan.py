@@ -1,6 +1,5 @@
 """`hotcold plan`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +27,7 @@ from hotcold.placement.hardware import Hardware
 from hotcold.progress import printable
 from hotcold.sources import shapes
 from hotcold.sources.address import hub_address
+from hotcold.system.paths import lexists
 from hotcold.weights.budget import GIB
 
 _MODEL = (
@@ -96,7 +96,7 @@ def _shape(name: str) -> shapes.Shape | None:
     """None if the name is a model's."""
     if name.lower().endswith(".json") and not hub_address(name):
         return hardware.read_dataclass(Path(name), shapes.Shape)
-    return None if os.path.lexists(name) else shapes.NAMED.get(name.lower())
+    return None if lexists(name) else shapes.NAMED.get(name.lower())
 
 
 def _packed(name: str, weights: str, bits: float | None) -> PackedFile | None:

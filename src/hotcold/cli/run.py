@@ -17,6 +17,7 @@ from hotcold.errors import InputError
 from hotcold.llm import Model
 from hotcold.loading.options import LoadOptions
 from hotcold.progress import say
+from hotcold.system.paths import lexists
 from hotcold.text.stops import StopFilter
 
 
@@ -119,7 +120,7 @@ def _model_and_prompt(
     if argument is not None and option is not None and prompt is None:
         return option, " ".join([argument, *words])
     is_words = argument and " " in argument and not {"/", os.sep} & set(argument)
-    if argument and is_words and not os.path.lexists(argument):
+    if argument and is_words and not lexists(argument):
         raise InputError(
             f"there is no model {argument!r}: name one first, or give a prompt with -p"
         )

@@ -1,6 +1,5 @@
 """`hotcold serve`."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from hotcold.cli import options
 from hotcold.errors import InputError
 from hotcold.loading.options import LoadOptions
 from hotcold.server.settings import Settings
+from hotcold.system.paths import lexists, user_path
 
 _MODELS = f"{options.MODEL_HELP} Several load on demand, and some may be embedding models."
 _SILENT = "For requests that do not say."
@@ -80,7 +80,7 @@ def serve(
     if models and model_option:
         raise InputError("give every model with -m, or none, so that they have an order")
     names = models or model_option or ([] if everything else [api.DEFAULT_MODEL])
-    profile = profile and Path(os.path.expanduser(profile))  # noqa: PTH111
+    profile = profile and user_path(profile)
     settings = Settings(
         alias=alias or (),
         parallel=parallel,
@@ -100,7 +100,7 @@ def serve(
         min_p=min_p,
         think=think,
     )
-    counted = profile if profile and os.path.lexists(profile) else None
+    counted = profile if profile and lexists(profile) else None
     loading = replace(loading, serving=True, profile=counted, kv_tokens=kv_tokens)
     # Deferred, so that no other command waits for FastAPI.
     from hotcold.server.catalog import open_catalog

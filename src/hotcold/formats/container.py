@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hotcold.errors import StorageError
+from hotcold.system import in_use
 from hotcold.system.locks import holding
+from hotcold.system.paths import check_storable, long_path
 
 # No other program's files end so.
 _LOCK, _PARTIAL, _RESUME = ".hotcold-lock", ".hotcold-partial", ".hotcold-resume"
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}{suffix}")
+    return long_path(path).with_name(f".{path.name}{suffix}")
 
 
 @contextmanager
@@ -30,8 +32,8 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     """Lets one process at a time write `path`. `on_wait` may raise, to give up instead."""
     with ExitStack() as stack:
         with storing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(holding(_beside(path, _LOCK), on_wait))
+            (lock := _beside(path, _LOCK)).parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(holding(lock, on_wait))
         yield
 
 
@@ -49,16 +51,23 @@ def replacing(path: Path, named: Path | None = None) -> Iterator[BinaryIO]:
     names the file, or else `named`."""
     partial = _beside(path, _PARTIAL)
     with storing(named or path):
-        sweep(path.parent)
+        sweep(partial.parent)
         try:
-            partial.unlink(missing_ok=True)
+            in_use.delete(partial)
             with partial.open("x+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            in_use.replace(partial, long_path(path))
         finally:
-            partial.unlink(missing_ok=True)
+            in_use.delete(partial)
+
+
+def check_writable(path: Path) -> None:
+    """Before long work on a file, what only Windows would refuse at its end."""
+    with storing(path):
+        check_storable(path)
+        in_use.check_unused(path)
 
 
 def resume_folder(path: Path) -> Path:

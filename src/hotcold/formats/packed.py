@@ -60,8 +60,8 @@ class PackedFile:
     """
 
     def __init__(self, path: Path, check: bool = True) -> None:
-        self.path = path
         self.file = file = TensorFile(path)
+        self.path = path = file.path
         self.version = read_version(path, file.metadata)
         self._array: Callable[[str], np.ndarray] = file.array
         self._verified = False

@@ -1,7 +1,6 @@
 """A file of firing counts, gathered while one packed model ran. It holds no text."""
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,10 +9,11 @@ import xxhash
 
 from hotcold.errors import InputError, ModelError, StorageError
 from hotcold.formats.checksums import verify
-from hotcold.formats.container import locked, replacing
+from hotcold.formats.container import locked, replacing, storing
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.tensor_writer import TensorWriter
 from hotcold.formats.tensorfile import TensorFile
+from hotcold.system.paths import check_storable, lexists
 
 VERSION = 1
 _FORMAT = "hotcold-profile"
@@ -50,7 +50,7 @@ def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:
     check_replaceable(path)  # before a lock file appears beside it
     with locked(path):
         counts, tokens = more.counts, more.tokens
-        if os.path.lexists(path):
+        if lexists(path):
             earlier = read_profile(path, packed)
             counts, tokens = earlier.counts + counts, earlier.tokens + tokens
         counts = np.minimum(counts, tokens)  # one that float32 has rounded up may pass the tokens
@@ -64,8 +64,10 @@ def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:
 
 
 def check_replaceable(path: Path) -> None:
-    """Raises if something other than a profile is at `path`."""
-    if os.path.lexists(path):
+    """Raises if something other than a profile is at `path`, or none could be."""
+    with storing(path):
+        check_storable(path)
+    if lexists(path):
         try:
             _open(path)
         except InputError as error:

@@ -1,13 +1,13 @@
 """The hidden folder in which work on a file is kept until the file is whole."""
 
 import json
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from hotcold.formats.container import replacing, resume_folder, resumed_path, storing
+from hotcold.system import in_use
 
 _ABOUT = "about.json"
 
@@ -53,4 +53,4 @@ class Unfinished:
         return total
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        in_use.discard_folder(self.folder)

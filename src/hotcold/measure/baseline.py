@@ -1,5 +1,6 @@
 """llama.cpp, through llama-cpp-python, with the settings that its own tools default to."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotcold.errors import InputError, ModelError
+from hotcold.system.paths import long_path
 
 
 class LlamaCpp:
@@ -20,7 +22,7 @@ class LlamaCpp:
         q8_cache: bool = False,
         flash_attention: bool = True,
     ) -> None:
-        if not path.is_file():
+        if not (path := long_path(path)).is_file():
             raise ModelError(f"{path} does not exist")
         try:
             import llama_cpp
@@ -32,7 +34,7 @@ class LlamaCpp:
         cache: dict[str, Any] = dict.fromkeys(types, llama_cpp.GGML_TYPE_Q8_0)
         try:
             self.llama: Any = llama_cpp.Llama(
-                str(path),
+                os.fspath(path),
                 n_threads=threads,
                 n_threads_batch=threads,
                 n_ctx=context,

@@ -7,10 +7,11 @@ import numpy as np
 
 from hotcold import store
 from hotcold.errors import InputError
-from hotcold.formats.container import replacing
+from hotcold.formats.container import check_writable, replacing
 from hotcold.formats.packed import PackedFile
 from hotcold.measure.layers import profiles
 from hotcold.offline.profiling.skew import skew
+from hotcold.system.paths import long_path
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -18,6 +19,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def plot_skew(packed: PackedFile, path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
+    check_writable(path := long_path(path))
     units, events = ("experts", "picks") if packed.config.routed else ("neurons", "firings")
     if not packed.config.ffn_units:
         raise InputError(f"{packed.path} has neither neurons nor experts to plot")
@@ -41,7 +43,7 @@ def plot_skew(packed: PackedFile, path: Path) -> None:
     axes.plot(*_curve(whole), color="black", linewidth=2, label=label)
     axes.plot([0, skew(whole), skew(whole)], [0.8, 0.8, 0], color="black", linestyle=":")
     axes.set(xlabel=f"Share of {units}, hottest first", ylabel=f"Share of {events}")
-    axes.set_title(Path(store.source_of(packed)).name, parse_math=False)
+    axes.set_title(store.last_name(store.source_of(packed)), parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ticker.PercentFormatter(1))
     axes.legend(loc="lower right", framealpha=1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 import numpy as np
 
@@ -30,6 +30,8 @@ from hotcold.sources.opening import open_model
 from hotcold.sources.protocol import SourceModel
 from hotcold.sources.source import locate
 from hotcold.sources.whole import download_whole
+from hotcold.system import in_use
+from hotcold.system.paths import long_path, recorded_path
 from hotcold.system.workers import in_threads
 from hotcold.text.tokenizer import Tokenizer
 
@@ -72,10 +74,11 @@ def evaluate(
     levels = levels or [level.sparsity for level in manifest.levels] or [0, None]
     names = dict(sorted({manifest.setting(level): level for level in levels}.items()))
     chosen = _windows(Tokenizer(packed.tokenizer_files()), text, config.context)[:windows]
-    with using_cores(threads), TemporaryDirectory(prefix="hotcold-") as folder:
-        checkpoint = _checkpoint(manifest, source, Path(folder))
+
+    def measure(folder: Path) -> QualityReport:
+        checkpoint = _checkpoint(manifest, source, folder)
         rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
-        with _downloading(checkpoint, chosen, Path(folder)) as download:
+        with _downloading(checkpoint, chosen, folder) as download:
             download.wait(SHARED)
             outer, settings = packed.outer(), list(names)
             meter = LevelMeter(checkpoint, outer, chosen, threads, settings, kv_cache=kv_cache)
@@ -92,16 +95,23 @@ def evaluate(
                     for window, truth in zip(chosen, meter.truths(), strict=True):
                         other.add(truth, rival.logits(window)[len(window) // 2 :])
                         advance()
-    return QualityReport(
-        model=store.source_of(packed),
-        windows=len(chosen),
-        scored_tokens=original.tokens,
-        auto_sparsity=packed.auto_sparsity,
-        source_perplexity=original.quality().perplexity,
-        levels=tuple(qualities(settings, names, scores, meter.skipped)),
-        llama_cpp=other.quality() if rival else None,
-        kv_cache=kv_cache,
-    )
+        return QualityReport(
+            model=store.source_of(packed),
+            windows=len(chosen),
+            scored_tokens=original.tokens,
+            auto_sparsity=packed.auto_sparsity,
+            source_perplexity=original.quality().perplexity,
+            levels=tuple(qualities(settings, names, scores, meter.skipped)),
+            llama_cpp=other.quality() if rival else None,
+            kv_cache=kv_cache,
+        )
+
+    folder = long_path(mkdtemp(prefix="hotcold-"))
+    try:
+        with using_cores(threads):
+            return measure(folder)  # which lets go of its files, or Windows would keep them
+    finally:
+        in_use.discard_folder(folder)
 
 
 def _downloading(
@@ -144,7 +154,7 @@ def _checkpoint(manifest: Manifest, source: str | None, folder: Path) -> SourceM
     """The model that the file was made from, unless the user says where it is now. Any whole
     download goes into `folder`."""
     name = source or manifest.source
-    if not (source or Path(name).is_absolute() or hub_address(name)):
+    if not (source or recorded_path(name) or hub_address(name)):
         name = f"hf://{name}"  # a repository whose name ends as a file's does
     try:
         found = locate(name, manifest.revision if not source and hub_address(name) else None)

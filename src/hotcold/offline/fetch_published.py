@@ -9,7 +9,7 @@ from pathlib import Path
 from hotcold import store
 from hotcold.errors import InputError, ModelError, StorageError
 from hotcold.formats import checksums
-from hotcold.formats.container import locked, storing
+from hotcold.formats.container import check_writable, locked, storing
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.unfinished import Unfinished
 from hotcold.offline.job import Job
@@ -21,6 +21,7 @@ from hotcold.sources.hub import HubFile
 from hotcold.sources.published import Published
 from hotcold.sources.ranges import open_bytes
 from hotcold.sources.source import Source
+from hotcold.system import in_use
 from hotcold.text.tokenizer import Tokenizer
 
 _PART = "download"  # the file within the folder of unfinished work
@@ -50,6 +51,7 @@ class Fetch:
         try:
             with locked(path, lambda: self._say(waiting)):
                 if not self._is_at(path):
+                    check_writable(path)
                     if before:
                         before(self._job())
                     is_here = output is not None and self._is_at(self.cached)
@@ -63,11 +65,12 @@ class Fetch:
 
     def _remove_replaced(self) -> None:
         """A file of this size that the repository no longer has might otherwise still be run."""
-        for packed in store.find_published(self._repository):
-            is_same_size = store.stored_bits(packed) == self._published.bits
-            if is_same_size and packed.path not in self._offered:
-                store.delete([packed.path])
-                self._say(f"{self._name} takes the place of {packed.path.stem}.")
+        # Only the paths are kept, since Windows deletes no file that is mapped.
+        sizes = {p.path: store.stored_bits(p) for p in store.find_published(self._repository)}
+        for path, bits in sizes.items():
+            if bits == self._published.bits and path not in self._offered:
+                store.delete([path])
+                self._say(f"{self._name} takes the place of {path.stem}.")
 
     def _job(self) -> Job:
         """One that would give this file."""
@@ -105,22 +108,19 @@ class Fetch:
             if isinstance(file, HubFile) and not file.digest and not _is_sound(part):
                 self._say(f"{self._name} arrived damaged, so it is fetched again.")
                 with storing(path):
-                    part.unlink()
+                    in_use.delete(part)
                 self._bring(file, work, part)
         except BaseException:
             if not _size(part):
                 work.remove()
             raise
-        try:
-            (packed := PackedFile(part)).validate()
-            Tokenizer(packed.tokenizer_files(), str(file))
-        except ModelError as error:
+        if fault := _fault(part, str(file)):
             work.remove()
-            cause = str(error).replace(str(part), str(file)).removesuffix(": prepare it again")
-            raise ModelError(cause) from error
-        with storing(path), part.open("r+b") as whole:
-            os.fsync(whole.fileno())
-            part.replace(path)
+            raise ModelError(fault)
+        with storing(path):
+            with part.open("r+b") as whole:
+                os.fsync(whole.fileno())
+            in_use.replace(part, path)
 
     def _check_disk(self, folder: Path, kept: int) -> None:
         needed, free = self._published.size - kept, shutil.disk_usage(folder).free
@@ -161,6 +161,16 @@ def _size(part: Path) -> int:
         return part.stat().st_size
     except OSError:
         return 0
+
+
+def _fault(part: Path, name: str) -> str | None:
+    """Why it cannot be used. It is not raised, since a traceback would keep the file mapped."""
+    try:
+        (packed := PackedFile(part)).validate()
+        Tokenizer(packed.tokenizer_files(), name)
+    except ModelError as error:
+        return str(error).replace(str(part), name).removesuffix(": prepare it again")
+    return None
 
 
 def _is_sound(part: Path) -> bool:

@@ -1,6 +1,5 @@
 """A transformers config.json without its weights, as the job that preparing them would be."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from hotcold.rows.widths import PUBLISHED_BITS
 from hotcold.sources import families, files
 from hotcold.sources.download import HELD_LAYERS
 from hotcold.sources.settings import Settings
+from hotcold.system.paths import user_path
 
 _OWN_KEYS = ("model_type", "architectures", "hidden_size")  # a shape's file has none of them
 _MOST_BYTES = 16 << 20
@@ -23,7 +23,7 @@ _WEIGHTS = (".safetensors", ".bin", ".gguf", ".pt", ".pth")
 
 def find_config(name: str) -> Path | None:
     """The config that `name` is, or that it holds without any weights."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = user_path(name)
     with suppress(ModelError, OSError, ValueError):  # whatever else it may be names the cause
         if path.is_dir():
             present = files.list_folder(path)

@@ -9,7 +9,7 @@ import numpy as np
 
 from hotcold import store
 from hotcold.errors import InputError, ModelError, ReadError, StorageError
-from hotcold.formats.container import locked, storing
+from hotcold.formats.container import check_writable, locked, storing
 from hotcold.formats.manifest import Recipe
 from hotcold.formats.packed import SUFFIX, PackedFile
 from hotcold.formats.unfinished import Unfinished
@@ -29,6 +29,8 @@ from hotcold.sources.predictors import PredictorRepository
 from hotcold.sources.protocol import StoredModel
 from hotcold.sources.source import Source
 from hotcold.sources.whole import download_whole
+from hotcold.system import in_use
+from hotcold.system.paths import check_storable
 from hotcold.text.tokenizer import Tokenizer
 
 
@@ -118,6 +120,7 @@ class Preparation:
         return path
 
     def _check_before_work(self, earlier: Unfinished, before: Callable[[Job], None] | None) -> None:
+        check_writable(earlier.path)
         job = self.job
         if job.config.context < 3 and not job.imported:  # a prompt, a scored token, its successor
             raise ModelError(
@@ -145,7 +148,7 @@ class Preparation:
                 model = open_model(source, order.recipe.activation)
             whole = pack_source(model, order, Resume(unfinished, order.recipe))
             with storing(unfinished.path):
-                whole.replace(unfinished.path)
+                in_use.replace(whole, unfinished.path)
         except (ReadError, StorageError) as error:
             raise type(error)(f"{error}. The work so far is kept for the next try") from error
         except (ModelError, InputError):  # the next try would end in the same way
@@ -171,6 +174,7 @@ def survey(source: Source, recipe: Recipe, threads: int, *, sized: bool) -> Job:
 
 def refuse_to_overwrite(path: Path) -> None:
     try:
+        check_storable(path)
         if path.is_dir():
             raise InputError(f"{path} is a folder: name the file to write")
         if path.exists() and path.suffix != SUFFIX:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
@@ -20,6 +19,7 @@ from hotcold.formats.container import replacing, storing
 from hotcold.formats.tensor_writer import PAGE, TensorWriter
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.formats.unfinished import Unfinished
+from hotcold.system import in_use
 
 Arrays = Mapping[str, np.ndarray]
 _VERSION = 2  # of what is kept; results of another, or of another release, are made again
@@ -40,7 +40,7 @@ class Resume:
         self.folder = unfinished.folder / _key(work)
         for other in unfinished.folder.glob("*"):
             if other != self.folder and other.is_dir():
-                shutil.rmtree(other, ignore_errors=True)
+                in_use.discard_folder(other)
 
     @property
     def target(self) -> Path:
@@ -94,7 +94,7 @@ class Resume:
         return {key: np.ascontiguousarray(array) for key, array in arrays.items()}
 
     def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        in_use.discard_folder(self.folder)
 
 
 def _key(work: object) -> str:

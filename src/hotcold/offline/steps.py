@@ -1,7 +1,6 @@
 """Writes a packed file in steps. An interruption loses only the step that was under way."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ from hotcold.sources.inventory import Inventory, is_remote, total_bytes
 from hotcold.sources.protocol import SourceModel
 from hotcold.sources.ranges import Extent
 from hotcold.sources.reader import TablesDiffer
+from hotcold.system import in_use
 
 _CHECKPOINT = "checkpoint"
 _ARRIVAL = 0.5  # of a step's progress is its download, so that the line moves on a slow network
@@ -91,7 +91,7 @@ def _fetching(
     except ModelError as error:
         if isinstance(error, ReadError | TablesDiffer) or not model.source.remote_weights:
             raise
-        shutil.rmtree(folder, ignore_errors=True)  # any piece may be the damaged one
+        in_use.discard_folder(folder)  # any piece may be the damaged one
         raise MayPass(str(error)) from error
 
 

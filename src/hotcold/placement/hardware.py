@@ -15,6 +15,7 @@ from hotcold.placement.steps import Prices, at_peak
 from hotcold.placement.timings import CpuTimings, time_cpu
 from hotcold.progress import say
 from hotcold.system.memory import physical_memory_bytes
+from hotcold.system.paths import lexists, long_path
 from hotcold.weights.budget import GIB
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ def named_or_read(name: str) -> Hardware:
     """One of NAMED, or a JSON file with the fields of Hardware."""
     if name.lower() in NAMED:
         return NAMED[name.lower()]
-    if not os.path.lexists(name):
+    if not lexists(name):
         raise InputError(f"hardware {name!r} is neither a file nor one of: {', '.join(NAMED)}")
     return read_dataclass(Path(name), Hardware, name=name)
 
@@ -144,7 +145,7 @@ def read_dataclass(path: Path, kind: type[T], **defaults: object) -> T:
     given_by_users = [field for field in fields(cast(Any, kind)) if field.name != "timings"]
     known = [field.name for field in given_by_users]
     try:
-        if not path.is_file() or path.stat().st_size > 1 << 20:
+        if not (path := long_path(path)).is_file() or path.stat().st_size > 1 << 20:
             raise InputError(f"{path} is not a small JSON file")
         given = json.loads(path.read_bytes())
     except OSError as error:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from hotcold import api, store
 from hotcold.backends.cpu import CpuBackend, thread_count
@@ -22,6 +22,7 @@ from hotcold.server.refusal import Refusal
 from hotcold.server.request_memory import RequestMemory
 from hotcold.server.settings import Settings
 from hotcold.system.memory import release_freed_memory, share_one_heap
+from hotcold.system.paths import real_path, recorded_path, user_path
 from hotcold.weights.budget import GIB
 
 Files = Path | EncoderFiles  # a path is a packed file's
@@ -78,8 +79,8 @@ def open_catalog(
     CpuBackend(options.threads, kv_cache=options.kv_cache)  # fails before a long prepare
     found = [_files_of(model, options) for model in models]
     if everything:
-        given = {os.path.realpath(files) for files in found if isinstance(files, Path)}
-        found += [path for path in _cached(options.bits) if os.path.realpath(path) not in given]
+        given = {real_path(files) for files in found if isinstance(files, Path)}
+        found += [path for path in _cached(options.bits) if real_path(path) not in given]
     if not found:
         raise InputError("no model has been prepared yet: name one, or run `hotcold prepare`")
     if len(found) == 1 and isinstance(found[0], Path):
@@ -122,7 +123,7 @@ def _sharing(found: Sequence[Files], options: LoadOptions, settings: Settings) -
 
 
 def _files_of(model: str, options: LoadOptions) -> Files:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    path = user_path(model)
     try:
         packed = api.find_packed(model, options.bits)
     except ModelError:
@@ -178,7 +179,7 @@ def _source(path: Path) -> str:
     except ModelError:
         return store.name_of(path)
     # A folder's path is not for clients to see.
-    return PurePath(source).name if os.path.isabs(source) else source  # noqa: PTH117
+    return store.last_name(source) if recorded_path(source) else source
 
 
 def _is_usual(path: Files) -> bool:

@@ -10,14 +10,15 @@ from hotcold.errors import Error, StorageError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, add_to_profile, read_profile
 from hotcold.progress import say
+from hotcold.system.paths import lexists, long_path
 
 
 class LiveProfile:
     def __init__(self, path: Path, packed: PackedFile) -> None:
-        self._path, self._packed = path, packed
+        self._path, self._packed = (path := long_path(path)), packed
         shape = packed.config.layers, packed.config.ffn_units
         self._saved = Profile(np.zeros(shape, int), 0)  # of the live counts
-        self.earlier = read_profile(path, packed) if os.path.lexists(path) else self._saved
+        self.earlier = read_profile(path, packed) if lexists(path) else self._saved
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise StorageError(f"cannot write {path}: its folder is missing or read-only")
         self._lock = threading.Lock()

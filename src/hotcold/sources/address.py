@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from hotcold.errors import ModelError
+from hotcold.system.paths import lexists
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _ID = re.compile(rf"({_NAME}/{_NAME})(?:@([\w./-]+))?(?::(.+))?", re.ASCII | re.DOTALL)
@@ -30,7 +31,7 @@ class HubAddress(NamedTuple):
 
 def hub_address(model: object) -> HubAddress | None:
     """Of owner/name[@REVISION][:FILE], or of a link. None for a path, even a mistyped one."""
-    if not isinstance(model, str) or os.path.lexists(model):
+    if not isinstance(model, str) or lexists(model):
         return None
     text = model.strip()
     if (link := _linked(text)) is None:

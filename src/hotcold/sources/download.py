@@ -4,7 +4,6 @@ The work is a list of stages, such as layers. Each stage's bytes are cut into pi
 fetch in order. A piece is a file of its own, so it survives an interruption.
 """
 
-import shutil
 import threading
 from bisect import bisect_right
 from collections import defaultdict
@@ -23,6 +22,8 @@ from hotcold.progress import Advance, no_progress
 from hotcold.sources.hub import HubFile
 from hotcold.sources.inventory import Inventory, is_remote, total_bytes
 from hotcold.sources.ranges import Extent
+from hotcold.system import in_use
+from hotcold.system.files import HeldFile
 
 _CONNECTIONS = 12  # the embedding's rows are a thousand small requests
 HELD_LAYERS = 2  # the one that is being packed, and the next
@@ -76,7 +77,7 @@ def downloading(
         yield download
     finally:
         download.stop()
-    shutil.rmtree(folder, ignore_errors=True)
+    in_use.discard_folder(folder)
 
 
 class Download:
@@ -149,10 +150,9 @@ class Download:
             try:
                 with self._changed:  # it is not being replaced
                     assert piece.path
-                    stored = piece.path.open("rb")
-                with stored:
-                    stored.seek(first - piece.start)
-                    got = stored.readinto(data[first - start : last - start].data)
+                    stored = HeldFile(piece.path)  # which may be deleted meanwhile
+                part = data[first - start : last - start]
+                got = stored.read(first - piece.start, part, len(part))
             except OSError as error:
                 raise ReadError(f"{piece.path} cannot be read: {error.strerror}") from error
             if got < last - first:
@@ -206,14 +206,14 @@ class Download:
             if not self._stopped and piece.path != path:
                 path.write_bytes(data)
                 if piece.path:
-                    piece.path.unlink()
+                    in_use.delete(piece.path)
                 piece.path = path
                 self._changed.notify_all()
 
     def _delete(self, piece: _Piece) -> None:
         if piece.path:
             with suppress(OSError):
-                piece.path.unlink()
+                in_use.delete(piece.path, brief=True)
             piece.path = None
             self._held -= piece.size
 
@@ -227,7 +227,7 @@ class Download:
                 if piece and not piece.path and path.suffix[1:] == _checksum(path):
                     piece.path = path
                 else:
-                    path.unlink()
+                    in_use.delete(path)
 
 
 def _checksum(path: Path) -> str:

@@ -15,6 +15,8 @@ from hotcold.sources import files
 from hotcold.sources.address import HubAddress, hub_address
 from hotcold.sources.hub import Folder, HubFile, Repository
 from hotcold.sources.settings import Settings, read_bytes
+from hotcold.system import in_use
+from hotcold.system.paths import is_storable, long_path, real_path, user_path
 
 MODULES = "modules.json"
 _KIND = "config_sentence_transformers.json"
@@ -31,7 +33,7 @@ def encoder_folder(model: str) -> tuple[str, Path] | None:
         folder = None if address.wanted else _from_hub(address)
         name = address.name
     else:
-        folder = Path(os.path.realpath(os.path.expanduser(model)))  # noqa: PTH111
+        folder = real_path(user_path(model))
         name = folder.name
     if folder is None or not os.path.isfile(folder / MODULES):  # noqa: PTH113 (pathlib's may raise)
         return None
@@ -56,7 +58,7 @@ def module_paths(name: str, folder: Folder) -> list[str]:
                 f"{name} needs the module {named[:100]!r}. hotcold runs only sentence-transformers'"
                 f" own {_FIRST_MODULE}, followed by {', '.join(_LATER_MODULES)}"
             )
-        if not re.fullmatch(r"\.?|\w[\w.-]*", path):
+        if path not in ("", ".") and not (re.fullmatch(r"\w[\w.-]*", path) and is_storable(path)):
             raise ModelError(f"{name}: {MODULES} names {path[:100]!r}, which is no folder of it")
     if _KIND in files.list_folder(folder):
         # The library would turn a reranker into an encoder, whose vectors mean nothing.
@@ -78,7 +80,7 @@ def weight_files(folder: Folder, path: str) -> list[str]:
 
 def _files_in(repository: Repository, path: str) -> set[str]:
     splits = (name.rpartition("/") for name in repository.present)
-    return {name for parent, _, name in splits if parent == path}
+    return {name for parent, _, name in splits if parent == path and is_storable(name)}
 
 
 def _require_library(name: str) -> None:
@@ -100,7 +102,7 @@ def _from_hub(address: HubAddress) -> Path | None:
     _require_library(address.name)
     if repository.failure:
         # The Hub's own cache has it. Without a listing, a copy might lack a file for ever.
-        return Path(str(repository / MODULES)).parent
+        return long_path(str(repository / MODULES)).parent
     paths = module_paths(address.name, repository)
     if not weight_files(repository, paths[0]):
         raise ModelError(f"{address.name} has no {files.WEIGHTS}")
@@ -126,6 +128,6 @@ def _download(repository: Repository, names: list[str], folder: Path) -> None:
                 file.download(partial / name, advance)
             else:  # the Hub's own cache has it
                 shutil.copyfile(file, partial / name)
-        partial.rename(folder)
+        in_use.replace(partial, folder)
     for other in folder.parent.glob(f"{folder.name}+*"):  # begun at an earlier commit
-        shutil.rmtree(other, ignore_errors=True)
+        in_use.discard_folder(other)

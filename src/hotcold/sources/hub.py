@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from hotcold.errors import Error, ModelError, ReadError
 from hotcold.sources.hub_errors import LISTING_PAUSES, Patience, RevisionGone, explain
 from hotcold.sources.hub_file import HubFile
+from hotcold.system.paths import is_storable, long_path
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
@@ -28,7 +29,7 @@ class Repository:
 
         self.name, self.commit = name, revision or "main"
         folder = repo_folder_name(repo_id=name, repo_type="model")
-        self._cache = Path(hub.constants.HF_HUB_CACHE, folder)
+        self._cache = long_path(hub.constants.HF_HUB_CACHE) / folder
         self.failure: Error | None = None  # why there is no listing
         self._files: dict[str, Path | HubFile] = {}
         try:
@@ -68,7 +69,8 @@ class Repository:
 
     def _cached(self, file: HubFile) -> Path | None:
         """The cache may have the file from another commit, which changed only other files."""
-        paths = [self._cache / "snapshots" / self.commit / file.name]
+        snapshot = self._cache / "snapshots" / self.commit
+        paths = [snapshot / file.name] if is_storable(file.name) else []
         if file.digest:
             paths.append(self._cache / "blobs" / file.digest)
         for path in paths:
@@ -80,7 +82,7 @@ class Repository:
     def _list_cache(self) -> None:
         with suppress(OSError, ValueError):
             if (reference := self._cache / "refs" / self.commit).is_file():
-                self.commit = reference.read_text().strip()
+                self.commit = reference.read_text("utf-8").strip()
             folder = self._cache / "snapshots" / self.commit
             paths = filter(Path.is_file, folder.rglob("*"))
             self._files = {path.relative_to(folder).as_posix(): path for path in paths}

@@ -15,6 +15,7 @@ from hotcold.sources.gguf.header import MAGICS
 from hotcold.sources.hub import Folder, HubFile, Repository
 from hotcold.sources.ranges import open_bytes
 from hotcold.sources.settings import Settings
+from hotcold.system.paths import long_path, user_path
 from hotcold.text.settings import CONFIG, PROCESSOR_TEMPLATE
 
 
@@ -86,7 +87,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
 
 def existing(location: str | os.PathLike[str]) -> Path:
     """An absolute path. A linked file keeps its place, for the sake of the files beside it."""
-    path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = user_path(location)
     try:
         if not path.exists():
             raise ModelError(f"{path} does not exist, and is not a Hugging Face id (owner/name)")
@@ -100,7 +101,8 @@ def fingerprint(folder: Path, used: Iterable[str]) -> str:
     try:
         stats = {name: (folder / name).stat() for name in sorted(used)}
     except OSError as error:
-        raise ModelError(f"{error.filename} cannot be read: {error.strerror}") from error
+        path = long_path(error.filename)
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from error
     facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 

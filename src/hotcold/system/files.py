@@ -24,14 +24,15 @@ class Stamp(NamedTuple):
 
 
 class HeldFile:
-    """It stays the same file if it is moved, deleted or replaced under its name, and is closed
-    when the last reference goes. Any thread may read it. Every method may raise OSError."""
+    """It stays the same file if it is moved, deleted or replaced under its name, though Windows
+    refuses the last. It is closed when the last reference goes. Any thread may read it. Every
+    method may raise OSError."""
 
     _uncached = False
 
     def __init__(self, path: Path) -> None:
         self._file = OpenFile(path, uncached=self._uncached)
-        self.close = weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.close)
 
     def stamp(self) -> Stamp:
         return Stamp(*self._file.stamp())

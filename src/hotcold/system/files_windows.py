@@ -5,6 +5,7 @@ forbid others to delete them.
 """
 
 import ctypes
+import errno
 import os
 import sys
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from hotcold.system.paths import long_path
 
 assert sys.platform == "win32"
 
-_GENERIC_READ, _GENERIC_WRITE = 0x80000000, 0x40000000
+_GENERIC_READ, _GENERIC_WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000
 _SHARE_READ_WRITE_DELETE = 7
 _CREATE_NEW, _OPEN_EXISTING = 1, 3
 _FLAG_NO_BUFFERING = 0x20000000
@@ -27,6 +28,7 @@ _FLAG_OVERLAPPED = 0x40000000  # without it, threads that share a handle take tu
 _INVALID_HANDLE = wintypes.HANDLE(-1).value
 _ERROR_HANDLE_EOF, _ERROR_IO_PENDING = 38, 997
 _REFUSALS = (1, 50, 87)  # ERROR_INVALID_FUNCTION, ERROR_NOT_SUPPORTED, ERROR_INVALID_PARAMETER
+_BAD_DISK = (23, 1117, 1392)  # ERROR_CRC, ERROR_IO_DEVICE, ERROR_FILE_CORRUPT
 _FILE_BASIC_INFO = 0
 _TRIAL_READ = 4096  # bytes
 _TICK = 100  # nanoseconds: the unit of a file's times
@@ -71,7 +73,7 @@ _GetFileInformation = prototype(
 class OpenFile:
     def __init__(self, path: Path, *, uncached: bool, new: bool = False) -> None:
         """A `new` one must not exist, may be written, and has the rights of its folder."""
-        self._path, self._appended = os.fspath(long_path(path)), 0
+        self._path, self._appended = path, 0
         self._access = _GENERIC_READ | (_GENERIC_WRITE if new else 0)
         self._handle = self._open(_CREATE_NEW if new else _OPEN_EXISTING, 0)
         try:
@@ -102,11 +104,7 @@ class OpenFile:
         _CloseHandle(self._handle)
 
     def _open(self, disposition: int, flags: int) -> int:
-        sharing, flags = _SHARE_READ_WRITE_DELETE, flags | _FLAG_OVERLAPPED
-        handle: int = _CreateFile(self._path, self._access, sharing, None, disposition, flags, None)
-        if handle == _INVALID_HANDLE:
-            raise last_error()
-        return handle
+        return _open(self._path, self._access, disposition, flags | _FLAG_OVERLAPPED)
 
     def _bypass_cache(self) -> bool:
         """Changes to an unbuffered handle. False if the file system refuses."""
@@ -124,6 +122,19 @@ class OpenFile:
             if spare:
                 _CloseHandle(spare)
         return True
+
+
+def try_right_to_delete(path: Path) -> None:
+    """Raises as deleting it would, if anyone has it open or mapped and does not allow that."""
+    _CloseHandle(_open(path, _DELETE, _OPEN_EXISTING, 0))
+
+
+def _open(path: Path, access: int, disposition: int, flags: int) -> int:
+    name, sharing = os.fspath(long_path(path)), _SHARE_READ_WRITE_DELETE
+    handle: int = _CreateFile(name, access, sharing, None, disposition, flags, None)
+    if handle == _INVALID_HANDLE:
+        raise last_error()
+    return handle
 
 
 def _transfer(call: Callable[..., int], handle: int, offset: int, buffer: np.ndarray) -> int:
@@ -144,6 +155,8 @@ def _transfer(call: Callable[..., int], handle: int, offset: int, buffer: np.nda
         raise
     finally:
         _CloseHandle(event)
+    if failure.winerror in _BAD_DISK:  # which Python would call a lack of permission, or the like
+        raise OSError(errno.EIO, failure.strerror)
     if failure.winerror != _ERROR_HANDLE_EOF:
         raise failure
     return 0

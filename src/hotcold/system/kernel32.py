@@ -7,7 +7,8 @@ from typing import Any
 
 def prototype(name: str, result: type, *arguments: type) -> Any:
     """The function of this name, which checks its arguments against these types."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise NotImplementedError
     # Not `ctypes.windll`, whose functions and their types are shared with every other library.
     function = ctypes.WinDLL("kernel32", use_last_error=True)[name]
     function.restype, function.argtypes = result, arguments
@@ -16,5 +17,7 @@ def prototype(name: str, result: type, *arguments: type) -> Any:
 
 def last_error() -> OSError:
     """That of this thread's last call, as the fitting subclass."""
-    assert sys.platform == "win32"
-    return ctypes.WinError(ctypes.get_last_error())
+    if sys.platform != "win32":
+        raise NotImplementedError
+    code = ctypes.get_last_error()
+    return ctypes.WinError(code, ctypes.FormatError(code).rstrip(". \r\n"))  # as Python's own are

@@ -23,6 +23,7 @@ def holding(path: Path, on_wait: Callable[[], None] | None) -> Iterator[None]:
         yield
     finally:
         # Deleted while held: filelock starts again if the file that it wins has lost its name.
+        # Windows refuses that, so there filelock deletes it afterwards, unless another has it open.
         with suppress(OSError):
             path.unlink()
         lock.release()

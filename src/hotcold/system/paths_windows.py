@@ -1,28 +1,53 @@
 """A path that reaches Windows in its extended form, and people in its plain one."""
 
+import ntpath
 import os
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path, WindowsPath
 from typing import Any
 
-assert sys.platform == "win32"
-
 _EXTENDED, _EXTENDED_SHARE, _DEVICE = "\\\\?\\", "\\\\?\\UNC\\", "\\\\.\\"
+# After a colon, NTFS would look for a hidden stream within another file. These are the stand-ins
+# that WSL and Cygwin store for the characters that Windows forbids.
+_STAND_INS = {ord(character): 0xF000 + ord(character) for character in '<>:"|?*'}
 
 
-class _LongPath(WindowsPath):
+class LongPath(WindowsPath):
+    @classmethod
+    def of(cls, text: str) -> "LongPath":
+        """From either form."""
+        if text.upper().startswith(_EXTENDED_SHARE):
+            text = "\\\\" + text[len(_EXTENDED_SHARE) :]
+        elif re.match(r"\\\\\?\\[A-Za-z]:", text):  # a volume without a letter has no plain form
+            text = text.removeprefix(_EXTENDED)
+        return cls(text)
+
     def __fspath__(self) -> str:
         """Even if it is short, since whoever gets it may add a name, as `shutil.rmtree` does."""
-        # Windows takes the extended form literally, so dots and slashes are resolved first.
-        full = os.path.abspath(str(self))  # noqa: PTH100
+        full = self._full()
         if full.startswith((_EXTENDED, _DEVICE)):
             return full
-        return _EXTENDED_SHARE + full[2:] if full.startswith("\\\\") else _EXTENDED + full
+        if full.startswith("\\\\"):
+            return _EXTENDED_SHARE + full[2:].translate(_STAND_INS)
+        return _EXTENDED + full[:2] + full[2:].translate(_STAND_INS)
+
+    def _full(self) -> str:
+        """Absolute and without dots, since Windows takes the extended form literally."""
+        text = str(self)
+        if self.is_absolute():
+            return ntpath.normpath(text)
+        if text == self.name:
+            return ntpath.abspath(text)  # which makes a device of NUL, but also of owner/aux.x
+        start = ntpath.abspath(self.anchor or ".").rstrip("\\")
+        return ntpath.normpath(f"{start}\\{text[len(self.anchor) :]}")
 
     def resolve(self, strict: bool = False) -> Any:
-        return long_path(os.path.realpath(self, strict=strict))
+        try:
+            return self.of(os.path.realpath(self, strict=strict))
+        except OSError:  # some drives, such as mounted cloud storage, cannot name their own files
+            if strict:
+                raise
+            return self.of(self._full())
 
     # From Python 3.13 on, pathlib lists a folder by its `str`.
 
@@ -31,17 +56,7 @@ class _LongPath(WindowsPath):
 
     def glob(self, pattern: Any, **options: Any) -> Any:
         extended = Path(os.fspath(self))
-        found: Iterator[Path] = extended.glob(pattern, **options)
-        return (self / path.relative_to(extended) for path in found)
+        return (self / path.relative_to(extended) for path in extended.glob(pattern, **options))
 
     def rglob(self, pattern: Any, **options: Any) -> Any:
         return self.glob(f"**/{pattern}", **options)
-
-
-def long_path(path: str | os.PathLike[str]) -> Path:
-    text = str(path) if isinstance(path, Path) else os.fspath(path)
-    if text.upper().startswith(_EXTENDED_SHARE):
-        text = "\\\\" + text[len(_EXTENDED_SHARE) :]
-    elif re.match(r"\\\\\?\\[A-Za-z]:", text):  # a volume without a letter has no plain form
-        text = text.removeprefix(_EXTENDED)
-    return _LongPath(text)

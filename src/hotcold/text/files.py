@@ -6,23 +6,23 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO
 
 from hotcold.errors import InputError
+from hotcold.system.paths import as_given, long_path
 
 _PIECE = 1 << 16  # bytes that are decoded at a time
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file, as `decode_text` reads it."""
-    return decode_text(read_data(path), os.fspath(path))
+    return decode_text(read_data(path), as_given(path))
 
 
 def read_pieces(path: str | os.PathLike[str]) -> Iterator[str]:
     """`read_text` a piece at a time, for a file of any size."""
     with _opened(path) as file:
-        yield from _decoded(file, os.fspath(path))
+        yield from _decoded(file, as_given(path))
 
 
 def read_data(path: str | os.PathLike[str], most: int = -1) -> bytes:
@@ -38,11 +38,11 @@ def decode_text(data: bytes, name: str) -> str:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    name = os.fspath(path)
+    name = as_given(path)
     try:
-        if Path(path).is_dir():  # Windows would report this as a lack of permission
+        if long_path(path).is_dir():  # Windows would report this as a lack of permission
             raise InputError(f"cannot read {name}: it is a directory")
-        with Path(path).open("rb") as file:
+        with long_path(path).open("rb") as file:
             yield file
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from None

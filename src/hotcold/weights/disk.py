@@ -16,6 +16,7 @@ from hotcold.errors import InputError, ModelError, StorageError, WeightsLost
 from hotcold.formats.tensor_writer import PAGE
 from hotcold.system.files import UncachedFile
 from hotcold.system.mapping import lazy_bytes
+from hotcold.system.paths import long_path
 from hotcold.system.process import around_fork
 
 THREADS = 8  # reads in flight: an SSD reaches its rate only with several
@@ -109,7 +110,7 @@ def rate_in(folder: Path, size: int) -> float:
                 file.write(random.bytes(PIECE))
             file.flush()
             os.fsync(file.fileno())
-            return Disk(Path(file.name)).rate(size)
+            return Disk(long_path(file.name)).rate(size)
     except OSError as error:
         raise StorageError(f"cannot measure the disk in {folder}: {error.strerror}") from error
 

@@ -7,7 +7,6 @@ at a time writes, under a lock, and keeps the total in a small file so that none
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +14,8 @@ from typing import NamedTuple
 
 from hotcold import store
 from hotcold.errors import StorageError
-from hotcold.system import private
+from hotcold.system import in_use, private
+from hotcold.system.paths import real_path, user_path
 
 _LOCK, _TOTAL, _PARTIAL = "lock", "total", "partial"
 _SUFFIX = ".prompts"  # the top folder may be a link to one that holds the user's own files too
@@ -28,7 +28,7 @@ _REMOVAL_WAIT = 30  # seconds
 class _File(NamedTuple):
     used: int  # nanoseconds
     size: int  # with its folder
-    path: str
+    path: str  # as `os.fspath` gives it
 
 
 def root() -> Path:
@@ -37,8 +37,8 @@ def root() -> Path:
 
 def folder_of(packed: Path) -> Path:
     """It follows from the path alone, so it is found when that file is damaged, new or gone."""
-    real = Path(os.path.realpath(packed))
-    key = hashlib.sha256(os.fsencode(real)).hexdigest()[:8]
+    real = real_path(packed)
+    key = hashlib.sha256(os.fsencode(os.path.normcase(str(real)))).hexdigest()[:8]
     return root() / f"{_short(store.name_of(real))}-{key}{_SUFFIX}"
 
 
@@ -48,7 +48,7 @@ def model_folders(model: str | None = None) -> set[Path]:
     found = set(root().glob(f"*{_SUFFIX}"))
     if model is None:
         return found
-    by_path = folder_of(Path(os.path.expanduser(model)))  # noqa: PTH111
+    by_path = folder_of(user_path(model))
     names = {path: path.name.rpartition("-")[0] for path in found}
     of_source = re.compile(rf"{re.escape(store.short_name(model))}-[\w.]+-[0-9a-f]{{8}}(-|$)")
     orphans = found - set(map(folder_of, store.paths()))
@@ -62,9 +62,9 @@ def remove(folders: Collection[Path]) -> None:
         if not (folders or (root() / _PARTIAL).exists()):
             return
         with private.locking(root() / _LOCK, _REMOVAL_WAIT):
-            (root() / _PARTIAL).unlink(missing_ok=True)
-            for folder in filter(Path.exists, folders):
-                shutil.rmtree(folder, onerror=_raise_unless_gone)
+            in_use.delete(root() / _PARTIAL)
+            for folder in folders:
+                in_use.delete_folder(folder)
     except OSError as error:
         raise StorageError(f"cannot remove prompts from {root()}: {cause(error)}") from error
 
@@ -110,7 +110,7 @@ class Folder:
         with self._locked(wait):
             total = self._total() if self._listed else None
             if total is None or total + size > self._limit:
-                total = self._evict(size, set(map(str, spared)))
+                total = self._evict(size, set(map(os.fspath, spared)))
             fits = total + size <= self._limit
             # First, so that a kill can only leave it too high.
             private.write_text(self.path / _TOTAL, str(total + size if fits else total))
@@ -124,14 +124,14 @@ class Folder:
             write(partial)
             private.make_folder(path.parent.parent)
             private.make_folder(path.parent)
-            partial.replace(path)
+            in_use.replace(partial, path, brief=True)
         finally:
             discard(partial)
 
     @contextmanager
     def _locked(self, wait: float) -> Iterator[None]:
         with private.locking(self.path / _LOCK, wait):
-            (self.path / _PARTIAL).unlink(missing_ok=True)  # its writer is dead
+            in_use.delete(self.path / _PARTIAL, brief=True)  # its writer is dead
             yield
 
     def _total(self) -> int | None:
@@ -151,7 +151,10 @@ class Folder:
             for file in others:
                 if total + needed <= self._limit - self._limit // _SLACK:
                     break
-                (path := Path(file.path)).unlink(missing_ok=True)
+                try:
+                    in_use.delete(path := Path(file.path), brief=True)
+                except in_use.InUse:
+                    continue
                 total -= file.size
                 with suppress(OSError):  # unless they hold more
                     path.parent.rmdir()
@@ -177,8 +180,3 @@ def _files(folder: Path | str, depth: int) -> Iterator[_File]:
 
 def _short(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:128]
-
-
-def _raise_unless_gone(_: object, path: str, failure: tuple[object, BaseException, object]) -> None:
-    if not isinstance(failure[1], FileNotFoundError):
-        raise failure[1]
