@@ -156,6 +156,13 @@ def test_the_two_forms_of_a_path(given, plain, opened):
     assert (str(long_path(given)), os.fspath(long_path(given))) == (plain, opened)
 
 
+def test_a_relative_home_is_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOTCOLD_HOME", "owner/aux.home")
+    assert not long_path("owner/aux.home").is_absolute()
+    assert store.folder() == tmp_path / "owner" / "aux.home" / "models"
+
+
 @windows_only
 @pytest.mark.parametrize("name", ["model:q4.hotcold", "con.hotcold", "a./b.hotcold", "what?"])
 def test_an_output_that_windows_forbids(source, tmp_path, name):

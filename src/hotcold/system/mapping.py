@@ -74,7 +74,8 @@ def give_back(array: np.ndarray, start: int, end: int) -> None:
             memory = memory.obj if isinstance(memory, memoryview) else memory.base
         # On macOS, MADV_DONTNEED keeps the contents, and only has them swapped out sooner.
         advice = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
-        memory.madvise(advice, start, end - start)
+        with suppress(OSError):  # the pages then stay, which does no other harm
+            memory.madvise(advice, start, end - start)
 
 
 def _advise(mapping: mmap.mmap, name: str) -> None:

@@ -49,7 +49,10 @@ class LongPath(WindowsPath):
                 raise
             return self.of(self._full())
 
-    # From Python 3.13 on, pathlib lists a folder by its `str`.
+    # From Python 3.13 on, pathlib judges this by `__fspath__`, and lists a folder by its `str`.
+
+    def is_absolute(self) -> bool:
+        return bool(self.drive and self.root)
 
     def iterdir(self) -> Any:
         return (self / name for name in os.listdir(self))  # noqa: PTH208
