@@ -279,7 +279,7 @@ def delete_encoder(copy: Path) -> None:
     doomed = copy.with_name(f"{copy.name}+removed")
     with _deleting(copy):
         in_use.delete_folder(doomed)
-        in_use.replace(copy, doomed)
+        in_use.rename_folder(copy, doomed)
         in_use.delete_folder(doomed)
 
 

@@ -128,6 +128,6 @@ def _download(repository: Repository, names: list[str], folder: Path) -> None:
                 file.download(partial / name, advance)
             else:  # the Hub's own cache has it
                 shutil.copyfile(file, partial / name)
-        in_use.replace(partial, folder)
+        in_use.rename_folder(partial, folder)
     for other in folder.parent.glob(f"{folder.name}+*"):  # begun at an earlier commit
         in_use.discard_folder(other)

@@ -40,6 +40,11 @@ def replace(source: Path, target: Path, brief: bool = False) -> None:
     _patiently(lambda: source.replace(target), target, brief)
 
 
+def rename_folder(folder: Path, target: Path) -> None:
+    """To a name that is free. Windows' call to replace is not meant for folders."""
+    _patiently(lambda: folder.rename(target), target, brief=False)
+
+
 def delete(path: Path, brief: bool = False) -> None:
     """Unless it is gone."""
     _patiently(lambda: path.unlink(missing_ok=True), path, brief)

@@ -1,7 +1,7 @@
 """Files and folders that only their owner can open, from the moment that they exist.
 
-Windows has no modes. There Python, from 3.11.10 and 3.12.4 on, gives a folder of mode 0700 to its
-owner and the administrators alone, and every file has the rights of its folder.
+Windows has no modes. There Python, from 3.12.4 on, gives a folder of mode 0700 to its owner and
+the administrators alone, and every file has the rights of its folder.
 """
 
 import os
