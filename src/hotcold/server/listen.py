@@ -20,7 +20,7 @@ from hotcold.server.refusal import Refusal
 from hotcold.server.request_log import StandardErrorLog
 from hotcold.server.residency import Residency
 from hotcold.system.process import TERMINATE
-from hotcold.system.sockets import allow_connections, set_up_listener, why_not_bound
+from hotcold.system.sockets import Listener, allow_connections, why_not_bound
 
 # The engine's thread takes Python's lock again after each of a step's hundreds of kernels, and
 # waits this long each time for a thread that is parsing a request. Python's default is 5 ms.
@@ -36,8 +36,7 @@ def bind(host: str, port: int) -> socket.socket:
         # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
-        bound = socket.socket(family, kind, protocol)
-        set_up_listener(bound)
+        bound = Listener(family, kind, protocol)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         if bound:

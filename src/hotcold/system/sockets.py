@@ -1,7 +1,9 @@
 """What a server needs of the system."""
 
+import errno
 import socket
 import sys
+from typing import Any
 
 _WSAEACCES, _WSAEADDRINUSE = 10013, 10048
 _WINDOWS_REASONS = {
@@ -32,15 +34,27 @@ else:
         return files // 2
 
 
-def set_up_listener(listener: socket.socket) -> None:
-    """Lets it take a port on which an earlier server's connections are still closing, and makes
-    `::` mean IPv4's addresses too, as it does by default everywhere but on Windows."""
-    if sys.platform != "win32":
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    # Windows rebinds by default. There SO_REUSEADDR would share a port that is in use, and
-    # SO_EXCLUSIVEADDRUSE would keep it from a restarted server.
-    elif listener.family == socket.AF_INET6:
-        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+class Listener(socket.socket):
+    """A socket to bind, which behaves on Windows as it does elsewhere."""
+
+    def bind(self, address: Any, /) -> None:
+        """It may take a port on which an earlier server's connections are still closing."""
+        if sys.platform != "win32":
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Windows allows that by default. There SO_REUSEADDR would share a port that is in use, and
+        # SO_EXCLUSIVEADDRUSE would keep it from a restarted server.
+        elif self.family == socket.AF_INET6:  # so that `::` means IPv4's addresses too
+            self.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().bind(address)
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        """asyncio expects one error for a client that has left already, and logs any other."""
+        try:
+            return super().accept()
+        except OSError as error:
+            if error.errno in (errno.ECONNRESET, errno.ENOTCONN):
+                raise ConnectionAbortedError from error
+            raise
 
 
 def why_not_bound(error: OSError) -> str:
