@@ -46,7 +46,8 @@ def main() -> int:
     parser.add_argument("--no-limits", action="store_true", help="let every stage finish")
     options, others = parser.parse_known_args()
     work, output = ROOT / "build/gpu-check", options.json.absolute()
-    paths = filter(None, [str(work / "site"), os.environ.get("PYTHONPATH")])
+    stand_ins = "" if find_spec("psutil") else str(ROOT / "benchmarks/gpu/stand_ins")
+    paths = filter(None, [str(work / "site"), stand_ins, os.environ.get("PYTHONPATH")])
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "HOTCOLD_HOME": str(work / "home"),
