@@ -1,7 +1,6 @@
 """`hotcold run` with no prompt, in a process of its own on a pseudo-terminal."""
 
 import os
-import pty
 import re
 import select
 import subprocess
@@ -14,6 +13,8 @@ from commands import PATIENCE, save_scripted, save_speller, save_thinker, token_
 from tiny import CHATML
 
 import hotcold
+
+pty = pytest.importorskip("pty", reason="tests/system/test_console.py has Windows' chat")
 
 CONTEXT = 1 << 17  # more than a test could ever fill
 CTRL_C, CTRL_D = "\x03", "\x04"

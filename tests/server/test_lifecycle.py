@@ -2,19 +2,26 @@
 
 import json
 import signal
-from contextlib import closing
+import socket
+import struct
+import sys
+from contextlib import ExitStack, closing
+from subprocess import PIPE
 
 import numpy as np
 import openai
 import pytest
 from commands import PATIENCE, save_small
+from consoles import INTERRUPTIBLE, interrupt
+from platforms import WINDOWS, posix_only, windows_only
 from servers import events, eventually, process, stepped
 
 import hotcold
-from hotcold.errors import ModelError
+from hotcold.errors import InputError, ModelError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
 from hotcold.model.transformer import Chunk
+from hotcold.server.listen import bind
 
 TEXT = "/v1/completions"
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
@@ -127,33 +134,89 @@ def test_the_profile_counts_live_traffic_once_and_grows_over_starts(relu_packed,
     assert b"private" not in path.read_bytes()
 
 
-def test_sigterm_finishes_running_and_queued_requests_saves_and_exits(tiny_packed, tmp_path):
+def terminate(process):
+    process.send_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"), [pytest.param(terminate, 0, marks=posix_only), (interrupt, 130)]
+)
+def test_a_signal_finishes_running_and_queued_requests_saves_and_exits(
+    tiny_packed, tmp_path, stop, status
+):
     path = tmp_path / "counts"
-    with process(tiny_packed, "--parallel", 1, "--profile", path, key="secret") as server:
+    options = "--parallel", 1, "--profile", path
+    with process(tiny_packed, *options, key="secret", **INTERRUPTIBLE) as server:
         assert server.refusal("/v1/models", None, {})[0] == 401
         body = {"prompt": [5], "n": 3, "max_tokens": 150, "ignore_eos": True, "stream": True}
         with closing(server.begin(TEXT, body)) as connection:
             response = connection.getresponse()
-            server.child.send_signal(signal.SIGTERM)
+            stop(server.child)
             text = response.read().decode()
         assert [e["choices"][0]["finish_reason"] for e in events(text)].count("length") == 3
         assert text.endswith("data: [DONE]\n\n")
-        assert server.child.wait(PATIENCE) == 0
+        assert server.child.wait(PATIENCE) == status
         assert "Traceback" not in server.child.stderr.read()
     assert read_profile(path, PackedFile(tiny_packed)).tokens == 450
 
 
-def test_requests_that_outlast_the_drain_are_told_so(tiny_packed):
-    with process(tiny_packed, "--drain", 0) as server:
+@pytest.mark.parametrize("drain", [0, 600], ids=["the drain ends", "a second Ctrl-C"])
+def test_requests_that_are_cut_off_are_told_so(tiny_packed, drain):
+    with process(tiny_packed, "--drain", drain, "--parallel", 1, **INTERRUPTIBLE) as server:
         body = ENDLESS | {"prompt": [[5]] * 8, "n": 16}
         with closing(server.begin(TEXT, body)) as connection:
             eventually(lambda: server.metric("sequences", "running"))
-            server.child.send_signal(signal.SIGINT)
+            interrupt(server.child)
+            if drain:
+                assert any("Ctrl-C stops at once" in line for line in server.child.stderr)
+                interrupt(server.child)
             response = connection.getresponse()
             assert response.status == 503
             assert "shutting down" in json.load(response)["error"]["message"]
         assert server.child.wait(PATIENCE) == 130
         assert "Traceback" not in server.child.stderr.read()
+
+
+@windows_only
+def test_ctrl_break_stops_the_server_as_sigterm_does(tiny_packed, monkeypatch):
+    # The process raises it once it has input, since Wine cannot send it.
+    launch = (
+        "import runpy, signal, threading, time, _winapi\n"
+        "def press():\n"
+        "    while not _winapi.PeekNamedPipe(_winapi.GetStdHandle(-10))[0]: time.sleep(0.05)\n"
+        "    signal.raise_signal(signal.SIGBREAK)\n"
+        "threading.Thread(target=press, daemon=True).start()\n"
+        "runpy.run_module('hotcold', run_name='__main__')"
+    )
+    monkeypatch.setattr("servers.HOTCOLD", [sys.executable, "-c", launch])
+    with process(tiny_packed, stdin=PIPE) as server:
+        assert server.json("/health") == {"status": "ok"}
+        print(file=server.child.stdin, flush=True)
+        assert server.child.wait(PATIENCE) == 0
+
+
+def test_connections_that_reset_or_idle_neither_stop_the_server_nor_fill_its_log(tiny_packed):
+    abortive = struct.pack("HH" if WINDOWS else "ii", 1, 0)  # to linger for no time
+    with process(tiny_packed, **INTERRUPTIBLE) as server, ExitStack() as idle:
+        for number in range(620):  # the idle ones are more than Windows' `select` takes
+            connection = idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            if number % 10 == 0:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, abortive)
+                connection.close()
+        assert server.json("/health") == {"status": "ok"}
+        interrupt(server.child)
+        assert (server.child.stderr.read(), server.child.wait(PATIENCE)) == ("", 130)
+
+
+def test_a_port_in_use_is_named_so_and_is_free_again_at_once():
+    with bind("127.0.0.1", 0) as first:
+        first.listen()
+        port = first.getsockname()[1]
+        with pytest.raises(InputError, match=f"port {port}: Address already in use"):
+            bind("127.0.0.1", port)
+        with socket.create_connection(("127.0.0.1", port)):
+            first.accept()[0].close()  # the side that closes first lingers
+    bind("127.0.0.1", port).close()
 
 
 def test_activity_counts_the_weights_of_decoding(server, library):

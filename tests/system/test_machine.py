@@ -1,13 +1,17 @@
+import mmap
 import os
+import struct
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from platforms import windows_only
 
-from hotcold.system.cores import default_threads
-from hotcold.system.memory import free_memory_bytes, memory_bytes
+from hotcold.system import memory
+from hotcold.system.cores import _windows_cores, default_threads
+from hotcold.system.memory import free_memory_bytes, memory_bytes, own_memory_bytes
 
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1_MOUNT = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
@@ -140,24 +144,67 @@ def test_memory_is_the_least_limit_above_the_process(
 
 
 @pytest.mark.parametrize(
-    ("system", "sysctl", "expected"),
+    ("sysctl", "expected"),
     [
-        ("darwin", {"hw.perflevel0.physicalcpu": b"8\n", "hw.physicalcpu": b"12\n"}, 8),
-        ("darwin", {"hw.physicalcpu": b"4\n"}, 4),
-        ("darwin", {}, 12),
+        ({"hw.perflevel0.physicalcpu": b"8\n", "hw.physicalcpu": b"12\n"}, 8),
+        ({"hw.physicalcpu": b"4\n"}, 4),
+        ({}, 12),
     ],
 )
-def test_other_systems(tmp_path, monkeypatch, system, sysctl, expected):
+def test_macos(tmp_path, monkeypatch, sysctl, expected):
     def check_output(command, **_):
         if command[-1] not in sysctl:
             raise subprocess.CalledProcessError(1, command)
         return sysctl[command[-1]]
 
-    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(subprocess, "check_output", check_output)
     monkeypatch.setattr(os, "cpu_count", lambda: 12)
-    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert default_threads(tmp_path) == expected
+
+
+def core_records(*kinds, padding=0):
+    """Windows' SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core. A kind has a number of cores,
+    their EfficiencyClass, and the CPUs of each."""
+    records, first = b"", 0
+    for cores, efficiency_class, cpus in kinds:
+        for _ in range(cores):
+            group, bit = divmod(first, 64)
+            affinity = struct.pack("<QH6x", (2**cpus - 1) << bit, group)
+            core = struct.pack("<BB20xH", cpus > 1, efficiency_class, 1) + affinity + bytes(padding)
+            records += struct.pack("<II", 0, 8 + len(core)) + core
+            first += cpus
+    return records
+
+
+ALL = 2**64 - 1
+HYBRID = core_records((6, 1, 2), (8, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("records", "group", "allowed", "expected"),
+    [
+        pytest.param(core_records((8, 0, 2)), 0, ALL, 8, id="two threads a core"),
+        pytest.param(core_records((6, 0, 1), padding=16), 0, ALL, 6, id="longer records"),
+        pytest.param(HYBRID, 0, ALL, 6, id="hybrid"),
+        pytest.param(HYBRID, 0, 0b11_0000_0000_0111, 2, id="some of each"),
+        pytest.param(HYBRID, 0, 0xFF << 12, 8, id="only efficiency cores"),
+        pytest.param(core_records((8, 1, 1), (6, 2, 1), (2, 0, 1)), 0, ALL, 6, id="three kinds"),
+        pytest.param(core_records((4, 1, 2), (8, 0, 2)), 0, ALL, 12, id="compact cores"),
+        pytest.param(core_records((48, 0, 2)), 0, ALL, 32, id="first group"),
+        pytest.param(core_records((48, 0, 2)), 1, ALL, 16, id="second group"),
+    ],
+)
+def test_windows(records, group, allowed, expected):
+    assert _windows_cores(records, group, allowed) == expected
+
+
+@windows_only
+def test_windows_own_records_give_its_cores_and_the_affinity():
+    from hotcold.system.machine_windows import affinity, core_records
+
+    assert len(core_records()) == 48 * psutil.cpu_count(logical=False)
+    assert affinity()[1] == sum(1 << cpu for cpu in psutil.Process().cpu_affinity())
 
 
 def test_this_machine():
@@ -171,3 +218,34 @@ def test_free_memory_is_the_least_of_the_machine_s_and_the_cgroup_s(tmp_path, mo
     files = {f"sys/fs/cgroup/memory.{name}": text for name, text in group.items()}
     write(tmp_path, files | v2("/", {}))
     assert free_memory_bytes(tmp_path) == 1000  # the page cache counts as free
+
+
+@pytest.mark.parametrize(
+    ("page_files", "expected"),
+    [
+        ([r"?:\pagefile.sys"], 9000),
+        ([r"C:\pagefile.sys 16 16", r"D:\pagefile.sys 0 0"], 9000),
+        ([r"C:\pagefile.sys 1024 1024"], 4000),
+        ([""], 4000),
+        ([], 4000),
+    ],
+    ids=["default", "one of two grows", "fixed", "turned off", "none"],
+)
+def test_the_commit_limit_counts_unless_windows_raises_it(
+    tmp_path, monkeypatch, page_files, expected
+):
+    windows = SimpleNamespace(page_files=lambda: page_files, committable_bytes=lambda: 4000)
+    monkeypatch.setattr(memory, "machine_windows", windows, raising=False)
+    monkeypatch.setattr(memory, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    assert free_memory_bytes(tmp_path) == expected
+
+
+def test_this_machine_s_memory_and_the_mapped_pages_in_ours(tmp_path):
+    size = 32 << 20
+    (tmp_path / "file").write_bytes(bytes(size))
+    with (tmp_path / "file").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        before = own_memory_bytes()
+        assert not any(mapping[:: mmap.PAGESIZE])
+        assert own_memory_bytes() - before > size // 2
+    assert 0 < free_memory_bytes() <= memory_bytes()
