@@ -15,6 +15,9 @@ find_package(Python 3.11 REQUIRED
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# nanobind 3.1 names stderr without this header, which the stable ABI's Python.h leaves out.
+add_compile_options("SHELL:-include cstdio")
+
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/attention.cpp csrc/axpy.cpp csrc/bind_attention.cpp csrc/bind_elementwise.cpp
   csrc/bind_experts.cpp csrc/bind_preparing.cpp csrc/bind_program.cpp csrc/bind_recurrent.cpp
@@ -27,6 +30,16 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
 target_compile_features(_native PRIVATE cxx_std_17)
 target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Zig links its own C++ library in, whose operator new and exceptions must not be mixed with those
+# of other modules. Windows and macOS keep each module's names apart anyway.
+if(ZIG AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__native; local: *; };")
+  target_link_options(_native PRIVATE LINKER:--version-script=exports.map)
+elseif(ZIG AND APPLE)
+  # Replaces nanobind's list of Python's symbols, which Zig's linker cannot read.
+  set_property(TARGET _native PROPERTY LINK_OPTIONS LINKER:-undefined,dynamic_lookup)
+endif()
 
 # Without contraction the compiler cannot round a loop's body and its tail differently.
 target_compile_options(_native PRIVATE -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno

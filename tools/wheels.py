@@ -62,9 +62,9 @@ PYTHONS = {"3.11": "cp311-cp311", "3.12": "cp312-abi3"}
 def build(platform: Platform, python: str, out: Path) -> Path:
     """Builds and audits one wheel, and only then moves it into `out`."""
     work = WORK / f"{platform.conda}-{python}"
-    if not (work / "python-installed").exists():
-        conda.install([f"python={python}"], platform.conda, work / "python")
-        (work / "python-installed").touch()
+    if not (work / "python").exists():
+        conda.unpack("python", python, platform.conda, work / "partial")
+        (work / "partial").rename(work / "python")
     settings: dict[str, list[str] | str] = {
         "build-dir": str(work / "cmake"),
         "wheel.tags": f"{PYTHONS[python]}-{platform.tag}",

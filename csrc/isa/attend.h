@@ -112,7 +112,9 @@ inline void accumulate(const Product<Cell>& product, ptrdiff_t first) {
             for (const Cell* stream : product.ahead) __builtin_prefetch(stream + fetched + i);
         const float* factor = product.factors + row + (row & -kPage) * (Count - 1);
         const float* const end = factor + (rows - row < run ? rows - row : run);
+#ifndef __clang__  // which would spill the sums
 #pragma GCC unroll 2
+#endif
         for (; factor != end; ++factor, cells += width) {
             // Whichever are fewer, vectors or factors, stay in registers beside the sums.
             if constexpr (Count > Vectors) {

@@ -92,6 +92,9 @@ void f16_dot(const uint8_t* const* rows, int columns, const Operand& x, float* o
     F32 sums[4][2] = {};
     for (int c = 0; c < columns; c += 32) {
         fetch_ahead(rows, 2 * c, 2 * columns);
+#ifdef __clang__  // which would spill the sums if it unrolled all four
+#pragma unroll 2
+#endif
         for (int v = 0; v < 4; ++v)
             for (int r = 0; r < 4; ++r)
                 sums[r][v % 2] = mul_add(load(x.values + c + 8 * v),
