@@ -32,7 +32,7 @@ target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Zig links its own C++ library in, whose operator new and exceptions must not be mixed with those
-# of other modules. Windows and macOS keep each module's names apart anyway.
+# of other modules, as Linux's loader would.
 if(ZIG AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__native; local: *; };")
   target_link_options(_native PRIVATE LINKER:--version-script=exports.map)
