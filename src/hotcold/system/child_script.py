@@ -35,7 +35,7 @@ def _main() -> None:
 
     def call_each() -> None:
         nonlocal deadline
-        status = 1
+        status, began = 1, time.process_time()
         try:
             _write(GREETING)
             for text in texts:
@@ -43,15 +43,17 @@ def _main() -> None:
                 result = function(text)
                 deadline = math.inf
                 _write(json.dumps(result[:_LONGEST_RESULT]).encode() + b"\n")
-                if time.process_time() > limits.total_seconds:
+                if time.process_time() - began > limits.total_seconds:
                     break
             status = 0
         finally:
             os._exit(status)
 
     _crash_quietly()
-    _start_thread(call_each, limits.stack)
-    while process.memory_info().rss <= limits.memory and time.process_time() <= deadline:
+    is_running = _start_thread(call_each, limits.stack)
+    while is_running():
+        if process.memory_info().rss > limits.memory or time.process_time() > deadline:
+            break
         time.sleep(_LOOK_EVERY)
     os._exit(1)
 
@@ -62,6 +64,7 @@ def _write(data: bytes) -> None:
 
 
 if sys.platform == "win32":
+    import _winapi
     import ctypes
     import msvcrt
     from ctypes.wintypes import DWORD, HANDLE, LPVOID
@@ -73,14 +76,16 @@ if sys.platform == "win32":
     def _crash_quietly() -> None:
         msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
 
-    def _start_thread(work: Callable[[], None], stack: int) -> None:
+    def _start_thread(work: Callable[[], None], stack: int) -> Callable[[], bool]:
         """`threading.stack_size` cannot give a thread less than python.exe's own 2 MB or more."""
         create = ctypes.WinDLL("kernel32", use_last_error=True).CreateThread
         create.argtypes = LPVOID, ctypes.c_size_t, _Start, LPVOID, DWORD, LPVOID
         create.restype = HANDLE
         _started.append(start := _Start(lambda _: work()))
-        if not create(None, stack, start, None, _STACK_SIZE_PARAM_IS_A_RESERVATION, None):
+        thread = create(None, stack, start, None, _STACK_SIZE_PARAM_IS_A_RESERVATION, None)
+        if not thread:
             raise ctypes.WinError(ctypes.get_last_error())
+        return lambda: _winapi.WaitForSingleObject(thread, 0) == _winapi.WAIT_TIMEOUT
 
 else:
     import resource
@@ -88,9 +93,11 @@ else:
     def _crash_quietly() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    def _start_thread(work: Callable[[], None], stack: int) -> None:
+    def _start_thread(work: Callable[[], None], stack: int) -> Callable[[], bool]:
         threading.stack_size(stack)
-        threading.Thread(target=work, daemon=True).start()
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        return thread.is_alive
 
 
 if __name__ == "__main__":
