@@ -22,6 +22,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import read_profile
 from hotcold.model.transformer import Chunk
 from hotcold.server.listen import bind
+from hotcold.system.sockets import allow_connections
 
 TEXT = "/v1/completions"
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
@@ -196,6 +197,7 @@ def test_ctrl_break_stops_the_server_as_sigterm_does(tiny_packed, monkeypatch):
 
 
 def test_connections_that_reset_or_idle_neither_stop_the_server_nor_fill_its_log(tiny_packed):
+    allow_connections(620)  # macOS would let this process open only 256 files
     abortive = struct.pack("HH" if WINDOWS else "ii", 1, 0)  # to linger for no time
     with process(tiny_packed, **INTERRUPTIBLE) as server, ExitStack() as idle:
         for number in range(620):  # the idle ones are more than Windows' `select` takes

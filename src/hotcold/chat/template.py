@@ -58,6 +58,8 @@ class ChatTemplate:
             text = (
                 source.decode(json.detect_encoding(source)) if isinstance(source, bytes) else source
             )
+            if source and not text:
+                raise ValueError("it has only a byte order mark")
             if len(text) > _LONGEST_SOURCE:
                 raise ValueError(f"it has more than {_LONGEST_SOURCE:,} characters")
             self.source = self._resolve(text.replace("\r\n", "\n"))  # as Jinja reads it
