@@ -18,10 +18,14 @@ install:
 .PRECIOUS: .venv/%
 .NOTPARALLEL:
 
+# Without the package's __init__.py, which would have mypy read all of it again.
+SYSTEM_ALONE := --package hotcold.system --shadow-file src/hotcold/__init__.py /dev/null
 lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 $(SYSTEM_ALONE)
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin $(SYSTEM_ALONE)
 	$(BIN)/lint-imports
 
 wheels: .venv/wheels
