@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from platforms import posix_only
 
 import hotcold
 from hotcold.backends import _native
@@ -274,6 +275,7 @@ def test_an_idle_pool_sleeps_and_wakes():
     assert total == 4096
 
 
+@posix_only
 def test_a_forked_child_can_use_and_free_the_pool():
     script = """
 if os.fork() == 0:

@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from platforms import posix_only
 from random_weights import config_of, dense_layer, random_model, random_rows
 from synthetic_layers import KINDS, synthetic
 
@@ -89,6 +90,7 @@ def test_a_model_frees_its_weights_without_the_garbage_collector(kind):
         gc.enable()
 
 
+@posix_only
 def test_a_signal_is_handled_between_the_layers_of_a_long_step():
     config = config_of(*[dense_layer(neurons=2048)] * 40)
     outer, (layer,) = random_model(config_of(config.layer_specs[0]), "f16", by_neuron=False)

@@ -4,7 +4,6 @@ import io
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -26,6 +25,7 @@ from commands import (
     token_counts,
     user,
 )
+from consoles import INTERRUPTIBLE, interrupt
 from tiny import CHATML, TRAINING_TEXT
 
 import hotcold
@@ -310,10 +310,11 @@ def test_ctrl_c_ends_the_line_and_exits_with_130(tmp_path):
     folder = save_small(tmp_path / "model", max_position_embeddings=1 << 20)
     path = hotcold.prepare(folder, quiet=True)
     command = [*HOTCOLD, "run", path, "-p", "Hi", "--ignore-eos", "-c", str(1 << 20), "-t", "1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, **INTERRUPTIBLE) as process:
         try:
             assert os.read(process.stdout.fileno(), 1)  # so the text is streamed
-            process.send_signal(signal.SIGINT)
+            interrupt(process)
             out, err = process.communicate(timeout=PATIENCE)
         finally:
             process.kill()

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import PATIENCE, edit_json, save_scripted, save_small, user
+from platforms import posix_only
 from tiny import TRAINING_TEXT
 from tokenizers import Tokenizer, processors
 
@@ -277,6 +278,7 @@ def test_an_unknown_argument_is_blamed_on_the_method_that_was_called(llm, method
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@posix_only
 def test_a_child_forked_while_a_thread_generates_can_generate(llm):
     expected, done = llm.generate("The user", **SAMPLED).text, threading.Event()
 

@@ -1,7 +1,6 @@
 """The prompt cache's folder: its limit, its modes, removal, and whatever can go wrong there."""
 
 import errno
-import fcntl
 import logging
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import call
+from platforms import linux_only, posix_only
 from stored_prompts import END, MIXERS, Recorded, ask, files, load, run, save, start, words
 
 from benchmarks.common.page_cache import cached_bytes
@@ -172,6 +172,7 @@ def test_a_prompt_beyond_the_limit_keeps_its_beginning(packed, kind):
 
 
 @pytest.mark.parametrize("umask", [0, 0o277])
+@posix_only
 def test_only_the_owner_can_open_anything(model, home, umask):
     home.mkdir()
     before = os.umask(umask)
@@ -184,13 +185,14 @@ def test_only_the_owner_can_open_anything(model, home, umask):
 
 
 @pytest.mark.parametrize("direct", [True, False])
+@linux_only
 def test_the_page_cache_keeps_nothing(model, direct, monkeypatch):
     def refuse(descriptor, command, flags=0):
         if flags & os.O_DIRECT:
             raise OSError(errno.EINVAL, "refused")
 
     if not direct:
-        monkeypatch.setattr(fcntl, "fcntl", refuse)
+        monkeypatch.setattr("fcntl.fcntl", refuse)
     assert [ask(start(model), PROMPT).cached for _ in range(2)] == [0, WHOLE]
     assert sum(map(cached_bytes, files())) == 0
 

@@ -11,10 +11,12 @@ import sys
 import pytest
 from budgets import budget_for, count_only_the_model
 from commands import PATIENCE
+from platforms import WINDOWS, posix_only
 from servers import stepped
 from small_mixtures import small_mixture
 
 import hotcold
+from hotcold.system.files import OpenFile
 
 OVERWRITTEN = "mine.hotcold was overwritten while in use"
 
@@ -52,7 +54,14 @@ def keeping_size_and_time(path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the step that reads nonsense
 @pytest.mark.parametrize("during_a_step", [False, True])
 @pytest.mark.parametrize(
-    "overwrite", [with_a_smaller_file, with_a_larger_file, in_the_middle, keeping_size_and_time]
+    "overwrite",
+    [
+        in_the_middle,
+        *(  # Windows lets nobody empty a mapped file
+            pytest.param(emptying, marks=posix_only)
+            for emptying in (with_a_smaller_file, with_a_larger_file, keeping_size_and_time)
+        ),
+    ],
 )
 def test_an_overwritten_file_is_named_and_gives_no_more_tokens(path, overwrite, during_a_step):
     llm = hotcold.load(path, threads=2, device="cpu")
@@ -70,6 +79,7 @@ def test_an_overwritten_file_is_named_and_gives_no_more_tokens(path, overwrite, 
     assert stream.result.token_ids == known
 
 
+@posix_only
 def test_touching_moving_replacing_and_deleting_it_change_nothing(path):
     llm, moved = hotcold.load(path, threads=1, device="cpu"), path.with_name("moved")
     expected = reply(llm)
@@ -85,7 +95,7 @@ def test_health_and_every_request_tell_of_it(path):
         running = server.begin("/v1/completions", {"prompt": [5], "ignore_eos": True})
         server.stepper.reach(2)
         assert server.json("/health") == {"status": "ok"}
-        with_a_smaller_file(path)
+        (in_the_middle if WINDOWS else with_a_smaller_file)(path)
         status, message = server.refusal("/health")
         assert status == 503 and message.startswith(OVERWRITTEN)
         server.stepper.let_go()
@@ -95,6 +105,7 @@ def test_health_and_every_request_tell_of_it(path):
         assert server.refusal("/v1/completions", {"prompt": "Hi", "stream": True}) == (503, message)
 
 
+@posix_only
 def test_a_bus_error_in_other_memory_still_ends_the_process(path, tmp_path):
     program = """
 import mmap, resource, sys, hotcold
@@ -125,7 +136,7 @@ def test_health_tells_of_a_failed_read_under_a_ram_budget(path, monkeypatch):
         assert server.metric("weight_lookups_total", "miss") and server.metric(
             "weight_bytes", "disk"
         )
-        monkeypatch.setattr(os, "preadv", fail)
+        monkeypatch.setattr(OpenFile, "read", fail)
         status, message = server.refusal(*request)
         assert status == 503 and f"{path.name} cannot be read" in message
         assert server.refusal("/health") == (503, message)

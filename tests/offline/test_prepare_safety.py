@@ -1,18 +1,19 @@
 """A `prepare` that goes wrong harms nothing, and a packed file that went wrong is never run."""
 
 import json
-import os
-import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from commands import PATIENCE, call, save_small, spawn
+from consoles import INTERRUPTIBLE, interrupt
+from platforms import posix_only
 
 import hotcold
 from hotcold.formats.container import locked, resume_folder
@@ -56,7 +57,9 @@ def start(folder):
         def start(*arguments, until="paused"):
             command = [sys.executable, "-c", PAUSING, "prepare", folder, "-t", "1", *arguments]
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-            process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            process = stack.enter_context(
+                subprocess.Popen(command, text=True, **pipes, **INTERRUPTIBLE)
+            )
             stack.callback(process.kill)
             assert any(line.startswith(until) for line in process.stderr)
             return process
@@ -69,10 +72,14 @@ def contents(folder):
     return {path.name: path.is_dir() or path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "kill"])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=posix_only)],
+    ids=["Ctrl-C", "kill"],
+)
 def test_an_interruption_leaves_the_old_file_and_the_work(start, folder, target, good, number):
     process = start("-o", target)
-    process.send_signal(number)
+    interrupt(process) if number == signal.SIGINT else process.terminate()
     assert process.communicate(timeout=PATIENCE) == ("", "")
     assert process.returncode == 128 + number
     assert contents(target.parent) == {target.name: good, resume_folder(target).name: True}
@@ -97,7 +104,10 @@ def test_what_a_killed_prepare_left_is_listed_until_it_is_finished_or_removed(
     assert set((home / "models").iterdir()) == listed and len(listed) == (afterwards == "run")
 
 
+@posix_only
 def test_a_full_disk_leaves_the_old_file_and_the_work(folder, target, good):
+    import resource
+
     def limit():  # writes then fail part of the way through, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2,) * 2)
 
@@ -130,7 +140,7 @@ def test_deleting_the_lock_file_never_lets_two_in(tmp_path):
     def enter(_):
         with locked(tmp_path / "file"):
             assert inside.acquire(blocking=False)
-            os.sched_yield()
+            time.sleep(0)
             inside.release()
 
     with ThreadPoolExecutor(4) as pool:

@@ -1,6 +1,6 @@
 import pytest
 from commands import save_scripted
-from servers import LOG_LINE, process
+from servers import LOG_LINE, ask_to_stop, process
 from small_mixtures import EVERY_OPTION, small_mixture
 
 import hotcold
@@ -11,7 +11,7 @@ def server(tiny_packed):
     """One real process for every test that can share it."""
     with process(tiny_packed, "--sparsity", 0.3, "--max-body", 100_000) as client:
         yield client
-        client.child.terminate()
+        ask_to_stop(client)
         for line in client.child.communicate()[1].splitlines():
             assert LOG_LINE.fullmatch(line)  # no traceback, whatever was sent
 

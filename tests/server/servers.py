@@ -11,6 +11,8 @@ from contextlib import closing, contextmanager
 import openai
 import uvicorn
 from commands import HOTCOLD, PATIENCE
+from consoles import INTERRUPTIBLE, interrupt
+from platforms import WINDOWS
 from prometheus_client.parser import text_string_to_metric_families
 
 import hotcold
@@ -95,7 +97,8 @@ def process(model, *options, key=None, **popen):
     command = [*HOTCOLD, "serve", str(model), "--port", "0", "-t", "1", "--device", "cpu"]
     command += map(str, options)
     command += ["--api-key", key] if key else []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as child:
+    popen |= INTERRUPTIBLE | {"stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen(command, **popen) as child:
         try:
             log = ""
             while not (found := re.search(r"Serving .* at http://127\.0\.0\.1:(\d+)\n", log)):
@@ -106,6 +109,15 @@ def process(model, *options, key=None, **popen):
             yield client
         finally:
             child.kill()
+
+
+def ask_to_stop(server):
+    """For a `process`. Returns the exit status of a good end."""
+    if WINDOWS:
+        interrupt(server.child)
+        return 130
+    server.child.terminate()
+    return 0
 
 
 class Stepper:

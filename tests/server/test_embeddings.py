@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from servers import LOG_LINE, process
+from servers import LOG_LINE, ask_to_stop, process
 from tiny_encoders import DIMENSIONS, LONGEST, save_encoder
 
 from hotcold.server.encoder_child import Library
@@ -31,7 +31,7 @@ def reference(folder):
 def served(folder):
     with process(folder) as client:
         yield client
-        client.child.terminate()
+        ask_to_stop(client)
         for line in client.child.communicate()[1].splitlines():
             assert LOG_LINE.fullmatch(line) or " mini" in line  # nothing of the library's
 

@@ -9,9 +9,11 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny_encoders
 from commands import PATIENCE
+from platforms import posix_only
 from servers import eventually
 
 from hotcold.errors import Error, ModelError
@@ -47,8 +49,8 @@ def batches(folder):
 
 def is_running(pid):
     try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
@@ -146,6 +148,7 @@ def test_abort_ends_running_and_waiting_requests(encoder, folder):
     assert asyncio.run(run()) == [describe(Refusal("shutting down", status=503))] * 2
 
 
+@posix_only
 def test_the_process_ignores_signals_for_the_server_and_its_loss_shows_at_once(encoder):
     async def run():
         return await ask(encoder, "text")

@@ -1,14 +1,13 @@
 """Requests past each limit, clients that stall, and the log."""
 
 import json
-import resource
-import signal
 import socket
 from contextlib import ExitStack, closing, suppress
 
 import pytest
 from commands import PATIENCE, user
-from servers import LOG_LINE, events, eventually, process, stepped
+from platforms import posix_only
+from servers import LOG_LINE, ask_to_stop, events, eventually, process, stepped
 
 from hotcold.errors import PromptTooLong
 from hotcold.server import bodies, reply
@@ -166,7 +165,10 @@ def test_a_reader_that_falls_behind_pauses_its_reply_and_loses_nothing(roomy, mo
     assert "".join(event["choices"][0]["text"] for event in stream) == truth
 
 
+@posix_only
 def test_stalled_clients_are_dropped_and_keep_nobody_out(tiny_packed):
+    import resource
+
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 
@@ -193,8 +195,7 @@ def test_the_log_has_a_line_a_request_and_shutdown_waits_for_no_stalled_client(t
             stack.enter_context(connect(server, data))
         stack.enter_context(stalled_reader(server))
         eventually(lambda: server.metric("sequences", "running"))
-        server.child.send_signal(signal.SIGTERM)
-        assert server.child.wait(PATIENCE) == 0
+        assert ask_to_stop(server) == server.child.wait(PATIENCE)
         log = server.child.stderr.read()
     lines = [line for line in log.splitlines() if "Finishing" not in line]
     assert len(lines) == 5 and all(map(LOG_LINE.fullmatch, lines)) and "private" not in log
@@ -211,5 +212,4 @@ def test_a_log_that_nobody_reads_stops_nothing(tiny_packed):
             assert until_closed(client).startswith(b"HTTP/1.1 400")
         with stalled_reader(server):
             eventually(lambda: server.metric("sequences", "running"))
-            server.child.terminate()
-            assert server.child.wait(PATIENCE) == 0
+            assert ask_to_stop(server) == server.child.wait(PATIENCE)

@@ -11,7 +11,7 @@ import pytest
 from commands import call, save_small, save_thinker, user
 from hypothesis import given
 from hypothesis import strategies as st
-from servers import Stepper, eventually, process, serving
+from servers import Stepper, ask_to_stop, eventually, process, serving
 
 import hotcold
 from hotcold import store
@@ -114,9 +114,11 @@ def test_the_command_serves_each_under_its_alias_and_unloads_idle_ones(originals
         eventually(lambda: not any(server.metric("model_loaded", m["id"]) for m in listed))
         assert text(server, "two") == truths["b"]
         assert server.metric("model_loads_total", "two") == 2
-        server.child.terminate()
+        status = ask_to_stop(server)
         log = server.child.communicate()[1]
-        assert server.child.returncode == 0 and "Unloaded one." in log and "Traceback" not in log
+        assert (
+            server.child.returncode == status and "Unloaded one." in log and "Traceback" not in log
+        )
 
 
 def test_every_route_chooses_by_name_and_no_other_name_loads_anything(files, tiny_packed):

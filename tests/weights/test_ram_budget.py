@@ -1,7 +1,6 @@
 """A model that is larger than its RAM budget gives the resident model's bits, or a clear error."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
 from commands import call
+from platforms import posix_only
 from small_mixtures import EVERY_OPTION, PLAIN, small_mixture
 
 import hotcold
@@ -20,6 +20,7 @@ from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
 from hotcold.loading import ram
 from hotcold.sources.synthetic import relu_llama
+from hotcold.system.files import OpenFile
 from hotcold.weights.budget import GIB
 from hotcold.weights.disk import THREADS
 
@@ -167,12 +168,13 @@ def test_streams_at_once_give_what_each_gives_alone(files, name):
     assert [each.token_ids for each in batch] == alone
 
 
+@posix_only
 def test_plain_reads_serve_where_direct_ones_are_refused(files, monkeypatch):
     def refuse(descriptor, command, flags=0):
         if flags:
             raise OSError(errno.EINVAL, "Invalid argument")
 
-    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    monkeypatch.setattr("fcntl.fcntl", refuse)
     llm = load(files["mixture"], 0.2)
     assert not llm.loaded.ram.store._reader.disk.direct
     assert reply(llm).token_ids == reply(load(files["mixture"])).token_ids
@@ -208,7 +210,7 @@ def test_other_damage_is_found_while_loading(copied, share, tensor):
 
 
 @pytest.mark.parametrize("name", ["mixture", "relu"])
-@pytest.mark.parametrize("fault", ["cut", "changed", "unreadable"])
+@pytest.mark.parametrize("fault", [pytest.param("cut", marks=posix_only), "changed", "unreadable"])
 def test_a_file_that_fails_in_use_is_named(copied, monkeypatch, name, fault):
     path = copied(name)
     llm = load(path, 0)
@@ -222,7 +224,7 @@ def test_a_file_that_fails_in_use_is_named(copied, monkeypatch, name, fault):
     elif fault == "changed":
         flip(path, path.stat().st_size // 2)
     else:
-        monkeypatch.setattr(os, "preadv", fail)
+        monkeypatch.setattr(OpenFile, "read", fail)
     with pytest.raises(WeightsLost, match=f"{name}.hotcold"):
         reply(llm, TOKENS[30:])
     assert llm.loaded.failure
