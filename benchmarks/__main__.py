@@ -11,6 +11,7 @@ BENCHMARKS = {
     "speculation": ("speed.speculation", "Speculation on code edits, quoting and prose"),
     "many-prompts": ("speed.many_prompts", "`chat_many` against one `chat` after another"),
     "steps": ("speed.steps", "Steps of a few tokens, and the serial share of a token"),
+    "under-wine": ("speed.under_wine", "The Windows wheel under Wine, against Linux"),
     "trellis": ("speed.trellis", "The trellis code's squared error, and its encoder's speed"),
     "sparse-operator": ("speed.sparse_operator", "The sparse operators against the dense ones"),
     "relu-shape": ("speed.relu_shape", "Import and decode of a synthetic ReluLLaMA-7B"),

@@ -1,0 +1,57 @@
+"""Tests the Windows wheel under Wine: `make test-windows`."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.wine import wine
+from tests.wine.install import install_hotcold, install_wine
+
+# What depends most on the system, and takes a few minutes.
+QUICK = [
+    "tests/system",
+    "tests/isa/test_this_processor.py",
+    "tests/release/test_released_files.py",
+    "tests/weights/test_ram_budget.py",
+    "tests/loading/test_file_in_use.py",
+    "tests/server/test_lifecycle.py",
+    "tests/text/test_text_files.py",
+]
+# As in `make test`.
+_WORKERS = ["--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
+
+
+def on_windows(arguments: list[str]) -> int:
+    command = wine.PYTHON, "-m", "pytest", "-p", "tests.wine.gaps", *_WORKERS, *arguments
+    with wine.start(*command, cwd=wine.ROOT, stderr=subprocess.STDOUT) as process:
+        while shown := process.stdout.read1():
+            sys.stdout.buffer.write(shown)
+            sys.stdout.buffer.flush()
+    return process.returncode
+
+
+def across() -> int:
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("across.py")]
+    return subprocess.run(command, cwd=wine.ROOT).returncode
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.wine",
+        description=__doc__,
+        epilog="Any other arguments go to Windows' pytest, and then nothing else runs.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--quick", action="store_true", help="only a few minutes' worth")
+    options, others = parser.parse_known_args()
+    install_wine()
+    with wine.running():
+        install_hotcold()
+        if others:
+            return on_windows(others)
+        return max(on_windows(QUICK if options.quick else []), across())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
