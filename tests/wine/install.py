@@ -12,8 +12,12 @@ from tests.wine.wine import BASE, PYTHON, VENV, WORK, windows_path
 
 VERSION = "3.12"
 _SITE = BASE / "Lib" / "site-packages"
-# `platform` would ask WMI for the system's version, which ends the process under Wine 8.
-_WITHOUT_WMI = "import sys; sys.modules['_wmi'] = None\n"
+# Python runs these lines as it starts. Wine 8 ends a process that asks WMI for the system's
+# version, or calls CopyFile2, and `platform` and `shutil` can do without them.
+_AT_START = """\
+import sys; sys.modules["_wmi"] = None
+import _winapi; vars(_winapi).pop("CopyFile2", None)
+"""
 
 
 def install_wine() -> None:
@@ -31,6 +35,7 @@ def install_wine() -> None:
 def install_hotcold() -> None:
     """Within `wine.running`. A second call repeats only what has changed."""
     _install_python()
+    (_SITE / "wine.pth").write_text(_AT_START)
     shutil.rmtree(WORK / "wheel", ignore_errors=True)
     _run_module("tools.wheels", "windows", "--python", VERSION, "--out", WORK / "wheel")
     (wheel,) = (WORK / "wheel").glob("*.whl")
@@ -53,7 +58,6 @@ def _install_python() -> None:
     if (library := BASE / "bcryptprimitives.dll").exists():  # the last step
         return
     conda.install([f"python={VERSION}", "ucrt"], "win-64", BASE)
-    (_SITE / "wine.pth").write_text(_WITHOUT_WMI)
     source = Path(__file__).with_name("random_bytes.c")
     flags = "-target", "x86_64-windows-gnu", "-O3", "-shared"
     _run_module("ziglang", "cc", *flags, source, "-ladvapi32", "-o", library)

@@ -27,6 +27,7 @@ def environment() -> dict[str, str]:
         # Microsoft's C runtime, which comes with Python; and no offers to download or add menus.
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winemenubuilder.exe=",
         "WINEPATH": ";".join(map(windows_path, (BASE, BASE / "Library" / "bin"))),
+        "HF_HUB_ETAG_TIMEOUT": "600",  # seconds; Linux's may be more than Windows' sockets take
         "LC_ALL": "C.UTF-8",  # in which Wine writes the names of files
     }
 
