@@ -99,7 +99,7 @@ def leave_disk(monkeypatch, free):
 
 
 def test_the_disk_must_hold_the_file_and_some_of_the_download(tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "memory_bytes", lambda: None)
+    monkeypatch.setattr(resources, "memory_bytes", lambda: 1 << 40)
     needed = disk_bytes(LLAMA_70B)
     assert 0 < needed - file_bytes(LLAMA_70B) - LLAMA_70B.held_bytes < 200e6
     leave_disk(monkeypatch, needed - 5)

@@ -51,7 +51,7 @@ class Work:
     predicted_disk_bytes: int  # the most at one time
     free_disk_bytes: int
     predicted_memory_bytes: int  # an upper bound; this and the time are 0 for a published file
-    memory_bytes: int | None  # all that there is
+    memory_bytes: int  # all that there is
     predicted_seconds: float  # without the download
     threads: int
 

@@ -37,7 +37,7 @@ _SURELY_LESS = 0.9  # of a predicted need, which the real one does not fall belo
 class Totals(NamedTuple):
     """All the memory of a machine, in bytes."""
 
-    ram: int | None  # None if it is unknown
+    ram: int | None  # None if a description of a machine leaves it out
     vram: int
 
 
@@ -53,7 +53,7 @@ def check_resources(job: Job, folder: Path, kept_bytes: int) -> None:
             f"but {folder} has {free / 1e6:,.0f} MB free: -o or HOTCOLD_HOME moves it{advice}"
         )
     needed = preparing_bytes(job)
-    if (memory := memory_bytes()) and needed > memory:
+    if needed > (memory := memory_bytes()):
         fitting = (flag for flag, each in _lighter(job) if preparing_bytes(each) <= memory)
         advice = next(fitting, "prepare it on a larger one, and copy the file")
         raise ModelError(
@@ -74,7 +74,7 @@ def check_runs(job: Job, options: LoadOptions) -> None:
     # What is free now, and what this process holds, may both have changed by then.
     budget = memory_bytes() if options.ram_budget is None else options.ram_budget * GIB
     least = division.least * GIB - max(0, ram.process_bytes - working_bytes(config) - _BARE_PYTHON)
-    if division.refusal and budget is not None and budget < _SURELY_LESS * least:
+    if division.refusal and budget < _SURELY_LESS * least:
         raise InputError(f"{job.name} is not prepared, since {division.refusal}")
 
 
@@ -87,8 +87,6 @@ def announcement(job: Job) -> str:
         f"Preparing {job.name} {download}should take {duration(preparing_seconds(job))}{beside}, "
         f"and gives a file of about {amount(size)} ({size_name(job)})."
     )
-    if memory_bytes() is None:
-        return work
     if fits(job.config, size):
         return f"{work} It will fit in this machine's memory."
     here = _this_machine()

@@ -96,7 +96,7 @@ def probe(cpu: CpuBackend, gpu: "Device | None" = None, reset: bool = False) -> 
 
     Figures from a busy machine serve this once, with a warning, and are not kept.
     """
-    ram = physical_memory_bytes() or 0
+    ram = physical_memory_bytes()
     host = _VERSION, platform.node(), platform.machine(), os.cpu_count(), ram
     timings = _measured(CpuTimings, lambda: time_cpu(cpu), (host, cpu.threads, cpu.kernels), reset)
     name = f"this machine ({cpu.threads} threads, {cpu.kernels} kernels, "
