@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from hubs import hub, pauses  # noqa: F401  (fixtures)
+from platforms import WINDOWS
 from threadpoolctl import OpenBLASController
 from tiny import save_llama
 from without_torch import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
@@ -15,6 +16,8 @@ from hotcold.offline.quality import auto
 
 # These start first, so that no worker is left with one of them at the end.
 LONGEST = ["test_real_model.py", "test_other_processors.py"]
+# Its benchmark counts page faults, as Windows cannot.
+collect_ignore = ["benchmarks/test_frontier.py"] if WINDOWS else []
 
 
 def pytest_configure(config):

@@ -1,7 +1,9 @@
 """The public functions: `prepare` and `load`."""
 
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -71,6 +73,15 @@ def prepare(
     return _obtain(source, wishes, threads, quiet, output=path, text=own_text)
 
 
+@contextmanager
+def _closing_sources() -> Iterator[None]:
+    """A source's files close with the last reference to them, which may lie in a cycle. Until then,
+    Windows lets the caller neither replace them nor remove their folder."""
+    yield
+    gc.collect()
+
+
+@_closing_sources()
 def _obtain(
     model: Location,
     wishes: Wishes,

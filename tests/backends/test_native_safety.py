@@ -253,6 +253,7 @@ print("done")
 """
 
 
+@posix_only
 def test_no_kernel_reads_before_or_after_trellis_rows():
     assert run_python(FENCED) == "done\n"
 

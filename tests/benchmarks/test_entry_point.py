@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from platforms import linux_only
 
 from benchmarks.__main__ import BENCHMARKS, main
 
@@ -20,6 +21,7 @@ def test_an_unknown_name_fails_with_the_list(monkeypatch):
     assert "'fronteir'" in main() and "  frontier " in main()
 
 
+@linux_only
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_each_benchmark_imports_and_gets_its_own_options(name, monkeypatch, capsys):
     try:

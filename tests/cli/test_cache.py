@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from commands import call
+from platforms import WINDOWS
 
 from hotcold import store
 from hotcold.formats.container import locked
@@ -34,7 +35,8 @@ def test_list_shows_unfinished_work_and_how_to_go_on(models, capsys):
         ["model.v2-q3-2", "2", "MB", "/my", "models/x", "(unfinished,", "99%)"],
         ["mute", "0", "MB", "(unfinished,", "0%)"],
     ]
-    assert f"  hotcold prepare {SOURCE}\n  hotcold prepare '/my models/x'\n" in err
+    quoted = '"/my models/x"' if WINDOWS else "'/my models/x'"
+    assert f"  hotcold prepare {SOURCE}\n  hotcold prepare {quoted}\n" in err
     assert call(capsys, "list", "--json").json()[0] == {
         "name": "model-default-1",
         "path": str(work.folder),

@@ -26,6 +26,7 @@ from commands import (
     user,
 )
 from consoles import INTERRUPTIBLE, interrupt
+from platforms import WINDOWS, posix_only
 from tiny import CHATML, TRAINING_TEXT
 
 import hotcold
@@ -150,10 +151,11 @@ def test_a_slow_pipe_is_waited_for_and_a_note_says_so(llm):
     with subprocess.Popen(command, encoding="utf-8", **pipes) as process:
         note = process.stderr.readline()  # nothing is written until it comes
         out, _ = process.communicate("Notes\n", timeout=PATIENCE)
-    assert "Waiting for standard input" in note and "< /dev/null" in note
+    assert "Waiting for standard input" in note and f"< {os.devnull}" in note
     assert out == llm.chat([user("Notes\n\nsum them up")], 16).text + "\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "set_blocking"), reason="on Windows, needs Python 3.12")
 def test_a_pipe_that_was_left_non_blocking_is_read_to_its_end(monkeypatch):
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
@@ -222,6 +224,7 @@ def test_ctrl_c_during_the_imports_exits_quietly():
     assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")
 
 
+@posix_only
 def test_an_escape_sequence_in_a_folders_name_stays_text(folder, capsys):
     renamed = folder.rename(folder.with_name("a\x1b[2Jb"))
     shown = call(capsys, "run", renamed, "Hi").err + call(capsys, "list").out
@@ -428,7 +431,8 @@ def test_prepare_list_and_rm(folder, home, capsys):
 
 def test_a_damaged_file_can_be_listed_and_removed(home, capsys):
     (home / "models" / "folder.hotcold").mkdir(parents=True)
-    (home / "models" / "link.hotcold").symlink_to("nowhere")
+    if not WINDOWS:
+        (home / "models" / "link.hotcold").symlink_to("nowhere")
     (home / "models" / "broken.hotcold").write_bytes(b"junk")
     assert re.fullmatch(r"name.*\nbroken .*damaged.*\n", call(capsys, "list").out)
     assert call(capsys, "rm", "broken").status == 0

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import PATIENCE, edit_json, save_scripted, save_small, user
-from platforms import posix_only
+from platforms import linux_only, posix_only
 from tiny import TRAINING_TEXT
 from tokenizers import Tokenizer, processors
 
@@ -313,7 +313,7 @@ def test_a_closed_model_refuses_new_work_but_lets_a_stream_finish(tiny_packed):
             use()
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
+@linux_only
 def test_closing_frees_the_file_and_the_threads(tiny_packed, tmp_path):
     copy = tmp_path / "copy.hotcold"
     copy.write_bytes(tiny_packed.read_bytes())

@@ -40,7 +40,9 @@ def model(packed):
 
 
 def used():
-    return sum(path.stat().st_size for path in (root(), *root().rglob("*")))
+    """A folder takes a page, though Windows gives it no size."""
+    paths = root(), *root().rglob("*")
+    return sum(path.stat().st_size or 4096 * path.is_dir() for path in paths)
 
 
 def warnings(caplog):
@@ -258,6 +260,7 @@ def test_engines_write_and_evict_side_by_side(packed, caplog):
     assert len(answers) == 15 and 0 < used() <= limit and not warnings(caplog)
 
 
+@posix_only  # Windows removes no model that is loaded
 def test_rm_removes_a_models_prompts_under_a_running_engine(packed, model, capsys):
     store.folder().mkdir(parents=True)
     path = Path(shutil.copy(packed["hybrid"], store.folder() / "tiny.hotcold"))

@@ -22,6 +22,7 @@ from hotcold.chat.response_template import read_response_template
 from hotcold.chat.template import ChatTemplate, RunawayTemplate
 from hotcold.errors import InputError, ModelError, WeightsLost
 from hotcold.formats.packed import PackedFile
+from hotcold.system import in_use
 
 NAMED = r"\A[^\n]*odd\.hotcold[^\n]*{}[^\n]*\Z"
 
@@ -33,7 +34,7 @@ def draft_of(name):
 def saved(data):
     store.folder().mkdir(parents=True, exist_ok=True)
     path = store.folder() / "odd.hotcold"
-    path.unlink(missing_ok=True)  # it may still be mapped
+    in_use.delete(path)  # garbage may still map it
     path.write_bytes(data if isinstance(data, bytes) else data.to_bytes())
     return path
 
@@ -113,6 +114,7 @@ def test_every_released_file_is_valid():
         packed = PackedFile(saved(data))
         packed.validate()
         assert packed.size == len(data)
+        del packed  # or Windows would not let the next one take its place
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ from hotcold.grammar.masks import Grammar
 from hotcold.grammar.schema import json_rule
 from hotcold.loading.options import LoadOptions
 from hotcold.parts.delta import DeltaSpec
+from hotcold.system.mapping import UNWRITTEN_IS_FREE
 from hotcold.weights.budget import GIB
 
 END = 256
@@ -112,7 +113,7 @@ def test_a_roomy_machine_runs_a_whole_batch_and_never_copies_a_cache(recurrent, 
     before_each_step(llm, lambda chunks: caches.append(chunks[0].state.layers[-1]))
     llm.generate(words(9, 40), 2)
     llm.generate(words(9, 40) + words(10, 400), 2)
-    assert all(cache is caches[0] for cache in caches)
+    assert all(cache is caches[0] for cache in caches) == UNWRITTEN_IS_FREE
 
 
 @pytest.mark.parametrize("how", ["chat", "stream"])

@@ -148,6 +148,7 @@ def test_deleting_the_lock_file_never_lets_two_in(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@posix_only
 def test_a_running_model_survives_its_file_being_replaced(folder, target, good):
     llm = hotcold.load(target)
     before = llm.logits(range(20), 10)

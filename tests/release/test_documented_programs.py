@@ -25,7 +25,7 @@ def packed(tmp_path_factory):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_first_program_prints_an_answer(page, packed, capsys):
-    exec(HUB_ID.sub(str(packed), blocks(page, "python")[0]), {})
+    exec(HUB_ID.sub(packed.as_posix(), blocks(page, "python")[0]), {})
     assert re.match("[a-z]{20}", capsys.readouterr().out)
 
 
@@ -39,7 +39,7 @@ def test_the_commands_take_a_model_from_its_source_to_its_removal(tmp_path, caps
     source = save_speller(tmp_path / "speller", max_position_embeddings=128)
 
     def command(line):
-        result = call(capsys, *shlex.split(line.replace("MODEL", str(source))))
+        result = call(capsys, *shlex.split(line.replace("MODEL", shlex.quote(str(source)))))
         assert result.status == 0, result.err
         return result.out
 

@@ -8,7 +8,9 @@ import pytest
 from budgets import budget_for, count_only_the_model
 from commands import call
 from huggingface_hub import constants
+from platforms import posix_only
 from released import HISTORY, OWNER, PROFILED_TOKENS, PROMPT_LENGTH, TOKENS, Release, excerpt
+from without_torch import needs_torch
 
 import hotcold
 from hotcold.cli.chat import open_history
@@ -71,6 +73,7 @@ def test_auto_is_the_same_level_and_the_commands_read_the_file(paths, name, caps
     assert call(capsys, "run", paths[name], *flags).status == 0
 
 
+@needs_torch
 def test_a_gpu_uses_the_hot_weights(paths):
     tokens = TOKENS[:3]  # the emulated device is slow
     llm = hotcold.load(paths["predictors"], threads=1, sparsity=0, device="emulated", quiet=True)
@@ -90,7 +93,11 @@ def test_a_profile_still_belongs_to_its_model(paths, name, tmp_path):
 
 @pytest.mark.parametrize("name", ["thresholds", "sketch", "post-norm"])
 @pytest.mark.parametrize(
-    ("variable", "below"), [("HOTCOLD_HOME", "models"), ("XDG_CACHE_HOME", "hotcold/models")]
+    ("variable", "below"),
+    [
+        ("HOTCOLD_HOME", "models"),
+        pytest.param("XDG_CACHE_HOME", "hotcold/models", marks=posix_only),
+    ],
 )
 def test_a_model_left_in_the_cache_is_found_offline(name, variable, below, tmp_path, monkeypatch):
     """It has its release's default settings, whatever today's are."""

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 
 import pytest
 from browsers import (
@@ -17,6 +16,7 @@ from browsers import (
     send,
     visit,
 )
+from consoles import interrupt
 from playwright.sync_api import expect
 from servers import eventually, process, stepped
 
@@ -206,7 +206,7 @@ def test_old_turns_are_dropped_with_a_note_when_the_context_is_full(page, puppet
 def test_the_page_follows_a_server_through_ctrl_c_and_a_new_start(page, tiny_packed):
     with process(tiny_packed, "--alias", "before") as server:
         visit(page, server)
-        server.child.send_signal(signal.SIGINT)
+        interrupt(server.child)
         assert server.child.wait() in (0, 130)
     expect(page.get_by_role("alert")).to_have_text("The server is not answering.")
     with puppeted(tiny_packed, port=server.port, alias="after") as server:

@@ -11,7 +11,9 @@ import pytest
 from commands import call, save_small, save_thinker, user
 from hypothesis import given
 from hypothesis import strategies as st
+from platforms import posix_only
 from servers import Stepper, ask_to_stop, eventually, process, serving
+from without_torch import needs_torch
 
 import hotcold
 from hotcold import store
@@ -22,6 +24,7 @@ from hotcold.loading.sharing import Footprint, allot
 from hotcold.server.catalog import open_catalog
 from hotcold.server.settings import Settings
 from hotcold.server.turns import Turns
+from hotcold.system import in_use
 from hotcold.weights.budget import GIB, REQUEST_BYTES
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -238,6 +241,7 @@ def test_a_damaged_file_does_not_stop_the_start_but_a_missing_one_does(files, tr
     assert "b.hotcold" in call(capsys, "serve", *files, "--port", 0).error()
 
 
+@posix_only
 def test_a_model_whose_file_was_overwritten_is_loaded_again(files, truths):
     with serving(catalog(files)) as server:
         text(server, "a")
@@ -251,7 +255,7 @@ def test_an_only_model_comes_back_from_an_idle_unload_under_any_name(files, trut
             eventually(lambda: server.json("/health") and not loaded(server))
             assert server.json(TEXT, asking("any"))["choices"][0]["text"] == truths["a"]
         eventually(lambda: not loaded(server))
-        files[0].unlink()
+        in_use.delete(files[0])  # on Windows, once the unloading is over
         assert server.refusal(TEXT, asking("any"))[0] == server.refusal("/health")[0] == 503
         shutil.copy(files[1], files[0])
         assert server.json("/health")
@@ -269,6 +273,7 @@ def test_a_prompt_outlasts_its_model_s_unload_on_disk(tiny_packed):
         assert server.metric("stored_bytes_total") > 0
 
 
+@needs_torch
 def test_models_share_the_vram_budget(originals):
     def on_gpu(**budget):
         return catalog(originals[:2], options={"device": "emulated"} | budget)

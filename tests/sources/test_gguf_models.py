@@ -15,6 +15,7 @@ from gguf_files import (
     write,
     write_ordinary,
 )
+from platforms import needs_links
 
 import hotcold
 from hotcold.errors import ModelError
@@ -128,6 +129,7 @@ def test_a_split_file_opens_from_any_part_or_its_folder(tmp_path):
         locate(tmp_path)
 
 
+@needs_links
 def test_a_linked_file_keeps_its_name_and_follows_its_target(tmp_path):
     write_ordinary(tmp_path / "blob")
     (tmp_path / "m.gguf").symlink_to(tmp_path / "blob")

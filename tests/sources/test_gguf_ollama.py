@@ -17,6 +17,7 @@ from gguf_files import (
 from gguf_newer import write_newer
 from gguf_recurrent import write_recurrent
 from newer_families import create_newer
+from platforms import needs_links
 from recurrent_families import create_recurrent
 from test_gguf_families import written
 from test_gguf_tokenizer import embedded
@@ -132,6 +133,7 @@ def test_ministral_names_its_scaling_in_its_own_way(tmp_path):
     assert_same_model(exported(plain, zeros | {"rope.scaling.type": "default"}), plain)
 
 
+@needs_links
 def test_the_commands_take_a_blob_by_its_path(tmp_path, home, capsys, monkeypatch):
     write_ordinary(tmp_path / "m.gguf", metadata={"llama.context_length": 48})
     blob = f"blobs/sha256-{'0a' * 32}"  # which also has the form of a Hub id

@@ -10,7 +10,7 @@ import pytest
 HAS_TORCH = find_spec("torch") is not None
 HEAVY = {"torch", "transformers", "sentence_transformers", "triton", "ray", "playwright"}
 
-# For a test in which it is hotcold, or another process, that imports PyTorch.
+# For a test in which it is hotcold that imports PyTorch, and reports it in its own words.
 needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="needs torch")
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tasks import IN_PARALLEL
 from tests.wine import wine
 from tests.wine.install import install_hotcold, install_wine
 
@@ -18,12 +19,10 @@ QUICK = [
     "tests/server/test_lifecycle.py",
     "tests/text/test_text_files.py",
 ]
-# As in `make test`.
-_WORKERS = ["--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
 
 
 def on_windows(arguments: list[str]) -> int:
-    command = wine.PYTHON, "-m", "pytest", "-p", "tests.wine.gaps", *_WORKERS, *arguments
+    command = wine.PYTHON, "-m", "pytest", *IN_PARALLEL.split(), *arguments
     with wine.start(*command, cwd=wine.ROOT, stderr=subprocess.STDOUT) as process:
         while shown := process.stdout.read1():
             sys.stdout.buffer.write(shown)

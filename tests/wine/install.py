@@ -12,12 +12,6 @@ from tests.wine.wine import BASE, PYTHON, VENV, WORK, windows_path
 
 VERSION = "3.12"
 _SITE = BASE / "Lib" / "site-packages"
-# Python runs these lines as it starts. Wine 8 ends a process that asks WMI for the system's
-# version, or calls CopyFile2, and `platform` and `shutil` can do without them.
-_AT_START = """\
-import sys; sys.modules["_wmi"] = None
-import _winapi; vars(_winapi).pop("CopyFile2", None)
-"""
 
 
 def install_wine() -> None:
@@ -35,7 +29,7 @@ def install_wine() -> None:
 def install_hotcold() -> None:
     """Within `wine.running`. A second call repeats only what has changed."""
     _install_python()
-    (_SITE / "wine.pth").write_text(_AT_START)
+    shutil.copy(Path(__file__).with_name("sitecustomize.py"), _SITE)
     shutil.rmtree(WORK / "wheel", ignore_errors=True)
     _run_module("tools.wheels", "windows", "--python", VERSION, "--out", WORK / "wheel")
     (wheel,) = (WORK / "wheel").glob("*.whl")

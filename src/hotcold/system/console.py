@@ -47,7 +47,7 @@ def allow_escapes(stream: TextIO) -> bool:
 @contextmanager
 def editing_on_stderr() -> Iterator[None]:
     """On Windows, prompt_toolkit measures standard output, whichever stream it draws on."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" and is_terminal(sys.stdin):
         with windows.console_as_output():
             yield
     else:
@@ -85,11 +85,11 @@ def input_is_mintty() -> bool:
 
 def read_input(most: int) -> bytes:
     """Standard input to its end, or its first `most` bytes."""
-    if sys.platform != "win32":
-        # A parent may leave the pipe non-blocking, and a read then gives only what has come so far.
+    # A parent may leave the pipe non-blocking, and a read then gives only what has come so far.
+    if sys.platform != "win32" or sys.version_info >= (3, 12):
         with suppress(OSError):  # a stream without a descriptor always waits
             os.set_blocking(sys.stdin.fileno(), True)
-    elif stat.S_ISFIFO(_kind(sys.stdin)):
+    if sys.platform == "win32" and stat.S_ISFIFO(_kind(sys.stdin)):
         return windows.read_pipe(sys.stdin.fileno(), most)
     return sys.stdin.buffer.read(most)
 
