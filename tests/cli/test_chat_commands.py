@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from commands import save_speller, user
+from platforms import WINDOWS
 
 import hotcold
 from hotcold.cli import chat
@@ -96,7 +97,7 @@ def test_a_saved_conversation_goes_on_as_an_unbroken_one(talk, tmp_path):
     assert "exists already" in unbroken.notes
     saved = json.loads((tmp_path / "my chat.json").read_text(encoding="utf-8"))
     assert saved == unbroken.conversation.messages()[:3]
-    assert (tmp_path / "my chat.json").stat().st_mode & 0o077 == 0
+    assert WINDOWS or (tmp_path / "my chat.json").stat().st_mode & 0o077 == 0
     later = talk("Other", "/load my chat.json", "And?")
     assert later.conversation.messages() == unbroken.conversation.messages()
     assert "cannot write absent/x: No such file" in talk("Hi", "/save absent/x").notes

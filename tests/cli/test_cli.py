@@ -40,7 +40,7 @@ PROMPT = "The café’s user asks,\nand the assistant answers."
 @pytest.fixture(autouse=True)
 def no_network(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
-    monkeypatch.setattr(huggingface_hub, "model_info", Mock(side_effect=ConnectionError("down")))
+    monkeypatch.setattr(huggingface_hub, "model_info", Mock(side_effect=ConnectionError))
 
 
 @pytest.fixture(scope="module")
