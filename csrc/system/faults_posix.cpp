@@ -22,7 +22,9 @@ bool replace_with_zeros(uintptr_t address) {
 
 void on_bus_error(int number, siginfo_t* info, void*) {
     const int saved_errno = errno;
-    const bool is_fault = info->si_code > 0;  // and not a signal that someone sent
+    // And not a signal that someone sent, whose code is positive too on macOS.
+    const bool is_fault =
+        info->si_code > 0 && info->si_code != SI_USER && info->si_code != SI_QUEUE;
     if (!is_fault || !replace_with_zeros(reinterpret_cast<uintptr_t>(info->si_addr))) {
         // Not ours. The faulting read runs again, and meets whatever handled it before us.
         sigaction(number, &earlier_action, nullptr);

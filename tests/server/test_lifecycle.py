@@ -221,6 +221,13 @@ def test_a_port_in_use_is_named_so_and_is_free_again_at_once():
     bind("127.0.0.1", port).close()
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS lets the two share a port")
+@pytest.mark.parametrize(("theirs", "ours"), [("0.0.0.0", "127.0.0.1"), ("127.0.0.1", "0.0.0.0")])
+def test_a_port_in_use_on_an_overlapping_address_is_refused(theirs, ours):
+    with socket.create_server((theirs, 0)) as other, pytest.raises(InputError, match="in use"):
+        bind(ours, other.getsockname()[1])
+
+
 def test_activity_counts_the_weights_of_decoding(server, library):
     def totals():
         layers = server.json("/activity")["layers"]

@@ -144,21 +144,27 @@ def test_memory_is_the_least_limit_above_the_process(
 
 
 @pytest.mark.parametrize(
-    ("sysctl", "expected"),
+    ("levels", "physical", "expected"),
     [
-        ({"hw.perflevel0.physicalcpu": b"8\n", "hw.physicalcpu": b"12\n"}, 8),
-        ({"hw.physicalcpu": b"4\n"}, 4),
-        ({}, 12),
+        ({"Performance": 8, "Efficiency": 4}, 12, 8),
+        ({"Super": 2, "Performance": 4, "Efficiency": 6}, 12, 6),
+        ({"Super": 4, "Performance": 6}, 10, 10),
+        ({}, 4, 4),
+        ({}, None, 12),
     ],
 )
-def test_macos(tmp_path, monkeypatch, sysctl, expected):
-    def check_output(command, **_):
-        if command[-1] not in sysctl:
-            raise subprocess.CalledProcessError(1, command)
-        return sysctl[command[-1]]
-
+def test_macos(tmp_path, monkeypatch, levels, physical, expected):
+    lines = [f"hw.physicalcpu: {physical}"] if physical else []
+    lines += [f"hw.nperflevels: {len(levels)}"] if levels else []
+    for number, (name, cores) in enumerate(levels.items()):
+        lines += [
+            f"hw.perflevel{number}.name: {name}",
+            f"hw.perflevel{number}.physicalcpu: {cores}",
+        ]
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(subprocess, "check_output", check_output)
+    monkeypatch.setattr(
+        subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="\n".join(lines))
+    )
     monkeypatch.setattr(os, "cpu_count", lambda: 12)
     assert default_threads(tmp_path) == expected
 

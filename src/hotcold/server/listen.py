@@ -5,7 +5,6 @@ import ipaddress
 import logging
 import signal
 import socket
-import sys
 from contextlib import closing
 from types import FrameType
 
@@ -19,7 +18,7 @@ from hotcold.server.connections import MOST_CONNECTIONS, Connection, drop
 from hotcold.server.refusal import Refusal
 from hotcold.server.request_log import StandardErrorLog
 from hotcold.server.residency import Residency
-from hotcold.system.process import TERMINATE
+from hotcold.system.process import TERMINATE, switch_threads_every
 from hotcold.system.sockets import Listener, allow_connections, why_not_bound
 
 # The engine's thread takes Python's lock again after each of a step's hundreds of kernels, and
@@ -53,7 +52,7 @@ def is_loopback(bound: socket.socket) -> bool:
 def listen(catalog: Catalog, bound: socket.socket, drain: int) -> None:
     """Serves until TERMINATE or Ctrl-C, then gives accepted requests `drain` seconds to finish."""
     Connection.most = allow_connections(MOST_CONNECTIONS)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    switch_threads_every(_SWITCH_SECONDS)
     app = create_app(catalog)
     config = uvicorn.Config(
         app,

@@ -68,7 +68,7 @@ def _affinity() -> set[int]:
 def _physical_cores(root: Path) -> int | None:
     system = sys.platform
     if system == "darwin":
-        return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+        return _apple_cores()
     paths = root.glob("sys/devices/system/cpu/cpu[0-9]*")
     folders = {int(path.name.removeprefix("cpu")): path for path in paths}
     if slow := _efficiency_cpus(root, folders):
@@ -89,12 +89,14 @@ def _efficiency_cpus(root: Path, folders: Mapping[int, Path]) -> set[int]:
     return {cpu for cpu, capacity in capacities.items() if capacity < least}
 
 
-def _sysctl(name: str) -> int | None:
-    try:
-        command = ["/usr/sbin/sysctl", "-n", name]
-        return int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
+def _apple_cores() -> int | None:
+    """Its processors have up to three levels of cores, and the lowest need not be the slow kind."""
+    printed = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True).stdout
+    facts = dict(re.findall(r"^hw\.(\S+): (.*)$", printed, re.MULTILINE))
+    levels = [f"perflevel{number}" for number in range(int(facts.get("nperflevels", 0)))]
+    fast = [level for level in levels if facts.get(f"{level}.name") != "Efficiency"]
+    cores = sum(int(facts[f"{level}.physicalcpu"]) for level in fast)
+    return cores or int(facts.get("physicalcpu", 0)) or None
 
 
 def _quota(group: Path) -> int | None:

@@ -1,4 +1,4 @@
-"""This process's signals, forks and speed."""
+"""This process's signals, forks, threads and speed."""
 
 import os
 import signal
@@ -33,6 +33,11 @@ def around_fork(before: Callable[[], object], after: Callable[[], object] = lamb
     """`after` runs in both the parent and the child."""
     if sys.platform != "win32":  # which cannot fork
         os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+
+
+def switch_threads_every(seconds: float) -> None:
+    """Windows' Python waits for its lock in whole milliseconds, and would spin for less."""
+    sys.setswitchinterval(max(seconds, 0.001) if sys.platform == "win32" else seconds)
 
 
 def keep_full_speed(pid: int) -> None:

@@ -41,11 +41,21 @@ class Listener(socket.socket):
         """It may take a port on which an earlier server's connections are still closing."""
         if sys.platform != "win32":
             self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # Windows allows that by default. There SO_REUSEADDR would share a port that is in use, and
-        # SO_EXCLUSIVEADDRUSE would keep it from a restarted server.
-        elif self.family == socket.AF_INET6:  # so that `::` means IPv4's addresses too
-            self.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        else:
+            # Windows allows that by default. There SO_REUSEADDR would share a port that is in use,
+            # and SO_EXCLUSIVEADDRUSE would keep it from a restarted server.
+            self._check_overlapping(*address[:2])
+            if self.family == socket.AF_INET6:  # so that `::` means IPv4's addresses too
+                self.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         super().bind(address)
+
+    def _check_overlapping(self, host: str, port: int) -> None:
+        """Windows lets one program have a port on all addresses and another on one of them, which
+        then takes the first one's clients. It refuses only the same address twice."""
+        is_v6 = self.family == socket.AF_INET6
+        everywhere, loopback = ("::", "::1") if is_v6 else ("0.0.0.0", "127.0.0.1")
+        with socket.socket(self.family) as trial:
+            trial.bind((loopback if host == everywhere else everywhere, port))
 
     def accept(self) -> tuple[socket.socket, Any]:
         """asyncio expects one error for a client that has left already, and logs any other."""

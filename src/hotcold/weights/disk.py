@@ -32,7 +32,8 @@ def pages(size: int) -> np.ndarray:
         return lazy_bytes(size + -size % PAGE or PAGE, huge_pages=True)
     except OSError as error:
         raise InputError(
-            f"there is no memory for {size / 2**30:.2f} GiB of weights: lower the RAM budget"
+            f"there is no memory for {size / 2**30:.2f} GiB of weights ({error.strerror}): "
+            "lower the RAM budget"
         ) from error
 
 
