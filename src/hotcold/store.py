@@ -236,7 +236,8 @@ def matching(model: str) -> list[Path]:
     works = unfinished()
     cached = sorted({*paths(), *(work.path for work in works)})
     found = {work.path for work in works if any(_is_of(work, each) for each in spellings)}
-    found.update(path for path in cached if spellings & _names(path) or _is_from(path, model))
+    folded = set(map(os.path.normcase, spellings))
+    found.update(path for path in cached if folded & _names(path) or _is_from(path, model))
     if found:
         return sorted(found)
     if given.name and os.path.isdir(Unfinished(given).folder):  # noqa: PTH112
@@ -249,7 +250,7 @@ def _names(path: Path) -> set[str]:
     names = {name_of(path), str(real_path(path))}
     with suppress(ModelError):  # a file that cannot be read can still be removed
         names.add(source_of(PackedFile(path, check=False)))
-    return names
+    return set(map(os.path.normcase, names))  # on Windows, capitals do not matter
 
 
 def is_cached(path: Path) -> bool:

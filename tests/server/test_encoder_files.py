@@ -114,7 +114,7 @@ def test_without_the_extra_nothing_is_downloaded(hub, folder, monkeypatch):
     hub.commit(REPO, folder)
     monkeypatch.setattr(encoder, "find_spec", lambda name: None)
     for model in (REPO, str(folder)):
-        with pytest.raises(ModelError, match=r"pip install 'hotcold\[embed\]'"):
+        with pytest.raises(ModelError, match=r'pip install "hotcold\[embed\]"'):
             find_encoder(model)
     assert not hub.transfers()
 

@@ -145,5 +145,5 @@ def test_without_a_usable_pytorch(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="only safe to open with PyTorch 2.6"):
         PickleFile(tmp_path / "a.bin")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModelError, match=r"needs PyTorch: pip install 'hotcold\[train\]'"):
+    with pytest.raises(ModelError, match=r'needs PyTorch: pip install "hotcold\[train\]"'):
         PickleFile(tmp_path / "a.bin")

@@ -51,6 +51,12 @@ def test_a_call_that_ends_the_process_keeps_the_results_before_it(do, deed, limi
     assert do("é\r\n中", deed, "never", **limits) == ["é\r\n中", None]
 
 
+def test_llguidance_lets_the_watching_thread_run():
+    slow = "start: /" + r"\p{L}" * 50_000 + "/"
+    limits = LIMITS._replace(memory=4 << 30, stack=256 << 20, call_seconds=0.02)
+    assert call_in_child("llguidance:LLMatcher.validate_grammar", [slow], limits) == [None]
+
+
 def test_calls_within_their_limits_are_left_alone(do):
     assert do("fill", memory=400 << 20) == ["fill"]
     assert do("sleep", call_seconds=0.3) == ["sleep"]  # which takes no CPU time

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from platforms import windows_only
+from platforms import linux_only, windows_only
 
 from hotcold.system import memory
 from hotcold.system.cores import _windows_cores, default_threads
@@ -15,6 +15,11 @@ from hotcold.system.memory import free_memory_bytes, memory_bytes, own_memory_by
 
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1_MOUNT = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
+
+
+def having(size):
+    """What psutil says of an idle machine."""
+    return SimpleNamespace(total=size, available=size)
 
 
 def write(root, files):
@@ -129,7 +134,7 @@ def test_arms_little_cores_are_left_out(threads, capacities, expected):
 def test_memory_is_the_least_limit_above_the_process(
     tmp_path, monkeypatch, version, limits, expected
 ):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 << 30))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: having(8 << 30))
     if version == 1:
         groups, name = "7:memory:/a/b\n4:cpu,cpuacct:/cpu\n0::/", "memory/{}/memory.limit_in_bytes"
         mounts = (
@@ -218,7 +223,7 @@ def test_this_machine():
 
 
 def test_free_memory_is_the_least_of_the_machine_s_and_the_cgroup_s(tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4000 * 1024))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: having(4000 * 1024))
     assert free_memory_bytes(tmp_path) == 4000 * 1024
     group = {"max": 3000, "current": 2500, "stat": "active_file 300\ninactive_file 200"}
     files = {f"sys/fs/cgroup/memory.{name}": text for name, text in group.items()}
@@ -243,7 +248,7 @@ def test_the_commit_limit_counts_unless_windows_raises_it(
     windows = SimpleNamespace(page_files=lambda: page_files, committable_bytes=lambda: 4000)
     monkeypatch.setattr(memory, "machine_windows", windows, raising=False)
     monkeypatch.setattr(memory, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: having(9000))
     assert free_memory_bytes(tmp_path) == expected
 
 
@@ -255,3 +260,18 @@ def test_this_machine_s_memory_and_the_mapped_pages_in_ours(tmp_path):
         assert not any(mapping[:: mmap.PAGESIZE])
         assert own_memory_bytes() - before > size // 2
     assert 0 < free_memory_bytes() <= memory_bytes()
+
+
+@linux_only
+def test_a_service_that_cannot_see_meminfo_still_knows_its_memory(tmp_path, monkeypatch):
+    total = psutil.virtual_memory().total
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    assert memory_bytes(tmp_path) == pytest.approx(total, rel=0.05)
+    assert free_memory_bytes(tmp_path) == memory_bytes(tmp_path) * 3 // 4
+
+
+@linux_only
+def test_its_own_memory_is_found_where_its_id_is_anothers_in_proc(monkeypatch):
+    own = memory.own_memory_bytes()
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    assert memory.own_memory_bytes() == pytest.approx(own, rel=0.1)

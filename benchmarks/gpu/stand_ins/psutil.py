@@ -20,5 +20,8 @@ def cpu_count(logical: bool = True) -> int:
 
 
 class Process:
+    def __init__(self, pid: int | None = None) -> None:
+        self._status = Path(f"/proc/{pid or 'self'}/status")
+
     def memory_info(self) -> SimpleNamespace:
-        return SimpleNamespace(rss=1024 * figures(Path("/proc/self/status"))["VmRSS"])
+        return SimpleNamespace(rss=1024 * figures(self._status)["VmRSS"])

@@ -62,7 +62,7 @@ class ChatTemplate:
                 raise ValueError("it has only a byte order mark")
             if len(text) > _LONGEST_SOURCE:
                 raise ValueError(f"it has more than {_LONGEST_SOURCE:,} characters")
-            self.source = self._resolve(text.replace("\r\n", "\n"))  # as Jinja reads it
+            self.source = self._resolve(re.sub(r"\r\n?", "\n", text))  # as Jinja reads it
             self._template = sandbox.metered(shorten_loops(sandbox.parse(self.source), sandbox))
         except ModelError:
             raise

@@ -31,7 +31,7 @@ def plot_skew(packed: PackedFile, path: Path) -> None:
         from matplotlib.cm import ScalarMappable
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise InputError("--plot needs matplotlib: pip install 'hotcold[plot]'") from error
+        raise InputError('--plot needs matplotlib: pip install "hotcold[plot]"') from error
 
     figure = Figure(figsize=(6.4, 4.4), layout="constrained")
     axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1.005))

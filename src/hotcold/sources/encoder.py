@@ -87,7 +87,7 @@ def _require_library(name: str) -> None:
     if not find_spec("sentence_transformers"):
         raise ModelError(
             f"{name} is an embedding model, which needs sentence-transformers: "
-            "pip install 'hotcold[embed]'"
+            'pip install "hotcold[embed]"'
         )
 
 

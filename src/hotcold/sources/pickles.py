@@ -18,7 +18,7 @@ from hotcold.formats.tensor_header import bfloat16, lookalike
 from hotcold.formats.tensorfile import map_file
 from hotcold.sources.hub import File
 
-_INSTALL = "pip install 'hotcold[train]'"
+_INSTALL = 'pip install "hotcold[train]"'
 
 
 class PickleFile:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -28,9 +29,16 @@ class Limits(NamedTuple):
     total_seconds: float  # of CPU time, after which no further call begins
 
 
+def own_process() -> psutil.Process:
+    """In a namespace of its own that shares the host's /proc, our id would name another process."""
+    return psutil.Process(
+        int(Path("/proc/self").readlink().name) if sys.platform == "linux" else None
+    )
+
+
 def _main() -> None:
     name, texts, numbers = json.loads(sys.stdin.buffer.read())
-    function, limits, process = pkgutil.resolve_name(name), Limits(*numbers), psutil.Process()
+    function, limits, process = pkgutil.resolve_name(name), Limits(*numbers), own_process()
     deadline = math.inf  # in CPU time, of the call in progress
 
     def call_each() -> None:

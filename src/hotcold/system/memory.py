@@ -1,10 +1,12 @@
 """How much memory this process has and can have, and how it keeps its heap small."""
 
+import os
 import sys
 from pathlib import Path
 
 import psutil
 
+from hotcold.system.child_script import own_process
 from hotcold.system.libraries import glibc_function
 from hotcold.system.linux import cgroups, figures, read
 
@@ -15,7 +17,7 @@ _M_ARENA_MAX = -8  # in glibc's malloc.h
 
 
 def physical_memory_bytes() -> int:
-    return psutil.virtual_memory().total
+    return _total_and_available()[0]
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
@@ -28,7 +30,7 @@ def memory_bytes(root: Path = Path("/")) -> int:
 def free_memory_bytes(root: Path = Path("/")) -> int:
     """What this process could still take without swapping: the least that the machine and its
     cgroups have left. The page cache counts as free, since the system gives it up."""
-    found = [psutil.virtual_memory().available, *map(_cgroup_free, cgroups(root, "memory"))]
+    found = [_total_and_available()[1], *map(_cgroup_free, cgroups(root, "memory"))]
     # Windows refuses what RAM and page files could not back, however much RAM is unused.
     if sys.platform == "win32" and not any(map(_grows, machine_windows.page_files())):
         found.append(machine_windows.committable_bytes())
@@ -37,7 +39,7 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
 
 def own_memory_bytes() -> int:
     """This process's resident memory. On every system it includes the pages of mapped files."""
-    return psutil.Process().memory_info().rss
+    return own_process().memory_info().rss
 
 
 def release_freed_memory() -> None:
@@ -50,6 +52,17 @@ def share_one_heap() -> None:
     """Among the threads that start from now on. glibc would keep freed memory for each."""
     if mallopt := glibc_function("mallopt"):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def _total_and_available() -> tuple[int, int]:
+    try:
+        memory = psutil.virtual_memory()
+    except FileNotFoundError:  # systemd's ProcSubset=pid hides /proc/meminfo from a service
+        if sys.platform == "win32":
+            raise
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return total, total * 3 // 4
+    return memory.total, memory.available
 
 
 def _grows(page_file: str) -> bool:

@@ -55,7 +55,7 @@ def open_device(kind: str) -> "Device":
     if kind == "cuda" and not has_driver():
         raise DeviceError("there is no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides every GPU")
     if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
-        raise DeviceError(f"the GPU needs {' and '.join(missing)}: pip install 'hotcold[gpu]'")
+        raise DeviceError(f'the GPU needs {" and ".join(missing)}: pip install "hotcold[gpu]"')
     if kind == "cuda":
         from hotcold.backends.gpu.cuda import CudaDevice
 

@@ -73,7 +73,7 @@ class PowerInferModel(GgufModel):
         if find_spec("torch") is None:
             self.notes.append(
                 f"The firing counts in {where} are left out: reading them needs PyTorch "
-                "(pip install 'hotcold[train]')."
+                '(pip install "hotcold[train]").'
             )
             return []
         return [self._layer_counts(folder / str(within / each)) for each in ordered]

@@ -21,7 +21,7 @@ Found = tuple[Fitted, Verdict]
 def require_trainer() -> None:
     """Fails unless full effort can run."""
     if find_spec("torch") is None:
-        raise InputError("training predictors needs PyTorch: pip install 'hotcold[train]'")
+        raise InputError('training predictors needs PyTorch: pip install "hotcold[train]"')
 
 
 def widths(problem: Problem, most_width: int) -> list[int]:
