@@ -7,6 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from platforms import linux_only
+
+pytestmark = linux_only
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"

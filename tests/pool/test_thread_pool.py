@@ -6,6 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from platforms import posix_only
+
+pytestmark = posix_only
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
