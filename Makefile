@@ -3,10 +3,14 @@ BIN := .venv/bin
 # tasks.py makes .venv and keeps it up to date. Windows has no make, and calls it directly.
 TASKS := $(PYTHON) tasks.py
 
-.PHONY: run test install lint wheels benchmark frontier gpu-check
+.PHONY: run test test-windows install lint wheels benchmark frontier gpu-check
 
 run test:
 	@$(TASKS) $@
+
+test-windows:
+	@$(TASKS) install test-base wheels
+	$(BIN)/python -m tests.wine $(ARGS)
 
 install:
 	@$(TASKS) install $(EXTRAS)
