@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "operators.h"
+#include "rounded.h"
 
 namespace hotcold {
 namespace {
@@ -130,7 +131,7 @@ private:
         float* turns = turns_ + size_t(t) * size_;
         for (int j = 0; j < size_ / 2; ++j) {
             const float angle = float(start_ + t) * heads_.frequencies[j];
-            turns[j] = std::cos(angle), turns[size_ / 2 + j] = std::sin(angle);
+            turns[j] = rounded::cos(angle), turns[size_ / 2 + j] = rounded::sin(angle);
         }
     }
 
@@ -154,7 +155,7 @@ private:
 
     float growth_at(int position) const {
         if (heads_.growth == 0) return 1;
-        return 1 + heads_.growth * std::log1p(float(position / heads_.growth_span));
+        return 1 + heads_.growth * rounded::log1p(float(position / heads_.growth_span));
     }
 
     // Rotates a head's queries, and caches its keys and values. A thread fills whole heads, since

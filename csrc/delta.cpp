@@ -79,7 +79,7 @@ private:
     void set_rates(const float* rates, int head, DeltaToken& token) const {
         const float step = softplus(rates[delta_.value_heads + head] + delta_.decay_bias[head]);
         token.decay = decay_of(delta_.decay_scale[head] * step);
-        token.strength = 1 / (1 + std::exp(-rates[head]));
+        token.strength = 1 / (1 + rounded::exp(-rates[head]));
     }
 
     const Kernels& kernels_;

@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "rounded.h"
+
 namespace hotcold {
 namespace {
 
@@ -26,7 +28,8 @@ void pick(const Router& router, const float* logits, float* ranks, float* scores
     const float top = *std::max_element(logits, logits + count);
     float total = 0;
     for (int e = 0; e < count; ++e) {
-        scores[e] = router.sigmoid ? 1 / (1 + std::exp(-logits[e])) : std::exp(logits[e] - top);
+        scores[e] =
+            router.sigmoid ? 1 / (1 + rounded::exp(-logits[e])) : rounded::exp(logits[e] - top);
         total += scores[e];
     }
     for (int e = 0; e < count; ++e) {

@@ -5,16 +5,17 @@
 #include <cmath>
 
 #include "operators.h"
+#include "rounded.h"
 
 namespace hotcold {
 
 constexpr int kMostTaps = 16;
 constexpr int kRunTokens = 16;  // that meet a head's matrix while it is in the first cache
 
-inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+inline float softplus(float x) { return x > 20 ? x : rounded::log1p(rounded::exp(x)); }
 
 // A tiny decay counts as none left: its products would be subnormal, which is slow on Intel.
-inline float decay_of(float logarithm) { return logarithm < -40 ? 0 : std::exp(logarithm); }
+inline float decay_of(float logarithm) { return logarithm < -40 ? 0 : rounded::exp(logarithm); }
 
 // Of each channel by itself, followed by SiLU.
 struct Convolution {

@@ -30,8 +30,9 @@ def on_windows(arguments: list[str]) -> int:
     return process.returncode
 
 
-def across() -> int:
-    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("across.py")]
+def across(arguments: list[str]) -> int:
+    tests = Path(__file__).with_name("across.py")
+    command = [sys.executable, "-m", "pytest", "--capture=no", tests, *arguments]
     return subprocess.run(command, cwd=wine.ROOT).returncode
 
 
@@ -49,7 +50,9 @@ def main() -> int:
         install_hotcold()
         if others:
             return on_windows(others)
-        return max(on_windows(QUICK if options.quick else []), across())
+        if options.quick:
+            return max(on_windows(QUICK), across(["-k", "synthetic"]))
+        return max(on_windows([]), across([]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""SmolLM2-135M on both systems. These run on Linux, and only `python -m tests.wine` starts them."""
+"""The same models on both systems. These run on Linux, and only `python -m tests.wine` starts them."""
 
 import json
+import pickle
 import re
 import sys
 from subprocess import run
@@ -10,6 +11,7 @@ import pytest
 from commands import spawn, user
 from comparisons import kl
 from servers import Client
+from synthetic_layers import KINDS, synthetic
 
 import hotcold
 from benchmarks.common.checkpoints import on_disk
@@ -24,8 +26,33 @@ import sys, numpy, hotcold
 from hotcold.offline.text.corpus import built_in
 llm = hotcold.load(sys.argv[1], device="cpu")
 tokens = sum(built_in("eval", llm.loaded.tokenizer)[:3], [])
-numpy.save(sys.argv[2], llm.logits(tokens, 100))
+numpy.savez(sys.argv[2], logits=llm.logits(tokens, 100))
 """
+SCORE_SYNTHETIC = """
+import pickle, sys, numpy
+from hotcold.backends.cpu import CpuBackend
+from hotcold.model.transformer import Chunk, Transformer
+logits = {}
+for kind, weights in pickle.load(open(sys.argv[1], "rb")).items():
+    model = Transformer(CpuBackend(2), *weights)
+    logits[kind] = model.step([Chunk(model.new_state(90), list(range(90)), 90, 90)])
+numpy.savez(sys.argv[2], **logits)
+"""
+
+
+def on_both(program, given, folder):
+    """What it saves on Linux, and under Wine."""
+    here, there = folder / "linux.npz", folder / "windows.npz"
+    run([sys.executable, "-c", program, given, here], check=True)
+    wine.output(PYTHON, "-c", program, windows_path(given), windows_path(there))
+    return np.load(here), np.load(there)
+
+
+def test_synthetic_layers_of_each_kind_give_the_same_bits_on_both(tmp_path):
+    (models := tmp_path / "models").write_bytes(pickle.dumps({k: synthetic(k) for k in KINDS}))
+    ours, theirs = on_both(SCORE_SYNTHETIC, models, tmp_path)
+    for kind in KINDS:
+        np.testing.assert_array_equal(ours[kind], theirs[kind], err_msg=kind)
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +83,10 @@ def test_a_packed_file_gives_the_same_text_and_logits_on_both(files, folder, mak
     theirs = wine.output(HOTCOLD, "run", windows_path(path), "-f", windows_path(prompt), *GREEDY)
     assert theirs == ours and len(ours.split()) > 10
 
-    here, there = tmp_path / "linux.npy", tmp_path / "windows.npy"
-    run([sys.executable, "-c", SCORE, path, here], check=True)
-    wine.output(PYTHON, "-c", SCORE, windows_path(path), windows_path(there))
-    divergence = kl(np.load(here), np.load(there))
-    print(f"KL over {len(divergence)} tokens: {divergence.mean():.2g}")
-    assert divergence.mean() < 1e-4
+    here, there = (saved["logits"] for saved in on_both(SCORE, path, tmp_path))
+    divergence = kl(here, there).mean()
+    print(f"KL {divergence:.2g} over {len(here)} tokens; {(here != there).sum()} logits differ")
+    assert divergence < 1e-4
 
 
 def test_windows_serves_the_openai_package_and_keeps_to_a_schema(files, tmp_path):

@@ -43,7 +43,8 @@ def install_hotcold() -> None:
     shutil.rmtree(VENV, ignore_errors=True)
     options = "--without-pip", "--system-site-packages"
     wine.output(BASE / "python.exe", "-m", "venv", *options, windows_path(VENV))
-    wine.output(PYTHON, "-m", "pip", "--isolated", "install", "--no-index", windows_path(wheel))
+    options = "--no-index", "--no-deps", "--no-compile"
+    wine.output(PYTHON, "-m", "pip", "--isolated", "install", *options, windows_path(wheel))
 
 
 def _install_python() -> None:
@@ -53,7 +54,7 @@ def _install_python() -> None:
         return
     conda.install([f"python={VERSION}", "ucrt"], "win-64", BASE)
     source = Path(__file__).with_name("random_bytes.c")
-    flags = "-target", "x86_64-windows-gnu", "-O3", "-shared"
+    flags = "-target", "x86_64-windows-gnu", "-O3", "-shared", "-nostdlib"
     _run_module("ziglang", "cc", *flags, source, "-ladvapi32", "-o", library)
 
 

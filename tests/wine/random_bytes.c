@@ -1,8 +1,10 @@
-// Rust's wheels import ProcessPrng from bcryptprimitives.dll, which Wine 8 lacks.
-#include <windows.h>
+// Rust's wheels import ProcessPrng from bcryptprimitives.dll, which Wine 8 lacks. It is linked
+// without the C library, which Zig would take a minute to compile.
 
-BOOLEAN NTAPI SystemFunction036(PVOID buffer, ULONG size);  // RtlGenRandom
+unsigned char SystemFunction036(void* buffer, unsigned size);  // RtlGenRandom
 
-__declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE buffer, SIZE_T size) {
-    return SystemFunction036(buffer, size);
+__declspec(dllexport) int ProcessPrng(void* buffer, unsigned long long size) {
+    return SystemFunction036(buffer, (unsigned)size);
 }
+
+int DllMainCRTStartup(void* library, unsigned reason, void* reserved) { return 1; }
