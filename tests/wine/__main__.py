@@ -16,7 +16,7 @@ QUICK = [
     "tests/release/test_released_files.py",
     "tests/weights/test_ram_budget.py",
     "tests/loading/test_file_in_use.py",
-    "tests/server/test_lifecycle.py",
+    "tests/server/test_openai_routes.py",
     "tests/text/test_text_files.py",
 ]
 

@@ -1,4 +1,4 @@
-"""The same models on both systems. These run on Linux, and only `python -m tests.wine` starts them."""
+"""The same models on both systems. Only `python -m tests.wine` starts these, on Linux."""
 
 import json
 import pickle

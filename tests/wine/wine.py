@@ -24,8 +24,9 @@ def environment() -> dict[str, str]:
     return inherited | {
         "WINEPREFIX": str(PREFIX),
         "WINEDEBUG": "-all",
-        # Microsoft's C runtime, which comes with Python; and no offers to download or add menus.
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winemenubuilder.exe=",
+        # Microsoft's C runtime, which comes with Python. No offers to download or to add menus. No
+        # mount manager, which every `stat` would ask, so that imports would take twice as long.
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winemenubuilder.exe=;mountmgr.sys=",
         "WINEPATH": ";".join(map(windows_path, (BASE, BASE / "Library" / "bin"))),
         "HF_HUB_ETAG_TIMEOUT": "600",  # seconds; Linux's may be more than Windows' sockets take
         "LC_ALL": "C.UTF-8",  # in which Wine writes the names of files
