@@ -1,6 +1,7 @@
 """Lines that begin with a slash. test_terminal_chat.py types some at a real terminal."""
 
 import json
+import os
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -100,7 +101,7 @@ def test_a_saved_conversation_goes_on_as_an_unbroken_one(talk, tmp_path):
     assert WINDOWS or (tmp_path / "my chat.json").stat().st_mode & 0o077 == 0
     later = talk("Other", "/load my chat.json", "And?")
     assert later.conversation.messages() == unbroken.conversation.messages()
-    assert "cannot write absent/x: No such file" in talk("Hi", "/save absent/x").notes
+    assert f"cannot write absent{os.sep}x: No such file" in talk("Hi", "/save absent/x").notes
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from without_torch import needs_torch
 
 import hotcold
 from hotcold.offline.profiling.profile import profile_site
@@ -17,7 +18,7 @@ from hotcold.offline.selectors.predictors.sizing import fit_predictor, require_t
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import Site
 
-efforts = pytest.mark.parametrize("effort", ["quick", "full"])
+efforts = pytest.mark.parametrize("effort", ["quick", pytest.param("full", marks=needs_torch)])
 
 
 def planted(rank=8, *, shift=1.5, unevenness=0.0, tokens=2000, width=96, neurons=384, **overrides):
@@ -70,6 +71,7 @@ def test_a_skewed_layer_gets_a_narrower_predictor_than_a_flat_one(effort):
     assert narrow.width < wide.width
 
 
+@needs_torch
 def test_full_effort_keeps_the_narrowest_width_that_meets_its_goal():
     problem = planted(32)
     fitted = fit_predictor(problem, "full", 40, 1)
@@ -92,6 +94,7 @@ def test_the_budget_holds_when_more_would_help(effort, activation):
     assert fit_predictor(planted(32, activation=activation), effort, 20, 1).width == 16
 
 
+@needs_torch
 def test_training_learns_that_drelu_needs_its_up_projection_too():
     problem = planted(4, shift=0.8, tokens=8000, activation="drelu", gated=True)
     quick, full = (fit_predictor(problem, effort, 32, 1) for effort in ("quick", "full"))
@@ -198,6 +201,7 @@ def test_quick_effort_imports_no_torch():
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
 
 
+@needs_torch
 def test_full_effort_without_torch_names_the_extra(monkeypatch):
     require_trainer()
     monkeypatch.setitem(sys.modules, "torch", None)

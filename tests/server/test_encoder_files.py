@@ -11,7 +11,6 @@ import pytest
 from commands import call
 from hubs import REPO
 from tiny_encoders import save_outline
-from without_torch import needs_torch
 
 from benchmarks.common.stand_in_hub import Fault, in_turn
 from hotcold.errors import ModelError, ReadError
@@ -29,7 +28,8 @@ NEEDLESS = (
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("hotcold.sources.encoder.find_spec", bool)  # as if the extra were installed
     return save_outline(tmp_path / "mini")
 
 
@@ -97,7 +97,6 @@ def test_an_interrupted_download_is_never_used_and_goes_on(hub, folder):
     assert list(found.folder.parent.iterdir()) == [found.folder]
 
 
-@needs_torch
 def test_the_hubs_own_cache_serves_without_a_network_and_saves_a_download(hub, folder):
     hub.commit(REPO, folder)
     cached = {name: huggingface_hub.hf_hub_download(REPO, name) for name in contents(folder)}

@@ -28,6 +28,7 @@ SLOW = ["wait".ljust(200)] * 6  # three batches, each of which waits for the fil
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("hotcold.sources.encoder.find_spec", bool)  # as if the extra were installed
     monkeypatch.setattr(encoders, "_LIBRARY", "tiny_encoders:StandIn")
     monkeypatch.setenv("PYTHONPATH", str(Path(tiny_encoders.__file__).parent), prepend=os.pathsep)
     return tiny_encoders.save_outline(tmp_path / "mini")
