@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -193,12 +194,14 @@ def test_a_threshold_keeps_the_share_of_worth_asked_for():
         assert 0.9 <= kept < 0.902
 
 
-def test_quick_effort_imports_no_torch():
+def test_quick_effort_imports_no_torch(monkeypatch):
     script = (
         "import sys; from test_predictor_fit import *\n"
         "assert fit_predictor(planted(), 'quick', 32, 1) and 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+    here = Path(__file__).parent
+    monkeypatch.setenv("PYTHONPATH", str(here.parent / "support"), prepend=os.pathsep)
+    subprocess.run([sys.executable, "-c", script], cwd=here, check=True)
 
 
 @needs_torch
