@@ -1,9 +1,10 @@
-// Rotary positions, the KV cache's layout, and the division of attention among threads.
+// The KV cache's layout, and the division of attention among threads.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "operators.h"
+#include "rope.h"
 #include "rounded.h"
 
 namespace hotcold {
@@ -53,7 +54,9 @@ public:
           scratch_(cpu.peaks.get(threads_ * scratch_size_)) {}
 
     void run() {
-        cpu_.pool.run(tokens_, [&](int t, int) { find_turns(t); });
+        cpu_.pool.run(tokens_, [&](int t, int) {
+            find_turns(start_ + t, heads_.frequencies, size_ / 2, turns_of(t));
+        });
         const int per_head = tokens_ * shared_, fewest = ceil_div(per_head, kQueries);
         const int tasks = heads_.keys * fewest;
         const bool long_context = std::min(start_, heads_.window) >= kShortContext;
@@ -126,22 +129,7 @@ private:
         for (const Tile& tile : tiles) unmix(tile);
     }
 
-    // A token's cosines, then its sines.
-    void find_turns(int t) const {
-        float* turns = turns_ + size_t(t) * size_;
-        for (int j = 0; j < size_ / 2; ++j) {
-            const float angle = float(start_ + t) * heads_.frequencies[j];
-            turns[j] = rounded::cos(angle), turns[size_ / 2 + j] = rounded::sin(angle);
-        }
-    }
-
-    void rotate(int t, const float* x, float scale, float* rotated) const {
-        const int half = size_ / 2;
-        const float *cos = turns_ + size_t(t) * size_, *sin = cos + half;
-        for (int j = 0; j < half; ++j) rotated[j] = (x[j] * cos[j] - x[half + j] * sin[j]) * scale;
-        for (int j = 0; j < half; ++j)
-            rotated[half + j] = (x[half + j] * cos[j] + x[j] * sin[j]) * scale;
-    }
+    float* turns_of(int t) const { return turns_ + size_t(t) * size_; }
 
     // Writes x, which it overwrites, to a block: its cells from `first` on, `stride` apart.
     void write(float* x, uint8_t* to, int slot, int first, int stride) const {
@@ -170,11 +158,11 @@ private:
             uint8_t* keys = keys_of(head, (start_ + t) / kPage);
             for (size_t q = size_t(head) * shared_; q < size_t(head + 1) * shared_; ++q) {
                 float* query = queries_ + t * width_ + q * size_;
-                rotate(t, input + q * size_, query_scale, query);
+                rotate(input + q * size_, turns_of(t), size_ / 2, query_scale, query);
                 if (cache_.bytes) kernels_.mix_head(query, size_);  // as the keys, so scores stay
             }
             if (heads_.borrows) continue;
-            rotate(t, input + width_ + size_t(head) * size_, 1.0f, x);
+            rotate(input + width_ + size_t(head) * size_, turns_of(t), size_ / 2, 1.0f, x);
             write(x, keys, slot, slot, kPage);
             std::copy_n(input + width_ + size_t(heads_.keys + head) * size_, size_, x);
             write(x, keys + block_, slot, slot * size_, 1);

@@ -91,13 +91,18 @@ void place_expert(Cpu& cpu, OwnedExperts& experts, size_t number,
 
 OwnedRouter::OwnedRouter(const OwnedRows& matrix, std::optional<Vector> preferences,
                          size_t pick_count, const std::string& scoring, bool renormalized,
-                         float weight_scale, std::optional<Vector> biases)
+                         float weight_scale, std::optional<Vector> biases, size_t group_count,
+                         size_t kept_count)
     : Router(), rows_(matrix), preference_(preferences), bias_(biases) {
     require(rows_.format == Format::f16, "a router's rows must be f16");
     require(size_of(pick_count) <= rows_.count, "a token cannot pick more experts than there are");
     require(!preference_ || preference_->size() == size_t(rows_.count),
             "the preference needs one entry an expert");
     require(!bias_ || bias_->size() == size_t(rows_.count), "the bias needs one entry an expert");
+    groups = size_of(group_count), kept_groups = size_of(kept_count);
+    require(rows_.count % groups == 0 && kept_groups <= groups &&
+                int(pick_count) <= rows_.count / groups * kept_groups,
+            "the groups do not fit the experts and the picks");
     rows = &rows_;
     bias = bias_ ? bias_->data() : nullptr;
     preference = preference_ ? preference_->data() : nullptr;
@@ -138,9 +143,9 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu, nb::class_<Program>
     using namespace nb::literals;
     nb::class_<OwnedRouter>(module, "Router")
         .def(nb::init<const OwnedRows&, std::optional<Vector>, size_t, const std::string&, bool,
-                      float, std::optional<Vector>>(),
+                      float, std::optional<Vector>, size_t, size_t>(),
              "rows"_a, "preference"_a.none(), "picks"_a, "scoring"_a, "renormalize"_a, "scale"_a,
-             "bias"_a = nb::none());
+             "bias"_a = nb::none(), "groups"_a = 1, "kept_groups"_a = 1);
     nb::class_<OwnedExperts>(module, "Experts")
         .def(nb::init<size_t, size_t, size_t, bool, const std::string&, float>(), "count"_a,
              "width"_a, "neurons"_a, "gated"_a, "activation"_a, "threshold"_a);

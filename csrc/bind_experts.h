@@ -11,7 +11,7 @@ namespace hotcold {
 struct OwnedRouter : Router {
     OwnedRouter(const OwnedRows& matrix, std::optional<Vector> preferences, size_t pick_count,
                 const std::string& scoring, bool renormalized, float weight_scale,
-                std::optional<Vector> biases);
+                std::optional<Vector> biases, size_t group_count, size_t kept_count);
     OwnedRouter(const OwnedRouter&) = delete;
 
 private:

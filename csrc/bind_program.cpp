@@ -137,9 +137,9 @@ std::vector<Mark> run(Cpu& cpu, Program& program, const std::vector<Floats>& arr
     require(caches.size() == program.attentions.size() * spans.size() &&
                 recurrences.size() == program.recurrents.size() * spans.size(),
             "each mixer needs a state for each sequence");
-    for (const Heads& heads : program.attentions)
+    for (const CacheShape& shape : program.attentions)
         for (const auto& [rows, start] : step.sequences)
-            step.caches.push_back(cache_of(caches[step.caches.size()], heads, start, rows.size));
+            step.caches.push_back(cache_of(caches[step.caches.size()], shape, start, rows.size));
     for (const RecurrentShape shape : program.recurrents)
         for (const Sequence& sequence : step.sequences)
             step.recurrences.push_back(

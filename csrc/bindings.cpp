@@ -138,6 +138,7 @@ NB_MODULE(_native, module) {
     nb::class_<Program> program = bind_program(module, cpu_class);
     bind_elementwise(program);
     bind_attention(cpu_class, program);
+    bind_scattered(module, cpu_class, program);
     bind_recurrent(module, cpu_class, program);
     bind_experts(module, cpu_class, program);
     bind_preparing(cpu_class);

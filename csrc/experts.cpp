@@ -21,8 +21,28 @@ constexpr int64_t kLargeExpert = 1 << 24;
 // Up to this many picks, an expert's two matrices are a task each, so that threads finish together.
 constexpr size_t kFewPicks = 32;
 
-// `ranks` and `scores` are scratch, one an expert.
-void pick(const Router& router, const float* logits, float* ranks, float* scores, int32_t* experts,
+// Marks the experts of all but the best groups as taken. A group is worth the sum of its two best
+// scores, with their preferences, and of equals the first is kept. `worths` is scratch.
+void keep_groups(const Router& router, const float* scores, float* worths, float* ranks) {
+    const int size = router.rows->count / router.groups;
+    for (int g = 0; g < router.groups; ++g) {
+        float best = -INFINITY, second = -INFINITY;
+        for (int e = g * size; e < (g + 1) * size; ++e) {
+            const float score = router.preference ? ranks[e] : scores[e];
+            if (score > second) second = std::min(best, score), best = std::max(best, score);
+        }
+        worths[g] = std::isnan(best + second) ? -INFINITY : best + second;
+    }
+    for (int g = 0; g < router.groups; ++g) {
+        int better = 0;
+        for (int other = 0; other < router.groups; ++other)
+            better += worths[other] > worths[g] || (worths[other] == worths[g] && other < g);
+        if (better >= router.kept_groups) std::fill_n(ranks + g * size, size, -INFINITY);
+    }
+}
+
+// `ranks` and `scores` are scratch, one an expert. It overwrites the logits.
+void pick(const Router& router, float* logits, float* ranks, float* scores, int32_t* experts,
           float* weights) {
     const int count = router.rows->count;
     const float top = *std::max_element(logits, logits + count);
@@ -39,6 +59,7 @@ void pick(const Router& router, const float* logits, float* ranks, float* scores
         // Above the mark of an expert that is taken. A NaN goes on in the weights.
         if (!(ranks[e] > -INFINITY)) ranks[e] = std::numeric_limits<float>::lowest();
     }
+    if (router.kept_groups < router.groups) keep_groups(router, scores, logits, ranks);
     float picked = 0;
     for (int p = 0; p < router.picks; ++p) {
         const int best =

@@ -14,7 +14,8 @@ struct Router {
     bool sigmoid;  // and not a softmax over all experts
     bool renormalize;
     float scale;
-    const float* bias;  // (experts): of the logits; may be null
+    const float* bias;                // (experts): of the logits; may be null
+    int groups = 1, kept_groups = 1;  // of neighbouring experts; picks are in the best groups
 };
 
 // Fills `experts` and `weights`, each (tokens, picks), with each token's favourite first.

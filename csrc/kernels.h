@@ -181,6 +181,30 @@ struct AttendKernels {
                   float* scratch);
 };
 
+// Vectors that each lie `offset` bytes after their start. Cells are float16, or int8 followed by a
+// float32 scale.
+struct Scattered {
+    const uint8_t* const* starts;
+    int count;
+    size_t offset;
+    int size;  // a multiple of 8
+};
+
+// For `count` queries, whose inputs and outputs lie a stride apart.
+struct ScatteredKernels {
+    // out[v] = or += vector v times x.
+    void (*dot)(const Scattered& vectors, const float* x, size_t x_stride, int count, bool add,
+                float* out, size_t out_stride);
+    // out = the sum of each vector v times x[v].
+    void (*sum)(const Scattered& vectors, const float* x, size_t x_stride, int count, float* out,
+                size_t out_stride);
+};
+
+// Of some scores: the largest, and the sum of the exponentials of their distances from it.
+struct Softened {
+    float peak, total;
+};
+
 // One token, as one value head of a Gated DeltaNet sees it.
 struct DeltaToken {
     const float *query, *key, *value;
@@ -262,6 +286,9 @@ struct Kernels {
     // Returns their sum. Unless `cap` is 0, they first become cap * tanh(score / cap). The sink
     // is one more score, which only joins the sum; minus infinity stands for none.
     float (*exponentiate)(float* scores, int first, int length, int padded, float cap, float sink);
+    ScatteredKernels scattered[2];  // for float16, and for int8
+    // `exponentiate` for all of the scores, which have room for a multiple of 8.
+    Softened (*soften)(float* scores, int length);
     // Reads `size` floats, a multiple of 64, as fast as it can.
     float (*read)(const float* x, size_t size);
     // out = SiLU of the sum of each tap's input times its weights, and of the bias, which may be

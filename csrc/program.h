@@ -52,6 +52,7 @@ struct Step {
         return arrays[place.array] + size_t(token) * place.stride + place.first;
     }
     Values values(Place place) const { return {at(place), place.stride}; }
+    const Cache* caches_of(size_t attention) const { return &caches[attention * sequences.size()]; }
 
     // Calls body(token) for each, on all threads.
     template <class Body>
@@ -59,6 +60,12 @@ struct Step {
         const Timed timed(cpu, Stage::vectors);
         cpu.pool.run(tokens, [&](int token, int) { body(token); });
     }
+};
+
+// What an attention needs of its cache, which is (pages, heads, blocks, cells).
+struct CacheShape {
+    size_t heads, blocks;
+    size_t block_bytes[2];  // of float16, and of int8
 };
 
 // What a recurrent operator needs of its Recurrence, in floats.
@@ -74,7 +81,7 @@ struct Program {
 
     std::vector<std::function<void(Step&)>> operators;
     std::vector<Need> needs;  // by array
-    std::vector<Heads> attentions;
+    std::vector<CacheShape> attentions;
     std::vector<RecurrentShape> recurrents;
     bool narrowed = false;  // whether the next operator meets only the wanted tokens
     bool sealed = false;    // once it has run, another thread may be reading it

@@ -146,18 +146,23 @@ __attribute__((noinline)) void multiply_block(const Product<Cell>& product, int 
     }
 }
 
-float exponentiate(float* scores, int first, int length, int padded, float cap, float sink) {
-    if (cap != 0)
-        for (int i = first; i < length; ++i)
-            scores[i] = cap - 2 * cap / (exponential(2 * scores[i] / cap) + 1);
-    for (int i = 0; i < first; ++i) scores[i] = scores[first];
-    for (int i = length; i < padded; ++i) scores[i] = scores[first];
+inline float largest(const float* scores, int padded) {
     float peaks[8], peak = scores[0];
     for (float& lane : peaks) lane = peak;
     for (int i = 0; i < padded; i += 8)
 #pragma GCC unroll 1
         for (int j = 0; j < 8; ++j) peaks[j] = scores[i + j] > peaks[j] ? scores[i + j] : peaks[j];
     for (float lane : peaks) peak = lane > peak ? lane : peak;
+    return peak;
+}
+
+float exponentiate(float* scores, int first, int length, int padded, float cap, float sink) {
+    if (cap != 0)
+        for (int i = first; i < length; ++i)
+            scores[i] = cap - 2 * cap / (exponential(2 * scores[i] / cap) + 1);
+    for (int i = 0; i < first; ++i) scores[i] = scores[first];
+    for (int i = length; i < padded; ++i) scores[i] = scores[first];
+    float peak = largest(scores, padded);
     peak = sink > peak ? sink : peak;
     // The floor keeps products with values clear of subnormals, which are slow on some processors.
     for (int i = 0; i < padded; ++i) {

@@ -6,6 +6,7 @@
 #include "isa/float_rows.h"
 #include "isa/mamba.h"
 #include "isa/mxfp4.h"
+#include "isa/scattered.h"
 #include "isa/vectors.h"
 #include "isa/viterbi.h"
 
@@ -30,6 +31,9 @@ constexpr Kernels make_table(const char* name, SourceKernels source = {}) {
             {score<uint16_t>, weigh<uint16_t>},
             {score<int8_t>, weigh<int8_t>},
             exponentiate,
+            {{scattered_dot<uint16_t>, scattered_sum<uint16_t>},
+             {scattered_dot<int8_t>, scattered_sum<int8_t>}},
+            soften,
             read_floats,
             convolve,
             {inner_product, delta_rule},

@@ -58,6 +58,24 @@ def test_routing_matches_the_reference(scoring, renormalize, preferring):
     np.testing.assert_allclose(ours.weights, expected.weights, rtol=1e-5)
 
 
+@pytest.mark.parametrize("preferring", [False, True])
+def test_grouped_routing_matches_the_reference(preferring):
+    random, cpu = np.random.default_rng(1), CpuBackend(3)
+    # Every sum is exact, so that equal rows give equal logits in any order of adding.
+    matrix, x = random.integers(-99, 100, (12, 96)) / 512, np.rint(8 * X[:100]) / 8
+    preference = random.normal(0, 0.1, 12).astype(np.float32)
+    matrix[9:], preference[9:] = matrix[:3], preference[:3]  # a tie, which the first group wins
+    router = Router(Float16.encode(matrix), preference if preferring else None)
+    routing = Routing(12, 4, "sigmoid", groups=4, kept_groups=2)
+    ours = cpu.route(cpu.load_router(router, routing), x).experts
+    assert np.array_equal(ours, REFERENCE.route((router, routing), x).experts)
+    groups = [set(row) for row in (ours // 3).tolist()]
+    assert all(len(own) == 2 and (0 in own or 3 not in own) for own in groups)
+    assert any(0 in own and 3 not in own for own in groups)
+    spoilt = cpu.route(cpu.load_router(router, routing), np.full((1, 96), np.nan, "f"))
+    assert len(set(spoilt.experts[0])) == 4 and np.isnan(spoilt.weights).all()
+
+
 @pytest.mark.parametrize("kernels", _native.instruction_sets())
 @pytest.mark.parametrize("setting", [0, 0.4])
 def test_mixing_matches_the_reference(experts, kernels, setting):

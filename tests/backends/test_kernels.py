@@ -395,7 +395,7 @@ def test_activations_match_the_reference(cpu, size, activation):
 def attend(backend, qkv, heads, kv_heads, size, cuts, **limits):
     frequencies = tuple(1e4 ** -np.linspace(0, 1, size // 2))
     spec = AttentionSpec(heads * size, heads, kv_heads, size, frequencies, **limits)
-    cache = backend.new_cache(spec, len(qkv))
+    cache = backend.new_cache(spec.kv, len(qkv))
     out = np.full((len(qkv), heads * size), np.nan, np.float32)
     for start, end in zip([0, *cuts], [*cuts, len(qkv)], strict=True):
         backend.attend(spec, qkv[start:end], cache, start, out[start:end])
@@ -473,7 +473,7 @@ def test_the_8_bit_cache_passes_nan_on_and_forgets_it_when_overwritten(q8, colum
     qkv, spec = normal(40, 3 * 24), AttentionSpec(24, 1, 1, 24, (1,) * 12)
     spoilt, out = qkv.copy(), np.empty((3, 40, 24), np.float32)
     spoilt[39, column] = value
-    caches = [q8.new_cache(spec, 40) for _ in range(2)]
+    caches = [q8.new_cache(spec.kv, 40) for _ in range(2)]
     q8.attend(spec, spoilt, caches[0], 0, out[0])
     assert np.isnan(out[0, 39]).all()
     for cache, result in zip(caches, out[1:], strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from platforms import posix_only
 from random_weights import config_of, dense_layer, random_model, random_rows
-from synthetic_layers import KINDS, synthetic
+from synthetic_layers import CPU_KINDS, KINDS, synthetic
 
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
@@ -36,7 +36,7 @@ class OneByOne(CpuBackend):
 
 
 def weights_of(kind):
-    if kind in KINDS:
+    if kind not in CLASSIC:
         return synthetic(kind)
     config = config_of(*[CLASSIC[kind][0]] * 2)
     return config, *random_model(config, "rotated", **CLASSIC[kind][1])
@@ -57,7 +57,7 @@ def session(model):
     return np.concatenate(found), counts, model.bytes_read
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *CLASSIC])
+@pytest.mark.parametrize("kind", [*KINDS, *CPU_KINDS, *CLASSIC])
 def test_every_kind_of_part_gives_the_bits_and_counts_of_its_operators(kind):
     weights = weights_of(kind)
     logits, counts, read = session(Transformer(OneByOne(1), *weights, 0.3))
@@ -68,7 +68,7 @@ def test_every_kind_of_part_gives_the_bits_and_counts_of_its_operators(kind):
         assert np.array_equal(found[0], logits) and found[1:] == (counts, read)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *CLASSIC])
+@pytest.mark.parametrize("kind", [*KINDS, *CPU_KINDS, *CLASSIC])
 def test_a_step_of_several_sequences_is_one_native_call(kind):
     cpu = CpuBackend(1)
     model = Transformer(cpu, *weights_of(kind), 0.3)

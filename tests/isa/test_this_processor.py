@@ -79,7 +79,7 @@ def test_attention_divides_among_16_threads(pair: Pair, kv_heads: int, kv_cache:
     spec = AttentionSpec(OUTPUTS, OUTPUTS // 128, kv_heads, 128, tuple(normal(64)))
 
     def run(cpu: CpuBackend) -> np.ndarray:
-        keys = owner.new_cache(spec, len(qkv))
+        keys = owner.new_cache(spec.kv, len(qkv))
         out = np.full((len(qkv), OUTPUTS), np.nan, np.float32)
         cpu.attend(spec, qkv[:-1], keys, 0, out[:-1])
         cpu.attend(spec, qkv[-1:], keys, len(qkv) - 1, out[-1:])

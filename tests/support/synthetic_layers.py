@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 from random_weights import ATTENTION, config_of, floats, random_directions, random_rows, random_site
 
+from hotcold.parts.attention import IndexSpec
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, NeuronSpec, Routing
 from hotcold.parts.common.weights import Expert, Experts, LayerWeights, Norm, OuterWeights
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
@@ -50,11 +52,21 @@ KINDS = {
     "gemma4-experts": config_of(LayerSpec((_SLIDING, _NORMED), scaled=True)),
     "single parts": config_of(*(LayerSpec((part,)) for part in (_FFN, _MAMBA, _LATENT, ATTENTION))),
 }
+_INDEXED = replace(ATTENTION, gated=True, qk_norms="head", index=IndexSpec(2, 16, 12, 4))
+_SHARED_LATENT = LatentAttentionSpec(64, 5, 32, 24, 16, (1, 0.3) * 2, norm_eps=1e-6)
+_GROUPED = _mixture(Routing(8, 3, "sigmoid", groups=4, kept_groups=2), preference=True)
+CPU_KINDS = {  # that a GPU cannot run
+    "indexed": config_of(LayerSpec((_DELTA, _FFN)), LayerSpec((_INDEXED, _FFN))),
+    "latent": config_of(
+        LayerSpec((_SHARED_LATENT, _FFN)),
+        LayerSpec((replace(_SHARED_LATENT, query_rank=32), _GROUPED)),
+    ),
+}
 
 
 def synthetic(kind):
     """The config, the outer weights and the layers."""
-    config, random = KINDS[kind], np.random.default_rng(5 if kind == "experts" else 0)
+    config, random = (KINDS | CPU_KINDS)[kind], np.random.default_rng(5 if kind == "experts" else 0)
     # The CPU rounds the multipliers of trellis rows more coarsely, which flips routers' near ties.
     # So only one kind has them, with a seed that gives its tokens no such tie.
     width, rotated = config.width, "rotated" if kind == "experts" else "even"

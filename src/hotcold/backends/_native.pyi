@@ -42,6 +42,33 @@ class Router:
         renormalize: bool,
         scale: float,
         bias: ndarray | None = None,
+        groups: int = 1,
+        kept_groups: int = 1,
+    ) -> None: ...
+
+class Indexed:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        frequencies: ndarray,
+        index_heads: int,
+        pairs: int,
+        group: int,
+        groups: int,
+        key_norm: ndarray,
+        eps: float,
+    ) -> None: ...
+
+class Latent:
+    def __init__(
+        self,
+        heads: int,
+        rank: int,
+        frequencies: ndarray,
+        keys: ndarray,
+        values: ndarray,
+        eight_bits: bool,
     ) -> None: ...
 
 class Experts:
@@ -110,6 +137,12 @@ class Program:
         borrows: bool,
         qkv: _Columns,
         out: _Columns,
+    ) -> None: ...
+    def attend_indexed(
+        self, kernel: Indexed, qkv: _Columns, index: _Columns, out: _Columns, /
+    ) -> None: ...
+    def attend_latent(
+        self, kernel: Latent, queries: _Columns, latents: _Columns, out: _Columns, /
     ) -> None: ...
     def recur(
         self, mixer: Delta | Mamba, x: _Columns, rates: _Columns, out: _Columns, /
@@ -195,6 +228,24 @@ class Cpu:
         growth: tuple[float, int] = (0, 1),
         sinks: ndarray | None = None,
         borrows: bool = False,
+    ) -> None: ...
+    def attend_indexed(
+        self,
+        kernel: Indexed,
+        qkv: ndarray,
+        index: ndarray,
+        cache: ndarray,
+        start: int,
+        out: ndarray,
+    ) -> None: ...
+    def attend_latent(
+        self,
+        kernel: Latent,
+        queries: ndarray,
+        latents: ndarray,
+        cache: ndarray,
+        start: int,
+        out: ndarray,
     ) -> None: ...
     def recur(
         self,

@@ -11,10 +11,11 @@ from hotcold.backends import _native
 from hotcold.backends.host import HostBackend, checked_kv_cache
 from hotcold.errors import InputError
 from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.operators import Array, Handle, Picks
 from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, DiskExperts, Expert, Norm, Router, Site
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows import trellis
@@ -137,7 +138,13 @@ class CpuBackend(HostBackend):
     def _cache_layout(self, spec: KvSpec, capacity: int) -> tuple[np.dtype, tuple[int, ...]]:
         # A float32 scale takes the room of four 8-bit cells.
         cell, scale = (np.dtype(np.int8), 4) if self.kv_cache == "q8" else (np.dtype(np.uint16), 0)
-        return cell, (-(-capacity // PAGE), spec.kv_heads, 2, PAGE * (spec.head_dim + scale))
+        pages, block = -(-capacity // PAGE), PAGE * (spec.head_dim + scale)
+        if spec.latent:  # a position's latent and its rotary key each have a scale
+            return cell, (pages, 1, 1, block + PAGE * scale)
+        if index := spec.indexer:  # as `Indexed` in csrc/indexed_attention.h has it
+            index_bytes = 2 * index.head_dim * (PAGE + -(-PAGE // index.group))
+            return cell, (pages, 1, 1, 2 * spec.kv_heads * block + index_bytes // cell.itemsize)
+        return cell, (pages, spec.kv_heads, 2, block)
 
     def new_cache(self, spec: KvSpec, capacity: int) -> np.ndarray:
         cell, shape = self._cache_layout(spec, capacity)
@@ -186,6 +193,49 @@ class CpuBackend(HostBackend):
         self.native.attend(
             qkv, frequencies, cache, start, out, spec.window, spec.cap, growth, sinks, shared
         )
+
+    def load_indexed(
+        self, spec: AttentionSpec, key_norm: np.ndarray, eps: float
+    ) -> _native.Indexed:
+        index = spec.index
+        assert index
+        return _native.Indexed(
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            frequencies=spec.frequency_array,
+            index_heads=index.heads,
+            pairs=spec.rotating_pairs,
+            group=index.group,
+            groups=index.budget // index.group,
+            key_norm=key_norm,
+            eps=eps,
+        )
+
+    def attend_indexed(
+        self,
+        kernel: _native.Indexed,
+        qkv: Array,
+        index: Array,
+        cache: Handle,
+        start: int,
+        out: Array,
+    ) -> None:
+        self.native.attend_indexed(kernel, qkv, index, cache, start, out)
+
+    def load_latent(self, spec: LatentAttentionSpec, keys: Rows, values: Rows) -> _native.Latent:
+        frequencies = spec.frequency_array
+        return _native.Latent(spec.heads, spec.rank, frequencies, keys.data, values.data, False)
+
+    def attend_latent(
+        self,
+        kernel: _native.Latent,
+        queries: Array,
+        latents: Array,
+        cache: Handle,
+        start: int,
+        out: Array,
+    ) -> None:
+        self.native.attend_latent(kernel, queries, latents, cache, start, out)
 
     def load_recurrence(
         self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
@@ -244,6 +294,8 @@ class CpuBackend(HostBackend):
             renormalize=routing.renormalize,
             scale=routing.scale,
             bias=router.bias,
+            groups=routing.groups,
+            kept_groups=routing.kept_groups,
         )
         return CpuRouter(native, routing.picks)
 

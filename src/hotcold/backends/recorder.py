@@ -71,6 +71,28 @@ class Recorder(CpuBackend):
         options = (spec.growth, spec.growth_span), sinks, spec.kv_source is not None
         self._recording.add("attend", *heads, *options, qkv.whole(), out, layer=cache)
 
+    def attend_indexed(
+        self,
+        kernel: _native.Indexed,
+        qkv: Array,
+        index: Array,
+        cache: Handle,
+        start: int,
+        out: Array,
+    ) -> None:
+        self._recording.add("attend_indexed", kernel, qkv.whole(), index, out, layer=cache)
+
+    def attend_latent(
+        self,
+        kernel: _native.Latent,
+        queries: Array,
+        latents: Array,
+        cache: Handle,
+        start: int,
+        out: Array,
+    ) -> None:
+        self._recording.add("attend_latent", kernel, queries, latents, out, layer=cache)
+
     def recur(
         self, kernel: CpuRecurrence, x: Array, rates: Array, batch: Batch, states: Iterable[Handle]
     ) -> Array:

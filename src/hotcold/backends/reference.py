@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends import reference_delta, reference_mamba
+from hotcold.backends import reference_attention, reference_delta, reference_mamba
 from hotcold.backends.host import HostBackend, checked_kv_cache
+from hotcold.backends.reference_attention import Indexed, Latent, as_cached, attention_mask, rope
 from hotcold.parts.attention import AttentionSpec
-from hotcold.parts.common.operators import Handle, Picks
+from hotcold.parts.common.operators import Array, Handle, Picks
 from hotcold.parts.common.specs import (
     CLAMPED_GLU,
     GLU_LIMIT,
@@ -20,43 +21,14 @@ from hotcold.parts.common.specs import (
     Routing,
 )
 from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router, Site
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
-from hotcold.rows.hadamard import sylvester
 
-_LARGEST_HALF = 65504
 _RECURRENCES: dict[str, Callable[..., Handle]] = {
     "delta": reference_delta.recur,
     "mamba": reference_mamba.recur,
 }
-
-
-def round_heads(x: np.ndarray) -> np.ndarray:
-    """Keys or values, (..., head_dim), as an 8-bit cache gives them back.
-
-    A head is Hadamard-transformed, in blocks of the largest power of two that divides its size,
-    and rounded to int8 with one scale.
-    """
-    size = x.shape[-1]
-    block = size & -size
-    mix = np.kron(np.eye(size // block, dtype=np.float32), sylvester(block)) * block**-0.5
-    mixed = x @ mix
-    step = np.maximum(np.abs(mixed).max(axis=-1, keepdims=True), 1e-30) / 127
-    return np.asarray((np.rint(mixed / step) * step) @ mix)
-
-
-def rope(heads: np.ndarray, frequencies: np.ndarray, start: int = 0) -> np.ndarray:
-    """Rotary positions for (heads, tokens, size), whose first token is at `start`."""
-    angles = np.arange(start, start + heads.shape[1], dtype=np.float32)[:, None] * frequencies
-    cos, sin = np.cos(angles), np.sin(angles)
-    front, back = np.split(heads, 2, axis=2)
-    return np.concatenate([front * cos - back * sin, back * cos + front * sin], axis=2)
-
-
-def attention_mask(start: int, end: int, window: int) -> np.ndarray:
-    """(end - start, end): 0 for the positions that each token sees, and otherwise -inf."""
-    hidden = np.full((end - start, end), -np.inf, np.float32)
-    return np.asarray(np.triu(hidden, start + 1) + np.tril(hidden, start - (window or end)))
 
 
 class _Recurrence(NamedTuple):
@@ -78,6 +50,9 @@ class ReferenceBackend(HostBackend):
 
     def new_cache(self, spec: KvSpec, capacity: int) -> np.ndarray:
         cell = np.float32 if self.kv_cache == "q8" else np.float16
+        if spec.indexer or spec.latent:
+            size = spec.position_bytes // 2 + (spec.indexer.head_dim if spec.indexer else 0)
+            return np.zeros((1, 1, capacity, size), cell)
         return np.zeros((2, spec.kv_heads, capacity, spec.head_dim), cell)
 
     def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
@@ -153,10 +128,7 @@ class ReferenceBackend(HostBackend):
         rotated = rope(heads[: spec.heads + kv_heads], spec.frequency_array, start)
         if spec.kv_source is None:
             new = np.stack([rotated[-kv_heads:], heads[-kv_heads:]])
-            if self.kv_cache == "q8":
-                cache[:, :, start:end] = round_heads(new)
-            else:
-                cache[:, :, start:end] = np.clip(new, -_LARGEST_HALF, _LARGEST_HALF)
+            cache[:, :, start:end] = as_cached(new, self.kv_cache)
 
         queries = rotated[: spec.heads].reshape(kv_heads, -1, tokens, size) * size**-0.5
         if spec.growth:
@@ -176,6 +148,25 @@ class ReferenceBackend(HostBackend):
             np.exp(scores, out=scores)
             totals = scores.sum(axis=2, keepdims=True) + np.exp(sinks[head] - peaks)
             by_head[:, head] = (scores @ values / totals).swapaxes(0, 1)
+
+    def load_indexed(self, spec: AttentionSpec, key_norm: np.ndarray, eps: float) -> Indexed:
+        return Indexed(spec, key_norm, eps)
+
+    def attend_indexed(
+        self, kernel: Indexed, qkv: Array, index: Array, cache: Handle, start: int, out: Array
+    ) -> None:
+        out[:] = reference_attention.attend_indexed(kernel, qkv, index, cache, start, self.kv_cache)
+
+    def load_latent(self, spec: LatentAttentionSpec, keys: Rows, values: Rows) -> Latent:
+        return Latent(
+            spec, *(m.decode().reshape(spec.heads, -1, spec.rank) for m in (keys, values))
+        )
+
+    def attend_latent(
+        self, kernel: Latent, queries: Array, latents: Array, cache: Handle, start: int, out: Array
+    ) -> None:
+        kind = self.kv_cache
+        out[:] = reference_attention.attend_latent(kernel, queries, latents, cache, start, kind)
 
     def load_recurrence(
         self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
@@ -236,6 +227,13 @@ class ReferenceBackend(HostBackend):
             scores = reference_delta.sigmoid(logits)
         # Logits rank as scores do, and still differ where scores have rounded to 0 or 1.
         ranked = logits if preference is None else scores + preference
+        if routing.grouped:
+            shape = len(x), routing.groups, -1
+            by_group = (scores if preference is None else ranked).reshape(shape)
+            worths = np.sort(by_group)[..., -2:].sum(axis=2)
+            places = np.argsort(np.argsort(-worths, kind="stable"))[..., None]
+            kept = np.where(places < routing.kept_groups, ranked.reshape(shape), -np.inf)
+            ranked = kept.reshape(ranked.shape)
         experts = np.argsort(-ranked, axis=1, kind="stable")[:, : routing.picks]
         weights = np.take_along_axis(scores, experts, axis=1)
         if routing.renormalize:

@@ -10,7 +10,9 @@ from hotcold.backends.reference import ReferenceBackend
 from hotcold.parts.common.operators import Handle, Picks
 from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Expert, Router, Site
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.rows.base import Rows
+from hotcold.rows.encode import exact_rows
 from hotcold.system.workers import in_threads, thread_share
 
 R = TypeVar("R")
@@ -44,6 +46,9 @@ class SourceBackend(CpuBackend):
 
     def load_experts(self, experts: Sequence[Expert], spec: NeuronSpec) -> Handle:
         return experts, spec
+
+    def load_latent(self, spec: LatentAttentionSpec, keys: Rows, values: Rows) -> Handle:
+        return super().load_latent(spec, exact_rows(keys.decode()), exact_rows(values.decode()))
 
     def outputs(self, site: Site, x: np.ndarray) -> np.ndarray:
         if site.rows.count < _LEAST_INPUTS or not self.native.multiplies_sources:

@@ -10,6 +10,7 @@ from hotcold.errors import ModelError
 from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
 from hotcold.parts.common.part import LoadedPart, Loading, Part
+from hotcold.parts.common.specs import IndexSpec as IndexSpec
 from hotcold.parts.common.specs import KvSpec, Rope, SiteSpec, check_fields
 from hotcold.parts.common.weights import Norm
 
@@ -37,10 +38,10 @@ class AttentionSpec(Part):
     keys_as_values: bool = False  # whether one projection gives both, before their norms
     kv_source: int | None = None  # the earlier layer whose keys and values it shares, having none
     normed_output: bool = False
+    index: IndexSpec | None = None  # without one, a token sees all positions in its window
 
     kind = "attention"
     input_norm = "attention_norm"
-    on_gpu = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -51,6 +52,19 @@ class AttentionSpec(Part):
         long = self.long_frequencies if self.short_context else self.frequencies
         if {2 * len(self.frequencies), 2 * len(long)} != {self.head_dim}:
             raise ModelError(f"the rotary frequencies do not fit a head of size {self.head_dim}")
+        if self.index and 2 * self.rotating_pairs > self.index.head_dim:
+            raise ModelError(f"an index's head cannot rotate {2 * self.rotating_pairs} elements")
+        if self.index and (self.window or self.cap or self.growth or self.sinks or not self.keys):
+            raise ModelError("an index needs plain attention, with keys of its own")
+
+    @cached_property
+    def on_gpu(self) -> bool:  # type: ignore[override]
+        return not self.index
+
+    @property
+    def rotating_pairs(self) -> int:
+        """The frequencies up to the last that is not zero."""
+        return max((j + 1 for j, speed in enumerate(self.frequencies) if speed), default=0)
 
     @property
     def queries(self) -> int:
@@ -84,7 +98,22 @@ class AttentionSpec(Part):
         return {"sinks": (self.heads,)} if self.sinks else {}
 
     @cached_property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """An index's outputs are its queries, then its key. Rounding would change its picks."""
+        if not (index := self.index):
+            return {}
+        return {"index.projection": (index.queries + index.head_dim, self.width)}
+
+    @cached_property
     def norms(self) -> dict[str, int]:
+        if not (index := self.index):
+            return self.head_norms
+        return self.head_norms | dict.fromkeys(
+            ("index.query_norm", "index.key_norm"), index.head_dim
+        )
+
+    @cached_property
+    def head_norms(self) -> dict[str, int]:
         sizes = {"query_norm": self.queries, "key_norm": self.keys} if self.qk_norms else {}
         whole = self.qk_norms == "whole"
         return {name: size if whole else self.head_dim for name, size in sizes.items() if size}
@@ -98,6 +127,7 @@ class AttentionSpec(Part):
             source=self.kv_source,
             queries=self.queries,
             rope=Rope(self.frequencies, self.growth, self.growth_span),
+            indexer=self.index,
         )
 
     @cached_property
@@ -144,6 +174,27 @@ class AttentionBackend(Backend, Protocol):
     ) -> None:
         """Causal attention for one sequence's tokens from position `start`, which it caches."""
 
+    def load_indexed(self, spec: AttentionSpec, key_norm: np.ndarray, eps: float) -> Handle:
+        """`key_norm` is the weight of the norm of the groups' keys."""
+
+    def attend_indexed(
+        self, kernel: Handle, qkv: Array, index: Array, cache: Handle, start: int, out: Array
+    ) -> None:
+        """As `attend`. `index` has each token's index queries, after their norm, and its key."""
+
+
+class _Index:
+    def __init__(self, backend: AttentionBackend, spec: AttentionSpec, loading: Loading) -> None:
+        weights, self._backend, self._eps = loading.weights, backend, loading.norm_eps
+        self._projection = backend.load_rows(weights.matrices["index.projection"])
+        self._query_norm = load_norm(backend, weights.norms["index.query_norm"])
+        self.kernel = backend.load_indexed(spec, weights.norms["index.key_norm"].weight, self._eps)
+
+    def project(self, x: Array) -> Array:
+        index, size = self._backend.exact_dot(self._projection, x), len(self._query_norm.weight)
+        self._backend.norm_in_place(index[:, :-size], self._query_norm, self._eps)
+        return index
+
 
 class Attention(LoadedPart):
     def __init__(self, spec: AttentionSpec, loading: Loading) -> None:
@@ -152,7 +203,7 @@ class Attention(LoadedPart):
         self.sites = loading.sites(spec.sites)
         self.first_site = self.sites[0]
         self.sinks = backend.load(weights.vectors["sinks"]) if spec.sinks else None
-        norms = {name: weights.norms[name] for name in spec.norms}
+        norms = {name: weights.norms[name] for name in spec.head_norms}
         if spec.value_norm and spec.keys:
             norms["value_norm"] = Norm(np.ones(spec.head_dim, np.float32))
         self.norms = {name: load_norm(backend, norm) for name, norm in norms.items()}
@@ -163,6 +214,7 @@ class Attention(LoadedPart):
             "key_norm": slice(keys, values),
             "value_norm": slice(values, self._gates),
         }
+        self._index = _Index(backend, spec, loading) if spec.index else None
 
     def new_state(self, capacity: int) -> Handle | None:
         """None if it shares another layer's: it is then run with that one."""
@@ -176,6 +228,7 @@ class Attention(LoadedPart):
         self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None
     ) -> Array:
         ops, spec, gates = self._backend, self.spec, self._gates
+        index = self._index.project(x) if self._index else None
         x = self.sites[0].project(x, batch)
         if spec.keys_as_values and spec.keys:
             both, x = x, ops.empty((len(x), gates))
@@ -184,7 +237,11 @@ class Attention(LoadedPart):
             ops.norm_in_place(x[:, self._columns[name]], norm, self._eps)
         mixed = ops.empty((len(x), spec.queries))
         for (rows, start), cache in zip(batch.spans, states, strict=True):
-            ops.attend(spec, x[rows, :gates], cache, start, mixed[rows], self.sinks)
+            qkv, out = x[rows, :gates], mixed[rows]
+            if self._index and index is not None:
+                ops.attend_indexed(self._index.kernel, qkv, index[rows], cache, start, out)
+            else:
+                ops.attend(spec, qkv, cache, start, out, self.sinks)
         if spec.gated:
             mixed = ops.activate(x[:, gates:], mixed, "sigmoid")
         return self.sites[1].project(mixed, batch, add_to)

@@ -7,14 +7,23 @@ from typing import Any
 from hotcold.errors import ModelError
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.layer import LayerSpec
-from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec, Routing
+from hotcold.parts.common.specs import ExpertsSpec, IndexSpec, NeuronSpec, Routing
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
 
-PARTS = (AttentionSpec, DeltaSpec, MambaSpec, FfnSpec, MixtureSpec, LayerEmbeddingSpec)
+PARTS = (
+    AttentionSpec,
+    LatentAttentionSpec,
+    DeltaSpec,
+    MambaSpec,
+    FfnSpec,
+    MixtureSpec,
+    LayerEmbeddingSpec,
+)
 
 _CLASSES: dict[str, type] = {
     **{part.kind: part for part in PARTS},
@@ -22,6 +31,7 @@ _CLASSES: dict[str, type] = {
     "neurons": NeuronSpec,
     "experts": ExpertsSpec,
     "routing": Routing,
+    "index": IndexSpec,
 }
 _KINDS = {found: kind for kind, found in _CLASSES.items()}
 

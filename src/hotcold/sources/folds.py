@@ -19,11 +19,19 @@ def scale_scores(layer: StoredLayer, factor: float, leading: int | None = None) 
     layer.scale(name, factors)
 
 
+def scale_index(layer: StoredLayer, factor: float) -> None:
+    """Multiplies what the rotated dimensions add to an index's scores."""
+    if (spec := layer.part(AttentionSpec)) and spec.index:
+        factors = np.ones(spec.index.head_dim, np.float32)
+        factors[: 2 * spec.rotating_pairs] = factor
+        layer.scale("index.query_norm", factors)
+
+
 def reorder_heads(layer: StoredLayer, order: np.ndarray) -> None:
     """Within each head of queries and of keys, which leaves their products as they were."""
     if not (spec := layer.part(AttentionSpec)):
         return
-    for name, size in {"qkv": spec.sites[0].outputs, **spec.norms}.items():
+    for name, size in {"qkv": spec.sites[0].outputs, **spec.head_norms}.items():
         rows = np.arange(size)
         heads = rows[: spec.queries + spec.keys].reshape(-1, spec.head_dim)
         heads[:] = heads[:, order]

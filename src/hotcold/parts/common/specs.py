@@ -19,6 +19,7 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", *RECTIFIERS)
 CLAMPED_GLU, GLU_SLOPE, GLU_LIMIT = "clamped_glu", 1.702, 7.0
 SCORINGS = ("softmax", "sigmoid")
 _LARGEST_INT, _LARGEST_FLOAT = 2**63 - 1, 3.4e38  # that the kernels take
+_LARGEST_GROUP = 128  # of an index: kSegment in csrc/scattered_attention.h
 
 
 def check_fields(spec: Any) -> None:
@@ -69,6 +70,40 @@ class Rope(NamedTuple):
     growth_span: int
 
 
+@dataclass(frozen=True)
+class IndexSpec:
+    """Chooses the positions that a token attends to, as Qwen4's indexer does.
+
+    Its matrix gives each token `heads` queries and one key. Positions form groups, and a complete
+    group's key is the mean of theirs. A token scores each such group by the sum over heads of
+    relu(query * key). It sees the best groups, the earlier of equals, and its own unfinished one.
+
+    Queries and the groups' keys have a norm, and then rotate, a key as its group's first position.
+    They rotate by the attention's frequencies, up to the last that is not zero, so no field says
+    how. Of n such, frequency j rotates elements j and j + n. That is transformers' order, so the
+    index's tensors are not permuted as attention's heads are.
+    """
+
+    heads: int
+    head_dim: int
+    budget: int  # the positions in the groups that a token picks
+    group: int  # positions
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.head_dim % 8:
+            raise ModelError(f"an index's head size, {self.head_dim}, must be a multiple of 8")
+        if self.budget % self.group or self.group > _LARGEST_GROUP:
+            raise ModelError(
+                f"an index's groups of {self.group} must divide its budget of {self.budget}, "
+                f"and have at most {_LARGEST_GROUP} positions"
+            )
+
+    @property
+    def queries(self) -> int:
+        return self.heads * self.head_dim
+
+
 class KvSpec(NamedTuple):
     """The KV cache that a part reads."""
 
@@ -78,6 +113,25 @@ class KvSpec(NamedTuple):
     source: int | None  # the earlier layer whose cache it is, or None for its own
     queries: int  # the elements of a token's queries, each of which meets every position seen
     rope: Rope
+    indexer: IndexSpec | None = None
+    latent: bool = False  # whether its one head is stored once, as both key and value
+
+    @property
+    def position_bytes(self) -> int:
+        """Of one position's keys and values in float16, without an index's."""
+        return (2 if self.latent else 4) * self.kv_heads * self.head_dim
+
+    def seen(self, positions: int, tokens: int = 1) -> int:
+        """How many of the `positions` that these tokens have behind them they attend to."""
+        index = self.indexer  # with it, a token's unfinished group is on average half full
+        most = index.budget + index.group // 2 if index else self.window
+        return min(positions, most * tokens or positions)
+
+    def bytes_read(self, positions: int, tokens: int = 1) -> int:
+        """By those tokens, in float16. One that cannot see all groups reads each group's key."""
+        seen, index = self.seen(positions, tokens), self.indexer
+        keys = 2 * index.head_dim * positions // index.group if index and seen < positions else 0
+        return self.position_bytes * seen + keys
 
     def fits(self, other: "KvSpec") -> bool:
         """Whether one cache could serve both."""
@@ -142,6 +196,10 @@ class Routing:
     scoring: str = "softmax"  # over all experts; or the sigmoid of each
     renormalize: bool = True  # whether the picked scores are then made to add up to 1
     scale: float = 1  # multiplies the weights last
+    # Neighbouring experts form groups, each worth the sum of its two best scores with their
+    # preferences. A token picks only within the best groups, the earlier of equals.
+    groups: int = 1
+    kept_groups: int = 1
 
     def __post_init__(self) -> None:
         if not 1 <= self.picks <= self.experts:
@@ -149,6 +207,18 @@ class Routing:
         if self.scoring not in SCORINGS:
             raise ModelError(f"a router that scores by {self.scoring!r} is not supported")
         check_fields(self)
+        size, rest = divmod(self.experts, self.groups)
+        if rest or (self.grouped and size < 2):
+            raise ModelError(f"{self.experts} experts cannot form {self.groups} groups")
+        if self.kept_groups > self.groups or self.picks > self.kept_groups * size:
+            raise ModelError(
+                f"a token cannot pick {self.picks} experts in {self.kept_groups} "
+                f"of {self.groups} groups"
+            )
+
+    @property
+    def grouped(self) -> bool:
+        return self.kept_groups < self.groups
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def rotating(layout: Layout, rope: Rope, layers: Layers = None) -> Layout:
     def fold(layer: StoredLayer) -> None:
         if layers is None or layer.index in layers:
             folds.scale_scores(layer, rope.gain**2, leading=rotated)
+            folds.scale_index(layer, rope.gain**2)
             if still:  # attention pairs j with j + head_dim / 2, so the partners move there
                 halves = [part.reshape(2, -1) for part in np.split(np.arange(head_dim), [rotated])]
                 folds.reorder_heads(layer, np.hstack(halves).ravel())
