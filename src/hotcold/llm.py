@@ -25,6 +25,8 @@ from hotcold.errors import InputError, check_number
 from hotcold.generation import Generation, Stream, generate_all
 from hotcold.loading.loaded import LoadedModel
 from hotcold.text.length import encode_within
+from hotcold.weights.budget import REQUEST_BYTES
+from hotcold.weights.lending import needed
 
 Prompt = str | Iterable[int]
 _Input = TypeVar("_Input")
@@ -104,6 +106,7 @@ class Model:
         self.has_chat_template = self._tokenizer.has_chat_template
         self._open: Inline | None = Inline(loaded)
         self._device = loaded.device
+        loaded.ram.keep_hot_experts()
 
     @property
     def device(self) -> str:
@@ -179,7 +182,9 @@ class Model:
 
     def close(self) -> None:
         """Releases the threads, the cache and the file, once no stream is using them."""
-        self._open = None
+        inline, self._open = self._open, None
+        if inline:
+            inline.model.ram.close()
 
     def __enter__(self) -> Self:
         return self
@@ -213,11 +218,13 @@ class Model:
         requests = (request_for(waiting.popleft()) for _ in range(count))
         return generate_all(self._inline, requests, self._inline.width(count, longest))
 
+    @needed(REQUEST_BYTES)
     def _completion(self, prompt: Prompt, settings: _Settings) -> Request:
         if isinstance(prompt, str):
             prompt = encode_within(self._tokenizer, prompt, self.context)
         return settings.request(self.loaded.check_tokens(prompt, room=1))
 
+    @needed(REQUEST_BYTES)
     def _turn(self, messages: list[Json], settings: _ChatSettings) -> Request:
         prompt = self.loaded.chat.prompt(settings.conversation(messages), self.context)
         plain = settings.request(self.loaded.check_tokens(prompt.tokens, room=1))

@@ -33,6 +33,7 @@ _REVISION = 12  # characters of a revision in a file's name
 _DEFAULT = "default"  # in a file's name, in place of its size
 _PUBLISHED = "published"  # likewise, and the folder of such files
 _ENCODERS = "encoders"  # a folder beside that of the packed files
+_HOT_EXPERTS = "hot-experts"  # likewise
 _EARLIER_DEFAULT = Recipe("mixed", 0, "quick", None)  # whose bits followed from the source
 _FIRST_DEFAULT = Recipe("q4", 4.25, "quick", None)  # of version 1, and later of a ReLU model
 
@@ -86,6 +87,20 @@ def _repository_and_file(source: str) -> tuple[str, str]:
 def encoder_path(repository: str) -> Path:
     """The folder for a copy of an embedding model on the Hub."""
     return folder().parent / _ENCODERS / quote(repository, safe="@")
+
+
+def hot_experts_path(packed: Path) -> Path:
+    """Where the picks of a mixture's own traffic are kept. It follows from the path alone, so it
+    is found when that file is damaged, new or gone."""
+    real = real_path(packed)
+    name = f"{short_name(name_of(real))}-{_key(os.path.normcase(str(real)))}.profile"
+    return folder().parent / _HOT_EXPERTS / name
+
+
+def forget_hot_experts(packed: Path) -> None:
+    if lexists(path := hot_experts_path(packed)):
+        with _deleting(path):
+            in_use.delete(path)
 
 
 def encoders() -> dict[str, Path]:
@@ -259,7 +274,8 @@ def is_cached(path: Path) -> bool:
 
 
 def delete(doomed: Collection[Path]) -> None:
-    """Their unfinished work, and the files that are in the cache. Nothing if one is in use."""
+    """Their unfinished work, and the files that are in the cache with what was found hot in them.
+    Nothing if one is in use."""
     with ExitStack() as locks:
         for path in doomed:
             locks.enter_context(removing(path))
@@ -269,6 +285,7 @@ def delete(doomed: Collection[Path]) -> None:
         for path in doomed:
             with _deleting(path):
                 if is_cached(path):
+                    forget_hot_experts(path)
                     in_use.delete(path)
             (work := Unfinished(path)).remove()
             if lexists(work.folder):

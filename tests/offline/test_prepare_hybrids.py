@@ -228,7 +228,8 @@ def test_the_cache_of_experts_is_filled_only_with_those_that_a_layer_has(prepare
     contents = Contents(packed)
     tiers = Tiers(contents.sizes(), slots=10, streamed=())
     store = WeightStore(packed, contents, tiers, CpuBackend(1).load_expert)
-    list(store.fill(Profile(np.zeros((4, 6)), 0), None))
+    store.fill(Profile(np.zeros((4, 6)), 0), None)
+    store.filler.wait()
     assert store.cache.held().sum(axis=1).tolist() == [4, 0, 6, 0]
 
 

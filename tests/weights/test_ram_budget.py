@@ -52,7 +52,10 @@ def copied(files, tmp_path):
 def load(path, share=None, **options):
     budget = None if share is None else budget_for(path, share, CONTEXT)
     options = {"context": CONTEXT, "quiet": True, "device": "cpu"} | options
-    return hotcold.load(path, threads=2, ram_budget=budget, **options)
+    llm = hotcold.load(path, threads=2, ram_budget=budget, **options)
+    if store := llm.loaded.ram.store:
+        store.filler.wait()
+    return llm
 
 
 def reply(llm, prompt=TOKENS[:20], tokens=24):
@@ -85,7 +88,8 @@ def test_a_dense_model_reads_in_proportion_to_its_part_on_disk(files):
 def test_one_line_says_what_lies_where(files, capsys):
     load(files["mixture"], 0.5, quiet=False)
     assert re.fullmatch(
-        r"The model is larger than the RAM budget: \d+ of 48 experts .* from disk\.\n",
+        r"The model is larger than the RAM budget: \d+ of 48 experts .* from disk\. "
+        r"More experts stay in RAM while prompts and the KV cache leave room\.\n",
         capsys.readouterr().err,
     )
     llm = hotcold.load(files["mixture"], ram_budget=1, device="cpu")

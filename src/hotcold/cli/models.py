@@ -16,7 +16,7 @@ from hotcold.formats.unfinished import Unfinished
 from hotcold.offline.recipe import DEFAULT_BITS
 from hotcold.progress import printable, say
 from hotcold.sources.address import hub_address
-from hotcold.system.paths import command_line
+from hotcold.system.paths import command_line, lexists, user_path
 
 _SOURCE = "A Hugging Face id or link, a folder or a GGUF file."
 _BITS = (
@@ -115,6 +115,7 @@ def remove(
         raise InputError("name a MODEL to remove: see `hotcold list`")
     doomed: set[Path] = set()
     encoders: set[Path] = set()
+    counted: set[Path] = set()  # the user's own files, whose hot experts the cache knows
     prompts = set() if models else prompt_cache.model_folders()
     for model in models or ():
         address = hub_address(model)
@@ -123,14 +124,20 @@ def remove(
         found |= prompt_cache.model_folders() & set(map(prompt_cache.folder_of, paths))
         if (encoder := store.encoders().get(name)) and not only_prompts:
             encoders.add(encoder)
-        if not (paths or found or encoder):
+        is_counted = not only_prompts and lexists(store.hot_experts_path(user_path(name)))
+        if is_counted and not store.is_cached(user_path(name)):
+            counted.add(user_path(name))
+        if not (paths or found or encoder or is_counted):
             raise ModelError(f"{model} is not in the cache: see `hotcold list`")
         doomed.update([] if only_prompts else paths)
         prompts |= found
     shown = [p if store.is_cached(p) and p.exists() else f"the unfinished {p}" for p in doomed]
     shown += (f"the prompts in {folder}" for folder in prompts)
     shown += map(str, encoders)
+    shown += (f"the counts of experts for {path}" for path in counted)
     store.delete(doomed)
+    for path in counted:
+        store.forget_hot_experts(path)
     for folder in encoders:
         store.delete_encoder(folder)
     prompt_cache.remove(prompts)

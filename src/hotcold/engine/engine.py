@@ -28,6 +28,7 @@ from hotcold.model.transformer import Chunk
 from hotcold.model.windows import WINDOW_CHECKPOINTS
 from hotcold.system.mapping import UNWRITTEN_IS_FREE
 from hotcold.system.memory import release_freed_memory
+from hotcold.weights.lending import needed
 
 _TURN_END = 8  # spare tokens in a slot, for what a chat template puts after the reply
 
@@ -122,13 +123,14 @@ class Engine:
             if self._ended or (self._unbalanced and not spans):
                 self._ended, self._unbalanced = False, self.model.transformer.rebalance()
             self.idle = not (spans or self._unbalanced)
-            if self._on_disk:
-                self.idle = self.idle and not self._on_disk.busy
-                self._on_disk.work(stepping=bool(spans))
-            if self._snapshots:
-                self._bound_snapshots(spans)
-            if spans:
-                self._run(spans, events)
+            with needed(self._beside_steps()):
+                if self._on_disk:
+                    self.idle = self.idle and not self._on_disk.busy
+                    self._on_disk.work(stepping=bool(spans))
+                if self._snapshots:
+                    self._bound_snapshots(spans)
+                if spans:
+                    self._run(spans, events)
         except Exception as error:  # such as a failed allocation: nobody may be left waiting
             self.idle, pool = False, self.scheduler.pool
             if not (isinstance(error, CacheFull) and pool.idle):
@@ -141,6 +143,19 @@ class Engine:
         """Writes what the prompt cache still lacks."""
         if self._on_disk:
             self._on_disk.close()
+
+    def _beside_steps(self) -> int:
+        """Bytes that the running sequences may take at once, outside the model's own step: for
+        their grammars, and for what comes back from the prompt cache."""
+        if not self.model.ram.experts:
+            return 0
+        _, cache, running = self.scheduler.pool.memory
+        size = sum(cache(len(job.tokens)) + running for job in self.scheduler.restoring)
+        for job in self.scheduler.running:
+            choice = self._choices[job]
+            if not job.paused and (grammar := choice.request.grammar):
+                size += grammar.most_bytes(1, len(choice.tokens))
+        return size
 
     def _bound_snapshots(self, spans: list[Span]) -> None:
         for span in spans:

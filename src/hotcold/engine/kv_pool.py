@@ -6,6 +6,7 @@ from typing import Protocol
 
 from hotcold.loading.state_sizes import Memory
 from hotcold.model.state import SequenceState
+from hotcold.weights.lending import needed
 
 MOST_IDLE = 32  # conversations in the prefix cache
 LEAST_COPY = 16  # tokens: a shorter prefix does not justify holding on to its slot
@@ -133,7 +134,8 @@ class KVPool:
         capacity = max(capacity, slot.capacity)
         self._evict_for(capacity, replaced=slot)
         if capacity > slot.state.capacity:
-            slot.state.grow(capacity)
+            with needed(self.memory.cache(len(slot.tokens))):
+                slot.state.grow(capacity)
         slot.capacity = capacity
 
     def release(self, slot: Slot) -> None:
@@ -195,8 +197,8 @@ class KVPool:
         """Whether slots of these capacities fit together."""
         total, cache, running = self.memory
         busy = [*busy, *self.loans]
-        needed = sum(map(cache, (*busy, *idle))) + running * len(busy)
-        return needed <= total and sum(busy) + sum(idle) <= self.size
+        taken = sum(map(cache, (*busy, *idle))) + running * len(busy)
+        return taken <= total and sum(busy) + sum(idle) <= self.size
 
     def _evict_for(
         self, capacity: int, replaced: Slot | None = None, spared: Slot | None = None
@@ -210,7 +212,8 @@ class KVPool:
         """A busy slot, with the first `length` tokens of any `source`."""
         self._evict_for(capacity, spared=source)
         addresses = max(capacity, self._reserved)
-        state = source.state.fork(length, addresses) if source else self._new_state(addresses)
+        with needed(self.memory.cache(length)):
+            state = source.state.fork(length, addresses) if source else self._new_state(addresses)
         self.busy.append(Slot(state, capacity))
         return self.busy[-1]
 

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from hotcold.errors import InputError, ModelError, StorageError
-from hotcold.formats.checksums import verify
+from hotcold.formats.checksums import SIZE, verify
 from hotcold.formats.container import locked, replacing, storing
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.tensor_writer import TensorWriter
@@ -18,15 +18,30 @@ from hotcold.system.paths import check_storable, lexists
 VERSION = 1
 _FORMAT = "hotcold-profile"
 
+Identity = dict[str, str]  # the metadata that ties a profile to its model
+
 
 @dataclass(frozen=True, eq=False)
 class Profile:
     counts: np.ndarray  # (layers, ffn_units): the tokens for each neuron or expert
     tokens: int
 
+    def __add__(self, other: "Profile") -> "Profile":
+        return Profile(self.counts + other.counts, self.tokens + other.tokens)
 
-def read_profile(path: Path, packed: PackedFile) -> Profile:
-    """The counts, as int64, if they are of this packed model."""
+    def __sub__(self, earlier: "Profile") -> "Profile":
+        return Profile(self.counts - earlier.counts, self.tokens - earlier.tokens)
+
+    def at_most(self, tokens: int) -> "Profile":
+        """The same shares, with the weight of no more than so many tokens."""
+        if self.tokens <= tokens:
+            return self
+        return Profile(self.counts * (tokens / self.tokens), tokens)
+
+
+def read_profile(path: Path, packed: PackedFile, identity: Identity | None = None) -> Profile:
+    """The counts, as int64, if they are of this packed model. By default that is any file with
+    the same neurons in the same order."""
     file = _open(path)
     if (version := file.metadata.get("version")) != str(VERSION):
         raise InputError(f"{path} has profile version {version}; this hotcold reads {VERSION}")
@@ -35,7 +50,7 @@ def read_profile(path: Path, packed: PackedFile) -> Profile:
         counts, tokens = file.array("counts"), int(file.metadata["tokens"])
     except (ModelError, ValueError, KeyError) as error:
         raise InputError(f"{path} is damaged: record the profile again") from error
-    for name, value in _identity(packed).items():
+    for name, value in (identity or _identity(packed)).items():
         if file.metadata.get(name) != value:
             raise InputError(f"{path} is not a profile of {packed.path}: the {name} differs")
     _check(path, packed, counts, tokens)
@@ -43,24 +58,33 @@ def read_profile(path: Path, packed: PackedFile) -> Profile:
 
 
 def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:
-    """To whatever the file holds at this moment, since other processes may add to it too.
-
-    Counts are stored as float32, like the packed file's: exact up to 16 million.
-    """
+    """To whatever the file holds at this moment, since other processes may add to it too."""
     check_replaceable(path)  # before a lock file appears beside it
     with locked(path):
-        counts, tokens = more.counts, more.tokens
         if lexists(path):
-            earlier = read_profile(path, packed)
-            counts, tokens = earlier.counts + counts, earlier.tokens + tokens
-        counts = np.minimum(counts, tokens)  # one that float32 has rounded up may pass the tokens
-        _check(path, packed, counts, tokens)
-        metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(tokens)}
-        metadata |= _identity(packed)
-        with replacing(path) as file:
-            writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
-            writer.add("counts", counts.astype(np.float32))
-            writer.finish(metadata)
+            more += read_profile(path, packed)
+        write_profile(path, packed, more)
+
+
+def write_profile(
+    path: Path, packed: PackedFile, profile: Profile, identity: Identity | None = None
+) -> None:
+    """The caller holds the path's lock. Counts are stored as float32, like the packed file's:
+    exact up to 16 million."""
+    tokens = profile.tokens
+    counts = np.minimum(profile.counts, tokens)  # one that float32 has rounded up may pass them
+    _check(path, packed, counts, tokens)
+    metadata = {"format": _FORMAT, "version": str(VERSION), "tokens": str(tokens)}
+    metadata |= identity or _identity(packed)
+    with replacing(path) as file:
+        writer = TensorWriter(file, header_room=len(json.dumps(metadata)) + 512)
+        writer.add("counts", counts.astype(np.float32))
+        writer.finish(metadata)
+
+
+def this_file(packed: PackedFile) -> Identity:
+    """One that no other packed file has, and for which no weight is read."""
+    return {"packed checksum": packed.file.mapping[-SIZE:].hex()}
 
 
 def check_replaceable(path: Path) -> None:
@@ -84,7 +108,7 @@ def _open(path: Path) -> TensorFile:
     return file
 
 
-def _identity(packed: PackedFile) -> dict[str, str]:
+def _identity(packed: PackedFile) -> Identity:
     # `prepare` sorts the neurons, and another release of it may sort them otherwise.
     order = xxhash.xxh3_64()
     for layer in packed.layers():

@@ -21,6 +21,8 @@ from hotcold.model.transformer import Chunk, SparseTokens
 from hotcold.progress import say
 from hotcold.text.length import too_long
 from hotcold.text.tokenizer import Tokenizer
+from hotcold.weights.budget import REQUEST_BYTES, vocabulary_bytes
+from hotcold.weights.lending import needed
 
 if TYPE_CHECKING:
     from hotcold.grammar.masks import Grammars
@@ -105,9 +107,9 @@ class LoadedModel:
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from hotcold.grammar.masks import Grammars  # llguidance is loaded only when needed
+        with self.tokenizer.blame, needed(REQUEST_BYTES + vocabulary_bytes(self.config)):
+            from hotcold.grammar.masks import Grammars  # llguidance is loaded only when needed
 
-        with self.tokenizer.blame:
             return Grammars(self.tokenizer, self.config.vocab_size, self.ends)
 
     def check_tokens(self, tokens: Iterable[int], room: int) -> list[int]:
@@ -136,7 +138,10 @@ class LoadedModel:
         """The logits that each chunk asks for, one after another."""
         self.check_weights()
         try:
-            return self.transformer.step(chunks)
+            if not (experts := self.ram.experts):
+                return self.transformer.step(chunks)
+            with experts.beside(chunks):
+                return self.transformer.step(chunks)
         except WeightsLost as error:
             self.failure = self.failure or WeightsLost(str(error))
             raise

@@ -9,13 +9,15 @@ from hotcold.config import ModelConfig
 from hotcold.errors import InputError
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
+from hotcold.loading.elastic import ElasticCache
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.state_sizes import LEAST_SNAPSHOTS, Memory, StateSizes
 from hotcold.model.transformer import CHUNK_TOKENS
-from hotcold.progress import progress
+from hotcold.progress import say
 from hotcold.system.memory import free_memory_bytes, memory_bytes, own_memory_bytes
 from hotcold.weights.budget import (
     GIB,
+    LATER,
     MIB,
     MOST_OUTPUTS,
     Tiers,
@@ -43,6 +45,7 @@ _REQUESTS_SHARE = 32  # with weights on disk, a server's get this part of what c
 _SNAPSHOTS_SHARE = 16  # they take a sixteenth of the machine's memory at most
 _USUAL_SNAPSHOTS, _MOST_SNAPSHOTS = 6, 512  # the bounds on that share
 _ROOMY = GIB  # spare bytes, beyond a second context
+_MORE_EXPERTS = " More experts stay in RAM while prompts and the KV cache leave room."
 
 
 class Shares(NamedTuple):
@@ -96,6 +99,7 @@ class Ram:
         self._contents, self._given = Contents(packed), options.ram_budget is not None
         self.measure()
         self.store: WeightStore | None = None  # set by `open`, unless the model fits
+        self.experts: ElasticCache | None = None  # set by `fill`, if the store is a mixture's
 
     def measure(self, pinned: int = 0) -> None:
         """Counts what the process holds now, and the bytes that it will pin for a GPU. Call it
@@ -113,6 +117,7 @@ class Ram:
         if not self._given and options.replicas > 1:  # each takes its part, and all share the file
             self._room = (self._room + working) // options.replicas - working
             self._beside_file = (self._beside_file + working) // options.replicas - working
+        self._ceiling = min(budget, self.process_bytes + self._room) - pinned
 
     @property
     def stream(self) -> LayerStream | None:
@@ -121,6 +126,16 @@ class Ram:
     def traffic(self) -> Traffic:
         """Running totals, which stay 0 if the model fits. Any thread may ask."""
         return self.store.traffic() if self.store else Traffic()
+
+    def keep_hot_experts(self) -> None:
+        """Has the picks of a user's traffic fill the cache at the next start."""
+        if self.experts:
+            self.experts.hot.saving = True
+
+    def close(self) -> None:
+        """Ends the work in the background. Steps can still run."""
+        if self.experts:
+            self.experts.close()
 
     def allows_context(self, tokens: int) -> bool:
         """Whether its cache fits beside all weights, or else is small beside them."""
@@ -174,7 +189,7 @@ class Ram:
 
         The default budget may leave room for fewer tokens than these: see `shares.longest`.
         """
-        self.store, gpu = None, gpu or OnGpu()
+        self.store, self.experts, self._gpu = None, None, (gpu := gpu or OnGpu())
         division = self.decide(kv_tokens, gpu)
         if not division.shares:
             raise InputError(division.refusal)
@@ -187,15 +202,22 @@ class Ram:
         return self.store
 
     def fill(self, profile: Profile | None, on_gpu: np.ndarray | None = None) -> None:
-        """Once the model is built from what `open` gave: says what lies where, and reads the
-        likeliest experts, except those that `on_gpu`, (layers, experts) bool, flags."""
+        """Once the model is built from what `open` gave: says what lies where, and begins to read
+        the likeliest experts, except those that `on_gpu`, (layers, experts) bool, flags."""
         if not (store := self.store):
             return
-        tiers = store.tiers
-        title = f"The model is larger than the RAM budget: {tiers}."
-        with progress(title, tiers.slots, self._options.quiet or not tiers.on_disk) as advance:
-            for _ in store.fill(profile, on_gpu):
-                advance()
+        tiers, config, first = store.tiers, self._packed.config, self._gpu.first_layer
+        if tiers.on_disk and not self._options.quiet:
+            more = _MORE_EXPERTS if tiers.slots < tiers.sizes.experts else ""
+            say(f"The model is larger than the RAM budget: {tiers}.{more}")
+        if tiers.sizes.experts:
+            set_aside = self._room + working_bytes(config) - tiers.in_ram
+            # A GPU's libraries may compile a kernel in any step.
+            ceiling = self._ceiling - (0 if first is None else LATER)
+            states = StateSizes(config, self._cpu, first)
+            self.experts = ElasticCache(self._packed, store, states, ceiling, set_aside)
+            profile = profile or self.experts.hot.blended_with(store.own_profile())
+        store.fill(profile or store.own_profile(), on_gpu)
 
     def _share_out(self, states: StateSizes, room: int, kv_tokens: int, requests: int) -> Shares:
         """One sequence comes first. Longer steps and more snapshots get parts of the rest."""

@@ -10,8 +10,9 @@ from starlette.requests import ClientDisconnect, Request
 
 from hotcold.server.media import BodyWithoutMedia
 from hotcold.server.refusal import Refusal
-from hotcold.server.request_memory import RequestMemory
+from hotcold.server.request_memory import RequestMemory, handler_bytes
 from hotcold.server.settings import Settings
+from hotcold.weights.lending import needed
 
 T = TypeVar("T")
 
@@ -47,7 +48,12 @@ class Bodies:
 
         async def run(handler: Callable[[bytes], T]) -> T:
             limiter = self._large_turn if len(kept) > _SMALL else self._small_turns
-            return await anyio.to_thread.run_sync(lambda: handler(bytes(kept)), limiter=limiter)
+
+            def handle() -> T:
+                with needed(handler_bytes(len(kept))):
+                    return handler(bytes(kept))
+
+            return await anyio.to_thread.run_sync(handle, limiter=limiter)
 
         try:
             await self._read(request, body)
@@ -76,7 +82,8 @@ class Bodies:
             if start:
                 await asyncio.sleep(0)
             before = len(body.kept)
-            body.add(part[start : start + _AT_ONCE])
+            with needed(_AT_ONCE):
+                body.add(part[start : start + _AT_ONCE])
             self._held += len(body.kept) - before
             self._check_size(body.received, len(body.kept))
             if len(body.kept) > _SMALL and self._held > self._most_held:

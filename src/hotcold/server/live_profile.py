@@ -27,9 +27,8 @@ class LiveProfile:
         """A failure is reported and the next call tries again: serving matters more."""
         with self._lock:
             try:
-                if (tokens := live.tokens - self._saved.tokens) > 0:
-                    new = Profile(live.counts - self._saved.counts, tokens)
-                    add_to_profile(self._path, self._packed, new)
+                if live.tokens > self._saved.tokens:
+                    add_to_profile(self._path, self._packed, live - self._saved)
                     self._saved = live
             except Error as error:
                 say(f"hotcold: the profile was not saved: {error}")

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -124,7 +125,7 @@ def _of_engine(batcher: Batcher) -> Iterator[Metric]:
 
 
 def _of_disk(store: WeightStore) -> Iterator[Metric]:
-    traffic, tiers = store.traffic(), store.tiers
+    traffic, tiers = store.traffic(), replace(store.tiers, slots=store.cache.slots)
     yield CounterMetricFamily("hotcold_disk_bytes", "Of weights.", traffic.bytes)
     found = {"hit": traffic.hits, "miss": traffic.misses}
     meaning = "Experts or layers that steps needed."

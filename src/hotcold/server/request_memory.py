@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hotcold.engine.choice import Choice
 from hotcold.server.refusal import Refusal
+from hotcold.weights import lending
 from hotcold.weights.budget import MIB
 
 MOST_UNSENT = 256  # pieces of a stream; then its sequences wait for their reader
@@ -43,9 +44,16 @@ class RequestMemory:
             message = "the server is full: the RAM budget holds no more requests at once"
             raise Refusal(message, status=429, code="queue_full")
         self._held += size
+        lending.claim(size)
 
     def give_back(self, size: int) -> None:
         self._held -= size
+        lending.release(size)
+
+
+def handler_bytes(body: int) -> int:
+    """The most that it takes to parse and tokenize a body of this size."""
+    return _HANDLER + (_BODY_BYTE + _TOKENIZING) * body
 
 
 def request_bytes(body: int, choices: Sequence[Choice], stream: bool, parallel: int) -> int:

@@ -58,6 +58,7 @@ class Service:
             may_draft=self.profile is None,  # which is of real text, and not of wrong guesses
             prompt_cache=int(settings.prompt_cache * GIB) if settings.prompt_cache else None,
         )
+        model.ram.keep_hot_experts()
         self.batcher = Batcher(Engine(self.model, batching), turns)
         metrics.attach(self.batcher)
 
@@ -174,6 +175,7 @@ class Service:
 
     def close(self) -> None:
         self.batcher.close()
+        self.model.ram.close()
         self.metrics.detach()
         self.save_profile()
 

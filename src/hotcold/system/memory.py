@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -39,7 +40,13 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
 
 def own_memory_bytes() -> int:
     """This process's resident memory. On every system it includes the pages of mapped files."""
-    return own_process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+@cache
+def _process(pid: int) -> psutil.Process:
+    """Finding it takes longer than reading its memory. The id only tells a forked child apart."""
+    return own_process()
 
 
 def release_freed_memory() -> None:

@@ -14,7 +14,7 @@ PROMPT_TOKENS = 528
 MOST_OUTPUTS = 32  # rows of logits in a step under a tight budget
 REQUEST_BYTES = 32 * MIB  # that every budget has for requests: their texts, tokens and answers
 _LEAST_SLOTS = 2  # for experts: one is read while the other is computed
-_LATER = 64 * MIB  # modules that load after the model, threads, and the allocator's slack
+LATER = 64 * MIB  # modules that load after the model, threads, and the allocator's slack
 _VIEWS = 16 << 10
 _TOKEN = 1024  # of the tokenizer and the grammars' trie, for each token of the vocabulary
 
@@ -50,7 +50,7 @@ class Tiers:
     """Where the weights of a model that does not fit lie."""
 
     sizes: Sizes
-    slots: int = 0  # experts in the cache
+    slots: int = 0  # experts that the cache always has room for
     streamed: tuple[int, ...] = ()  # the layers that every step reads
     tables: tuple[int, ...] = ()  # the layers of whose own embeddings a token reads its row
 
@@ -108,6 +108,16 @@ def slot_bytes(config: ModelConfig, unit: int) -> int:
 
 def working_bytes(config: ModelConfig) -> int:
     """What the process will take beside its weights, its KV cache and what it has already."""
+    step = step_bytes(config, PROMPT_TOKENS) + logits_bytes(config, MOST_OUTPUTS)
+    return LATER + REQUEST_BYTES + vocabulary_bytes(config) + step
+
+
+def vocabulary_bytes(config: ModelConfig) -> int:
+    return _TOKEN * config.vocab_size
+
+
+def step_bytes(config: ModelConfig, tokens: int) -> int:
+    """The working memory of a step, without its logits."""
     floats = 0  # alive at once for each token of a step, in the widest layer
     for layer in config.layer_specs:
         # The kernels keep scratch of their own, about as large as their inputs and outputs.
@@ -117,8 +127,7 @@ def working_bytes(config: ModelConfig) -> int:
         floats = max(floats, own + 4 * config.width)
     # A step looks up its rows of all layers' tables at its start.
     floats += sum(size for layer in config.layer_specs for _, size in layer.tables.values())
-    step = 4 * PROMPT_TOKENS * floats + logits_bytes(config, MOST_OUTPUTS)
-    return _LATER + REQUEST_BYTES + _TOKEN * config.vocab_size + step
+    return 4 * tokens * floats
 
 
 def logits_bytes(config: ModelConfig, rows: int) -> int:

@@ -6,9 +6,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Disk:
     _all: "weakref.WeakSet[Disk]" = weakref.WeakSet()
 
     def __init__(self, path: Path) -> None:
-        self.path, self.bytes_read = path, 0
+        self.path, self.bytes_read = path, 0  # without those that were read in the background
         try:
             self._file = UncachedFile(path)
         except OSError as error:
@@ -52,6 +53,8 @@ class Disk:
         self.size, self.direct = self._stamp.size, self._file.direct
         self._counting = threading.Lock()
         self._threads = ThreadPoolExecutor(THREADS, "disk")
+        self._submitted: set[Future[Any]] = set()  # and not yet done
+        self._this_thread = threading.local()
         self._all.add(self)
 
     def read(self, offset: int, into: np.ndarray) -> None:
@@ -64,17 +67,29 @@ class Disk:
             raise WeightsLost(f"{self.path} cannot be read: {error.strerror}") from error
         if (now.size, now.written) != (self.size, self._stamp.written) or done < wanted:
             raise WeightsLost(f"{self.path} was changed while it was in use: load it again")
-        with self._counting:
-            self.bytes_read += done
+        if not hasattr(self._this_thread, "gives_way"):
+            with self._counting:
+                self.bytes_read += done
 
     def submit(self, work: Callable[[], Result]) -> Future[Result]:
         """Runs `work`, which calls `read`, on an I/O thread."""
-        return self._threads.submit(work)
+        future = self._threads.submit(work)
+        self._submitted.add(future)
+        future.add_done_callback(self._submitted.discard)
+        return future
+
+    def give_way(self, seconds: float) -> bool:
+        """For a thread that reads in the background, before each read. Whether all submitted work
+        is done, for which it waits so long at most."""
+        self._this_thread.gives_way = True
+        if submitted := self._submitted.copy():
+            self._submitted.difference_update(wait(submitted, seconds).done)
+        return not self._submitted
 
     def start(self, offset: int, into: np.ndarray) -> list[Future[None]]:
         """`read`, in pieces, on the I/O threads."""
         return [
-            self._threads.submit(self.read, offset + first, into[first : first + PIECE])
+            self.submit(partial(self.read, offset + first, into[first : first + PIECE]))
             for first in range(0, len(into), PIECE)
         ]
 

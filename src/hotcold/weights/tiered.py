@@ -4,6 +4,7 @@ All of them are read into memory of our own, and none through the file's mapping
 therefore holds no second copy, and the system cannot evict what must stay.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,14 @@ import numpy as np
 
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
+from hotcold.formats.tensor_writer import PAGE
 from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.weights import DiskExperts, Expert, Experts, LayerWeights, OuterWeights
 from hotcold.weights.budget import Tiers
 from hotcold.weights.contents import Contents
 from hotcold.weights.disk_rows import DiskRows
 from hotcold.weights.expert_cache import ExpertCache
+from hotcold.weights.filler import Filler
 from hotcold.weights.layer_stream import LayerStream
 from hotcold.weights.reader import Reader
 
@@ -65,11 +68,16 @@ class WeightStore:
                 self._pinned |= reader.block(block)
 
         def load(layer: int, number: int, slot: np.ndarray) -> Handle:
-            return load_expert(reader.expert(contents.experts[layer], number, slot))
+            stored = contents.experts[layer]
+            slot[stored.unit_bytes :: PAGE] = 0  # or it would grow unseen, for a larger expert
+            return load_expert(reader.expert(stored, number, slot))
 
         shape = packed.config.layers, packed.config.ffn_units if contents.experts else 0
         self.cache = ExpertCache(reader.disk, load, tiers.slots, tiers.sizes.expert, shape)
+        self.filler = Filler(self.cache, reader.disk)
+        weakref.finalize(self, self.filler.stop)  # which also runs at exit
         self._at_start = 0  # bytes read
+        self._counts = np.zeros(shape, np.float32)  # of the layers that `layers` has given
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._packed.with_arrays(self._array).tokenizer_files()
@@ -81,6 +89,8 @@ class WeightStore:
         """A streamed layer's arrays hold its weights until the next layer is asked for."""
         for index, layer in enumerate(self._packed.with_arrays(self._array).layers()):
             if layer.experts:
+                if layer.counts is not None:
+                    self._counts[index] = layer.counts
                 stored = self._contents.experts[index]
                 read = partial(self._reader.expert, stored)
                 each = DiskExperts(len(stored), read, partial(self.cache.fetch, index))
@@ -93,29 +103,27 @@ class WeightStore:
                 layer = replace(layer, tables=tables)
             yield layer
 
-    def fill(self, profile: Profile | None, on_gpu: np.ndarray | None) -> Iterator[None]:
-        """Reads the experts that `profile`, or else the file's own, counts most often, and yields
-        for each. `on_gpu` is (layers, experts) bool. Traffic counts from the end of this."""
+    def fill(self, profile: Profile, on_gpu: np.ndarray | None) -> None:
+        """Begins to read the experts that `profile` counts most often, in the background. `on_gpu`
+        is (layers, experts) bool. Traffic counts from here, and leaves those reads out."""
+        self._at_start = self._reader.disk.bytes_read
         if self._contents.experts:
-            profile = profile or self._own_profile()
             wanted = np.zeros(profile.counts.shape, bool)
             for index, stored in self._contents.experts.items():
                 wanted[index, : len(stored)] = True
             if on_gpu is not None:
                 wanted &= ~on_gpu
-            yield from self.cache.fill(profile.counts / max(profile.tokens, 1), wanted)
-        self._at_start = self._reader.disk.bytes_read
+            self.cache.expect(profile.counts / max(profile.tokens, 1), wanted)
+            self.filler.wake()
 
     def traffic(self) -> Traffic:
         """Running totals. Any thread may ask."""
         counted = self.cache if self._contents.experts else self.stream
         return Traffic(self._reader.disk.bytes_read - self._at_start, counted.hits, counted.misses)
 
-    def _own_profile(self) -> Profile:
-        unknown = np.zeros(self._packed.config.ffn_units, np.float32)
-        layers = self._packed.with_arrays(self._array).layers()
-        counts = [unknown if layer.counts is None else layer.counts for layer in layers]
-        return Profile(np.stack(counts), self._packed.manifest.profiled_tokens)
+    def own_profile(self) -> Profile:
+        """The packed file's counts of experts, once the model is built from `layers`."""
+        return Profile(self._counts, self._packed.manifest.profiled_tokens)
 
     def _array(self, name: str) -> np.ndarray:
         if name in self._pinned:
