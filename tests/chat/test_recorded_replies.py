@@ -19,12 +19,16 @@ FORMATS = {
     "glm": formats.GLM,
     "gpt-oss": formats.HARMONY,
 }
+DEEPSEEK = {
+    "deepseek-ai/DeepSeek-V3-0324": formats.DEEPSEEK_V3,
+    "deepseek-ai/DeepSeek-V3.1": formats.DEEPSEEK_V31,
+}
 # It wants the space before a call dropped, and two other Gemma cases want it kept.
 KNOWN_MISSES = {"gemma4/vllm-text-before-call"}
 
 
 def parse(case, family, pieces, controls=()):
-    format = FORMATS[case.family]
+    format = DEEPSEEK.get(case.reference_model) or FORMATS[case.family]
     (model,) = (m for m in family.reference_models if m.repo == case.reference_model)
     thinking = format.thinking
     if family.has_reasoning and not thinking:
@@ -65,3 +69,10 @@ def test_recorded_replies_are_strictly_right(slug):
     wrong = {case.id: found for case in cases if (found := faults(case, family))}
     assert len(cases) > 30
     assert set(wrong) == {name for name in KNOWN_MISSES if name.startswith(f"{slug}/")}, wrong
+
+
+def test_deepseeks_recorded_replies_are_strictly_right():
+    family = load_family("deepseek")
+    cases = [c for c in load_fixtures(families=["deepseek"]) if c.reference_model in DEEPSEEK]
+    assert len(cases) > 25
+    assert {case.id: found for case in cases if (found := faults(case, family))} == {}

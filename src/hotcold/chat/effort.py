@@ -13,6 +13,7 @@ _SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 _USUAL = ("low", "medium", "high")
 # For off and on, where a template looks for its switch in the system message, as Nemotron's do.
 _PHRASES = (("/no_think", "/think"), ("{'reasoning': False}", "{'reasoning': True}"))
+_OWN_SWITCH = re.compile(r"(?<![\w.])thinking is (?:not |un)?defined")
 
 
 class Efforts:
@@ -48,16 +49,32 @@ class Efforts:
             return [{"role": "system", "content": phrase}, *messages]
         return [first | {"content": f"{first['content']}\n\n{phrase}"}, *rest]
 
+    def own_switch(self, think: bool) -> Json:
+        """The variable that DeepSeek V3.1's template reads in place of `enable_thinking`."""
+        return {"thinking": think} if self._reads_thinking else {}
+
     @cached_property
-    def _phrases(self) -> tuple[str, str] | None:
+    def has_switch(self) -> bool:
+        return self._heeds("enable_thinking")
+
+    @cached_property
+    def _reads_thinking(self) -> bool:
+        is_named = _OWN_SWITCH.search(self._template.source) is not None
+        return is_named and not self.has_switch and self._heeds("thinking")
+
+    def _heeds(self, switch: str) -> bool:
         def prompt(think: bool) -> str:
-            variables = {"enable_thinking": think, "add_generation_prompt": True}
+            variables = {switch: think, "add_generation_prompt": True}
             return probes.attempt(self._template.render, [probes.user()], variables)
 
+        return prompt(think=True) != prompt(think=False)
+
+    @cached_property
+    def _phrases(self) -> tuple[str, str] | None:
         for off, on in _PHRASES:
             if re.search(f"{re.escape(off)}['\"] in ", self._template.source):
                 # Its source may name `enable_thinking` only as a variable of its own.
-                return (off, on) if prompt(think=True) == prompt(think=False) else None
+                return None if self.has_switch else (off, on)
         return None
 
     def _flag(self, effort: str) -> Json:

@@ -40,8 +40,9 @@ class Format:
     head: str  # from there to the arguments, with NAME for the tool's name
     tail: str = ""  # after the arguments
     notation: Literal["json", "xml", "glm", "gemma"] = "json"  # of the arguments
-    listed: bool = False  # all calls stand in one JSON list, after one opener
-    list_closer: str = ""  # after that list
+    list_opener: str = ""  # between the opener and the first call of a list
+    list_closer: str = ""  # if there is one, all calls stand in one list, after one opener
+    after_text: str = "\n"  # between a reply's text and its calls
     separator: str = ""  # between two calls
     parallel: bool = True  # whether a message can hold several calls
     thinking: Thinking | None = None  # where the format has its own
@@ -52,6 +53,8 @@ class Format:
     bare_head: str = ""  # up to the name, of a call that begins the answer with no opener at all
     asides: tuple[Rule, ...] = ()  # rules that apply even when no tools are offered
     short_ids: bool = False  # the template insists on ids of nine letters and digits
+    unprinted_tools: bool = False  # the model calls tools even if its template never prints them
+    thinks_unasked: bool = False  # if its template knows thinking, and has no switch for it
 
 
 THINK = Thinking("<think>", "</think>")
@@ -107,7 +110,8 @@ GRANITE = Format(
     opener="<|tool_call|>",
     head=_JSON_HEAD,
     tail="}",
-    listed=True,
+    list_opener="[",
+    list_closer="]",
     separator=", ",
 )
 
@@ -116,7 +120,7 @@ NEMOTRON = replace(
     signs=("<TOOLCALL>",),
     rules=(Rule("call", PAD + "<TOOLCALL>", PAD + "</TOOLCALL>", readers.read_json_calls),),
     opener="<TOOLCALL>",
-    list_closer="</TOOLCALL>",
+    list_closer="]</TOOLCALL>",
 )
 
 _LLAMA_JSON = rf'(?P<body>\{{{PAD}"(?:name|type)"{PAD}:)'
@@ -157,7 +161,7 @@ MISTRAL = Format(
     short_ids=True,
 )
 MISTRAL_LIST = replace(
-    MISTRAL, signs=(r"\[TOOL_CALLS\]",), head=_JSON_HEAD, tail="}", listed=True, separator=", "
+    GRANITE, signs=(r"\[TOOL_CALLS\]",), rules=_MISTRAL_RULES, opener="[TOOL_CALLS]", short_ids=True
 )
 
 GEMMA = Format(
@@ -206,8 +210,45 @@ HARMONY = Format(
     ),
 )
 
+# DeepSeek's markers have full-width bars (U+FF5C), and U+2581 between their words.
+_CALLS, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_CALL, _CALL_END, _SEP = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"
+
+
+def _deepseek_rules(head: str, tail: str) -> tuple[Rule, ...]:
+    """Each call of a list is read by itself, so a reply that is cut short keeps the whole ones."""
+    opener, closer = f"{PAD}(?:{_CALLS}{PAD})?{_CALL}{head}", f"{tail}{PAD}{_CALL_END}"
+    call = Rule("call", opener, closer, readers.read_json_arguments)
+    return call, Rule("marker", PAD + _CALLS_END)
+
+
+DEEPSEEK_V31 = Format(
+    signs=(_CALLS, _SEP),
+    rules=_deepseek_rules(_NAME + _SEP, ""),
+    opener=_CALLS,
+    head=f"{_CALL}NAME{_SEP}",
+    tail=_CALL_END,
+    list_closer=_CALLS_END,
+    after_text="",
+    calls_in_thinking=True,
+    unprinted_tools=True,
+)
+# Also R1's.
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V31,
+    signs=(_CALLS, _SEP, "```json"),
+    rules=_deepseek_rules(f"function{_SEP}{_NAME}{PAD}```json", f"{PAD}```"),
+    head=f"{_CALL}function{_SEP}NAME\n```json\n",
+    tail=f"\n```{_CALL_END}",
+    separator="\n",
+    thinks_unasked=True,
+)
+
 # The first whose signs fit is taken.
-FORMATS = (HARMONY, GEMMA, GLM, QWEN_XML, GRANITE, NEMOTRON, MISTRAL, MISTRAL_LIST, HERMES, LLAMA)
+FORMATS = (
+    DEEPSEEK_V3, DEEPSEEK_V31, HARMONY, GEMMA, GLM, QWEN_XML, GRANITE, NEMOTRON, MISTRAL,
+    MISTRAL_LIST, HERMES, LLAMA,
+)  # fmt: skip
 
 
 def format_of(template: str) -> Format | None:

@@ -61,17 +61,20 @@ class Habits:
     def greeting(self) -> bool:
         """A reply before the first question, which is still shown as the assistant's."""
         text = self._render([reply(), user()])
-        return REPLY in text and text != self._render([user(REPLY), user()])
+        is_shown = REPLY in text and text != self._render([user(REPLY), user()])
+        return is_shown and self._marks_first_reply
 
     @cached_property
     def reply_first(self) -> bool:
         """Replies and calls where the user has not spoken at all."""
         _, call, outcome = exchange()
-        return self._prints([reply()]) and probes.ARGUMENT in self._render([call, outcome])
+        is_shown = self._prints([reply()]) and probes.ARGUMENT in self._render([call, outcome])
+        return is_shown and self._marks_first_reply
 
     @cached_property
     def text_with_call(self) -> bool:
-        return self._prints(exchange(content=REPLY))
+        messages = exchange(content=REPLY)
+        return self._prints(messages) and probes.ARGUMENT in self._render(messages)
 
     @cached_property
     def result_without_call(self) -> bool:
@@ -87,6 +90,12 @@ class Habits:
             "tool": [*exchange()[:2], result("")],
         }
         return frozenset(role for role, messages in trials.items() if self._render(messages))
+
+    @cached_property
+    def _marks_first_reply(self) -> bool:
+        """DeepSeek's later templates would make it the end of the system message."""
+        messages = [system(_A), reply(), user()]
+        return _A + REPLY not in probes.attempt(self._writer.render, messages, [], {})
 
     def _follows_result(self, message: Json) -> bool:
         """The turn before it must end, as it does after a reply."""

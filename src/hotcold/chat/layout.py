@@ -21,9 +21,9 @@ class Layout:
         settings, self._guard = tokenizer.settings, tokenizer.guard
         origin = " of ".join(filter(None, (settings.template_file, tokenizer.owner)))
         self.template = template = ChatTemplate(source, origin, settings.tokens)
-        self.writer = writer = Writer(template, reads_own_calls)
+        self.writer = writer = Writer(template, reads_own_calls, self._guard.control_texts)
         self._habits = {with_tools: Habits(writer, with_tools) for with_tools in (False, True)}
-        self._declarations, self._efforts = Declarations(writer), Efforts(template)
+        self._declarations, self.efforts = Declarations(writer), Efforts(template)
 
     def render(
         self, conversation: Conversation, add_generation_prompt: bool, check: Callable[[str], None]
@@ -32,11 +32,12 @@ class Layout:
         tools = [self._declarations.fit(tool) for tool in conversation.tools.offered]
         habits = self._habits[bool(tools)]
         fitted = fit_history(conversation.messages, habits, to_answer=add_generation_prompt)
-        fitted = self._efforts.with_switch(fitted, conversation.think)
-        options = self._efforts.fit(conversation.options, conversation.think)
+        fitted = self.efforts.with_switch(fitted, conversation.think)
+        options = self.efforts.fit(conversation.options, conversation.think)
         variables: Json = {"add_generation_prompt": add_generation_prompt}
         if conversation.think is not None:
             variables["enable_thinking"] = conversation.think
+            options = self.efforts.own_switch(conversation.think) | options
 
         def write(messages: list[Json], data: list[Json]) -> str:
             marked_options, *marked_tools = data

@@ -2,11 +2,20 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from hotcold.chat.formats import HARMONY, HERMES, THINKINGS, Format, Thinking, format_of, rules_of
+from hotcold.chat.formats import (
+    HARMONY,
+    HERMES,
+    THINK,
+    THINKINGS,
+    Format,
+    Thinking,
+    format_of,
+    rules_of,
+)
 from hotcold.chat.messages import Conversation, read_messages
 from hotcold.chat.parser import Parsed, ReplyParser, Rule
 from hotcold.chat.response_template import ResponseTemplate, read_response_template
@@ -33,6 +42,7 @@ class ChatPrompt:
     format: Format | None  # that calls are held to; None if they can only be read
     rules: Sequence[Rule]
     control_texts: Sequence[str]  # those in the rules
+    marks: dict[str, int] = field(default_factory=dict)  # tokens that count as control tokens too
 
     def parser(self) -> ReplyParser:
         tools = self.conversation.tools
@@ -63,6 +73,7 @@ class Chat:
         text, stage = self._begin_reply(conversation, context)
         format, rules = self._way_to_reply(conversation)
         spelled = "".join(rule.opener + rule.closer for rule in rules).replace("\\", "")
+        controls = self._tokenizer.control_tokens | self._marks
         return ChatPrompt(
             conversation,
             encode_chat_within(self._tokenizer, text, context or sys.maxsize),
@@ -70,7 +81,8 @@ class Chat:
             self._thinking,
             format,
             rules,
-            control_texts=[name for name in self._tokenizer.control_tokens if name in spelled],
+            control_texts=[name for name in controls if name in spelled],
+            marks=self._marks,
         )
 
     def follow_up(self, conversation: Conversation, reply: Parsed) -> list[int]:
@@ -99,10 +111,14 @@ class Chat:
         if conversation.continues:
             return self._continue_reply(conversation, context)
         text, thinking = self._render(conversation, True, context), self._thinking
+        # A client may set DeepSeek's own variable, which then comes before any other switch.
+        is_off = conversation.think is False and conversation.options.get("thinking") is not True
         if thinking and text.rstrip().endswith(thinking.opener.rstrip()):
-            if conversation.think is False:  # and the template has no switch of its own
+            if is_off:  # and the template has no switch of its own
                 return f"{text}\n{thinking.closer}\n\n", "thought"
             return text, "thinking"
+        if thinking and is_off and self._thinks_unasked:
+            return f"{text}{thinking.opener}\n\n{thinking.closer}\n\n", "thought"
         is_closed = thinking and text.rstrip().endswith(thinking.closer)
         # In Harmony that ending only begins the next message, which may be reasoning.
         return text, "thought" if is_closed and thinking is not HARMONY.thinking else "start"
@@ -155,6 +171,24 @@ class Chat:
         layout = self._tool_layout if conversation.tools.offered else self._layout
         text = layout.render(conversation, add_generation_prompt, check)
         return checked_text(text, "the chat template's output")
+
+    @cached_property
+    def _marks(self) -> dict[str, int]:
+        """DeepSeek's markers, which are text in its tokenizer.json, though not in its GGUF files.
+
+        llguidance takes them for control tokens either way, and so must the grammar and the parser.
+        """
+        guard, controls = self._tokenizer.guard, self._tokenizer.control_tokens
+        texts = (text for text in guard.control_texts if "｜" in text and text not in controls)
+        return {text: guard.encode(text)[-1] for text in texts}
+
+    @cached_property
+    def _thinks_unasked(self) -> bool:
+        """As R1-0528 does. V3 has the same format and tokens, but no thinking in its template."""
+        source = self._layout.template.source
+        format = format_of(source)
+        is_thinker = format is not None and format.thinks_unasked and THINK.closer in source
+        return is_thinker and not self._layout.efforts.has_switch
 
     @cached_property
     def _layout(self) -> "Layout":

@@ -1,6 +1,6 @@
 """From a reply's tokens to its text, reasoning and calls, up to an end token or a stop string."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hotcold.chat.parser import Parsed, ReplyParser
 from hotcold.chat.prompt import ChatPrompt
@@ -26,8 +26,9 @@ class Transcript:
         answer, and not to reasoning or calls."""
         self._tokenizer, self._ends = tokenizer, ends
         self._budget: ThinkingBudget | None = None
+        self._controls = tokenizer.control_tokens
         if isinstance(prompt, ChatPrompt):
-            self._parser = prompt.parser()
+            self._parser, self._controls = prompt.parser(), self._controls | prompt.marks
             if (budget := prompt.conversation.thinking_budget) is not None:
                 self._budget = ThinkingBudget(budget, tokenizer, prompt)
             prompt = prompt.tokens if prompt.conversation.continues else []
@@ -37,7 +38,7 @@ class Transcript:
         # A control token has no text. If a stop string spells one, a mark stands for it in the
         # search, and is taken out again of whatever is sent.
         stops = StopFilter(stop).stops
-        self._marks = _marks(stops, tokenizer)
+        self._marks = _marks(stops, tokenizer, self._controls)
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
         self._spellings = {_marked(stop, self._marks, tokenizer): stop for stop in stops}
         self._stops = StopFilter(list({*stops, *self._spellings}))
@@ -80,23 +81,25 @@ class Transcript:
         return parsed
 
     def _parse(self, token: int) -> Parsed:
-        if self._tokenizer.is_text(token):
-            return self._parser.push(self._decoder.push(token))
         name = self._tokenizer.token_name(token)
-        if name not in self._tokenizer.control_tokens:  # it only pads the embedding
+        if self._controls.get(name) == token:
+            return self._parser.push(name, control=True)
+        if not self._tokenizer.is_text(token):  # it only pads the embedding
             return Parsed()
-        return self._parser.push(name, control=True)
+        return self._parser.push(self._decoder.push(token))
 
 
-def _marks(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
+def _marks(
+    stops: Sequence[str], tokenizer: Tokenizer, controls: Mapping[str, int]
+) -> dict[int, str]:
     """A character for each control token that a stop string spells."""
-    controls = {
+    spelled = {
         token
         for stop in stops
         for token in tokenizer.encode(stop.encode(errors="replace").decode())
-        if not tokenizer.is_text(token) and tokenizer.token_name(token) in stop
+        if (name := tokenizer.token_name(token)) in stop and controls.get(name) == token
     }
-    return dict(zip(controls, map(chr, _SURROGATES), strict=False))
+    return dict(zip(spelled, map(chr, _SURROGATES), strict=False))
 
 
 def _marked(stop: str, marks: dict[int, str], tokenizer: Tokenizer) -> str:

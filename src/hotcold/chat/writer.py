@@ -7,57 +7,58 @@ prints is found by rendering a small conversation, once.
 import hashlib
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
-from itertools import pairwise
 
 from hotcold.chat import probes
+from hotcold.chat.as_text import calls_as_text, results_as_text, tools_as_text, written_calls
 from hotcold.chat.formats import HERMES, Format, format_of
 from hotcold.chat.template import ChatTemplate
 from hotcold.chat.values import Json, to_json
 
-_TOOLS_PROMPT = (
-    "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
-    "To call one, write its name and arguments as JSON, like this:\n"
-    '<tool_call>\n{{"name": "the_tool", "arguments": {{"key": "value"}}}}\n</tool_call>'
-)
 _PLACE = f"place{secrets.token_hex(12)}_"  # no message holds it, and no prompt keeps it
 
 
 class Writer:
     """It adds the formats' own markers, so its messages must already have been guarded.
 
-    `reads_own_calls` says that the model describes its calls in a `response_template`.
+    `reads_own_calls` says that the model describes its calls in a `response_template`, and
+    `controls` are the texts of its control tokens.
     """
 
-    def __init__(self, template: ChatTemplate, reads_own_calls: bool) -> None:
-        self.template, self._reads_own_calls = template, reads_own_calls
+    def __init__(
+        self, template: ChatTemplate, reads_own_calls: bool, controls: Collection[str] = ()
+    ) -> None:
+        self.template, self._reads_own_calls, self._controls = template, reads_own_calls, controls
 
     @cached_property
     def native_format(self) -> Format | None:
         found = format_of(self.template.source)
-        return found if found and self._prints_tools else None
+        if found is None:
+            return None
+        # Models that were distilled from DeepSeek's have its template, but not its tokens.
+        is_trained = found.unprinted_tools and found.opener in self._controls
+        return found if is_trained or self._prints_tools else None
 
     @property
     def takes_tools(self) -> bool:
-        """If not, they are described in the system message, for calls in the Hermes format."""
-        return bool(self.native_format) or (self._reads_own_calls and self._prints_tools)
+        """If not, they are described in the system message."""
+        return bool(self.native_format or self._reads_own_calls) and self._prints_tools
 
     def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         """Of a history that has been fitted, in which every call has a result."""
+        format = self.native_format or HERMES
         if tools and not self.takes_tools:
-            messages, tools = self._describe(tools, messages), []
+            messages, tools = self._describe(tools_as_text(tools, format), messages), []
         said: list[str] = []
         if any(message["role"] == "tool" for message in messages):
-            format = self.native_format or HERMES
             if format.short_ids:
                 messages = list(map(_shorten_ids, messages))
-            if not self._prints_calls:
-                messages = [_calls_as_text(message, format) for message in messages]
-            elif self._prints_text_after_results:
+            messages = list(map(self._with_calls, messages))
+            if self._prints_text_after_results:
                 messages = [_set_text_aside(message, said) for message in messages]
             if not self.prints_results:
-                messages = _results_as_text(messages)
+                messages = results_as_text(messages)
         messages = [self._with_reasoning(m) if m.get("reasoning_content") else m for m in messages]
         text = self.template.render(messages, variables | {"tools": tools or None})
         return _put_before_calls(text, said, format) if said else text
@@ -67,8 +68,7 @@ class Writer:
         messages = [probes.system(probes.THOUGHT), probes.user()]
         return probes.THOUGHT in probes.attempt(self.template.render, messages, {"tools": None})
 
-    def _describe(self, tools: list[Json], messages: list[Json]) -> list[Json]:
-        text = _TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
+    def _describe(self, text: str, messages: list[Json]) -> list[Json]:
         role, (first, *rest) = "system" if self.prints_system else "user", messages
         if first["role"] != role:
             return [{"role": role, "content": text}, *messages]
@@ -80,17 +80,33 @@ class Writer:
         return probes.TOOL_NAME in self._probe([probes.user()])
 
     @cached_property
-    def _prints_calls(self) -> bool:
-        return self.takes_tools and probes.ARGUMENT in self._probe(probes.exchange())
+    def _with_calls(self) -> Callable[[Json], Json]:
+        """Most templates want arguments as an object, and a few as a string of JSON."""
+        format = self.native_format or HERMES
+
+        def prints(way: Callable[[Json], Json]) -> bool:
+            question, call, result = probes.exchange()
+            if self.takes_tools:
+                return probes.ARGUMENT in self._probe([question, way(call), result])
+            # R1's template leaves out the markers around any calls but the first message's.
+            written = written_calls([call["tool_calls"][0]["function"]], format)
+            return self._probe([question, *[way(call), result] * 2]).count(written) == 2
+
+        ways = (_unchanged, _arguments_as_string) if self._knows_calls else ()
+        return next(filter(prints, ways), lambda message: calls_as_text(message, format))
+
+    @property
+    def _knows_calls(self) -> bool:
+        return self.takes_tools or self.native_format is not None
 
     @cached_property
     def prints_results(self) -> bool:
-        return self.takes_tools and probes.RESULT in self._probe(probes.exchange())
+        return self._knows_calls and probes.RESULT in self._probe_exchange()
 
     @cached_property
     def _prints_text_after_results(self) -> bool:
         """Gemma 4's does, and then closes the turn in which the model should go on."""
-        text = self._probe(probes.exchange(content=probes.REPLY))
+        text = self._probe_exchange(content=probes.REPLY)
         return self.native_format is not None and probes.REPLY in text.partition(probes.RESULT)[2]
 
     @cached_property
@@ -108,6 +124,9 @@ class Writer:
         ways = (_unchanged, _thinking_as_field, _thinking_as_part)
         return next(filter(prints, ways), _unchanged)
 
+    def _probe_exchange(self, content: str = "") -> str:
+        return self._probe(list(map(self._with_calls, probes.exchange(content))))
+
     def _probe(self, messages: list[Json]) -> str:
         variables = {"tools": [probes.TOOL], "add_generation_prompt": True}
         return probes.attempt(self.template.render, messages, variables)
@@ -115,6 +134,15 @@ class Writer:
 
 def _unchanged(message: Json) -> Json:
     return message
+
+
+def _arguments_as_string(message: Json) -> Json:
+    def changed(call: Json) -> Json:
+        function = call["function"]
+        return call | {"function": function | {"arguments": to_json(function["arguments"])}}
+
+    calls = list(map(changed, message.get("tool_calls", ())))
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _thinking_as_field(message: Json) -> Json:
@@ -139,39 +167,6 @@ def _shorten_ids(message: Json) -> Json:
         return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
     calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message
-
-
-def _calls_as_text(message: Json, format: Format) -> Json:
-    """As the model would have written them."""
-    if "tool_calls" not in message:
-        return message
-    functions = [call["function"] for call in message["tool_calls"]]
-    bodies = [
-        format.head.replace("NAME", function["name"]) + to_json(function["arguments"]) + format.tail
-        for function in functions
-    ]
-    if format.listed:
-        calls = f"{format.opener}[{format.separator.join(bodies)}]{format.list_closer}"
-    else:
-        calls = format.separator.join(format.opener + body for body in bodies)
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
-
-
-def _results_as_text(messages: list[Json]) -> list[Json]:
-    """Results become the user's text, and join what the user says next, so that roles alternate."""
-    written: list[Json] = []
-    texts: list[str] = []
-    for message, following in pairwise([*messages, {"role": ""}]):
-        role, text = message["role"], message["content"]
-        if role != "tool" and not texts:
-            written.append(message)
-            continue
-        texts.append(f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text)
-        if role == "user" or following["role"] not in ("tool", "user"):
-            written.append({"role": "user", "content": "\n\n".join(texts)})
-            texts = []
-    return written
 
 
 def _set_text_aside(message: Json, said: list[str]) -> Json:

@@ -54,7 +54,7 @@ def reply_grammar(grammars: "Grammars", prompt: ChatPrompt) -> "Grammar":
 
 class _ReplyRules:
     def __init__(self, grammars: "Grammars", prompt: ChatPrompt, tools: Sequence[Tool]) -> None:
-        self._lark, self._prompt = Lark(grammars.control_tokens), prompt
+        self._lark, self._prompt = Lark(grammars.control_tokens | prompt.marks), prompt
         self._format, self._tools = prompt.format, prompt.conversation.tools
         self._is_free = prompt.conversation.schema is None and not self._tools.required
         self._named_call = self._calls = ""
@@ -140,9 +140,12 @@ class _ReplyRules:
         lark = self._lark
         call = f"{lark.literal(format.head.partition('NAME')[0])} {self._named_call}"
         several = self._tools.parallel and format.parallel
-        if format.listed:
+        end = lark.literal(format.list_closer)
+        if format.list_opener:
             more = f"({lark.literal(format.separator)} {call})*" if several else ""
-            end = lark.literal("]" + format.list_closer)
-            return lark.add(f'" "? "[" {call} {more} {end} {_SPACE}')
+            return lark.add(f'" "? {quoted(format.list_opener)} {call} {more} {end} {_SPACE}')
+        if end:  # and each call has markers of its own
+            more = f"({call} {_SPACE})*" if several else ""
+            return lark.add(f"{call} {_SPACE} {more} {end} {_SPACE}")
         more = f"({_SPACE} {lark.literal(format.opener)} {call})*" if several else ""
         return lark.add(f"{call} {more} {_SPACE}")
