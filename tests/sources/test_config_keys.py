@@ -29,12 +29,16 @@ GENERAL |= {"original_max_position_embeddings"}
 # that makes AutoConfig take a Mistral for a Ministral.
 OURS = {"*": {"quantization"}, "falcon": {"hidden_act"}, "mistral": {"layer_types"}}
 OURS["qwen3_5_moe_text"] = {"intermediate_size"}  # of dense layers, of which it has none
+# The makers' own code reads the first three, which transformers would pass over at any value.
+OURS["deepseek_v3"] = {"scoring_func", "topk_method", "moe_layer_freq"}
+OURS["glm4_moe_lite"] = OURS["deepseek_v3"] | {"num_nextn_predict_layers"}
 # For training, for other heads or for speed. None changes a logit.
 NO_ARITHMETIC = re.compile(
     r"drop|^initializer_range$|^init_std$|^use_cache$|^(bos|pad)_token_id$|^summary_"
     r"|^(output_router_logits|router_aux_loss_coef|router_jitter_noise|pretraining_tp)$"
 )
 UNREAD = {
+    "deepseek_v3": {"num_mtp_layers"},  # they draft tokens
     "falcon": {"head_dim"},  # a property, which no file can set
     "gemma3_text": {"attn_logit_softcapping"},  # stored, and never given to the attention
     "gemma4_text": {"vocab_size_per_layer_input"},  # a shape, which is checked in the files

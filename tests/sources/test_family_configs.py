@@ -140,7 +140,7 @@ def test_other_names_for_a_rectifier():
     assert (plain.activation, plain.first_neurons.relu_threshold) == ("relu", 0)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4", "phimoe"])
+@pytest.mark.parametrize("kind", ["deepseek_v2", "llama4", "phimoe"])
 def test_other_mixtures_of_experts_are_refused_as_such(kind):
     with pytest.raises(ModelError, match=f"'{kind}' with .* is a mixture of experts"):
         config_of(AutoConfig.for_model(kind).to_dict())
@@ -176,7 +176,7 @@ def test_quantized_repositories_point_to_the_original(kind, method):
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "architectures"),
         ("nemotron", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),  # an odd number
         ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1]}}, "long_factor must be 8"),
-        ("glm4_moe", {"n_group": 4, "topk_group": 2}, "n_group = 4"),
+        ("glm4_moe", {"n_group": 5, "topk_group": 2}, "cannot form 5 groups"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"head_dim": 16, "rope_scaling": LONGROPE}, "rope_scaling"),
     ],

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from families import BIASES, LINEAR, LLAMA3, SIZES, WINDOW, YARN, create, longrope, truth_of
 from gguf_files import VOCABULARY, convert, open_gguf
+from latent_families import create_latent
 from mixture_families import MULTIPLIERS, create_mixture
 from newer_families import create_newer
 from recurrent_families import create_recurrent
@@ -67,6 +68,10 @@ MODELS = {
         create_mixture, "qwen3_moe", WIDE, mlp_only_layers=[], use_sliding_window=False
     ),
     "glm4_moe": partial(create_mixture, "glm4_moe", WIDE),
+    **{
+        name: partial(create_latent, name, WIDE)
+        for name in ("deepseek_v3", "glm4_moe_lite", "plain queries")
+    },
     "qwen3_5": partial(create_recurrent, "qwen3_5", WIDE),
     "qwen3_5_moe": partial(create_recurrent, "qwen3_5_moe", WIDE),
     **{

@@ -94,7 +94,7 @@ def test_older_keys_override_the_newer():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"n_group": 4, "topk_group": 2}, "n_group = 4 is not supported"),
+        ({"n_group": 3, "topk_group": 2}, "experts cannot form 3 groups"),
         ({"hybrid_override_pattern": "EM*X"}, r"hybrid_override_pattern = 'EM\*X' is not"),
         ({"hybrid_override_pattern": "M" * 5000}, "is 5000; the most is 4096"),
         ({"layers_block_type": ["moe", "conv"]}, "layers_block_type = .* is not supported"),
@@ -137,7 +137,7 @@ def test_llama_cpps_files_give_the_checkpoints_logits(converted, name):
 @pytest.mark.parametrize(
     ("keys", "changes", "message"),
     [
-        ({"expert_group_count": 4}, {}, "expert_group_count = 4 is not supported"),
+        ({"expert_group_count": 3}, {}, "experts cannot form 3 groups"),
         ({"expert_used_count": [3, 0, 0, 2]}, {}, "expert_used_count = .*the same in all layers"),
         ({"feed_forward_length": [72]}, {}, "a count for each of the 4 layers"),
         ({"feed_forward_length": [0] * 4}, {}, "use the original weights"),

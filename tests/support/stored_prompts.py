@@ -15,19 +15,23 @@ from hotcold.engine.sampler import Sampling
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.loaded import LoadedModel
 from hotcold.loading.options import LoadOptions
+from hotcold.parts.attention import IndexSpec
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.mamba import MambaSpec
 
 END = 2  # of a turn
 ROOMY = 1 << 30
 _DELTA = DeltaSpec(96, 2, 4, 16, 24, 4)
 _MAMBA = MambaSpec(96, heads=4, head_dim=24, groups=2, state_size=16, taps=4, norm_eps=1e-5)
+_LATENT = LatentAttentionSpec(96, 4, 32, 16, 16, (1, 0.3, 0.1, 0.01), norm_eps=1e-6)
 _SLIDING = replace(ATTENTION, window=70)
 MIXERS = {
     "attention": [ATTENTION, ATTENTION],
     "sliding": [_SLIDING, ATTENTION, replace(_SLIDING, kv_source=0), ATTENTION],
     "hybrid": [_DELTA, ATTENTION, _DELTA],
     "mamba": [_MAMBA, _MAMBA],
+    "latent and indexed": [_LATENT, replace(ATTENTION, index=IndexSpec(2, 32, 60, 3))],
 }
 
 

@@ -30,7 +30,7 @@ def as_cached(x: np.ndarray, kv_cache: str = "f16") -> np.ndarray:
     """Vectors, (..., size), as a cache of this kind gives them back."""
     if kv_cache == "q8":
         return round_heads(x)
-    return np.clip(x, -_LARGEST_HALF, _LARGEST_HALF).astype(np.float16).astype(np.float32)
+    return np.asarray(np.clip(x, -_LARGEST_HALF, _LARGEST_HALF).astype(np.float16), np.float32)
 
 
 def round_heads(x: np.ndarray) -> np.ndarray:

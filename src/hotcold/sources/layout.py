@@ -11,6 +11,7 @@ from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import ACTIVATIONS, SiteSpec
 from hotcold.parts.common.weights import Norm
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.sources.stored import Container, Places, StoredLayer, Wanted
 
@@ -163,6 +164,8 @@ def _matrix(layer: StoredLayer, site: SiteSpec, part: Part | None = None) -> Wan
     if isinstance(part, AttentionSpec):  # any gates lie among the queries
         values = 0 if part.keys_as_values else part.keys
         shares = (site.outputs - part.keys - values, part.keys, values)
+    elif isinstance(part, LatentAttentionSpec):
+        shares = (site.outputs - part.cached, part.cached)
     elif isinstance(part, RecurrentSpec):
         shares = (part.channels, part.values)
     elif neurons and not neurons.gated:

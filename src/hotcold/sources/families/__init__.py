@@ -10,6 +10,7 @@ from dataclasses import replace
 from hotcold.errors import ModelError
 from hotcold.sources import fp8
 from hotcold.sources.families import (
+    deepseek,
     falcon,
     gemma,
     gemma4,
@@ -28,7 +29,19 @@ from hotcold.sources.settings import Settings
 
 FAMILIES: dict[str, Family] = {
     kind: family
-    for module in (llama, gemma, gemma4, falcon, opt, gpt2, mixtures, gpt_oss, qwen3_5, nemotron_h)
+    for module in (
+        llama,
+        gemma,
+        gemma4,
+        falcon,
+        opt,
+        gpt2,
+        mixtures,
+        gpt_oss,
+        qwen3_5,
+        nemotron_h,
+        deepseek,
+    )
     for kind, family in module.FAMILIES.items()
 }
 

@@ -51,6 +51,7 @@ class Architecture:
     name: str
     describe: Callable[[Keys], Layout]
     has_experts: bool = False  # whether it may
+    has_groups: bool = False  # whether its router may pick within groups of experts
     checks: tuple[Check, ...] = ()  # they need no tensors, and so can precede a download
     is_powerinfer: bool = False
     pre: str = ""  # how its tokenizer cuts text, for a file that does not tell
@@ -177,6 +178,11 @@ def read_routing(
         raise ModelError(f"{' and '.join(counts)} disagree")
     experts = max(counts.values(), default=usual[0])
     return Routing(experts, settings.count("num_experts_per_tok", usual[1]), **way)
+
+
+def in_groups(routing: Routing, groups: int, kept: int) -> Routing:
+    """To keep all groups is to have none."""
+    return replace(routing, groups=groups, kept_groups=kept) if kept < groups else routing
 
 
 def with_experts(

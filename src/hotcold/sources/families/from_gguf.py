@@ -245,7 +245,10 @@ def read_routing(keys: Keys, **way: Any) -> Routing | None:
 def sigmoid_routing(keys: Keys) -> Routing | None:
     scale = keys.number("expert_weights_scale", 1, zero=True) or 1
     renormalize = keys.flag("expert_weights_norm")
-    return read_routing(keys, scoring="sigmoid", renormalize=renormalize, scale=scale)
+    routing = read_routing(keys, scoring="sigmoid", renormalize=renormalize, scale=scale)
+    if not routing or (groups := keys.count("expert_group_count", 0, zero=True)) < 2:
+        return routing
+    return common.in_groups(routing, groups, keys.count("expert_group_used_count"))
 
 
 def with_experts(layout: Layout, keys: Keys, renormalize: bool = True, **options: Any) -> Layout:

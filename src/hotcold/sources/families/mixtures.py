@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.specs import Routing
 from hotcold.sources import folds
 from hotcold.sources.families import common, from_gguf, llama, rotary
 from hotcold.sources.families.common import Architecture, Family, only, read_routing
 from hotcold.sources.gguf.keys import Keys
-from hotcold.sources.layout import Layout
+from hotcold.sources.layout import Layers, Layout
 from hotcold.sources.settings import Settings
 from hotcold.sources.stored import Places, StoredLayer, either
 
@@ -124,33 +125,37 @@ def _qwen2_moe_gguf(keys: Keys) -> Layout:
     return with_qwen_experts_gguf(from_gguf.decoder(keys), keys, renormalize=False)
 
 
-def refuse_groups(settings: Settings) -> None:
-    """A router may first pick some groups of experts, and then only experts within those."""
-    if settings.count("topk_group", 1) < settings.count("n_group", 1):
-        raise settings.unsupported("n_group", "routing among all experts")
+def sigmoid_routing(settings: Settings, usual: tuple[int, int]) -> Routing:
+    """DeepSeek-V3's, which others have taken over. `usual` is as in `read_routing`."""
+    routing = read_routing(
+        settings,
+        ("num_local_experts", "n_routed_experts"),
+        usual,
+        scoring="sigmoid",
+        renormalize=settings.flag("norm_topk_prob", "norm_topk_prob" not in settings.values),
+        scale=settings.number("routed_scaling_factor", 1),
+    )
+    return common.in_groups(routing, settings.count("n_group", 1), settings.count("topk_group", 1))
+
+
+def with_sigmoid_experts(
+    layout: Layout, settings: Settings, usual: tuple[int, int], layers: Layers
+) -> Layout:
+    routing, neurons = sigmoid_routing(settings, usual), settings.count("moe_intermediate_size")
+    shared = neurons * settings.count("n_shared_experts", 1)
+    layout = common.with_experts(layout, routing, neurons, shared, layers, preference=True)
+    return layout.with_places(_with_shared("shared_experts"))
 
 
 def _glm4_moe(settings: Settings) -> Layout:
-    refuse_groups(settings)
     biased = ["qkv"] if settings.flag("attention_bias") else []
     qk_norms = "head" if settings.flag("use_qk_norm") else None
     layout = llama.base(settings, biased=biased, qk_norms=qk_norms)
     layout = rotary.with_rope(layout, settings, partial=True)
-    routing = read_routing(
-        settings,
-        ("num_local_experts", "n_routed_experts"),
-        (128, 8),
-        scoring="sigmoid",
-        renormalize=settings.flag("norm_topk_prob", True),
-        scale=settings.number("routed_scaling_factor", 1),
-    )
-    neurons = settings.count("moe_intermediate_size")
-    shared = neurons * settings.count("n_shared_experts", 1)
     layers = layout.layers[settings.count("first_k_dense_replace", 1, zero=True) :]
-    layout = common.with_experts(layout, routing, neurons, shared, layers, preference=True)
     # One more layer drafts tokens, and has no part in the logits.
     layout = layout.passing_over(rf"^model\.layers\.{layout.config.layers}\.")
-    return layout.with_places(_with_shared("shared_experts"))
+    return with_sigmoid_experts(layout, settings, (128, 8), layers)
 
 
 def _glm4_moe_gguf(keys: Keys) -> Layout:
@@ -252,7 +257,7 @@ FAMILIES = {
     ),
     "glm4_moe": _family(
         _glm4_moe,
-        _gguf("glm4moe", _glm4_moe_gguf, checks=_GLM_CHECKS),
+        _gguf("glm4moe", _glm4_moe_gguf, has_groups=True, checks=_GLM_CHECKS),
         num_key_value_heads=8,
         max_position_embeddings=131072,
         rms_norm_eps=1e-5,

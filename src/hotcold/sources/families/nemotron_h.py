@@ -190,15 +190,7 @@ def _step_limits(settings: Settings) -> tuple[float, float]:
 
 
 def _read_mixture(settings: Settings, width: int, activation: str) -> MixtureSpec:
-    mixtures.refuse_groups(settings)
-    routing = common.read_routing(
-        settings,
-        ("num_local_experts", "n_routed_experts"),
-        (8, 2),
-        scoring="sigmoid",
-        renormalize=settings.flag("norm_topk_prob", True),
-        scale=settings.number("routed_scaling_factor", 1),
-    )
+    routing = mixtures.sigmoid_routing(settings, (8, 2))
     expert = NeuronSpec(
         width, settings.count("moe_intermediate_size", 7688), activation, gated=False
     )
@@ -275,6 +267,6 @@ _DEFAULTS = {
 _CHECKS = (only("expert_gating_func", 0, 2),)  # unset, or the sigmoid
 _ARCHITECTURES = [
     Architecture("nemotron_h", _gguf),
-    Architecture("nemotron_h_moe", _gguf, has_experts=True, checks=_CHECKS),
+    Architecture("nemotron_h_moe", _gguf, has_experts=True, has_groups=True, checks=_CHECKS),
 ]
 FAMILIES = {"nemotron_h": Family(_checkpoint, _DEFAULTS, _ARCHITECTURES, has_experts=True)}

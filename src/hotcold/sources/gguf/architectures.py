@@ -37,7 +37,7 @@ def own_keys(metadata: Settings, kind: Architecture) -> Settings:
     own = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
     keys = Settings(own, metadata.where)
     checks = [*_CHECKS, *kind.checks, *(_NO_GAIN if kind.is_powerinfer else _ANY_SCALING)]
-    if kind.has_experts:
+    if kind.has_experts and not kind.has_groups:
         checks.append(only("expert_group_count", 0, 1))
     for check in checks:
         check(keys)
