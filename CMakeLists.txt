@@ -22,7 +22,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/attention.cpp csrc/axpy.cpp csrc/bind_attention.cpp csrc/bind_elementwise.cpp
   csrc/bind_experts.cpp csrc/bind_preparing.cpp csrc/bind_program.cpp csrc/bind_recurrent.cpp
   csrc/bind_scattered.cpp csrc/bindings.cpp csrc/indexed_attention.cpp csrc/latent_attention.cpp
-  csrc/scattered_attention.cpp csrc/source_matrix.cpp
+  csrc/ngram.cpp csrc/scattered_attention.cpp csrc/source_matrix.cpp
   csrc/chooser.cpp csrc/delta.cpp csrc/dot.cpp csrc/experts.cpp csrc/logits.cpp csrc/look_up.cpp
   csrc/mamba.cpp csrc/mapping_guard.cpp csrc/multipliers.cpp csrc/plane_product.cpp
   csrc/planes.cpp csrc/pool.cpp csrc/selection.cpp csrc/trellis_dot.cpp csrc/trellis_encoder.cpp

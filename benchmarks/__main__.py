@@ -20,6 +20,7 @@ BENCHMARKS = {
     "mixture-shape": ("speed.mixture_shape", "Synthetic Qwen3, Qwen3.5 and Nemotron 3, cut short"),
     "ram-budget": ("speed.ram_budget", "A mixture with half of its experts on disk"),
     "beyond-memory": ("speed.beyond_memory", "A synthetic mixture larger than this machine's RAM"),
+    "ngram-table": ("speed.ngram_table", "A table of n-grams on disk, against one in memory"),
     "peak-memory": ("memory.run", "Peak memory of the library and the server, against a budget"),
     "cost-model": ("speed.cost_model", "Predicted decode rates against measured ones"),
     "gpu-check": ("gpu.timings", "The GPU engine's timings, as `make gpu-check` takes them"),

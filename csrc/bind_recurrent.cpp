@@ -2,6 +2,7 @@
 
 #include "delta.h"
 #include "mamba.h"
+#include "ngram.h"
 
 namespace hotcold {
 namespace {
@@ -23,7 +24,7 @@ int key_size(const Convolution& convolution, size_t values, int keys) {
 // The views, with what they point into kept alive.
 struct OwnedDelta : Delta {
     OwnedDelta(size_t heads_of_keys, Input filters, Vector biases, Vector scales, Vector weight,
-               float eps)
+               float eps, bool sigmoid)
         : Delta(), filters_(filters), vectors_{biases, scales, weight} {
         convolution = convolution_of(filters, std::nullopt);
         key_heads = size_of(heads_of_keys), value_heads = size_of(biases.size());
@@ -34,7 +35,7 @@ struct OwnedDelta : Delta {
         require(key_dim % 8 == 0 && value_dim % 8 == 0, "the head sizes must be multiples of 8");
         require(snapshot_floats() <= kMostElements, "the recurrent state is too large");
         decay_bias = biases.data(), decay_scale = scales.data();
-        norm = {weight.data(), nullptr, value_dim, eps};
+        norm = {weight.data(), nullptr, value_dim, eps}, sigmoid_gates = sigmoid;
     }
 
 private:
@@ -69,6 +70,27 @@ private:
     std::vector<Vector> vectors_;
 };
 
+struct OwnedNGram : NGram {
+    OwnedNGram(size_t stream_count, size_t spacing, Input filters, Vector keys, Vector queries,
+               Vector taken, float norm_eps)
+        : NGram(), filters_(filters), vectors_{keys, queries, taken} {
+        convolution = convolution_of(filters, std::nullopt);
+        streams = size_of(stream_count), dilation = size_of(spacing);
+        width = convolution.channels / streams;
+        require(width % 8 == 0 && values() == convolution.channels,
+                "the convolution does not fit the streams");
+        for (const Vector& weight : vectors_)
+            require(weight.size() == size_t(values()), "a norm does not fit the streams");
+        require(snapshot_floats() <= kMostElements, "the recurrent state is too large");
+        key_norm = keys.data(), query_norm = queries.data(), convolution_norm = taken.data();
+        eps = norm_eps;
+    }
+
+private:
+    Input filters_;
+    std::vector<Vector> vectors_;
+};
+
 template <class Mixer>
 size_t snapshot_floats(const Mixer& mixer) {
     return mixer.snapshot_floats();
@@ -77,7 +99,7 @@ size_t snapshot_floats(const Mixer& mixer) {
 template <class Mixer>
 void recur_tokens(Cpu& cpu, const Mixer& mixer, Input x, Input rates, std::optional<Vector> before,
                   Array<float, 1> after, Output out) {
-    const int tokens = tokens_of(x, mixer.channels() + mixer.values(), out, mixer.values());
+    const int tokens = tokens_of(x, mixer.inputs(), out, mixer.values());
     tokens_of(rates, mixer.rates(), out, mixer.values());
     require(tokens > 0, "a step needs a token");
     const size_t floats = mixer.snapshot_floats();
@@ -93,7 +115,7 @@ template <class Mixer>
 void add_recurrence(Program& program, const Mixer& mixer, Columns input, Columns rate_columns,
                     Columns output) {
     require(!program.narrowed, "a mixer needs all of a step's tokens");
-    const Place x = whole_place_of(program, input, mixer.channels() + mixer.values());
+    const Place x = whole_place_of(program, input, mixer.inputs());
     const Place rates = whole_place_of(program, rate_columns, mixer.rates());
     const Place out = whole_place_of(program, output, mixer.values());
     const size_t number = program.recurrents.size();
@@ -132,15 +154,22 @@ void bind_recur(nb::class_<Cpu>& cpu, nb::class_<Program>& program) {
 void bind_recurrent(nb::module_& module, nb::class_<Cpu>& cpu, nb::class_<Program>& program) {
     using namespace nb::literals;
     nb::class_<OwnedDelta>(module, "Delta")
-        .def(nb::init<size_t, Input, Vector, Vector, Vector, float>(), "key_heads"_a,
-             "convolution"_a, "decay_bias"_a, "decay_scale"_a, "norm"_a, "eps"_a)
+        .def(nb::init<size_t, Input, Vector, Vector, Vector, float, bool>(), "key_heads"_a,
+             "convolution"_a, "decay_bias"_a, "decay_scale"_a, "norm"_a, "eps"_a,
+             "sigmoid_gates"_a = false)
         .def_prop_ro("snapshot_floats", snapshot_floats<OwnedDelta>);
     nb::class_<OwnedMamba>(module, "Mamba")
         .def(nb::init<size_t, Input, Vector, Vector, Vector, Vector, Vector, float, float, float>(),
              "groups"_a, "convolution"_a, "convolution_bias"_a, "step_bias"_a, "decay_scale"_a,
              "skip"_a, "norm"_a, "eps"_a, "least_step"_a, "most_step"_a)
         .def_prop_ro("snapshot_floats", snapshot_floats<OwnedMamba>);
+    nb::class_<OwnedNGram>(module, "NGram")
+        .def(nb::init<size_t, size_t, Input, Vector, Vector, Vector, float>(), "streams"_a,
+             "dilation"_a, "convolution"_a, "key_norm"_a, "query_norm"_a, "convolution_norm"_a,
+             "eps"_a)
+        .def_prop_ro("snapshot_floats", snapshot_floats<OwnedNGram>);
     bind_recur<OwnedDelta>(cpu, program);
+    bind_recur<OwnedNGram>(cpu, program);
     bind_recur<OwnedMamba>(cpu, program);
 }
 

@@ -29,6 +29,7 @@ public:
     void run(int first, int count, const float* rates, const float* source, float* target,
              float* out) const {
         const int rows = delta_.key_dim, columns = delta_.value_dim;
+        const Activation gating = delta_.sigmoid_gates ? Activation::sigmoid : Activation::silu;
         DeltaToken tokens[kRunTokens];
         for (int t = 0; t < count; ++t) tokens[t] = prepare(first + t, t);
         for (int head = first_head_; head < first_head_ + sharing_; ++head) {
@@ -42,7 +43,7 @@ public:
                 const float* gates = inputs_.row(first + t) + delta_.channels() + head * columns;
                 float* read = tokens[t].out;
                 kernels_.norm(read, delta_.norm.weight, nullptr, columns, delta_.norm.eps, read);
-                kernels_.activate(gates, read, columns, Activation::silu, 0,
+                kernels_.activate(gates, read, columns, gating, 0,
                                   out + size_t(first + t) * delta_.values() + head * columns);
                 tokens[t].value += columns;
             }

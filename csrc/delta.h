@@ -10,10 +10,12 @@ struct Delta {
     Convolution convolution;
     const float *decay_bias, *decay_scale;  // (value_heads)
     Norm norm;                              // of each head's output
+    bool sigmoid_gates = false;             // in place of SiLU
 
     int keys() const { return key_heads * key_dim; }
     int values() const { return value_heads * value_dim; }
     int channels() const { return 2 * keys() + values(); }  // queries, keys and values
+    int inputs() const { return channels() + values(); }    // and then the gates
     int rates() const { return 2 * value_heads; }
     // A snapshot has each value head's matrix, in the kernels' order, and then the convolution's
     // history.

@@ -16,6 +16,7 @@ struct Mamba {
     int values() const { return heads * head_dim; }
     int keys() const { return groups * state_size; }
     int channels() const { return values() + 2 * keys(); }  // values, keys (B) and queries (C)
+    int inputs() const { return channels() + values(); }    // and then the gates
     int rates() const { return heads; }
     // A snapshot has each head's matrix, in the kernels' order, and then the convolution's history.
     size_t matrix_floats() const { return size_t(values()) * state_size; }

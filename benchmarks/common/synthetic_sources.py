@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,13 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
+from benchmarks.common import synthetic_qwen4 as qwen4
 from benchmarks.common.synthetic_gguf import write_twin
 from benchmarks.common.synthetic_mixtures import SyntheticMixture
+from benchmarks.common.synthetic_qwen4 import Config, Shapes
 from benchmarks.common.synthetic_relu import byte_tokenizer
 from hotcold.sources import families
 from hotcold.sources.settings import Settings
-
-Config = dict[str, Any]
-Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 LEAST_VOCABULARY = 512  # with a tokenizer of bytes
 _TOKENIZER, _TOKENIZER_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
@@ -57,6 +55,7 @@ CONFIGS: dict[str, Config] = {
         "head_dim": 128,
         "vocab_size": 151936,
     },
+    "qwen3.8-flash-next": qwen4.FLASH_NEXT,
 }
 
 
@@ -86,7 +85,7 @@ def _write_tokenizer(folder: Path, vocabulary: int) -> None:
 def _write_shards(folder: Path, config: Config) -> None:
     random, where = np.random.default_rng(0), {}
     values = (random.standard_normal(1 << 24, np.float32) / 64).astype(ml_dtypes.bfloat16)
-    norm = 0 if config["model_type"] == "qwen3_5_text" else 1  # Qwen3.5 adds 1 to most of its own
+    norm = 0 if "linear_num_key_heads" in config else 1  # Qwen3.5 adds 1 to most of its own
 
     def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name.endswith("norm.weight"):
@@ -98,7 +97,14 @@ def _write_shards(folder: Path, config: Config) -> None:
     shards = [{"model.embed_tokens.weight": table}]
     for index in range(config["num_hidden_layers"]):
         shards.append({f"model.layers.{index}.{n}": shape for n, shape in _layer(config, index)})
-    shards.append({"model.norm.weight": table[1:], "lm_head.weight": table})
+    last = {"model.norm.weight": table[1:]}
+    if "hc_count" in config:
+        last = dict(qwen4.connection(config, "model.hyper_connection_mixer", writes=False))
+        specs = families.describe(Settings(config, "config")).config.layer_specs
+        tables = (spec.ngrams for spec in specs if spec.ngrams)
+        for number, ngrams in zip(config["ple_layer_ids"], tables, strict=True):
+            where |= qwen4.write_table(folder, number - 1, ngrams)
+    shards.append(last | {"lm_head.weight": table})
     for number, shapes in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: tensor(name, shape) for name, shape in shapes.items()}, folder / file)
@@ -108,8 +114,15 @@ def _write_shards(folder: Path, config: Config) -> None:
 
 def _layer(config: Config, index: int) -> Shapes:
     width = config["hidden_size"]
-    yield "input_layernorm.weight", (width,)
-    yield "post_attention_layernorm.weight", (width,)
+    if "hc_count" in config:
+        yield from qwen4.connection(config, "attn_hyper_connection")
+        yield from qwen4.connection(config, "mlp_hyper_connection")
+        yield from qwen4.beside_table(config) if index + 1 in config["ple_layer_ids"] else ()
+        yield from _ffn("mlp.shared_expert", width, config["shared_expert_intermediate_size"])
+        yield "mlp.shared_expert_gate.weight", (1, width)
+    else:
+        yield "input_layernorm.weight", (width,)
+        yield "post_attention_layernorm.weight", (width,)
     recurrent = "linear_num_key_heads" in config and (index + 1) % 4
     yield from _delta_net(config) if recurrent else _attention(config)
     if experts := config.get("num_experts"):
@@ -123,7 +136,9 @@ def _layer(config: Config, index: int) -> Shapes:
 def _attention(config: Config) -> Shapes:
     width, size, kind = config["hidden_size"], config["head_dim"], config["model_type"]
     queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
-    yield "self_attn.q_proj.weight", (2 * queries if kind == "qwen3_5_text" else queries, width)
+    is_gated = "linear_num_key_heads" in config
+    yield from qwen4.index(config) if "indexer_budget" in config else ()
+    yield "self_attn.q_proj.weight", (2 * queries if is_gated else queries, width)
     yield "self_attn.k_proj.weight", (keys, width)
     yield "self_attn.v_proj.weight", (keys, width)
     yield "self_attn.o_proj.weight", (width, queries)

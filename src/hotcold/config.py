@@ -35,6 +35,8 @@ class ModelConfig:
         for index, layer in enumerate(self.layer_specs):
             if any(part.width != self.width for part in layer.parts):
                 raise ModelError(f"layer {index} does not have the model's width, {self.width}")
+            if layer.streams != self.streams:
+                raise ModelError(f"layer {index} does not have the model's {self.streams} streams")
             if any(count < self.vocab_size for count, _ in layer.tables.values()):
                 raise ModelError(f"layer {index} does not have an embedding for each token")
             if (kv := layer.kv) and kv.source is not None:
@@ -45,6 +47,16 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.layer_specs)
+
+    @property
+    def streams(self) -> int:
+        """Of the residual. Each starts as the token's embedding, and the head reads the first."""
+        return self.layer_specs[0].streams
+
+    @property
+    def hidden_size(self) -> int:
+        """The floats of a token that go from layer to layer: its streams, side by side."""
+        return self.streams * self.width
 
     @cached_property
     def routed(self) -> bool:
@@ -114,10 +126,14 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        """The number of weights in all matrices that are quantized."""
+        """The number of weights in all matrices that are quantized, but for n-grams."""
         tables = 1 if self.tied_head else 2
         blocks = sum(layer.stored_weights for layer in self.layer_specs)
         return blocks + tables * self.vocab_size * self.width
+
+    @property
+    def ngram_weights(self) -> int:
+        return sum(layer.ngrams.weights for layer in self.layer_specs if layer.ngrams)
 
     def for_context(self, context: int) -> "ModelConfig":
         return self.changed(lambda part: part.for_context(context))

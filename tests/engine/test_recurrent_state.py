@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
 from nemotron_families import create_nemotron
+from qwen4_families import create_qwen4
 from recurrent_families import create_recurrent
 from tiny_transformers import save_model
 
@@ -31,14 +32,16 @@ def prose(seed, count):
     return "".join(np.random.default_rng(seed).choice(list("QXZJ"), count))
 
 
-@pytest.fixture(scope="module", params=["DeltaNet", "Mamba-2"])
+SOURCES = {
+    "DeltaNet": lambda: create_recurrent("qwen3_5_text"),
+    "Mamba-2": lambda: create_nemotron("latent", hybrid_override_pattern="MEM*"),
+    "n-grams": lambda: create_qwen4("qwen4_exp"),
+}
+
+
+@pytest.fixture(scope="module", params=SOURCES)
 def packed(request, tmp_path_factory):
-    source = (
-        create_recurrent("qwen3_5_text")
-        if request.param == "DeltaNet"
-        else create_nemotron("latent", hybrid_override_pattern="MEM*")
-    )
-    folder = save_model(source, tmp_path_factory.mktemp("recurrent"))
+    folder = save_model(SOURCES[request.param](), tmp_path_factory.mktemp("recurrent"))
     (text := folder / "calibration.txt").write_text(" ".join(map(str, words(0, 160))))
     return hotcold.prepare(folder, folder / "m.hotcold", text=text, threads=1, quiet=True)
 

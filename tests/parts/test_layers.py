@@ -33,8 +33,8 @@ def test_a_manifest_keeps_every_part_and_describes_like_layers_once():
 
 
 def test_a_part_of_a_later_release_is_named():
-    text = manifest_of(PLAIN).to_json().replace('"attention"', '"hyper"')
-    with pytest.raises(ModelError, match="no parts of the kind 'hyper': upgrade"):
+    text = manifest_of(PLAIN).to_json().replace('"attention"', '"future"')
+    with pytest.raises(ModelError, match="no parts of the kind 'future': upgrade"):
         Manifest.from_json(text)
 
 

@@ -37,7 +37,7 @@ base_model.load_hparams = staticmethod(load_hparams)
 
 def convert(folder, name, *flags):
     output = ["--outtype", "f32", "--outfile", str(folder / f"{name}.gguf")]
-    if folder.name.startswith(("qwen3_5", "qwen3_next")):
+    if folder.name.startswith(("qwen3_5", "qwen3_next", "qwen4")):
         output.append("--no-mtp")  # transformers saves no draft head
     sys.argv[1:] = [str(folder), *output, *flags]
     main()

@@ -15,6 +15,7 @@ from tiny_transformers import save_model
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from benchmarks.common.synthetic_qwen4 import FLASH_NEXT
 from hotcold.sources import families
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.settings import Settings
@@ -28,7 +29,8 @@ GENERAL |= {"original_max_position_embeddings"}
 # Keys that only we read: MLX's mark of quantized weights, ReluFalcon's activation, and the list
 # that makes AutoConfig take a Mistral for a Ministral.
 OURS = {"*": {"quantization"}, "falcon": {"hidden_act"}, "mistral": {"layer_types"}}
-OURS["qwen3_5_moe_text"] = {"intermediate_size"}  # of dense layers, of which it has none
+for _kind in ("qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text"):
+    OURS[_kind] = {"intermediate_size"}  # of dense layers, of which it has none
 # The makers' own code reads the first three, which transformers would pass over at any value.
 OURS["deepseek_v3"] = {"scoring_func", "topk_method", "moe_layer_freq"}
 OURS["glm4_moe_lite"] = OURS["deepseek_v3"] | {"num_nextn_predict_layers"}
@@ -60,6 +62,11 @@ UNREAD = {
         *("num_nextn_predict_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"),
     },
     "olmoe": {"sliding_window"},  # the mask has no window
+    # How a table of n-grams is padded and cut into shards, which the files themselves show.
+    "qwen4_exp_text": {"make_ngram_vocab_size_divisible_by", "split_ngram_parts"},
+}
+UNREAD["qwen4_moe_text"] = UNREAD["qwen4_exp_text"] | {
+    *("mtp", "mtp_layer_types", "mtp_num_hidden_layers", "num_mtp_layers")  # they draft tokens
 }
 SIZE_KEYS = SIZES | {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 32}
 # Settings under which a family reads further keys.
@@ -86,6 +93,8 @@ def keys_that_we_read(kind, monkeypatch):
     variants = [SIZE_KEYS | {"ffn_dim": 8}, SIZE_KEYS | SWITCHES | EXPERTS | {"rope_scaling": YARN}]
     if kind == "gpt2":
         variants.append(OWN_NAMES)
+    if kind.startswith("qwen4"):
+        variants = [values | FLASH_NEXT for values in variants]
     if kind == "phi3":  # for which "yarn" is an old name of LongRoPE
         del variants[-1]["rope_scaling"]
     for values in variants:

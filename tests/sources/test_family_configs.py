@@ -31,6 +31,8 @@ OWN_SIZES = {
 FACTORS = {"short_factor": np.linspace(1, 2, 8).tolist(), "long_factor": [*range(2, 10)]}
 LONGROPE = FACTORS | {"rope_type": "longrope", "original_max_position_embeddings": 256}
 LONG = {"max_position_embeddings": 131072}
+INDEX = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}  # no defaults
+INDEX |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
 ONLY_OURS = ("sparsellama", "bamboo")
 
 
@@ -49,7 +51,12 @@ def oracle_of(values):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        *((kind, {}) for kind in [*families.FAMILIES, "gemma3"] if kind not in ONLY_OURS),
+        *(
+            (kind, INDEX if kind == "qwen4_exp_text" else {})
+            for kind in [*families.FAMILIES, "gemma3"]
+            if kind not in ONLY_OURS
+        ),
+        ("qwen4_moe_text", {"ple_layer_ids": [1], "eos_token_id": 2}),
         ("mistral", {"sliding_window": None, "rope_theta": 1e6, "torch_dtype": "bfloat16"}),
         ("qwen2", {"sliding_window": 64, "max_window_layers": 0}),
         ("qwen2", {"sliding_window": 64, "max_window_layers": 0, "use_sliding_window": True}),

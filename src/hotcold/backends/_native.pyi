@@ -85,6 +85,21 @@ class Delta:
         decay_scale: ndarray,
         norm: ndarray,
         eps: float,
+        sigmoid_gates: bool = False,
+    ) -> None: ...
+    @property
+    def snapshot_floats(self) -> int: ...
+
+class NGram:
+    def __init__(
+        self,
+        streams: int,
+        dilation: int,
+        convolution: ndarray,
+        key_norm: ndarray,
+        query_norm: ndarray,
+        convolution_norm: ndarray,
+        eps: float,
     ) -> None: ...
     @property
     def snapshot_floats(self) -> int: ...
@@ -145,7 +160,7 @@ class Program:
         self, kernel: Latent, queries: _Columns, latents: _Columns, out: _Columns, /
     ) -> None: ...
     def recur(
-        self, mixer: Delta | Mamba, x: _Columns, rates: _Columns, out: _Columns, /
+        self, mixer: Delta | Mamba | NGram, x: _Columns, rates: _Columns, out: _Columns, /
     ) -> None: ...
     def route(
         self, router: Router, x: _Columns, picked: _Columns, weights: _Columns, /
@@ -249,7 +264,7 @@ class Cpu:
     ) -> None: ...
     def recur(
         self,
-        mixer: Delta | Mamba,
+        mixer: Delta | Mamba | NGram,
         x: ndarray,
         rates: ndarray,
         before: ndarray | None,

@@ -17,6 +17,7 @@ from hotcold.parts.common.weights import Cutoff, DiskExperts, Expert, Norm, Rout
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.mamba import MambaSpec
+from hotcold.parts.ngram import NGramSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows import trellis
 from hotcold.rows.base import Rows
@@ -58,7 +59,7 @@ class CpuRouter(NamedTuple):
 
 class CpuRecurrence(NamedTuple):
     spec: RecurrentSpec
-    native: _native.Delta | _native.Mamba
+    native: _native.Delta | _native.Mamba | _native.NGram
 
 
 class _OnDisk(NamedTuple):
@@ -250,8 +251,13 @@ class CpuBackend(HostBackend):
                 **own,
             )
             return CpuRecurrence(spec, mamba)
+        if isinstance(spec, NGramSpec):
+            ngram = _native.NGram(spec.streams, spec.dilation, eps=spec.norm_eps, **own)
+            return CpuRecurrence(spec, ngram)
         assert isinstance(spec, DeltaSpec)
-        delta = _native.Delta(key_heads=spec.key_heads, eps=spec.norm_eps, **own)
+        delta = _native.Delta(
+            key_heads=spec.key_heads, eps=spec.norm_eps, sigmoid_gates=spec.sigmoid_gates, **own
+        )
         return CpuRecurrence(spec, delta)
 
     def recur_from(

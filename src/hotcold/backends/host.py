@@ -19,6 +19,18 @@ def checked_kv_cache(kind: str) -> str:
     return kind
 
 
+def stream_columns(x: Array, streams: int) -> list[Array]:
+    """Views of each of the streams that lie side by side."""
+    width = x.shape[1] // streams
+    return [x[:, first : first + width] for first in range(0, x.shape[1], width)]
+
+
+def stream_norms(norm: Norm, streams: int) -> list[Norm]:
+    weights = norm.weight.reshape(streams, -1)
+    biases = [None] * streams if norm.bias is None else list(norm.bias.reshape(streams, -1))
+    return [Norm(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+
 class HostBackend(Backend):
     def load(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -34,6 +46,24 @@ class HostBackend(Backend):
 
     def norm_in_place(self, x: np.ndarray, norm: Norm, eps: float) -> None:
         x[:] = self.norm(x.reshape(-1, len(norm.weight)), norm, eps).reshape(x.shape)
+
+    def norm_streams(self, x: np.ndarray, norm: Norm, streams: int, eps: float) -> np.ndarray:
+        pairs = zip(np.hsplit(x, streams), stream_norms(norm, streams), strict=True)
+        return np.hstack([self.norm(np.ascontiguousarray(part), own, eps) for part, own in pairs])
+
+    def mean_of_streams(self, x: np.ndarray, streams: int) -> np.ndarray:
+        """This and the next spell out their order, and run on a recording's stand-ins too."""
+        first, *others = stream_columns(x, streams)
+        total = self.empty(first.shape)
+        total[:] = first
+        for stream in others:
+            total += stream
+        total *= 1 / streams
+        return total
+
+    def add_to_streams(self, x: np.ndarray, strengths: np.ndarray, add_to: np.ndarray) -> None:
+        for number, stream in enumerate(stream_columns(add_to, strengths.shape[1])):
+            stream += x * strengths[:, number : number + 1]
 
     def norm_for(
         self, site: Handle, cutoff: Cutoff, sparse: np.ndarray, x: Array, norm: Norm, eps: float

@@ -34,7 +34,8 @@ class Program:
     ) -> None:
         self._cpu, self._results = cpu, results
         self._tables = [cpu.load_table(table) for table in recording.tables.values()]
-        given = [hidden.matrix, *recording.tables]
+        self._makers = list(recording.made.values())
+        given = [hidden.matrix, *recording.tables, *recording.made]
         self._arrays, self._scratch = _share_arrays(recording.operators, given, results)
         self._parts: list[_List | Operator] = []
         for native, group in groupby(recording.operators, lambda o: isinstance(o.action, str)):
@@ -50,6 +51,7 @@ class Program:
         assert hidden.flags.c_contiguous, "a copy would be updated in its place"
         arrays = [hidden.ravel()]
         arrays += [look_up(np.array(batch.tokens)).ravel() for look_up in self._tables]
+        arrays += [make(batch).ravel() for make in self._makers]
         arrays += [np.empty(counts[wanted] * width, np.float32) for width, wanted in self._scratch]
         spans = [(rows.stop - rows.start, start) for rows, start in batch.spans]
 
@@ -145,7 +147,7 @@ def _advance(
 
     kept = replay = None
     if is_replayable(count):
-        kept = cpu.empty((count, spec.channels + spec.values)), cpu.empty((count, spec.rates))
+        kept = cpu.empty((count, spec.inputs)), cpu.empty((count, spec.rates))
         replay = cpu.recurrence(kernel, *kept)
     state.advance(span.start, count, stop, replay)
     return state.held.get(span.start), stops, kept

@@ -4,7 +4,7 @@ Weights push Python out of the caches, so each return to it is slow. With this, 
 serves NumPy, a GPU, and the single native call that takes a step through the whole model.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend, CpuRecurrence, CpuRouter, CpuRows, CpuSite
+from hotcold.backends.host import stream_columns, stream_norms
 from hotcold.backends.symbols import ALL_TOKENS, Recording, SparseFlags, Symbol
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.batch import Batch, Span
@@ -48,6 +49,13 @@ class Recorder(CpuBackend):
 
     def norm_in_place(self, x: Array, norm: Norm, eps: float) -> None:
         self._recording.add("norm", *norm, eps, x, x)
+
+    def norm_streams(self, x: Array, norm: Norm, streams: int, eps: float) -> Array:
+        out = self._recording.new(x.size)
+        columns = stream_columns(x, streams), stream_columns(out, streams)
+        for own, source, target in zip(stream_norms(norm, streams), *columns, strict=True):
+            self._recording.add("norm", *own, eps, source, target)
+        return out
 
     def project(
         self, site: CpuSite, x: Array, cutoff: Cutoff, sparse: Array, add_to: Array | None = None
@@ -159,6 +167,11 @@ class _Batch(Batch):
         rows = self.sparse.recording.new(table.length)
         self.sparse.recording.tables[rows.matrix] = table
         return rows
+
+    def made_by(self, make: Callable[[Batch], np.ndarray], width: int) -> Array:
+        made = self.sparse.recording.new(width)
+        self.sparse.recording.made[made.matrix] = make
+        return made
 
 
 def _mix_from_python(

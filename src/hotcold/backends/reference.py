@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends import reference_attention, reference_delta, reference_mamba
+from hotcold.backends import reference_attention, reference_delta, reference_mamba, reference_ngram
 from hotcold.backends.host import HostBackend, checked_kv_cache
 from hotcold.backends.reference_attention import Indexed, Latent, as_cached, attention_mask, rope
 from hotcold.parts.attention import AttentionSpec
@@ -28,6 +28,7 @@ from hotcold.rows.base import Rows
 _RECURRENCES: dict[str, Callable[..., Handle]] = {
     "delta": reference_delta.recur,
     "mamba": reference_mamba.recur,
+    "ngram": reference_ngram.recur,
 }
 
 

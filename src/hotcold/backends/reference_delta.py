@@ -56,7 +56,7 @@ def recur(
     sizes = np.sqrt(np.mean(read * read, axis=3, keepdims=True) + spec.norm_eps)
     read *= vectors["delta.norm"] / sizes
     gates = x[:, spec.channels :]
-    out[:] = read.reshape(tokens, -1) * gates * sigmoid(gates)
+    out[:] = read.reshape(tokens, -1) * (1 if spec.sigmoid_gates else gates) * sigmoid(gates)
     return Snapshot(matrices, inputs[tokens:].copy())
 
 

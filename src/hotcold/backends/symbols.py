@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.tally import Tally
 from hotcold.rows.base import Rows
 
@@ -31,6 +34,7 @@ class Operator(NamedTuple):
 class Recording:
     operators: list[Operator] = field(default_factory=list)
     tables: dict[Matrix, Rows] = field(default_factory=dict)  # whose rows a step starts with
+    made: dict[Matrix, Callable[[Batch], np.ndarray]] = field(default_factory=dict)  # likewise
     tally: Tally | None = None  # of the layer that is being recorded
     narrowed: bool = False  # to the tokens that go on to the head
 
@@ -61,6 +65,10 @@ class Symbol:
         copy[:] = self
         return copy
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, self.size
+
     def __len__(self) -> int:
         return 1
 
@@ -81,6 +89,9 @@ class Symbol:
     def __imul__(self, other: "Symbol | float") -> Self:
         self._combine("multiply", other, self)
         return self
+
+    def __mul__(self, other: "Symbol") -> "Symbol":
+        return self._combine("multiply", other)
 
     def __sub__(self, other: "Symbol") -> "Symbol":
         return self._combine("subtract", other)

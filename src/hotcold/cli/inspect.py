@@ -58,6 +58,8 @@ def _shape(config: ModelConfig) -> str:
         f"{layers} that pick {routing.picks} of {routing.experts} "
         f"experts of {expert.count} {expert.activation} neurons, "
         f"{active / 1e6:,.0f} of {config.parameters / 1e6:,.0f} million weights a token"
+    ) + (
+        f", and {ngrams / 1e6:,.0f} million in n-grams" if (ngrams := config.ngram_weights) else ""
     )
 
 

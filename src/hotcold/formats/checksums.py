@@ -18,6 +18,8 @@ from hotcold.system.mapping import prefer_huge_pages, prefetch
 SIZE = 8  # bytes of one checksum
 LAST, TABLE = "checksum", "unit_checksums"  # the names of a file's last two tensors
 STACKED = "stacked"  # a key of the metadata: a JSON list of the tensors whose rows are units
+# Ends the name of a tensor whose rows also have checksums inside them, and are checked when read.
+BY_ROW = ".checked_rows"
 
 
 class Checksums:
@@ -53,7 +55,7 @@ class Checksums:
         self._sound.add(place)
 
     def check_units(self) -> None:
-        for name in self._firsts:
+        for name in (name for name in self._firsts if not name.endswith(BY_ROW)):
             array = self._file.array(name)
             for row, unit in enumerate(array if name in self._stacked else [array]):
                 prefetch(unit.data)
@@ -75,7 +77,8 @@ class Checksums:
 
 
 def verify(file: TensorFile) -> None:
-    """Reads the whole file, which also maps its pages before the first token needs them."""
+    """Reads the whole file, which also maps its pages before the first token needs them. It
+    passes over the tensors that are checked by the row."""
     prefer_huge_pages(file.mapping)
     checksums = Checksums(file)
     if checksums.by_unit:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from hotcold.errors import ModelError
-from hotcold.formats.checksums import LAST, TABLE, Checksums, verify
+from hotcold.formats import ngram_table
+from hotcold.formats.checksums import BY_ROW, LAST, TABLE, Checksums, verify
 from hotcold.formats.expert_units import (
     StoredExperts,
     orders_own_inputs,
@@ -21,6 +22,7 @@ from hotcold.formats.manifest import Manifest
 from hotcold.formats.tensor_writer import LINE, PAGE
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.ngrams import NGramTable
 from hotcold.parts.common.specs import ExpertsSpec, NeuronSpec
 from hotcold.parts.common.weights import (
     SETTINGS,
@@ -64,6 +66,7 @@ class PackedFile:
         self.path = path = file.path
         self.version = read_version(path, file.metadata)
         self._array: Callable[[str], np.ndarray] = file.array
+        self._read_rows: ngram_table.ReadRows = lambda name, numbers: file.array(name)[numbers]
         self._verified = False
         self._check_tensors()
         if check:
@@ -71,6 +74,9 @@ class PackedFile:
         elif TABLE in file.names:
             Checksums(file)  # checks the header, which is about to be believed
         self._names, self.size = set(file.names), len(file.mapping)
+        self.ngram_tensors = [name for name in file.names if name.endswith(BY_ROW)]
+        # What memory holds of it, if it fits.
+        self.mapped_size = self.size - sum(file.array(name).nbytes for name in self.ngram_tensors)
         with _parsing(self.path):
             self._row_formats = dict(json.loads(file.metadata["rows"]))
             self._predictors = dict(json.loads(file.metadata["predictors"]))
@@ -80,7 +86,7 @@ class PackedFile:
         self.config = self.manifest.config
 
     def verify(self) -> None:
-        """Reads and checks the whole file, unless that has been done."""
+        """Reads and checks the file, but for any n-grams, unless that has been done."""
         if not self._verified:
             verify(self.file)
             self._verified = True
@@ -88,6 +94,8 @@ class PackedFile:
     def validate(self) -> None:
         """Makes at once the checks that loading makes piece by piece, but for the tokenizer's."""
         self.verify()
+        for name in self.ngram_tensors:
+            Checksums(self.file).check(name, [self.file.array(name).data])
         if "tokenizer.json" not in self.tokenizer_files():
             raise self.damaged("it has no tokenizer")
         self.outer()
@@ -102,6 +110,12 @@ class PackedFile:
         """The same model, whose tensors come by name from `array` and not from the mapping."""
         other = copy(self)
         other._array = array
+        return other
+
+    def with_ngrams_from(self, read: ngram_table.ReadRows) -> "PackedFile":
+        """The same model, whose rows of n-grams come from `read` and not from the mapping."""
+        other = copy(self)
+        other._read_rows = read
         return other
 
     def stored_experts(self) -> dict[int, StoredExperts]:
@@ -162,6 +176,7 @@ class PackedFile:
             vectors={n: self._vector(f"{layer}.{n}", *shape) for n, shape in spec.vectors.items()},
             matrices={n: self._rows(f"{layer}.{n}", *s, _EXACT) for n, s in spec.matrices.items()},
             tables={n: self._rows(f"{layer}.{n}", *s, _BY_ROW) for n, s in spec.tables.items()},
+            ngrams=self._ngrams(f"{layer}.ngrams", spec.ngrams) if spec.ngrams else None,
             neurons=neurons,
             experts=experts,
             counts=counts,
@@ -183,6 +198,16 @@ class PackedFile:
                 if set(sizes) != {wanted.inputs} or set(lengths) != {wanted.outputs}:
                     raise ValueError(f"{name}.{wanted.name} has the wrong shape")
         return each
+
+    def _ngrams(self, name: str, table: NGramTable) -> Rows:
+        with _parsing(self.path):
+            (kind, length), data = self._row_formats[name], self.file.array(name + BY_ROW)
+            shape = table.count, ngram_table.row_bytes(kind, table.length)
+            if (length, data.shape, data.dtype) != (table.length, shape, np.dtype(np.uint8)):
+                raise ValueError(f"{name} does not have {table.count} rows of {table.length}")
+        return ngram_table.StoredNGrams(
+            length, data, format=kind, tensor=name + BY_ROW, path=self.path, read=self._read_rows
+        )
 
     def _directions(self) -> Directions:
         with _parsing(self.path):

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from hotcold.formats.checksums import BY_ROW
 from hotcold.formats.expert_units import (
     SITE_VECTORS,
     UnitLayout,
@@ -15,6 +16,7 @@ from hotcold.formats.expert_units import (
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import VERSION
 from hotcold.formats.tensor_writer import TensorWriter
+from hotcold.parts.common.ngrams import NGramTable
 from hotcold.parts.common.weights import (
     Expert,
     LayerWeights,
@@ -65,6 +67,16 @@ class PackedWriter:
             for number, plane in enumerate(planes):
                 self._tensors.fill(f"{name}.{part}", number * count + first, plane)
 
+    def add_ngram_rows(
+        self, layer: int, table: NGramTable, kind: str, first: int, data: np.ndarray
+    ) -> None:
+        """A slice of a layer's table, as `ngram_table.encode` gives it. Slices come in order."""
+        name = f"layers.{layer}.ngrams"
+        if first == 0:
+            self._row_formats[name] = (kind, table.length)
+            self._tensors.reserve(name + BY_ROW, data.dtype, (table.count, data.shape[1]))
+        self._tensors.fill(name + BY_ROW, first, data)
+
     def add_beside_tables(self, outer: OuterWeights) -> None:
         """All but the embedding and the head."""
         if outer.final_norm:
@@ -75,6 +87,7 @@ class PackedWriter:
             self._add_rows(f"directions.{name}", rows)
 
     def add_layer(self, index: int, layer: LayerWeights) -> None:
+        """Without any table of n-grams."""
         prefix = f"layers.{index}"
         for name, norm in layer.norms.items():
             self._add_norm(f"{prefix}.{name}", norm)

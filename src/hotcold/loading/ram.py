@@ -28,6 +28,7 @@ from hotcold.weights.budget import (
     working_bytes,
 )
 from hotcold.weights.contents import Contents, OnGpu
+from hotcold.weights.disk_rows import with_ngrams_on_disk
 from hotcold.weights.layer_stream import LayerStream
 from hotcold.weights.tiered import Traffic, WeightStore
 
@@ -113,7 +114,7 @@ class Ram:
         if options.allotment is not None:
             self._room = options.allotment - working - pinned
         self.allotment = self._room + working + pinned  # with which it would load like this again
-        self._beside_file = self._room - packed.size
+        self._beside_file = self._room - packed.mapped_size
         if not self._given and options.replicas > 1:  # each takes its part, and all share the file
             self._room = (self._room + working) // options.replicas - working
             self._beside_file = (self._beside_file + working) // options.replicas - working
@@ -156,7 +157,8 @@ class Ram:
         that works would be."""
         weights = self._contents.sizes(gpu)
         states = StateSizes(self._packed.config, self._cpu, gpu.first_layer)
-        least_weights, most_room = min(weights.least, self._packed.size), self._room - weights.least
+        least_weights = min(weights.least, self._packed.mapped_size)
+        most_room = self._room - weights.least
 
         def least(tokens: int) -> float:
             return gib_above(self.process_bytes + states.least(tokens) + least_weights)
@@ -196,7 +198,7 @@ class Ram:
         self.shares, tiers = division.shares, division.tiers
         if not tiers:
             self._packed.verify()
-            return self._packed
+            return with_ngrams_on_disk(self._packed)
         load = self._cpu.load_expert
         self.store = WeightStore(self._packed, self._contents, tiers, load, gpu.whole_layers)
         return self.store

@@ -97,7 +97,7 @@ class SharedBudget:
         need = self.room.ram  # with weights on disk, it has a use for all of it
         if not division.tiers:
             states = ram.state_bytes(division.tokens, held.first_layer)
-            need = working_bytes(config) + pinned + packed.size + states
+            need = working_bytes(config) + pinned + packed.mapped_size + states
         options = replace(
             options,
             context=min(context, division.tokens),

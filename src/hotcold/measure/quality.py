@@ -16,6 +16,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.loading.options import LoadOptions
 from hotcold.measure.baseline import LlamaCpp
 from hotcold.offline.cores import using_cores
+from hotcold.offline.ngrams import rows_needed
 from hotcold.offline.quality.levels import LevelMeter, qualities
 from hotcold.offline.quality.score import Score
 from hotcold.offline.quality.sliced import vocabulary_slices, with_head_rows
@@ -123,6 +124,9 @@ def _downloading(
     stages = [*map(inventory.layer, range(model.config.layers)), head]
     tokens = Texts(windows).tokens()
     embedded = rows_of(inventory.embedding, tokens[tokens < count])
+    for index, spec in enumerate(model.config.layer_specs):
+        if spec.ngrams:
+            embedded += inventory.ngram_rows(index, rows_needed(spec.ngrams, windows))
     return downloading(inventory, stages, folder / "source", embedded)
 
 

@@ -7,7 +7,7 @@ from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.experts import ExpertRunner
 from hotcold.parts.common.layer import OUTPUT_SCALE
 from hotcold.parts.common.operators import Array, Backend, Handle, load_norm
-from hotcold.parts.common.part import LoadedPart, Loading
+from hotcold.parts.common.part import LoadedPart, LoadedStreams, Loading
 from hotcold.parts.common.tally import Tally
 from hotcold.parts.common.weights import LayerWeights, Norm
 
@@ -16,6 +16,7 @@ class _Normed(NamedTuple):
     part: LoadedPart
     before: Norm | None
     after: Norm | None
+    connection: str | None  # in place of both, its name in the layer's `LoadedStreams`
 
 
 class Layer:
@@ -42,7 +43,13 @@ class Layer:
             return load_norm(backend, weights.norms[name]) if name else None
 
         pairs = list(zip(spec.parts, self.parts, strict=True))
-        self._normed = [_Normed(part, norm(s.input_norm), norm(s.output_norm)) for s, part in pairs]
+        self._streams = next((p for p in self.parts if isinstance(p, LoadedStreams)), None)
+        self._normed = [
+            _Normed(part, None, None, s.input_norm)
+            if self._streams
+            else _Normed(part, norm(s.input_norm), norm(s.output_norm), None)
+            for s, part in pairs
+        ]
         self._with_state = next((part for s, part in pairs if s.kv or s.snapshot_bytes), None)
         self._scale = float(weights.vectors[OUTPUT_SCALE][0]) if spec.scaled else 1.0
         self.tables = list(weights.tables.values())  # of which a GPU gets the tokens' rows
@@ -55,7 +62,7 @@ class Layer:
             self._with_state.copy_state(source, target, length)
 
     def run(self, hidden: Array, batch: Batch, states: LayerStates) -> None:
-        """Updates hidden, (tokens, width), in place, the state of each sequence, and the tally."""
+        """Updates hidden, (tokens, hidden_size), in place, each sequence's state, and the tally."""
         skipped = self.backend.weights_skipped
         self.compute(hidden, batch, states)
         self.tally.add_tokens(len(hidden))
@@ -65,7 +72,11 @@ class Layer:
         """`run` without the tally's totals, which a recorded step could not keep."""
         if self.spec.block == "serial":
             for each in self._normed:
-                self._add(each, self._input(each, hidden, batch), hidden, batch, states)
+                if self._streams and each.connection:
+                    x, strengths = self._streams.read(each.connection, hidden, batch)
+                    self._streams.write(each.part.run(x, x, batch, states, None), strengths, hidden)
+                else:
+                    self._add(each, self._input(each, hidden, batch), hidden, batch, states)
         elif self.spec.block == "parallel":
             inputs = [(each, self._norm(hidden, each.before)) for each in self._normed]
             # Backwards, since an FFN's predictor may read the residual as it was.

@@ -86,14 +86,15 @@ class NativeLayers:
         if key in self._programs:
             return self._programs[key]
         recording, batch = self._recorder.start(any_sparse)
-        hidden, results = recording.new(self.layers[0].config.width), []
+        config = self.layers[0].config
+        hidden, results = recording.new(config.hidden_size), []
         for layer in self.layers:
             recording.tally = layer.tally
             layer.compute(hidden, batch, [layer.index])
         if head:
             recording.tally, recording.narrowed = None, True
-            wanted = recording.new(hidden.size)
-            recording.add("narrow", hidden, wanted)
+            wanted = recording.new(config.width)
+            recording.add("narrow", hidden[:, : config.width], wanted)
             results = list(head.record(wanted))
         self._programs[key] = Program(self._recorder.cpu, recording, hidden, results)
         return self._programs[key]

@@ -130,14 +130,14 @@ class Transformer:
         return logits
 
     def embed(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        """The chunks' tokens laid end to end, (tokens, width)."""
+        """The chunks' tokens laid end to end, (tokens, hidden_size)."""
         for chunk in chunks:
             if (end := chunk.positions.stop) > chunk.state.capacity:
                 raise InputError(f"{end} tokens do not fit a context of {chunk.state.capacity}")
         tokens = [token for chunk in chunks for token in chunk.tokens]
         positions = [position for chunk in chunks for position in chunk.positions]
         rows = self._look_up(np.array(tokens))
-        return self.outer.place(rows, positions, self.config.embedding_scale)
+        return self.outer.place(rows, positions, self.config.embedding_scale, self.config.streams)
 
     def forward(self, embeddings: np.ndarray, chunks: Sequence[Chunk]) -> np.ndarray:
         """From embeddings, which it overwrites, to the last hidden states of the chunks' outputs.
@@ -147,7 +147,7 @@ class Transformer:
         batch, states = self._plan(chunks)
         for stage in self.stages:
             stage.run(embeddings, batch, states)
-        return np.asarray(embeddings[batch.wanted])
+        return np.asarray(embeddings[batch.wanted, : self.config.width])
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         return self.head.logits(hidden)
@@ -176,4 +176,6 @@ class Transformer:
             sparse_from = self.sparse_tokens.start(chunk.prompt_length)
             sparse += (position >= sparse_from for position in chunk.positions)
             wanted += range(rows.stop - chunk.outputs, rows.stop)
-        return Batch(np.array(sparse), spans, wanted, tokens), [chunk.state for chunk in chunks]
+        states = [chunk.state for chunk in chunks]
+        earlier = [state.tokens for state in states]
+        return Batch(np.array(sparse), spans, wanted, tokens, earlier), states

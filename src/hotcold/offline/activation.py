@@ -106,7 +106,7 @@ def measure_losses(
         layer = Layer(backend, config, index, model.weights(index))
         states.advance(layer, tokens=len(states.hidden))
         del layer  # before the next is read
-    hidden = np.split(states.hidden, len(activations))
+    hidden = np.split(states.last, len(activations))
     return _losses(config, model.outer(), dict(zip(activations, hidden, strict=True)), windows)
 
 
@@ -127,7 +127,7 @@ def packed_losses(
         for kind, own in runs.items():
             states[kind].advance(Layer(cpu, own, index, weights))
         let_go()
-    hidden = {kind: own.hidden for kind, own in states.items()}
+    hidden = {kind: own.last for kind, own in states.items()}
     return _losses(config, outer, hidden, windows, after_slice=let_go)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hotcold.errors import InputError
+from hotcold.formats import ngram_table
 from hotcold.formats.manifest import Recipe
 from hotcold.offline.recipe import DEFAULT_BITS, make_recipe
 from hotcold.offline.resources import Totals, fits
@@ -62,6 +63,9 @@ def best(files: Sequence[Published], machine: Totals | None = None) -> Published
         distance = round(abs((file.bits or DEFAULT_BITS) - DEFAULT_BITS), 2)
         return distance, file.manifest.recipe.effort != "full", file.size
 
-    ranked = sorted(files, key=rank)
-    fitting = (file for file in ranked if fits(file.manifest.config, file.size, machine))
+    def has_room(file: Published) -> bool:
+        config, bits = file.manifest.config, file.manifest.recipe.bits
+        return fits(config, file.size - ngram_table.all_bytes(config, bits), machine)
+
+    fitting = filter(has_room, sorted(files, key=rank))
     return next(fitting, min(files, key=lambda file: file.size))

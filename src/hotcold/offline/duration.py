@@ -11,6 +11,7 @@ _DEQUANTIZING = 12  # more, from a source with under 8 bits a weight
 _ENCODING = 17
 _FACTOR = 0.1  # more, for each factor of the compensation
 _EXPERT = 10  # more, to fit one to its tokens
+_NGRAM = 6  # to read a table of them and round it
 _PREDICTOR = 1000  # more, roughly, for an FFN that gets one
 _SOURCE_TOKEN, _PACKED_TOKEN, _GENERATED_TOKEN = 0.02, 0.013, 0.04  # for each that meets them
 
@@ -42,6 +43,7 @@ def _packing(job: Job, work: Workload) -> float:
         reading * (reads * config.parameters + (_EXPERT_READS - 1) * routed) + _EXPERT * routed
     )
     total += encoding * (config.parameters - routed * job.kept_experts)
+    total += _NGRAM * config.ngram_weights * (2 if work.generated else 1)
     if job.by_neuron:
         total += _PREDICTOR * sum(layer.neurons.weights for layer in layers if layer.neurons)
     if work.generated:  # by a draft, which is packed first

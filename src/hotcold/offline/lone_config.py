@@ -50,6 +50,7 @@ def config_job(path: Path, recipe: Recipe, threads: int) -> Job:
     layers = _layer_bytes(config, floats, sites, experts=PUBLISHED_BITS if is_mxfp4 else sites)
     table = config.vocab_size * config.width * floats // 8
     source_bytes = sum(layers) + table * (1 if config.tied_head else 2)
+    source_bytes += sites * config.ngram_weights // 8
     return Job(
         name=str(path),
         config=config,

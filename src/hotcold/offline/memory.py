@@ -40,7 +40,7 @@ def preparing_bytes(job: Job) -> int:
     if job.imported:
         return held + _FLOAT * (largest + config.vocab_size * config.width)
     work = workload(job)
-    states = _FLOAT * config.width * (work.fit + work.checked + work.measured)
+    states = _FLOAT * config.hidden_size * (work.fit + work.checked + work.measured)
     layers = max(_layer_bytes(job, layer, work) for layer in set(config.layer_specs))
     scored, most = work.checked // 2, largest // SLICES_A_STEP
     rows = vocabulary_slices(config, scored, most)[0].stop
@@ -67,6 +67,8 @@ def _layer_bytes(job: Job, layer: LayerSpec, work: Workload) -> float:
     if layer.neurons and job.by_neuron:
         steps.append(_predictor_bytes(job, layer.neurons, work))
     caches = layer.snapshot_bytes * 2 * work.checked // more_text.LENGTH
+    if table := layer.ngrams:  # the texts' rows: as they are, rounded, and while they are joined
+        source += 3 * _FLOAT * (work.fit + work.checked) * table.heads * table.length
     return source + max(packed, recorded) + caches + max(steps) + job.threads * _THREAD
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from hotcold.formats.manifest import Manifest, Prediction
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.offline.calibrate import Calibration, Selectors
+from hotcold.offline.ngrams import NGramPacking
 from hotcold.offline.profiling.layerwise import States
 from hotcold.offline.quality.auto import TokenTime, choose_level, interpolates
 from hotcold.offline.quality.levels import FEW_LEVELS, LEVELS, LevelMeter, qualities
@@ -62,7 +63,16 @@ class CalibratedPacking:
         self._texts, self._threads, self._resume = texts, threads, resume
         self._settings = _settings(manifest, selectors.neurons)
         self._tables = Tables(model, manifest.recipe, sum(map(len, texts.check)) // 2, resume)
-        self.steps: Sequence[Step] = _layer_steps(model, self._pack_layer) + self._tables.steps()
+        windows, bits = [window for text in texts for window in text], manifest.recipe.bits
+        self._ngrams = {
+            index: NGramPacking(model, index, bits, windows, resume)
+            for index, spec in enumerate(model.config.layer_specs)
+            if spec.ngrams
+        }
+        steps = [step for table in self._ngrams.values() for step in table.steps()]
+        steps += _layer_steps(model, self._pack_layer)
+        self._last_layer_step = len(steps)
+        self.steps: Sequence[Step] = steps + self._tables.steps()
         self.shared: Sequence[Extent] = self._tables.reads(texts.tokens())
         # These two last until the last layer is packed.
         self._calibration: Calibration | None = None
@@ -72,7 +82,7 @@ class CalibratedPacking:
         self._skipped = np.zeros((len(self._settings), 2))  # the meter's, which outlast it
 
     def begin(self, done: int, saved: Saved | None) -> None:
-        if done < self._model.config.layers:
+        if done < self._last_layer_step:
             self._begin_layers()
         if saved:
             self._restore(saved)
@@ -146,7 +156,10 @@ class CalibratedPacking:
         calibration, meter, config = self._calibration, self._meter, self._model.config
         assert calibration
         spec, source = config.layer_specs[index], self._model.weights(index)
+        exact, rounded = self._ngrams[index].for_calibration() if spec.ngrams else (None, None)
+        source = replace(source, ngrams=exact)
         weights, skipped, order = calibration.pack(index, source)
+        weights = replace(weights, ngrams=rounded)
         writer.add_layer(index, weights)
         self._shares += skipped / config.block_weights
         self._time.add_layer(spec, weights)
@@ -161,7 +174,7 @@ class CalibratedPacking:
         if index == config.layers - 1:
             states = calibration.states
             self._tables.begin(
-                states.hidden[states.positions > 0], meter.scoring() if meter else None
+                states.last[states.positions > 0], meter.scoring() if meter else None
             )
             self._calibration = self._meter = None
 

@@ -80,19 +80,26 @@ def check_runs(job: Job, options: LoadOptions) -> None:
 
 def announcement(job: Job) -> str:
     """What the work will take and give."""
-    size = file_bytes(job)
+    file = predicted_file(job)
     download = f"downloads {amount(job.download_bytes)}, " if job.download_bytes else ""
     beside = " if the download keeps up" if job.download_bytes else ""
     work = (
         f"Preparing {job.name} {download}should take {duration(preparing_seconds(job))}{beside}, "
-        f"and gives a file of about {amount(size)} ({size_name(job)})."
+        f"and gives a file of about {amount(file.size)} ({size_name(job)})."
     )
-    if fits(job.config, size):
-        return f"{work} It will fit in this machine's memory."
+    if on_disk := file.size - file.mapped_size:
+        work += f" Of that, {amount(on_disk)} are n-grams, which stay on disk."
+    subject = "The rest" if on_disk else "It"
+    if fits(job.config, file.mapped_size):
+        return f"{work} {subject} will fit in this machine's memory."
     here = _this_machine()
-    smaller = next((j for j in _smaller(job) if fits(job.config, file_bytes(j), here)), None)
+    fitting = (j for j in _smaller(job) if fits(job.config, predicted_file(j).mapped_size, here))
+    smaller = next(fitting, None)
     advice = f"; --bits {smaller.recipe.bits:g} would fit" if smaller else ""
-    return f"{work} It will not fit in this machine's memory, so some is read from disk{advice}."
+    return (
+        f"{work} {subject} will not fit in this machine's memory, "
+        f"so some is read from disk{advice}."
+    )
 
 
 def disk_bytes(job: Job) -> int:
@@ -103,7 +110,9 @@ def disk_bytes(job: Job) -> int:
     if job.recipe.effort == "full":  # a 4-bit draft may come first, and is removed
         size = max(size, file_bytes(replace(job, recipe=make_recipe("q4"), by_neuron=False)))
     work = workload(job)
-    states = 4 * job.config.width * (work.fit + work.checked + work.measured)
+    states = 4 * job.config.hidden_size * (work.fit + work.checked + work.measured)
+    tables = (layer.ngrams for layer in job.config.layer_specs if layer.ngrams)
+    size += sum(4 * (work.fit + work.checked) * t.heads * t.length for t in tables)  # set aside
     # A checkpoint is written before the last one goes. The embedding comes later than most.
     embedding = job.config.vocab_size * job.config.width * table_bits(job.recipe.bits) // 8
     return size + job.held_bytes + max(states, 2 * states - embedding)
@@ -112,7 +121,8 @@ def disk_bytes(job: Job) -> int:
 def fits(config: ModelConfig, file_bytes: float, machine: Totals | None = None) -> bool:
     """Whether such a file fits in RAM and VRAM together, of this machine or of another.
 
-    Those are the totals, so the answer does not depend on what else is running.
+    Those are the totals, so the answer does not depend on what else is running. `file_bytes` are
+    without any n-grams.
     """
     if (ram := machine.ram if machine else memory_bytes()) is None:
         return True
@@ -139,10 +149,12 @@ def fitting_bits(
 
 
 def packed_bytes(config: ModelConfig, bits: float, kept_experts: bool = False) -> int:
-    """The size of a file with the default settings. `kept_experts` stay as they were published."""
+    """The size of a file with the default settings, without any n-grams. `kept_experts` stay as
+    they were published."""
     recipe = make_recipe(bits=bits)
     job = Job(name="the model", config=config, recipe=recipe, threads=1, usual_bits=bits)
-    return file_bytes(replace(job, kept_experts=kept_experts, by_neuron=stored_by_neuron(config)))
+    job = replace(job, kept_experts=kept_experts, by_neuron=stored_by_neuron(config))
+    return predicted_file(job).mapped_size
 
 
 def with_bits(job: Job, bits: float) -> Job:

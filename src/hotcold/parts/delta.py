@@ -16,8 +16,13 @@ class DeltaSpec(RecurrentSpec):
     value_dim: int
     taps: int
     norm_eps: float = 1e-6
+    sigmoid_gates: bool = False  # whether the sigmoid of a gate weighs an output, and not its SiLU
 
     kind = "delta"
+
+    @property
+    def on_gpu(self) -> bool:  # type: ignore[override]
+        return not self.sigmoid_gates
 
     def __post_init__(self) -> None:
         self.check(self.key_dim, self.value_dim)

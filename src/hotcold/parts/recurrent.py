@@ -18,13 +18,13 @@ from hotcold.parts.common.part import LoadedPart, Loading, Part
 from hotcold.parts.common.snapshots import Snapshots
 from hotcold.parts.common.specs import SiteSpec, check_fields
 
-_MOST_TAPS = 16  # kMostTaps in csrc/
+MOST_TAPS = 16  # kMostTaps in csrc/
 
 
 class RecurrentSpec(Part):
     taps: int  # the tokens that its convolution spans
 
-    input_norm = "attention_norm"
+    input_norm: str | None = "attention_norm"
     on_gpu = True
     gpu_launches = 3  # its rates, its convolution and its recurrence
 
@@ -47,19 +47,24 @@ class RecurrentSpec(Part):
     def matrix_floats(self) -> int:
         """Of the matrices that all its heads keep."""
 
+    @property
+    def inputs(self) -> int:
+        """Of its kernel, beside the rates: the first site's outputs."""
+        return self.channels + self.values
+
     def check(self, *head_sizes: int) -> None:
         check_fields(self)
         for size in head_sizes:
             if size % 8:
                 raise ModelError(f"head size {size} is not supported: use a multiple of 8")
-        if self.taps > _MOST_TAPS:
-            raise ModelError(f"a convolution can span {_MOST_TAPS} tokens, not {self.taps}")
+        if self.taps > MOST_TAPS:
+            raise ModelError(f"a convolution can span {MOST_TAPS} tokens, not {self.taps}")
 
     @cached_property
     def sites(self) -> tuple[SiteSpec, ...]:
         """The first one's outputs are the convolution's channels, then the gates."""
         return (
-            SiteSpec("qkv", self.width, self.channels + self.values, normed=True),
+            SiteSpec("qkv", self.width, self.inputs, normed=True),
             SiteSpec("out", self.values, self.width, normed=False),
         )
 
@@ -75,13 +80,13 @@ class RecurrentSpec(Part):
 
     @cached_property
     def replay_floats(self) -> int:
-        return self.channels + self.values + self.rates
+        return self.inputs + self.rates
 
     def own_vectors(self, vectors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Its own among a layer's, named without its kind."""
         return {name.removeprefix(f"{self.kind}."): vectors[name] for name in self.vectors}
 
-    def load(self, loading: Loading) -> "Recurrent":
+    def load(self, loading: Loading) -> LoadedPart:
         return Recurrent(self, loading)
 
 
@@ -94,19 +99,21 @@ class RecurrentBackend(Backend, Protocol):
         """(tokens, values), from the first site's output. Advances each sequence's state."""
 
 
-class Recurrent(LoadedPart):
+class WithSnapshots(LoadedPart):
+    def new_state(self, capacity: int) -> Snapshots:
+        return Snapshots()
+
+    def copy_state(self, source: Snapshots, target: Snapshots, length: int) -> None:
+        source.share(target, length)
+
+
+class Recurrent(WithSnapshots):
     def __init__(self, spec: RecurrentSpec, loading: Loading) -> None:
         self._backend = backend = cast(RecurrentBackend, loading.backend)
         self._sites = loading.sites(spec.sites)
         self.first_site = self._sites[0]
         self._rates = backend.load_rows(loading.weights.matrices[f"{spec.kind}.rates"])
         self._kernel = backend.load_recurrence(spec, loading.weights.vectors)
-
-    def new_state(self, capacity: int) -> Snapshots:
-        return Snapshots()
-
-    def copy_state(self, source: Snapshots, target: Snapshots, length: int) -> None:
-        source.share(target, length)
 
     def run(
         self, x: Array, residual: Array, batch: Batch, states: LayerStates, add_to: Array | None

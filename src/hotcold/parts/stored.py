@@ -7,13 +7,16 @@ from typing import Any
 from hotcold.errors import ModelError
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.layer import LayerSpec
+from hotcold.parts.common.ngrams import NGramTable
 from hotcold.parts.common.specs import ExpertsSpec, IndexSpec, NeuronSpec, Routing
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.hyper import HyperSpec
 from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
+from hotcold.parts.ngram import NGramSpec
 
 PARTS = (
     AttentionSpec,
@@ -23,6 +26,8 @@ PARTS = (
     FfnSpec,
     MixtureSpec,
     LayerEmbeddingSpec,
+    HyperSpec,
+    NGramSpec,
 )
 
 _CLASSES: dict[str, type] = {
@@ -32,6 +37,7 @@ _CLASSES: dict[str, type] = {
     "experts": ExpertsSpec,
     "routing": Routing,
     "index": IndexSpec,
+    "ngrams": NGramTable,
 }
 _KINDS = {found: kind for kind, found in _CLASSES.items()}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.formats import checksums
+from hotcold.formats import checksums, ngram_table
 from hotcold.formats.expert_units import SITE_VECTORS, unit_layout
 from hotcold.formats.packed_writer import header_bytes
 from hotcold.formats.tensor_writer import LINE, PAGE
@@ -43,7 +43,9 @@ class BlankFile:
             for streamed, bits, scales, hot, unit, experts in self._layers
         )
         in_layers += sum(PAGE // 2 for layer in self._layers if layer.experts)  # to align units
-        self.size = size or header_bytes(self.config.layers) + self._outer + in_layers
+        ngrams = ngram_table.all_bytes(self.config, blank.manifest.recipe.bits)
+        self.size = size or header_bytes(self.config.layers) + self._outer + in_layers + ngrams
+        self.mapped_size = self.size - ngrams
 
     def sizes(self, gpu: OnGpu) -> Sizes:
         """What `Contents.sizes` would say of the real file."""

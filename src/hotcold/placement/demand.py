@@ -8,6 +8,7 @@ import numpy as np
 
 from hotcold.config import ModelConfig
 from hotcold.errors import InputError
+from hotcold.formats import ngram_table
 from hotcold.formats.manifest import Manifest
 from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile
@@ -99,6 +100,7 @@ class Demand:
     outer: OuterWeights
     layers: tuple[LayerDemand, ...]
     head: Reads
+    ngram_bytes: int = 0  # of its tables of n-grams, which stay on disk
 
     @property
     def sites(self) -> list[Read]:
@@ -136,7 +138,8 @@ def demand_of(
         _layer(spec, layers[index], setting, fired[index], predicted[index])
         for index, spec in enumerate(config.layer_specs)
     )
-    demand = Demand(config, outer, tuple(each), head_reads(outer))
+    ngrams = ngram_table.all_bytes(config, manifest.recipe.bits)
+    demand = Demand(config, outer, tuple(each), head_reads(outer), ngrams)
     return _with_thresholds(demand, level) if level else demand
 
 

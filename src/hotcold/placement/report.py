@@ -115,7 +115,7 @@ def with_disk(
     moved["embedding"] = sum(_table_bytes(demand.layers[index]) for index in tiers.tables)
     absent = 1 - tiers.slots / tiers.sizes.experts if tiers.sizes.experts else 0
     moved["experts"] = round(absent * sum(p.cpu_bytes for p in plan.parts if p.name == "experts"))
-    parts = [replace(part, disk_bytes=moved[part.name]) for part in plan.parts]
+    parts = [replace(part, disk_bytes=part.disk_bytes + moved[part.name]) for part in plan.parts]
     return replace(plan, parts=parts, disk=disk)
 
 
@@ -161,7 +161,9 @@ def _portions(demand: Demand, placement: Placement, context: int, host_cache: in
     gpu["scratch"] = memory.scratch_bytes(config, context) if placement.vram else 0
     names = ["mixers", "predictors", "routers", "shared experts", "FFNs", "experts"]
     names += ["KV cache", "head", "embedding", "scratch"]
-    return [Portion(name, gpu[name], cpu[name]) for name in names if gpu[name] or cpu[name]]
+    parts = [Portion(name, gpu[name], cpu[name]) for name in names if gpu[name] or cpu[name]]
+    ngrams = demand.ngram_bytes
+    return [*parts, Portion("n-grams", 0, ngrams, disk_bytes=ngrams)] if ngrams else parts
 
 
 def _resident_bytes(demand: Demand, index: int) -> dict[str, int]:

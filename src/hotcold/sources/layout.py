@@ -36,6 +36,7 @@ class Layout:
     folds: tuple[Fold, ...] = ()
     prefixes: tuple[str, ...] = ("model.",)  # one of them begins every name but the head's
     layer: str = "layers.{}."  # comes next in a layer's names, with its number
+    layer_names: tuple[str, ...] = ()  # in place of that, if our layers are not the files'
     embedding: str = "embed_tokens.weight"
     final_norm: str | None = "norm.weight"
     logit_scale: float = 1  # folded into the final norm
@@ -114,7 +115,9 @@ class Layout:
         """Checks every name, shape and type."""
         layers = []
         for index, spec in enumerate(self.config.layer_specs):
-            own = prefix + self.layer.format(index)
+            own = prefix + (
+                self.layer_names[index] if self.layer_names else self.layer.format(index)
+            )
             layer = StoredLayer(
                 container, spec, index, own, outer_prefix=prefix, embedding=embedding
             )
@@ -167,7 +170,7 @@ def _matrix(layer: StoredLayer, site: SiteSpec, part: Part | None = None) -> Wan
     elif isinstance(part, LatentAttentionSpec):
         shares = (site.outputs - part.cached, part.cached)
     elif isinstance(part, RecurrentSpec):
-        shares = (part.channels, part.values)
+        shares = (part.channels, part.inputs - part.channels)
     elif neurons and not neurons.gated:
         shares = (0, site.outputs)  # its one module has the up projection's name
     return Wanted(layer, site.name, (site.outputs, site.inputs), shares)

@@ -88,11 +88,11 @@ class Checkpoint:
 
     @cached_property
     def inventory(self) -> Inventory:
-        names, prefixes = self._table_names, [layer.prefix for layer in self._layers]
+        names = self._table_names
         embedding, head = (names, []) if self._tied else (names[:1], names[1:])
         if self._layout.projections or any(spec.tables for spec in self.config.layer_specs):
             embedding = []  # other tables are made from it, so it is needed throughout
-        return Inventory.of(self._shards.views(), prefixes, embedding, head)
+        return Inventory.of(self._shards.views(), self._layers, embedding, head)
 
     @cached_property
     def _tables(self) -> list[Sliced]:

@@ -19,6 +19,7 @@ from hotcold.system.workers import for_each
 
 _HEADERS_AT_ONCE = 8  # a large model has a hundred files, and each is a round trip away
 FLOATS = ("float32", "float16", "bfloat16")
+_SHARD = re.compile(r"\.shard_\d+\.")
 _QUANTIZED = (".qweight", ".weight_packed", ".SCB", ".absmax")
 
 
@@ -123,7 +124,9 @@ class Shards:
         return values
 
     def _scale_name(self, name: str) -> str:
-        return max((name + suffix for suffix in fp8.SCALE_SUFFIXES), key=self.__contains__)
+        owners = name, _SHARD.sub(".", name)  # the shards of a table may share its one scale
+        names = (owner + suffix for owner in owners for suffix in fp8.SCALE_SUFFIXES)
+        return max(names, key=self.__contains__)
 
     def _scale_block(self, name: str) -> fp8.Block:
         """What each scale of a tensor in FP8 covers."""

@@ -1,7 +1,7 @@
 """Finds the tensors that a layer's spec declares among those of a model's files, and reads them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from hotcold.parts.common.weights import Expert, Experts, LayerWeights, LazyExpe
 from hotcold.rows.base import Rows
 from hotcold.rows.plain import Plain
 from hotcold.sources.deferred import deferred_sites
+from hotcold.sources.ngrams import joined
 
 P = TypeVar("P", bound=Part)
 Shape = tuple[int, ...]
@@ -58,6 +59,7 @@ class StoredLayer:
     orders: dict[str, np.ndarray] = field(default_factory=dict)  # the stored row for each of ours
     # For experts that can run in the rows that they are published in, which have one an output.
     kept: dict[str, Callable[[int], Rows]] = field(default_factory=dict)
+    ngram_shards: list[str] = field(default_factory=list)  # whole names, in the order of the rows
 
     @property
     def keeps_experts(self) -> bool:
@@ -113,8 +115,15 @@ class StoredLayer:
             vectors=self.vectors(),
             matrices={name: Plain(reads[name]()) for name in spec.matrices},
             tables={name: Plain(reads[name]()) for name in spec.tables},
+            ngrams=self._ngrams(),
             experts=self._experts() if spec.experts else None,
         )
+
+    def _ngrams(self) -> Rows | None:
+        if not (table := self.spec.ngrams):
+            return None
+        shards = [self.container.matrix(name) for name in self.ngram_shards]
+        return joined(table, shards, f"the n-grams from {self.ngram_shards[0]!r} on")
 
     def _experts(self) -> Experts:
         def plain(name: str, number: int) -> Site:
@@ -197,6 +206,16 @@ def either(*places: str | tuple[str, ...]) -> Place:
             if any(each in wanted.layer for name in names for each in wanted.spelled(name)):
                 break
         return wanted.find(place)
+
+    return find
+
+
+def outside(name: str) -> Place:
+    """For a tensor that the files do not count to any layer."""
+
+    def find(wanted: Wanted) -> Read:
+        layer = replace(wanted.layer, prefix=wanted.layer.outer_prefix)
+        return replace(wanted, layer=layer).find(name)
 
     return find
 

@@ -124,7 +124,7 @@ def step_bytes(config: ModelConfig, tokens: int) -> int:
         own = 3 * max(site.inputs + site.outputs for site in layer.sites) if layer.sites else 0
         if layer.experts:  # each pick's input, and three copies of its output
             own += 4 * layer.experts.routing.picks * layer.experts.expert.width
-        floats = max(floats, own + 4 * config.width)
+        floats = max(floats, own + 4 * config.hidden_size)
     # A step looks up its rows of all layers' tables at its start.
     floats += sum(size for layer in config.layer_specs for _, size in layer.tables.values())
     return 4 * tokens * floats

@@ -27,7 +27,7 @@ class Contents:
     def __init__(self, packed: PackedFile) -> None:
         self.config, file = packed.config, packed.file
         self.experts: dict[int, StoredExperts] = packed.stored_experts()
-        left_out = {LAST, TABLE, *(stored.name for stored in self.experts.values())}
+        left_out = {LAST, TABLE, *packed.ngram_tensors, *(s.name for s in self.experts.values())}
         names: dict[int | None, list[str]] = defaultdict(list)
         planes: dict[int, list[str]] = defaultdict(list)
         specs = enumerate(self.config.layer_specs)

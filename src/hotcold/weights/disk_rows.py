@@ -1,15 +1,28 @@
-"""A layer's table that stays on disk. A token reads its own row."""
+"""Tables that stay on disk. A token reads its own rows."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from hotcold.formats.packed import PackedFile
 from hotcold.rows.base import Rows
-from hotcold.weights.reader import Reader
+from hotcold.weights.disk import Disk
+from hotcold.weights.reader import Reader, read_rows
+
+
+def with_ngrams_on_disk(packed: PackedFile) -> PackedFile:
+    """Even of a model that is mapped, where each row would leave a page or more in the page cache.
+    They have I/O threads of their own, so that no row waits for an expert."""
+    if not packed.ngram_tensors:
+        return packed
+    return packed.with_ngrams_from(partial(read_rows, Disk(packed.path), packed.file))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DiskRows(Rows):
+    """A layer's own embedding, which RAM has no room for."""
+
     mapped: Rows  # views of the file, whose bits are never read
     prefix: str  # of its tensors' names
     reader: Reader = field(repr=False)

@@ -16,6 +16,27 @@ from hotcold.weights.blocks import Block, finish
 from hotcold.weights.disk import PIECE, THREADS, Disk, pages
 
 
+def read_rows(disk: Disk, file: TensorFile, name: str, which: np.ndarray) -> np.ndarray:
+    """(len(which), bytes) of a matrix of bytes."""
+    (start, _), (_, size) = file.span(name), file.array(name).shape
+    out = np.empty((len(which), size), np.uint8)
+
+    def read(places: range) -> None:
+        buffer = pages(size + PAGE)
+        for place in places:
+            page, first = divmod(start + int(which[place]) * size, PAGE)
+            end = first + size
+            disk.read(page * PAGE, buffer[: end + -end % PAGE])
+            out[place] = buffer[first:end]
+
+    places = range(len(which))
+    if len(places) <= THREADS:  # on the I/O threads, they might wait for whole layers
+        read(places)
+    else:
+        finish([disk.submit(partial(read, places[i::THREADS])) for i in range(THREADS)])
+    return out
+
+
 class Reader:
     def __init__(self, file: TensorFile) -> None:
         stop_reading_ahead(file.mapping)  # what is read through it must bring in no more
@@ -49,24 +70,8 @@ class Reader:
         self._checksums.check(name, self._pieces(*self._file.span(name)))
 
     def rows(self, name: str, which: np.ndarray) -> np.ndarray:
-        """(len(which), bytes) of a matrix of bytes, which `check_on_disk` has checked."""
-        (start, _), (_, size) = self._file.span(name), self._file.array(name).shape
-        out = np.empty((len(which), size), np.uint8)
-
-        def read(places: range) -> None:
-            buffer = pages(size + PAGE)
-            for place in places:
-                page, first = divmod(start + int(which[place]) * size, PAGE)
-                end = first + size
-                self.disk.read(page * PAGE, buffer[: end + -end % PAGE])
-                out[place] = buffer[first:end]
-
-        places = range(len(which))
-        if len(places) <= THREADS:  # on the I/O threads, they would wait for whole layers
-            read(places)
-        else:
-            finish([self.disk.submit(partial(read, places[i::THREADS])) for i in range(THREADS)])
-        return out
+        """`read_rows`, of a matrix that `check_on_disk` has checked."""
+        return read_rows(self.disk, self._file, name, which)
 
     def _check(self, name: str, unit: np.ndarray, row: int = 0) -> None:
         try:

@@ -19,7 +19,7 @@ from hotcold.parts.common.operators import Handle
 from hotcold.parts.common.weights import DiskExperts, Expert, Experts, LayerWeights, OuterWeights
 from hotcold.weights.budget import Tiers
 from hotcold.weights.contents import Contents
-from hotcold.weights.disk_rows import DiskRows
+from hotcold.weights.disk_rows import DiskRows, with_ngrams_on_disk
 from hotcold.weights.expert_cache import ExpertCache
 from hotcold.weights.filler import Filler
 from hotcold.weights.layer_stream import LayerStream
@@ -50,7 +50,7 @@ class WeightStore:
     ) -> None:
         """`load_expert` makes an expert ready for the kernels. The `passing` layers go to a GPU,
         and take RAM only while they are loaded."""
-        self.tiers, self._packed, self._contents = tiers, packed, contents
+        self.tiers, self._packed, self._contents = tiers, with_ngrams_on_disk(packed), contents
         self._reader = reader = Reader(packed.file)
         self.stream = LayerStream(reader.disk, contents.layers, tiers.streamed, passing)
         self._pinned = reader.block(contents.outer)

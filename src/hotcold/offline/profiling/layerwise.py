@@ -40,7 +40,13 @@ class States:
         self._tokens = tokens
         self._shared: dict[int, list[Handle]] = {}  # by layer: caches that later ones read
         self.positions = np.concatenate([*map(np.arange, self._starts, ends)])
-        self.hidden = outer.embed(tokens, self.positions, config.embedding_scale)
+        rows, self._width = outer.embedding.decode(tokens), config.width
+        self.hidden = outer.place(rows, self.positions, config.embedding_scale, config.streams)
+
+    @property
+    def last(self) -> np.ndarray:
+        """After the last layer: what the head reads, (tokens, width)."""
+        return self.hidden[:, : self._width]
 
     def saved(self) -> dict[str, np.ndarray]:
         """All that the next layer needs of the earlier ones."""
@@ -55,7 +61,8 @@ class States:
             self._shared[int(layer)] = [saved[f"{layer}.{n}"] for n in range(len(self.windows))]
 
     def of(self, window: int) -> np.ndarray:
-        return self.hidden[self.offsets[window] : self.offsets[window + 1]]
+        """Its share of `last`."""
+        return np.ascontiguousarray(self.last[self.offsets[window] : self.offsets[window + 1]])
 
     def advance(
         self, layer: Layer, caches: Sequence[Handle] | None = None, tokens: int = BATCH
@@ -77,7 +84,9 @@ class States:
             ]
             held = new_states(layer, self.windows[batch]) if caches is None else caches[batch]
             ids = self._tokens[edges[0] : edges[-1]].tolist()
-            layer.run(hidden, Batch(np.full(len(hidden), self._sparse), spans, tokens=ids), held)
+            earlier = [w[:n] for w, n in zip(self.windows[batch], self._starts[batch], strict=True)]
+            sparse = np.full(len(hidden), self._sparse)
+            layer.run(hidden, Batch(sparse, spans, tokens=ids, earlier=earlier), held)
         if is_source and caches:  # copies, since other levels go on to write to the same caches
             self._shared[layer.index] = copies = new_states(layer, self.windows)
             for cache, copy, window in zip(caches, copies, self.windows, strict=True):

@@ -1,6 +1,6 @@
 """What every part knows about the tokens of the current step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,7 +27,12 @@ class Batch:
     spans: Sequence[Span] = ()
     wanted: list[int] = field(default_factory=list)  # the tokens whose results the step returns
     tokens: Sequence[int] = ()
+    earlier: Sequence[Sequence[int]] = ()  # for each span, its sequence's tokens before it
 
     def rows_of(self, table: Rows) -> Array:
         """Each token's row of a table that lies on the host."""
         return table.decode(np.array(self.tokens))
+
+    def made_by(self, make: Callable[["Batch"], np.ndarray], width: int) -> Array:
+        """What the host makes of the step's token ids alone, (tokens, width)."""
+        return make(self)

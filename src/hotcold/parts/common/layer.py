@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from hotcold.errors import ModelError
+from hotcold.parts.common.ngrams import NGramTable
 from hotcold.parts.common.part import Part
 from hotcold.parts.common.specs import ExpertsSpec, KvSpec, NeuronSpec, SiteSpec, check_fields
 
@@ -39,6 +40,24 @@ class LayerSpec:
             raise ModelError("a layer can have only one mixer and one FFN")
         if len({part.kind for part in self.parts}) < len(self.parts):
             raise ModelError("a layer can have only one part of each kind")
+        if (self.streams > 1 or any(part.connects for part in self.parts)) and not self._connected:
+            raise ModelError("a layer's parts do not fit the streams of its residual")
+
+    @property
+    def streams(self) -> int:
+        """Of the residual."""
+        return max(part.streams for part in self.parts)
+
+    @property
+    def _connected(self) -> bool:
+        """Whether each part either takes all streams, or is connected to them by one that does."""
+        single = [part for part in self.parts if part.streams == 1]
+        return (
+            self.block == "serial"
+            and {part.streams for part in self.parts} <= {1, self.streams}
+            and [part.input_norm for part in single] == [n for p in self.parts for n in p.connects]
+            and not any(part.output_norm for part in single)
+        )
 
     def changed(self, change: Callable[[Part], Part]) -> "LayerSpec":
         return replace(self, parts=tuple(map(change, self.parts)))
@@ -73,7 +92,7 @@ class LayerSpec:
     def norms(self) -> dict[str, int]:
         """Before, inside and after its parts."""
         around = {
-            name: part.width
+            name: self.streams * part.width
             for part in self.parts
             for name in (part.input_norm, part.output_norm)
             if name
@@ -87,6 +106,10 @@ class LayerSpec:
     @cached_property
     def experts(self) -> ExpertsSpec | None:
         return next((part.experts for part in self.parts if part.experts), None)
+
+    @cached_property
+    def ngrams(self) -> NGramTable | None:
+        return next((part.ngrams for part in self.parts if part.ngrams), None)
 
     @property
     def units(self) -> int:
@@ -120,7 +143,7 @@ class LayerSpec:
 
     @property
     def stored_weights(self) -> int:
-        """In all its sites, tables and experts, picked or not."""
+        """In all its sites, tables and experts, picked or not. N-grams are counted apart."""
         in_experts = self.units * self.experts.expert.weights if self.experts else 0
         in_tables = sum(count * length for count, length in self.tables.values())
         return sum(site.weights for site in self.sites) + in_experts + in_tables

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from hotcold.parts.common.batch import Batch, LayerStates
 from hotcold.parts.common.experts import ExpertRunner
+from hotcold.parts.common.ngrams import NGramTable
 from hotcold.parts.common.operators import Array, Backend, Handle
 from hotcold.parts.common.sites import LoadedSite, load_sites
 from hotcold.parts.common.specs import ExpertsSpec, KvSpec, NeuronSpec, SiteSpec
@@ -35,6 +36,18 @@ class LoadedPart(ABC):
         """Makes `target` hold the first `length` tokens of `source`."""
 
 
+class LoadedStreams(LoadedPart):
+    """Stands between the layer's other parts and a residual of several streams."""
+
+    @abstractmethod
+    def read(self, name: str, hidden: Array, batch: Batch) -> tuple[Array, Array]:
+        """The input of the part whose input norm has this name, and the strengths for `write`."""
+
+    @abstractmethod
+    def write(self, output: Array, strengths: Array, hidden: Array) -> None:
+        """Adds that part's output to the streams."""
+
+
 class Loading(NamedTuple):
     """What the parts of one layer are loaded with."""
 
@@ -58,8 +71,10 @@ class Part(ABC):
     """
 
     kind: ClassVar[str]  # in a packed file
-    width: int  # of the residual
+    width: int  # of the residual, or of each of its streams
 
+    streams: int = 1  # that it reads and writes, side by side
+    connects: tuple[str, ...] = ()  # for a `LoadedStreams`: the input norms that it applies
     input_norm: str | None = None  # the name of the norm that its layer applies to its input
     on_gpu: bool = False  # whether a GPU has its operators
     short_context: int | None = None  # the longest context for which `for_context` changes nothing
@@ -67,6 +82,7 @@ class Part(ABC):
     # Its units, if it has any. `sites` includes those of its neurons, but not of its experts.
     neurons: NeuronSpec | None = None
     experts: ExpertsSpec | None = None
+    ngrams: NGramTable | None = None
 
     @cached_property
     def output_norm(self) -> str | None:

@@ -186,6 +186,7 @@ class LayerWeights:
     vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
     matrices: Mapping[str, Rows] = field(default_factory=dict)
     tables: Mapping[str, Rows] = field(default_factory=dict)
+    ngrams: Rows | None = None
     neurons: Neurons | None = None
     experts: Experts | None = None
     # The profile, (ffn_units,) float32: how often each neuron fired, or each expert was picked.
@@ -222,13 +223,12 @@ class OuterWeights:
     positions: Rows | None = None  # learned positions, a row for each, added to the embedding
     directions: Directions | None = None
 
-    def embed(self, tokens: np.ndarray, positions: np.ndarray, scale: float) -> np.ndarray:
-        return self.place(self.embedding.decode(tokens), positions, scale)
-
-    def place(self, rows: np.ndarray, positions: ArrayLike, scale: float) -> np.ndarray:
+    def place(
+        self, rows: np.ndarray, positions: ArrayLike, scale: float, streams: int
+    ) -> np.ndarray:
         """From the tokens' rows of the embedding, which it overwrites, to their hidden states."""
         if scale != 1:
             rows *= np.float32(scale)
         if self.positions is not None:
             rows += self.positions.decode(np.asarray(positions))
-        return rows
+        return np.tile(rows, streams) if streams > 1 else rows

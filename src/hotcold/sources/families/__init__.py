@@ -21,6 +21,7 @@ from hotcold.sources.families import (
     nemotron_h,
     opt,
     qwen3_5,
+    qwen4,
     wrappers,
 )
 from hotcold.sources.families.common import Family
@@ -39,6 +40,7 @@ FAMILIES: dict[str, Family] = {
         mixtures,
         gpt_oss,
         qwen3_5,
+        qwen4,
         nemotron_h,
         deepseek,
     )

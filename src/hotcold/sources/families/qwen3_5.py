@@ -47,7 +47,7 @@ _GGUF_PLACES: Places = {
 }
 
 
-def _dense(settings: Settings) -> Layout:
+def dense(settings: Settings) -> Layout:
     if settings.text("hidden_act", "silu") not in ("silu", "swish"):  # the convolution's too
         raise settings.unsupported("hidden_act", "silu")
     layout = _gated(llama.base(settings, biased=["attention_bias"], qk_norms="head"))
@@ -74,7 +74,7 @@ def _dense(settings: Settings) -> Layout:
 
 def _mixture(settings: Settings) -> Layout:
     return common.with_experts(
-        _dense(settings).with_places(mixtures.QWEN_PLACES),
+        dense(settings).with_places(mixtures.QWEN_PLACES),
         common.read_routing(settings, ("num_experts",), (256, 8)),
         neurons=settings.count("moe_intermediate_size"),
         shared=settings.count("shared_expert_intermediate_size"),
@@ -83,11 +83,11 @@ def _mixture(settings: Settings) -> Layout:
 
 
 def _next(settings: Settings) -> Layout:
-    layout = _dense(settings).with_places(_GROUPED).with_folds(partial(_ungroup, _GROUPED))
+    layout = dense(settings).with_places(_GROUPED).with_folds(partial(_ungroup, _GROUPED))
     return mixtures.with_qwen_experts(layout, settings, ("num_experts",), (512, 10), shared=True)
 
 
-def _gguf(keys: Keys, tiled: bool = True) -> Layout:
+def read_gguf(keys: Keys, tiled: bool = True) -> Layout:
     layout = _gated(from_gguf.base(keys, qk_norms="head", partial=True))
     layout = rotary.rotating(layout, from_gguf.read_rope(keys, layout))
     layers, (heads, value_dim) = _recurrent_layers(keys, layout.layers), from_gguf.ssm_heads(keys)
@@ -170,7 +170,7 @@ def _check_rates(keys: Keys, layer: StoredLayer) -> None:
     from_gguf.require_decay(keys, layer, "delta.decay_scale")
     bias = Wanted(layer, "delta.rates.bias", (spec.rates,), is_bias=True, is_optional=True)
     if bias.find(either(_GGUF_GROUPED["delta.rates"], *_GGUF_RATES))().any():
-        rates = f"the rates of blk.{layer.index}"
+        rates = f"the rates of {layer.prefix[:-1]}"
         raise ModelError(f"{keys.where}: {rates} have a bias, which is unsupported")
 
 
@@ -189,11 +189,13 @@ _MIXTURE = _DEFAULTS | {
 }
 # Ollama's engine reads the first key.
 _CHECKS = only("ssm.v_head_reordered", True), from_gguf.three_sections
-_QWEN35 = Architecture("qwen35", _gguf, checks=_CHECKS, pre="qwen35")
-_QWEN35_MOE = replace(_QWEN35, name="qwen35moe", has_experts=True)
-_QWEN3_NEXT = Architecture("qwen3next", partial(_gguf, tiled=False), has_experts=True, pre="qwen2")
+_QWEN35 = Architecture("qwen35", read_gguf, checks=_CHECKS, pre="qwen35")
+QWEN35_MOE = replace(_QWEN35, name="qwen35moe", has_experts=True)
+_QWEN3_NEXT = Architecture(
+    "qwen3next", partial(read_gguf, tiled=False), has_experts=True, pre="qwen2"
+)
 FAMILIES = {
-    "qwen3_5_text": Family(_dense, _DEFAULTS, [_QWEN35]),
-    "qwen3_5_moe_text": Family(_mixture, _MIXTURE, [_QWEN35_MOE], has_experts=True),
+    "qwen3_5_text": Family(dense, _DEFAULTS, [_QWEN35]),
+    "qwen3_5_moe_text": Family(_mixture, _MIXTURE, [QWEN35_MOE], has_experts=True),
     "qwen3_next": Family(_next, _MIXTURE, [_QWEN3_NEXT], has_experts=True),
 }

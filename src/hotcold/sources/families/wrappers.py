@@ -13,7 +13,11 @@ WRAPPERS = {
     "mistral3": ("mistral", "ministral", "ministral3"),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
+    "qwen4": ("qwen4_text",),
+    "qwen4_exp": ("qwen4_exp_text",),
+    "qwen4_moe": ("qwen4_moe_text",),
 }
+OWN_END_TOKENS = "text_config.eos_token_id"  # which the outer config's do not replace
 _OTHER_PARTS = (
     "vision_tower|vision_embedder|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio"
 )
@@ -23,6 +27,7 @@ def text_settings(settings: Settings) -> Settings:
     text, wrapper = settings.section("text_config"), settings.text("model_type")
     inherited = ("architectures", "eos_token_id")
     outer = {key: settings.values[key] for key in inherited if key in settings}
+    outer[OWN_END_TOKENS] = text.values.get("eos_token_id")
     outer["model_type"] = text.text("model_type", WRAPPERS[wrapper][0])
     if outer["model_type"] not in WRAPPERS[wrapper]:
         raise text.unsupported("model_type", ", ".join(WRAPPERS[wrapper]))

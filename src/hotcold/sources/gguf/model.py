@@ -57,13 +57,13 @@ class GgufModel:
 
     @cached_property
     def inventory(self) -> Inventory:
-        layout, prefixes = self._layout, [layer.prefix for layer in self._layers]
+        layout = self._layout
         embedding, head = [layout.embedding], layout.heads[:1] if self._head else ()
         if self._file.is_powerinfer:  # its tables are copied whole
             embedding, head = [], ()
         if any(spec.tables for spec in self.config.layer_specs):
             embedding = []  # other tables are made from it, so it is needed throughout
-        return Inventory.of(self._file.expected(), prefixes, embedding, head)
+        return Inventory.of(self._file.expected(), self._layers, embedding, head)
 
     def outer(self) -> OuterWeights:
         return self._outer(Tensor.table)
