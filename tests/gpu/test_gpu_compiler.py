@@ -18,8 +18,10 @@ from hotcold.backends.gpu import attention
 from hotcold.backends.gpu import table as columns
 from hotcold.backends.gpu.delta import GpuDelta
 from hotcold.backends.gpu.device import tiles_for
-from hotcold.backends.gpu.experts import ExpertSlots
+from hotcold.backends.gpu.expert_stream import ExpertStream, Streamed
+from hotcold.backends.gpu.experts import ExpertShape, ExpertSlots
 from hotcold.parts.attention import AttentionSpec
+from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router
 from hotcold.parts.delta import DeltaSpec
@@ -28,6 +30,7 @@ from hotcold.rows.rotated import Rotated
 KERNELS = {
     *("axpy", "select", "matmul", "finish", "rotate", "dot", "halve", "dot_many"),
     *("store", "attend", "combine", "convolve", "recur", "norm", "activate", "route", "group"),
+    "add_to_tokens",
 }
 WIDTH = 4096
 
@@ -43,11 +46,15 @@ def launch_products(gpu, random):
                 gpu.dot(site, y, gpu.empty((tokens, 32)) > 0, x)
     spec, routing = NeuronSpec(64, 32, "clamped_glu"), Routing(128, 8)
     like = Expert(random_site(random, "rotated", 64, 64), random_site(random, "rotated", 32, 64))
-    slots = ExpertSlots(gpu.products, gpu.arena, spec, like, 128, 2)
+    slots = ExpertSlots(gpu.products, gpu.arena, ExpertShape.of(spec, like, 128), 2)
     router = gpu.load_router(Router(random_rows(random, "f16", 128, 64, 1)), routing)
     for tokens in (1, 9):
         x, cutoffs = gpu.empty((tokens, 64)), (Cutoff(1),) * 2
         slots.mix(x, gpu.route(router, x), cutoffs, gpu.flags(tokens, True), None, gpu.counters)
+    stream = ExpertStream(gpu.products, gpu.arena, 1 << 16, 72)
+    picks = Picks(np.zeros((9, 1), np.int32), np.ones((9, 1), np.float32))
+    shape, sparse = ExpertShape.of(spec, like, 128), gpu.flags(9, True)
+    stream.mix(Streamed(shape, x, picks, cutoffs, sparse, x, gpu.counters), [{0: like}], 9)
     x, weight = gpu.empty((1, 8192)), gpu.empty([8192])
     gpu.norm_for(site, Cutoff(1, 0.5), gpu.flags(1, True), x, Norm(weight, weight), 1e-5)
     gpu.activate(x, x, "gelu")

@@ -186,6 +186,9 @@ def test_the_probe_measures_the_device(monkeypatch):
     from hotcold.backends.gpu import rates
 
     monkeypatch.setattr(rates, "_BLOCK", 1 << 20)
+    if KIND == "emulated":
+        monkeypatch.setattr(rates, "_EXPERT", rates.NeuronSpec(64, 64, "silu"))
+        monkeypatch.setattr(rates, "_PICKS", 1)
     assert all(0 < rate < np.inf for rate in rates.measure(new_device())[:-1])
 
 

@@ -115,7 +115,7 @@ def test_timings_interpolate_in_share_and_in_one_over_the_side():
 @pytest.fixture
 def card(monkeypatch):
     card = Mock(kind="cuda", total_bytes=8 << 30, overhead=1 << 20, free_bytes=lambda: 1 << 30)
-    card.name, card.measure.return_value = "Card", GpuRates(500, 12, 15, 2, 8, True)
+    card.name, card.measure.return_value = "Card", GpuRates(500, 12, 15, 2, 8, 30, True)
     monkeypatch.setitem(sys.modules, "hotcold.backends.gpu.rates", Mock(measure=card.measure))
     return card
 
@@ -139,7 +139,7 @@ def test_a_noisy_probe_is_noticed_and_not_kept(quick_probe, card, monkeypatch, c
 
     monkeypatch.setattr(timings, "MOST_WAITING", 0.15)
     monkeypatch.setattr(timings.time, "thread_time", lambda: timings.time.perf_counter() / 2)
-    card.measure.return_value = GpuRates(500, 12, 15, 2, 8, False)
+    card.measure.return_value = GpuRates(500, 12, 15, 2, 8, 30, False)
     assert hardware.probe(CpuBackend(1), card).gpu_bandwidth == 500
     warnings = capsys.readouterr().err
     assert "the CPU is busy" in warnings and "the GPU is busy" in warnings

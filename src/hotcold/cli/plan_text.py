@@ -99,6 +99,7 @@ def describe(name: str, machine: Hardware, outcome: Outcome, ram: int | None) ->
         "",
         f"Predictions, not measurements, for one token after {report.position}:",
         table(["", "tokens/s", "MB read by CPU", "by GPU", "over the link", "launches"], rates),
+        *_prompt(report),
     ]
     if report.limit and report.budget_bytes:
         lines.append(report.limit)
@@ -118,9 +119,26 @@ def describe(name: str, machine: Hardware, outcome: Outcome, ram: int | None) ->
             f"{disk.disk_bandwidth:.2f} GB/s.",
             f"Predicted with that: {disk.predicted_tokens_per_second:.2f} tokens/s.",
         ]
+        if report.prompt and (rate := report.prompt.predicted_tokens_per_second_with_disk):
+            lines.append(f"Predicted for a long prompt, with its reads: {rate:,.0f} tokens/s.")
     if refusal:
         lines += ["", f"It would not run, since {refusal}.", "The plan is for that least budget."]
     return "\n".join(lines)
+
+
+def _prompt(report: Plan) -> list[str]:
+    if not (prompt := report.prompt):
+        return []
+    rate = f"Predicted for a long prompt: {prompt.predicted_tokens_per_second:,.0f} tokens/s, in "
+    rate += f"steps of {prompt.step_tokens:,} tokens"
+    if prompt.streams_from is None:
+        return [f"{rate}; no experts stream to the GPU."]
+    without = prompt.predicted_tokens_per_second_without_streaming
+    return [
+        f"{rate} that each stream {amount(round(prompt.predicted_link_bytes))} to the GPU.",
+        f"Cold experts stream from {prompt.streams_from:,} tokens on. On the CPU they would give "
+        f"{without:,.0f} tokens/s.",
+    ]
 
 
 def _movable(report: Plan) -> list[str]:

@@ -11,7 +11,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.errors import InputError, check_number
 from hotcold.formats.packed import PackedFile
 from hotcold.loading.context import fitting_context
-from hotcold.loading.devices import cause, hardware_of, held_by_gpu, pinned_bytes, vram_room
+from hotcold.loading.devices import cause, hardware_of, held_by_gpu, vram_room
 from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Ram, default_budget, less_margin
 from hotcold.loading.state_sizes import StateSizes
@@ -22,6 +22,7 @@ from hotcold.placement.costs import CostModel
 from hotcold.placement.demand import Demand
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place_demand
+from hotcold.placement.pinned import pinned_bytes
 from hotcold.placement.report import Plan, make_plan, with_disk
 from hotcold.progress import say
 from hotcold.weights.budget import GIB
@@ -73,10 +74,10 @@ class Planner:
 
     def outcome(self, budgeted: Budgeted, demand: Demand) -> Outcome:
         (ram, context, path), (machine, budget) = budgeted, self._machine_and_vram
-        if budget and not self._described:  # a GPU of this machine will be used
-            ram.measure(pinned_bytes(demand.config))
         reset, ffn = self._loading.reset_gpu_index, not self._loading.disable_gpu_index
         placement = place_demand(demand, machine, budget, context, reset=reset, ffn=ffn)
+        if placement.vram:
+            ram.measure(pinned_bytes(demand.config, placement))
         held = held_by_gpu(demand.config, placement)[0] if placement.vram else OnGpu()
         tokens, tiers, least, refusal, _ = ram.decide(context, held)  # which may cut the context
         position = self._position or min(POSITION, tokens)

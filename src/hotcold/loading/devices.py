@@ -22,7 +22,7 @@ from hotcold.model.transformer import SparseTokens, Transformer
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import VRAM_MARGIN, Hardware, probe
 from hotcold.placement.index import place_demand
-from hotcold.placement.memory import slab_bytes
+from hotcold.placement.pinned import pinned_bytes as pinned_bytes
 from hotcold.placement.placement import Placement
 from hotcold.progress import say
 from hotcold.weights.budget import GIB
@@ -86,17 +86,21 @@ def build(
 
     def on_gpu(placement: Placement) -> "PlacedTransformer":
         from hotcold.model.gpu.check import check_kinds
+        from hotcold.model.gpu.cold_experts import showing_arrays
         from hotcold.model.gpu.fallback import FallingBack
         from hotcold.model.gpu.placed import PlacedTransformer
 
+        ram.measure(pinned_bytes(config, placement) if device.kind == "cuda" else 0)
         held, experts = held_by_gpu(config, placement)
         # The CPU can take over in mid-run only if RAM holds all the weights, and this context.
         alone = ram.decide(tokens, OnGpu())
         may_fall_back = auto and alone.tiers is None and alone.tokens == tokens
-        weights = ram.open(tokens, held)
+        with showing_arrays(cpu):
+            weights = ram.open(tokens, held)
         if options.device != "emulated":  # which tests compare in full
             layers = list(packed.layers())
-            check_kinds(cpu, device, config, packed.outer(), layers, placement.layers)
+            placed, streaming = placement.layers, placement.streaming
+            check_kinds(cpu, device, config, packed.outer(), layers, placed, streaming)
         kind: Callable[..., PlacedTransformer] = PlacedTransformer
         if may_fall_back:
             kind = partial(FallingBack, read_layers=packed.layers)
@@ -119,7 +123,6 @@ def build(
         device = gpu.open_device("cuda" if auto else options.device)
         reset, ffn = options.reset_gpu_index, not options.disable_gpu_index
         hardware = hardware_of(cpu, device, reset)
-        ram.measure(pinned_bytes(config) if device.kind == "cuda" else 0)
         demand = packed_demand(packed, sparsity, counts)
 
         def place_in(room: int) -> Placement:
@@ -128,6 +131,7 @@ def build(
         placement = place_in(vram_room(device, options.vram_budget))
         if not placement.vram:
             say(placement.limit or _TOO_SMALL)
+            ram.measure()  # the GPU's libraries stay loaded
             return on_cpu()
         if placement.limit:
             say(placement.limit)
@@ -201,11 +205,6 @@ def held_by_gpu(config: ModelConfig, placement: Placement) -> tuple[OnGpu, np.nd
             whole.append(index)
     first = [placed.on_gpu for placed in placement.layers].index(True)
     return OnGpu(first, tuple(whole), int(experts.sum())), experts
-
-
-def pinned_bytes(config: ModelConfig) -> int:
-    """Of RAM: the two buffers through which weights cross to a GPU. The others are small."""
-    return 2 * slab_bytes(config)
 
 
 def cause(error: Exception) -> str:

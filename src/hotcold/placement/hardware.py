@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hotcold.backends.gpu.device import Device
 
 VRAM_MARGIN = 256 << 20  # bytes that a default budget leaves to the driver and the desktop
-_VERSION = 4  # of the probe, in the cache's keys
+_VERSION = 5  # of the probe, in the cache's keys
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Hardware:
     sync_microseconds: float = 20  # a vector to the host and one back; assumed unless measured
     launch_microseconds: float = 2.5  # what an operation in a CUDA graph takes beside its reads
     staging_bandwidth: float = 0  # from ordinary memory to the GPU; 0 if unknown
+    # What a prompt's products reach, in 10^12 operations a second; assumed unless measured.
+    cpu_tflops: float = 0.7
+    gpu_tflops: float = 20
     disk_bandwidth: float = 0  # 0 if unknown; this machine's disk is then measured
     timings: CpuTimings | None = None  # without them, every operator reads at `cpu_bandwidth`
 
@@ -47,7 +50,9 @@ class Hardware:
         for field in fields(self):
             if field.type is float:
                 check_number(field.name, getattr(self, field.name), 0, 1e9)
-        of_gpu = ["gpu_bandwidth", "link_bandwidth"] if self.vram else []
+        of_gpu = (
+            ["gpu_bandwidth", "link_bandwidth", "cpu_tflops", "gpu_tflops"] if self.vram else []
+        )
         for name in ["cpu_bandwidth", *of_gpu]:
             if getattr(self, name) < 1e-6:
                 raise InputError(f"{name} must be given, and above 0")
@@ -84,6 +89,7 @@ class GpuRates(NamedTuple):
     sync_microseconds: float
     launch_microseconds: float
     staging_bandwidth: float  # GB/s
+    tflops: float  # of its experts' products
     steady: bool  # whether repeats agreed, as they do on a card that nothing else is using
 
 
@@ -116,6 +122,8 @@ def probe(cpu: CpuBackend, gpu: "Device | None" = None, reset: bool = False) -> 
         sync_microseconds=rates.sync_microseconds,
         launch_microseconds=rates.launch_microseconds,
         staging_bandwidth=rates.staging_bandwidth,
+        cpu_tflops=2e-12 / timings.product,
+        gpu_tflops=rates.tflops,
     )
 
 

@@ -9,11 +9,17 @@ import numpy as np
 from hotcold.placement import cache, memory, solver
 from hotcold.placement.demand import Demand, LayerDemand, stored_bytes
 from hotcold.placement.hardware import Hardware
-from hotcold.placement.placement import ON_CPU, LayerPlacement, Placement, with_units
+from hotcold.placement.placement import (
+    LEAST_STREAMED,
+    ON_CPU,
+    LayerPlacement,
+    Placement,
+    with_units,
+)
+from hotcold.placement.prompts import PromptCost, choose_streaming
 from hotcold.placement.solver import Groups
 
 _VERSION = 2  # of the program, in the cache's keys
-_LEAST_STREAMED = 17  # tokens: more than a draft has, so that no weight moves in decode
 _LEAST_CACHE = 4096  # tokens that the KV cache has room for at once; it doubles from there
 
 
@@ -43,6 +49,12 @@ def place_demand(
         limit = "The layers that share keys and values do not all fit the VRAM budget, so the "
         limit += "model runs on the CPU."
     placed = [ON_CPU] * first + [with_units(0)] * (count - first)
+    room = budget_bytes - vram
+    streaming = choose_streaming(
+        demand, hardware, placed, budget=budget_bytes, room=room, kv_tokens=kv_tokens, with_hot=ffn
+    )
+    vram += memory.scratch_bytes(config, kv_tokens, streaming)
+    vram -= memory.scratch_bytes(config, kv_tokens)
     if divided := [index for index in range(first, count) if ffn and demand.layers[index].units]:
         members, groups = zip(*(_groups(demand.layers[i], hardware) for i in divided), strict=True)
         answer = _answer(groups, budget_bytes - vram, reset)
@@ -50,7 +62,11 @@ def place_demand(
         for index, on, group in zip(divided, answer, members, strict=True):
             placed[index] = LayerPlacement(True, np.flatnonzero(on[group]).astype(np.int32))
     movable = _movable_ffns(demand, placed, kv_tokens) if ffn else {}
-    return Placement(tuple(placed), head, vram, _stream_from(demand, hardware), limit, movable)
+    if streaming:
+        stream_from = PromptCost(demand, hardware, placed).stream_from(streaming)
+    else:
+        stream_from = _stream_from(demand, hardware)
+    return Placement(tuple(placed), head, vram, stream_from, limit, movable, streaming)
 
 
 def at_length(demand: Demand, placement: Placement, tokens: int) -> Placement:
@@ -99,7 +115,7 @@ def _stream_from(demand: Demand, hardware: Hardware) -> int:
     if not (reads and hardware.timings and hardware.staging_bandwidth):
         return Placement.stream_from
     crossing = 1e-9 / hardware.staging_bandwidth  # seconds for a byte
-    return max(_LEAST_STREAMED, math.ceil(crossing / hardware.prices.matrix(reads[-1]).product))
+    return max(LEAST_STREAMED, math.ceil(crossing / hardware.prices.matrix(reads[-1]).product))
 
 
 def last_layers(

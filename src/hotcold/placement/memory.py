@@ -4,17 +4,27 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from hotcold.backends.gpu import ALIGNMENT, KEPT_TOKENS, PARTIAL_SUMS, SLOT_STEP, aligned
+from hotcold.backends.gpu import (
+    ALIGNMENT,
+    GROUP_EXPERTS,
+    KEPT_TOKENS,
+    PARTIAL_SUMS,
+    SLOT_STEP,
+    aligned,
+    list_bytes,
+)
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.table import COLUMNS
 from hotcold.config import ModelConfig
 from hotcold.parts.common.layer import LayerSpec
 from hotcold.parts.common.specs import KvSpec
 from hotcold.parts.common.weights import LayerWeights, OuterWeights, Site
-from hotcold.placement.placement import Placement
+from hotcold.placement.placement import Placement, Streaming
 from hotcold.rows.base import Rows
 
 DECODE_TOKENS = 32  # the largest batch that runs as a graph, and the most logits made at once
+LONGEST_STEP = 4096  # tokens, where experts stream; running replies must wait a step out
+LARGEST_BUFFER = 64 << 20  # bytes of streamed experts in one copy, unless a single one is larger
 _SNAPSHOT_ROOM = 512 << 20  # bytes, for all recurrent layers
 
 
@@ -109,8 +119,20 @@ def kv_bytes(config: ModelConfig, tokens: int, index: int = 0) -> int:
 
 
 def step_tokens(config: ModelConfig) -> int:
-    """The most tokens that pass through the GPU at once."""
+    """The most tokens that pass through the GPU at once, unless experts stream."""
     return min(256, max(DECODE_TOKENS, config.width // 2))
+
+
+def most_picks(config: ModelConfig, tokens: int) -> int:
+    """In one layer."""
+    return tokens * max(spec.experts.routing.picks for spec in config.layer_specs if spec.experts)
+
+
+def buffer_bytes(config: ModelConfig, tokens: int, unit: int, wanted: int) -> int:
+    """For a group of streamed experts of `unit` bytes, with the list of a step's picks. PyTorch
+    pins memory in powers of two, so it is one, unless a single expert needs more."""
+    usual = 1 << (min(max(wanted, 1), LARGEST_BUFFER).bit_length() - 1)
+    return max(usual, unit + list_bytes(most_picks(config, tokens)))
 
 
 def slab_bytes(config: ModelConfig) -> int:
@@ -120,34 +142,42 @@ def slab_bytes(config: ModelConfig) -> int:
     return aligned(max(min(16 << 20, largest // 4), 64 * _longest(config), 2 * _logits(config)))
 
 
-def scratch_bytes(config: ModelConfig, context: int) -> int:
+def scratch_bytes(config: ModelConfig, context: int, streaming: Streaming | None = None) -> int:
     """`context` is the number of tokens in the KV cache."""
     ropes = {spec.kv.rope for spec in config.layer_specs if spec.kv}
     looked_up = sum(size for spec in config.layer_specs for _, size in spec.tables.values())
-    # A token's hidden state, its sum from the CPU, its place, three flags, and its tables' rows.
-    floats = [config.width, config.width, COLUMNS, 1, 1, 1, looked_up]
+    # A token's hidden state, its place, three flags, and its tables' rows.
+    floats = [config.width, COLUMNS, 1, 1, 1, looked_up]
     floats += [2 * len(rope.frequencies) + 1 for rope in ropes]
-    by_token = sum(aligned(4 * step_tokens(config) * size) for size in floats)
+    tokens = streaming.tokens if streaming else step_tokens(config)
+    by_token = sum(aligned(4 * tokens * size) for size in floats)
+    by_token += aligned(4 * step_tokens(config) * config.width)  # its sum from the CPU
     buffers = slab_bytes(config) + by_token + 8 * kv_slots(context) + 8 * ALIGNMENT
-    return buffers + passing_bytes(config, context)
+    if streaming:
+        buffers += 2 * aligned(streaming.buffer) + 4 * GROUP_EXPERTS
+    return buffers + passing_bytes(config, context, streaming)
 
 
-def passing_bytes(config: ModelConfig, context: int) -> int:
+def passing_bytes(config: ModelConfig, context: int, streaming: Streaming | None = None) -> int:
     """The intermediate values of an eager step, and of the graphs, which keep theirs."""
-    longest, floats, heads = _longest(config), 0, 0
+    longest, floats, routed, heads = _longest(config), 0, 0, 0
     for spec in config.layer_specs:  # a token's, in any one part, since they take turns
         floats = max(floats, 3 * longest, 5 * spec.units)
         if experts := spec.experts:  # each pick's input, and two of its results
             each = 2 * (experts.expert.width + 64) + 4 * (experts.expert.count + 64)
-            floats = max(floats, experts.routing.picks * each + 2 * spec.units)
+            routed = max(routed, experts.routing.picks * each + 2 * spec.units)
         if spec.kv:
             heads = max(heads, spec.kv.queries // spec.kv.head_dim)
-    per_token, sums = 4 * (floats + 4 * config.width), 4 * (longest + 2 * heads)
+    per_token, sums = 4 * (max(floats, routed) + 4 * config.width), 4 * (longest + 2 * heads)
     # Each token has one row of partial sums among its floats, and a few tokens have more.
     eager = max(
         tokens * per_token + max(0, PARTIAL_SUMS - tokens) * sums
         for tokens in (DECODE_TOKENS, step_tokens(config))
     )
+    if streaming:  # experts take a long step's tokens a short step at a time, into a sum of theirs
+        mixing = step_tokens(config) * routed + streaming.tokens * 3 * config.width
+        long = 4 * (max(streaming.tokens * floats, mixing) + streaming.tokens * 4 * config.width)
+        eager = max(eager, long + PARTIAL_SUMS * sums)
     recorded = DECODE_TOKENS * per_token + (PARTIAL_SUMS - DECODE_TOKENS) * sums
     logits = 2 * 4 * DECODE_TOKENS * _logits(config)  # of the head's rows, and of its directions
     return eager + recorded + 2 * logits + 24 * kv_slots(context)
@@ -161,7 +191,8 @@ def placed_bytes(
     context: int,
 ) -> int:
     """Everything, for a placement that has a layer on the GPU."""
-    total = scratch_bytes(config, context) + (head_bytes(outer) if placement.head else 0)
+    total = scratch_bytes(config, context, placement.streaming)
+    total += head_bytes(outer) if placement.head else 0
     for index, (layer, placed) in enumerate(zip(layers, placement.layers, strict=True)):
         spec = config.layer_specs[index]
         if placed.on_gpu:

@@ -54,6 +54,12 @@ def on_disk(
     )
 
 
+def prompt_reads(demand: Demand, placement: Placement, tiers: Tiers, tokens: int) -> float:
+    """The bytes of experts that a step of so many tokens reads from disk."""
+    absent = _cold_picks(demand, placement)[tiers.slots :]
+    return float(np.sum(1 - (1 - absent) ** tokens)) * tiers.sizes.expert
+
+
 def _cold_picks(demand: Demand, placement: Placement) -> np.ndarray:
     """How often a token picks each of the experts that the GPU lacks, falling."""
     pairs = zip(demand.layers, placement.layers, strict=True)

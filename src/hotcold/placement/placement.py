@@ -2,8 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+
+LEAST_STREAMED = 17  # tokens: more than a draft has, so that no weight moves in decode
+
+
+class Streaming(NamedTuple):
+    """How a mixture's cold experts come to the GPU for a long prompt."""
+
+    tokens: int  # the most in a step that streams
+    buffer: int  # bytes of each of two buffers on the GPU, and of two pinned ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,3 +44,4 @@ class Placement:
     # Layers whose FFN is the CPU's above, but lies in the KV cache's unfilled room for as long as
     # the cache has at most this many tokens.
     movable_ffns: Mapping[int, int] = field(default_factory=dict)
+    streaming: Streaming | None = None  # without it, cold experts always run on the CPU

@@ -7,8 +7,9 @@ from hotcold.placement import memory
 from hotcold.placement.costs import Cost, CostModel
 from hotcold.placement.demand import Demand, LayerDemand, stored_bytes
 from hotcold.placement.index import at_length
-from hotcold.placement.on_disk import DiskRate, OnDisk, on_disk
+from hotcold.placement.on_disk import DiskRate, OnDisk, on_disk, prompt_reads
 from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.placement.prompts import PromptCost
 from hotcold.weights.budget import Tiers
 
 
@@ -42,6 +43,18 @@ class Strategy:
 
 
 @dataclass(frozen=True)
+class PromptPlan:
+    """Of a mixture's long prompt, on a GPU."""
+
+    step_tokens: int
+    streams_from: int | None  # tokens in a step, if its cold experts come to the GPU
+    predicted_link_bytes: float  # of weights, in a step
+    predicted_tokens_per_second: float
+    predicted_tokens_per_second_without_streaming: float
+    predicted_tokens_per_second_with_disk: float | None = None  # if RAM lacks some experts
+
+
+@dataclass(frozen=True)
 class Plan:
     budget_bytes: int
     context: int
@@ -58,6 +71,7 @@ class Plan:
     strategies: list[Strategy]  # ours first
     layers: list[LayerPlan]
     limit: str | None  # why some layers cannot go on the GPU at any budget
+    prompt: PromptPlan | None
     disk: OnDisk | None = None  # of the CPU's bytes, if they exceed the RAM budget
 
     @property
@@ -100,6 +114,7 @@ def make_plan(
         strategies=[Strategy(name, 1 / cost.seconds, *cost[1:]) for name, cost in costs.items()],
         layers=layers,
         limit=placement.limit,
+        prompt=_prompt_plan(model, placement) if routed and placement.vram else None,
     )
 
 
@@ -116,7 +131,23 @@ def with_disk(
     absent = 1 - tiers.slots / tiers.sizes.experts if tiers.sizes.experts else 0
     moved["experts"] = round(absent * sum(p.cpu_bytes for p in plan.parts if p.name == "experts"))
     parts = [replace(part, disk_bytes=part.disk_bytes + moved[part.name]) for part in plan.parts]
-    return replace(plan, parts=parts, disk=disk)
+    if prompt := plan.prompt:
+        tokens = prompt.step_tokens
+        seconds = prompt_reads(demand, placement, tiers, tokens) / (1e9 * disk.disk_bandwidth)
+        seconds += tokens / prompt.predicted_tokens_per_second
+        prompt = replace(prompt, predicted_tokens_per_second_with_disk=tokens / seconds)
+    return replace(plan, parts=parts, disk=disk, prompt=prompt)
+
+
+def _prompt_plan(model: CostModel, placement: Placement) -> PromptPlan:
+    cost = PromptCost(model.demand, model.hardware, placement.layers)
+    on_cpu = cost.rate_on_cpu()
+    if not (streaming := placement.streaming):
+        return PromptPlan(memory.step_tokens(model.demand.config), None, 0, on_cpu, on_cpu)
+    crossing = cost.crossing_bytes(streaming.tokens)
+    return PromptPlan(
+        streaming.tokens, placement.stream_from, crossing, cost.rate(streaming), on_cpu
+    )
 
 
 def _costs(model: CostModel, placement: Placement, budget: int, context: int) -> dict[str, Cost]:
@@ -158,7 +189,8 @@ def _portions(demand: Demand, placement: Placement, context: int, host_cache: in
     (gpu if placement.head else cpu)["head"] = memory.head_bytes(outer)
     if placement.head or not config.tied_head:
         cpu["embedding"] += memory.rows_bytes(outer.embedding)
-    gpu["scratch"] = memory.scratch_bytes(config, context) if placement.vram else 0
+    if placement.vram:
+        gpu["scratch"] = memory.scratch_bytes(config, context, placement.streaming)
     names = ["mixers", "predictors", "routers", "shared experts", "FFNs", "experts"]
     names += ["KV cache", "head", "embedding", "scratch"]
     parts = [Portion(name, gpu[name], cpu[name]) for name in names if gpu[name] or cpu[name]]

@@ -15,6 +15,7 @@ ALIGNMENT = 128  # bytes: where each array starts
 PARTIAL_SUMS = 128  # rows that a kernel may split a few tokens' sums into
 MOST_PARTS = 64  # of one token's
 KEPT_TOKENS = 64  # of short steps, whose inputs a recurrent layer keeps in order to take them back
+GROUP_EXPERTS = 64  # the most that stream to the GPU in one copy
 SLOT_STEP = 64  # the KV cache has a multiple of this many slots
 
 
@@ -37,6 +38,11 @@ def padded_size(size: int) -> int:
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
+
+
+def list_bytes(picks: int) -> int:
+    """Of the tokens, slots and weights that cross with a group of streamed experts."""
+    return 3 * aligned(4 * picks)
 
 
 def has_driver() -> bool:

@@ -37,6 +37,7 @@ class CudaDevice(Device):
         processors = _cuda.get_device_properties(self.place).multi_processor_count
         self.tiles = tiles_for(found, processors)
         self._stream = _cuda.Stream(self.place)
+        self._copies = _cuda.Stream(self.place)
         self._graph: Any = None  # the one being captured
         self._first_graph: Any = None  # keeps alive the memory pool that all of them share
         self._before = 0
@@ -72,6 +73,17 @@ class CudaDevice(Device):
 
     def wait_for(self, fence: Any) -> None:
         fence.synchronize()
+
+    def copy_ahead(self, target: Tensor, pinned: Tensor, after: Any) -> Any:
+        if after is not None:
+            self._copies.wait_event(after)
+        with _cuda.stream(self._copies):
+            target.copy_(pinned, non_blocking=True)
+        # The allocator gives `target`'s memory only to later work of the stream that it came from.
+        # That stream waits here, so `record_stream` is not needed.
+        copied = self._copies.record_event()
+        self._stream.wait_event(copied)
+        return copied
 
     def _selected(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = _cuda.stream(self._stream)

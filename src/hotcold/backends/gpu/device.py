@@ -216,6 +216,11 @@ class Device(ABC):
     def wait_for(self, fence: Any) -> None:
         """Until the work before it is done."""
 
+    @abstractmethod
+    def copy_ahead(self, target: Tensor, pinned: Tensor, after: Any) -> Any:
+        """Copies beside the queue of work, as soon as any fence `after` has passed.
+        Work that is queued from now on waits for the copy. Returns a fence for the copy alone."""
+
     def synchronise(self) -> None:
         self.wait_for(self.fence())
 

@@ -6,12 +6,12 @@ host waits, so host code that reads a result too early, or reuses a buffer too s
 
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -36,6 +36,13 @@ _TENSOR_FIELDS: dict[str, dict[str, object]] = {}
 _READS = ("numpy", "__array__", "tolist", "item", "__bool__", "__int__", "__float__", "nonzero")
 
 
+class _Copy(NamedTuple):
+    """The fence of a copy beside the queue."""
+
+    begins: int  # after this fence of the queue
+    finish: Action
+
+
 class EmulatedDevice(Device):
     kind = name = "emulated"
     place, total_bytes = torch.device("cpu"), _FREE
@@ -54,6 +61,7 @@ class EmulatedDevice(Device):
         self._before = self._step_peak = self._depth = 0
         self._queue: deque[Action] = deque()
         self._done = 0  # pieces of work that have run
+        self._wipes: defaultdict[int, list[Action]] = defaultdict(list)  # by the fence before them
         self._graph: list[Action] | None = None
         self._graph_bytes: weakref.WeakKeyDictionary[Action, int] = weakref.WeakKeyDictionary()
 
@@ -88,13 +96,38 @@ class EmulatedDevice(Device):
         self._check_not_capturing()
         return self._done + len(self._queue)
 
-    def wait_for(self, fence: int) -> None:
+    def copy_ahead(self, target: Tensor, pinned: Tensor, after: int | None) -> _Copy:
+        """The target is wiped as early as a real copy could begin, and the source is read as late
+        as one could end. So whoever reuses either of them too soon gets wrong results."""
         self._check_not_capturing()
+        with _unwatched():
+            self._check("a copy", [target])
+            if _address(pinned) not in self._pinned:
+                raise DeviceError("a copy in the background needs pinned memory")
+            target, begins = _aliases(target), after or 0
+            if begins <= self._done:
+                target.zero_()
+            else:
+                self._wipes[begins].append(target.zero_)
+            self.copied_in += pinned.nbytes
+        copy = _Copy(begins, cache(partial(target.copy_, pinned)))  # which runs only once
+        self._queue.append(copy.finish)
+        return copy
+
+    def wait_for(self, fence: int | _Copy) -> None:
+        self._check_not_capturing()
+        if isinstance(fence, _Copy):
+            self.wait_for(fence.begins)
+            with _unwatched():
+                fence.finish()
+            return
         launches = any(getattr(work, "func", None) is _interpret for work in self._queue)
         with _unwatched(), _interpreting() if launches else nullcontext():
             while self._done < fence:
                 self._done += 1
                 self._queue.popleft()()
+                for wipe in self._wipes.pop(self._done, ()):
+                    wipe()
 
     @contextmanager
     def _selected(self) -> Iterator[None]:

@@ -13,9 +13,9 @@ from hotcold.backends.gpu.device import Arena, Device
 from hotcold.backends.gpu.layout import Layout
 from hotcold.backends.gpu.subsets import Chosen, Piece
 from hotcold.parts.common.weights import Site
-from hotcold.rows.base import GROUP
+from hotcold.rows.base import GROUP, Rows
 
-_GATHERERS = 4  # threads: one gathers at a third of a bus's speed or less
+GATHERERS = 4  # threads: one gathers at a third of a bus's speed or less
 _SHARED_FROM = 1 << 20  # bytes in a piece
 
 
@@ -44,21 +44,20 @@ class Matrix(NamedTuple):
         return *self.layout.ends, self.layout.length, self.layout.row_bytes
 
 
-def vector_bytes(rows: Chosen, site: Site | None) -> np.ndarray:
-    """What precedes the planes in a matrix's block."""
-    layout, stored = rows.layout(site is not None), rows.rows
-    (columns, planes), (by_row, by_column) = layout.offsets, layout.vectors
-    floats = np.zeros(planes // 4, np.float32)
+def write_vectors(
+    room: np.ndarray, layout: Layout, rows: Rows, which: np.ndarray | slice, site: Site | None
+) -> None:
+    """What precedes the planes in a matrix's block. Kernels ignore the bytes that it leaves."""
+    floats, (by_row, by_column), padded = room.view(np.float32), layout.vectors, layout.padded
     of_rows = floats[: by_row * layout.count].reshape(by_row, layout.count)
-    of_columns = floats[columns // 4 :][: by_column * layout.padded].reshape(-1, layout.padded)
-    if stored.row_scales is not None:
-        of_rows[0] = stored.row_scales[rows.which]
-    if stored.column_scales is not None:
-        of_columns[0] = stored.column_scales
+    of_columns = floats[layout.offsets[0] // 4 :][: by_column * padded].reshape(-1, padded)
+    if rows.row_scales is not None:
+        of_rows[0] = rows.row_scales[which]
+    if rows.column_scales is not None:
+        of_columns[0] = rows.column_scales
     if site:
         of_rows[1].view(np.int32)[:] = site.order
         of_rows[2], of_rows[3], of_columns[1, : layout.length] = site.centre, site.norms, site.bias
-    return floats.view(np.uint8)
 
 
 class Streamer:
@@ -69,12 +68,14 @@ class Streamer:
         self._slab = arena.empty([size], torch.uint8)
         self._buffers = [self.device.pinned([size], torch.uint8) for _ in range(2)]
         self._fences: list[Any] = [None, None]  # each buffer is free once its own has passed
-        self._threads = ThreadPoolExecutor(_GATHERERS, "gather")
+        self._threads = ThreadPoolExecutor(GATHERERS, "gather")
 
     def load(self, block: Tensor, rows: Chosen, site: Site | None, planes: bool = True) -> None:
         """Fills a matrix's block, or only its vectors."""
-        vectors = vector_bytes(rows, site).reshape(-1, 4)
-        self._send([(vectors, slice(None))], block)
+        layout = rows.layout(site is not None)
+        vectors = np.zeros(layout.offsets[1], np.uint8)
+        write_vectors(vectors, layout, rows.rows, rows.which, site)
+        self._send([(vectors.reshape(-1, 4), slice(None))], block)
         if planes:
             self._send(rows.planes(), block[vectors.size :])
 
@@ -120,7 +121,7 @@ class Streamer:
         if room.size < _SHARED_FROM:
             copy(source, room)
         else:
-            list(self._threads.map(copy, *(np.array_split(a, _GATHERERS) for a in (source, room))))
+            list(self._threads.map(copy, *(np.array_split(a, GATHERERS) for a in (source, room))))
 
     def _flush(self, target: Tensor, size: int) -> int:
         target[:size].copy_(self._buffers[0][0][:size], non_blocking=True)

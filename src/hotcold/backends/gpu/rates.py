@@ -2,23 +2,34 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import numpy as np
 import torch
 
 from hotcold.backends.gpu.device import Device
+from hotcold.backends.gpu.experts import ExpertShape, ExpertSlots
 from hotcold.backends.gpu.matrices import Streamer
+from hotcold.backends.gpu.products import Products
 from hotcold.backends.gpu.subsets import Chosen
+from hotcold.parts.common.operators import Picks
+from hotcold.parts.common.specs import NeuronSpec
+from hotcold.parts.common.weights import Cutoff, Expert, Site
+from hotcold.rows.encode import blank_quantized
 from hotcold.rows.float16 import Float16
+from hotcold.rows.widths import Widths
 
 _BLOCK = 256 << 20  # bytes: more than any card's L2 cache
 _VECTOR = 16 << 10  # bytes: a 7B model's hidden state
 _LAUNCHES = 100  # in one graph
+_EXPERT = NeuronSpec(2048, 768, "silu")  # Qwen3-30B-A3B's
+_EXPERTS, _PICKS = 8, 1024  # in the timed group
 _STEADY = 1.3  # the usual repeat's time over the best one's, on a card that nothing else is using
 
 
-def measure(device: Device) -> tuple[float, float, float, float, float, bool]:
+def measure(device: Device) -> tuple[float, float, float, float, float, float, bool]:
     """The fields of `GpuRates`."""
     spreads = []
 
@@ -62,5 +73,27 @@ def measure(device: Device) -> tuple[float, float, float, float, float, bool]:
             seconds(round_trip, 50) * 1e6,
             seconds(graph, 4) / _LAUNCHES * 1e6,
             size / 2 / seconds(lambda: streamer.load(first, cold, None), 1) / 1e9,
+            2 * _PICKS * _EXPERT.weights / seconds(_mixing(device), 1) / 1e12,
             max(spreads) < _STEADY,
         )
+
+
+def _mixing(device: Device) -> Callable[[], object]:
+    """A group of experts in the default format, as a long prompt runs it."""
+    sites = []
+    for spec in _EXPERT.sites:
+        site = Site.of(blank_quantized(spec.outputs, Widths.typical(spec.inputs, 4.6)))
+        sites.append(replace(site, bias=site.bias + 1))  # since a zero would spare the next row
+    shape = ExpertShape.of(_EXPERT, expert := Expert(*sites), _EXPERTS)
+    arena = device.arena((_EXPERTS + 1) * shape.unit + (1 << 16))
+    products = Products(arena, shape.unit, _PICKS)
+    slots = ExpertSlots(products, arena, shape, _EXPERTS)
+    for number in range(_EXPERTS):
+        slots.put(number, expert, number)
+    slots.publish()
+    numbers = device.upload(np.arange(_PICKS, dtype=np.int32)[:, None] % _EXPERTS)
+    x, weights = (device.empty((_PICKS, size)).fill_(1) for size in (_EXPERT.width, 1))
+    cutoffs, counters = (Cutoff(0), Cutoff(0)), arena.zeros([4], torch.int64)
+    mix = partial(slots.mix, x, Picks(numbers, weights), cutoffs, products.flags[0], None, counters)
+    mix()  # compiles its kernels
+    return mix

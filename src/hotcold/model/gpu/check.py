@@ -12,7 +12,8 @@ from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
 from hotcold.parts.common.operators import Backend
 from hotcold.parts.common.weights import LayerWeights, OuterWeights
-from hotcold.placement.placement import LayerPlacement, Placement
+from hotcold.placement.memory import step_tokens
+from hotcold.placement.placement import LayerPlacement, Placement, Streaming
 from hotcold.rows.encode import exact_rows
 
 # Of the logits' RMS. The CPU's int8 multipliers alone account for 1 to 3% in a real model.
@@ -28,6 +29,7 @@ def check_kinds(
     outer: OuterWeights,
     layers: Sequence[LayerWeights],
     placed: Sequence[LayerPlacement],
+    streaming: Streaming | None = None,
 ) -> float:
     """The largest error, if all are within the tolerance. Of the GPU's layers that have one spec,
     it takes the one with most units there."""
@@ -40,7 +42,9 @@ def check_kinds(
         specs = (config.layer_specs[i].changed(lambda part: part.reading(0)) for i in which)
         cut = replace(config, layer_specs=tuple(specs), embedding_scale=1)
         weights, places = [layers[i] for i in which], [placed[i] for i in which]
-        errors.append(_check(cpu, device, cut, outer, weights, places))
+        short = streaming._replace(tokens=step_tokens(cut)) if streaming and cut.routed else None
+        placement = Placement(tuple(places), head=True, vram=0, streaming=short)
+        errors.append(_check(cpu, device, cut, outer, weights, placement))
     return max(errors)
 
 
@@ -50,7 +54,7 @@ def _check(
     config: ModelConfig,
     outer: OuterWeights,
     layers: Sequence[LayerWeights],
-    placed: Sequence[LayerPlacement],
+    placement: Placement,
 ) -> float:
     """Selectors are off, since a score near a threshold may fall on either side of it. A router's
     near ties cannot be turned off, so in a mixture the median token counts."""
@@ -65,7 +69,6 @@ def _check(
     outer = OuterWeights(exact_rows(inputs), outer.final_norm, head, directions=directions)
     # The CPU has no use for the 16-bit copies.
     layers = [replace(w, neurons=w.neurons and replace(w.neurons, hot=None)) for w in layers]
-    placement = Placement(tuple(placed), head=True, vram=0)
     models = (
         Transformer(cpu, config, outer, layers),
         PlacedTransformer(cpu, device, config, outer, layers, 0, placement, tokens),

@@ -1,6 +1,7 @@
 """A model that goes on on the CPU if the GPU runs out of memory after loading."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -10,8 +11,9 @@ from hotcold.backends.gpu import OutOfMemory
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.gpu.slots import PooledState
 from hotcold.model.state import SequenceState
-from hotcold.model.transformer import Chunk, Transformer
+from hotcold.model.transformer import CHUNK_TOKENS, Chunk, Transformer
 from hotcold.parts.common.weights import LayerWeights
+from hotcold.placement.placement import LEAST_STREAMED
 from hotcold.progress import say
 
 
@@ -45,12 +47,24 @@ class FallingBack(PlacedTransformer):
                 self._leave_gpu()
         for chunk in chunks:
             if isinstance(state := chunk.state, PooledState) and state.on_gpu:
-                tokens, size = state.leave_gpu(self.layers), self.chunk_tokens
-                for first in range(0, len(tokens), size):
-                    super().step(
-                        [Chunk(state, tokens[first : first + size], chunk.prompt_length, 0)]
-                    )
+                self._read(chunk, state.leave_gpu(self.layers))
+        if sum(len(chunk.tokens) for chunk in chunks) > CHUNK_TOKENS:
+            # The RAM budget has no room for the long steps in which experts streamed.
+            chunks = [self._without_silent_tokens(chunk) for chunk in chunks]
         return super().step(chunks)
+
+    def _without_silent_tokens(self, chunk: Chunk) -> Chunk:
+        """Runs those that need no logits, and returns the rest."""
+        silent = len(chunk.tokens) - max(chunk.outputs, 1)
+        if silent < LEAST_STREAMED:  # a draft stays whole, so that it can be taken back
+            return chunk
+        self._read(chunk, chunk.tokens[:silent])
+        return replace(chunk, tokens=chunk.tokens[silent:])
+
+    def _read(self, chunk: Chunk, tokens: Sequence[int]) -> None:
+        for first in range(0, len(tokens), CHUNK_TOKENS):
+            part = tokens[first : first + CHUNK_TOKENS]
+            super().step([Chunk(chunk.state, part, chunk.prompt_length, 0)])
 
     def _leave_gpu(self) -> None:
         say("Warning: the GPU ran out of memory, so the model goes on on the CPU.")

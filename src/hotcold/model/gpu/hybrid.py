@@ -26,7 +26,7 @@ from hotcold.rows.base import Rows
 
 class HybridNeurons(LoadedPart):
     def __init__(self, spec: NeuronSpec, sharing: Sharing) -> None:
-        gpu, cpu, link, weights, setting, tally = sharing
+        gpu, cpu, link, weights, setting, tally, _ = sharing
         assert weights.neurons
         self.gpu, self.link, self.spec, self.tally = gpu, link, spec, tally
         self.neurons, down = weights.neurons, weights.sites["down"]

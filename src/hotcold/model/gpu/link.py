@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Arena
+from hotcold.backends.gpu.expert_stream import ExpertStream
 from hotcold.config import ModelConfig
 from hotcold.model.gpu.batch import GpuBatch
 from hotcold.model.gpu.tally import GpuTally
@@ -79,3 +80,4 @@ class Sharing(NamedTuple):
     weights: LayerWeights
     setting: float
     tally: GpuTally
+    stream: ExpertStream | None  # if cold experts come to the GPU for a long prompt

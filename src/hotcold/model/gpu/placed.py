@@ -9,6 +9,7 @@ import numpy as np
 from hotcold.backends.gpu import OutOfMemory
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Device
+from hotcold.backends.gpu.expert_stream import ExpertStream
 from hotcold.backends.gpu.products import Products
 from hotcold.config import ModelConfig
 from hotcold.model.gpu.experts import SplitExperts
@@ -62,15 +63,19 @@ class PlacedTransformer(Transformer):
             cpu, config, outer, on_cpu, setting, sparse_tokens=sparse_tokens, stream=stream
         )
         self.device, self.placement, self.vram = device, placement, vram
-        self.chunk_tokens = memory.step_tokens(config)
+        short, streaming = memory.step_tokens(config), placement.streaming
+        self.chunk_tokens = streaming.tokens if streaming else short
         self._slots = Slots(memory.kv_slots(kv_tokens))
         self._split: list[SplitExperts] = []
         self._movable: list[MovableNeurons] = []
         with device.working():
             device.start_counting(vram)
-            arena = device.arena(vram - memory.passing_bytes(config, kv_tokens))
+            arena = device.arena(vram - memory.passing_bytes(config, kv_tokens, streaming))
             products = Products(arena, memory.slab_bytes(config), self.chunk_tokens)
-            link = Link(arena, config, self.chunk_tokens)
+            link, experts = Link(arena, config, short), None
+            if streaming:
+                picks = memory.most_picks(config, streaming.tokens)
+                experts = ExpertStream(products, arena, streaming.buffer, picks)
             self._tallies = GpuTallies(arena, config, first, placement)
             snapshots = memory.snapshot_slots(config) if config.snapshot_bytes else 0
             self.gpu_layers: list[Layer] = []
@@ -78,7 +83,7 @@ class PlacedTransformer(Transformer):
             pairs = zip(weights, self._tallies.layers, strict=True)
             for index, (layer, tally) in enumerate(pairs, first):
                 backends.append(GpuBackend(products, arena, tally.counters, snapshots))
-                sharing = Sharing(backends[-1], cpu, link, layer, setting, tally)
+                sharing = Sharing(backends[-1], cpu, link, layer, setting, tally, experts)
                 self.gpu_layers.append(self._load_layer(index, sharing))
             gpu = GpuBackend(products, arena, self._tallies.head_counters)
             self.gpu = GpuStage(
@@ -90,6 +95,7 @@ class PlacedTransformer(Transformer):
                 tallies=self._tallies,
                 slots=self._slots,
                 movable=self._movable,
+                most_tokens=self.chunk_tokens,
                 stream_from=placement.stream_from,
             )
             device.synchronise()
@@ -148,7 +154,8 @@ class PlacedTransformer(Transformer):
     def _load_layer(self, index: int, sharing: Sharing) -> Layer:
         spec, experts = self.config.layer_specs[index], None
         if spec.experts:
-            self._split.append(experts := SplitExperts(spec.experts, sharing))
+            experts = SplitExperts(spec.experts, sharing, memory.step_tokens(self.config))
+            self._split.append(experts)
         return Layer(
             sharing.gpu,
             self.config,

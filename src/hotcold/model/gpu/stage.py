@@ -25,6 +25,7 @@ from hotcold.model.state import SequenceState
 from hotcold.parts.common.batch import Batch, Span
 from hotcold.parts.common.tally import Tally
 from hotcold.placement import memory
+from hotcold.placement.placement import LEAST_STREAMED
 
 
 class _Shape(NamedTuple):
@@ -61,12 +62,14 @@ class GpuStage:
         tallies: GpuTallies,
         slots: Slots,
         movable: Sequence[MovableNeurons],
+        most_tokens: int,
         stream_from: int,
     ) -> None:
-        """`backends` are those of the layers."""
+        """`backends` are those of the layers. Only a step that streams can have `most_tokens`."""
         self.device, self.layers, self.head = arena.device, layers, head
         self.graphs, self._tallies, self._slots = Graphs(arena.device), tallies, slots
-        self.most_tokens, self.stream_from = memory.step_tokens(config), stream_from
+        self.most_tokens, self.stream_from = most_tokens, stream_from
+        self._short = memory.step_tokens(config)  # the most tokens that the CPU shares in at once
 
         def by_token(*shape: int, dtype: torch.dtype = torch.float32) -> _Input:
             return _Input(arena, arena.empty((self.most_tokens, *shape), dtype))
@@ -115,7 +118,8 @@ class GpuStage:
     def _run(
         self, hidden: np.ndarray, batch: Batch, states: Sequence[PooledState]
     ) -> list[np.ndarray]:
-        places, most, results = self._reserve(batch, states), self.most_tokens, []
+        places, results = self._reserve(batch, states), []
+        most = self.most_tokens if self._prompt_tokens(batch) >= self.stream_from else self._short
         self.pools.hold(self._slots.extent())
         parts = iter([slice(i, min(i + most, len(places))) for i in range(0, len(places), most)])
         if self.recurrent:
@@ -123,12 +127,17 @@ class GpuStage:
             parts = self.recurrent.parts(plan, most)
         for part in parts:
             self.device.decoding = False
-            self._table.host[:] = columns.blank(most)
+            self._table.host[:] = columns.blank(self.most_tokens)
             self._table.host[: len(places[part]), : columns.WANTED] = places[part]
             if self.recurrent:
                 self.recurrent.fill_table(plan, part, self._table.host)
             results += self._run_part(hidden, batch, part)
         return results
+
+    def _prompt_tokens(self, batch: Batch) -> int:
+        """Of the sequences that have more in this step than any draft."""
+        sizes = (span.rows.stop - span.rows.start for span in batch.spans)
+        return sum(size for size in sizes if size >= min(LEAST_STREAMED, self.stream_from))
 
     def _reserve(self, batch: Batch, states: Sequence[PooledState]) -> np.ndarray:
         """Each token's sequence and position, and a slot of the KV cache for it."""
@@ -145,8 +154,8 @@ class GpuStage:
         wanted = [row - part.start for row in batch.wanted if part.start <= row < part.stop]
         tokens, most = part.stop - part.start, memory.DECODE_TOKENS
         counting = self._tallies.counting
-        longest = max(span.rows.stop - span.rows.start for span in batch.spans)
-        streaming = min(longest, tokens) >= self.stream_from
+        streaming = min(self._prompt_tokens(batch), tokens) >= self.stream_from
+        streaming |= tokens > self._short  # the end of a step that had to be cut
         # Generated tokens all need logits, and their steps recur. A prompt's do neither.
         recurs = len(wanted) == tokens <= most and not streaming
         # Firings would count the padding.

@@ -138,3 +138,19 @@ def group(picks, slots, members, totals, count, tokens, BLOCK: tl.constexpr):
         total += tl.sum(mine.to(tl.int32), 0)
         first += BLOCK
     tl.store(totals + slot, total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_to_tokens(sums, tokens, total, count, width, BLOCK: tl.constexpr):
+    """Grid: (tiles of columns, rows of `sums`). `tokens` has each row's token, and never falls.
+    The program of a token's first row adds all its rows, so their order is fixed."""
+    row = tl.program_id(1)
+    token = tl.load(tokens + row)
+    if tl.load(tokens + row - 1, row > 0, -1) == token:
+        return
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(total + token * width + at, at < width, 0)
+    while tl.load(tokens + row, row < count, -1) == token:
+        values += tl.load(sums + row * width + at, at < width, 0)
+        row += 1
+    tl.store(total + token * width + at, values, at < width)
