@@ -34,11 +34,14 @@ def dense_file(args, folder):
     return saved(folder, "dense", dense(2, 128, 256) if args.shape == "tiny" else mistral_7b())
 
 
-def placed(packed, args, tokens, budget=None, ffn=True):
+def placed(packed, args, tokens, budget=None, ffn=True, **changes):
+    """`changes` replace fields of the solver's placement, whose VRAM is then counted anew."""
     gc.collect()  # the last model's VRAM
     cpu, device = CpuBackend(args.threads), open_device(args.device)
     hardware, room = hardware_of(cpu, device), budget or device.free_bytes() * 9 // 10
     placement = place_demand(packed_demand(packed, SPARSITY), hardware, room, tokens, ffn=ffn)
+    if changes:
+        placement = replace(placement, vram=0, **changes)
     model = PlacedTransformer(
         cpu,
         device,
@@ -95,17 +98,21 @@ def time_dense(args, folder, report, save):
     inside_budget(model)
 
 
+def mixture_file(args, folder):
+    tiny = mixture_config(width=128, layers=2, experts=8, picks=2, neurons=64)
+    return saved(folder, "mixture", tiny if args.shape == "tiny" else qwen3_30b(12))
+
+
 def time_mixture(args, folder, report, save):
     """Half of the experts on the card, against none. The target is 1.5x."""
-    tiny = mixture_config(width=128, layers=2, experts=8, picks=2, neurons=64)
-    packed = saved(folder, "mixture", tiny if args.shape == "tiny" else qwen3_30b(12))
-    model, _ = placed(packed, args, 256, ffn=False)
+    packed = mixture_file(args, folder)
+    model, _ = placed(packed, args, 256, ffn=False, streaming=None)
     layers = zip(packed.config.layer_specs, packed.layers(), strict=True)
     budget = model.vram + sum(int(memory.unit_bytes(*layer).sum()) for layer in layers) // 2
     for name in ("experts_on_cpu", "half_on_gpu"):
         if name == "half_on_gpu":
             model = None
-            model, _ = placed(packed, args, 256, budget)
+            model, _ = placed(packed, args, 256, budget, streaming=None)
         report[name] = decode(model, min(args.prompt, 32), 2 * args.steps)
         inside_budget(model)
         save()

@@ -6,13 +6,14 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from benchmarks.gpu import default_format, relu_modes
+from benchmarks.gpu import default_format, prompts, relu_modes
 from hotcold.backends.cpu import thread_count
 from hotcold.backends.gpu import open_device
 
 PARTS = {
     "dense": default_format.time_dense,
     "mixture": default_format.time_mixture,
+    "prompt": prompts.time_prompt,
     "cpu_threads": default_format.time_threads,
     "relu": relu_modes.measure,
 }

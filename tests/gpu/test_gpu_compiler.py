@@ -117,6 +117,7 @@ def test_every_kernel_compiles_ahead_of_time_with_no_spills(capability, tmp_path
     from triton import knobs
 
     monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(tmp_path)))
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # which takes time, and changes no code
     launches, faults = variants(capability), []
     if capability != 89 and not os.environ.get("HOTCOLD_TEST_ALL_KERNELS"):
         launches = list({launch[0]: launch for launch in reversed(launches)}.values())

@@ -205,6 +205,14 @@ def test_gpu_check_streams_weights_only_in_that_mode(tmp_path, monkeypatch):
     assert streaming["runs"][0]["weight_bytes_moved_per_step"] > 3 * 128 * 512 * 18 / 32
 
 
+def test_gpu_check_times_a_prompt_with_and_without_streaming(tmp_path):
+    flags = f"--device {KIND} --shape tiny --prompt 2 --parts prompt"
+    assert timings.main([*flags.split(), "--json", str(tmp_path / "out.json")]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())["prompt"]
+    assert report["streamed"]["weight_bytes_moved"] > report["on_cpu"]["weight_bytes_moved"] == 0
+    assert report["speedup"] > 0 and 0 < report["logit_error"] < 0.1
+
+
 def test_gpu_check_times_every_other_part_after_a_failed_one(tmp_path, monkeypatch):
     monkeypatch.setitem(timings.PARTS, "dense", lambda *_: 1 / 0)
     monkeypatch.setattr("hotcold.measure.speed._PROBE_MIB", 1)

@@ -1,6 +1,7 @@
 """A long prompt's cold experts cross to the GPU, in groups and beside its work."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -121,7 +122,8 @@ def test_the_emulation_notices_a_buffer_that_is_reused_too_soon(reused, unrounde
 
 
 def test_the_first_use_check_finds_a_fault_in_streaming(monkeypatch):
-    monkeypatch.setattr("hotcold.model.gpu.check._STEPS", (32,))
+    monkeypatch.setattr("hotcold.model.gpu.check._STEPS", (4,))
+    monkeypatch.setattr("hotcold.model.gpu.check.Placement", partial(Placement, stream_from=4))
     monkeypatch.setattr(expert_stream.ExpertStream, "mix", lambda *_: None)
     config, outer, layers = parts = synthetic("gemma4-experts")
     placement = placement_of(config, layers, 32, hot=())

@@ -4,35 +4,26 @@ It has its own copy of everything and counts its bytes. Work is queued, and runs
 host waits, so host code that reads a result too early, or reuses a buffer too soon, goes wrong.
 """
 
-import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
-import triton.language as tl
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
 
 from hotcold.backends.gpu import DeviceError, OutOfMemory
 from hotcold.backends.gpu.device import Action, Device, Tiles
-from hotcold.backends.gpu.kernels import dots, rotated
+from hotcold.backends.gpu.interpreting import interpret, interpreting
 
 _FREE = 1 << 30
 _NODE = 10 << 10  # bytes that its driver holds for a graph, and for each operation in it
-_INTERPRETING = threading.Lock()  # the interpreter patches Triton's modules while it runs
-_BLOCK_TYPES: dict[tuple[object, ...], Any] = {}
-_TENSOR_FIELDS: dict[str, dict[str, object]] = {}
 _READS = ("numpy", "__array__", "tolist", "item", "__bool__", "__int__", "__float__", "nonzero")
 
 
@@ -90,7 +81,7 @@ class EmulatedDevice(Device):
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
         with _unwatched():
             self._check(kernel.__name__, args)
-            self._enqueue(partial(_interpret, kernel, grid, *_aliases(args), **options))
+            self._enqueue(partial(interpret, kernel, grid, *_aliases(args), **options))
 
     def fence(self) -> int:
         self._check_not_capturing()
@@ -121,8 +112,8 @@ class EmulatedDevice(Device):
             with _unwatched():
                 fence.finish()
             return
-        launches = any(getattr(work, "func", None) is _interpret for work in self._queue)
-        with _unwatched(), _interpreting() if launches else nullcontext():
+        launches = any(getattr(work, "func", None) is interpret for work in self._queue)
+        with _unwatched(), interpreting() if launches else nullcontext():
             while self._done < fence:
                 self._done += 1
                 self._queue.popleft()()
@@ -271,80 +262,3 @@ def _aliases(tree: Any) -> Any:
         return tensor.new_empty(0).set_(torch.from_numpy(memory).untyped_storage(), *layout)
 
     return _pytree.tree_map_only(Tensor, alias, tree)
-
-
-@cache
-def _interpreted(function: Callable[..., Any]) -> Any:
-    return interpreter.InterpretedFunction(function)
-
-
-def _interpret(kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
-    _interpreted(kernel.fn)[grid](*args, **{k: v for k, v in options.items() if k.isupper()})
-
-
-def _permute(*operands: Any) -> Any:
-    """PTX's `prmt`, which the interpreter lacks. Its two words are constants, or its selectors."""
-    first, second, selectors = (
-        o.handle.data if isinstance(o, tl.tensor) else np.array(int(o), np.int32) for o in operands
-    )
-    pool = np.stack(np.broadcast_arrays(first, second), -1).view(np.int8)
-    nibbles = selectors[..., None] >> np.arange(0, 16, 4, dtype=np.int32) & 15
-    words = np.concatenate([pool, pool >> 7], -1).take(nibbles, -1).view(np.int32)[..., 0]
-    return _block(words, tl.int32)
-
-
-def _block(data: np.ndarray, scalar: Any) -> Any:
-    if (key := (scalar.name, data.shape)) not in _BLOCK_TYPES:
-        _BLOCK_TYPES[key] = tl.block_type(scalar, list(data.shape))
-    return tl.tensor(interpreter.TensorHandle(data, scalar), _BLOCK_TYPES[key])
-
-
-def _new_tensor(tensor: Any, handle: Any, kind: Any, make: Any = tl.tensor.__init__) -> None:
-    """What follows from a tensor's type is worked out once, and not for every operation."""
-    if kind.name not in _TENSOR_FIELDS:
-        make(tensor, None, kind)
-        _TENSOR_FIELDS[kind.name] = dict(vars(tensor))
-    vars(tensor).update(_TENSOR_FIELDS[kind.name], handle=handle)
-
-
-def _broadcast(*pair: Any) -> tuple[Any, ...]:
-    """Of an operation's two operands. Triton's own takes a third of the interpreter's time."""
-    if not any(tensor.type.is_block() for tensor in pair):
-        return pair
-    shape = np.broadcast(*(tensor.handle.data for tensor in pair)).shape
-    return tuple(
-        tensor
-        if tensor.type.is_block() and tensor.handle.data.shape == shape
-        else _block(np.full(shape, tensor.handle.data), tensor.dtype)
-        for tensor in pair
-    )
-
-
-@contextmanager
-def _interpreting() -> Iterator[None]:
-    """What TRITON_INTERPRET does, but only for a while, so that the process can also compile."""
-
-    def call(function: Any, *args: object, **kwargs: object) -> Any:
-        if function is rotated.permute:
-            return _permute(*args)
-        return _interpreted(function.fn).rewrite()(*args, **kwargs)
-
-    def splat(shape: Any, scalar: Any) -> Any:
-        # The interpreter gives a comparison its operands' type, and would spread it as that.
-        if scalar.data.dtype == bool:
-            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
-        return type(builder).create_splat(builder, shape, scalar)
-
-    builder, semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
-    unchecked = replace(builder.options, sanitize_overflow=False)  # checks that nothing reports
-    with _INTERPRETING, ExitStack() as stack, np.errstate(all="ignore"):
-        for function in (tl.sum, dots.dot):  # one sees `tl.core`, the other `tl`
-            stack.callback(interpreter._patch_lang(function.fn).restore)
-        stack.enter_context(patch.object(JITFunction, "__call__", call))
-        stack.enter_context(patch.object(builder, "options", unchecked))
-        stack.enter_context(patch.object(builder, "create_splat", splat))
-        stack.enter_context(patch.object(semantic, "broadcast_impl_value", _broadcast))
-        stack.enter_context(patch.object(tl.tensor, "__init__", _new_tensor))
-        done = interpreter._LangPatchScope()  # patching again for each launch is slow
-        stack.enter_context(patch.object(interpreter, "_patch_lang", lambda function: done))
-        yield
