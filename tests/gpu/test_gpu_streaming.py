@@ -17,6 +17,7 @@ from hotcold.backends import gpu, reference
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import expert_stream, list_bytes
 from hotcold.backends.gpu.experts import ExpertShape
+from hotcold.model.checkpoints import CheckpointRule
 from hotcold.model.gpu.check import check_kinds
 from hotcold.model.gpu.placed import PlacedTransformer
 from hotcold.model.transformer import Chunk, Transformer
@@ -53,8 +54,12 @@ def test_logits_equal_the_cpus_and_each_picked_cold_expert_crosses_once(kind, le
     )
 
     def prompt(model):
-        return model.step([Chunk(model.new_state(40), TOKENS[:length], length, 3)])
+        state = model.new_state(40)
+        state.checkpoints.rule = CheckpointRule(interval=2)
+        return model.step([Chunk(state, TOKENS[:length], length, 3)])
 
+    if model.gpu.recurrent:
+        model.gpu.recurrent.slots = 4  # too few for all of the step's checkpoints
     model.count_firings(True)
     before, found = model.device.uploaded, prompt(model)
     (index,) = (index for index, spec in enumerate(config.layer_specs) if spec.experts)

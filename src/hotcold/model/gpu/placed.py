@@ -95,7 +95,7 @@ class PlacedTransformer(Transformer):
                 tallies=self._tallies,
                 slots=self._slots,
                 movable=self._movable,
-                most_tokens=self.chunk_tokens,
+                streaming=streaming,
                 stream_from=placement.stream_from,
             )
             device.synchronise()

@@ -52,6 +52,19 @@ class RecurrentPool:
         self._replayable: weakref.WeakSet[PooledState] = weakref.WeakSet()
         self._clock = itertools.count()
 
+    def thin_checkpoints(self, spans: Sequence[Span], states: Sequence[PooledState]) -> None:
+        """Gives up the earliest periodic ones of a step, until its snapshots fit the slots. It
+        would otherwise be cut into parts, and the cold experts would cross for each."""
+        passed = [
+            (state.checkpoints.positions, position, marked)
+            for (rows, start), state in zip(spans, states, strict=True)
+            for position, marked in sorted(state.checkpoints.positions.items())
+            if start < position < start + rows.stop - rows.start
+        ]
+        excess = max(0, 2 * len(spans) + len(passed) - self.slots)
+        for positions, position, _ in [each for each in passed if not each[2]][:excess]:
+            del positions[position]
+
     def plan(self, spans: Sequence[Span], states: Sequence[PooledState]) -> Plan:
         for state in list(self._replayable):  # this step overwrites the inputs that they kept
             state.recurrent.settle(len(state.tokens))

@@ -25,7 +25,7 @@ from hotcold.model.state import SequenceState
 from hotcold.parts.common.batch import Batch, Span
 from hotcold.parts.common.tally import Tally
 from hotcold.placement import memory
-from hotcold.placement.placement import LEAST_STREAMED
+from hotcold.placement.placement import LEAST_STREAMED, Streaming
 
 
 class _Shape(NamedTuple):
@@ -62,14 +62,15 @@ class GpuStage:
         tallies: GpuTallies,
         slots: Slots,
         movable: Sequence[MovableNeurons],
-        most_tokens: int,
+        streaming: Streaming | None,
         stream_from: int,
     ) -> None:
-        """`backends` are those of the layers. Only a step that streams can have `most_tokens`."""
+        """`backends` are those of the layers."""
         self.device, self.layers, self.head = arena.device, layers, head
         self.graphs, self._tallies, self._slots = Graphs(arena.device), tallies, slots
-        self.most_tokens, self.stream_from = most_tokens, stream_from
         self._short = memory.step_tokens(config)  # the most tokens that the CPU shares in at once
+        self.most_tokens = streaming.tokens if streaming else self._short
+        self.stream_from, self._streams_experts = stream_from, streaming is not None
 
         def by_token(*shape: int, dtype: torch.dtype = torch.float32) -> _Input:
             return _Input(arena, arena.empty((self.most_tokens, *shape), dtype))
@@ -119,10 +120,13 @@ class GpuStage:
         self, hidden: np.ndarray, batch: Batch, states: Sequence[PooledState]
     ) -> list[np.ndarray]:
         places, results = self._reserve(batch, states), []
-        most = self.most_tokens if self._prompt_tokens(batch) >= self.stream_from else self._short
+        streams = self._prompt_tokens(batch) >= self.stream_from
+        most = self.most_tokens if streams else self._short
         self.pools.hold(self._slots.extent())
         parts = iter([slice(i, min(i + most, len(places))) for i in range(0, len(places), most)])
         if self.recurrent:
+            if streams and self._streams_experts:
+                self.recurrent.thin_checkpoints(batch.spans, states)
             plan = self.recurrent.plan(batch.spans, states)
             parts = self.recurrent.parts(plan, most)
         for part in parts:
