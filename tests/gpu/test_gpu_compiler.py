@@ -92,6 +92,14 @@ def variants(capability):
     return list(found.values())
 
 
+@pytest.fixture(autouse=True)
+def kept_between_runs(request, monkeypatch):
+    """Triton's key has a kernel's source, all that it calls, its options and the compiler. So only
+    what has changed is compiled again, and everything is still inspected."""
+    folder = os.environ.get("TRITON_CACHE_DIR") or request.config.cache.mkdir("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+
+
 def compiled_for(capability, kernel, args, options):
     import triton
     from triton.backends.compiler import GPUTarget
@@ -113,11 +121,9 @@ def compiled_for(capability, kernel, args, options):
 
 
 @pytest.mark.parametrize("capability", [75, 86, 89, 90, 120])
-def test_every_kernel_compiles_ahead_of_time_with_no_spills(capability, tmp_path, monkeypatch):
+def test_every_kernel_compiles_ahead_of_time_with_no_spills(capability, tmp_path):
     from triton import knobs
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(tmp_path)))
-    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # which takes time, and changes no code
     launches, faults = variants(capability), []
     if capability != 89 and not os.environ.get("HOTCOLD_TEST_ALL_KERNELS"):
         launches = list({launch[0]: launch for launch in reversed(launches)}.values())

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from gpu_parts import new_device
-from test_gpu_compiler import compiled_for
+from test_gpu_compiler import compiled_for, kept_between_runs  # noqa: F401 (a fixture)
 from test_mamba_kernels import problem
 
 from hotcold.backends import reference_mamba
@@ -93,10 +93,9 @@ def launches_of(spec, capability):
 
 
 @pytest.mark.parametrize("capability", [75, 86, 89, 90, 120])
-def test_its_kernels_compile_ahead_of_time_with_no_spills(capability, tmp_path, monkeypatch):
+def test_its_kernels_compile_ahead_of_time_with_no_spills(capability, tmp_path):
     from triton import knobs
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(tmp_path)))
     launches = launches_of(NANO, capability)
     names = [kernel.__name__ for kernel, _, _ in launches]
     assert names == ["convolve", "scan", "gated_norm", "convolve", "scan"]

@@ -43,7 +43,7 @@ def placement_of(config, layers, tokens, hot=(1,)):
     return Placement(placed, True, 0, stream_from=4, streaming=Streaming(tokens, buffer))
 
 
-@pytest.mark.parametrize(("kind", "length"), [("gpt-oss", 36), ("single parts", 6)])
+@pytest.mark.parametrize(("kind", "length"), [("gemma4-experts", 34), ("single parts", 6)])
 def test_logits_equal_the_cpus_and_each_picked_cold_expert_crosses_once(kind, length, monkeypatch):
     config, outer, layers = parts = synthetic(kind)
     placement = placement_of(config, layers, 40)  # without streaming, a step has 32 tokens
@@ -108,7 +108,7 @@ def unrounded(monkeypatch):
     monkeypatch.setattr(rounding, "round_multipliers", lambda x, *_, **__: x)
 
 
-@pytest.mark.parametrize("form", ["rotated", *FORMATS[:-1]])
+@pytest.mark.parametrize("form", ["rotated", *FORMATS[:-1], "mxfp4_t"])
 def test_experts_of_every_format_stream(form, unrounded):
     assert streamed_error(form) < 0.005
 

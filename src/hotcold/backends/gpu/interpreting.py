@@ -43,14 +43,15 @@ def _permute(*operands: Any) -> Any:
 @cache
 def _table(first: int, second: int) -> np.ndarray:
     """The result for every selector."""
-    words = (np.array(word, np.int32) for word in (first, second))
-    return _selected(next(words), next(words), np.arange(1 << 16, dtype=np.int32))
+    selectors = np.arange(1 << 16, dtype=np.int32)
+    return _selected(np.array(first, np.int32), np.array(second, np.int32), selectors)
 
 
 def _selected(first: np.ndarray, second: np.ndarray, selectors: np.ndarray) -> np.ndarray:
     pool = np.stack(np.broadcast_arrays(first, second), -1).view(np.int8)
     nibbles = selectors[..., None] >> np.arange(0, 16, 4, dtype=np.int32) & 15
-    return np.concatenate([pool, pool >> 7], -1).take(nibbles, -1).view(np.int32)[..., 0]
+    chosen: np.ndarray = np.concatenate([pool, pool >> 7], -1).take(nibbles, -1)
+    return chosen.view(np.int32)[..., 0]
 
 
 def _numpy_type(kind: Any, look_up: Any = interpreter._get_np_dtype) -> Any:

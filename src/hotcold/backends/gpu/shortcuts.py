@@ -11,12 +11,12 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
-_COMPARISONS = {
+_ARITHMETIC: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_COMPARISONS: dict[str, Any] = {
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal,
 }  # fmt: skip
-_LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-_OF_INTEGERS = {
+_LOGIC: dict[str, Any] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_OF_INTEGERS: dict[str, Any] = {
     "lshift": np.left_shift,
     "rshift": np.right_shift,
     "mod": np.fmod,  # these two round towards zero, as in C

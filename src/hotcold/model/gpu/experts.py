@@ -40,12 +40,12 @@ class SplitExperts:
         """The GPU has room for the picks of `at_once` tokens."""
         gpu, cpu, link, weights, setting, tally, self._stream = sharing
         assert weights.experts and gpu.arena
-        if self._stream and not isinstance(weights.experts.each, DiskExperts):
-            # Making an expert's views takes as long as its crossing. The CPU keeps them anyway.
-            weights = replace(weights, experts=Experts(list(weights.experts.each)))
-            assert weights.experts
-        self._gpu, self._link, self._spec, self._tally = gpu, link, spec, tally
         self._each, self._cutoffs = weights.experts.each, weights.experts.cutoffs(setting)
+        if self._stream and not isinstance(self._each, DiskExperts):
+            # Making an expert's views takes as long as its crossing. The CPU keeps them anyway.
+            self._each = list(self._each)
+            weights = replace(weights, experts=Experts(self._each))
+        self._gpu, self._link, self._spec, self._tally = gpu, link, spec, tally
         hot, experts = np.flatnonzero(tally.hot).tolist(), spec.routing.experts
         self.slots = self._cold = None
         self._shape, self._at_once = ExpertShape.of(spec.expert, self._each[0], experts), at_once
@@ -68,8 +68,8 @@ class SplitExperts:
         if not self._cold:
             return on_gpu()
         on_cpu = partial(self._on_cpu, batch.host_sparse)
-        both = _as_one_array(picks)
-        return total.add_(self._link.exchange(x, both, batch, on_cpu, self.slots and on_gpu))
+        both, beside = _as_one_array(picks), on_gpu if self.slots else None
+        return total.add_(self._link.exchange(x, both, batch, on_cpu, beside))
 
     def swaps(self) -> Iterator[Swap]:
         """Those that the live counts call for, the best first."""
