@@ -6,6 +6,7 @@ The random ones have odd sizes, which no check refuses, to reach the ends of the
 import io
 import json
 import lzma
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from random import Random
@@ -15,18 +16,30 @@ from tokenizers import Tokenizer
 
 from benchmarks.common.synthetic_relu import byte_tokenizer
 from hotcold.config import ModelConfig
+from hotcold.formats import ngram_table
 from hotcold.formats.manifest import Manifest, Quality, Recipe
 from hotcold.formats.packed_writer import PackedWriter
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common import weights as w
 from hotcold.parts.common.layer import BLOCKS, LayerSpec
+from hotcold.parts.common.ngrams import NGramTable
 from hotcold.parts.common.part import Part
-from hotcold.parts.common.specs import ACTIVATIONS, SCORINGS, ExpertsSpec, NeuronSpec, Routing
+from hotcold.parts.common.specs import (
+    ACTIVATIONS,
+    SCORINGS,
+    ExpertsSpec,
+    IndexSpec,
+    NeuronSpec,
+    Routing,
+)
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.hyper import HyperSpec
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.parts.mamba import MambaSpec
 from hotcold.parts.mixture import MixtureSpec
+from hotcold.parts.ngram import NGramSpec
 from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.stored import FORMATS
 
@@ -67,6 +80,10 @@ def random_file(draw: Random) -> bytes:
     writer.add_outer(weights.outer())
     for index, spec in enumerate(config.layer_specs):
         writer.add_layer(index, weights.layer(spec))
+        if table := spec.ngrams:
+            kind, values = draw.choice(list(ngram_table.BITS)), np.ones((table.count, table.length))
+            rows = ngram_table.encode(kind, values, np.arange(table.count))
+            writer.add_ngram_rows(index, table, kind, 0, rows)
     levels = tuple(Quality(s, s, s / 10, 0.9, 9.0, s) for s in (0.0, 0.3))
     recipe, shares = Recipe("trellis", 4, "quick", None), tuple(w.SETTINGS.tolist())
     writer.finish(Manifest("random/model", "0", recipe, config, levels, shares, 100))
@@ -88,12 +105,18 @@ def _config(draw: Random) -> ModelConfig:
         return NeuronSpec(width, draw.choice(_SIZES), activation, gated)
 
     def mixer() -> Part:
-        few, size, kind = draw.randint(1, 3), head(), draw.randrange(4)
+        few, size, kind = draw.randint(1, 3), head(), draw.randrange(6)
         many, taps = few * draw.randint(1, 3), draw.choice((1, 2, 4, 16))
         if kind == 0:
             return DeltaSpec(width, few, many, size, head(), taps)
         if kind == 1:
             return MambaSpec(width, many, size, few, head(), taps, 1e-5)
+        if kind == 2:
+            sizes = head(), head(), head(), (0.1,) * (size // 2)
+            return LatentAttentionSpec(width, many, *sizes, 1e-5, draw.choice((0, 7, 32)))
+        if kind == 3:
+            index = IndexSpec(draw.randint(1, 3), size, 12, draw.choice((1, 3, 4)))
+            return AttentionSpec(width, many, few, size, (0.1,) * (size // 2), index=index)
         return AttentionSpec(
             *(width, many, few, size, (0.1,) * (size // 2)),
             window=draw.choice((0, 0, 1, 5, 33)),
@@ -115,12 +138,26 @@ def _config(draw: Random) -> ModelConfig:
             parts.append(LayerEmbeddingSpec(width, vocabulary, draw.choice(_SIZES), "gelu"))
         return LayerSpec(tuple(parts), draw.choice(("serial", *BLOCKS)), **flags("scaled"))
 
+    def with_streams(spec: LayerSpec, streams: int) -> LayerSpec:
+        if width % 8 == 0 and draw.random() < 0.4:
+            table = NGramTable((3, 5, 7), (5, 7, 11, 13), draw.choice(_SIZES))
+            return LayerSpec((NGramSpec(width, streams, table, draw.choice((2, 4, 16))),))
+        parts = [
+            replace(part, normed_output=False) if part.output_norm else part
+            for part in spec.parts
+            if part.input_norm
+        ]
+        names = tuple(part.input_norm for part in parts)
+        hyper = HyperSpec(width, streams, draw.choice(_SIZES), names, **flags("merges"))
+        return LayerSpec((*parts, hyper))
+
+    specs, streams = [layer() for _ in range(draw.randint(1, 4))], draw.choice((1, 1, 1, 2, 3))
     return ModelConfig(
         vocab_size=vocabulary,
         width=width,
         context=draw.choice((64, 2048)),
         norm_eps=1e-5,
-        layer_specs=tuple(layer() for _ in range(draw.randint(1, 4))),
+        layer_specs=tuple(with_streams(spec, streams) if streams > 1 else spec for spec in specs),
         end_tokens=(257,),
         **flags("tied_head", "masked"),
     )

@@ -94,7 +94,7 @@ def keys_that_we_read(kind, monkeypatch):
     if kind == "gpt2":
         variants.append(OWN_NAMES)
     if kind.startswith("qwen4"):
-        variants = [values | FLASH_NEXT for values in variants]
+        variants = [values | FLASH_NEXT | {"indexer_head_dim": 256} for values in variants]
     if kind == "phi3":  # for which "yarn" is an old name of LongRoPE
         del variants[-1]["rope_scaling"]
     for values in variants:
