@@ -1,6 +1,7 @@
 """A long prompt's cold experts cross to the GPU, in groups and beside its work."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from hotcold.backends import gpu, reference
 from hotcold.backends.cpu import CpuBackend
 from hotcold.backends.gpu import expert_stream, list_bytes
 from hotcold.backends.gpu.experts import ExpertShape
+from hotcold.formats.packed import PackedFile
 from hotcold.model.checkpoints import CheckpointRule
 from hotcold.model.gpu.check import check_kinds
 from hotcold.model.gpu.placed import PlacedTransformer
@@ -75,6 +77,26 @@ def test_logits_equal_the_cpus_and_each_picked_cold_expert_crosses_once(kind, le
     before = model.device.uploaded
     model.step([Chunk(model.new_state(4), [5])])
     assert model.device.uploaded == before, "decoding moves nothing"
+
+
+def test_a_long_step_stays_inside_the_vram_that_placement_counted(tmp_path):
+    """No kernel runs, so the step can be long. All its tokens pick the same cold experts."""
+    config = mixture_config(width=256, layers=1, experts=16, picks=8, neurons=256)
+    packed = PackedFile(small_mixture(config, "f16").save(tmp_path / "mixture.hotcold"))
+    layers, device, launched = list(packed.layers()), new_device(), Counter()
+    placement = placement_of(config, layers, 2000)
+
+    def launch(kernel, grid, *arguments, **options):
+        launched[kernel.__name__] += 1
+        if kernel.__name__ == "route":
+            device.upload(np.tile(np.arange(8, dtype=np.int32), (2000, 1)), arguments[2])
+
+    device.launch = launch
+    parts = config, packed.outer(), layers, 0, replace(placement, head=False), 2000
+    model = PlacedTransformer(CpuBackend(1), device, *parts)
+    model.step([Chunk(model.new_state(2000), [1] * 2000, 2000, 0)])
+    assert launched["route"] == 1 and launched["add_to_tokens"] > 4
+    assert device.peak_bytes() <= model.vram + device.overhead
 
 
 def streamed_error(form, spoil=lambda device: None):
@@ -145,7 +167,7 @@ def load(tmp_path, monkeypatch):
         layers = [layer.weights for layer in demand.layers]
         placement = placement_of(config, layers, 400)
         vram = memory.placed_bytes(config, demand.outer, layers, placement, 512)
-        return Placement(**vars(placement) | {"vram": vram})
+        return replace(placement, vram=vram)
 
     def load(share=None, device=KIND):
         budget = share and budget_for(path, share, 512, OnGpu(0, (), 1))

@@ -144,8 +144,10 @@ def _load(usual: Callable[..., Any]) -> Any:
             return usual(pointer, mask, other)
         addresses, kind = pointer.handle.data, np.dtype(_STORED[scalar.name])
         flags = np.full(addresses.shape, mask.handle.data if masked else True, bool)
-        others = np.full(addresses.shape, other or 0, kind)
-        values = interpreter._interpreter.load(addresses, flags, others, kind)
+        values = np.full(addresses.shape, other or 0, kind)
+        # Small models mask out most of a tile, and Triton's loop is slow even for those.
+        read = addresses[flags], flags[flags], values[flags]
+        values[flags] = interpreter._interpreter.load(*read, kind)
         return tensor_of(values, scalar, bool(pointer.shape))
 
     return load
