@@ -85,6 +85,13 @@ def test_qwen35_keeps_combining_marks_in_their_words():
     assert [span for _, span in splitter.pre_tokenize_str("हिन्दी भाषा")] == [(0, 6), (6, 11)]
 
 
+def test_deepseek_v3_sets_apart_digits_in_threes_and_chinese_and_japanese():
+    files, text = embedded(pair_metadata("deepseek-v3")).files(), "it's 12345 a漢字かなb (x)+=\n"
+    splitter = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).pre_tokenizer
+    words = [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)]
+    assert words == ["it", "'s", " ", "123", "45", " a", "漢字かな", "b", " (", "x", ")+=\n"]
+
+
 def test_tekken_cuts_at_capitals_and_single_digits():
     files = embedded(pair_metadata("tekken")).files()
     splitter = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).pre_tokenizer

@@ -36,6 +36,12 @@ STYLES = {
     "o200k": (
         "|".join(f"{word}(?i:{_ENDINGS})?" for word in _CASED) + r"|\p{N}{1,3}" + _SLASHED_REST,
     ),
+    "deepseek-v3": (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese and Japanese
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        + _REST.replace(r"[^\s\p{L}\p{N}]", r"[\p{P}\p{S}]"),
+    ),
     "deepseek-coder": (
         *(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"),
         *("[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),

@@ -25,6 +25,7 @@ _STYLES = {
     "refact": "digits",
     "command-r": "digits",
     "deepseek-coder": "deepseek-coder",
+    "deepseek-v3": "deepseek-v3",
     "falcon": "falcon",
     "llama-bpe": "llama3",
     "llama-v3": "llama3",
