@@ -97,7 +97,7 @@ def kv_slots(tokens: int) -> int:
 
 def position_bytes(spec: KvSpec) -> int:
     """One token's keys and values in one layer, in float16."""
-    return 4 * spec.kv_heads * spec.head_dim
+    return spec.position_bytes
 
 
 def recurrent_sequences(config: ModelConfig) -> int:

@@ -11,9 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.parts.common.layer import LayerSpec
-from hotcold.parts.common.specs import KvSpec
 from hotcold.placement.demand import Demand, Read
-from hotcold.placement.memory import position_bytes
 
 _GROUPS = 16  # of a matrix's rows with similar chances
 
@@ -102,10 +100,10 @@ class StepCost:
 
     def estimate(self, work: Work) -> float:
         seconds = self._layers.seconds(work.sparse, work.dense) + self._head.seconds(work.outputs)
-        prices = self._prices
+        prices, tokens = self._prices, work.sparse + work.dense
         for spec, count in self._specs.items():
             # Query heads that share keys multiply the arithmetic, and not the bytes.
-            products = spec.kv.queries * _seen(spec.kv, work) if spec.kv else 0
+            products = spec.kv.queries * spec.kv.seen(work.positions, tokens) if spec.kv else 0
             mixing = max(prices.state * state_bytes(spec, work), prices.query * products)
             seconds += count * (mixing + prices.part * len(spec.parts))
         return seconds
@@ -114,12 +112,8 @@ class StepCost:
 def state_bytes(spec: LayerSpec, work: Work) -> int:
     """What a layer reads of its KV cache, or reads and writes of its snapshots."""
     if spec.kv:
-        return position_bytes(spec.kv) * _seen(spec.kv, work)
+        return spec.kv.bytes_read(work.positions, work.sparse + work.dense)
     return 2 * spec.snapshot_bytes * (work.sparse + work.dense)
-
-
-def _seen(kv: KvSpec, work: Work) -> int:
-    return min(work.positions, kv.window * (work.sparse + work.dense) or work.positions)
 
 
 def _depth(read: Read) -> float:
