@@ -12,7 +12,7 @@ from hotcold.backends.reference_attention import Indexed, index_mask
 from hotcold.errors import ModelError
 from hotcold.parts.attention import AttentionSpec, IndexSpec
 from hotcold.parts.latent_attention import LatentAttentionSpec
-from hotcold.rows.float16 import Float16
+from hotcold.rows.encode import byte_rows, exact_rows
 
 TOKENS = 290  # more than two segments
 SPEEDS = (1.0, 0.3, 0.05, 0.01)
@@ -37,7 +37,8 @@ class Run:
     def __init__(self, backend, spec, seed=0):
         self.cache = backend.new_cache(spec.kv, TOKENS)
         if isinstance(spec, LatentAttentionSpec):
-            matrices = (Float16.encode(0.2 * normal(*shape)) for shape in spec.matrices.values())
+            encode = exact_rows if spec.heads == 1 else byte_rows
+            matrices = (encode(0.2 * normal(*shape)) for shape in spec.matrices.values())
             self.kernel, self.attend = backend.load_latent(spec, *matrices), backend.attend_latent
             widths = spec.queries, spec.cached
         else:

@@ -37,6 +37,7 @@ def test_f16_gives_the_logits_of_transformers_and_fewer_bits_stay_near(folder, p
     exact = hotcold.load(prepare(folder, weights="f16"), 1, 256, 0).logits(TEXT, 10)
     assert kl(truth, exact).mean() < 0.001
     logits = hotcold.load(path, 1, 256, 0, kv_cache="q8").logits(TEXT, 10)
+    assert next(PackedFile(path).layers()).matrices["latent.keys"].name == "q8_row"
     assert np.corrcoef(logits.ravel(), truth.ravel())[0, 1] > 0.9
 
 

@@ -5,7 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType, quants
 
 from hotcold.errors import ModelError
-from hotcold.rows.encode import exact_rows, quantized_rows
+from hotcold.rows.encode import byte_rows, exact_rows, quantized_rows
 from hotcold.rows.published import from_gguf
 from hotcold.rows.rotated import Rotated
 from hotcold.rows.stored import FORMATS, TENSORS, load_rows
@@ -21,7 +21,7 @@ def published(kind, matrix):
 
 @pytest.fixture(scope="module")
 def examples():
-    made = [exact_rows(MATRIX), quantized_rows(MATRIX, Widths(32, 32, 32, 32))]
+    made = [exact_rows(MATRIX), byte_rows(MATRIX), quantized_rows(MATRIX, Widths(32, 32, 32, 32))]
     made.append(published("Q4_0", MATRIX))
     made += [published(kind, MATRIX.T.copy()).transposed() for kind in ("Q4_0", "MXFP4")]
     return {rows.name: rows for rows in made}

@@ -9,7 +9,7 @@ import numpy as np
 
 from hotcold.backends import _native
 from hotcold.backends.host import HostBackend, checked_kv_cache
-from hotcold.errors import InputError
+from hotcold.errors import InputError, ModelError
 from hotcold.parts.attention import AttentionSpec
 from hotcold.parts.common.operators import Array, Handle, Picks
 from hotcold.parts.common.specs import KvSpec, NeuronSpec, Routing
@@ -21,6 +21,7 @@ from hotcold.parts.ngram import NGramSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows import trellis
 from hotcold.rows.base import Rows
+from hotcold.rows.q8_row import Q8Row
 from hotcold.rows.rotated import Rotated
 from hotcold.system.cores import default_threads
 from hotcold.system.mapping import give_back, lazy_bytes
@@ -224,8 +225,10 @@ class CpuBackend(HostBackend):
         self.native.attend_indexed(kernel, qkv, index, cache, start, out)
 
     def load_latent(self, spec: LatentAttentionSpec, keys: Rows, values: Rows) -> _native.Latent:
-        frequencies = spec.frequency_array
-        return _native.Latent(spec.heads, spec.rank, frequencies, keys.data, values.data, False)
+        if keys.name != values.name:
+            raise ModelError("the two matrices of latent attention have different formats")
+        matrices = keys.data, values.data, isinstance(keys, Q8Row)
+        return _native.Latent(spec.heads, spec.rank, spec.frequency_array, *matrices)
 
     def attend_latent(
         self,

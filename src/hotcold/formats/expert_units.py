@@ -58,6 +58,8 @@ def read_unit(
         vectors = {part: arrays.pop(part) for part in SITE_VECTORS}
         arrays = {"rows" if part == "data" else part: array for part, array in arrays.items()}
         rows = load_rows(layout[name]["format"], layout[name]["length"], arrays)
+        if "axpy" not in rows.cpu_operators:
+            raise ValueError(f"an expert cannot have rows of the format {rows.name!r}")
         sites[name] = Site(rows, **vectors, **selectors[name])
     return Expert(**sites)
 

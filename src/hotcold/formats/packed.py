@@ -49,9 +49,10 @@ _TYPES = ("F32", "I32", "U8")
 _LONGEST_NAME = 200  # characters, of a tensor
 _MOST_WEIGHTS_A_BYTE = 4
 _LONGEST_CAUSE = 300  # characters, since a cause may quote the file
-# The formats that a matrix may have, by its use. Any can be summed, as a site's rows are.
+# The formats that a matrix may have, by its use.
+_SUMMED = tuple(name for name, kind in FORMATS.items() if "axpy" in kind.cpu_operators)
 _BY_ROW = tuple(name for name, kind in FORMATS.items() if "dot" in kind.cpu_operators)
-_EXACT = ("f16",)
+_EXACT, _SMALL = ("f16",), ("f16", "q8_row")
 
 
 class PackedFile:
@@ -174,7 +175,10 @@ class PackedFile:
             sites={s.name: self._site(f"{layer}.{s.name}", s.inputs, s.outputs) for s in sites},
             norms={n: self._norm(f"{layer}.{n}", size) for n, size in spec.norms.items()},
             vectors={n: self._vector(f"{layer}.{n}", *shape) for n, shape in spec.vectors.items()},
-            matrices={n: self._rows(f"{layer}.{n}", *s, _EXACT) for n, s in spec.matrices.items()},
+            matrices={
+                n: self._rows(f"{layer}.{n}", *s, _SMALL if n in spec.byte_matrices else _EXACT)
+                for n, s in spec.matrices.items()
+            },
             tables={n: self._rows(f"{layer}.{n}", *s, _BY_ROW) for n, s in spec.tables.items()},
             ngrams=self._ngrams(f"{layer}.ngrams", spec.ngrams) if spec.ngrams else None,
             neurons=neurons,
@@ -256,7 +260,7 @@ class PackedFile:
 
     def _site(self, name: str, inputs: int, outputs: int) -> Site:
         site = Site(
-            self._rows(name, inputs, outputs, FORMATS),
+            self._rows(name, inputs, outputs, _SUMMED),
             order=self._vector(f"{name}.order", inputs, dtype=np.int32),
             centre=self._vector(f"{name}.centre", inputs),
             norms=self._vector(f"{name}.norms", inputs),

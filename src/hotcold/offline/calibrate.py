@@ -24,7 +24,7 @@ from hotcold.offline.spill import Spill
 from hotcold.offline.text.corpus import Window
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import SETTINGS, Cutoff, LayerWeights, Predictor, Site
-from hotcold.rows.encode import exact_rows
+from hotcold.rows.encode import byte_rows, exact_rows
 from hotcold.rows.widths import keeps_published
 from hotcold.sources.protocol import SourceModel, StoredModel
 
@@ -143,10 +143,14 @@ class Calibration:
             )
             weights = replace(weights, experts=experts)
             skipped += in_experts
+        in_bytes = () if self._recipe.weights == "f16" else spec.byte_matrices
         weights = replace(
             weights,
             sites=sites,
-            matrices={name: exact_rows(rows.decode()) for name, rows in source.matrices.items()},
+            matrices={
+                name: (byte_rows if name in in_bytes else exact_rows)(rows.decode())
+                for name, rows in source.matrices.items()
+            },
             tables={
                 name: quantize_table(rows, self._table_recipe)
                 for name, rows in source.tables.items()

@@ -32,6 +32,7 @@ class LatentAttentionSpec(Part):
 
     kind = "latent_attention"
     input_norm = "attention_norm"
+    byte_matrices = ("latent.keys", "latent.values")
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -16,7 +16,7 @@ from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.weights import SETTINGS, LayerWeights, Norm, Site
 from hotcold.placement.demand import Demand, demand_of, with_mean
 from hotcold.rows.base import Rows
-from hotcold.rows.encode import blank_exact, blank_quantized
+from hotcold.rows.encode import blank_bytes, blank_exact, blank_quantized
 from hotcold.rows.stored import FORMATS
 from hotcold.rows.widths import NAMED_BITS, Widths, keeps_published, table_bits
 from hotcold.sources.shapes import HOT_FIRINGS, Shape
@@ -109,10 +109,14 @@ def blank_layer(spec: LayerSpec, bits: float, expert_bits: float | None = None) 
     if spec.experts:
         sites = spec.experts.expert.sites
         experts = _experts(spec, [_matrix(s.inputs, s.outputs, expert_bits or bits) for s in sites])
+    in_bytes = spec.byte_matrices if bits < 16 else ()
     return LayerWeights(
         sites={s.name: _site(_matrix(s.inputs, s.outputs, bits)) for s in spec.sites},
         norms={name: Norm(np.zeros(size, np.float32)) for name, size in spec.norms.items()},
-        matrices={name: blank_exact(*shape) for name, shape in spec.matrices.items()},
+        matrices={
+            name: (blank_bytes if name in in_bytes else blank_exact)(*shape)
+            for name, shape in spec.matrices.items()
+        },
         experts=experts,
     )
 

@@ -47,7 +47,8 @@ class CpuTimings(NamedTuple):
 
     def price(self, read: Read) -> Price:
         """The straight line through the two timings that are nearest to the share read."""
-        rows, table = read.rows, self.kernels[f"{read.operator} {read.rows.name}"]
+        rows = read.rows  # a format that only its own part reads is not timed, and costs as f16
+        table = self.kernels[f"{read.operator} {rows.name if rows.cpu_operators else 'f16'}"]
         # Costs that grow with a matrix's edges, not its area, are linear in 1 / side.
         edges = (1 / rows.kernel_rows + 1 / rows.length) / 2
         times = [np.interp(-edges, -1 / np.array(SIDES), column) for column in np.transpose(table)]

@@ -7,6 +7,7 @@ import numpy as np
 from hotcold.rows.base import GROUP, Rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.plain import blocks
+from hotcold.rows.q8_row import Q8Row
 from hotcold.rows.rotated import Rotated
 from hotcold.rows.rotating import SLAB as SLAB
 from hotcold.rows.rotating import Feedback as Feedback
@@ -29,6 +30,11 @@ def exact_rows(matrix: np.ndarray, order: np.ndarray | None = None) -> Rows:
     return Float16(length, data)
 
 
+def byte_rows(matrix: np.ndarray) -> Rows:
+    """At 8 bits, for small matrices whose rows are never skipped."""
+    return Q8Row.encode(matrix)
+
+
 def quantized_rows(matrix: np.ndarray, widths: Widths, **options: Any) -> Rows:
     """The matrix may be one that gives only slices. `rotate_and_round` describes the options."""
     return rotate_and_round(matrix, widths, **options)
@@ -37,6 +43,10 @@ def quantized_rows(matrix: np.ndarray, widths: Widths, **options: Any) -> Rows:
 def blank_exact(count: int, length: int) -> Rows:
     """With the sizes that `exact_rows` gives, and no memory behind them."""
     return Float16.blank(count, length)
+
+
+def blank_bytes(count: int, length: int) -> Rows:
+    return Q8Row.blank(count, length)
 
 
 def blank_quantized(length: int, widths: Widths) -> Rows:

@@ -9,10 +9,11 @@ from hotcold.rows.base import Rows
 from hotcold.rows.float16 import Float16
 from hotcold.rows.mxfp4 import TransposedMxfp4
 from hotcold.rows.q4_0 import Q4_0, TransposedQ4_0
+from hotcold.rows.q8_row import Q8Row
 from hotcold.rows.rotated import Rotated
 
 FORMATS: dict[str, type[Rows]] = {
-    kind.name: kind for kind in (Rotated, Float16, Q4_0, TransposedQ4_0, TransposedMxfp4)
+    kind.name: kind for kind in (Rotated, Float16, Q4_0, TransposedQ4_0, TransposedMxfp4, Q8Row)
 }
 _FIELDS = {field.name for kind in FORMATS.values() for field in fields(kind)}
 TENSORS = ("rows", *sorted(_FIELDS - {"length", "data"}))  # every name that some format uses

@@ -80,6 +80,10 @@ class LayerSpec:
         return _merged(part.matrices for part in self.parts)
 
     @cached_property
+    def byte_matrices(self) -> set[str]:
+        return {name for part in self.parts for name in part.byte_matrices}
+
+    @cached_property
     def tables(self) -> dict[str, tuple[int, int]]:
         return _merged(part.tables for part in self.parts)
 

@@ -77,6 +77,9 @@ class Part(ABC):
     connects: tuple[str, ...] = ()  # for a `LoadedStreams`: the input norms that it applies
     input_norm: str | None = None  # the name of the norm that its layer applies to its input
     on_gpu: bool = False  # whether a GPU has its operators
+    byte_matrices: tuple[
+        str, ...
+    ] = ()  # its `matrices` that have 8 bits, unless all weights are f16
     short_context: int | None = None  # the longest context for which `for_context` changes nothing
 
     # Its units, if it has any. `sites` includes those of its neurons, but not of its experts.
