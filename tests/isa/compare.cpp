@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "delta.h"
+#include "indexed_attention.h"
 #include "inputs.h"
 #include "mamba.h"
 
@@ -177,6 +178,24 @@ void check_attention(int queries, int keys, int size, int window, float cap, flo
             });
 }
 
+// The index has no queries, so that no rounding can change its choice.
+void check_indexed(int queries, int keys, int size) {
+    constexpr int kTokens = 37, kIndex = 8;
+    snprintf(label, sizeof label, "%d and %d indexed heads of %d", queries, keys, size);
+    const Floats frequencies = uniform(size / 2, 0), norm = uniform(kIndex);
+    const Floats qkv = uniform(kTokens * (queries + 2 * keys) * size), index(kTokens * 2 * kIndex);
+    const Indexed shape = {queries, keys, size, frequencies.data(), 1,    kIndex,
+                           2,       2,    17,   norm.data(),        1e-6f};
+    for (bool bytes : {false, true})
+        check("indexed attention", size, kRounding, kSparse, [&](Cpu& cpu, Method) {
+            std::vector<uint8_t> memory(2 * shape.page_bytes({nullptr, bytes}));
+            Floats out(kTokens * queries * size);
+            indexed_attention(cpu, shape, qkv.data(), index.data(), kTokens, 0,
+                              {memory.data(), bytes}, out.data());
+            return out;
+        });
+}
+
 template <class Mixer>
 void check_recurrence(const char* what, const Mixer& mixer) {
     constexpr int kTokens = 20, kFirst = 18;  // then one at a time
@@ -278,6 +297,7 @@ void check_large_cases() {
     check_attention(2, 2, 64, 3, 0);
     check_attention(5, 1, 80, 33, 1.5f);
     check_attention(4, 1, 16, 1000, 0);
+    check_indexed(7, 1, 40);
     check_delta(2, 4, 16, 56, 4);
     check_mamba(4, 56, 2, 16, 4);
 }
