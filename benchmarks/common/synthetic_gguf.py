@@ -1,7 +1,7 @@
 """GGUF files of synthetic models, for llama.cpp to be timed on."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ _CODE_BITS = {Kind.Q4_K: 4, Kind.Q5_0: 5, Kind.Q6_K: 6, Kind.Q8_0: 8}
 # What llama.cpp's quantizer falls back on for rows whose length is no multiple of 256.
 _FALLBACKS = {Kind.Q4_K: Kind.Q5_0, Kind.Q6_K: Kind.Q8_0}
 _SHARPNESS = 3  # of the norms of queries and keys, as in the packed file
+_WINDOWS = 1 << 16  # places at which a tensor may begin in its draw of blocks
 
 
 class _Tensor(NamedTuple):
@@ -126,9 +127,17 @@ def _tensors(model: SyntheticMixture) -> Iterator[_Tensor]:
     config, random = model.config, np.random.default_rng(model.seed)
     width, ffn_norm = config.width, "post_attention_norm" if config.snapshot_bytes else "ffn_norm"
 
+    blocks = cache(partial(_blocks, random))
+
+    def window(shape: tuple[int, ...], kind: Kind, rms: float) -> np.ndarray:
+        """Drawing codes takes longer than writing them, so like tensors are cut from one draw."""
+        count = int(np.prod(shape)) // gguf.GGML_QUANT_SIZES[kind][0]
+        first = int(random.integers(_WINDOWS))
+        return blocks(count + _WINDOWS, kind, rms)[first : first + count]
+
     def matrix(name: str, *shape: int, kind: Kind = Kind.Q4_K, rms: float = width**-0.5) -> _Tensor:
         kind = _FALLBACKS[kind] if shape[-1] % 256 else kind
-        return _Tensor(name, shape, kind, partial(_blocks, random, shape, kind, rms))
+        return _Tensor(name, shape, kind, partial(window, shape, kind, rms))
 
     def norm(name: str, *shape: int, value: float = 1) -> _Tensor:
         return _Tensor(name, shape, Kind.F32, partial(np.full, shape, value, np.float32))
@@ -219,13 +228,11 @@ def _finer_kind(index: int, layers: int) -> Kind:
     return Kind.Q6_K if finer else Kind.Q4_K
 
 
-def _blocks(
-    random: np.random.Generator, shape: tuple[int, ...], kind: Kind, rms: float
-) -> np.ndarray:
+def _blocks(random: np.random.Generator, count: int, kind: Kind, rms: float) -> np.ndarray:
     """Random codes, under scales that centre them and give them this RMS."""
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    _, size = gguf.GGML_QUANT_SIZES[kind]
     rms_of_codes = ((4 ** _CODE_BITS[kind] - 1) / 12) ** 0.5  # evenly spread
-    count, step = int(np.prod(shape)) // values, rms / rms_of_codes
+    step = rms / rms_of_codes
     raw = random.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)
     blocks = raw[: count * size].reshape(count, size)
     if kind == Kind.Q4_K:  # two float16s, then eight scales and eight offsets of 6 bits, all 1

@@ -1,4 +1,4 @@
-"""Synthetic chat models whose weights are tiny and whose sequences take much memory."""
+"""Synthetic chat models whose sequences take much memory. All but one have tiny weights."""
 
 import json
 from dataclasses import replace
@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.common.shapes import dense
-from benchmarks.common.synthetic_mixtures import SyntheticMixture, with_layers
+from benchmarks.common.synthetic_mixtures import SyntheticMixture, mixture_config, with_layers
 from benchmarks.common.synthetic_relu import byte_tokenizer
 from hotcold.config import ModelConfig
 from hotcold.formats.manifest import Manifest
@@ -32,6 +32,9 @@ MODELS = {
     name: with_layers(_DENSE, [(mixer, _FFN) for mixer in mixers])
     for name, mixers in _MIXERS.items()
 }
+# Its experts take 0.3 GB, so they borrow all the memory that its sequences leave.
+_MIXTURE = mixture_config(layers=8, width=256, experts=96, picks=2, neurons=768, **_SIZES)
+MODELS["mixture"] = replace(_MIXTURE, end_tokens=(256,))
 
 
 def save(config: ModelConfig, path: Path) -> Path:

@@ -16,6 +16,7 @@ from hotcold.weights.lending import Loan, needed
 from hotcold.weights.tiered import WeightStore
 
 _WORTH_FREEING = 8 * MIB  # by which a step's working memory must fall for the heap to be trimmed
+_TASK_TOKENS = 132  # that a thread takes through an expert at once: kTaskTokens in csrc/experts.cpp
 
 
 class ElasticCache:
@@ -24,6 +25,7 @@ class ElasticCache:
         packed: PackedFile,
         store: WeightStore,
         states: StateSizes,
+        threads: int,
         ceiling: int,
         set_aside: int,
     ) -> None:
@@ -31,6 +33,9 @@ class ElasticCache:
         part of it that the budget keeps for other things than weights."""
         self._config, self._states, self._filler = packed.config, states, store.filler
         self._token_bytes = step_bytes(packed.config, 1)
+        experts = (layer.experts.expert for layer in packed.config.layer_specs if layer.experts)
+        widest = max(site.inputs + site.outputs for each in experts for site in each.sites)
+        self._task_bytes = threads * 3 * 4 * widest  # every thread's scratch, for a token
         self._largest = 0  # bytes of a step, since the heap was trimmed
         sizes = store.tiers.sizes
         most = min(sizes.experts, store.tiers.slots + set_aside // sizes.slot)
@@ -61,4 +66,5 @@ class ElasticCache:
         states, tokens = self._states, len(chunk.tokens)
         snapshots = states.running + min(tokens, MOST_CHECKPOINTS) * states.snapshot
         kept = states.cache(tokens + PAGE - 1) + snapshots  # it may begin within a page
-        return tokens * self._token_bytes + logits_bytes(self._config, chunk.outputs) + kept
+        working = tokens * self._token_bytes + min(tokens, _TASK_TOKENS) * self._task_bytes
+        return working + logits_bytes(self._config, chunk.outputs) + kept

@@ -216,8 +216,8 @@ class Ram:
             set_aside = self._room + working_bytes(config) - tiers.in_ram
             # A GPU's libraries may compile a kernel in any step.
             ceiling = self._ceiling - (0 if first is None else LATER)
-            states = StateSizes(config, self._cpu, first)
-            self.experts = ElasticCache(self._packed, store, states, ceiling, set_aside)
+            states, threads = StateSizes(config, self._cpu, first), self._cpu.threads
+            self.experts = ElasticCache(self._packed, store, states, threads, ceiling, set_aside)
             profile = profile or self.experts.hot.blended_with(store.own_profile())
         store.fill(profile or store.own_profile(), on_gpu)
 

@@ -1,27 +1,25 @@
 """A bounded cache of experts, shared by all layers and fed from disk."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from hotcold.parts.common.operators import Handle
-from hotcold.system.mapping import lazy_bytes
 from hotcold.weights.disk import THREADS, Disk, pages
 from hotcold.weights.popularity import Popularity
+from hotcold.weights.slots import Slot, Slots
 
 # Takes a layer, one of its experts and a slot's bytes. Reads the expert into them, and loads it.
 Load = Callable[[int, int, np.ndarray], Handle]
 
 
-class _Slot(NamedTuple):
-    memory: np.ndarray
-    lent: bool
+class _Held(NamedTuple):
+    slot: Slot
     loading: Future[Handle]
 
 
@@ -31,9 +29,6 @@ class ExpertCache:
 
     A missing expert takes the slot of the one that is worth least. Rare experts therefore replace
     each other, and even a cache that is smaller than one token's picks keeps the commonest.
-
-    Slots beyond its own are *lent*. Each of those is a mapping by itself, since to unmap memory is
-    the one way to give it back that every system obeys at once, and that frees Windows' commit.
     """
 
     def __init__(
@@ -41,17 +36,22 @@ class ExpertCache:
     ) -> None:
         """`shape` is the model's layers, and the experts in each."""
         self.hits = self.misses = 0  # a step counts each expert that it needs once
-        self.own_slots = self.slots = slots  # the second includes those that it may borrow
+        self.own_slots = slots
         self.popularity = Popularity(shape)
-        self._disk, self._load, self._slot_bytes, self._shape = disk, load, slot_bytes, shape
+        self._disk, self._load, self._shape = disk, load, shape
         self._worth = self.popularity.worth.reshape(-1)  # a view, by key
-        self._lock = threading.RLock()  # guards the rest, and no read waits for it
-        own = pages(slots * slot_bytes)[: slots * slot_bytes].reshape(slots, slot_bytes)
-        self._free = list(own[::-1])
-        self._held: dict[int, _Slot] = {}  # by key
+        self._lock = threading.RLock()  # guards changes to the rest; no read waits for it
+        self._slots = Slots(slots, slot_bytes)
+        self._held: dict[int, _Held] = {}  # by key
+        self._loaded: dict[int, Handle] = {}  # of those, the ones that a step has had
         self._absent = np.full(len(self._worth), np.inf)  # by key: 0 for those that are held
         self._wanted = np.zeros(len(self._worth), bool)  # by key: whether filling may read it
         self._unwritten: set[Future[Handle]] = set()  # reads into memory that was never used
+
+    @property
+    def slots(self) -> int:
+        """With those that it may borrow."""
+        return self._slots.limit
 
     def held(self) -> np.ndarray:
         """(layers, experts) bool."""
@@ -71,36 +71,38 @@ class ExpertCache:
 
     @property
     def has_room(self) -> bool:
-        return len(self._held) < self.slots
+        return self._slots.has_room
 
     def fill_one(self) -> bool:
         """Reads the likeliest missing expert on this thread. False if there is no room, or no such
         expert. One that fails is raised once, and then left to the step that needs it."""
         with self._lock:
             candidates = self._wanted & (self._absent > 0)
-            if not (candidates.any() and (unused := self._unused())):
+            if not (candidates.any() and (slot := self._slots.take())):
                 return False
             key = int(np.where(candidates, self._worth, -1).argmax())
-            slot = self._hold(key, _Slot(*unused, Future()), fresh=True)
+            self._hold(key, held := _Held(slot, Future()), fresh=True)
         try:
-            slot.loading.set_result(self._load(*divmod(key, self._shape[1]), slot.memory))
+            held.loading.set_result(self._load(*divmod(key, self._shape[1]), slot.memory))
         except Exception as error:
-            slot.loading.set_exception(error)  # for a step that already waits for it
+            held.loading.set_exception(error)  # for a step that already waits for it
             self._wanted[key] = False
-            self._forget(key, slot)
+            self._forget(key, held)
             raise
         return True
 
     def resize(self, slots: int) -> None:
-        """To no fewer than its own. The lent slots that are worth least go. One that a step is
+        """To no fewer than its own. The shelves that are worth least go. One that a step is
         computing is unmapped once that layer is done."""
         with self._lock:
-            self.slots = max(slots, self.own_slots)
-            excess = len(self._held) + len(self._free) - self.slots
-            if excess > 0:
-                lent = [key for key, slot in self._held.items() if slot.lent]
-                for key in sorted(lent, key=self._worth.__getitem__)[:excess]:
-                    self._take(key)
+            self._slots.limit = max(slots, self.own_slots)
+            if self._slots.mapped > self._slots.limit:
+                worth = defaultdict[int, float](float)
+                for key, held in self._held.items():
+                    worth[held.slot.shelf] += self._worth[key]
+                gone = self._slots.shed(worth)
+                for key in [key for key, held in self._held.items() if held.slot.shelf in gone]:
+                    self._empty(key)
 
     def fetch(self, layer: int, picks: np.ndarray) -> Iterator[dict[int, Handle]]:
         """The experts in `picks`, (tokens, picks), by number, in groups that are ready together.
@@ -111,50 +113,61 @@ class ExpertCache:
         first = layer * self._shape[1]
         times = np.bincount(picks.ravel() + 1, minlength=self._shape[1] + 1)[1:]
         self.popularity.count(layer, times, len(picks))
-        keys = [first + number for number in times.nonzero()[0].tolist()]
+        numbers, loaded = times.nonzero()[0].tolist(), self._loaded
+        ready = {n: handle for n in numbers if (handle := loaded.get(first + n)) is not None}
+        self.hits += len(ready)
+        if len(ready) < len(numbers):
+            yield from self._read(first, ready, [first + n for n in numbers if n not in ready])
+        elif ready:
+            yield ready
+
+    def _read(
+        self, first: int, ready: dict[int, Handle], keys: list[int]
+    ) -> Iterator[dict[int, Handle]]:
+        """The groups of `fetch`, if it needs these keys beside the experts that are `ready`."""
         with self._lock:
-            found = {key: self._held[key] for key in keys if key in self._held}
-        ready = {key: slot for key, slot in found.items() if slot.loading.done()}
-        reading = {key: slot for key, slot in found.items() if key not in ready}
+            reading = {key: self._held[key] for key in keys if key in self._held}  # by filling
         # The rarest first: each then gives its slot to the next, and the commonest are left.
-        missing = deque(sorted(set(keys).difference(found), key=self._worth.__getitem__))
-        self.hits += len(found)
+        missing = deque(sorted(set(keys).difference(reading), key=self._worth.__getitem__))
+        self.hits += len(reading)
         self.misses += len(missing)
-        del found  # which would keep lent slots mapped
         while ready or reading or missing:
-            self._start(missing, reading, ready)
+            self._start(missing, reading, [first + number for number in ready])
             if not ready:
                 next(iter(reading.values())).loading.exception()  # waits for it
-                ready = {key: slot for key, slot in reading.items() if slot.loading.done()}
-                reading = {key: slot for key, slot in reading.items() if key not in ready}
-                self._start(missing, reading, ready, may_evict=False)  # keeps the disk at work
-            yield {key - first: self._result(key, slot) for key, slot in ready.items()}
+            for key in [key for key, held in reading.items() if held.loading.done()]:
+                ready[key - first] = self._result(key, reading.pop(key))
+            self._start(missing, reading, None)  # keeps the disk at work while the cache fills
+            yield ready
             ready = {}
 
     def _start(
-        self,
-        missing: deque[int],
-        reading: dict[int, _Slot],
-        ready: Collection[int],
-        may_evict: bool = True,
+        self, missing: deque[int], reading: dict[int, _Held], in_use: list[int] | None
     ) -> None:
-        """Moves as many keys from `missing` to `reading` as the disk and the slots allow."""
+        """Moves as many keys from `missing` to `reading` as the disk and the slots allow. It may
+        evict all but the keys `in_use`, or with None nothing."""
         while missing and len(reading) < THREADS:
             with self._lock:
-                if not (slot := self._held.get(missing[0])):  # unless filling has just begun it
-                    if not (room := (unused := self._unused())):
-                        if not may_evict or (victim := self._victim([*ready, *reading])) is None:
+                if (key := missing[0]) not in self._held:  # unless filling has just begun it
+                    if not (slot := (unused := self._slots.take())):
+                        if in_use is None or (victim := self._victim([*in_use, *reading])) is None:
                             return
-                        room = self._take(victim)
-                    load = partial(self._load, *divmod(missing[0], self._shape[1]), room[0])
-                    slot = _Slot(*room, self._disk.submit(load))
-                    self._hold(missing[0], slot, fresh=bool(unused))
-            reading[missing.popleft()] = slot
+                        slot = self._empty(victim)
+                    try:
+                        load = partial(self._load, *divmod(key, self._shape[1]), slot.memory)
+                        self._hold(key, _Held(slot, self._disk.submit(load)), fresh=bool(unused))
+                    except BaseException:  # after Ctrl-C, a read may or may not be writing to it
+                        self._slots.put_back(slot._replace(memory=pages(len(slot.memory))))
+                        raise
+                reading[missing.popleft()] = self._held[key]
 
-    def _result(self, key: int, slot: _Slot) -> Handle:
-        if slot.loading.exception():
-            self._forget(key, slot)  # the next step that needs it tries again
-        return slot.loading.result()
+    def _result(self, key: int, held: _Held) -> Handle:
+        with self._lock:
+            if held.loading.exception():
+                self._forget(key, held)  # the next step that needs it tries again
+            elif self._held.get(key) is held:
+                self._loaded[key] = held.loading.result()
+        return held.loading.result()
 
     def _victim(self, in_use: list[int]) -> int | None:
         worth = self._worth + self._absent
@@ -162,33 +175,21 @@ class ExpertCache:
         key = int(worth.argmin())
         return key if worth[key] < np.inf else None
 
-    def _unused(self) -> tuple[np.ndarray, bool] | None:
-        """The memory of a slot that holds nothing, and whether it is lent."""
-        if self._free:
-            return self._free.pop(), False
-        if self.has_room:  # also in place of one of its own, which Ctrl-C may have made it lose
-            with suppress(OSError):  # as under `ulimit -v`: its own slots are enough to go on
-                return lazy_bytes(self._slot_bytes, huge_pages=False), True
-        return None
-
-    def _hold(self, key: int, slot: _Slot, fresh: bool) -> _Slot:
-        self._held[key] = slot
+    def _hold(self, key: int, held: _Held, fresh: bool) -> None:
+        self._held[key] = held
         self._absent[key] = 0
         if fresh:
-            self._unwritten.add(slot.loading)
-        return slot
+            self._unwritten.add(held.loading)
 
-    def _take(self, key: int) -> tuple[np.ndarray, bool]:
-        """Empties a slot, and returns it as `_unused` would."""
+    def _empty(self, key: int) -> Slot:
         if not (loading := self._held[key].loading).done():  # filling's, or an interrupted step's
             wait([loading])
         self._unwritten.discard(loading)
+        self._loaded.pop(key, None)
         self._absent[key] = np.inf
-        return self._held.pop(key)[:2]
+        return self._held.pop(key).slot
 
-    def _forget(self, key: int, slot: _Slot) -> None:
+    def _forget(self, key: int, held: _Held) -> None:
         with self._lock:
-            if self._held.get(key) is slot:
-                self._take(key)
-                if not slot.lent:
-                    self._free.append(slot.memory)
+            if self._held.get(key) is held:
+                self._slots.put_back(self._empty(key))

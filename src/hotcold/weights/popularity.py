@@ -6,8 +6,8 @@ import numpy as np
 # text to the next, and on Granite this predicted the next picks better than recency did.
 _DECAY = 0.97
 # The weight of its share in the long run. Most experts were not picked recently, and only this
-# tells the rare among them from the very rare.
-_LASTING = 1.0
+# tells the rare among them from the very rare. With more weight, Granite missed more often.
+_LASTING = 0.3
 _EXPECTED_TOKENS = 256  # what was expected at the start counts as so many tokens
 # A step counts as this many tokens at most, so that a long prompt cannot flush the hot set.
 _MOST_TOKENS = 4
