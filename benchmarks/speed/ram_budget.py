@@ -125,10 +125,8 @@ def measure(path: Path, copy: Path, options: argparse.Namespace) -> dict[str, An
         results["resident_prefill"] = median(resident for resident, _ in rates)
         results["prefill_ratio"] = median(budgeted / resident for resident, budgeted in rates)
         half.submit(strain, prose).result()
-        peak, cached = (
-            half.submit(page_cache.own_peak_bytes).result(),
-            page_cache.cached_bytes(copy),
-        )
+        peak = half.submit(page_cache.own_peak_bytes).result()
+        cached = page_cache.cached_bytes(copy)
     return results | {
         "peak_gib": peak / GIB,
         "page_cache_gib": cached / GIB,
