@@ -18,7 +18,7 @@ BENCHMARKS = {
     "large-prepare": ("speed.large_prepare", "Time and memory of preparing synthetic models"),
     "download": ("speed.download", "`prepare` from a stand-in for the Hub: time, disk and kills"),
     "mixture-shape": ("speed.mixture_shape", "Synthetic Qwen3, Qwen3.5 and Nemotron 3, cut short"),
-    "ram-budget": ("speed.ram_budget", "A mixture with half of its experts on disk"),
+    "ram-budget": ("speed.ram_budget", "A mixture in a budget below its size"),
     "beyond-memory": ("speed.beyond_memory", "A synthetic mixture larger than this machine's RAM"),
     "ngram-table": ("speed.ngram_table", "A table of n-grams on disk, against one in memory"),
     "peak-memory": ("memory.run", "Peak memory of the library and the server, against a budget"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotcold.backends import _native
+from hotcold.backends.cpu_experts import CpuExpert, OnDisk, place_experts
 from hotcold.backends.host import HostBackend, checked_kv_cache
 from hotcold.errors import InputError, ModelError
 from hotcold.parts.attention import AttentionSpec
@@ -40,8 +41,6 @@ _NATIVE_TENSORS: dict[str, np.ndarray] = {
     **{f"trellis{bits}": _NO_BITS for bits in trellis.BITS},
 }
 
-CpuExpert = tuple[_native.Site, _native.Site]
-
 
 class CpuRows(NamedTuple):
     native: _native.Rows
@@ -61,11 +60,6 @@ class CpuRouter(NamedTuple):
 class CpuRecurrence(NamedTuple):
     spec: RecurrentSpec
     native: _native.Delta | _native.Mamba | _native.NGram
-
-
-class _OnDisk(NamedTuple):
-    experts: DiskExperts
-    spec: NeuronSpec
 
 
 def thread_count(threads: int | None) -> int:
@@ -308,30 +302,15 @@ class CpuBackend(HostBackend):
         )
         return CpuRouter(native, routing.picks)
 
-    def load_experts(
-        self, experts: Sequence[Expert], spec: NeuronSpec
-    ) -> _native.Experts | _OnDisk:
+    def load_experts(self, experts: Sequence[Expert], spec: NeuronSpec) -> _native.Experts | OnDisk:
         if isinstance(experts, DiskExperts):
-            return _OnDisk(experts, spec)
-        return self._group([self.load_expert(expert) for expert in experts], spec)
+            return OnDisk(experts, spec)
+        loaded = dict(enumerate(map(self.load_expert, experts)))
+        return place_experts(self.native, loaded, len(loaded), spec)
 
     def load_expert(self, expert: Expert) -> CpuExpert:
         """No row is copied. It does not wait for the pool, so I/O threads can call it."""
         return self.load_site(expert.gate_up).native, self.load_site(expert.down).native
-
-    def _group(self, experts: Sequence[CpuExpert], spec: NeuronSpec) -> _native.Experts:
-        """What `mix` takes. Picks name the experts by their places here."""
-        loaded = _native.Experts(
-            count=len(experts),
-            width=spec.width,
-            neurons=spec.count,
-            gated=spec.gated,
-            activation=spec.activation,
-            threshold=spec.relu_threshold,
-        )
-        for number, expert in enumerate(experts):
-            self.native.place(loaded, number, expert)
-        return loaded
 
     def route(self, router: CpuRouter, x: np.ndarray) -> Picks:
         native, count = router
@@ -341,43 +320,16 @@ class CpuBackend(HostBackend):
 
     def mix(
         self,
-        experts: _native.Experts | _OnDisk,
+        experts: _native.Experts | OnDisk,
         x: np.ndarray,
         picks: Picks,
         cutoffs: tuple[Cutoff, Cutoff],
         sparse: np.ndarray,
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
-        if isinstance(experts, _OnDisk):
-            out = self._mix_from_disk(experts, x, picks, cutoffs, sparse)
-            return out if add_to is None else np.add(add_to, out, out=add_to)
         out, add = np.empty(x.shape, _FLOAT) if add_to is None else add_to, add_to is not None
-        self.native.mix(experts, x, picks.experts, picks.weights, cutoffs, sparse, out, add)
+        if isinstance(experts, OnDisk):
+            experts.mix(self.native, x, picks, cutoffs, sparse, out, add)
+        else:
+            self.native.mix(experts, x, picks.experts, picks.weights, cutoffs, sparse, out, add)
         return out
-
-    def _mix_from_disk(
-        self,
-        on_disk: _OnDisk,
-        x: np.ndarray,
-        picks: Picks,
-        cutoffs: tuple[Cutoff, Cutoff],
-        sparse: np.ndarray,
-    ) -> np.ndarray:
-        """The same bits, whichever experts are in RAM and in whatever order the others come.
-
-        Each pick runs as a token of its own, and a token's parts are added in the picks' order.
-        """
-        (experts, spec), (tokens, count) = on_disk, picks.experts.shape
-        numbers, weights = picks.experts.reshape(-1, 1), picks.weights.reshape(-1, 1)
-        parts = np.zeros((tokens * count, spec.width), np.float32)
-        for ready in experts.fetch(picks.experts):
-            places = np.full(len(experts) + 1, -1, np.int32)  # in `group`; the last is for -1
-            places[list(ready)] = range(len(ready))
-            group, own = self._group(list(ready.values()), spec), places[numbers]
-            rows = np.flatnonzero(own >= 0)
-            owners, own_picks = rows // count, Picks(own[rows], weights[rows])
-            parts[rows] = self.mix(group, x[owners], own_picks, cutoffs, sparse[owners])
-        total = parts[::count].copy()
-        for place in range(1, count):
-            total += parts[place::count]
-        return total

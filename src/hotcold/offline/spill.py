@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hotcold.backends.cpu import CpuBackend, CpuExpert
+from hotcold.backends.cpu import CpuBackend
+from hotcold.backends.cpu_experts import CpuExpert
 from hotcold.formats.container import storing
 from hotcold.formats.expert_units import UnitLayout, pack_unit, read_unit, unit_layout
 from hotcold.formats.tensor_writer import PAGE
