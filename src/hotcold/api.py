@@ -127,7 +127,7 @@ def _cached_meeting(source: str, wishes: Wishes) -> Path | None:
     packed = _cached_from_hub(source, wishes.recipe.bits if wishes.sized else None)
     if not packed or wishes.unmet(Published(packed.path.name, packed.size, packed.manifest)):
         return None
-    packed.verify()
+    packed.verify_all()
     return None if store.is_outdated(packed) and not store.origin(packed.path) else packed.path
 
 

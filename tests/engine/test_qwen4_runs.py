@@ -1,8 +1,10 @@
 """Qwen4, prepared as users do. `test_recurrent_state.py` covers checkpoints and speculation."""
 
+import gc
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from commands import call
 from comparisons import TOKENS, in_chunks, kl, transformer
 from families import truth_of
 from hubs import REPO
+from platforms import linux_only
 from qwen4_families import END, create_qwen4
 from streaming import contents, prepare, size_of, spans
 from tiny_transformers import save_model
@@ -93,7 +96,7 @@ def test_the_table_takes_none_of_the_budget_and_a_token_reads_only_its_rows(path
     assert len(reads) == 4 and all(start <= offset < end for offset in reads)
 
 
-def test_a_damaged_row_is_an_error_that_names_the_file(path, tmp_path):
+def test_a_damaged_row_is_an_error_that_names_the_file(folder, path, tmp_path):
     packed, damaged = PackedFile(path), shutil.copy(path, tmp_path / "damaged.hotcold")
     (name,), table = packed.ngram_tensors, packed.config.layer_specs[1].ngrams
     row = table.numbers(TEXT)[50, 2]
@@ -106,6 +109,22 @@ def test_a_damaged_row_is_an_error_that_names_the_file(path, tmp_path):
         llm.logits(TEXT, 1)
     with pytest.raises(ModelError, match=r"damaged\.hotcold is damaged"):
         PackedFile(damaged).validate()
+    llm.close()
+    assert prepare(folder, output=damaged).read_bytes() == path.read_bytes()
+
+
+@linux_only
+def test_closing_unmaps_the_file_without_a_garbage_collection(path, tmp_path):
+    own = shutil.copy(path, tmp_path / "own.hotcold")
+    gc.disable()
+    try:
+        with hotcold.load(own, 1, device="cpu") as llm:
+            llm.logits(TEXT[:5], 1)
+            assert str(own) in Path("/proc/self/maps").read_text()
+        del llm
+        assert str(own) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
 
 
 def test_a_download_reads_the_table_once_in_steps_and_may_be_interrupted(

@@ -15,6 +15,7 @@ from tiny_transformers import save_model
 
 from hotcold.errors import ModelError
 from hotcold.sources import families
+from hotcold.sources.families import deepseek_gguf
 from hotcold.sources.reader import Checkpoint
 from hotcold.sources.settings import Settings
 from hotcold.sources.source import locate
@@ -122,3 +123,15 @@ def test_gguf_files_give_transformers_logits(tmp_path, deepseek, keys):
 def test_a_bad_gguf_file_is_refused(tmp_path, deepseek, keys, message):
     with pytest.raises(ModelError, match=message):
         open_gguf(write_deepseek2(tmp_path / "m.gguf", deepseek, SPLIT | keys))
+
+
+def test_a_file_of_deepseek_v3s_shape_gets_the_groups_that_it_leaves_out(
+    tmp_path, deepseek, monkeypatch
+):
+    stated = open_gguf(write_deepseek2(tmp_path / "stated.gguf", deepseek, SPLIT)).config
+    groups = {key: KEYS[key] for key in deepseek_gguf._V3_GROUPS}
+    silent = write_deepseek2(tmp_path / "silent.gguf", deepseek, SPLIT | dict.fromkeys(groups))
+    assert open_gguf(silent).config != stated
+    monkeypatch.setattr(deepseek_gguf, "_V3_SHAPE", (stated.width, KEYS["expert_count"]))
+    monkeypatch.setattr(deepseek_gguf, "_V3_GROUPS", groups)
+    assert open_gguf(silent).config == stated

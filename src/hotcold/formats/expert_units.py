@@ -76,16 +76,17 @@ class StoredExperts(LazyExperts):
         selectors: Mapping[str, Mapping[str, Any]],
     ) -> None:
         _check_places(layout, units.shape[1])
-        super().__init__(len(units), lambda number: self.view(units[number]))
-        self.name, self.unit_bytes = name, units.shape[1]
-        self._path, self._layout, self._selectors = path, layout, selectors
 
-    def view(self, unit: np.ndarray) -> Expert:
-        """Of a unit that lies anywhere."""
-        expert = read_unit(unit, self._layout, self._selectors)
-        if not all(map(orders_own_inputs, expert)):
-            raise ModelError(f"{self._path} is damaged: an order in {self.name} is out of range")
-        return expert
+        # Not a method: a cycle through `self` would keep a closed model's file mapped.
+        def view(unit: np.ndarray) -> Expert:
+            """Of a unit that lies anywhere."""
+            expert = read_unit(unit, layout, selectors)
+            if not all(map(orders_own_inputs, expert)):
+                raise ModelError(f"{path} is damaged: an order in {name} is out of range")
+            return expert
+
+        super().__init__(len(units), lambda number: view(units[number]))
+        self.name, self.unit_bytes, self.view = name, units.shape[1], view
 
 
 def orders_own_inputs(site: Site) -> bool:

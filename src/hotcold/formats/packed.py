@@ -92,11 +92,15 @@ class PackedFile:
             verify(self.file)
             self._verified = True
 
-    def validate(self) -> None:
-        """Makes at once the checks that loading makes piece by piece, but for the tokenizer's."""
+    def verify_all(self) -> None:
+        """With its n-grams, which takes too long for a start."""
         self.verify()
         for name in self.ngram_tensors:
             Checksums(self.file).check(name, [self.file.array(name).data])
+
+    def validate(self) -> None:
+        """Makes at once the checks that loading makes piece by piece, but for the tokenizer's."""
+        self.verify_all()
         if "tokenizer.json" not in self.tokenizer_files():
             raise self.damaged("it has no tokenizer")
         self.outer()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any, BinaryIO
@@ -86,7 +87,9 @@ class TensorWriter:
             return False
         self._size, self._entries, self._stacked = size, entries, stacked
         self._reserved, self._filled, self._table = reserved, filled, table
-        self._file.truncate(self._file.seek(self._start + size))
+        # It must not grow over what is only reserved, since its size counts as work that is done.
+        self._file.truncate(min(self._file.seek(0, os.SEEK_END), self._start + size))
+        self._file.seek(self._start + size)
         return True
 
     def finish(self, metadata: dict[str, str]) -> None:

@@ -80,7 +80,9 @@ def evaluate(
         checkpoint = _checkpoint(manifest, source, folder)
         rival = against and LlamaCpp(against, config.vocab_size, threads, WINDOW, all_logits=True)
         with _downloading(checkpoint, chosen, folder) as download:
-            download.wait(SHARED)
+            is_remote = bool(checkpoint.source.remote_weights)
+            with progress("Fetching the text's rows", 1, quiet=not is_remote) as advance:
+                download.wait(SHARED, 1, advance)
             outer, settings = packed.outer(), list(names)
             meter = LevelMeter(checkpoint, outer, chosen, threads, settings, kv_cache=kv_cache)
             with progress("Running the layers", config.layers) as advance:

@@ -88,7 +88,7 @@ class Fetch:
         """A packed file's last bytes are a checksum of all the others, whatever the commit."""
         size, file = self._published.size, self._file
         try:
-            packed = PackedFile(path)
+            (packed := PackedFile(path)).verify_all()
         except ModelError:
             return False
         if packed.size != size or (isinstance(file, HubFile) and not file.has_ranges):
@@ -175,7 +175,7 @@ def _fault(part: Path, name: str) -> str | None:
 
 def _is_sound(part: Path) -> bool:
     try:
-        PackedFile(part)
+        PackedFile(part).verify_all()
     except ModelError:
         return False
     return True

@@ -187,7 +187,7 @@ def refuse_to_overwrite(path: Path) -> None:
 
 def _holds(path: Path, source: Source, recipe: Recipe) -> bool:
     try:
-        packed = PackedFile(path)
+        (packed := PackedFile(path)).verify_all()
         if store.is_outdated(packed):
             return False
     except ModelError:

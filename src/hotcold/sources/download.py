@@ -126,16 +126,20 @@ class Download:
         Earlier stages are deleted, so their results must be safe by now.
         """
         pieces, told = self._stages[stage], 0.0
+        missing = pieces[::-1]  # the next to arrive is last
         with self._changed:
             for earlier in range(max(0, self._stage), stage):
                 for piece in self._stages[earlier]:
                     self._delete(piece)
             self._stage = stage
             self._changed.notify_all()
-            while missing := sum(not piece.path for piece in pieces):
+            while missing:
+                if missing[-1].path:
+                    missing.pop()
+                    continue
                 if self._failure:
                     raise self._failure
-                arrived = size * (1 - missing / len(pieces))
+                arrived = size * (1 - len(missing) / len(pieces))
                 advance(arrived - told)
                 told = arrived
                 self._changed.wait(timeout=1)  # Ctrl-C ends no endless wait on Windows

@@ -113,7 +113,7 @@ class Shards:
             values = np.empty(stored.shape, np.float32) if out is None else out
             if scales is not None:
                 grid = fp8.grid_of(scales, self.view(name).shape, index)
-                numbers = np.arange(len(array))[rows]
+                numbers = np.arange(*rows.indices(len(array))) if isinstance(rows, slice) else rows
                 fp8.decode(stored, numbers, grid, self._scale_block(name), out=values)
             else:
                 values[:] = stored

@@ -41,7 +41,7 @@ def _attention(settings: Settings) -> Layout:
         still_dim=settings.count("qk_nope_head_dim", most=latents.LARGEST),
         value_dim=settings.count("v_head_dim", most=latents.LARGEST),
         frequencies=tuple(rope.frequencies.tolist()),
-        norm_eps=latents.LATENT_EPS,
+        norm_eps=1e-6,  # transformers' for the latents, whatever `rms_norm_eps` is
         query_rank=settings.count("q_lora_rank", 0),
     )
     layout = latents.with_latents(

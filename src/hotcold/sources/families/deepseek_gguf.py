@@ -9,6 +9,8 @@ from hotcold.sources.gguf.keys import Keys
 from hotcold.sources.layout import Layout
 
 _JOINED = "attn_kv_b.weight"
+# DeepSeek-V3's width and experts, and its groups, which most of its published files leave out.
+_V3_SHAPE, _V3_GROUPS = (7168, 256), {"expert_group_count": 8, "expert_group_used_count": 4}
 
 
 def _gguf(keys: Keys) -> Layout:
@@ -34,7 +36,7 @@ def _gguf(keys: Keys) -> Layout:
         still_dim=key_size - size,
         value_dim=value_size,
         frequencies=tuple(rope.frequencies.tolist()),
-        norm_eps=latents.LATENT_EPS,
+        norm_eps=layout.config.norm_eps,
         query_rank=keys.count("attention.q_lora_rank", 0, zero=True),
     )
     scores = latents.score_factor(keys.number("rope.scaling.factor", 1, zero=True), mscale)
@@ -73,6 +75,8 @@ def _with_places(layout: Layout, keys: Keys, spec: LatentAttentionSpec) -> Layou
 
 def _with_experts(layout: Layout, keys: Keys) -> Layout:
     layers = layout.layers[keys.count("leading_dense_block_count", 0, zero=True) :]
+    if (layout.config.width, keys.values.get("expert_count")) == _V3_SHAPE:
+        keys = keys.under(_V3_GROUPS)
     if not layers or not (routing := from_gguf.sigmoid_routing(keys)):
         return layout
     # Files that name no function are DeepSeek-V2's, or have preferences as later models do.

@@ -11,7 +11,6 @@ from hotcold.sources.families.common import LIMITS
 from hotcold.sources.layout import Layout
 from hotcold.sources.stored import Place, Places, StoredLayer
 
-LATENT_EPS = 1e-6  # transformers' for the latents' norms, whatever the other norms have
 LARGEST = LIMITS["head_dim"]  # of a latent, or of a part of a head
 
 
