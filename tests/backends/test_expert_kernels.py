@@ -157,10 +157,10 @@ def test_an_expert_can_leave_memory_and_come_back_elsewhere(experts):
     cpu.native.place(handle, number, None)
     with pytest.raises(ValueError, match="not in memory"):
         cpu.mix(handle, X, picks, cutoffs, SPARSE)
-    cpu.native.place(handle, number, cpu.load_expert(deepcopy(experts.each[number])))
+    cpu.native.place(handle, number, cpu.load_expert(deepcopy(experts.each[number])).native)
     assert np.array_equal(cpu.mix(handle, X, picks, cutoffs, SPARSE), before)
     with pytest.raises(ValueError, match="no such expert"):
-        cpu.native.place(handle, 12, cpu.load_expert(experts.each[0]))
+        cpu.native.place(handle, 12, cpu.load_expert(experts.each[0]).native)
 
 
 def test_nan_goes_on_and_picks_real_experts(experts):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from platforms import posix_only
 from random_weights import config_of, dense_layer, random_model, random_rows
-from synthetic_layers import CPU_KINDS, KINDS, synthetic
+from synthetic_layers import KINDS, synthetic
 
 from hotcold.backends import _native
 from hotcold.backends.cpu import CpuBackend
@@ -57,7 +57,7 @@ def session(model):
     return np.concatenate(found), counts, model.bytes_read
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *CPU_KINDS, *CLASSIC])
+@pytest.mark.parametrize("kind", [*KINDS, *CLASSIC])
 def test_every_kind_of_part_gives_the_bits_and_counts_of_its_operators(kind):
     weights = weights_of(kind)
     logits, counts, read = session(Transformer(OneByOne(1), *weights, 0.3))
@@ -68,7 +68,7 @@ def test_every_kind_of_part_gives_the_bits_and_counts_of_its_operators(kind):
         assert np.array_equal(found[0], logits) and found[1:] == (counts, read)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *CPU_KINDS, *CLASSIC])
+@pytest.mark.parametrize("kind", [*KINDS, *CLASSIC])
 def test_a_step_of_several_sequences_is_one_native_call(kind):
     cpu = CpuBackend(1)
     model = Transformer(cpu, *weights_of(kind), 0.3)

@@ -20,17 +20,22 @@ from hotcold.backends.gpu.delta import GpuDelta
 from hotcold.backends.gpu.device import tiles_for
 from hotcold.backends.gpu.expert_stream import ExpertStream, Streamed
 from hotcold.backends.gpu.experts import ExpertShape, ExpertSlots
-from hotcold.parts.attention import AttentionSpec
+from hotcold.backends.gpu.layout import pool_planes
+from hotcold.parts.attention import AttentionSpec, IndexSpec
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Expert, Norm, Router
 from hotcold.parts.delta import DeltaSpec
+from hotcold.parts.latent_attention import LatentAttentionSpec
+from hotcold.rows.float16 import Float16
+from hotcold.rows.q8_row import Q8Row
 from hotcold.rows.rotated import Rotated
 
 KERNELS = {
     *("axpy", "select", "matmul", "finish", "rotate", "dot", "halve", "dot_many"),
     *("store", "attend", "combine", "convolve", "recur", "norm", "activate", "route", "group"),
-    "add_to_tokens",
+    *("add_to_tokens", "judge", "store_keys", "rank_groups"),
+    *("store_latents", "by_head", "attend_latents"),
 }
 WIDTH = 4096
 
@@ -58,6 +63,15 @@ def launch_products(gpu, random):
     x, weight = gpu.empty((1, 8192)), gpu.empty([8192])
     gpu.norm_for(site, Cutoff(1, 0.5), gpu.flags(1, True), x, Norm(weight, weight), 1e-5)
     gpu.activate(x, x, "gelu")
+    gpu.project(
+        gpu.load_site(random_site(random, "rotated", 32, WIDTH)),
+        x[:, :32],
+        Cutoff(1, 0.5),
+        gpu.flags(1, True),
+    )
+    routing = Routing(256, 8, "sigmoid", groups=8, kept_groups=4)  # DeepSeek-V3's
+    router = Router(random_rows(random, "f16", 256, 64, 1), floats(random, 256))
+    gpu.route(gpu.load_router(router, routing), x[:, :64])
 
 
 def launch_mixers(gpu, random):
@@ -78,6 +92,24 @@ def launch_mixers(gpu, random):
     delta.run(x, x, table, x)
 
 
+def launch_scattered(gpu):
+    """One token of Qwen3.8-Flash-Next, DeepSeek-V3 and GLM-4.7-Flash. More launch the same."""
+
+    def cache(spec):
+        pool = gpu.arena.zeros((pool_planes(spec.kv), 64, spec.kv.head_dim), torch.float16)
+        held, table = gpu.device.empty((4096, 2), torch.int32), gpu.load(columns.blank(1))
+        return attention.LayerCache(pool, table, held, gpu.empty((1, 257)), held)
+
+    spec = AttentionSpec(2560, 24, 2, 256, (1,) * 32 + (0,) * 96, index=IndexSpec(4, 128, 2048, 4))
+    kernel, x = gpu.load_indexed(spec, np.ones(128, np.float32), 1e-6), gpu.empty((1, 13312))
+    gpu.attend_indexed(kernel, x, gpu.empty((1, 640)), cache(spec), 0, x)
+    for heads, still, value, kind in ((128, 128, 128, Q8Row), (20, 192, 256, Float16)):
+        spec = LatentAttentionSpec(WIDTH, heads, 512, still, value, (1,) * 32, 1e-6)
+        kernel = gpu.load_latent(spec, *(kind.blank(*shape) for shape in spec.matrices.values()))
+        queries, latents, out = (gpu.empty((1, n)) for n in (spec.queries, 576, spec.values))
+        gpu.attend_latent(kernel, queries, latents, cache(spec), 0, out)
+
+
 def variants(capability):
     device, random, found = new_device(), np.random.default_rng(0), {}
 
@@ -86,9 +118,10 @@ def variants(capability):
 
     device.tiles, device.launch = tiles_for(divmod(capability, 10), 128), note
     with device.working():
-        gpu = new_backend(device, 1 << 24)
+        gpu = new_backend(device, 1 << 26)
         launch_products(gpu, random)
         launch_mixers(gpu, random)
+        launch_scattered(gpu)
     return list(found.values())
 
 

@@ -64,8 +64,12 @@ def session(model):
     return np.concatenate([*logits, model.step([Chunk(second, [9])])])
 
 
-@pytest.mark.parametrize("share", ["none", "some", "all"])
-@pytest.mark.parametrize("kind", KINDS)
+# In these, another share already splits the layer's units in that way.
+_REPEATS = {("qwen4", "some"), ("latent", "none")}
+_CASES = [c for c in itertools.product(KINDS, ["none", "some", "all"]) if c not in _REPEATS]
+
+
+@pytest.mark.parametrize(("kind", "share"), _CASES)
 def test_logits_equal_the_cpus(kind, share, monkeypatch):
     placed, cpu = both(kind, share, CpuBackend(1))
     assert error(found := session(placed), session(cpu)) < 0.05
@@ -112,11 +116,12 @@ def test_the_first_use_check_finds_a_fault_in_any_kind_of_layer(kind, monkeypatc
     assert check_kinds(*parts) < 0.05
     spoiled = {
         "recurrent": "hotcold.backends.gpu.delta.GpuDelta.run",
+        "qwen4": "hotcold.backends.gpu.backend.GpuBackend.add_to_streams",
         "gemma4": "hotcold.backends.gpu.backend.GpuBackend.norm_in_place",
     }.get(kind, "hotcold.model.gpu.experts.SplitExperts._on_cpu")
     if kind == "recurrent":
         monkeypatch.setattr(spoiled, lambda self, x, rates, table, out: out.fill_(1))
-    elif kind == "gemma4":
+    elif kind in ("gemma4", "qwen4"):
         monkeypatch.setattr(spoiled, lambda *_: None)
     else:
         monkeypatch.setattr(spoiled, lambda self, sparse, x, picks: x)

@@ -11,6 +11,7 @@ from hotcold.parts.common.specs import CLAMPED_GLU, ExpertsSpec, NeuronSpec, Rou
 from hotcold.parts.common.weights import Expert, Experts, LayerWeights, Norm, OuterWeights
 from hotcold.parts.delta import DeltaSpec
 from hotcold.parts.ffn import FfnSpec
+from hotcold.parts.hyper import HyperSpec
 from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.layer_embedding import LayerEmbeddingSpec
 from hotcold.parts.mamba import MambaSpec
@@ -41,6 +42,10 @@ _NORMED = _mixture(Routing(6, 2), shared=_neurons(32), normed_experts=True, norm
 _MAMBA = MambaSpec(64, heads=4, head_dim=24, groups=2, state_size=16, taps=4, norm_eps=1e-5)
 _SQUARED = NeuronSpec(64, 64, "relu2", gated=False)
 _LATENT = MixtureSpec(64, ExpertsSpec(replace(_SQUARED, width=32), _SIGMOID), shared=_SQUARED)
+_INDEXED = replace(ATTENTION, gated=True, qk_norms="head", index=IndexSpec(2, 16, 12, 4))
+_HYPER = HyperSpec(64, streams=3, rank=32, connects=("attention_norm", "ffn_norm"))
+_SHARED_LATENT = LatentAttentionSpec(64, 5, 32, 24, 16, (1, 0.3) * 2, norm_eps=1e-6)
+_GROUPED = _mixture(Routing(8, 3, "sigmoid", groups=4, kept_groups=2), preference=True)
 KINDS = {
     "experts": config_of(LayerSpec((ATTENTION, _FFN)), LayerSpec((ATTENTION, _GATED))),
     "gpt-oss": config_of(LayerSpec((replace(ATTENTION, window=9, sinks=True), _OSS))),
@@ -51,14 +56,14 @@ KINDS = {
     "gemma4": config_of(_gemma4(160), _gemma4(192, kv_source=0)),
     "gemma4-experts": config_of(LayerSpec((_SLIDING, _NORMED), scaled=True)),
     "single parts": config_of(*(LayerSpec((part,)) for part in (_FFN, _MAMBA, _LATENT, ATTENTION))),
-}
-_INDEXED = replace(ATTENTION, gated=True, qk_norms="head", index=IndexSpec(2, 16, 12, 4))
-_SHARED_LATENT = LatentAttentionSpec(64, 5, 32, 24, 16, (1, 0.3) * 2, norm_eps=1e-6)
-_GROUPED = _mixture(Routing(8, 3, "sigmoid", groups=4, kept_groups=2), preference=True)
-CPU_KINDS = {  # that a GPU cannot run
-    "indexed": config_of(LayerSpec((_DELTA, _FFN)), LayerSpec((_INDEXED, _FFN))),
+    "qwen4": config_of(
+        LayerSpec(
+            (replace(_DELTA, sigmoid_gates=True), replace(_HYPER, connects=("attention_norm",)))
+        ),
+        LayerSpec((_INDEXED, _FFN, replace(_HYPER, merges=True))),
+    ),
     "latent": config_of(
-        LayerSpec((_SHARED_LATENT, _FFN)),
+        LayerSpec((_SHARED_LATENT,)),
         LayerSpec((replace(_SHARED_LATENT, query_rank=32), _GROUPED)),
     ),
 }
@@ -66,7 +71,7 @@ CPU_KINDS = {  # that a GPU cannot run
 
 def synthetic(kind):
     """The config, the outer weights and the layers."""
-    config, random = (KINDS | CPU_KINDS)[kind], np.random.default_rng(5 if kind == "experts" else 0)
+    config, random = KINDS[kind], np.random.default_rng(5 if kind == "experts" else 0)
     # The CPU rounds the multipliers of trellis rows more coarsely, which flips routers' near ties.
     # So only one kind has them, with a seed that gives its tokens no such tie.
     width, rotated = config.width, "rotated" if kind == "experts" else "even"

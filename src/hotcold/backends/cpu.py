@@ -310,7 +310,8 @@ class CpuBackend(HostBackend):
 
     def load_expert(self, expert: Expert) -> CpuExpert:
         """No row is copied. It does not wait for the pool, so I/O threads can call it."""
-        return self.load_site(expert.gate_up).native, self.load_site(expert.down).native
+        sites = self.load_site(expert.gate_up).native, self.load_site(expert.down).native
+        return CpuExpert(sites, expert)
 
     def route(self, router: CpuRouter, x: np.ndarray) -> Picks:
         native, count = router

@@ -8,9 +8,12 @@ import numpy as np
 from hotcold.backends import _native
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec
-from hotcold.parts.common.weights import Cutoff, DiskExperts
+from hotcold.parts.common.weights import Cutoff, DiskExperts, Expert
 
-CpuExpert = tuple[_native.Site, _native.Site]
+
+class CpuExpert(NamedTuple):
+    native: tuple[_native.Site, _native.Site]
+    stored: Expert  # the same arrays, which a GPU copies when the expert streams there
 
 
 def place_experts(
@@ -21,7 +24,7 @@ def place_experts(
         count, spec.width, spec.count, spec.gated, spec.activation, spec.relu_threshold
     )
     for number, expert in experts.items():
-        cpu.place(layer, number, expert)
+        cpu.place(layer, number, expert.native)
     return layer
 
 

@@ -86,7 +86,6 @@ def build(
 
     def on_gpu(placement: Placement) -> "PlacedTransformer":
         from hotcold.model.gpu.check import check_kinds
-        from hotcold.model.gpu.cold_experts import showing_arrays
         from hotcold.model.gpu.fallback import FallingBack
         from hotcold.model.gpu.placed import PlacedTransformer
 
@@ -95,8 +94,7 @@ def build(
         # The CPU can take over in mid-run only if RAM holds all the weights, and this context.
         alone = ram.decide(tokens, OnGpu())
         may_fall_back = auto and alone.tiers is None and alone.tokens == tokens
-        with showing_arrays(cpu):
-            weights = ram.open(tokens, held)
+        weights = ram.open(tokens, held)
         if options.device != "emulated":  # which tests compare in full
             layers = list(packed.layers())
             placed, streaming = placement.layers, placement.streaming

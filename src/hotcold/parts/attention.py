@@ -42,6 +42,7 @@ class AttentionSpec(Part):
 
     kind = "attention"
     input_norm = "attention_norm"
+    on_gpu = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -56,10 +57,6 @@ class AttentionSpec(Part):
             raise ModelError(f"an index's head cannot rotate {2 * self.rotating_pairs} elements")
         if self.index and (self.window or self.cap or self.growth or self.sinks or not self.keys):
             raise ModelError("an index needs plain attention, with keys of its own")
-
-    @cached_property
-    def on_gpu(self) -> bool:  # type: ignore[override]
-        return not self.index
 
     @property
     def rotating_pairs(self) -> int:
@@ -132,7 +129,9 @@ class AttentionSpec(Part):
 
     @cached_property
     def gpu_launches(self) -> int:
-        count = 2 + len(self.norms)  # the scores in splits, and their total
+        count = 2 + len(self.head_norms)  # the scores in splits, and their total
+        if self.index:
+            count += 6  # its product and its norm, two stores, the groups' ranks and the best ones
         if self.gated:
             count += 1
         if self.keys and self.value_norm:
@@ -155,7 +154,7 @@ class AttentionSpec(Part):
 
 
 class AttentionBackend(Backend, Protocol):
-    """A GPU has only `attend`, since its sequences share the stage's pools."""
+    """A GPU has no caches to make or copy, since its sequences share the stage's pools."""
 
     def new_cache(self, spec: KvSpec, capacity: int) -> Handle:
         """Room for one layer's keys and values of one sequence."""

@@ -20,10 +20,6 @@ class DeltaSpec(RecurrentSpec):
 
     kind = "delta"
 
-    @property
-    def on_gpu(self) -> bool:  # type: ignore[override]
-        return not self.sigmoid_gates
-
     def __post_init__(self) -> None:
         self.check(self.key_dim, self.value_dim)
         if self.value_heads % self.key_heads:

@@ -32,6 +32,7 @@ class HyperSpec(Part):
     merges: bool = False
 
     kind = "hyper"
+    on_gpu = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -56,6 +57,12 @@ class HyperSpec(Part):
     def matrices(self) -> dict[str, tuple[int, int]]:
         shape = self.streams, self.streams * self.width
         return {f"{name}.strengths": shape for name in self.connects}
+
+    @cached_property
+    def gpu_launches(self) -> int:
+        """Each connection has two activations and a mean. Then come three for its strengths and one
+        to write, or for the last one its norm and a copy."""
+        return 7 * len(self.connects) + (5 if self.merges else 0)
 
     def load(self, loading: Loading) -> "HyperConnections":
         return HyperConnections(self, loading)

@@ -32,6 +32,7 @@ class LatentAttentionSpec(Part):
 
     kind = "latent_attention"
     input_norm = "attention_norm"
+    on_gpu = True
     byte_matrices = ("latent.keys", "latent.values")
 
     def __post_init__(self) -> None:
@@ -102,6 +103,11 @@ class LatentAttentionSpec(Part):
             rope=Rope(self.frequencies, growth=0, growth_span=1),
             latent=True,
         )
+
+    @cached_property
+    def gpu_launches(self) -> int:
+        """The store, the two matrices, the scores in splits, and their total."""
+        return 5 + len(self.norms)
 
     def load(self, loading: Loading) -> "LatentAttention":
         return LatentAttention(self, loading)

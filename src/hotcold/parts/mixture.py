@@ -32,6 +32,7 @@ class MixtureSpec(Part):
 
     kind = "mixture"
     input_norm = "ffn_norm"
+    on_gpu = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -39,10 +40,6 @@ class MixtureSpec(Part):
             raise ModelError(f"experts of width {latent} are wider than their model")
         if self.shared and self.shared.width != self.width:
             raise ModelError(f"a shared expert must have its model's width, {self.width}")
-
-    @cached_property
-    def on_gpu(self) -> bool:  # type: ignore[override]
-        return not self.experts.routing.grouped
 
     @cached_property
     def output_norm(self) -> str | None:

@@ -83,7 +83,9 @@ def _earliest_layer(demand: Demand) -> tuple[int, str | None]:
     last = len(demand.layers) - 1
     for index, layer in reversed(list(enumerate(demand.layers))):
         lacked = [f"parts of the kind {p.kind!r}" for p in layer.spec.parts if not p.on_gpu]
-        stored = (read.rows for read in layer.resident + layer.units)
+        # A part's own kernels read its matrices of bytes.
+        own = [layer.weights.matrices[name] for name in layer.spec.byte_matrices]
+        stored = (read.rows for read in layer.resident + layer.units if read.rows not in own)
         lacked += [f"rows in the format {r.name!r}" for r in stored if r.gpu_kernel is None]
         if lacked:
             which = "the model runs" if index == last else f"layers 0 to {index} run"

@@ -27,6 +27,8 @@ def resident(layer: LayerDemand) -> int:
             count += 2 if layer.spec.block == "post_norm" else 1
         if part.output_norm:  # its result is then added
             count += 2
+    if layer.spec.streams > 1:  # no norm judges whether a token may skip these sites' rows
+        count += sum(site.normed for site in layer.spec.fixed_sites)
     return count + 1 if layer.spec.scaled else count
 
 
@@ -36,7 +38,8 @@ def units(layer: LayerDemand, hot: int) -> int:
     if hot < layer.spec.units:  # any picks or active neurons cross too
         count += _EXCHANGE + 1 if layer.spec.experts or layer.predictor else _EXCHANGE
     if not layer.by_neuron:
-        return count + 2 * _SITE if hot else count
+        judges = 1 if layer.spec.neurons and layer.spec.streams > 1 else 0
+        return count + 2 * _SITE + judges if hot else count
     count += 2  # the bias starts a sum, which is then added to the residual
     if not hot:
         return count

@@ -12,8 +12,9 @@ from hotcold.backends.gpu import (
     SLOT_STEP,
     aligned,
     list_bytes,
+    tiles_of,
 )
-from hotcold.backends.gpu.layout import Layout
+from hotcold.backends.gpu.layout import Layout, pool_planes
 from hotcold.backends.gpu.table import COLUMNS
 from hotcold.config import ModelConfig
 from hotcold.parts.common.layer import LayerSpec
@@ -75,6 +76,8 @@ def resident_bytes(config: ModelConfig, spec: LayerSpec, layer: LayerWeights) ->
     # Its counters and firing counts, a split FFN's bias, a table of experts, a norm of values.
     made = [ALIGNMENT, 8 * config.ffn_units, 4 * config.width]
     made += [4 * spec.units if spec.experts else 0, 4 * spec.kv.head_dim if spec.kv else 0]
+    if spec.kv and spec.kv.indexer:  # the turn from a group's last position to its first
+        made.append(4 * spec.kv.head_dim)
     return size + sum(map(aligned, made))
 
 
@@ -96,8 +99,8 @@ def kv_slots(tokens: int) -> int:
 
 
 def position_bytes(spec: KvSpec) -> int:
-    """One token's keys and values in one layer, in float16."""
-    return spec.position_bytes
+    """One token's keys and values in one layer, with those of any index, in float16."""
+    return 2 * pool_planes(spec) * spec.head_dim
 
 
 def recurrent_sequences(config: ModelConfig) -> int:
@@ -147,12 +150,14 @@ def scratch_bytes(config: ModelConfig, context: int, streaming: Streaming | None
     ropes = {spec.kv.rope for spec in config.layer_specs if spec.kv}
     looked_up = sum(size for spec in config.layer_specs for _, size in spec.tables.values())
     # A token's hidden state, its place, three flags, and its tables' rows.
-    floats = [config.width, COLUMNS, 1, 1, 1, looked_up]
+    floats = [config.hidden_size, COLUMNS, 1, 1, 1, looked_up]
     floats += [2 * len(rope.frequencies) + 1 for rope in ropes]
     tokens = streaming.tokens if streaming else step_tokens(config)
     by_token = sum(aligned(4 * tokens * size) for size in floats)
     by_token += aligned(4 * step_tokens(config) * config.width)  # its sum from the CPU
-    buffers = slab_bytes(config) + by_token + 8 * kv_slots(context) + 8 * ALIGNMENT
+    indexed = any(spec.kv and spec.kv.indexer for spec in config.layer_specs)
+    slots = (12 if indexed else 8) * kv_slots(context)  # their table, and their order
+    buffers = slab_bytes(config) + by_token + slots + 8 * ALIGNMENT
     if streaming:
         buffers += 2 * aligned(streaming.buffer) + 4 * GROUP_EXPERTS
     return buffers + passing_bytes(config, context, streaming)
@@ -168,6 +173,8 @@ def passing_bytes(config: ModelConfig, context: int, streaming: Streaming | None
             routed = max(routed, experts.routing.picks * each + 2 * spec.units)
         if spec.kv:
             heads = max(heads, spec.kv.queries // spec.kv.head_dim)
+            if index := spec.kv.indexer:
+                floats = max(floats, 3 * longest + index.queries + index.head_dim)
     per_token, sums = 4 * (max(floats, routed) + 4 * config.width), 4 * (longest + 2 * heads)
     # Each token has one row of partial sums among its floats, and a few tokens have more.
     eager = max(
@@ -180,7 +187,19 @@ def passing_bytes(config: ModelConfig, context: int, streaming: Streaming | None
         eager = max(eager, long + PARTIAL_SUMS * sums)
     recorded = DECODE_TOKENS * per_token + (PARTIAL_SUMS - DECODE_TOKENS) * sums
     logits = 2 * 4 * DECODE_TOKENS * _logits(config)  # of the head's rows, and of its directions
-    return eager + recorded + 2 * logits + 24 * kv_slots(context)
+    caches = {spec.kv for spec in config.layer_specs if spec.kv}
+    attending = max((_attending_bytes(kv, context) for kv in caches), default=0)
+    return eager + recorded + 2 * (logits + attending) + 24 * kv_slots(context)
+
+
+def _attending_bytes(spec: KvSpec, context: int) -> int:
+    """What latent or indexed attention takes beyond the plain kind, for a piece of a step."""
+    if spec.latent:  # its absorbed queries in float16, its partial sums, and their total
+        return PARTIAL_SUMS * 10 * spec.queries
+    if index := spec.indexer:  # in int64: the groups' ranks, the best ranks, and their numbers
+        groups = tiles_of(kv_slots(context), index.group)
+        return PARTIAL_SUMS * 8 * (groups + 2 * min(groups, index.budget // index.group))
+    return 0
 
 
 def placed_bytes(

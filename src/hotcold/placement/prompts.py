@@ -9,12 +9,15 @@ import numpy as np
 from hotcold.placement import launches, memory
 from hotcold.placement.demand import Demand, LayerDemand, Reads, stored_bytes
 from hotcold.placement.hardware import Hardware
+from hotcold.placement.pinned import streaming_bytes
 from hotcold.placement.placement import LEAST_STREAMED, LayerPlacement, Streaming
+from hotcold.weights.budget import GIB
 
 _EAGER_LAUNCH = 25e-6  # seconds that Python is assumed to take for an operation outside a graph
 _GROUP_LAUNCHES = 14  # for each group of streamed experts
 _WORTH_DOUBLING = 1.1  # the gain in rate for which a step becomes twice as long
 _BUDGET_SHARE = 16  # streaming displaces hot experts, so it takes at most this part of the VRAM
+_RAM_SHARE = 8  # long steps displace cached experts too, and take at most this part of the RAM
 
 
 class PromptCost:
@@ -32,7 +35,7 @@ class PromptCost:
         for layer, placed in zip(self._demand.layers, self._placed, strict=True):
             products = tokens * _weights(layer.resident)
             if kv := layer.spec.kv:  # its scores, and its sums of values
-                products += 2 * tokens * kv.queries * min(tokens / 2, kv.window or tokens)
+                products += 2 * tokens * kv.queries * kv.seen(tokens // 2)
             size = stored_bytes(layer.resident)
             if placed.on_gpu:
                 seconds += self._gpu(size, products, launches.resident(layer))
@@ -109,8 +112,10 @@ def choose_streaming(
         return None
     likely = [replace(p, hot=_commonest(d, share)) if p.on_gpu else p for d, p in pairs]
     cost, best = PromptCost(demand, hardware, likely), None
-    # The RAM budget has no room for long steps through layers on the CPU.
-    longest = min(memory.LONGEST_STEP, kv_tokens) if placed[0].on_gpu else 0
+    longest, cpu_layers = (
+        min(memory.LONGEST_STEP, kv_tokens),
+        [p.on_gpu for p in placed].index(True),
+    )
     tokens, scratch = memory.step_tokens(config), memory.scratch_bytes(config, kv_tokens)
     while True:
         unit, layer = max(int(size[0]) for size in sizes), max(int(size.sum()) for size in sizes)
@@ -118,6 +123,10 @@ def choose_streaming(
         option = Streaming(tokens, memory.buffer_bytes(config, tokens, unit, wanted))
         more = memory.scratch_bytes(config, kv_tokens, option) - scratch
         if more > min(room, budget // _BUDGET_SHARE):
+            break
+        if best and 0 < hardware.ram * GIB < _RAM_SHARE * streaming_bytes(
+            config, option, cpu_layers
+        ):
             break
         if best and cost.rate(option) < _WORTH_DOUBLING * cost.rate(best):
             break

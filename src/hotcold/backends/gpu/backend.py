@@ -12,7 +12,9 @@ from hotcold.backends.gpu import padded_size, tiles_of
 from hotcold.backends.gpu.attention import LayerCache, attend
 from hotcold.backends.gpu.delta import GpuDelta
 from hotcold.backends.gpu.device import Arena
+from hotcold.backends.gpu.indexed import GpuIndexed
 from hotcold.backends.gpu.kernels import vectors
+from hotcold.backends.gpu.latent import GpuLatent
 from hotcold.backends.gpu.mamba import GpuMamba
 from hotcold.backends.gpu.matrices import Matrix
 from hotcold.backends.gpu.products import Products
@@ -23,6 +25,7 @@ from hotcold.parts.common.batch import Batch
 from hotcold.parts.common.operators import Picks
 from hotcold.parts.common.specs import NeuronSpec, Routing
 from hotcold.parts.common.weights import Cutoff, Norm, Router, Site
+from hotcold.parts.latent_attention import LatentAttentionSpec
 from hotcold.parts.recurrent import RecurrentSpec
 from hotcold.rows.base import Rows
 
@@ -104,6 +107,15 @@ class GpuBackend:
     def norm_in_place(self, x: Tensor, norm: Norm, eps: float) -> None:
         self._norm(x, norm, eps, x)
 
+    def norm_streams(self, x: Tensor, norm: Norm, streams: int, eps: float) -> Tensor:
+        return self._norm(x, norm, eps, self.empty(x.shape), streams=streams)
+
+    def mean_of_streams(self, x: Tensor, streams: int) -> Tensor:
+        return x.view(len(x), streams, -1).mean(1)
+
+    def add_to_streams(self, x: Tensor, strengths: Tensor, add_to: Tensor) -> None:
+        add_to.view(*strengths.shape, -1).addcmul_(x[:, None], strengths[:, :, None])
+
     def norm_for(
         self, site: Matrix, cutoff: Cutoff, sparse: Tensor, x: Tensor, norm: Norm, eps: float
     ) -> Tensor:
@@ -119,15 +131,21 @@ class GpuBackend:
         return self._norm(x, norm, eps, self._verdict.x, judging)
 
     def _norm(
-        self, x: Tensor, norm: Norm, eps: float, out: Tensor, judging: tuple[object, ...] = ()
+        self,
+        x: Tensor,
+        norm: Norm,
+        eps: float,
+        out: Tensor,
+        judging: tuple[object, ...] = (),
+        streams: int = 1,
     ) -> Tensor:
-        size, biased = len(norm.weight), norm.bias is not None
+        size, biased = len(norm.weight) // streams, norm.bias is not None
         block = padded_size(size)
         self.device.launch(
             vectors.norm, (len(x), x.shape[1] // size),
-            x, norm.weight, norm.bias if biased else x, out, x.stride(0), out.stride(0), size, eps,
-            *judging or (x, x, x, 0.0, 0), BIASED=biased, JUDGES=bool(judging), BLOCK=block,
-            num_warps=min(max(block // 256, 1), 16),
+            x, norm.weight, norm.bias if biased else x, size if streams > 1 else 0, out,
+            x.stride(0), out.stride(0), size, eps, *judging or (x, x, x, 0.0, 0), BIASED=biased,
+            JUDGES=bool(judging), BLOCK=block, num_warps=min(max(block // 256, 1), 16),
         )  # fmt: skip
         return out
 
@@ -170,6 +188,35 @@ class GpuBackend:
     ) -> None:
         """For all the sequences of a step at once. Their positions are in the cache's table."""
         attend(self.device, spec, qkv, cache, sinks, out)
+
+    def load_indexed(self, spec: AttentionSpec, key_norm: np.ndarray, eps: float) -> GpuIndexed:
+        assert self.arena
+        return GpuIndexed(self.arena, spec, key_norm, eps)
+
+    def attend_indexed(
+        self,
+        kernel: GpuIndexed,
+        qkv: Tensor,
+        index: Tensor,
+        cache: LayerCache,
+        start: int,
+        out: Tensor,
+    ) -> None:
+        kernel.attend(qkv, index, cache, out)
+
+    def load_latent(self, spec: LatentAttentionSpec, keys: Rows, values: Rows) -> GpuLatent:
+        return GpuLatent(self.products, self.counters, spec, *map(self.load_rows, (keys, values)))
+
+    def attend_latent(
+        self,
+        kernel: GpuLatent,
+        queries: Tensor,
+        latents: Tensor,
+        cache: LayerCache,
+        start: int,
+        out: Tensor,
+    ) -> None:
+        kernel.attend(queries, latents, cache, out)
 
     def load_recurrence(
         self, spec: RecurrentSpec, vectors: Mapping[str, np.ndarray]
@@ -218,6 +265,7 @@ class GpuBackend:
             vectors.route, (len(x),),
             logits, router.preference if prefers else logits, *picks, routing.experts,
             float(routing.scale), PICKS=routing.picks, SOFTMAX=routing.scoring == "softmax",
-            RENORMALIZE=routing.renormalize, PREFERS=prefers, BLOCK=padded_size(routing.experts),
+            RENORMALIZE=routing.renormalize, PREFERS=prefers, GROUPS=routing.groups,
+            KEPT=routing.kept_groups, BLOCK=padded_size(routing.experts),
         )  # fmt: skip
         return picks

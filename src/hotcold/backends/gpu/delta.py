@@ -17,6 +17,6 @@ class GpuDelta(GpuRecurrence[DeltaSpec]):
             own["decay_scale"], own["norm"], self.states, mixed if out is None else out, len(x),
             spec.norm_eps, SNAPSHOT=self.states.shape[1], KEY_HEADS=spec.key_heads,
             HEADS=spec.value_heads, KEY_DIM=spec.key_dim, VALUE_DIM=spec.value_dim,
-            OUTPUT=out is not None, KEYS=padded_size(spec.key_dim),
-            VALUES=padded_size(spec.value_dim), num_warps=8,
+            OUTPUT=out is not None, SIGMOID_GATES=spec.sigmoid_gates,
+            KEYS=padded_size(spec.key_dim), VALUES=padded_size(spec.value_dim), num_warps=8,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""How a matrix lies in a GPU's memory: its vectors, then its planes, in one block.
+"""How things lie in a GPU's memory. A matrix is one block: its vectors, then its planes.
 
 Placement counts bytes by this, so it imports no PyTorch.
 """
@@ -8,9 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotcold.backends.gpu import aligned
+from hotcold.backends.gpu import aligned, tiles_of
+from hotcold.parts.common.specs import KvSpec
 from hotcold.rows.base import Rows
 from hotcold.rows.rotated import Rotated
+
+
+def pool_planes(spec: KvSpec) -> int:
+    """A slot of the KV cache has `head_dim` elements in each: the keys and then the values, or only
+    a latent. Those of an index follow, as `kernels/index.py` explains."""
+    if spec.latent:
+        return 1
+    index = tiles_of(2 * spec.indexer.head_dim, spec.head_dim) if spec.indexer else 0
+    return 2 * spec.kv_heads + index
 
 
 class Layout(NamedTuple):

@@ -98,6 +98,8 @@ class Products:
         each = routed.picks.shape[1] if routed else 1
         items, unread = tokens * each, site.by_row  # kernels need some pointer
         picks, weights, slots, _, unit = routed or (self.live, unread, self.live, 0, 0)
+        if tokens == 1 and cutoff.limit < 1 and not (ffn or routed or site.on_host):
+            cutoff, sparse = cutoff._replace(limit=1), self._judge(site, x, cutoff, sparse)
         inputs = (
             x, x.shape[1], items // len(x), site.by_row, sparse.view(torch.uint8),
             float(cutoff.threshold), float(ffn.relu_threshold if ffn else 0),
@@ -124,6 +126,16 @@ class Products:
             WEIGHED=bool(routed and ffn), FORMAT=site.constants["FORMAT"],
         )  # fmt: skip
         return out
+
+    def _judge(self, site: Matrix, x: Tensor, cutoff: Cutoff, sparse: Tensor) -> Tensor:
+        """Whether a lone token may skip rows, where no norm has settled that, as after streams."""
+        allowed, count = self.device.empty([1], torch.uint8), site.layout.count
+        self.device.launch(
+            sums.judge, (1,), x, site.by_row, sparse.view(torch.uint8), allowed,
+            float(cutoff.threshold), count, int(cutoff.limit * count),
+            BLOCK=2 * self.device.tiles.vector, num_warps=8,
+        )  # fmt: skip
+        return allowed
 
     def _axpy(
         self, site: Matrix, items: int, inputs: tuple[Any, ...], constants: dict[str, Any]

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-COLUMNS = 8
+COLUMNS = 9
 SEQUENCE, POSITION, SLOT = range(3)  # the slot is that of the KV cache
 WANTED = 3  # this column lists the tokens that need logits
-FIRST, BEFORE, AFTER, KEPT = range(4, COLUMNS)  # of recurrent layers: see kernels/convolution.py
+FIRST, BEFORE, AFTER, KEPT = range(4, 8)  # of recurrent layers: see kernels/convolution.py
+START = 8  # for an index: where the sequence's slots begin in their `order`
 
 
 def blank(tokens: int) -> np.ndarray:

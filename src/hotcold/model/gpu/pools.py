@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hotcold.backends.gpu.backend import GpuBackend
 from hotcold.backends.gpu.device import Arena
+from hotcold.backends.gpu.layout import pool_planes
 from hotcold.model.gpu.graphs import Graphs
 from hotcold.model.gpu.hybrid import OffloadedNeurons
 from hotcold.model.gpu.link import Sharing
@@ -50,7 +51,7 @@ class MovableNeurons(OffloadedNeurons):
 
 
 class Pools:
-    """Each is (2 * kv_heads, slots, head size) float16, and serves all sequences in one layer."""
+    """Each is (planes, slots, head size) float16, and serves all sequences in one layer."""
 
     def __init__(
         self,
@@ -115,7 +116,7 @@ class Pools:
     def _laid_out(self, slots: int) -> dict[int, Tensor]:
         arena = Arena(self._device, self._room)
         return {
-            index: arena.empty((2 * spec.kv_heads, slots, spec.head_dim), torch.float16)
+            index: arena.empty((pool_planes(spec), slots, spec.head_dim), torch.float16)
             for index, spec in self._specs.items()
         }
 

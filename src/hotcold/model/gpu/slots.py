@@ -44,6 +44,16 @@ class Slots:
         held = np.flatnonzero(self.table[:, 0] == sequence)
         return np.asarray(held[np.argsort(self.table[held, 1])])
 
+    def list_in_order(self, sequences: np.ndarray, order: np.ndarray) -> np.ndarray:
+        """Writes the slots of each of these sequences into `order`, by position. Returns where each
+        starts there. A sequence may be named several times, and `order` has the `extent`."""
+        starts, end = np.zeros(len(sequences), np.int32), 0
+        for sequence in set(sequences.tolist()):
+            held = np.flatnonzero(self.table[: len(order), 0] == sequence)
+            order[end + self.table[held, 1]] = held
+            starts[sequences == sequence], end = end, end + len(held)
+        return starts
+
     def extent(self) -> int:
         """A number of leading slots that covers all in use. It takes few values, one a graph."""
         used = int(np.flatnonzero(self.table[:, 0]).max(initial=0)) + 1

@@ -79,16 +79,19 @@ class GpuStage:
         self.pools = Pools(arena, caching, len(slots.table), movable, self.graphs)
         recurrences = [kernel for backend in backends for kernel in backend.recurrences]
         self.recurrent = RecurrentPool(self.device, recurrences) if recurrences else None
-        self._hidden, self._sparse = by_token(config.width), by_token(dtype=torch.bool)
+        self._hidden, self._sparse = by_token(config.hidden_size), by_token(dtype=torch.bool)
         self._table = by_token(columns.COLUMNS, dtype=torch.int32)
         self._live = _Input(arena, backends[0].products.live)
-        self._slot_table = _Input(arena, arena.empty(slots.table.shape, torch.int32))
+        # The leading rows of the slots' table, and then for an index their order.
+        self._indexed = any(kv.indexer for kv in caching.values())
+        listed = arena.empty([(3 if self._indexed else 2) * len(slots.table)], torch.int32)
+        self._slot_lists, self._width = _Input(arena, listed), config.width
         ropes = {layer.spec.kv.rope for layer in layers if layer.spec.kv}
         self._ropes = {rope: by_token(2 * len(rope.frequencies) + 1) for rope in ropes}
         self._tables = [table for layer in layers for table in layer.tables]
         self._looked_up = by_token(sum(table.length for table in self._tables))
         most, pinned = memory.DECODE_TOKENS, self.device.pinned
-        self._results, self._host_results = pinned((most, config.width), torch.float32)
+        self._results, self._host_results = pinned((most, config.hidden_size), torch.float32)
         if head:
             self._scores, self._host_scores = pinned((most, config.vocab_size), torch.float32)
 
@@ -107,7 +110,8 @@ class GpuStage:
             for first in range(0, len(hidden), memory.DECODE_TOKENS):
                 part = hidden[first : first + memory.DECODE_TOKENS]
                 self._live.host[0], padded = len(part), _power_of_two(len(part))
-                self._hidden.host[: len(part)], self._hidden.host[len(part) : padded] = part, 0
+                inputs = self._hidden.host[:padded, : self._width]
+                inputs[: len(part)], inputs[len(part) :] = part, 0
                 self.graphs.run(padded, partial(self._launch_head, head, padded))
                 self.device.synchronise()
                 scores[first : first + len(part)] = self._host_scores[: len(part)]
@@ -188,9 +192,13 @@ class GpuStage:
         self._live.host[0] = tokens = part.stop - part.start
         for buffer, values in ((self._hidden, hidden), (self._sparse, batch.sparse)):
             buffer.host[:tokens], buffer.host[tokens : shape.tokens] = values[part], 0
-        self._slot_table.host[: shape.extent] = self._slots.table[: shape.extent]
+        lists, extent, table = self._slot_lists.host, shape.extent, self._table.host[:tokens]
+        lists[: 2 * extent] = self._slots.table[:extent].ravel()
+        if self._indexed:
+            order, sequences = lists[2 * extent : 3 * extent], table[:, columns.SEQUENCE]
+            table[:, columns.START] = self._slots.list_in_order(sequences, order)
         for rope, buffer in self._ropes.items():
-            buffer.host[:tokens] = rope_table(rope, self._table.host[:tokens, columns.POSITION])
+            buffer.host[:tokens] = rope_table(rope, table[:, columns.POSITION])
         if self._tables:
             rows = [table.decode(np.array(batch.tokens[part])) for table in self._tables]
             self._looked_up.host[:tokens] = np.hstack(rows)
@@ -200,7 +208,8 @@ class GpuStage:
         tokens, live = shape.tokens, self._live.host
         self._live.send(1)
         hidden, table = self._hidden.send(tokens), self._table.send(tokens)
-        slots = self._slot_table.send(shape.extent)
+        lists = self._slot_lists.send((3 if self._indexed else 2) * shape.extent)
+        slots, order = lists[: 2 * shape.extent].view(-1, 2), lists[2 * shape.extent :]
         ropes = {rope: buffer.send(tokens) for rope, buffer in self._ropes.items()}
         sizes = [table.length for table in self._tables]
         rows = torch.split(self._looked_up.send(tokens), sizes, dim=1) if sizes else ()
@@ -217,7 +226,7 @@ class GpuStage:
             state: Tensor | LayerCache = table
             if kv := layer.spec.kv:
                 pool = self.pools.by_layer[layer.index if kv.source is None else kv.source]
-                state = LayerCache(pool, table, slots, ropes[kv.rope])
+                state = LayerCache(pool, table, slots, ropes[kv.rope], order)
             layer.compute(hidden, batch, [state])
         self._send_results(0, shape.outputs, every=shape.outputs == tokens)
 
@@ -231,7 +240,8 @@ class GpuStage:
 
     def _launch_head(self, head: Head, tokens: int) -> None:
         self._live.send(1)
-        self._scores[:tokens].copy_(head.scores(self._hidden.send(tokens)), non_blocking=True)
+        first_stream = self._hidden.send(tokens)[:, : self._width]
+        self._scores[:tokens].copy_(head.scores(first_stream), non_blocking=True)
 
 
 def _power_of_two(tokens: int) -> int:

@@ -1,5 +1,6 @@
 """The tallies of layers on the GPU. Counts stay on the device until someone asks for them."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from hotcold.config import ModelConfig
 from hotcold.parts.common.operators import Backend
 from hotcold.parts.common.specs import NeuronSpec
 from hotcold.parts.common.tally import Tally
-from hotcold.placement.memory import position_bytes
 from hotcold.placement.placement import Placement
 
 SKIPPED, READ, RULED_OUT = range(3)  # a backend's counters; the kernels add to the first two
@@ -96,6 +96,7 @@ class GpuTallies:
             for index, counters in enumerate(rows, first)
         ]
         self._kv_read = 0
+        self._caches = Counter(spec.kv for spec in config.layer_specs[first:] if spec.kv)
 
     @property
     def counting(self) -> bool:
@@ -103,14 +104,11 @@ class GpuTallies:
 
     def add_tokens(self, lengths: np.ndarray) -> None:
         """`lengths` has that of each token's sequence, up to and with the token."""
-        seen: dict[int, int] = {}  # positions, by window
         for tally in self.layers:
             tally.add_tokens(len(lengths))
             self._kv_read += len(lengths) * tally.spec.snapshot_bytes
-            if kv := tally.spec.kv:
-                if kv.window not in seen:
-                    seen[kv.window] = int(lengths.clip(0, kv.window or None).sum())
-                self._kv_read += seen[kv.window] * position_bytes(kv)
+        for kv, layers in self._caches.items():
+            self._kv_read += layers * sum(map(kv.bytes_read, lengths.tolist()))
 
     def bytes_read(self) -> int:
         return self._kv_read + int(self._fetch()[:, READ].sum())

@@ -31,7 +31,7 @@ class Transfer:
 
 
 class PooledCache:
-    """A `Cache` of all the GPU's layers. Each gives (2 * kv_heads, tokens, head size) float16."""
+    """A `Cache` of all the GPU's layers. Each gives (planes, tokens, head size) float16."""
 
     def __init__(self, transfer: Transfer, sequence: int) -> None:
         self._transfer, self._sequence = transfer, sequence

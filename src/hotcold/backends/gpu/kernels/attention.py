@@ -2,8 +2,9 @@
 
 `table` has a row for each of the step's tokens, and `slots` the sequence and position that each
 slot holds. A query sees the slots of its own sequence, so no address changes from step to step.
-`rope` has each token's cosines, its sines, and a gain for its queries. A head is handled as two
-halves, which RoPE pairs, each padded to `HALF`.
+With an index, it finds the slot of a position in `order`, from its token's START on. `rope` has
+each token's cosines, its sines, and a gain for its queries. A head is handled as two halves, which
+RoPE pairs, each padded to `HALF`.
 """
 
 import triton
@@ -11,19 +12,20 @@ import triton.language as tl
 
 from hotcold.backends.gpu import table as columns
 
-_COLUMNS, _SEQUENCE, _POSITION, _SLOT = map(
-    tl.constexpr, (columns.COLUMNS, columns.SEQUENCE, columns.POSITION, columns.SLOT)
+_COLUMNS, _SEQUENCE, _POSITION, _SLOT, _START = map(
+    tl.constexpr,
+    (columns.COLUMNS, columns.SEQUENCE, columns.POSITION, columns.SLOT, columns.START),
 )
 
 
 @triton.jit
-def _half(x):
+def as_half(x):
     """A NaN in the pool would reach every sequence. Its own still has it, in the residual."""
     return tl.where(x == x, tl.minimum(tl.maximum(x, -65504.0), 65504.0), 0.0).to(tl.float16)
 
 
 @triton.jit
-def _rotated(head, rope, at, inside, SIZE: tl.constexpr):
+def rotated(head, rope, at, inside, SIZE: tl.constexpr):
     front, back = tl.load(head + at, inside, 0), tl.load(head + SIZE // 2 + at, inside, 0)
     cos, sin = tl.load(rope + at, inside, 0), tl.load(rope + SIZE // 2 + at, inside, 0)
     return front * cos - back * sin, back * cos + front * sin
@@ -36,14 +38,14 @@ def _store(
 ):  # fmt: skip
     at = tl.arange(0, HALF)
     inside = (at < SIZE // 2) & (slot >= 0)  # a token that pads the step has no slot
-    front, back = _rotated(qkv + (HEADS + head) * SIZE, rope, at, inside, SIZE)
+    front, back = rotated(qkv + (HEADS + head) * SIZE, rope, at, inside, SIZE)
     keys = pool + (head.to(tl.int64) * capacity + slot) * SIZE + at
-    tl.store(keys, _half(front), inside)
-    tl.store(keys + SIZE // 2, _half(back), inside)
+    tl.store(keys, as_half(front), inside)
+    tl.store(keys + SIZE // 2, as_half(back), inside)
     values = pool + ((KV_HEADS + head).to(tl.int64) * capacity + slot) * SIZE + at
     new = qkv + (HEADS + KV_HEADS + head) * SIZE + at
-    tl.store(values, _half(tl.load(new, inside, 0)), inside)
-    tl.store(values + SIZE // 2, _half(tl.load(new + SIZE // 2, inside, 0)), inside)
+    tl.store(values, as_half(tl.load(new, inside, 0)), inside)
+    tl.store(values + SIZE // 2, as_half(tl.load(new + SIZE // 2, inside, 0)), inside)
 
 
 @triton.jit
@@ -64,16 +66,51 @@ def _add_scores(scores, front, back, keys, mask, SIZE: tl.constexpr):
     return tl.dot(back, tl.trans(tl.load(keys + SIZE // 2, mask, 0)), scores)
 
 
+@triton.jit
+def seen_in(slots, block, extent, sequence, position, window):
+    """(queries, slots of the block): whether one sees the other."""
+    holder = tl.load(slots + 2 * block, block < extent, 0)[None, :]
+    age = position - tl.load(slots + 2 * block + 1, block < extent, 0)[None, :]
+    return (holder == sequence) & (age >= 0) & (age < window)
+
+
+@triton.jit
+def _picked_slots(row, picked, order, entries, extent, SPAN: tl.constexpr):
+    """A token's `extent` entries are the positions of its picked groups, and then of its unfinished
+    one. Returns the slots of some, with -1 for those that it does not see."""
+    position, picks = tl.load(row + _POSITION), extent // SPAN - 1
+    complete, pick = (position + 1) // SPAN, entries // SPAN
+    group = tl.load(picked + pick, pick < picks, 0).to(tl.int32)
+    at = tl.where(pick < picks, group, complete) * SPAN + entries % SPAN
+    seen = tl.where(pick < picks, group < complete, (pick == picks) & (at <= position))
+    start = tl.load(row + _START)  # -1 for a token that pads the step
+    return tl.load(order + start + at, seen & (start >= 0), -1)
+
+
+@triton.jit
+def softmax_step(scores, seen, peak, total):
+    """The highest score and the sum of weights with one more block of keys, what the earlier sums
+    of values fade by, and the block's weights."""
+    scores = tl.where(seen, scores, -float("inf"))
+    highest = tl.maximum(peak, tl.max(scores, 1))
+    fade, weights = tl.exp(peak - highest), tl.exp(scores - highest[:, None]).to(tl.float16)
+    return highest, total * fade + tl.sum(weights.to(tl.float32), 1), fade[:, None], weights
+
+
 @triton.jit(do_not_specialize=["tokens", "extent", "splits", "window"])
 def attend(
-    qkv, stride, rope, table, pool, capacity, slots, partial, tokens, extent, splits, window, cap,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
-    CAPPED: tl.constexpr, STORES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    qkv, stride, rope, table, pool, capacity, slots, picked, partial, tokens, extent, splits,
+    window, cap, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    HALF: tl.constexpr, CAPPED: tl.constexpr, STORES: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (key heads, splits, tiles of queries). A split takes every `splits`-th block of slots.
 
     `partial` gets, for each token, head and split, the weighted values, the highest score and the
     sum of weights. A step of one token `STORES` here, in the split that then reads its slot.
+
+    Unless `SPAN` is 0, an index has `picked` groups of so many positions for each token. A tile
+    then has the queries of only one token, `slots` is the `order`, and the blocks are of entries.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     head, split = tl.program_id(0), tl.program_id(1)
@@ -85,12 +122,17 @@ def attend(
     queries, at = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, HALF)[None, :]
     token, own = queries // GROUP, head * GROUP + queries % GROUP
     live = token < tokens
+    if SPAN:
+        TILES: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
+        only, queries = tl.program_id(2) // TILES, queries % (TILES * QUERIES)
+        token, own, live = only + 0 * queries, head * GROUP + queries, queries < GROUP
+        picked += only * (extent // SPAN - 1)
     sequence = tl.load(table + token * _COLUMNS + _SEQUENCE, live, -2)[:, None]
     position = tl.load(table + token * _COLUMNS + _POSITION, live, 0)[:, None]
     inside, rope = live[:, None] & (at < SIZE // 2), rope + token[:, None] * (SIZE + 1)
     qkv = qkv + (token * stride + own * SIZE)[:, None]
-    front, back = _rotated(qkv, rope, at, inside, SIZE)
-    front, back, gain = _half(front), _half(back), tl.load(rope + SIZE, live[:, None], 0)
+    front, back = rotated(qkv, rope, at, inside, SIZE)
+    front, back, gain = as_half(front), as_half(back), tl.load(rope + SIZE, live[:, None], 0)
 
     keys = pool + head.to(tl.int64) * capacity * SIZE
     values = pool + (KV_HEADS + head).to(tl.int64) * capacity * SIZE + at
@@ -99,9 +141,11 @@ def attend(
     back_sums, first = front_sums, split * KEYS
     while first < extent:
         block = first + tl.arange(0, KEYS)
-        holder = tl.load(slots + 2 * block, block < extent, 0)[None, :]
-        age = position - tl.load(slots + 2 * block + 1, block < extent, 0)[None, :]
-        seen = (holder == sequence) & (age >= 0) & (age < window)
+        if SPAN:
+            block = _picked_slots(table + only * _COLUMNS, picked, slots, block, extent, SPAN)
+            seen = live[:, None] & (block >= 0)[None, :]
+        else:
+            seen = seen_in(slots, block, extent, sequence, position, window)
         needed = tl.max(seen.to(tl.int32), 0)
         if tl.max(needed, 0) > 0:
             cells, mask = block[:, None] * SIZE, (needed > 0)[:, None] & (at < SIZE // 2)
@@ -112,21 +156,18 @@ def attend(
                 for start in range(0, HALF, 64):
                     piece = start + tl.arange(0, 64)[None, :]
                     within = piece < SIZE // 2
-                    left, right = _rotated(qkv, rope, piece, live[:, None] & within, SIZE)
+                    left, right = rotated(qkv, rope, piece, live[:, None] & within, SIZE)
                     read = (needed > 0)[:, None] & within
                     scores = _add_scores(
-                        scores, _half(left), _half(right), keys + cells + piece, read, SIZE
+                        scores, as_half(left), as_half(right), keys + cells + piece, read, SIZE
                     )
             scores *= gain
             if CAPPED:
                 scores = cap - 2 * cap / (tl.exp(2 * scores / cap) + 1)
-            scores = tl.where(seen, scores, -float("inf"))
-            highest = tl.maximum(peak, tl.max(scores, 1))
-            fade, weights = tl.exp(peak - highest), tl.exp(scores - highest[:, None]).to(tl.float16)
-            peak, total = highest, total * fade + tl.sum(weights.to(tl.float32), 1)
-            front_sums *= fade[:, None]
+            peak, total, fade, weights = softmax_step(scores, seen, peak, total)
+            front_sums *= fade
             front_sums = tl.dot(weights, tl.load(values + cells, mask, 0), front_sums)
-            back_sums *= fade[:, None]
+            back_sums *= fade
             back_sums = tl.dot(weights, tl.load(values + cells + SIZE // 2, mask, 0), back_sums)
         first += splits * KEYS
     partial += ((token * HEADS + own) * splits + split) * (SIZE + 2)

@@ -24,7 +24,7 @@ def recur(
     mixed, x, stride, rates, rates_stride, table, decay_bias, decay_scale, norm, states, out,
     tokens, eps, SNAPSHOT: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, OUTPUT: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    SIGMOID_GATES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """Grid: (value heads, tokens). The program of a run's first token takes the whole run, with
     the head's matrix in its registers. `KEYS` and `VALUES` are the sizes, padded."""
@@ -52,7 +52,8 @@ def recur(
             read = tl.sum(query[:, None] * matrix, 0)
             read /= tl.sqrt(tl.sum(read * read, 0) / VALUE_DIM + eps)
             gate = tl.load(x + token * stride + CHANNELS + head * VALUE_DIM + v, v < VALUE_DIM, 0)
-            read *= tl.load(norm + v, v < VALUE_DIM, 0) * gate * sigmoid(gate)
+            gate = sigmoid(gate) if SIGMOID_GATES else gate * sigmoid(gate)
+            read *= tl.load(norm + v, v < VALUE_DIM, 0) * gate
             tl.store(out + (token * HEADS + head) * VALUE_DIM + v, read, v < VALUE_DIM)
         after = tl.load(table + token * _COLUMNS + _AFTER)
         if after >= 0:

@@ -52,6 +52,19 @@ def _inputs(
     return values, inside & (tl.abs(values) * norms < threshold)
 
 
+@triton.jit(do_not_specialize=["count", "most"])
+def judge(x, by_row, sparse, allowed, threshold, count, most, BLOCK: tl.constexpr):
+    """One program, for one token. It sets `allowed` as `vectors.norm` would have."""
+    first, skipped = 0, 0
+    while first < count:
+        _, small = _inputs(
+            x, by_row, first + tl.arange(0, BLOCK), count, threshold, 0.0, NONE, False
+        )
+        skipped += tl.sum(small.to(tl.int32), 0)
+        first += BLOCK
+    tl.store(allowed, ((tl.load(sparse) != 0) & (skipped <= most)).to(tl.uint8))
+
+
 @triton.jit
 def _folded(products, LANES: tl.constexpr):
     """Adds up the rows that one thread holds."""

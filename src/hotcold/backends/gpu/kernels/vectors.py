@@ -63,16 +63,18 @@ def _normed(x, weight, bias, at, inside, mean, gain, BIASED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["most"])
 def norm(
-    x, weight, bias, out, x_stride, out_stride, size, eps, by_row, sparse, allowed, threshold, most,
+    x, weight, bias, step, out, x_stride, out_stride, size, eps,
+    by_row, sparse, allowed, threshold, most,
     BIASED: tl.constexpr, JUDGES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tokens, vectors of `size` in each).
+    """Grid: (tokens, vectors of `size` in each). Each vector's weights lie `step` further on.
 
     If it `JUDGES` for the site that follows, `allowed` says whether the token may skip rows there:
     it is `sparse`, and would skip no more than `most`.
     """
     token, at = tl.program_id(0), tl.arange(0, BLOCK)
     x += token * x_stride + tl.program_id(1) * size
+    weight, bias = weight + tl.program_id(1) * step, bias + tl.program_id(1) * step
     inside, mean = at < size, 0.0
     values = tl.load(x + at, inside, 0)
     if BIASED:
@@ -98,10 +100,31 @@ def norm(
 
 
 @triton.jit
+def _first_best(values, allowed, at):
+    """Its place. Written so that there is one even if the values are NaN."""
+    best = tl.max(tl.where(allowed, values, -float("inf")), 0)
+    return tl.min(tl.where(allowed & ~(values < best), at, at.shape[0]), 0)
+
+
+@triton.jit
+def _in_best_groups(scores, at, size, GROUPS: tl.constexpr, KEPT: tl.constexpr):
+    """Flags the experts of the `KEPT` groups whose two best scores add up to the most."""
+    group, worths = at // size, tl.zeros_like(scores)
+    for number in range(GROUPS):
+        best = at == _first_best(scores, group == number, at)
+        second = tl.max(tl.where((group == number) & ~best, scores, -float("inf")), 0)
+        worths = tl.where(group == number, tl.sum(tl.where(best, scores, 0.0), 0) + second, worths)
+    kept = at < 0
+    for _ in range(KEPT):
+        kept |= group == _first_best(worths, ~kept & (group < GROUPS), at) // size
+    return kept
+
+
+@triton.jit
 def route(
     logits, preference, picks, weights, experts, scale,
     PICKS: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
-    PREFERS: tl.constexpr, BLOCK: tl.constexpr,
+    PREFERS: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: tokens. Of two experts with equal scores, the one with the lower number goes first."""
     token, at = tl.program_id(0), tl.arange(0, BLOCK)
@@ -113,12 +136,14 @@ def route(
         scores = sigmoid(ranked)
     if PREFERS:
         ranked = scores + tl.load(preference + at, at < experts, -float("inf"))
+    allowed = at < experts
+    if KEPT < GROUPS:
+        allowed = _in_best_groups(
+            ranked if PREFERS else scores, at, experts // GROUPS, GROUPS, KEPT
+        )
     places = tl.full((BLOCK,), PICKS, tl.int32)  # of each expert among the picks
     for place in range(PICKS):
-        free = (places == PICKS) & (at < experts)
-        best = tl.max(tl.where(free, ranked, -float("inf")), 0)
-        # Written so that some expert is picked even if the scores are NaN.
-        chosen = tl.min(tl.where(free & ~(ranked < best), at, BLOCK), 0)
+        chosen = _first_best(ranked, allowed & (places == PICKS), at)
         places = tl.where(at == chosen, place, places)
     picked = places < PICKS
     if RENORMALIZE:
