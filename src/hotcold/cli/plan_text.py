@@ -129,8 +129,10 @@ def describe(name: str, machine: Hardware, outcome: Outcome, ram: int | None) ->
 def _prompt(report: Plan) -> list[str]:
     if not (prompt := report.prompt):
         return []
-    rate = f"Predicted for a long prompt: {prompt.predicted_tokens_per_second:,.0f} tokens/s, in "
-    rate += f"steps of {prompt.step_tokens:,} tokens"
+    rate = f"Predicted for a long prompt: {prompt.predicted_tokens_per_second:,.0f} tokens/s"
+    if not report.gpu_bytes:
+        return [f"{rate}."]
+    rate += f", in steps of {prompt.step_tokens:,} tokens"
     if prompt.streams_from is None:
         return [f"{rate}; no experts stream to the GPU."]
     without = prompt.predicted_tokens_per_second_without_streaming

@@ -50,10 +50,8 @@ class Hardware:
         for field in fields(self):
             if field.type is float:
                 check_number(field.name, getattr(self, field.name), 0, 1e9)
-        of_gpu = (
-            ["gpu_bandwidth", "link_bandwidth", "cpu_tflops", "gpu_tflops"] if self.vram else []
-        )
-        for name in ["cpu_bandwidth", *of_gpu]:
+        of_gpu = ["gpu_bandwidth", "link_bandwidth", "gpu_tflops"] if self.vram else []
+        for name in ["cpu_bandwidth", "cpu_tflops", *of_gpu]:
             if getattr(self, name) < 1e-6:
                 raise InputError(f"{name} must be given, and above 0")
 
@@ -107,6 +105,8 @@ def probe(cpu: CpuBackend, gpu: "Device | None" = None, reset: bool = False) -> 
     timings = _measured(CpuTimings, lambda: time_cpu(cpu), (host, cpu.threads, cpu.kernels), reset)
     name = f"this machine ({cpu.threads} threads, {cpu.kernels} kernels, "
     hardware = Hardware(name + "no GPU)", timings.bandwidth, ram / GIB, timings=timings)
+    if timings.product:
+        hardware = replace(hardware, cpu_tflops=2e-12 / timings.product)
     if gpu is None:
         return hardware
     from hotcold.backends.gpu.rates import measure  # imports PyTorch
@@ -122,7 +122,6 @@ def probe(cpu: CpuBackend, gpu: "Device | None" = None, reset: bool = False) -> 
         sync_microseconds=rates.sync_microseconds,
         launch_microseconds=rates.launch_microseconds,
         staging_bandwidth=rates.staging_bandwidth,
-        cpu_tflops=2e-12 / timings.product,
         gpu_tflops=rates.tflops,
     )
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from hotcold.placement.placement import (
     Placement,
     with_units,
 )
-from hotcold.placement.prompts import PromptCost, choose_streaming
+from hotcold.placement.prompts import BUDGET_SHARE, PromptCost, choose_streaming
 from hotcold.placement.solver import Groups
 
 _VERSION = 2  # of the program, in the cache's keys
@@ -48,11 +49,20 @@ def place_demand(
         first, head, vram = count, False, 0
         limit = "The layers that share keys and values do not all fit the VRAM budget, so the "
         limit += "model runs on the CPU."
-    placed = [ON_CPU] * first + [with_units(0)] * (count - first)
-    room = budget_bytes - vram
-    streaming = choose_streaming(
-        demand, hardware, placed, budget=budget_bytes, room=room, kv_tokens=kv_tokens, with_hot=ffn
+
+    def from_layer(first: int) -> list[LayerPlacement]:
+        return [ON_CPU] * first + [with_units(0)] * (count - first)
+
+    choose = partial(
+        choose_streaming, demand, hardware, budget=budget_bytes, kv_tokens=kv_tokens, with_hot=ffn
     )
+    if earliest < first < count and not config.kv_sources:
+        # The layers have left no room for streaming, so a few more may stay on the CPU for it.
+        fewer = last_layers(demand, sizes, budget_bytes - budget_bytes // BUDGET_SHARE, kv_tokens)
+        if choose(from_layer(fewer[0]), room=budget_bytes - fewer[2]):
+            first, head, vram = fewer
+    placed = from_layer(first)
+    streaming = choose(placed, room=budget_bytes - vram)
     vram += memory.scratch_bytes(config, kv_tokens, streaming)
     vram -= memory.scratch_bytes(config, kv_tokens)
     if divided := [index for index in range(first, count) if ffn and demand.layers[index].units]:

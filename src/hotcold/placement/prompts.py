@@ -1,4 +1,4 @@
-"""The cost of a mixture's prompt on a GPU, and from that whether its cold experts stream there."""
+"""The cost of a mixture's prompt, and from that whether its cold experts stream to a GPU."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from hotcold.weights.budget import GIB
 _EAGER_LAUNCH = 25e-6  # seconds that Python is assumed to take for an operation outside a graph
 _GROUP_LAUNCHES = 14  # for each group of streamed experts
 _WORTH_DOUBLING = 1.1  # the gain in rate for which a step becomes twice as long
-_BUDGET_SHARE = 16  # streaming displaces hot experts, so it takes at most this part of the VRAM
+BUDGET_SHARE = 16  # streaming displaces hot experts, so it takes at most this part of the VRAM
 _RAM_SHARE = 8  # long steps displace cached experts too, and take at most this part of the RAM
 
 
@@ -119,10 +119,10 @@ def choose_streaming(
     tokens, scratch = memory.step_tokens(config), memory.scratch_bytes(config, kv_tokens)
     while True:
         unit, layer = max(int(size[0]) for size in sizes), max(int(size.sum()) for size in sizes)
-        wanted = min(layer // 2, budget // (6 * _BUDGET_SHARE))
+        wanted = min(layer // 2, budget // (6 * BUDGET_SHARE))
         option = Streaming(tokens, memory.buffer_bytes(config, tokens, unit, wanted))
         more = memory.scratch_bytes(config, kv_tokens, option) - scratch
-        if more > min(room, budget // _BUDGET_SHARE):
+        if more > min(room, budget // BUDGET_SHARE):
             break
         if best and 0 < hardware.ram * GIB < _RAM_SHARE * streaming_bytes(
             config, option, cpu_layers

@@ -10,7 +10,7 @@ from hotcold.placement.index import at_length
 from hotcold.placement.on_disk import DiskRate, OnDisk, on_disk, prompt_reads
 from hotcold.placement.placement import LayerPlacement, Placement
 from hotcold.placement.prompts import PromptCost
-from hotcold.weights.budget import Tiers
+from hotcold.weights.budget import PROMPT_TOKENS, Tiers
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Strategy:
 
 @dataclass(frozen=True)
 class PromptPlan:
-    """Of a mixture's long prompt, on a GPU."""
+    """Of a mixture's long prompt."""
 
     step_tokens: int
     streams_from: int | None  # tokens in a step, if its cold experts come to the GPU
@@ -114,7 +114,7 @@ def make_plan(
         strategies=[Strategy(name, 1 / cost.seconds, *cost[1:]) for name, cost in costs.items()],
         layers=layers,
         limit=placement.limit,
-        prompt=_prompt_plan(model, placement) if routed and placement.vram else None,
+        prompt=_prompt_plan(model, placement) if routed else None,
     )
 
 
@@ -132,7 +132,7 @@ def with_disk(
     moved["experts"] = round(absent * sum(p.cpu_bytes for p in plan.parts if p.name == "experts"))
     parts = [replace(part, disk_bytes=part.disk_bytes + moved[part.name]) for part in plan.parts]
     if prompt := plan.prompt:
-        tokens = prompt.step_tokens
+        tokens = prompt.step_tokens if placement.vram else PROMPT_TOKENS
         seconds = prompt_reads(demand, placement, tiers, tokens) / (1e9 * disk.disk_bandwidth)
         seconds += tokens / prompt.predicted_tokens_per_second
         prompt = replace(prompt, predicted_tokens_per_second_with_disk=tokens / seconds)
