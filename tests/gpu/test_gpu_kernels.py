@@ -75,7 +75,8 @@ def test_axpy_matches_the_reference(gpu, kind, way):
         norm, found = Norm(gpu.load(np.full(COUNT, 1e3, np.float32))), []
         for token in range(tokens):
             inputs, flag = gpu.load(x[token : token + 1]), flags(gpu, sparse[token : token + 1])
-            inputs = gpu.norm_for(loaded, cutoff, flag, inputs, norm, 1e6)
+            if kind != "even":  # without a norm, the product finds the limit itself
+                inputs = gpu.norm_for(loaded, cutoff, flag, inputs, norm, 1e6)
             target = None if before is None else add_to[token : token + 1]
             found.append(gpu.project(loaded, inputs, cutoff, flag, target))
         found = torch.cat(found)
@@ -120,7 +121,15 @@ def test_activations_match_the_reference(gpu, activation):
         assert error(gpu.device.download(found), expected) < EXACT
 
 
-@pytest.mark.parametrize("routing", [Routing(20, 3), Routing(20, 4, "sigmoid", False, 1.5)])
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(20, 3),
+        Routing(20, 4, "sigmoid", False, 1.5),
+        Routing(20, 5, "sigmoid", groups=5, kept_groups=2),
+        Routing(20, 3, groups=4, kept_groups=1),
+    ],
+)
 def test_a_router_picks_as_the_reference_does(gpu, routing):
     random = np.random.default_rng(4)
     preference = floats(random, 20, scale=0.1) if routing.scoring == "sigmoid" else None

@@ -50,12 +50,11 @@ def test_the_rates_decide_from_what_length_experts_stream():
 
 
 def test_layers_on_the_cpu_leave_room_for_long_steps_and_count_their_ram():
-    demand = blank_shape(Shape(**FIELDS | {"layers": 80})).demand(0)
+    demand = blank_shape(Shape(**FIELDS | {"layers": 200})).demand(0)
     roomy, tight = (
-        place_demand(demand, replace(PC, ram=ram), 3 * GIB // 2, 8192, ffn=False)
-        for ram in (192, 1)
+        place_demand(demand, replace(PC, ram=ram), 3 * GIB, 8192, ffn=False) for ram in (192, 1)
     )
-    assert not roomy.layers[0].on_gpu and roomy.vram <= 3 * GIB // 2
+    assert not roomy.layers[0].on_gpu and roomy.vram <= 3 * GIB
     assert roomy.streaming.tokens > tight.streaming.tokens
     step = roomy.streaming._replace(tokens=4096)
     more = streaming_bytes(demand.config, step, 1) - streaming_bytes(demand.config, step, 0)
