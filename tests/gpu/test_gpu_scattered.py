@@ -80,7 +80,7 @@ def test_latent_attention_reads_matrices_of_bytes(gpu):
 
 
 @pytest.mark.parametrize("kind", ["qwen4", "latent"])
-def test_a_fork_and_a_stored_copy_go_on_as_the_original_does_also_in_a_graph(kind):
+def test_a_cache_survives_rewinding_forking_storing_and_growing_also_in_a_graph(kind):
     config, outer, layers = synthetic(kind)
     config = replace(config, layer_specs=config.layer_specs[1:])
     parts = config, outer, layers[1:], 0, placement_of(config, "all"), 128
@@ -91,7 +91,11 @@ def test_a_fork_and_a_stored_copy_go_on_as_the_original_does_also_in_a_graph(kin
     fork, stored = original.fork(19), iter(list(original.caches(False)[0].export(kept)))
     restored.caches(False)[0].fill(kept, kept, lambda array, _: np.copyto(array, next(stored)))
     restored.resume(TOKENS[:19], [], 0)
+    first = model.step([Chunk(original, [7])])
+    with model.device.working():
+        model.gpu.pools._resize(64)  # the next step makes them grow again
     # These run eagerly, are recorded, and replay.
-    first, *others = (model.step([Chunk(state, [7])]) for state in (original, fork, restored))
+    assert original.rewind(19) == 19
+    others = [model.step([Chunk(state, [7])]) for state in (original, fork, restored)]
     assert model.gpu.graphs.nbytes or model.device.kind != "emulated"
     assert all(error(logits, first) < 0.002 for logits in others)
