@@ -25,11 +25,12 @@ from hotcold.errors import InputError, check_number
 from hotcold.generation import Generation, Stream, generate_all
 from hotcold.loading.loaded import LoadedModel
 from hotcold.text.length import encode_within
-from hotcold.weights.budget import REQUEST_BYTES
+from hotcold.weights.budget import REQUEST_BYTES, TOKENIZING
 from hotcold.weights.lending import needed
 
 Prompt = str | Iterable[int]
 _Input = TypeVar("_Input")
+_COPIES = 8  # of a text, while it is rendered and checked
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` makes of a text prompt."""
-        return self._tokenizer.encode(text)
+        with needed(TOKENIZING * _most_tokens(text)):
+            return self._tokenizer.encode(text)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """The text of these ids, without control tokens. A broken character becomes U+FFFD."""
@@ -218,17 +220,28 @@ class Model:
         requests = (request_for(waiting.popleft()) for _ in range(count))
         return generate_all(self._inline, requests, self._inline.width(count, longest))
 
-    @needed(REQUEST_BYTES)
     def _completion(self, prompt: Prompt, settings: _Settings) -> Request:
-        if isinstance(prompt, str):
-            prompt = encode_within(self._tokenizer, prompt, self.context)
-        return settings.request(self.loaded.check_tokens(prompt, room=1))
+        with needed(self._request_bytes([prompt])):
+            if isinstance(prompt, str):
+                prompt = encode_within(self._tokenizer, prompt, self.context)
+            return settings.request(self.loaded.check_tokens(prompt, room=1))
 
-    @needed(REQUEST_BYTES)
     def _turn(self, messages: list[Json], settings: _ChatSettings) -> Request:
-        prompt = self.loaded.chat.prompt(settings.conversation(messages), self.context)
-        plain = settings.request(self.loaded.check_tokens(prompt.tokens, room=1))
-        return chat_request(self.loaded, prompt, plain)
+        values = [settings.tools, *(value for message in messages for value in message.values())]
+        with needed(self._request_bytes(map(str, values))):
+            prompt = self.loaded.chat.prompt(settings.conversation(messages), self.context)
+            plain = settings.request(self.loaded.check_tokens(prompt.tokens, room=1))
+            return chat_request(self.loaded, prompt, plain)
+
+    def _request_bytes(self, texts: Iterable[object]) -> int:
+        """To make a request of them. No more than about a context is tokenized at once."""
+        size = sum(map(_most_tokens, texts))
+        return REQUEST_BYTES + _COPIES * size + TOKENIZING * min(size, self.context)
+
+
+def _most_tokens(text: object) -> int:
+    """One for each byte. What is no text is left to whoever reads it."""
+    return len(text.encode(errors="replace")) if isinstance(text, str) else 0
 
 
 def _several(items: Iterable[Any], name: str) -> Iterable[Any]:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from hotcold.formats.packed import PackedFile
 from hotcold.formats.profile import Profile, add_to_profile, read_profile, this_file
 from hotcold.loading import hot_experts
 from hotcold.weights.disk import Disk
+from hotcold.weights.popularity import Popularity
 
 CONTEXT = 64
 
@@ -65,6 +67,25 @@ def test_the_next_start_holds_what_was_picked_most_and_starts_add_up(path):
     assert counts[held].min() >= counts[~held].max() and (held != before).any()
     talk(path)
     assert stored(path).tokens == 24 and np.array_equal(stored(path).counts, 2 * counts)
+
+
+def test_old_counts_fade_by_less_than_one_at_a_time(path, monkeypatch):
+    monkeypatch.setattr(hot_experts, "_KEPT_TOKENS", 20)
+    packed, popularity = PackedFile(path), Popularity((2, 12))
+    hot = hot_experts.HotExperts(packed, popularity)
+    hot.saving = True
+    for expert in [0] * 3 + [1] * 60:
+        popularity.count(0, np.eye(12)[expert], 1)
+        hot.save()
+    assert stored(path).counts[0, :2].tolist() == [0, 21]
+
+
+def test_they_are_kept_after_the_working_directory_has_changed(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with load(Path(path.name), speculate="off") as llm:
+        monkeypatch.chdir(path.parent.parent)
+        llm.generate([7], 2, ignore_eos=True)
+    assert stored(path).tokens == 2
 
 
 def test_a_named_profile_comes_first(path, tmp_path):

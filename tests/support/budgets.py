@@ -4,6 +4,7 @@ from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.loading import ram
 from hotcold.loading.options import LoadOptions
+from hotcold.weights import lending, slots
 from hotcold.weights.budget import GIB
 from hotcold.weights.contents import Contents
 
@@ -11,7 +12,15 @@ from hotcold.weights.contents import Contents
 def count_only_the_model(patch):
     """The rest of a test's process is far larger than its model, and changes all the time."""
     patch.setattr(ram, "own_memory_bytes", lambda: 0)
+    patch.setattr(ram, "promised_bytes", lambda: 0)
     patch.setattr(ram, "working_bytes", lambda config: 0)
+
+
+def lend_freely(patch):
+    """After `count_only_the_model`: a cache gets all the slots that it can use, a few to a shelf,
+    except during a claim of a GiB."""
+    patch.setattr(lending, "own_memory_bytes", lambda: -GIB // 2)
+    patch.setattr(slots, "_SHELF_BYTES", 64 << 10)
 
 
 def budget_for(path, share, context, gpu=None):

@@ -142,6 +142,72 @@ def test_a_group_stays_whole_when_another_thread_takes_its_memory_back(tmp_path)
     assert sorted(found) == list(range(40))
 
 
+def lent_rig(folder, patch):
+    """Shelves of two slots, with the experts 56 to 61, and weak references to their memory."""
+    patch.setattr(slots, "_SHELF_BYTES", 2 * SLOT)
+    rig = Rig(folder, 2)
+    rig.cache.resize(8)
+    while rig.cache.fill_one():
+        pass
+    groups = rig.cache.fetch(0, np.arange(56, 62)[None])
+    return rig, {n: weakref.ref(each.base) for group in groups for n, each in group.items()}
+
+
+def test_shrinking_takes_idle_shelves_before_one_that_is_computed(tmp_path, monkeypatch):
+    rig, memory = lent_rig(tmp_path, monkeypatch)
+    rig.cache.popularity.worth[0, 58:62] = 9
+    for _ in rig.cache.fetch(0, np.array([[56]])):
+        rig.cache.resize(4)
+        assert [n for n in sorted(memory) if memory[n]() is not None] == [56, 57]
+
+
+def test_a_claim_waits_for_the_layer_that_keeps_its_memory_mapped(tmp_path, monkeypatch):
+    rig, _ = lent_rig(tmp_path, monkeypatch)
+    loan = lending.Loan(rig.cache, SLOT, 0, EXPERTS)
+    claimer = threading.Thread(target=lending.needed(1)(lambda: None))
+    for _ in loan.cache.fetch(0, np.array([[56]])):
+        claimer.start()
+        eventually(lambda: rig.cache.slots == 2)
+        claimer.join(0.05)
+        assert claimer.is_alive()
+    claimer.join()
+
+
+def test_ctrl_c_while_shrinking_leaves_the_rest_to_the_next_claim(tmp_path, monkeypatch):
+    def interrupt(key):
+        raise KeyboardInterrupt
+
+    rig, memory = lent_rig(tmp_path, monkeypatch)
+    loan = lending.Loan(rig.cache, SLOT, 0, EXPERTS)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rig.cache, "_empty", interrupt)
+        loan.recall()
+    loan.recall()
+    assert rig.held() == [62, 63] and all(each() is None for each in memory.values())
+
+
+def test_neither_filling_nor_steps_take_the_machine_s_margin(tmp_path, monkeypatch):
+    rig, others = Rig(tmp_path, 40), 0
+    monkeypatch.setattr(lending, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(lending, "own_memory_bytes", lambda: len(rig.held()) * SLOT)
+
+    def machine_room():
+        return (200 - others - len(rig.held())) * SLOT
+
+    loan = lending.Loan(rig.cache, SLOT, 200 * SLOT, EXPERTS, machine_room)
+    rig.filler.has_memory = loan.has_memory
+    loan.extend()
+    others = 180
+    held = len(rig.fill())
+    rig.step(*range(30))
+    assert 18 <= held == len(rig.held()) <= 22
+    others = 0
+    assert len(rig.fill()) == EXPERTS
+    others = 180
+    loan.recall()
+    assert len(rig.held()) == 40
+
+
 def test_a_claim_gets_its_memory_back_from_the_system_and_returns_it_afterwards(tmp_path):
     gc.collect()
     rig, ceiling = Rig(tmp_path, 2), own_memory_bytes() + 64 * MIB

@@ -74,6 +74,7 @@ class Engine:
         self._speculator = Speculator() if model.speculates and batching.may_draft else None
         self._jobs: dict[Choice, Job] = {}
         self._choices: dict[Job, Choice] = {}
+        model.ram.rest()
 
     def add(self, choice: Choice) -> None:
         length = len(choice.prompt)
@@ -131,6 +132,8 @@ class Engine:
                     self._bound_snapshots(spans)
                 if spans:
                     self._run(spans, events)
+            if self.idle:
+                self.model.ram.rest()
         except Exception as error:  # such as a failed allocation: nobody may be left waiting
             self.idle, pool = False, self.scheduler.pool
             if not (isinstance(error, CacheFull) and pool.idle):

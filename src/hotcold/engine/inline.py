@@ -163,6 +163,7 @@ class Inline:
             steps.close()  # which frees its state
             with self._lock:
                 scheduler.repay(job)
+                self.model.ram.rest()
         return out
 
     def _step(
@@ -180,6 +181,8 @@ class Inline:
                 for choice in running:
                     engine.resume(choice)
                 events, waits_for_memory = self._steps.run(engine.step), engine.idle
+                if sum(event.piece.last for event in events) == len(running):
+                    self.model.ram.rest()  # since no idle step will follow
             finally:
                 for choice in running:
                     engine.pause(choice, caller.is_returning)

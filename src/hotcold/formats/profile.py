@@ -42,6 +42,12 @@ class Profile:
 def read_profile(path: Path, packed: PackedFile, identity: Identity | None = None) -> Profile:
     """The counts, as int64, if they are of this packed model. By default that is any file with
     the same neurons in the same order."""
+    profile = read_fractions(path, packed, identity)
+    return Profile(np.rint(profile.counts).astype(np.int64), profile.tokens)
+
+
+def read_fractions(path: Path, packed: PackedFile, identity: Identity | None = None) -> Profile:
+    """As `read_profile`, but as float64, for counts that fade: rounding would undo that."""
     file = _open(path)
     if (version := file.metadata.get("version")) != str(VERSION):
         raise InputError(f"{path} has profile version {version}; this hotcold reads {VERSION}")
@@ -54,7 +60,7 @@ def read_profile(path: Path, packed: PackedFile, identity: Identity | None = Non
         if file.metadata.get(name) != value:
             raise InputError(f"{path} is not a profile of {packed.path}: the {name} differs")
     _check(path, packed, counts, tokens)
-    return Profile(np.rint(counts).astype(np.int64), tokens)
+    return Profile(counts.astype(np.float64), tokens)
 
 
 def add_to_profile(path: Path, packed: PackedFile, more: Profile) -> None:

@@ -13,8 +13,9 @@ from hotcold import store
 from hotcold.errors import Error
 from hotcold.formats.container import locked
 from hotcold.formats.packed import PackedFile
-from hotcold.formats.profile import Profile, read_profile, this_file, write_profile
+from hotcold.formats.profile import Profile, read_fractions, this_file, write_profile
 from hotcold.system import private
+from hotcold.system.paths import real_path
 from hotcold.weights.popularity import Popularity
 
 _SAVE_EVERY = 60  # seconds, so that a process that is killed loses little
@@ -30,6 +31,7 @@ class HotExperts:
         self._packed, self._popularity, self._identity = packed, popularity, this_file(packed)
         self._none = self._saved = Profile(np.zeros_like(popularity.worth), 0)
         self._due, self._lock = time.monotonic() + _SAVE_EVERY, threading.Lock()
+        self._model_path = real_path(packed.path)  # since the working directory may change
         self._path = None
         with suppress(RuntimeError):  # there is no home folder
             self._path = store.hot_experts_path(packed.path)
@@ -52,7 +54,7 @@ class HotExperts:
                 path
                 and self.saving
                 and seen.tokens > self._saved.tokens
-                and self._packed.path.exists()
+                and self._model_path.exists()
             ):
                 path.parent.parent.mkdir(parents=True, exist_ok=True)
                 private.make_folder(path.parent)
@@ -65,7 +67,7 @@ class HotExperts:
         """No counts, if the file is missing, damaged, or of an earlier model at this path."""
         if self._path:
             with suppress(Error, OSError):
-                return read_profile(self._path, self._packed, self._identity)
+                return read_fractions(self._path, self._packed, self._identity)
         return self._none
 
 

@@ -85,7 +85,8 @@ class LoadedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         files = (self.ram.store or self.packed).tokenizer_files()
-        tokenizer = Tokenizer(files, self.packed.path.name)
+        with needed(vocabulary_bytes(self.config)):
+            tokenizer = Tokenizer(files, self.packed.path.name)
         banned = {*tokenizer.settings.suppressed, *self._ends_by(tokenizer)}  # with `ignore_eos`
         if all(token in banned for token in range(self.config.vocab_size)):
             raise self.packed.damaged("every token is suppressed or ends a reply")

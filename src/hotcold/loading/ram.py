@@ -1,5 +1,6 @@
 """Divides a RAM budget among the process, the weights and the states of its sequences."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ from hotcold.weights.budget import (
 from hotcold.weights.contents import Contents, OnGpu
 from hotcold.weights.disk_rows import with_ngrams_on_disk
 from hotcold.weights.layer_stream import LayerStream
+from hotcold.weights.lending import promised_bytes
 from hotcold.weights.tiered import Traffic, WeightStore
 
 Weights = PackedFile | WeightStore
@@ -72,8 +74,9 @@ class Division(NamedTuple):
 
 
 def default_budget() -> int:
-    """In bytes, with what the process has already."""
-    return own_memory_bytes() + less_margin(free_memory_bytes())
+    """In bytes, with what the process has already, or is still reading for an earlier load."""
+    promised = promised_bytes()
+    return own_memory_bytes() + promised + less_margin(free_memory_bytes() - promised)
 
 
 def budget_bytes(options: LoadOptions) -> int:
@@ -87,7 +90,7 @@ def less_margin(free: int) -> int:
 
 def process_bytes(config: ModelConfig) -> int:
     """The part of a budget that is neither weights nor KV cache."""
-    return own_memory_bytes() + working_bytes(config)
+    return promised_bytes() + own_memory_bytes() + working_bytes(config)
 
 
 class Ram:
@@ -106,7 +109,8 @@ class Ram:
         """Counts what the process holds now, and the bytes that it will pin for a GPU. Call it
         again once a GPU's libraries are loaded, since they take hundreds of MiB."""
         packed, options = self._packed, self._options
-        budget = budget_bytes(options)
+        budget, free = budget_bytes(options), free_memory_bytes()
+        self._margin = free - less_margin(free)
         self.process_bytes = process_bytes(packed.config) + pinned
         working = working_bytes(packed.config)
         # For weights and states, and what remains of that if the whole file is mapped.
@@ -132,6 +136,11 @@ class Ram:
         """Has the picks of a user's traffic fill the cache at the next start."""
         if self.experts:
             self.experts.hot.saving = True
+
+    def rest(self) -> None:
+        """After loading, and when there is nothing to run: experts fill the unused memory."""
+        if self.experts:
+            self.experts.rest()
 
     def close(self) -> None:
         """Ends the work in the background. Steps can still run."""
@@ -217,7 +226,10 @@ class Ram:
             # A GPU's libraries may compile a kernel in any step.
             ceiling = self._ceiling - (0 if first is None else LATER)
             states, threads = StateSizes(config, self._cpu, first), self._cpu.threads
-            self.experts = ElasticCache(self._packed, store, states, threads, ceiling, set_aside)
+            room = None if self._given else partial(_free_beyond, self._margin)
+            self.experts = ElasticCache(
+                self._packed, store, states, threads, ceiling, set_aside, room
+            )
             profile = profile or self.experts.hot.blended_with(store.own_profile())
         store.fill(profile or store.own_profile(), on_gpu)
 
@@ -262,6 +274,10 @@ class Ram:
             f"too little memory is free for the default RAM budget of {has:.2f} GiB: {needs}. "
             "Free some, or set --ram-budget"
         )
+
+
+def _free_beyond(margin: int) -> int:
+    return free_memory_bytes() - margin
 
 
 def _halves(tokens: int) -> list[int]:

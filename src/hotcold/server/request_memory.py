@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hotcold.engine.choice import Choice
 from hotcold.server.refusal import Refusal
 from hotcold.weights import lending
-from hotcold.weights.budget import MIB
+from hotcold.weights.budget import MIB, TOKENIZING
 
 MOST_UNSENT = 256  # pieces of a stream; then its sequences wait for their reader
 
@@ -16,7 +16,6 @@ _SEQUENCE = 16 << 10  # its sampler, parser and drafter
 _TOKEN = 56  # an integer, its places in lists, and its text
 _TOKEN_COPY = 16  # in the scheduler's list and the drafter's text, for each of a prompt's choices
 _SCORE = 600  # one log-probability, with its entry in the answer
-_TOKENIZING = 500  # for each token, while it lasts
 _HANDLER = 8 * MIB  # to parse and tokenize a small body, and compile its schema
 
 
@@ -26,7 +25,7 @@ class RequestMemory:
     def __init__(self, total: int) -> None:
         self.for_bodies = total // 4  # that are arriving, or wait to be parsed
         self.handlers = max(total // _HANDLER, 2)  # that may run at once
-        self.most_tokenized = total // 2 // _TOKENIZING
+        self.most_tokenized = total // 2 // TOKENIZING
         self._for_replies, self._held = total - self.for_bodies, 0
         self.most_replied = self._for_replies // 4 // _TOKEN  # tokens, in one request's replies
 
@@ -53,7 +52,7 @@ class RequestMemory:
 
 def handler_bytes(body: int) -> int:
     """The most that it takes to parse and tokenize a body of this size."""
-    return _HANDLER + (_BODY_BYTE + _TOKENIZING) * body
+    return _HANDLER + (_BODY_BYTE + TOKENIZING) * body
 
 
 def request_bytes(body: int, choices: Sequence[Choice], stream: bool, parallel: int) -> int:

@@ -13,6 +13,7 @@ GIB, MIB = 1 << 30, 1 << 20
 PROMPT_TOKENS = 528
 MOST_OUTPUTS = 32  # rows of logits in a step under a tight budget
 REQUEST_BYTES = 32 * MIB  # that every budget has for requests: their texts, tokens and answers
+TOKENIZING = 500  # for each token of a text, while it is tokenized
 _LEAST_SLOTS = 2  # for experts: one is read while the other is computed
 LATER = 64 * MIB  # modules that load after the model, threads, and the allocator's slack
 _VIEWS = 16 << 10

@@ -17,10 +17,20 @@ from hotcold.weights.slots import Slot, Slots
 # Takes a layer, one of its experts and a slot's bytes. Reads the expert into them, and loads it.
 Load = Callable[[int, int, np.ndarray], Handle]
 
+_LONGEST_LAYER = 10  # seconds of waiting for one, in case its step has stalled
+
 
 class _Held(NamedTuple):
     slot: Slot
     loading: Future[Handle]
+
+
+class _Layer(NamedTuple):
+    """One call of `fetch`, which keeps its experts' shelves mapped until it is done."""
+
+    keys: np.ndarray
+    thread: int
+    done: threading.Event
 
 
 class ExpertCache:
@@ -37,6 +47,7 @@ class ExpertCache:
         """`shape` is the model's layers, and the experts in each."""
         self.hits = self.misses = 0  # a step counts each expert that it needs once
         self.own_slots = slots
+        self.crowded = False  # whether the machine has no memory for slots that were never used
         self.popularity = Popularity(shape)
         self._disk, self._load, self._shape = disk, load, shape
         self._worth = self.popularity.worth.reshape(-1)  # a view, by key
@@ -47,6 +58,8 @@ class ExpertCache:
         self._absent = np.full(len(self._worth), np.inf)  # by key: 0 for those that are held
         self._wanted = np.zeros(len(self._worth), bool)  # by key: whether filling may read it
         self._unwritten: set[Future[Handle]] = set()  # reads into memory that was never used
+        self._running: _Layer | None = None
+        self._lagging: _Layer | None = None  # the last that had a shelf shed under it
 
     @property
     def slots(self) -> int:
@@ -78,7 +91,7 @@ class ExpertCache:
         expert. One that fails is raised once, and then left to the step that needs it."""
         with self._lock:
             candidates = self._wanted & (self._absent > 0)
-            if not (candidates.any() and (slot := self._slots.take())):
+            if not (candidates.any() and (slot := self._take())):
                 return False
             key = int(np.where(candidates, self._worth, -1).argmax())
             self._hold(key, held := _Held(slot, Future()), fresh=True)
@@ -92,17 +105,28 @@ class ExpertCache:
         return True
 
     def resize(self, slots: int) -> None:
-        """To no fewer than its own. The shelves that are worth least go. One that a step is
-        computing is unmapped once that layer is done."""
+        """To no fewer than its own. The shelves that are worth least go, and those that a step is
+        computing only if they must: see `wait_until_unmapped`."""
         with self._lock:
-            self._slots.limit = max(slots, self.own_slots)
-            if self._slots.mapped > self._slots.limit:
+            if self._slots.mapped > (limit := max(slots, self.own_slots)):
                 worth = defaultdict[int, float](float)
                 for key, held in self._held.items():
                     worth[held.slot.shelf] += self._worth[key]
-                gone = self._slots.shed(worth)
-                for key in [key for key, held in self._held.items() if held.slot.shelf in gone]:
-                    self._empty(key)
+                in_use = self._running.keys.tolist() if self._running else []
+                busy = {self._held[key].slot.shelf for key in in_use if key in self._held}
+                gone = self._slots.beyond(limit, worth, busy)
+                keys = [key for key, held in self._held.items() if held.slot.shelf in gone]
+                for key in keys:
+                    self._slots.put_back(self._empty(key))
+                self._slots.shed(gone)
+                if (layer := self._running) and np.isin(layer.keys, keys).any():
+                    self._lagging = layer
+            self._slots.limit = limit  # last, so that after Ctrl-C the next claim tries again
+
+    def wait_until_unmapped(self) -> None:
+        """Until no other thread computes with a shelf that `resize` has shed."""
+        if (layer := self._lagging) and layer.thread != threading.get_ident():
+            layer.done.wait(_LONGEST_LAYER)
 
     def fetch(self, layer: int, picks: np.ndarray) -> Iterator[dict[int, Handle]]:
         """The experts in `picks`, (tokens, picks), by number, in groups that are ready together.
@@ -113,13 +137,20 @@ class ExpertCache:
         first = layer * self._shape[1]
         times = np.bincount(picks.ravel() + 1, minlength=self._shape[1] + 1)[1:]
         self.popularity.count(layer, times, len(picks))
-        numbers, loaded = times.nonzero()[0].tolist(), self._loaded
-        ready = {n: handle for n in numbers if (handle := loaded.get(first + n)) is not None}
-        self.hits += len(ready)
-        if len(ready) < len(numbers):
-            yield from self._read(first, ready, [first + n for n in numbers if n not in ready])
-        elif ready:
-            yield ready
+        picked = times.nonzero()[0]
+        numbers, loaded = picked.tolist(), self._loaded
+        running = _Layer(first + picked, threading.get_ident(), threading.Event())
+        try:
+            self._running = running
+            ready = {n: handle for n in numbers if (handle := loaded.get(first + n)) is not None}
+            self.hits += len(ready)
+            if len(ready) < len(numbers):
+                yield from self._read(first, ready, [first + n for n in numbers if n not in ready])
+            elif ready:
+                yield ready
+        finally:
+            self._running = None
+            running.done.set()
 
     def _read(
         self, first: int, ready: dict[int, Handle], keys: list[int]
@@ -149,7 +180,7 @@ class ExpertCache:
         while missing and len(reading) < THREADS:
             with self._lock:
                 if (key := missing[0]) not in self._held:  # unless filling has just begun it
-                    if not (slot := (unused := self._slots.take())):
+                    if not (slot := (unused := self._take())):
                         if in_use is None or (victim := self._victim([*in_use, *reading])) is None:
                             return
                         slot = self._empty(victim)
@@ -160,6 +191,10 @@ class ExpertCache:
                         self._slots.put_back(slot._replace(memory=pages(len(slot.memory))))
                         raise
                 reading[missing.popleft()] = self._held[key]
+
+    def _take(self) -> Slot | None:
+        """An empty slot. In a crowded machine, it gets only enough to keep the disk at work."""
+        return None if self.crowded and len(self._held) >= THREADS else self._slots.take()
 
     def _result(self, key: int, held: _Held) -> Handle:
         with self._lock:

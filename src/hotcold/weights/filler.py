@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 
 from hotcold.system.process import around_fork
 from hotcold.weights.disk import Disk
@@ -22,6 +23,7 @@ class Filler:
 
     def __init__(self, cache: ExpertCache, disk: Disk) -> None:
         self._cache, self._disk = cache, disk
+        self.has_memory: Callable[[], bool] = lambda: True  # asked before each read
         self._threads: list[threading.Thread] = []
         self._stopped = self._paused = False
         self._failures = 0
@@ -53,7 +55,9 @@ class Filler:
     def _fill(self) -> None:
         while self._may_go_on():
             try:
-                if self._disk.give_way(_PATIENCE) and not self._cache.fill_one():
+                if self._disk.give_way(_PATIENCE) and not (
+                    self.has_memory() and self._cache.fill_one()
+                ):
                     return
             except Exception:  # a step that needs that expert reads it again, and reports it
                 self._failures += 1

@@ -1,6 +1,6 @@
 """The memory of a cache of experts: slots of one size, some its own and some lent."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
@@ -25,11 +25,15 @@ class Slots:
     way to give it back that every system obeys at once, and that frees Windows' commit."""
 
     def __init__(self, own: int, slot_bytes: int) -> None:
-        self.mapped = self.limit = own  # slots: those that have addresses, and the most that may
+        self._own = self.limit = own  # the limit is the most slots that may have addresses
         self._slot_bytes, self._numbers = slot_bytes, count(_OWN + 1)
         self._lent: dict[int, int] = {}  # the slots on each shelf
         memory = pages(own * slot_bytes)[: own * slot_bytes].reshape(own, slot_bytes)
         self._free = [Slot(each, _OWN) for each in memory[::-1]]
+
+    @property
+    def mapped(self) -> int:
+        return self._own + sum(self._lent.values())
 
     @property
     def has_room(self) -> bool:
@@ -37,25 +41,29 @@ class Slots:
 
     def take(self) -> Slot | None:
         """One that holds nothing."""
-        if self.has_room and not self._free:
-            size = min(-(-_SHELF_BYTES // self._slot_bytes), self.limit - self.mapped)
+        if not self._free and (room := self.limit - self.mapped) > 0:
+            size = min(-(-_SHELF_BYTES // self._slot_bytes), room)
             with suppress(OSError):  # as under `ulimit -v`: its own slots are enough to go on
                 memory = lazy_bytes(size * self._slot_bytes, huge_pages=True).reshape(size, -1)
                 shelf = next(self._numbers)
-                self._lent[shelf], self.mapped = size, self.mapped + size
+                self._lent[shelf] = size
                 self._free += (Slot(each, shelf) for each in memory[::-1])
         return self._free.pop() if self._free else None
 
     def put_back(self, slot: Slot) -> None:
         self._free.append(slot)
 
-    def shed(self, worth: Mapping[int, float]) -> set[int]:
-        """Lets go of as many shelves as the limit demands, and returns them. `worth` is that of
-        each shelf's contents. One is unmapped when the last reference to its slots goes."""
-        gone = set()
-        for shelf in sorted(self._lent, key=lambda shelf: worth[shelf] / self._lent[shelf]):
-            if self.mapped > self.limit:
-                self.mapped -= self._lent.pop(shelf)
-                gone.add(shelf)
-        self._free = [slot for slot in self._free if slot.shelf not in gone]
-        return gone
+    def beyond(self, limit: int, worth: Mapping[int, float], busy: Container[int]) -> set[int]:
+        """The shelves that must go for such a limit. `worth` is that of each shelf's contents, and
+        the `busy` ones go last, since a step keeps them mapped."""
+        lent, excess, chosen = self._lent, self.mapped - limit, set()
+        for shelf in sorted(lent, key=lambda shelf: (shelf in busy, worth[shelf] / lent[shelf])):
+            if excess > 0:
+                excess -= lent[shelf]
+                chosen.add(shelf)
+        return chosen
+
+    def shed(self, shelves: set[int]) -> None:
+        """Lets go of empty ones. Each is unmapped when the last reference to its slots goes."""
+        self._free = [slot for slot in self._free if slot.shelf not in shelves]
+        self._lent = {shelf: size for shelf, size in self._lent.items() if shelf not in shelves}
