@@ -11,26 +11,17 @@ import numpy as np
 
 from hotcold.parts.common.operators import Handle
 from hotcold.weights.disk import THREADS, Disk, pages
+from hotcold.weights.in_use import InUse
 from hotcold.weights.popularity import Popularity
 from hotcold.weights.slots import Slot, Slots
 
 # Takes a layer, one of its experts and a slot's bytes. Reads the expert into them, and loads it.
 Load = Callable[[int, int, np.ndarray], Handle]
 
-_LONGEST_LAYER = 10  # seconds of waiting for one, in case its step has stalled
-
 
 class _Held(NamedTuple):
     slot: Slot
     loading: Future[Handle]
-
-
-class _Layer(NamedTuple):
-    """One call of `fetch`, which keeps its experts' shelves mapped until it is done."""
-
-    keys: np.ndarray
-    thread: int
-    done: threading.Event
 
 
 class ExpertCache:
@@ -49,6 +40,7 @@ class ExpertCache:
         self.own_slots = slots
         self.crowded = False  # whether the machine has no memory for slots that were never used
         self.popularity = Popularity(shape)
+        self.in_use = InUse()
         self._disk, self._load, self._shape = disk, load, shape
         self._worth = self.popularity.worth.reshape(-1)  # a view, by key
         self._lock = threading.RLock()  # guards changes to the rest; no read waits for it
@@ -58,8 +50,6 @@ class ExpertCache:
         self._absent = np.full(len(self._worth), np.inf)  # by key: 0 for those that are held
         self._wanted = np.zeros(len(self._worth), bool)  # by key: whether filling may read it
         self._unwritten: set[Future[Handle]] = set()  # reads into memory that was never used
-        self._running: _Layer | None = None
-        self._lagging: _Layer | None = None  # the last that had a shelf shed under it
 
     @property
     def slots(self) -> int:
@@ -106,27 +96,21 @@ class ExpertCache:
 
     def resize(self, slots: int) -> None:
         """To no fewer than its own. The shelves that are worth least go, and those that a step is
-        computing only if they must: see `wait_until_unmapped`."""
+        computing only if they must: see `InUse.wait_for_shed`."""
         with self._lock:
             if self._slots.mapped > (limit := max(slots, self.own_slots)):
                 worth = defaultdict[int, float](float)
                 for key, held in self._held.items():
                     worth[held.slot.shelf] += self._worth[key]
-                in_use = self._running.keys.tolist() if self._running else []
+                in_use = self.in_use.current()
                 busy = {self._held[key].slot.shelf for key in in_use if key in self._held}
                 gone = self._slots.beyond(limit, worth, busy)
                 keys = [key for key, held in self._held.items() if held.slot.shelf in gone]
                 for key in keys:
                     self._slots.put_back(self._empty(key))
                 self._slots.shed(gone)
-                if (layer := self._running) and np.isin(layer.keys, keys).any():
-                    self._lagging = layer
+                self.in_use.note_shed(keys)
             self._slots.limit = limit  # last, so that after Ctrl-C the next claim tries again
-
-    def wait_until_unmapped(self) -> None:
-        """Until no other thread computes with a shelf that `resize` has shed."""
-        if (layer := self._lagging) and layer.thread != threading.get_ident():
-            layer.done.wait(_LONGEST_LAYER)
 
     def fetch(self, layer: int, picks: np.ndarray) -> Iterator[dict[int, Handle]]:
         """The experts in `picks`, (tokens, picks), by number, in groups that are ready together.
@@ -139,18 +123,13 @@ class ExpertCache:
         self.popularity.count(layer, times, len(picks))
         picked = times.nonzero()[0]
         numbers, loaded = picked.tolist(), self._loaded
-        running = _Layer(first + picked, threading.get_ident(), threading.Event())
-        try:
-            self._running = running
+        with self.in_use.layer(first + picked):
             ready = {n: handle for n in numbers if (handle := loaded.get(first + n)) is not None}
             self.hits += len(ready)
             if len(ready) < len(numbers):
                 yield from self._read(first, ready, [first + n for n in numbers if n not in ready])
             elif ready:
                 yield ready
-        finally:
-            self._running = None
-            running.done.set()
 
     def _read(
         self, first: int, ready: dict[int, Handle], keys: list[int]

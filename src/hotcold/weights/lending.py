@@ -19,7 +19,9 @@ from hotcold.weights.expert_cache import ExpertCache
 
 # Never lent, for what nobody claims: new threads, small imports, and the heap's unevenness.
 _MARGIN, _MARGIN_SHARE = 16 * MIB, 256  # bytes, and that part of the budget on top
-_STEADY = 2 * MIB  # more that it keeps free when it lends, or every step would trade a slot
+# More that it keeps free whenever it resizes a cache. Each time that a cache shrinks it loses a
+# whole shelf, so it must not do that for every page by which a KV cache or a draft grows.
+_STEADY = 8 * MIB
 _LOOK_EVERY = 0.1  # seconds, at the machine's free memory, which takes a millisecond to read
 
 _lock = threading.RLock()  # reentrant, since the garbage collector may end a request
@@ -56,12 +58,9 @@ class Loan:
 
     def recall(self) -> None:
         """Takes back as much as is claimed, or has been taken without a claim."""
-        cache = self.cache
-        if (
-            cache.slots > cache.own_slots
-            and (slots := self._fitting(self._of_others())) < cache.slots
-        ):
-            cache.resize(slots)
+        cache, others = self.cache, self._of_others()
+        if cache.slots > cache.own_slots and self._fitting(others) < cache.slots:
+            cache.resize(self._fitting(others + _STEADY))
 
     def has_memory(self) -> bool:
         """Whether filling may read one more expert. Memory that was unused when it was lent may
@@ -129,4 +128,4 @@ def _recall_all() -> None:
         for loan in loans:
             loan.recall()
     for loan in loans:  # without the lock, since the garbage collector may need it in that layer
-        loan.cache.wait_until_unmapped()
+        loan.cache.in_use.wait_for_shed()
