@@ -327,8 +327,10 @@ def test_nothing_is_stored_once_the_model_has_left_its_device(packed):
 def test_rm_reaches_the_prompts_of_files_elsewhere_and_leaves_those_files(packed, capsys):
     for path in packed.values():
         ask(start(load(path)), PROMPT[:260])
-    assert call(capsys, "rm", packed["hybrid"]).status == 0 and len(model_folders()) == 3
-    assert call(capsys, "rm", "--prompts", "mamba").status == 0 and len(model_folders()) == 2
+    assert len(model_folders()) == (count := len(packed))
+    assert call(capsys, "rm", packed["hybrid"]).status == 0 and len(model_folders()) == count - 1
+    assert call(capsys, "rm", "--prompts", "mamba").status == 0
+    assert len(model_folders()) == count - 2
     assert call(capsys, "rm", "--prompts").status == 0 and not model_folders()
     assert "No prompts" in call(capsys, "rm", "--prompts").err
     assert all(path.exists() for path in packed.values())

@@ -180,6 +180,9 @@ def test_a_vram_budget_and_a_ram_budget_combine(mixture, tmp_path, monkeypatch, 
         assert not any(
             row[layer.hot].any() for row, layer in zip(store.cache.held(), layers, strict=True)
         )
+        counts, tokens = store.cache.popularity.seen()  # for the next start, with the GPU's picks
+        picks = whole.loaded.config.layer_specs[0].experts.routing.picks
+        assert tokens and np.allclose(counts.sum(axis=1), tokens * picks)
 
 
 def test_auto_goes_on_on_the_cpu_when_vram_runs_out_after_loading(mixture, monkeypatch, capsys):

@@ -201,6 +201,7 @@ def test_a_cuda_budget_sets_the_graphs_room_aside(monkeypatch):
     card.current_device.return_value, card.get_device_capability.return_value = 0, (8, 6)
     card.get_device_properties.return_value.multi_processor_count = 24
     monkeypatch.setattr(cuda, "_cuda", card)
+    monkeypatch.setattr(cuda, "_torch", Mock())
     found = cuda.CudaDevice()
     assert vram_room(found, 4) == (4096 - 128 - 128) << 20
     assert found.driver_bytes() == 1023 << 20

@@ -72,7 +72,7 @@ def test_the_buffers_count_in_both_budgets():
     vram, without = (memory.placed_bytes(*parts, each, 8192) for each in (placement, plain))
     assert vram == placement.vram and buffers < vram - without <= 4 * GIB / 16
     ram, without = (pinned_bytes(DEMAND.config, each) for each in (placement, plain))
-    assert without + buffers < ram <= pinned_bytes(DEMAND.config)
+    assert without + buffers < ram <= GIB / 2
 
 
 def test_plan_predicts_the_prompt_rate(tmp_path, capsys):

@@ -22,7 +22,7 @@ from hotcold.model.transformer import SparseTokens, Transformer
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import VRAM_MARGIN, Hardware, probe
 from hotcold.placement.index import place_demand
-from hotcold.placement.pinned import pinned_bytes as pinned_bytes
+from hotcold.placement.pinned import pinned_bytes
 from hotcold.placement.placement import Placement
 from hotcold.progress import say
 from hotcold.weights.budget import GIB

@@ -14,7 +14,6 @@ from hotcold.loading.devices import (
     hardware_of,
     held_by_gpu,
     may_use_gpu,
-    pinned_bytes,
     vram_room,
 )
 from hotcold.loading.options import LoadOptions, check_pool
@@ -22,6 +21,7 @@ from hotcold.loading.ram import Ram, budget_bytes
 from hotcold.placement.demand import packed_demand
 from hotcold.placement.hardware import Hardware
 from hotcold.placement.index import place_demand
+from hotcold.placement.pinned import pinned_bytes
 from hotcold.system.memory import own_memory_bytes
 from hotcold.weights.budget import GIB, MIB, REQUEST_BYTES, Tiers, gib_above, working_bytes
 from hotcold.weights.contents import OnGpu
@@ -84,8 +84,7 @@ class SharedBudget:
         context = named or fitting_context(config, ram, options)
         tokens = options.kv_tokens or context
         check_pool(tokens, context)
-        vram, held = self._place(packed, options, tokens)
-        pinned = pinned_bytes(config) if vram else 0
+        vram, pinned, held = self._place(packed, options, tokens)
         ram.measure(pinned)
         division = ram.decide(tokens, held)
         if division.refusal:
@@ -119,12 +118,16 @@ class SharedBudget:
         self._overhead = device.overhead
         return vram_room(device, options.vram_budget) + device.overhead
 
-    def _place(self, packed: PackedFile, options: LoadOptions, tokens: int) -> tuple[int, OnGpu]:
-        """The VRAM that a model would take if it had all, and what it would put there."""
+    def _place(
+        self, packed: PackedFile, options: LoadOptions, tokens: int
+    ) -> tuple[int, int, OnGpu]:
+        """The VRAM that a model would take if it had all, the RAM that it would pin, and what it
+        would put on the GPU."""
         if self._hardware:
             demand = packed_demand(packed, options.sparsity, None)
             room, ffn = self.room.vram - self._overhead, not options.disable_gpu_index
             placement = place_demand(demand, self._hardware, room, tokens, ffn=ffn)
             if placement.vram:
-                return placement.vram + self._overhead, held_by_gpu(packed.config, placement)[0]
-        return 0, OnGpu()
+                held, _ = held_by_gpu(packed.config, placement)
+                return placement.vram + self._overhead, pinned_bytes(packed.config, placement), held
+        return 0, 0, OnGpu()

@@ -8,12 +8,11 @@ from hotcold.placement.placement import Placement, Streaming
 from hotcold.weights.budget import PROMPT_TOKENS, step_bytes
 
 
-def pinned_bytes(config: ModelConfig, placement: Placement | None = None) -> int:
-    """The buffers through which weights cross, and those of long steps. The others are small.
-    Without a placement, it is the most for one that has every layer on the GPU."""
+def pinned_bytes(config: ModelConfig, placement: Placement) -> int:
+    """The buffers through which weights cross, and those of long steps. The others are small."""
     size = 2 * _rounded(memory.slab_bytes(config))
-    if streaming := placement.streaming if placement else _largest(config):
-        cpu_layers = sum(not layer.on_gpu for layer in placement.layers) if placement else 0
+    if streaming := placement.streaming:
+        cpu_layers = sum(not layer.on_gpu for layer in placement.layers)
         size += streaming_bytes(config, streaming, cpu_layers)
     return size
 
@@ -34,20 +33,6 @@ def streaming_bytes(config: ModelConfig, streaming: Streaming, cpu_layers: int) 
         sliding = (kv for spec in on_cpu.layer_specs if (kv := spec.own_kv) and kv.window)
         size += step_bytes(on_cpu, more) + more * sum(kv.position_bytes for kv in sliding)
     return size
-
-
-def _largest(config: ModelConfig) -> Streaming | None:
-    """For experts of 16 bits a weight, with room for their vectors and padding."""
-    mixtures = [spec.experts for spec in config.layer_specs if spec.experts]
-    if not mixtures:
-        return None
-    unit = max(
-        sum(2 * (site.inputs + 64) * (site.outputs + 64) for site in mixture.expert.sites)
-        for mixture in mixtures
-    )
-    tokens, layer = min(memory.LONGEST_STEP, config.context), unit * config.ffn_units
-    tokens = max(tokens, memory.step_tokens(config))
-    return Streaming(tokens, memory.buffer_bytes(config, tokens, unit, layer // 2))
 
 
 def _rounded(size: int) -> int:

@@ -20,6 +20,7 @@ class Popularity:
         self.worth = np.zeros(shape)  # of having each expert in RAM
         self._recent, self._lasting = np.zeros(shape), np.zeros(shape)
         self._expected = np.zeros(shape)  # the part of `_lasting` that no step has counted
+        self._elsewhere = np.zeros(shape)  # picks that never came to the cache
         self._tokens = [0] * shape[0]  # by layer, since a step may fail halfway
 
     def expect(self, shares: np.ndarray) -> None:
@@ -39,6 +40,12 @@ class Popularity:
         weight = _LASTING / (self._tokens[layer] + _EXPECTED_TOKENS)
         self.worth[layer] = recent + lasting * weight
 
+    def count_elsewhere(self, layer: int, picks: np.ndarray) -> None:
+        """Those of a step's picks, (tokens, picks), that a GPU ran, with -1 for the others. They
+        need no RAM now, but may at the next start."""
+        times = np.bincount(picks.ravel() + 1, minlength=self.worth.shape[1] + 1)[1:]
+        self._elsewhere[layer] += times * (min(len(picks), _MOST_TOKENS) / len(picks))
+
     def seen(self) -> tuple[np.ndarray, int]:
         """The picks that steps have counted, and the tokens that made them."""
-        return self._lasting - self._expected, max(self._tokens, default=0)
+        return self._lasting - self._expected + self._elsewhere, max(self._tokens, default=0)

@@ -93,7 +93,8 @@ class WeightStore:
                     self._counts[index] = layer.counts
                 stored = self._contents.experts[index]
                 read = partial(self._reader.expert, stored)
-                each = DiskExperts(len(stored), read, partial(self.cache.fetch, index))
+                elsewhere = partial(self.cache.popularity.count_elsewhere, index)
+                each = DiskExperts(len(stored), read, partial(self.cache.fetch, index), elsewhere)
                 layer = replace(layer, experts=Experts(each))
             if index in self.tiers.tables:
                 tables = {

@@ -15,6 +15,7 @@ from hotcold.backends.gpu.device import Action, Device, tiles_for
 _OLDEST = (7, 5)
 _ALLOCATOR = 128 << 20  # bytes: part-filled segments of its two memory pools
 _cuda: Any = torch.cuda  # much of it has no annotations
+_torch: Any = torch._C
 
 
 class CudaDevice(Device):
@@ -44,6 +45,7 @@ class CudaDevice(Device):
 
     def free_bytes(self) -> int:
         _cuda.empty_cache()
+        _torch._host_emptyCache()  # or an earlier model's pinned buffers would count as in use
         return int(_cuda.mem_get_info(self.place)[0])
 
     def start_counting(self, budget: int) -> None:

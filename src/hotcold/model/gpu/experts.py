@@ -114,6 +114,8 @@ class SplitExperts:
         """It counts all of them, for `swaps`."""
         self._counts *= np.exp(-len(picks.experts) / _MEMORY)
         self._counts += np.bincount(picks.experts.ravel(), minlength=len(self._counts))
+        if isinstance(self._each, DiskExperts):
+            self._each.count_elsewhere(picks.only(self._tally.hot).experts)
         return picks.only(~self._tally.hot)
 
     def _on_cpu(

@@ -158,9 +158,16 @@ class LazyExperts(Sequence[Expert]):
 class DiskExperts(LazyExperts):
     """A layer's experts when only some are in RAM. Indexing reads one into memory of its own."""
 
-    def __init__(self, count: int, read: Callable[[int], Expert], fetch: Fetch) -> None:
+    def __init__(
+        self,
+        count: int,
+        read: Callable[[int], Expert],
+        fetch: Fetch,
+        count_elsewhere: Callable[[np.ndarray], None] = lambda picks: None,
+    ) -> None:
+        """`count_elsewhere` is told of the picks that `fetch` is not asked for."""
         super().__init__(count, read)
-        self.fetch = fetch
+        self.fetch, self.count_elsewhere = fetch, count_elsewhere
 
 
 @dataclass(frozen=True, eq=False)
