@@ -28,7 +28,7 @@ from hotcold.loading.options import LoadOptions
 from hotcold.loading.ram import Ram
 from hotcold.model.transformer import Chunk
 from hotcold.offline.resume import Resume
-from hotcold.weights.disk import Disk
+from hotcold.system.files import UncachedFile
 
 TEXT = [*TOKENS[:21], END, *TOKENS[21:79]]  # past the index's budget
 
@@ -85,10 +85,10 @@ def test_a_ram_budget_changes_no_bit(path, share, monkeypatch):
 
 def test_the_table_takes_none_of_the_budget_and_a_token_reads_only_its_rows(path, monkeypatch):
     count_only_the_model(monkeypatch)
-    packed, reads, read = PackedFile(path), [], Disk.read
+    packed, reads, read = PackedFile(path), [], UncachedFile.read
     states = Ram(packed, CpuBackend(1), LoadOptions()).state_bytes(128)
     budget = (states + (packed.mapped_size + packed.size) / 2) / 2**30  # half of the table
-    monkeypatch.setattr(Disk, "read", lambda *given: (reads.append(given[1]), read(*given)))
+    monkeypatch.setattr(UncachedFile, "read", lambda *given: reads.append(given[1]) or read(*given))
     loaded = hotcold.load(path, 1, 128, ram_budget=budget, device="cpu").loaded
     assert not loaded.ram.store and not reads
     loaded.step([Chunk(loaded.transformer.new_state(1), [9])])

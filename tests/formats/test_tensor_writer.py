@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hotcold.errors import ModelError
-from hotcold.formats import tensor_writer
+from hotcold.formats import checksums, tensor_writer
 from hotcold.formats.checksums import verify
 from hotcold.formats.container import replacing
 from hotcold.formats.tensor_writer import PAGE, TensorWriter
@@ -38,7 +38,9 @@ def test_a_header_that_outgrows_its_room_moves_the_data(tmp_path, monkeypatch, u
     assert all(offset_of(file, row) % PAGE == 0 for row in file.array("stack"))
 
 
-def test_damage_is_traced_to_its_unit(tmp_path):
+@pytest.mark.parametrize("large", [0, 1 << 28], ids=["on threads", "alone"])
+def test_damage_is_traced_to_its_unit(tmp_path, monkeypatch, large):
+    monkeypatch.setattr(checksums, "_LARGE", large)
     file = write(tmp_path / "file")
     places = {
         r"'stack\[1\]'": offset_of(file, file.array("stack")[1]) + 7,

@@ -14,12 +14,15 @@ import xxhash
 from hotcold.errors import ModelError
 from hotcold.formats.tensorfile import TensorFile
 from hotcold.system.mapping import prefer_huge_pages, prefetch
+from hotcold.system.workers import for_each, working_on
 
 SIZE = 8  # bytes of one checksum
 LAST, TABLE = "checksum", "unit_checksums"  # the names of a file's last two tensors
 STACKED = "stacked"  # a key of the metadata: a JSON list of the tensors whose rows are units
 # Ends the name of a tensor whose rows also have checksums inside them, and are checked when read.
 BY_ROW = ".checked_rows"
+# A file of so many bytes is checked on several threads: one alone leaves a cold disk mostly idle.
+_LARGE, _THREADS = 1 << 28, 4
 
 
 class Checksums:
@@ -55,11 +58,15 @@ class Checksums:
         self._sound.add(place)
 
     def check_units(self) -> None:
-        for name in (name for name in self._firsts if not name.endswith(BY_ROW)):
+        def check_tensor(name: str) -> None:
             array = self._file.array(name)
             for row, unit in enumerate(array if name in self._stacked else [array]):
                 prefetch(unit.data)
                 self.check(name, [unit.data], row)
+
+        names = [name for name in self._firsts if not name.endswith(BY_ROW)]
+        with working_on(_THREADS if len(self._file.mapping) > _LARGE else 1):
+            for_each(check_tensor, sorted(names, key=lambda name: -self._file.array(name).nbytes))
 
     def check_whole(self, pieces: Iterable[memoryview]) -> None:
         """For a file without units. `pieces` are all its bytes, in order."""

@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -59,9 +59,15 @@ class Disk:
 
     def read(self, offset: int, into: np.ndarray) -> None:
         """Fills `into`, or as much of it as lies before the file's end. Both are whole pages."""
-        wanted = min(len(into), self.size - offset)
+        self.read_each([(offset, into)])
+
+    def read_each(self, reads: Iterable[tuple[int, np.ndarray]]) -> None:
+        """`read`, one after another. That the file is unchanged is checked only after the last."""
+        wanted = done = 0
         try:
-            done = self._file.read(offset, into, wanted)
+            for offset, into in reads:
+                wanted += (size := min(len(into), self.size - offset))
+                done += self._file.read(offset, into, size)
             now = self._file.stamp()
         except OSError as error:
             raise WeightsLost(f"{self.path} cannot be read: {error.strerror}") from error

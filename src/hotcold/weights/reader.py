@@ -15,25 +15,33 @@ from hotcold.system.mapping import stop_reading_ahead
 from hotcold.weights.blocks import Block, finish
 from hotcold.weights.disk import PIECE, THREADS, Disk, pages
 
+_ROWS_A_THREAD = 4  # at least, since waking a thread takes as long as a few reads
+
 
 def read_rows(disk: Disk, file: TensorFile, name: str, which: np.ndarray) -> np.ndarray:
     """(len(which), bytes) of a matrix of bytes."""
     (start, _), (_, size) = file.span(name), file.array(name).shape
-    out = np.empty((len(which), size), np.uint8)
+    out, offsets = (
+        np.empty((len(which), size), np.uint8),
+        [start + size * n for n in which.tolist()],
+    )
+    threads = min(THREADS, -(-len(which) // _ROWS_A_THREAD))
+    room = size + -size % PAGE + PAGE
+    buffers = np.empty(threads * room + PAGE, np.uint8)  # mapping new pages would take longer
+    buffers = buffers[-buffers.ctypes.data % PAGE :]
 
-    def read(places: range) -> None:
-        buffer = pages(size + PAGE)
-        for place in places:
-            page, first = divmod(start + int(which[place]) * size, PAGE)
+    def reads(thread: int) -> Iterator[tuple[int, np.ndarray]]:
+        buffer = buffers[thread * room :]
+        for place in range(thread, len(offsets), threads):
+            first = offsets[place] % PAGE
             end = first + size
-            disk.read(page * PAGE, buffer[: end + -end % PAGE])
+            yield offsets[place] - first, buffer[: end + -end % PAGE]
             out[place] = buffer[first:end]
 
-    places = range(len(which))
-    if len(places) <= THREADS:  # on the I/O threads, they might wait for whole layers
-        read(places)
+    if threads == 1:  # on the I/O threads, they might wait for whole layers
+        disk.read_each(reads(0))
     else:
-        finish([disk.submit(partial(read, places[i::THREADS])) for i in range(THREADS)])
+        finish([disk.submit(partial(disk.read_each, reads(n))) for n in range(threads)])
     return out
 
 
