@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from budgets import budget_for, count_only_the_model
 from commands import call
-from comparisons import TOKENS, in_chunks, kl, transformer
+from comparisons import TOKENS, assert_any_steps_give_the_same_bits, kl
 from families import truth_of
 from hubs import REPO
 from platforms import linux_only
@@ -50,20 +50,7 @@ def path(folder):
 
 @pytest.mark.parametrize("setting", [0, 0.3])
 def test_cached_chunked_and_batched_runs_have_the_same_bits(path, setting):
-    model = transformer(PackedFile(path), CpuBackend(2), setting)
-    whole = in_chunks(model, TEXT, [], 20)
-    assert np.array_equal(in_chunks(model, TEXT, range(1, 80), 20), whole)
-    alone = transformer(PackedFile(path), CpuBackend(1), setting)
-    assert np.array_equal(in_chunks(alone, TEXT, [3, 4, 41], 20), whole)
-    first, other = model.new_state(80), model.new_state(80)
-    model.step([Chunk(other, TOKENS[100:130], 9), Chunk(first, TEXT[:25], 20)])
-    fork = first.fork(22)
-    chunks = (
-        Chunk(first, TEXT[25:], 20, 55),
-        Chunk(other, [5], 9, 0),
-        Chunk(fork, TEXT[22:], 20, 58),
-    )
-    assert np.array_equal(model.step(chunks), np.concatenate([whole[25:], whole[22:]]))
+    assert_any_steps_give_the_same_bits(PackedFile(path), TEXT, setting)
 
 
 def test_the_default_size_is_near_the_source_and_says_how_near(model, path, folder, capsys):
