@@ -305,8 +305,8 @@ class CpuBackend(HostBackend):
     def load_experts(self, experts: Sequence[Expert], spec: NeuronSpec) -> _native.Experts | OnDisk:
         if isinstance(experts, DiskExperts):
             return OnDisk(experts, spec)
-        loaded = dict(enumerate(map(self.load_expert, experts)))
-        return place_experts(self.native, loaded, len(loaded), spec)
+        loaded = enumerate(map(self.load_expert, experts))
+        return place_experts(self.native, loaded, len(experts), spec)
 
     def load_expert(self, expert: Expert) -> CpuExpert:
         """No row is copied. It does not wait for the pool, so I/O threads can call it."""

@@ -1,6 +1,6 @@
 """A layer's experts for the native `mix`: all at once, or in the groups that come from disk."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,13 @@ class CpuExpert(NamedTuple):
 
 
 def place_experts(
-    cpu: _native.Cpu, experts: Mapping[int, CpuExpert], count: int, spec: NeuronSpec
+    cpu: _native.Cpu, experts: Iterable[tuple[int, CpuExpert]], count: int, spec: NeuronSpec
 ) -> _native.Experts:
-    """A layer of `count` experts, of which only these may be picked."""
+    """A layer of `count` experts, of which only these, with their numbers, may be picked."""
     layer = _native.Experts(
         count, spec.width, spec.count, spec.gated, spec.activation, spec.relu_threshold
     )
-    for number, expert in experts.items():
+    for number, expert in experts:
         cpu.place(layer, number, expert.native)
     return layer
 
@@ -51,7 +51,7 @@ class OnDisk(NamedTuple):
         numbers, count = picks.experts.ravel().tolist(), picks.experts.shape[1]
         distinct, parts = len(set(numbers) - {-1}), None
         for ready in self.experts.fetch(picks.experts):
-            layer = place_experts(cpu, ready, len(self.experts), self.spec)
+            layer = place_experts(cpu, ready.items(), len(self.experts), self.spec)
             if len(ready) == distinct:  # as in most layers of a decoded token
                 cpu.mix(layer, x, picks.experts, picks.weights, cutoffs, sparse, out, add)
                 continue  # and `fetch` comes to its end
