@@ -5,7 +5,7 @@
 
 import numpy as np
 import pytest
-from budgets import budget_for, count_only_the_model
+from budgets import assert_a_budget_changes_no_bit
 from commands import call
 from comparisons import (
     TOKENS,
@@ -60,11 +60,7 @@ def test_inactive_neurons_are_skipped_at_no_loss(folder):
 
 @pytest.mark.parametrize("share", [0, 0.5])
 def test_a_ram_budget_changes_no_bit(path, share, monkeypatch):
-    count_only_the_model(monkeypatch)
-    whole = hotcold.load(path, 1, 128, device="cpu")
-    tiered = hotcold.load(path, 1, 128, ram_budget=budget_for(path, share, 128), quiet=True)
-    assert np.array_equal(tiered.logits(TEXT, 30), whole.logits(TEXT, 30))
-    assert tiered.generate(TEXT, 8).usage.disk_bytes > 0
+    assert_a_budget_changes_no_bit(monkeypatch, path, share, TEXT)
 
 
 def test_the_emulated_gpu_gives_the_logits_of_transformers(folder):

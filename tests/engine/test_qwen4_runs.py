@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from budgets import budget_for, count_only_the_model
+from budgets import assert_a_budget_changes_no_bit, count_only_the_model
 from commands import call
 from comparisons import TOKENS, assert_any_steps_give_the_same_bits, kl
 from families import truth_of
@@ -63,11 +63,7 @@ def test_the_default_size_is_near_the_source_and_says_how_near(model, path, fold
 
 @pytest.mark.parametrize("share", [0, 0.5])
 def test_a_ram_budget_changes_no_bit(path, share, monkeypatch):
-    count_only_the_model(monkeypatch)
-    whole = hotcold.load(path, 1, 128, device="cpu")
-    tiered = hotcold.load(path, 1, 128, ram_budget=budget_for(path, share, 128), quiet=True)
-    assert np.array_equal(tiered.logits(TEXT, 30), whole.logits(TEXT, 30))
-    assert tiered.generate(TEXT, 8).usage.disk_bytes > 0
+    assert_a_budget_changes_no_bit(monkeypatch, path, share, TEXT)
 
 
 def test_the_table_takes_none_of_the_budget_and_a_token_reads_only_its_rows(path, monkeypatch):

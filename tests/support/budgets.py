@@ -1,5 +1,8 @@
 """RAM budgets that leave a chosen share of a small model's weights on disk."""
 
+import numpy as np
+
+import hotcold
 from hotcold.backends.cpu import CpuBackend
 from hotcold.formats.packed import PackedFile
 from hotcold.loading import ram
@@ -30,6 +33,14 @@ def budget_for(path, share, context, gpu=None):
     layers = gpu and gpu.first_layer
     state = ram.Ram(packed, CpuBackend(1), LoadOptions()).state_bytes(context, layers)
     return (state + sizes.least + share * max(0, sizes.total - sizes.least)) / GIB
+
+
+def assert_a_budget_changes_no_bit(patch, path, share, text):
+    count_only_the_model(patch)
+    whole = hotcold.load(path, 1, 128, device="cpu")
+    tiered = hotcold.load(path, 1, 128, ram_budget=budget_for(path, share, 128), quiet=True)
+    assert np.array_equal(tiered.logits(text, 30), whole.logits(text, 30))
+    assert tiered.generate(text, 8).usage.disk_bytes > 0
 
 
 def leave_free(patch, gib):

@@ -88,10 +88,11 @@ class Fetch:
         """A packed file's last bytes are a checksum of all the others, whatever the commit."""
         size, file = self._published.size, self._file
         try:
-            (packed := PackedFile(path)).verify_all()
+            packed = PackedFile(path, check=False)
+            if packed.size != size or (isinstance(file, HubFile) and not file.has_ranges):
+                return False
+            packed.verify_all()  # after the size, since it may read tens of GB
         except ModelError:
-            return False
-        if packed.size != size or (isinstance(file, HubFile) and not file.has_ranges):
             return False
         last = open_bytes(file).read(size - checksums.SIZE, size)
         return last.tobytes() == packed.file.mapping[-checksums.SIZE :]

@@ -187,10 +187,11 @@ def refuse_to_overwrite(path: Path) -> None:
 
 def _holds(path: Path, source: Source, recipe: Recipe) -> bool:
     try:
-        (packed := PackedFile(path)).verify_all()
-        if store.is_outdated(packed):
+        packed = PackedFile(path, check=False)
+        held, wanted = packed.manifest, (source.name, source.revision, recipe)
+        if (held.source, held.revision, held.recipe) != wanted or store.is_outdated(packed):
             return False
+        packed.verify_all()  # last, since it may read tens of GB
     except ModelError:
         return False
-    held = packed.manifest
-    return (held.source, held.revision, held.recipe) == (source.name, source.revision, recipe)
+    return True

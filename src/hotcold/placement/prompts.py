@@ -112,14 +112,12 @@ def choose_streaming(
         return None
     likely = [replace(p, hot=_commonest(d, share)) if p.on_gpu else p for d, p in pairs]
     cost, best = PromptCost(demand, hardware, likely), None
-    longest, cpu_layers = (
-        min(memory.LONGEST_STEP, kv_tokens),
-        [p.on_gpu for p in placed].index(True),
-    )
+    longest = min(memory.LONGEST_STEP, kv_tokens)
+    cpu_layers = [p.on_gpu for p in placed].index(True)
     tokens, scratch = memory.step_tokens(config), memory.scratch_bytes(config, kv_tokens)
+    unit, layer = max(int(size[0]) for size in sizes), max(int(size.sum()) for size in sizes)
+    wanted = min(layer // 2, budget // (6 * BUDGET_SHARE))
     while True:
-        unit, layer = max(int(size[0]) for size in sizes), max(int(size.sum()) for size in sizes)
-        wanted = min(layer // 2, budget // (6 * BUDGET_SHARE))
         option = Streaming(tokens, memory.buffer_bytes(config, tokens, unit, wanted))
         more = memory.scratch_bytes(config, kv_tokens, option) - scratch
         if more > min(room, budget // BUDGET_SHARE):

@@ -12,7 +12,7 @@ import numpy as np
 from hotcold.parts.common.operators import Handle
 from hotcold.weights.disk import THREADS, Disk, pages
 from hotcold.weights.in_use import InUse
-from hotcold.weights.popularity import Popularity
+from hotcold.weights.popularity import Popularity, times_picked
 from hotcold.weights.slots import Slot, Slots
 
 # Takes a layer, one of its experts and a slot's bytes. Reads the expert into them, and loads it.
@@ -119,7 +119,7 @@ class ExpertCache:
         group is valid until the next is asked for. A pick of -1 is left out.
         """
         first = layer * self._shape[1]
-        times = np.bincount(picks.ravel() + 1, minlength=self._shape[1] + 1)[1:]
+        times = times_picked(picks, self._shape[1])
         self.popularity.count(layer, times, len(picks))
         picked = times.nonzero()[0]
         numbers, loaded = picked.tolist(), self._loaded

@@ -13,6 +13,11 @@ _EXPECTED_TOKENS = 256  # what was expected at the start counts as so many token
 _MOST_TOKENS = 4
 
 
+def times_picked(picks: np.ndarray, experts: int) -> np.ndarray:
+    """How often each expert is in `picks`, (tokens, picks). A pick of -1 is left out."""
+    return np.bincount(picks.ravel() + 1, minlength=experts + 1)[1:]
+
+
 class Popularity:
     """All its arrays are (layers, experts). One thread at a time counts, and any may read."""
 
@@ -43,7 +48,7 @@ class Popularity:
     def count_elsewhere(self, layer: int, picks: np.ndarray) -> None:
         """Those of a step's picks, (tokens, picks), that a GPU ran, with -1 for the others. They
         need no RAM now, but may at the next start."""
-        times = np.bincount(picks.ravel() + 1, minlength=self.worth.shape[1] + 1)[1:]
+        times = times_picked(picks, self.worth.shape[1])
         self._elsewhere[layer] += times * (min(len(picks), _MOST_TOKENS) / len(picks))
 
     def seen(self) -> tuple[np.ndarray, int]:
